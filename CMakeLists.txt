@@ -1,0 +1,18 @@
+cmake_minimum_required(VERSION 3.22)
+project(fla_verify VERSION 0.1.0 LANGUAGES C CXX)
+
+option(FLA_VERIFY_CUDA "Build the CUDA kernels when the toolkit is found" ON)
+option(FLA_VERIFY_TESTS "Build the tests" ${PROJECT_IS_TOP_LEVEL})
+option(FLA_VERIFY_WERROR "Treat compiler warnings as errors" OFF)
+
+list(APPEND CMAKE_MODULE_PATH ${PROJECT_SOURCE_DIR}/tools/cmake)
+include(Settings)
+include(Dependencies)
+include(Targets)
+
+add_subdirectory(reference)
+add_subdirectory(verify)
+add_subdirectory(gpu)
+add_subdirectory(fuzz)
+add_subdirectory(tools)
+add_subdirectory(golden)

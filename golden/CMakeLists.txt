@@ -1,0 +1,1 @@
+fla_tests(golden_test FOLDERS . LINK fla_verify)

@@ -1,0 +1,105 @@
+#pragma once
+
+#include <cstdint>
+#include <map>
+#include <optional>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "reference/core/operator.h"
+#include "reference/core/tensor.h"
+
+namespace fla_verify {
+
+// Option values as text: "0.7", "true", "fp32".
+using Options = std::map<std::string, std::string, std::less<>>;
+
+// Checks a value against its option and returns its standard spelling. Throws InputError.
+std::string canonical_option(const OptionSpec& spec, std::string_view text);
+
+// Tokens [begin, end) of one batch entry.
+struct Sequence {
+  int64_t batch = 0, begin = 0, end = 0;
+  int64_t state = 0;  // its index along axis N; negative for a pool's padding, whose output is not judged
+
+  int64_t length() const { return end - begin; }
+};
+
+// One tensor that a call reads or produces, with its axes by name.
+struct Field {
+  enum class Kind { input, output, cotangent, gradient };
+
+  std::string name;
+  Kind kind = Kind::input;
+  std::vector<std::string> axes;
+  Shape shape;
+  DType dtype = DType::fp32;
+  const InputSpec* input = nullptr;    // of an input or its gradient
+  const OutputSpec* output = nullptr;  // of an output or its cotangent
+
+  // Positions among `axes`, or -1.
+  int axis(std::string_view name) const;
+  int head_axis() const;  // of H or the wide heads
+};
+
+// One valid use of an operator: inputs, cotangents and options whose shapes and types agree. It is a
+// backward call if it has a cotangent. Copies are cheap, and share the tensors' elements.
+class Call {
+ public:
+  // Throws InputError for an unknown name, a missing tensor, or a wrong rank, type, size or offset.
+  Call(const Operator& op, Tensors tensors, const Options& options = {});
+
+  const Operator& op() const { return *op_; }
+  const Tensors& tensors() const { return tensors_; }
+  const Tensor& tensor(std::string_view name) const;
+  const Tensor* find(std::string_view name) const;
+
+  // Defaults are filled in; an option with no value is absent.
+  const Options& options() const { return options_; }
+  double number(std::string_view option) const;
+  bool holds(std::string_view condition) const;  // an empty condition holds
+
+  int64_t size(std::string_view axis) const;
+  int64_t wide_heads() const { return size(op_->wide_heads); }
+  int64_t group_size() const { return wide_heads() / size("H"); }
+  const std::vector<Sequence>& sequences() const { return sequences_; }
+  bool packed() const;
+
+  // Whether states live in a pool addressed by slot. The output that `resumes` the pool is then the whole
+  // pool after the call, and a kernel updates it in place.
+  bool pooled() const;
+
+  bool backward() const { return backward_; }
+
+  // Inputs, then cotangents, in the description's order.
+  const std::vector<Field>& arguments() const { return arguments_; }
+  // Outputs, then (in a backward call) a gradient for every floating input.
+  const std::vector<Field>& results() const { return results_; }
+  const Field* find_field(std::string_view name) const;
+
+  // That of the input type with the fewest mantissa bits.
+  Precision default_precision() const;
+
+  // Related calls.
+  Call forward_only() const;
+  Call with(const Tensors& changed) const;  // replaces or adds tensors
+  Call without(std::string_view tensor) const;
+  Call with_option(const std::string& name, const std::string& text) const;
+
+  // The part of the call that belongs to narrow head `h`, as a call with H = 1. Groups are independent.
+  Call group(int64_t h) const;
+  // The same part of any of this call's tensors, results included.
+  Tensor group_of(const Field& field, const Tensor& tensor, int64_t h) const;
+
+ private:
+  const Operator* op_;
+  Tensors tensors_;
+  Options options_;
+  std::map<std::string, int64_t, std::less<>> sizes_;
+  std::vector<Sequence> sequences_;
+  std::vector<Field> arguments_, results_;
+  bool backward_ = false;
+};
+
+}  // namespace fla_verify

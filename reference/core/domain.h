@@ -1,0 +1,18 @@
+// Whether a call's values lie in its operator's domain.
+#pragma once
+
+#include <optional>
+
+#include "reference/core/call.h"
+#include "reference/core/error.h"
+
+namespace fla_verify {
+
+// The first value that the operator is not defined for: a NaN, a gate above 0, a step outside [0, 2].
+// Tokens that belong to no sequence and a pool's idle slots are not looked at.
+std::optional<InputError> domain_error(const Call& call);
+
+// "g[batch=0, token=17, head=2]"
+std::string describe_element(const Field& field, int64_t index);
+
+}  // namespace fla_verify

@@ -1,0 +1,33 @@
+// The two CPU forms of every operator. Both return each of Call::results() as fp64, with zeros for tokens
+// that belong to no sequence, and give the same bits on any number of threads.
+#pragma once
+
+#include <cstdint>
+
+#include "reference/core/call.h"
+
+namespace fla_verify {
+
+// The definition, token by token, in float64.
+Tensors evaluate_oracle(const Call& call);
+
+// What the chunked form does wherever a tensor-core kernel rounds.
+struct Rounding {
+  enum class Kind {
+    none,         // float64 throughout: equals the oracle
+    nearest,      // real rounding: the `cpu` implementation
+    keyed,        // rounding on a randomly stretched grid: equal values get equal errors
+    independent,  // uniform noise of the same size
+  };
+
+  Kind kind = Kind::none;
+  Precision precision = Precision::fp64;
+  int chunk = 64;
+  int phase = 0;  // shifts the chunk grid: the first chunk has chunk - phase tokens
+  uint64_t seed = 0;
+};
+
+// The algorithm that a GPU uses.
+Tensors evaluate_chunked(const Call& call, const Rounding& rounding);
+
+}  // namespace fla_verify

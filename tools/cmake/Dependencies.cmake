@@ -1,0 +1,31 @@
+# Each dependency comes from the system when installed, else from a pinned release.
+
+include(FetchContent)
+
+macro(fla_dependency package repository tag)
+  find_package(${package} QUIET CONFIG)
+  if(NOT ${package}_FOUND)
+    message(STATUS "${package} is not installed; fetching ${repository} ${tag}")
+    FetchContent_Declare(${package} GIT_REPOSITORY https://${repository}.git GIT_TAG ${tag})
+    FetchContent_MakeAvailable(${package})
+  endif()
+endmacro()
+
+find_package(OpenMP REQUIRED COMPONENTS CXX)
+find_package(Threads REQUIRED)
+
+set(EIGEN_BUILD_DOC OFF)
+set(BUILD_MOCK OFF)  # DLPack's example program
+set(INSTALL_GTEST OFF)
+fla_dependency(Eigen3 gitlab.com/libeigen/eigen 3.4.1)
+fla_dependency(fmt github.com/fmtlib/fmt 10.2.1)
+fla_dependency(nlohmann_json github.com/nlohmann/json v3.11.3)
+fla_dependency(CLI11 github.com/CLIUtils/CLI11 v2.4.2)
+fla_dependency(dlpack github.com/dmlc/dlpack v1.1)
+fla_dependency(rapidcheck github.com/emil-e/rapidcheck ff6af6fc683159deb51c543b065eba14dfcf329b)
+
+if(FLA_VERIFY_TESTS)
+  enable_testing()
+  include(GoogleTest)
+  fla_dependency(GTest github.com/google/googletest v1.14.0)
+endif()

@@ -1,0 +1,19 @@
+add_library(fla_plugin INTERFACE)
+target_include_directories(fla_plugin INTERFACE $<BUILD_INTERFACE:${CMAKE_CURRENT_SOURCE_DIR}/plugin>)
+target_link_libraries(fla_plugin INTERFACE dlpack::dlpack)
+
+fla_sources(sources .)
+list(FILTER sources EXCLUDE REGEX "/(testing|example)/")
+add_library(fla_verify STATIC ${sources})
+fla_configure(fla_verify)
+target_compile_options(fla_verify PRIVATE -O2)
+target_compile_definitions(fla_verify PRIVATE FLA_VERIFY_VERSION="${PROJECT_VERSION}")
+target_link_libraries(fla_verify
+  PUBLIC fla_reference fla_plugin
+  PRIVATE nlohmann_json::nlohmann_json OpenMP::OpenMP_CXX Threads::Threads ${CMAKE_DL_LIBS})
+
+# One test program for each subfolder.
+file(GLOB folders CONFIGURE_DEPENDS LIST_DIRECTORIES true RELATIVE ${CMAKE_CURRENT_SOURCE_DIR} *)
+foreach(folder ${folders})
+  fla_tests(verify_${folder}_test FOLDERS ${folder} LINK fla_verify nlohmann_json::nlohmann_json)
+endforeach()

@@ -1,0 +1,89 @@
+// The findings of one command. Every format (terminal, JSON, HTML, JUnit, Markdown) is made from this.
+#pragma once
+
+#include <cstdint>
+#include <map>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "verify/tolerance/verdict.h"
+
+namespace fla_verify {
+
+// A failed check other than the comparison with the oracle.
+struct Finding {
+  std::string check;  // "memory", "error", or a law's name such as "causality"
+  std::string tensor;
+  std::string message;
+};
+
+// One case on one kernel.
+struct CaseReport {
+  std::string name;  // the case line, or the file
+  std::string op;
+  std::string variant;
+  Status status = Status::skipped;
+  std::string message;  // why it was skipped or inconclusive, or how it crashed
+  std::string printed;  // by the worker
+  std::string precision;
+  std::vector<TensorVerdict> tensors;
+  std::vector<Finding> findings;
+  std::vector<std::string> checks;       // the laws and memory checks that ran
+  std::vector<int64_t> sequence_starts;  // among the B * T tokens, for pictures
+  int64_t index = -1;                    // in its operator's stream of fuzz cases
+
+  // Of a failure; each is empty unless known.
+  std::string shrunk;              // the smallest case line that still fails
+  std::vector<std::string> after;  // case lines that must run first, in the same worker
+  std::string where, needs, cause;
+  std::string replay;     // a command, quoted for a POSIX shell
+  std::string signature;  // failures that share one are taken for the same fault
+  bool duplicate = false;  // an earlier case has the same signature
+  bool known = false;      // on the --known list: reported, but does not fail the run
+};
+
+// How often one feature of the cases, such as "gate=steep", was judged conclusively.
+struct Coverage {
+  std::map<std::string, int64_t> features;
+  int64_t pairs_seen = 0, pairs_possible = 0;
+};
+
+// Rows of text that a command adds to its report: timings, a self-test's catches, a gradient check.
+struct Table {
+  std::string title;
+  std::string caption;
+  std::vector<std::string> columns;
+  std::vector<std::vector<std::string>> rows;
+};
+
+enum class Verdict { pass, fail, inconclusive };
+
+struct Report {
+  std::string command;
+  std::string implementation;
+  std::map<std::string, std::string> environment;  // "fla-verify", "cpu", "device", "versions"
+  std::map<std::string, std::string> settings;     // "seed", "shard", "convention"
+  std::vector<std::string> operators;              // those asked for: each needs a conclusive pass
+  std::vector<CaseReport> cases;
+  std::map<std::string, Coverage> coverage;  // by operator
+  std::vector<Table> tables;
+  std::vector<std::string> notes;
+  std::string headline;    // a command's own one-line conclusion, if it has one
+  std::string incomplete;  // why this run cannot be a pass: "interrupted", "shard 2/4 is missing"
+  double seconds = 0;
+
+  // fail: a case failed and is not known. pass: none did, the run is complete, and every operator has a
+  // conclusive pass. Else inconclusive.
+  Verdict verdict() const;
+  int exit_code() const;  // 0, 1 or 3
+};
+
+// A report with its environment filled in, as far as this process knows it.
+Report start_report(std::string command);
+
+// The status that these verdicts give a case: fail if any fails; else inconclusive if any is; skipped if
+// all are; else pass.
+Status combined_status(const std::vector<TensorVerdict>& tensors);
+
+}  // namespace fla_verify

@@ -1,0 +1,90 @@
+// Anything that can be judged. Ours get no privileges.
+#pragma once
+
+#include <chrono>
+#include <memory>
+#include <string>
+#include <vector>
+
+#include "reference/core/call.h"
+#include "verify/worker/layout.h"
+
+namespace fla_verify {
+
+struct Variant {
+  std::string op, name;
+};
+
+struct ImplementationInfo {
+  std::string name;               // as --impl takes it
+  std::string device;             // "CPU", or the GPU's name
+  std::string versions;           // of the driver, the framework, the library: whatever it knows
+  std::vector<Variant> variants;  // for one operator, the one that users get comes first
+  bool compiles_per_shape = false;
+};
+
+// What surrounds the tensors, and what outputs and workspace hold on entry. No result may depend on it.
+enum class Fill { nan, huge, zero };
+
+struct RunSettings {
+  std::string variant;
+  Layout layout = Layout::dense;
+  Fill fill = Fill::nan;
+};
+
+// A write that had no business there.
+struct MemoryFault {
+  std::string tensor;   // or "workspace", "saved"
+  std::string problem;  // "3 elements were written past its end"
+};
+
+struct Run {
+  enum class Outcome {
+    ok,
+    unsupported,  // declared so, before anything ran
+    error,        // it reported an error, raised, or returned a wrong shape or type
+    crash,        // a signal, an exit, or a sticky device error; the worker was restarted
+    timeout,
+  };
+
+  Outcome outcome = Outcome::ok;
+  std::string message;  // unless ok
+  std::string printed;  // the end of what it wrote to stdout and stderr during this run
+
+  Tensors results;                   // dense, in their stored types
+  std::vector<std::string> omitted;  // results that it declares it does not give
+  Precision precision = Precision::bf16;
+  bool deterministic = true;
+  std::vector<MemoryFault> memory_faults;
+};
+
+class Implementation {
+ public:
+  virtual ~Implementation() = default;
+
+  virtual const ImplementationInfo& info() = 0;
+
+  // Runs the forward and, for a backward call, the backward. Never throws for what the kernel does.
+  virtual Run run(const Call& call, const RunSettings& settings) = 0;
+
+  // Forgets every earlier call, where it can: the next one meets a fresh process.
+  virtual void restart() = 0;
+};
+
+// The implementation exists but cannot run here, as `cuda` without a GPU. The command line exits with 3.
+class Unavailable : public std::runtime_error {
+  using std::runtime_error::runtime_error;
+};
+
+struct WorkerSettings {
+  std::chrono::duration<double> timeout{0};  // for one run; 0 picks one from the call's size
+  int index = 0;                             // among the workers of one run: picks the GPU
+  int threads = 0;                           // for CPU implementations; 0 means all cores
+  std::string sanitizer;                     // a compute-sanitizer tool to run under: "memcheck"
+};
+
+// Starts the implementation that an --impl value names, in a worker process. The empty name means `cuda`
+// where a supported GPU is present, else `cpu`. Throws InputError or Unavailable.
+std::unique_ptr<Implementation> open_implementation(const std::string& name, const WorkerSettings& settings = {});
+
+}  // namespace fla_verify
