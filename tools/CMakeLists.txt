@@ -1,1 +1,14 @@
-# The command line.
+fla_sources(sources cli)
+add_executable(fla-verify ${sources})
+fla_configure(fla-verify)
+target_compile_options(fla-verify PRIVATE -O1)
+target_compile_definitions(fla-verify PRIVATE FLA_VERIFY_VERSION="${PROJECT_VERSION}")
+target_link_libraries(fla-verify PRIVATE fla_verify $<TARGET_NAME_IF_EXISTS:fla_fuzz> CLI11::CLI11
+                      nlohmann_json::nlohmann_json)
+set_source_files_properties(cli/command.cc PROPERTIES COMPILE_OPTIONS -O0)  # CLI11 is slow to optimise
+
+# These tests run the real program.
+fla_tests(cli_test FOLDERS cli LINK fla_verify nlohmann_json::nlohmann_json)
+if(TARGET cli_test)
+  add_dependencies(cli_test fla-verify)
+endif()

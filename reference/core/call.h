@@ -8,15 +8,10 @@
 #include <vector>
 
 #include "reference/core/operator.h"
+#include "reference/core/options.h"
 #include "reference/core/tensor.h"
 
 namespace fla_verify {
-
-// Option values as text: "0.7", "true", "fp32".
-using Options = std::map<std::string, std::string, std::less<>>;
-
-// Checks a value against its option and returns its standard spelling. Throws InputError.
-std::string canonical_option(const OptionSpec& spec, std::string_view text);
 
 // Tokens [begin, end) of one batch entry.
 struct Sequence {
@@ -93,6 +88,11 @@ class Call {
   Tensor group_of(const Field& field, const Tensor& tensor, int64_t h) const;
 
  private:
+  void bind_options(const Options& given);
+  void bind_inputs();
+  void bind_sequences();
+  void bind_results();
+
   const Operator* op_;
   Tensors tensors_;
   Options options_;

@@ -76,8 +76,8 @@ struct OutputSpec {
   std::string type;  // an input whose type it has, an option that names its type, or a fixed type
   Condition when;    // empty if it is always produced
   Presence cotangent = Presence::usual;
-  bool causal = true;                  // token t depends on no later token
-  std::string resumes;                 // the input that takes it in the next call: final_state's is initial_state
+  bool causal = true;   // token t depends on no later token
+  std::string resumes;  // the input that takes it in the next call: final_state's is initial_state
   std::vector<std::string> linear_in;  // it is linear in these inputs, taken together
   std::vector<std::string> aliases;
 };
@@ -111,7 +111,7 @@ struct Operator {
   std::string name;
   std::vector<std::string> aliases;
   std::string summary;
-  std::string wide_heads = "H";  // "HV" or "HQ" where heads can be grouped
+  std::string wide_heads = "H";  // "HV" or "HQ" where heads can be grouped; only head axes start with H
   std::vector<AxisSpec> sizes;
   std::vector<TypeKey> type_keys;
   std::vector<InputSpec> inputs;  // cu_seqlens among them: see offsets_input()

@@ -23,7 +23,8 @@ class Flags {
   void add(const std::string& name, bool& value, const std::string& help);
   void add(const std::string& name, std::string& value, const std::string& help);
   void add(const std::string& name, std::vector<std::string>& values, const std::string& help);
-  void add(const std::string& name, std::optional<int64_t>& value, const std::string& help, int64_t least = 0);
+  void add(const std::string& name, std::optional<int64_t>& value, const std::string& help,
+           int64_t least = 0);
   void require(const std::string& name);  // one already added
 
  private:
@@ -47,6 +48,9 @@ struct CommandEntry {
 };
 
 std::vector<CommandEntry>& commands();
+
+// Parses the command line and runs the command that it names. Throws InputError for bad usage.
+int dispatch(int argc, char** argv);
 
 // const Registration<Check> registration("check", 10, "Run a fixed suite of revealing cases.");
 template <class Type>

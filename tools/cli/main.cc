@@ -1,0 +1,33 @@
+#include <cstdio>
+#include <exception>
+#include <new>
+
+#include "reference/core/error.h"
+#include "tools/cli/command.h"
+#include "verify/worker/implementation.h"
+
+namespace {
+
+constexpr int kBadInput = 2, kNotVerified = 3;
+
+int complain(int exit_code, const char* prefix, const char* message) {
+  std::fflush(stdout);
+  std::fprintf(stderr, "%s: %s\n", prefix, message);
+  return exit_code;
+}
+
+}  // namespace
+
+int main(int argc, char** argv) {
+  try {
+    return fla_verify::cli::dispatch(argc, argv);
+  } catch (const fla_verify::InputError& error) {
+    return complain(kBadInput, "error", error.what());
+  } catch (const fla_verify::Unavailable& error) {
+    return complain(kNotVerified, "not verified", error.what());
+  } catch (const std::bad_alloc&) {
+    return complain(kNotVerified, "not verified", "out of memory. Use a smaller case, or fewer --jobs.");
+  } catch (const std::exception& error) {
+    return complain(kNotVerified, "not verified: internal error", error.what());
+  }
+}
