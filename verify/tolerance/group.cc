@@ -1,0 +1,164 @@
+#include "verify/tolerance/group.h"
+
+#include <fmt/format.h>
+
+#include <algorithm>
+#include <cmath>
+#include <map>
+#include <numeric>
+#include <optional>
+
+#include "reference/core/evaluate.h"
+#include "verify/tolerance/noise.h"
+
+namespace fla_verify::tolerance {
+namespace {
+
+// The envelope is paid for only when in doubt: a ratio under kClearPass after kQuickRuns stands, and one
+// between 1 and kClearFailure after kFullRuns is decided by twice as many fresh runs.
+constexpr int kQuickRuns = kFamilies, kFullRuns = 6 * kFamilies, kAllRuns = 3 * kFullRuns;
+constexpr double kClearPass = 0.5, kClearFailure = 2;
+
+// Honest error can carry a result this close to its type's largest value over the edge.
+constexpr double kFits = 0.9;
+
+double sum(const std::vector<double>& values) { return std::accumulate(values.begin(), values.end(), 0.0); }
+
+// What one candidate gave for one result.
+struct Answer {
+  DType stored = DType::fp32;
+  Moments error;
+  double error_energy = 0;
+};
+
+using Answers = std::vector<std::optional<Answer>>;  // follows Call::results()
+
+class Group {
+ public:
+  Group(const Call& whole, int64_t h, std::span<const Candidate> candidates, int threads)
+      : call_(whole.group(h)), threads_(threads) {
+    read_answers(whole, h, candidates);
+    clean_ = evaluate_chunked(call_, {});  // noise is measured against this, so a bug in it cannot widen a limit
+  }
+
+  GroupVerdict judge(std::size_t candidate, Precision precision, std::size_t result) {
+    const Answers& answers = answers_[candidate];
+    if (!answers[result]) return {};
+    const Answer& answer = *answers[result];
+    NoisyRuns& noise = noise_.try_emplace(precision, call_, rows_, clean_, precision, threads_).first->second;
+
+    GroupVerdict verdict{.error_energy = answer.error_energy, .signal_energy = sum(signals_[result].power)};
+    const bool finite = std::isfinite(answer.error_energy);
+    const bool lost = is_drowned(noise);
+    const auto score_with = [&](int first, int last) {
+      verdict.score = score(evidence(noise, result, first, last), answer.error, precision, answer.stored);
+      return verdict.score.worst.value;
+    };
+
+    if (!(score_with(0, kQuickRuns) < kClearPass) && finite && !lost) {
+      const double ratio = score_with(0, kFullRuns);
+      if (ratio > 1 && ratio < kClearFailure) score_with(kFullRuns, kAllRuns);
+    }
+
+    const bool within = verdict.score.worst.value <= 1;
+    if (const std::string overflow = exact_overflow(answers, result); !within && !overflow.empty()) {
+      verdict.status = Status::inconclusive;
+      verdict.note = overflow;
+    } else if (!finite) {
+      verdict.status = Status::fail;
+      verdict.note = explain_non_finite(result, precision, noise.peak());
+    } else if (lost || !verdict.score.noise_finite) {
+      verdict.status = Status::inconclusive;
+      verdict.note = fmt::format("honest {} rounding drowns {}, so a wrong kernel could not be told from a right one",
+                                 name_of(precision), call_.results()[lost ? 0 : result].name);
+    } else {
+      verdict.status = within ? Status::pass : Status::fail;
+    }
+    return verdict;
+  }
+
+ private:
+  void read_answers(const Call& whole, int64_t h, std::span<const Candidate> candidates) {
+    const Tensors exact = evaluate_oracle(call_);
+    answers_.resize(candidates.size());
+    for (std::size_t result = 0; result < call_.results().size(); ++result) {
+      const Field& field = call_.results()[result];
+      const Rows& rows = rows_.emplace_back(call_, field);
+      const Tensor& truth = exact.at(field.name);
+      signals_.push_back(signal_of(rows, truth));
+
+      for (std::size_t c = 0; c < candidates.size(); ++c) {
+        std::optional<Answer>& answer = answers_[c].emplace_back();
+        const auto given = candidates[c].results.find(field.name);
+        if (given == candidates[c].results.end()) continue;
+        const Tensor values = whole.group_of(whole.results()[result], given->second, h);
+        answer = Answer{values.dtype(), error_moments(rows, values, truth)};
+        answer->error_energy = sum(answer->error.square);
+
+        // The noise includes the rounding of a result to the kernel's precision, but not to a coarser type.
+        if (precision_of(values.dtype()) > candidates[c].precision) {
+          answer->error = error_moments(rows, values, truth, /*forgive_storage=*/true);
+        }
+      }
+    }
+  }
+
+  Evidence evidence(NoisyRuns& noise, std::size_t result, int first, int last) const {
+    return {rows_[result], signals_[result], noise.errors(result, first, last)};
+  }
+
+  // A case is drowned when its main output is. Blind gradients only weaken a pass.
+  bool is_drowned(NoisyRuns& noise) const {
+    return drowned(evidence(noise, 0, 0, kQuickRuns)) && drowned(evidence(noise, 0, 0, kFullRuns));
+  }
+
+  // Why no kernel could give this result, if so. A gradient is formed from the outputs and beside the other
+  // gradients, so their overflow excuses it too.
+  std::string exact_overflow(const Answers& answers, std::size_t result) const {
+    const std::vector<Field>& fields = call_.results();
+    for (std::size_t other = 0; other < fields.size(); ++other) {
+      if (fields[result].kind == Field::Kind::output && fields[other].kind != Field::Kind::output) continue;
+      const DType stored = answers[other] ? answers[other]->stored : fields[other].dtype;
+      const double peak = signals_[other].peak;
+      if (!(peak <= kFits * format_of(precision_of(stored)).largest)) {
+        return fmt::format("the exact {} reaches {:.3g}, too large for {}", fields[other].name, peak, name_of(stored));
+      }
+    }
+    return {};
+  }
+
+  std::string explain_non_finite(std::size_t result, Precision precision, double peak) const {
+    std::string note = fmt::format("not finite, although the exact result is at most {:.3g}", signals_[result].peak);
+    const double largest = format_of(precision).largest;
+    if (precision == Precision::fp16 && peak > largest / 2) {
+      note += fmt::format("; likely cause: fp16 overflow of an intermediate, which reaches {:.3g} here while fp16 "
+                          "ends at {}. Keep it in fp32, or scale it",
+                          peak, largest);
+    }
+    return note;
+  }
+
+  Call call_;
+  int threads_;
+  std::vector<Rows> rows_;
+  std::vector<Signal> signals_;
+  std::vector<Answers> answers_;
+  Tensors clean_;
+  std::map<Precision, NoisyRuns> noise_;
+};
+
+}  // namespace
+
+std::vector<std::vector<GroupVerdict>> judge_group(const Call& call, int64_t h, std::span<const Candidate> candidates,
+                                                   int threads) {
+  Group group(call, h, candidates, threads);
+  std::vector<std::vector<GroupVerdict>> verdicts(candidates.size());
+  for (std::size_t c = 0; c < candidates.size(); ++c) {
+    for (std::size_t result = 0; result < call.results().size(); ++result) {
+      verdicts[c].push_back(group.judge(c, candidates[c].precision, result));
+    }
+  }
+  return verdicts;
+}
+
+}  // namespace fla_verify::tolerance

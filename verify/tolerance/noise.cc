@@ -1,0 +1,81 @@
+#include "verify/tolerance/noise.h"
+
+#include <algorithm>
+#include <array>
+#include <cmath>
+
+#include "reference/core/evaluate.h"
+#include "verify/tolerance/parallel.h"
+#include "verify/tolerance/rule.h"
+
+namespace fla_verify::tolerance {
+namespace {
+
+struct Family {
+  Rounding::Kind kind;
+  int chunk;
+};
+
+constexpr std::array<Family, kFamilies> kPlan = {{{Rounding::Kind::keyed, 128},
+                                                  {Rounding::Kind::keyed, 64},
+                                                  {Rounding::Kind::keyed, 16},
+                                                  {Rounding::Kind::independent, 64}}};
+
+// Every second run of a family shifts the chunk grid. Golden-ratio steps spread the shifts evenly.
+Rounding rounding_of(int run, Precision precision) {
+  const Family& family = kPlan[run % kFamilies];
+  const double shift = (run / kFamilies) % 2 == 0 ? 0 : std::fmod(run * 0.381966, 1.0);
+  return {.kind = family.kind,
+          .precision = std::max(precision, Precision::fp32),
+          .chunk = family.chunk,
+          .phase = static_cast<int>(shift * family.chunk),
+          .seed = static_cast<uint64_t>(run) + 1};
+}
+
+// The chunked form rounds the operands of products. That is nearly all the error of a kernel whose operands
+// are narrower than its sums, but an fp32 or fp64 kernel rounds as coarsely at every addition, and may carry
+// its state through every token. Noise of fp64's size would vanish in fp64 arithmetic, so fp32's is scaled.
+double magnification(const Call& call, Precision precision) {
+  if (precision >= Precision::tf32) return 1;
+  int64_t longest = 0;
+  for (const Sequence& sequence : call.sequences()) longest = std::max(longest, sequence.length());
+  const double factor = 4 * std::sqrt(1 + static_cast<double>(longest) / 16);
+  return precision == Precision::fp32 ? factor : factor * 0x1p-24;
+}
+
+void magnify(Moments& moments, double factor) {
+  for (double& square : moments.square) square *= factor * factor;
+  for (double& product : moments.product) product *= factor;
+}
+
+}  // namespace
+
+NoisyRuns::NoisyRuns(const Call& call, const std::vector<Rows>& rows, const Tensors& clean, Precision precision,
+                     int threads)
+    : call_(call), rows_(rows), clean_(clean), precision_(precision), threads_(threads), errors_(rows.size()) {}
+
+std::span<const Moments> NoisyRuns::errors(std::size_t result, int first, int last) {
+  extend_to(last);
+  return std::span(errors_[result]).subspan(first, last - first);
+}
+
+void NoisyRuns::extend_to(int count) {
+  const int done = static_cast<int>(errors_.front().size());
+  if (count <= done) return;
+  for (std::vector<Moments>& runs : errors_) runs.resize(count);
+
+  const double factor = magnification(call_, precision_);
+  std::vector<double> peaks(count - done);
+  parallel_for(count - done, threads_, [&](int64_t i) {
+    const int run = done + static_cast<int>(i);
+    const Tensors noisy = evaluate_chunked(call_, rounding_of(run, precision_), &peaks[i]);
+    for (std::size_t result = 0; result < rows_.size(); ++result) {
+      const std::string& name = call_.results()[result].name;
+      errors_[result][run] = error_moments(rows_[result], noisy.at(name), clean_.at(name));
+      if (factor != 1) magnify(errors_[result][run], factor);
+    }
+  });
+  peak_ = std::max(peak_, std::ranges::max(peaks));
+}
+
+}  // namespace fla_verify::tolerance

@@ -1,0 +1,35 @@
+// Measures how far honest rounding moves each result, by running the chunked form with random rounding.
+#pragma once
+
+#include <vector>
+
+#include "reference/core/call.h"
+#include "verify/tolerance/rows.h"
+
+namespace fla_verify::tolerance {
+
+// Noisy runs of one call at one precision, made on demand. Run r is the same whenever it is made.
+class NoisyRuns {
+ public:
+  // `rows` follows Call::results(), and `clean` is the chunked form without rounding. All must outlive this.
+  NoisyRuns(const Call& call, const std::vector<Rows>& rows, const Tensors& clean, Precision precision, int threads);
+
+  // The errors of one result in runs [first, last).
+  std::span<const Moments> errors(std::size_t result, int first, int last);
+
+  // The largest value that any run so far had to round.
+  double peak() const { return peak_; }
+
+ private:
+  void extend_to(int count);
+
+  const Call& call_;
+  const std::vector<Rows>& rows_;
+  const Tensors& clean_;
+  Precision precision_;
+  int threads_;
+  std::vector<std::vector<Moments>> errors_;  // [result][run]
+  double peak_ = 0;
+};
+
+}  // namespace fla_verify::tolerance

@@ -1,0 +1,113 @@
+#include "verify/tolerance/rows.h"
+
+#include <algorithm>
+#include <cmath>
+#include <limits>
+#include <span>
+
+namespace fla_verify::tolerance {
+namespace {
+
+template <class Visit>
+void for_each_row(const Rows& rows, Visit visit) {
+  for (const Segment& segment : rows.segments()) {
+    for (int64_t row = segment.begin; row < segment.end; ++row) visit(row, rows.first_element(row));
+  }
+}
+
+// The part of `value - truth` that rounding to `format` cannot explain. NaN stays NaN.
+double beyond_storage(double value, double truth, const Format& format) {
+  const double error = value - truth;
+  if (!std::isfinite(error)) return error;
+  const double half_step =
+      std::ldexp(format.unit_roundoff, std::ilogb(std::max(std::abs(value), format.smallest_normal)));
+  return error - std::clamp(error, -half_step, half_step);
+}
+
+}  // namespace
+
+Rows::Rows(const Call& call, const Field& field) {
+  const int head_axis = field.head_axis();
+  heads_ = field.shape[head_axis];
+  width_ = element_count(Shape(field.shape.begin() + head_axis + 1, field.shape.end()));
+
+  const auto add = [&](int64_t sequence, int64_t first, int64_t length) {
+    for (int64_t head = 0; head < heads_ && length > 0 && width_ > 0; ++head) {
+      const int64_t begin = head * positions_ + first;
+      segments_.push_back({sequence, head, begin, begin + length});
+    }
+  };
+
+  if (field.axis("T") >= 0) {
+    kind_ = Kind::token;
+    positions_ = call.size("B") * call.size("T");
+  } else if (field.axis("N") >= 0) {
+    kind_ = Kind::state;
+    run_ = field.shape[head_axis + 1];
+    width_ = field.shape.back();
+    positions_ = field.shape[field.axis("N")] * run_;
+  } else {
+    add(-1, 0, 1);
+    return;
+  }
+
+  const int64_t tokens = call.size("T");
+  int64_t index = 0;
+  for (const Sequence& sequence : call.sequences()) {
+    if (sequence.state >= 0 && per_token()) add(index, sequence.batch * tokens + sequence.begin, sequence.length());
+    if (sequence.state >= 0 && !per_token()) add(index, sequence.state * run_, run_);
+    ++index;
+  }
+}
+
+int64_t Rows::first_element(int64_t row) const {
+  const int64_t head = row / positions_, position = row % positions_;
+  return ((position / run_ * heads_ + head) * run_ + position % run_) * width_;
+}
+
+Location Rows::locate(const Segment& segment, int64_t row) const {
+  Location location{.sequence = segment.sequence, .head = segment.head};
+  if (kind_ == Kind::token) location.token = row - segment.begin;
+  if (kind_ == Kind::state) location.row = row - segment.begin;
+  return location;
+}
+
+Moments error_moments(const Rows& rows, const Tensor& values, const Tensor& truth, bool forgive_storage) {
+  Moments moments{std::vector<double>(rows.count()), std::vector<double>(rows.count())};
+  const Format stored = format_of(precision_of(values.dtype()));
+  const int64_t width = rows.width();
+  std::vector<double> got(width), want(width);
+
+  for_each_row(rows, [&](int64_t row, int64_t first) {
+    values.read(first, got);
+    truth.read(first, want);
+    double square = 0, product = 0;
+    for (int64_t i = 0; i < width; ++i) {
+      const double error = forgive_storage ? beyond_storage(got[i], want[i], stored) : got[i] - want[i];
+      square += error * error;
+      product += error * want[i];
+    }
+    moments.square[row] = square / width;
+    moments.product[row] = product / width;
+  });
+  return moments;
+}
+
+Signal signal_of(const Rows& rows, const Tensor& truth) {
+  Signal signal{std::vector<double>(rows.count())};
+  std::vector<double> want(rows.width());
+
+  for_each_row(rows, [&](int64_t row, int64_t first) {
+    truth.read(first, want);
+    double square = 0;
+    for (const double x : want) {
+      square += x * x;
+      signal.peak = std::max(signal.peak, std::abs(x));
+    }
+    signal.power[row] = square / rows.width();
+    if (!std::isfinite(square)) signal.peak = std::numeric_limits<double>::infinity();
+  });
+  return signal;
+}
+
+}  // namespace fla_verify::tolerance

@@ -1,0 +1,170 @@
+#include "verify/tolerance/rule.h"
+
+#include <algorithm>
+#include <cmath>
+#include <deque>
+#include <limits>
+
+namespace fla_verify::tolerance {
+namespace {
+
+constexpr double kRowLimit = 7;        // in sigmas
+constexpr int64_t kBorrowWindow = 64;  // a token borrows half the largest sigma this near,
+constexpr double kBorrowCap = 3;       // up to this multiple of its own
+constexpr double kRmsLimit = 1.5;
+constexpr double kRmsSpread = 4;
+constexpr double kSlopeLimit = 8;
+constexpr double kSlopeFloor = 1e-3;  // tf32 operands are truncated, which is a bias
+constexpr double kDrowned = 0.25;
+constexpr double kNegligible = 0x1p-100;
+constexpr double kInfinity = std::numeric_limits<double>::infinity();
+
+double squared(double x) { return x * x; }
+
+// A NaN must never look like a small ratio.
+double ratio_of(double error, double limit) {
+  const double ratio = error / limit;
+  return std::isnan(ratio) ? kInfinity : ratio;
+}
+
+void keep_worse(Ratio& worst, const Ratio& other) {
+  if (other.value > worst.value) worst = other;
+}
+
+// Each row's variance in its worst family.
+std::vector<double> measured_variance(std::span<const Moments> runs) {
+  const std::size_t count = runs.front().square.size();
+  const double repeats = static_cast<double>(runs.size()) / kFamilies;
+  std::vector<double> variance(count);
+  for (std::size_t family = 0; family < kFamilies; ++family) {
+    for (std::size_t row = 0; row < count; ++row) {
+      double sum = 0;
+      for (std::size_t run = family; run < runs.size(); run += kFamilies) sum += runs[run].square[row];
+      variance[row] = std::isnan(sum) ? kInfinity : std::max(variance[row], sum / repeats);
+    }
+  }
+  return variance;
+}
+
+// Errors peak at chunk edges, and the kernel's edges are unknown.
+void borrow_from_neighbours(std::span<double> variance) {
+  const std::vector<double> own(variance.begin(), variance.end());
+  const auto count = static_cast<int64_t>(own.size());
+  std::deque<int64_t> peaks;  // of the window, in falling order of variance
+  for (int64_t row = 0, next = 0; row < count; ++row) {
+    for (; next < count && next <= row + kBorrowWindow; ++next) {
+      while (!peaks.empty() && own[peaks.back()] <= own[next]) peaks.pop_back();
+      peaks.push_back(next);
+    }
+    if (peaks.front() < row - kBorrowWindow) peaks.pop_front();
+    variance[row] = std::clamp(own[peaks.front()] / 4, own[row], squared(kBorrowCap) * own[row]);
+  }
+}
+
+std::vector<double> row_variance(const Evidence& evidence, const Format& stored) {
+  std::vector<double> variance = measured_variance(evidence.runs);
+  const double underflow = std::max(stored.unit_roundoff * stored.smallest_normal, kNegligible);
+  for (const Segment& segment : evidence.rows.segments()) {
+    if (evidence.rows.per_token()) {
+      borrow_from_neighbours(std::span(variance).subspan(segment.begin, segment.end - segment.begin));
+    }
+    for (int64_t row = segment.begin; row < segment.end; ++row) {
+      variance[row] += squared(stored.unit_roundoff / 2) * evidence.signal.power[row] + squared(underflow);
+    }
+  }
+  return variance;
+}
+
+// The two tests that look at a whole segment, and so see errors too small to show in any one row.
+class SegmentTests {
+ public:
+  SegmentTests(const Evidence& evidence, const Segment& segment, std::span<const double> variance)
+      : runs_(evidence.runs), segment_(segment), variance_(variance), power_(weighted_mean(evidence.signal.power)) {}
+
+  Ratio rms_test(const Moments& error) const {
+    double mean = 0, square = 0;
+    for (const Moments& run : runs_) {
+      const double value = rms(run);
+      mean += value / count();
+      square += value * value / count();
+    }
+    const double deviation = std::sqrt(std::max(0.0, square - mean * mean) * count() / (count() - 1));
+    return {ratio_of(rms(error), kRmsLimit + kRmsSpread * deviation), "rms"};
+  }
+
+  Ratio slope_test(const Moments& error, double floor) const {
+    double square = 0;
+    for (const Moments& run : runs_) square += squared(slope(run)) / count();
+    return {ratio_of(std::abs(slope(error)), floor + kSlopeLimit * std::sqrt(square)), "slope"};
+  }
+
+ private:
+  double count() const { return static_cast<double>(runs_.size()); }
+  double rms(const Moments& error) const { return std::sqrt(weighted_mean(error.square)); }
+
+  // A signal below one sigma has no slope to speak of, and dividing by it would only magnify underflow.
+  double slope(const Moments& error) const { return power_ > 1 ? weighted_mean(error.product) / power_ : 0; }
+
+  double weighted_mean(const std::vector<double>& values) const {
+    double sum = 0;
+    for (int64_t row = segment_.begin; row < segment_.end; ++row) sum += values[row] / variance_[row];
+    return sum / static_cast<double>(segment_.end - segment_.begin);
+  }
+
+  std::span<const Moments> runs_;
+  Segment segment_;
+  std::span<const double> variance_;
+  double power_;
+};
+
+double slope_floor(Precision precision, const Format& stored) {
+  return precision >= Precision::tf32 ? kSlopeFloor : stored.unit_roundoff / 4;
+}
+
+}  // namespace
+
+Score score(const Evidence& evidence, const Moments& error, Precision precision, DType stored) {
+  const Format format = format_of(precision_of(stored));
+  const std::vector<double> variance = row_variance(evidence, format);
+  Score result{.rows = std::vector<float>(evidence.rows.count())};
+
+  for (const Segment& segment : evidence.rows.segments()) {
+    Ratio worst;
+    for (int64_t row = segment.begin; row < segment.end; ++row) {
+      const double limit = kRowLimit * std::sqrt(variance[row]), size = std::sqrt(evidence.signal.power[row]);
+      const double ratio = ratio_of(std::sqrt(error.square[row]), limit);
+      keep_worse(worst, {ratio, "row"});
+      result.rows[row] = static_cast<float>(std::isinf(ratio) ? ratio : std::min(ratio, 1e38));
+      result.live_rows += size > 0;
+      result.blind_rows += size > 0 && size <= limit;
+      result.noise_finite &= std::isfinite(limit);
+    }
+
+    // A failing row says more than a statistic that it dominates.
+    if (worst.value <= 2) {
+      const SegmentTests tests(evidence, segment, variance);
+      keep_worse(worst, tests.rms_test(error));
+      keep_worse(worst, tests.slope_test(error, slope_floor(precision, format)));
+    }
+    result.segments.push_back(worst);
+    keep_worse(result.worst, worst);
+  }
+  return result;
+}
+
+bool drowned(const Evidence& evidence) {
+  std::vector<double> noise(evidence.rows.heads()), signal(noise.size());
+  const std::vector<double> variance = measured_variance(evidence.runs);
+  for (const Segment& segment : evidence.rows.segments()) {
+    for (int64_t row = segment.begin; row < segment.end; ++row) {
+      noise[segment.head] += variance[row];
+      signal[segment.head] += evidence.signal.power[row] + squared(kNegligible);
+    }
+  }
+  for (std::size_t head = 0; head < noise.size(); ++head) {
+    if (!(noise[head] <= squared(kDrowned) * signal[head])) return true;
+  }
+  return false;
+}
+
+}  // namespace fla_verify::tolerance
