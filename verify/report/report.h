@@ -5,6 +5,7 @@
 #include <map>
 #include <optional>
 #include <string>
+#include <string_view>
 #include <vector>
 
 #include "verify/tolerance/verdict.h"
@@ -37,10 +38,14 @@ struct CaseReport {
   std::string shrunk;              // the smallest case line that still fails
   std::vector<std::string> after;  // case lines that must run first, in the same worker
   std::string where, needs, cause;
-  std::string replay;     // a command, quoted for a POSIX shell
-  std::string signature;  // failures that share one are taken for the same fault
+  std::string replay;      // a command, quoted for a POSIX shell
+  std::string signature;   // failures that share one are taken for the same fault
   bool duplicate = false;  // an earlier case has the same signature
   bool known = false;      // on the --known list: reported, but does not fail the run
+
+  // Among the tensors that passed or failed, the one furthest over its limit, or nearest to it. A failure
+  // without a ratio counts as infinitely far. Null if there is none.
+  const TensorVerdict* worst_tensor() const;
 };
 
 // How often one feature of the cases, such as "gate=steep", was judged conclusively.
@@ -77,7 +82,17 @@ struct Report {
   // conclusive pass. Else inconclusive.
   Verdict verdict() const;
   int exit_code() const;  // 0, 1 or 3
+
+  // Appends a case, and now and then drops the error maps that no page will show, so that a long run
+  // stays small.
+  void add(CaseReport report);
+
+  // Keeps the maps of the first failures that are no duplicates, and of each operator's closest call. A
+  // report of a few cases keeps all.
+  void drop_unused_maps();
 };
+
+std::string_view name_of(Verdict verdict);
 
 // A report with its environment filled in, as far as this process knows it.
 Report start_report(std::string command);

@@ -1,0 +1,73 @@
+#include "tools/cli/output.h"
+
+#include <fmt/format.h>
+#include <unistd.h>
+
+#include <cstdlib>
+#include <iostream>
+#include <optional>
+#include <set>
+
+#include "reference/core/error.h"
+#include "verify/files/io.h"
+#include "verify/report/ci_formats.h"
+#include "verify/report/json_report.h"
+#include "verify/report/terminal.h"
+
+namespace fla_verify::cli {
+namespace {
+
+std::filesystem::path resolved(const std::filesystem::path& path) {
+  std::error_code error;
+  const std::filesystem::path real =
+      std::filesystem::weakly_canonical(std::filesystem::absolute(path, error), error);
+  return error ? path : real;
+}
+
+bool wants_colour() { return isatty(STDOUT_FILENO) != 0 && std::getenv("NO_COLOR") == nullptr; }
+
+}  // namespace
+
+std::vector<Output::File> Output::formats() {
+  return {{"--json", "Write the whole report to this file, as JSON.", to_json},
+          {"--junit", "Write the report to this file, as JUnit XML.", to_junit},
+          {"--markdown", "Write a summary to this file, as Markdown.", to_markdown}};
+}
+
+void Output::declare(Flags& flags) {
+  for (File& file : files_) flags.add(file.flag, file.path, file.help);
+}
+
+void Output::check(const std::vector<std::filesystem::path>& own_files) const {
+  std::set<std::filesystem::path> taken;
+  for (const std::filesystem::path& path : own_files) taken.insert(resolved(path));
+  for (const File& file : files_) {
+    if (file.path.empty()) continue;
+    check_writable(file.path);
+    if (!taken.insert(resolved(file.path)).second) {
+      throw InputError(fmt::format("{} names '{}'", file.flag, file.path),
+                       "this command also reads or writes that file, which would be lost.",
+                       "give each report a file of its own.");
+    }
+  }
+}
+
+int Output::emit(Report report) const {
+  report.drop_unused_maps();
+
+  // One file that fails costs neither the others nor the terminal's copy. The files go first, because a
+  // closed pipe ends the program.
+  std::optional<InputError> failure;
+  for (const File& file : files_) {
+    try {
+      if (!file.path.empty()) write_file(file.path, file.render(report));
+    } catch (const InputError& error) {
+      failure = error;
+    }
+  }
+  std::cout << to_terminal(report, wants_colour()) << std::flush;
+  if (failure) throw InputError(*failure);
+  return report.exit_code();
+}
+
+}  // namespace fla_verify::cli

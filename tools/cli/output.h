@@ -1,0 +1,37 @@
+// Where a command's report goes: the terminal, and the files that --json, --html, --junit and --markdown
+// name.
+#pragma once
+
+#include <filesystem>
+#include <string>
+#include <vector>
+
+#include "tools/cli/command.h"
+#include "verify/report/report.h"
+
+namespace fla_verify::cli {
+
+class Output {
+ public:
+  void declare(Flags& flags);
+
+  // For use before the run. Throws InputError if a file cannot be written, is named twice, or is one of
+  // the command's `own_files`, which it would overwrite.
+  void check(const std::vector<std::filesystem::path>& own_files = {}) const;
+
+  // Prints the report, writes the files, and returns the exit code.
+  int emit(Report report) const;
+
+ private:
+  struct File {
+    std::string flag, help;
+    std::string (*render)(const Report&);
+    std::string path;
+  };
+
+  static std::vector<File> formats();
+
+  std::vector<File> files_ = formats();
+};
+
+}  // namespace fla_verify::cli

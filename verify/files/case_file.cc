@@ -1,0 +1,124 @@
+#include "verify/files/case_file.h"
+
+#include <fmt/format.h>
+
+#include "reference/core/error.h"
+
+namespace fla_verify {
+namespace {
+
+// A file without this key is taken for version 1. Not "format", which torch's own files set to "pt".
+constexpr const char* kVersionKey = "fla_verify_format";
+constexpr const char* kVersion = "1";
+
+std::optional<std::string> take(Metadata& metadata, const std::string& key) {
+  auto node = metadata.extract(key);
+  return node ? std::optional(std::move(node.mapped())) : std::nullopt;
+}
+
+void require_known_version(const std::optional<std::string>& version) {
+  if (version.value_or(kVersion) == kVersion) return;
+  throw InputError(fmt::format("the case file has format version {}", *version),
+                   fmt::format("this release reads version {}.", kVersion), "upgrade fla-verify.");
+}
+
+const Operator& named_operator(const std::optional<std::string>& name) {
+  if (name) return find_operator(*name);
+  throw InputError("the file names no operator", "its metadata has no key 'op'.",
+                   "pass --op NAME; `fla-verify list` prints the names.");
+}
+
+std::optional<Precision> declared_precision(const std::optional<std::string>& text) {
+  if (!text) return std::nullopt;
+  if (const auto precision = parse_precision(*text)) return precision;
+  throw InputError(fmt::format("the precision is '{}'", *text), "no precision has that name.",
+                   suggest(*text, {"fp64", "fp32", "tf32", "fp16", "bf16"}));
+}
+
+InputError unexpected_result(const Call& call, const std::string& name) {
+  const std::string problem = fmt::format("the result '{}' cannot be judged", name);
+  if (const OutputSpec* output = call.op().find_output(name)) {
+    return {problem, fmt::format("{} gives it only when '{}' holds.", call.op().name, output->when),
+            "state the options that the kernel ran with, by --set KEY=VALUE."};
+  }
+  if (call.find(name.substr(1)) == nullptr) {
+    return {problem,
+            fmt::format("it is the gradient of '{}', which is not among the inputs.", name.substr(1)),
+            "save that input too, or pass --forward-only."};
+  }
+  return {problem, "a gradient depends on the cotangents, and there are none.",
+          fmt::format("save the upstream gradient as 'd{}', or pass --forward-only.",
+                      call.results().front().name)};
+}
+
+void check_result(const Call& call, const std::string& name, const Tensor& tensor) {
+  const Field* field = call.find_field(name);
+  if (field == nullptr) throw unexpected_result(call, name);
+  if (tensor.shape() != field->shape) {
+    throw InputError(fmt::format("the result '{}' has shape {}", name, to_string(tensor.shape())),
+                     fmt::format("for these inputs it is [{}] = {}.", fmt::join(field->axes, ", "),
+                                 to_string(field->shape)),
+                     "save it with its axes in that order.");
+  }
+  if (!is_floating(tensor.dtype())) {
+    throw InputError(fmt::format("the result '{}' has type {}", name, name_of(tensor.dtype())),
+                     "results are floating-point numbers.", "save it in the type that the kernel returned.");
+  }
+}
+
+}  // namespace
+
+std::optional<Field::Kind> kind_of(const Operator& op, std::string_view tensor) {
+  if (op.find_input(tensor) != nullptr) return Field::Kind::input;
+  if (op.find_output(tensor) != nullptr) return Field::Kind::output;
+  if (!tensor.starts_with('d')) return std::nullopt;
+  if (op.find_output(tensor.substr(1)) != nullptr) return Field::Kind::cotangent;
+  if (op.find_input(tensor.substr(1)) != nullptr) return Field::Kind::gradient;
+  return std::nullopt;
+}
+
+CaseFile assemble_case(const TensorFile& contents) {
+  Metadata metadata = contents.metadata;
+  require_known_version(take(metadata, kVersionKey));
+  const Operator& op = named_operator(take(metadata, "op"));
+  const std::optional<Precision> precision = declared_precision(take(metadata, "precision"));
+  Options options;
+  for (const OptionSpec& option : op.options) {
+    if (const auto text = take(metadata, option.name)) options[option.name] = *text;
+  }
+
+  Tensors arguments, results;
+  std::vector<std::string> notes;
+  for (const auto& [name, tensor] : contents.tensors) {
+    const std::optional<Field::Kind> kind = kind_of(op, name);
+    if (!kind) {
+      notes.push_back(fmt::format("'{}' is not a tensor of {}, and is left out", name, op.name));
+    } else {
+      (kind == Field::Kind::input || kind == Field::Kind::cotangent ? arguments : results)[name] = tensor;
+    }
+  }
+  Call call(op, std::move(arguments), options);
+  for (const auto& [name, tensor] : results) check_result(call, name, tensor);
+  return {std::move(call), std::move(results), precision, std::move(metadata), std::move(notes)};
+}
+
+CaseFile read_case_file(const std::filesystem::path& path) {
+  const TensorFile contents = read_safetensors(path);
+  try {
+    return assemble_case(contents);
+  } catch (const InputError& error) {
+    throw error.within(path.string());
+  }
+}
+
+void write_case_file(const std::filesystem::path& path, const CaseFile& file) {
+  TensorFile contents = {file.call.tensors(), file.metadata};
+  contents.tensors.insert(file.results.begin(), file.results.end());
+  for (const auto& [name, text] : file.call.options()) contents.metadata[name] = text;
+  contents.metadata["op"] = file.call.op().name;
+  contents.metadata[kVersionKey] = kVersion;
+  if (file.precision) contents.metadata["precision"] = name_of(*file.precision);
+  write_safetensors(path, contents);
+}
+
+}  // namespace fla_verify

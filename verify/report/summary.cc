@@ -1,0 +1,305 @@
+#include "verify/report/summary.h"
+
+#include <fmt/format.h>
+
+#include <algorithm>
+#include <cctype>
+#include <cmath>
+
+#include "verify/report/text.h"
+
+namespace fla_verify {
+namespace {
+
+constexpr std::size_t kReasonsShown = 12;
+constexpr const char* kNothing = "-";
+
+std::vector<std::string> names_with(const CaseReport& c, Status status) {
+  std::vector<std::string> names;
+  for (const TensorVerdict& tensor : c.tensors) {
+    if (tensor.status == status) names.push_back(tensor.name);
+  }
+  return names;
+}
+
+// "dq and dk pass", or nothing if there are no names.
+void add_clause(std::vector<std::string>& clauses, const std::vector<std::string>& names,
+                std::string_view one, std::string_view many) {
+  if (!names.empty())
+    clauses.push_back(fmt::format("{} {}", join_words(names), names.size() == 1 ? one : many));
+}
+
+std::string describe_failure(const TensorVerdict& tensor) {
+  if (tensor.ratio && std::isfinite(*tensor.ratio)) {
+    return fmt::format("{} is {}× over its limit", tensor.name, format_ratio(*tensor.ratio));
+  }
+  if (tensor.test == "finite") return tensor.name + " is not finite";
+  return tensor.name + " is wrong";
+}
+
+std::string first_line(const std::string& text) { return text.substr(0, text.find('\n')); }
+
+std::string describe_finding(const Finding& finding) {
+  return finding.tensor.empty() ? finding.message : fmt::format("{}: {}", finding.tensor, finding.message);
+}
+
+std::string describe_location(const Location& at) {
+  std::vector<std::string> parts;
+  for (const auto& [axis, index] :
+       {std::pair("sequence", at.sequence), {"head", at.head}, {"token", at.token}, {"row", at.row}}) {
+    if (index >= 0) parts.push_back(fmt::format("{} {}", axis, index));
+  }
+  return fmt::format("{}", fmt::join(parts, ", "));
+}
+
+// The share of rows that would have failed had they been zeroed.
+struct Strength {
+  double rows = 0, blind = 0;
+
+  void add(const TensorVerdict& tensor) {
+    rows += static_cast<double>(tensor.rows);
+    blind += tensor.blind_share * static_cast<double>(tensor.rows);
+  }
+  double share() const { return rows > 0 ? 1 - blind / rows : 1; }
+};
+
+struct Tally {
+  std::string op;
+  int64_t passed = 0, failed = 0, skipped = 0, inconclusive = 0;
+  const TensorVerdict* closest = nullptr;
+  Strength overall;
+  std::map<std::string, Strength> by_tensor;
+
+  void add(const CaseReport& c) {
+    op = c.op;
+    failed += is_failure(c.status);
+    skipped += c.status == Status::skipped;
+    inconclusive += c.status == Status::inconclusive;
+    if (c.status != Status::pass) return;
+    ++passed;
+    for (const TensorVerdict& tensor : c.tensors) {
+      if (tensor.status != Status::pass) continue;
+      if (tensor.ratio && (closest == nullptr || *tensor.ratio > *closest->ratio)) closest = &tensor;
+      overall.add(tensor);
+      by_tensor[tensor.name].add(tensor);
+    }
+  }
+
+  std::string worst_ratio() const {
+    return closest == nullptr ? kNothing
+                              : fmt::format("{} ({})", format_ratio(*closest->ratio), closest->name);
+  }
+
+  std::string strength() const {
+    if (!(overall.rows > 0)) return kNothing;
+    const auto& [name, weakest] =
+        *std::ranges::min_element(by_tensor, {}, [](const auto& entry) { return entry.second.share(); });
+    if (by_tensor.size() == 1 || weakest.share() >= 1) return format_share(overall.share());
+    return fmt::format("{} ({} {})", format_share(overall.share()), name, format_share(weakest.share()));
+  }
+};
+
+std::string pair_coverage(const Report& report, const std::string& op) {
+  const auto found = report.coverage.find(op);
+  if (found == report.coverage.end() || found->second.pairs_possible <= 0) return kNothing;
+  return fmt::format("{} of {}", with_commas(found->second.pairs_seen),
+                     with_commas(found->second.pairs_possible));
+}
+
+std::string why_not_verified(const Report& report) {
+  if (!report.incomplete.empty()) return "the run is incomplete: " + report.incomplete;
+  std::vector<std::string> unproven;
+  for (const std::string& op : report.operators) {
+    const auto proves = [&](const CaseReport& c) { return c.op == op && c.status == Status::pass; };
+    if (std::ranges::none_of(report.cases, proves)) unproven.push_back(op);
+  }
+  return unproven.empty() ? "no case passed conclusively" : "no conclusive pass for " + join_words(unproven);
+}
+
+}  // namespace
+
+std::vector<Fault> faults_of(const Report& report) {
+  std::vector<Fault> faults;
+  std::map<std::pair<std::string_view, bool>, std::size_t> by_signature;
+  for (const CaseReport& c : report.cases) {
+    if (!is_failure(c.status)) continue;
+    const auto [entry, is_new] = by_signature.try_emplace({c.signature, c.known}, faults.size());
+    if (is_new || c.signature.empty()) {
+      faults.push_back({&c});
+      continue;
+    }
+    Fault& fault = faults[entry->second];
+    ++fault.repeats;
+    if (fault.first->duplicate && !c.duplicate) fault.first = &c;  // the one that was shrunk
+  }
+  std::ranges::stable_partition(faults, [](const Fault& fault) { return !fault.first->known; });
+  return faults;
+}
+
+std::string kernel_name(const CaseReport& c) {
+  return c.variant.empty() ? c.op : fmt::format("{} ({})", c.op, c.variant);
+}
+
+std::string status_label(const CaseReport& c) {
+  std::string label(c.known && is_failure(c.status) ? "known" : name_of(c.status));
+  for (char& letter : label) letter = static_cast<char>(std::toupper(letter));
+  return label;
+}
+
+std::string verdict_label(Verdict verdict) {
+  return verdict == Verdict::pass ? "PASS" : verdict == Verdict::fail ? "FAIL" : "NOT VERIFIED";
+}
+
+std::string describe_case(const CaseReport& c) {
+  std::vector<std::string> clauses;
+  if (!c.message.empty()) clauses.push_back(first_line(c.message));
+  std::vector<std::string> failing = names_with(c, Status::fail);
+  if (!failing.empty()) {
+    clauses.push_back(describe_failure(*c.worst_tensor()));
+    std::erase(failing, c.worst_tensor()->name);
+    add_clause(clauses, failing, "fails too", "fail too");
+  }
+  if (clauses.empty() && !c.findings.empty()) {
+    clauses.push_back(fmt::format("the {} check fails", c.findings.front().check));
+  }
+  add_clause(clauses, names_with(c, Status::pass), "passes", "pass");
+  add_clause(clauses, names_with(c, Status::inconclusive), "is inconclusive", "are inconclusive");
+  return clauses.empty() ? std::string(name_of(c.status)) : fmt::format("{}", fmt::join(clauses, "; "));
+}
+
+Facts facts_of(const Fault& fault) {
+  const CaseReport& c = *fault.first;
+  const TensorVerdict* worst = c.worst_tensor();
+  const bool located = c.where.empty() && worst != nullptr && worst->first;
+  Facts facts = {{"case", c.name}, {"shrunk", c.shrunk == c.name ? "" : c.shrunk}};
+  for (const std::string& line : c.after) facts.emplace_back("after", line);
+  facts.emplace_back("where", located ? "first at " + describe_location(*worst->first) : c.where);
+  for (const TensorVerdict& tensor : c.tensors) {
+    if (tensor.status == Status::fail && !tensor.note.empty()) facts.emplace_back(tensor.name, tensor.note);
+  }
+  for (const Finding& finding : c.findings) facts.emplace_back(finding.check, describe_finding(finding));
+  facts.emplace_back("needs", c.needs);
+  facts.emplace_back("cause", c.cause);
+  facts.emplace_back("message", first_line(c.message) == c.message ? "" : c.message);
+  facts.emplace_back("printed", c.printed);
+  facts.emplace_back("also",
+                     fault.repeats == 0 ? "" : counted(fault.repeats, "more case") + " with this fault");
+  facts.emplace_back("replay", c.replay);
+  std::erase_if(facts, [](const auto& fact) { return fact.second.empty(); });
+  return facts;
+}
+
+std::string conclusion(const Report& report) {
+  if (!report.headline.empty()) return report.headline;
+  const Verdict verdict = report.verdict();
+  if (verdict == Verdict::inconclusive) return why_not_verified(report);
+
+  int64_t failed = 0, known = 0, distinct = 0;
+  for (const Fault& fault : faults_of(report)) {
+    (fault.first->known ? known : failed) += 1 + fault.repeats;
+    distinct += !fault.first->known;
+  }
+  const int64_t all = std::ssize(report.cases);
+  const int64_t shown =
+      verdict == Verdict::fail ? failed : std::ranges::count(report.cases, Status::pass, &CaseReport::status);
+  std::string text = shown == all ? counted(all, "case") : with_commas(shown) + " of " + counted(all, "case");
+  text += verdict == Verdict::fail ? " failed" : " passed";
+  if (distinct < failed) text += ", with " + counted(distinct, "distinct fault");
+  if (known > 0) text += "; " + counted(known, "known failure");
+  if (!report.incomplete.empty()) text += "; the run is incomplete: " + report.incomplete;
+  return text;
+}
+
+std::string what_ran(const Report& report) {
+  if (report.implementation.empty()) return "";
+  const auto value = [&](const char* key) {
+    return report.environment.contains(key) ? report.environment.at(key) : "";
+  };
+  const bool on_cpu = value("device") == "CPU" && !value("cpu").empty();
+  std::string text = report.implementation;
+  if (!value("device").empty())
+    text += " on " + (on_cpu ? "the CPU (" + value("cpu") + ")" : value("device"));
+  if (!value("versions").empty()) text += "; " + value("versions");
+  return text;
+}
+
+Table summary_table(const Report& report) {
+  std::map<std::string, Tally> tallies;
+  for (const CaseReport& c : report.cases) tallies[kernel_name(c)].add(c);
+  for (const std::string& op : report.operators) {
+    if (std::ranges::count(report.cases, op, &CaseReport::op) == 0) tallies[op].op = op;
+  }
+  Table table = {
+      .title = "Summary",
+      .caption =
+          "Ratio is error over limit, among passes. Strength is the share of rows that would fail if zeroed.",
+      .columns = {"operator", "pass", "fail", "skipped", "inconclusive", "worst ratio", "strength"}};
+  if (!report.coverage.empty()) table.columns.emplace_back("feature pairs");
+  for (const auto& [name, tally] : tallies) {
+    table.rows.push_back({name, with_commas(tally.passed), with_commas(tally.failed),
+                          with_commas(tally.skipped), with_commas(tally.inconclusive), tally.worst_ratio(),
+                          tally.strength()});
+    if (!report.coverage.empty()) table.rows.back().push_back(pair_coverage(report, tally.op));
+  }
+  return table;
+}
+
+Facts unjudged(const Report& report) {
+  std::map<std::pair<std::string, std::string>, std::vector<const CaseReport*>> reasons;
+  for (const CaseReport& c : report.cases) {
+    const auto add = [&](std::string_view label, const std::string& reason) {
+      reasons[{std::string(label), fmt::format("{}: {}", kernel_name(c), reason)}].push_back(&c);
+    };
+    const bool explained =
+        (c.status == Status::skipped || c.status == Status::inconclusive) && !c.message.empty();
+    if (explained) add(name_of(c.status), first_line(c.message));
+    std::map<std::pair<Status, std::string>, std::vector<std::string>> by_note;
+    for (const TensorVerdict& t : c.tensors) {
+      const bool open = t.status == Status::skipped || t.status == Status::inconclusive;
+      if (open && !(explained && t.status == c.status)) by_note[{t.status, t.note}].push_back(t.name);
+    }
+    for (const auto& [why, names] : by_note) {
+      add(why.first == Status::skipped ? "not judged" : "inconclusive",
+          join_words(names) + (why.second.empty() ? "" : ": " + why.second));
+    }
+  }
+  std::vector<const decltype(reasons)::value_type*> order;
+  order.reserve(reasons.size());
+  for (const auto& entry : reasons) order.push_back(&entry);
+  std::ranges::stable_sort(order, std::greater(), [](const auto* entry) { return entry->second.size(); });
+  Facts facts;
+  for (std::size_t i = 0; i < std::min(order.size(), kReasonsShown); ++i) {
+    const auto& [reason, cases] = *order[i];
+    const std::string which = cases.size() == 1 ? cases.front()->name : counted(std::ssize(cases), "case");
+    facts.emplace_back(reason.first, fmt::format("{} ({})", reason.second, which));
+  }
+  if (order.size() > kReasonsShown) {
+    facts.emplace_back("and",
+                       counted(std::ssize(order) - kReasonsShown, "more reason") + ", which --json lists");
+  }
+  return facts;
+}
+
+Facts closing_facts(const Report& report) {
+  Facts facts = unjudged(report);
+  for (const std::string& note : report.notes) facts.emplace_back("note", note);
+  if (!report.implementation.empty()) facts.emplace_back("ran", what_ran(report));
+  for (const auto& [key, value] : report.settings) facts.emplace_back(key, value);
+  return facts;
+}
+
+Table tensor_table(const CaseReport& c) {
+  Table table = {
+      .columns = {"result", "status", "ratio", "strength", "RMS error", "first failing row", "note"}};
+  for (const TensorVerdict& t : c.tensors) {
+    const bool judged = t.status != Status::skipped;
+    table.rows.push_back(
+        {t.name, std::string(name_of(t.status)), t.ratio ? format_ratio(*t.ratio) : kNothing,
+         t.status == Status::pass ? format_share(1 - t.blind_share) : kNothing,
+         judged && std::isfinite(t.relative_error) ? fmt::format("{:.2g}", t.relative_error) : kNothing,
+         t.first ? describe_location(*t.first) : "", t.note});
+  }
+  return table;
+}
+
+}  // namespace fla_verify

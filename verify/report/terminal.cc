@@ -1,0 +1,103 @@
+#include "verify/report/terminal.h"
+
+#include <fmt/color.h>
+#include <fmt/format.h>
+
+#include <algorithm>
+#include <span>
+
+#include "verify/report/text.h"
+
+namespace fla_verify {
+namespace {
+
+constexpr std::size_t kFaultsShown = 25;
+constexpr std::size_t kLinesShown = 12;  // of one fact, such as what a worker printed
+
+std::string painted(const std::string& label, Verdict verdict, bool colour) {
+  if (!colour) return label;
+  const fmt::terminal_color hue = verdict == Verdict::pass   ? fmt::terminal_color::green
+                                  : verdict == Verdict::fail ? fmt::terminal_color::red
+                                                             : fmt::terminal_color::yellow;
+  return fmt::format(fmt::fg(hue) | fmt::emphasis::bold, "{}", label);
+}
+
+std::string padding(std::string_view text, std::size_t width) {
+  std::string spaces(width - std::min(width, display_width(text)), ' ');
+  return spaces;
+}
+
+std::string faults_section(const Report& report, bool colour) {
+  const std::vector<Fault> faults = faults_of(report);
+  std::string text;
+  for (const Fault& fault : std::span(faults).first(std::min(faults.size(), kFaultsShown))) {
+    text += to_terminal(fault, colour) + "\n";
+  }
+  if (faults.size() > kFaultsShown) {
+    text += fmt::format("… and {}, which --json lists.\n\n",
+                        counted(std::ssize(faults) - kFaultsShown, "more fault"));
+  }
+  return text;
+}
+
+}  // namespace
+
+std::string to_terminal(const Facts& facts) {
+  std::size_t width = 6;
+  for (const auto& [label, value] : facts) width = std::max(width, display_width(printable(label)));
+  std::string text;
+  for (const auto& [label, value] : facts) {
+    std::vector<std::string> lines = split_lines(printable(value, /*keep_newlines=*/true));
+    if (lines.size() > kLinesShown) {
+      lines.erase(lines.begin() + 2, lines.end() - (kLinesShown - 2));
+      lines[1] = "…";
+    }
+    std::string lead = printable(label);
+    for (const std::string& line : lines) {
+      text += fmt::format("  {}{}  {}\n", lead, padding(lead, width), line);
+      lead.clear();
+    }
+  }
+  return text;
+}
+
+std::string to_terminal(const Fault& fault, bool colour) {
+  const CaseReport& c = *fault.first;
+  return fmt::format("{}  {}  {}\n{}",
+                     painted(status_label(c), c.known ? Verdict::inconclusive : Verdict::fail, colour),
+                     printable(kernel_name(c)), printable(describe_case(c)), to_terminal(facts_of(fault)));
+}
+
+std::string to_terminal(const Table& table) {
+  std::vector<std::vector<std::string>> rows = {table.columns};
+  rows.insert(rows.end(), table.rows.begin(), table.rows.end());
+  std::vector<std::size_t> widths;
+  for (std::vector<std::string>& row : rows) {
+    widths.resize(std::max(widths.size(), row.size()));
+    for (std::size_t i = 0; i < row.size(); ++i) {
+      row[i] = printable(row[i]);
+      widths[i] = std::max(widths[i], display_width(row[i]));
+    }
+  }
+  std::string text = table.title.empty() ? "" : printable(table.title) + "\n";
+  for (const std::vector<std::string>& row : rows) {
+    std::string line;
+    for (std::size_t i = 0; i < row.size(); ++i) line += "  " + row[i] + padding(row[i], widths[i]);
+    text += line.substr(0, line.find_last_not_of(' ') + 1) + "\n";
+  }
+  return table.caption.empty() ? text : text + "  " + printable(table.caption) + "\n";
+}
+
+std::string to_terminal(const Report& report, bool colour) {
+  std::string text = faults_section(report, colour);
+  for (const Table& table : report.tables) text += to_terminal(table) + "\n";
+  if (const Table summary = summary_table(report); !summary.rows.empty()) text += to_terminal(summary) + "\n";
+  if (const Facts facts = closing_facts(report); !facts.empty()) text += to_terminal(facts) + "\n";
+
+  const Verdict verdict = report.verdict();
+  text +=
+      fmt::format("{}  {}", painted(verdict_label(verdict), verdict, colour), printable(conclusion(report)));
+  return text + (report.seconds >= 0.05 ? fmt::format(" ({:.1f} s)\n", report.seconds) : "\n");
+}
+
+}  // namespace fla_verify
