@@ -16,6 +16,11 @@
 
 namespace fla_verify {
 
+// A larger case is refused before any memory is taken.
+constexpr int64_t kLargestCount = int64_t{1} << 24;     // B, T, heads, copies; and sequences times heads
+constexpr int64_t kLargestSize = 4096;                  // K, V
+constexpr int64_t kLargestElements = int64_t{1} << 31;  // inputs and outputs together
+
 // The keys that are not set have their defaults: see case_keys(). Values are kept in their standard
 // spelling, so equal cases have equal lines.
 class Case {
@@ -44,13 +49,22 @@ class Case {
   uint64_t seed() const;
   Layout layout() const;
   bool packed() const { return values_.contains("lengths"); }
-  std::vector<int64_t> lengths() const;        // of every sequence, packed or not
+  std::vector<int64_t> lengths() const;         // of every sequence, packed or not
   bool present(std::string_view tensor) const;  // an input or a cotangent
   bool holds(std::string_view condition) const;
+  bool lists(std::string_view key, std::string_view tensor) const;  // as in per_channel=beta
+
+  std::vector<std::string> axes_of(const InputSpec& input) const;
+  Shape shape_of(const std::vector<std::string>& axes) const;
+  DType dtype_of(const InputSpec& input) const;
 
   bool operator==(const Case& other) const { return line() == other.line(); }
 
  private:
+  std::string default_text(std::string_view key) const;
+  void validate_needs() const;
+  void validate_size() const;
+
   const Operator* op_;
   std::map<std::string, std::string, std::less<>> values_;
 };

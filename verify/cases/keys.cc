@@ -1,0 +1,127 @@
+#include "verify/cases/keys.h"
+
+#include <algorithm>
+#include <map>
+
+#include "verify/cases/regimes.h"
+#include "verify/worker/layout.h"
+
+namespace fla_verify {
+namespace {
+
+using Kind = CaseKey::Kind;
+
+void add_choice(std::vector<CaseKey>& keys, std::string name, Kind kind, std::string summary,
+                const std::vector<std::string>& choices) {
+  keys.push_back({std::move(name), kind, std::move(summary), choices.front(), choices});
+}
+
+void add_shape_keys(std::vector<CaseKey>& keys, const Operator& op) {
+  keys.push_back({"B", Kind::count, "batch entries", "1"});
+  keys.push_back({"T", Kind::count, "tokens; with `lengths`, their sum unless given", "128"});
+  keys.push_back({"lengths", Kind::lengths, "packs sequences of these lengths, such as 1,0,70"});
+  keys.push_back({"H", Kind::count, "heads", "1"});
+  if (op.wide_heads != "H")
+    keys.push_back({op.wide_heads, Kind::count, "wide heads: a multiple of H, H by default"});
+  for (const AxisSpec& axis : op.sizes) {
+    if (axis.option.empty())
+      keys.push_back({axis.name, Kind::size, axis.summary, std::to_string(axis.default_size)});
+  }
+}
+
+void add_type_keys(std::vector<CaseKey>& keys, const Operator& op) {
+  add_choice(keys, "dtype", Kind::type, "the main inputs' type", {"bf16", "fp16", "fp32", "fp64"});
+  for (const TypeKey& key : op.type_keys) {
+    std::string users;
+    for (const InputSpec& input : op.inputs) {
+      if (input.type == key.name) users += (users.empty() ? "" : ", ") + input.name;
+    }
+    add_choice(keys, key.name, Kind::type, "the type of " + users, key.choices);
+  }
+  add_choice(keys, "index_dtype", Kind::type, "the type of offsets and slot indices", {"int32", "int64"});
+}
+
+void add_tensor_keys(std::vector<CaseKey>& keys, const Operator& op) {
+  CaseKey with{"with", Kind::tensors, "optional tensors to add"};
+  CaseKey without{"without", Kind::tensors, "optional tensors to leave out"};
+  CaseKey per_channel{"per_channel", Kind::tensors, "inputs that get a value for each channel"};
+  for (const OptionalTensor& tensor : optional_tensors(op)) {
+    (tensor.usual ? without : with).choices.push_back(tensor.name);
+  }
+  for (const InputSpec& input : op.inputs) {
+    if (!input.channel_axis.empty()) per_channel.choices.push_back(input.name);
+  }
+  if (!with.choices.empty() || !without.choices.empty()) keys.insert(keys.end(), {with, without});
+  if (!per_channel.choices.empty()) keys.push_back(per_channel);
+}
+
+bool applies(const RegimeKey& key, const Operator& op) {
+  if (key.roles.empty()) return op.has_backward;
+  return std::ranges::any_of(key.roles, [&](Role role) {
+    return op.find_input(role) != nullptr || std::ranges::count(op.derived_from, role) > 0;
+  });
+}
+
+template <class Item>
+std::vector<std::string> names_of(const std::vector<Item>& items) {
+  std::vector<std::string> names(items.size());
+  std::ranges::transform(items, names.begin(), &Item::name);
+  return names;
+}
+
+std::vector<CaseKey> make_keys(const Operator& op) {
+  std::vector<CaseKey> keys;
+  add_shape_keys(keys, op);
+  add_type_keys(keys, op);
+  for (const OptionSpec& option : op.options) {
+    std::vector<std::string> samples = option.samples;
+    if (option.kind == OptionKind::flag) samples = {option.default_text == "true" ? "false" : "true"};
+    keys.push_back({option.name, Kind::option, option.summary, option.default_text, samples});
+  }
+  add_tensor_keys(keys, op);
+  for (const RegimeKey& key : regime_keys()) {
+    if (applies(key, op)) add_choice(keys, key.name, Kind::regime, key.summary, names_of(key.regimes));
+  }
+  if (op.find_input(Role::slots) != nullptr) {
+    add_choice(keys, "pool", Kind::choice,
+               "a state pool's slots: shuffled, or with every third sequence padding",
+               {"shuffled", "padded"});
+  }
+  add_choice(keys, "layout", Kind::choice, "how the tensors lie in memory", names_of(layouts()));
+  keys.push_back(
+      {"copies", Kind::count, "also runs this many copies in one call; each must match the original", "1"});
+  keys.push_back({"seed", Kind::seed, "picks the values", "0"});
+  return keys;
+}
+
+}  // namespace
+
+const std::vector<CaseKey>& case_keys(const Operator& op) {
+  static const auto all = [] {
+    std::map<const Operator*, std::vector<CaseKey>> keys;
+    for (const Operator* each : operators()) keys[each] = make_keys(*each);
+    return keys;
+  }();
+  return all.at(&op);
+}
+
+const CaseKey* find_key(const Operator& op, std::string_view name) {
+  const std::vector<CaseKey>& keys = case_keys(op);
+  const auto found = std::ranges::find(keys, name, &CaseKey::name);
+  return found == keys.end() ? nullptr : &*found;
+}
+
+std::vector<OptionalTensor> optional_tensors(const Operator& op) {
+  std::vector<OptionalTensor> tensors;
+  for (const InputSpec& input : op.inputs) {
+    if (input.presence == Presence::required || input.role == Role::offsets) continue;
+    tensors.push_back({input.name, input.presence == Presence::usual, &input});
+  }
+  for (const OutputSpec& output : op.outputs) {
+    if (op.has_backward)
+      tensors.push_back({"d" + output.name, output.cotangent != Presence::rare, nullptr, &output});
+  }
+  return tensors;
+}
+
+}  // namespace fla_verify

@@ -1,0 +1,46 @@
+// The keys of an operator's case lines, all drawn from its description.
+#pragma once
+
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "reference/core/operator.h"
+
+namespace fla_verify {
+
+struct CaseKey {
+  enum class Kind {
+    count,    // B, T, the head counts and `copies`
+    size,     // K, V
+    lengths,  // of packed sequences
+    type,
+    option,
+    regime,
+    choice,   // the layout, and how a pool is addressed
+    tensors,  // with, without, per_channel: lists of names
+    seed,
+  };
+
+  std::string name;
+  Kind kind;
+  std::string summary;
+  std::string default_text;          // empty if it has none, or if it follows from other keys
+  std::vector<std::string> choices;  // empty for numbers; for an option, the values that fuzzing tries
+};
+
+// In the order in which a line prints them.
+const std::vector<CaseKey>& case_keys(const Operator& op);
+const CaseKey* find_key(const Operator& op, std::string_view name);
+
+// An input or a cotangent that a case may have or lack. Packing has the key `lengths` instead.
+struct OptionalTensor {
+  std::string name;
+  bool usual = false;
+  const InputSpec* input = nullptr;
+  const OutputSpec* output = nullptr;  // of a cotangent
+};
+
+std::vector<OptionalTensor> optional_tensors(const Operator& op);
+
+}  // namespace fla_verify

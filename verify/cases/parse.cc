@@ -1,0 +1,132 @@
+// Reads case lines, and brings each value to its standard spelling.
+#include <fmt/format.h>
+
+#include <algorithm>
+#include <charconv>
+#include <limits>
+#include <set>
+
+#include "reference/core/error.h"
+#include "verify/cases/case.h"
+#include "verify/cases/keys.h"
+#include "verify/cases/text.h"
+
+namespace fla_verify {
+namespace {
+
+using Kind = CaseKey::Kind;
+
+std::string whole_number(const CaseKey& key, std::string_view text, uint64_t least, uint64_t most) {
+  uint64_t value = 0;
+  const auto [end, error] = std::from_chars(text.data(), text.data() + text.size(), value);
+  if (error == std::errc() && end == text.data() + text.size() && value >= least && value <= most) {
+    return std::to_string(value);
+  }
+  throw InputError(
+      fmt::format("{} has the value '{}'.", key.name, text),
+      fmt::format("{} takes whole numbers from {} to {}.", key.name, least, most),
+      fmt::format("write it as in {}={}.", key.name, key.kind == Kind::lengths ? "1,0,70" : "16"));
+}
+
+std::string one_of(const CaseKey& key, std::string_view text, const std::vector<std::string>& choices) {
+  if (std::ranges::count(choices, text) > 0) return std::string(text);
+  throw InputError(fmt::format("{} has the value '{}'.", key.name, text),
+                   fmt::format("that is not a choice for {} ({}).", key.name, key.summary),
+                   suggest(text, choices));
+}
+
+// `with` and `without` take any optional tensor, and keep those for which they change something.
+std::string tensor_list(const Operator& op, const CaseKey& key, std::string_view text) {
+  std::vector<std::string> allowed = key.choices, kept;
+  if (key.name != "per_channel") {
+    allowed.clear();
+    for (const OptionalTensor& tensor : optional_tensors(op)) allowed.push_back(tensor.name);
+  }
+  const std::vector<std::string> given = split(text, ',');
+  for (const std::string& name : given) one_of(key, name, allowed);
+  std::ranges::copy_if(key.choices, std::back_inserter(kept),
+                       [&](const std::string& name) { return std::ranges::count(given, name) > 0; });
+  return fmt::format("{}", fmt::join(kept, ","));
+}
+
+std::string canonical(const Operator& op, const CaseKey& key, std::string_view text) {
+  switch (key.kind) {
+    case Kind::count:
+      return whole_number(key, text, key.name == "T" ? 0 : 1, kLargestCount);
+    case Kind::size:
+      return whole_number(key, text, 1, kLargestSize);
+    case Kind::seed:
+      return whole_number(key, text, 0, std::numeric_limits<uint64_t>::max());
+    case Kind::lengths: {
+      std::vector<std::string> parts = split(text, ',');
+      for (std::string& part : parts) part = whole_number(key, part, 0, kLargestCount);
+      return fmt::format("{}", fmt::join(parts, ","));
+    }
+    case Kind::type: {
+      const std::optional<DType> dtype = parse_dtype(text);
+      return one_of(key, dtype ? name_of(*dtype) : text, key.choices);
+    }
+    case Kind::option:
+      return canonical_option(*op.find_option(key.name), text);
+    case Kind::tensors:
+      return tensor_list(op, key, text);
+    default:
+      return one_of(key, text, key.choices);
+  }
+}
+
+InputError unknown_key(const Operator& op, std::string_view name) {
+  std::vector<std::string> names;
+  for (const CaseKey& key : case_keys(op)) names.push_back(key.name);
+  const InputSpec* input = op.find_input(name);
+  return {fmt::format("the key '{}' is not known.", name),
+          fmt::format("{} has no such key; `fla-verify list {}` explains those it has.", op.name, op.name),
+          input != nullptr && input->role == Role::offsets ? "give the lengths, as in lengths=3,5."
+                                                           : suggest(name, names)};
+}
+
+}  // namespace
+
+Case& Case::set(std::string_view key, std::string_view value) {
+  const CaseKey* spec = find_key(*op_, key);
+  if (spec == nullptr) throw unknown_key(*op_, key);
+  std::string text = value.empty() ? "" : canonical(*op_, *spec, value);
+  if (text.empty()) {
+    values_.erase(spec->name);
+  } else {
+    values_[spec->name] = std::move(text);
+  }
+  return *this;
+}
+
+Case Case::parse(std::string_view line) {
+  constexpr size_t kQuoted = 120;
+  const std::string example = "write it as in 'gated_oja_rule T=65 H=2 dtype=fp16'.";
+  const std::vector<std::string> words = words_of(line);
+  try {
+    if (words.empty() || words[0].find('=') != std::string::npos) {
+      throw InputError("no operator is named.", "a case line starts with its operator.", example);
+    }
+    Case parsed(find_operator(words[0]));
+    std::set<std::string> seen;
+    for (auto word = words.begin() + 1; word != words.end(); ++word) {
+      const std::vector<std::string> parts = split(*word, '=');
+      if (parts.size() != 2 || parts[1].empty()) {
+        throw InputError(fmt::format("'{}' is not KEY=VALUE.", *word),
+                         "the operator is followed by such pairs.", example);
+      }
+      if (!seen.insert(parts[0]).second) {
+        throw InputError(fmt::format("{} is given twice.", parts[0]), "a key has one value.",
+                         "keep one of them; lists take commas, as in without=beta,initial_state.");
+      }
+      parsed.set(parts[0], parts[1]);
+    }
+    parsed.validate();
+    return parsed;
+  } catch (const InputError& error) {
+    throw error.within(
+        fmt::format("case '{}{}'", line.substr(0, kQuoted), line.size() > kQuoted ? "..." : ""));
+  }
+}
+
+}  // namespace fla_verify
