@@ -1,0 +1,122 @@
+// Tiles in shared memory, and their transfer to and from global memory.
+//
+// A transfer moves 16 bytes at a time when the matrix is vectorized and has the tile's type. Otherwise it
+// goes element by element and converts, so every caller takes every layout and every float type.
+#pragma once
+
+#include "gpu/device/global.cuh"
+
+namespace fla_verify::gpu {
+
+// Rows are padded by 16 bytes, which keeps load_matrices free of bank conflicts. An fp32 tile that is
+// accessed in accumulator layout is better with kPadding = 8.
+template <class T, int kTileRows, int kTileColumns, int kPadding = 16 / sizeof(T)>
+struct alignas(16) Tile {
+  using Element = T;
+  static constexpr int kRows = kTileRows;
+  static constexpr int kColumns = kTileColumns;
+  static constexpr int kPitch = kColumns + kPadding;
+  static constexpr int kVector = 16 / sizeof(T);  // elements in 16 bytes
+  static_assert(kColumns % kVector == 0 && kPitch % kVector == 0);
+
+  T elements[kRows * kPitch];
+
+  FLA_DEVICE T* at(int row, int column) { return elements + row * kPitch + column; }
+  FLA_DEVICE const T* at(int row, int column) const { return elements + row * kPitch + column; }
+  FLA_DEVICE T& operator()(int row, int column) { return *at(row, column); }
+  FLA_DEVICE const T& operator()(int row, int column) const { return *at(row, column); }
+};
+
+struct TileShape {
+  int rows, columns, pitch;
+};
+
+template <class T>
+FLA_OUTLINED void load_elements(T* tile, TileShape shape, GlobalMatrix source, int thread, int threads) {
+  for (int i = thread; i < shape.rows * shape.columns; i += threads) {
+    const int row = i / shape.columns, column = i % shape.columns;
+    tile[row * shape.pitch + column] = from_float<T>(source.load(row, column));
+  }
+}
+
+template <class T>
+FLA_OUTLINED void store_elements(GlobalMatrix target, const T* tile, TileShape shape, int thread,
+                                 int threads) {
+  for (int i = thread; i < shape.rows * shape.columns; i += threads) {
+    const int row = i / shape.columns, column = i % shape.columns;
+    target.store(row, column, to_float(tile[row * shape.pitch + column]));
+  }
+}
+
+// Calls visit(row, column) for this thread's share of a tile's 16-byte vectors.
+template <int kThreads, class TileType, class Visit>
+FLA_DEVICE void for_each_vector(int thread, Visit visit) {
+  constexpr unsigned kPerRow = TileType::kColumns / TileType::kVector;
+  constexpr int kCount = TileType::kRows * kPerRow;
+  const auto first = static_cast<unsigned>(thread);
+#pragma unroll
+  for (int step = 0; step < kCount; step += kThreads) {
+    if (step + kThreads > kCount && step + thread >= kCount) break;
+    if constexpr (kThreads % kPerRow == 0) {
+      visit(static_cast<int>(first / kPerRow + step / kPerRow),
+            static_cast<int>(first % kPerRow) * TileType::kVector);
+    } else {
+      visit(static_cast<int>((first + step) / kPerRow),
+            static_cast<int>((first + step) % kPerRow) * TileType::kVector);
+    }
+  }
+}
+
+// Starts filling the whole tile from the top left of `source`, with zeros beyond its edges. kThreads threads
+// call it, numbered by `thread`. Read the tile after commit_copies, wait_copies and a barrier.
+template <int kThreads, class TileType>
+FLA_DEVICE void load_tile(TileType& tile, const GlobalMatrix& source, int thread = thread_index()) {
+  using T = typename TileType::Element;
+  if (!source.vectorized || source.dtype != kDTypeOf<T>) {
+    load_elements(tile.elements, {TileType::kRows, TileType::kColumns, TileType::kPitch}, source, thread,
+                  kThreads);
+    return;
+  }
+  const T* data = reinterpret_cast<const T*>(source.data);
+  if (source.rows >= TileType::kRows && source.columns >= TileType::kColumns) {
+    for_each_vector<kThreads, TileType>(thread, [&](int row, int column) {
+      copy_async(tile.at(row, column), data + row * source.row_stride + column);
+    });
+    return;
+  }
+  constexpr int kPerRow = TileType::kColumns / TileType::kVector;
+#pragma unroll 1
+  for (int i = thread; i < TileType::kRows * kPerRow; i += kThreads) {
+    const int row = i / kPerRow, column = i % kPerRow * TileType::kVector;
+    if (source.contains(row, column)) {
+      const int count = min(source.columns - column, int{TileType::kVector});
+      copy_async(tile.at(row, column), data + row * source.row_stride + column, count * int{sizeof(T)});
+    } else {
+      as_vector<uint4>(tile.at(row, column)) = uint4{0, 0, 0, 0};
+    }
+  }
+}
+
+// Writes the part of the tile that lies inside `target`. A barrier must separate it from the tile's writers.
+template <int kThreads, class TileType>
+FLA_DEVICE void store_tile(const GlobalMatrix& target, const TileType& tile, int thread = thread_index()) {
+  using T = typename TileType::Element;
+  if (!target.vectorized || target.dtype != kDTypeOf<T> || target.columns % TileType::kVector != 0) {
+    store_elements(target, tile.elements, {TileType::kRows, TileType::kColumns, TileType::kPitch}, thread,
+                   kThreads);
+    return;
+  }
+  T* data = reinterpret_cast<T*>(target.data);
+  for_each_vector<kThreads, TileType>(thread, [&](int row, int column) {
+    if (!target.contains(row, column)) return;
+    as_vector<uint4>(data + row * target.row_stride + column) = as_vector<uint4>(tile.at(row, column));
+  });
+}
+
+// kRows whole rows of a tile as a tile of their own, such as those that one warp owns.
+template <int kRows, class T, int kAllRows, int kColumns, int kPadding>
+FLA_DEVICE auto& tile_rows(Tile<T, kAllRows, kColumns, kPadding>& tile, int first_row) {
+  return *reinterpret_cast<Tile<T, kRows, kColumns, kPadding>*>(tile.at(first_row, 0));
+}
+
+}  // namespace fla_verify::gpu

@@ -1,0 +1,222 @@
+// Runs a grid on the CPU: one block at a time, each thread a fiber.
+//
+// The thread that became ready last runs first, so one warp runs until it reaches a barrier before the next
+// begins. The order of blocks, warps and lanes is reversed from one block and one launch to the next. A
+// missing barrier therefore gives a wrong result, or one that changes on a rerun.
+#include "gpu/core/runtime.h"
+
+#include <algorithm>
+#include <cstdio>
+#include <cstdlib>
+#include <cstring>
+#include <mutex>
+#include <vector>
+
+#include "gpu/device/ptx.cuh"
+#include "gpu/emulation/block.h"
+#include "gpu/emulation/fiber.h"
+
+namespace fla_verify::gpu {
+
+GridIndex threadIdx, blockIdx, blockDim, gridDim;
+
+namespace emulation {
+namespace {
+
+// An H100's limits.
+constexpr int kMultiprocessors = 132;
+constexpr size_t kSharedBytes = size_t{227} << 10;
+constexpr int kMaxThreads = 1024;
+constexpr int kBarriers = 16;
+
+constexpr int kPoison = 0xff;  // NaN in every float type
+constexpr size_t kGuardBytes = 4096;
+
+struct Copy {
+  void* shared;
+  const void* global;
+  int size, bytes, group;
+};
+
+struct Thread {
+  Fiber fiber;
+  std::vector<Copy> copies;
+  int committed_groups = 0;
+  bool barrier_result = false;
+};
+
+struct Warp {
+  LaneOperands operands{};
+  void (*instruction)(const LaneOperands&) = nullptr;
+  int arrived = 0;
+};
+
+struct Barrier {
+  std::vector<int> waiting;
+  int arrived = 0;
+  bool any = false;
+};
+
+struct Block {
+  alignas(128) unsigned char shared[kSharedBytes + kGuardBytes];
+  size_t shared_bytes = 0;
+  Thread threads[kMaxThreads];
+  Warp warps[kMaxThreads / 32];
+  Barrier barriers[kBarriers];
+  std::vector<int> ready;
+  int live = 0;
+  bool reversed = false;
+  Fiber host;
+  void (*body)(const void*) = nullptr;
+  const void* closure = nullptr;
+};
+
+Block block;
+
+[[noreturn]] void fault(const char* what) {
+  std::fprintf(stderr, "emulated kernel, block %u, thread %u: %s\n", blockIdx.x, threadIdx.x, what);
+  std::abort();
+}
+
+Thread& current() { return block.threads[threadIdx.x]; }
+
+void run_next(Fiber& from) {
+  if (block.ready.empty()) {
+    if (block.live > 0) fault("deadlock: some threads never reach a barrier or a warp-wide instruction");
+    from.switch_to(block.host);
+    return;
+  }
+  threadIdx.x = block.ready.back();
+  block.ready.pop_back();
+  if (&current().fiber != &from) from.switch_to(current().fiber);
+}
+
+void open(Barrier& barrier) {
+  std::sort(barrier.waiting.begin(), barrier.waiting.end());
+  if (!block.reversed) std::reverse(barrier.waiting.begin(), barrier.waiting.end());
+  for (const int thread : barrier.waiting) {
+    block.threads[thread].barrier_result = barrier.any;
+    block.ready.push_back(thread);
+  }
+  barrier.waiting.clear();
+  barrier.arrived = 0;
+  barrier.any = false;
+}
+
+void thread_entry() {
+  block.body(block.closure);
+  --block.live;
+  if (block.live > 0 && block.barriers[0].arrived == block.live) open(block.barriers[0]);
+  run_next(current().fiber);
+}
+
+void run_block(int threads) {
+  std::memset(block.shared, kPoison, block.shared_bytes + kGuardBytes);
+  for (Barrier& barrier : block.barriers) barrier.arrived = 0;
+  for (int i = 0; i < threads; ++i) {
+    block.threads[i].fiber.reset(thread_entry);
+    block.threads[i].copies.clear();
+    block.threads[i].committed_groups = 0;
+    block.ready.push_back(block.reversed ? i : threads - 1 - i);
+  }
+  block.live = threads;
+  run_next(block.host);
+  const unsigned char* guard = block.shared + block.shared_bytes;
+  if (std::count(guard, guard + kGuardBytes, kPoison) != kGuardBytes) fault("a write past the shared memory");
+}
+
+}  // namespace
+
+void* shared_memory() { return block.shared; }
+
+void require_aligned(const void* pointer, size_t bytes) {
+  if ((reinterpret_cast<uintptr_t>(pointer) & (bytes - 1)) != 0) fault("a misaligned vector access");
+}
+
+void require_shared(const void* pointer, size_t bytes) {
+  require_aligned(pointer, bytes);
+  const uintptr_t offset = reinterpret_cast<uintptr_t>(pointer) - reinterpret_cast<uintptr_t>(block.shared);
+  if (offset > block.shared_bytes || offset + bytes > block.shared_bytes)
+    fault("an address outside shared memory");
+}
+
+void warp_collective(void (*instruction)(const LaneOperands&), void* operands) {
+  const int self = static_cast<int>(threadIdx.x);
+  Warp& warp = block.warps[self / 32];
+  if (warp.arrived > 0 && warp.instruction != instruction)
+    fault("lanes reach different warp-wide instructions");
+  warp.instruction = instruction;
+  warp.operands[self % 32] = operands;
+  if (++warp.arrived == 32) {
+    instruction(warp.operands);
+    warp.arrived = 0;
+    for (int i = 0; i < 32; ++i) block.ready.push_back(self / 32 * 32 + (block.reversed ? i : 31 - i));
+  }
+  run_next(current().fiber);
+}
+
+bool barrier(int id, int threads, bool wait, bool predicate) {
+  if (id < 0 || id >= kBarriers || threads % 32 != 0)
+    fault("a barrier's number or thread count is out of range");
+  Barrier& state = block.barriers[id];
+  state.any = state.any || predicate;
+  if (wait) state.waiting.push_back(static_cast<int>(threadIdx.x));
+  if (++state.arrived == (threads == 0 ? block.live : threads)) open(state);
+  if (wait) run_next(current().fiber);
+  return current().barrier_result;
+}
+
+void copy_async(void* shared, const void* global, int size, int bytes) {
+  require_shared(shared, size);
+  require_aligned(global, size);
+  if (bytes < 0 || bytes > size) fault("an asynchronous copy of a wrong size");
+  std::memset(shared, kPoison, size);
+  current().copies.push_back({shared, global, size, bytes, current().committed_groups});
+}
+
+void wait_copies(int pending) {
+  std::vector<Copy>& copies = current().copies;
+  auto copy = copies.begin();
+  for (; copy != copies.end() && copy->group < current().committed_groups - pending; ++copy) {
+    std::memset(copy->shared, 0, copy->size);
+    if (copy->bytes > 0) std::memcpy(copy->shared, copy->global, copy->bytes);
+  }
+  copies.erase(copies.begin(), copy);
+}
+
+}  // namespace emulation
+
+void commit_copies() { ++emulation::current().committed_groups; }
+
+DeviceLimits device_limits() { return {emulation::kMultiprocessors, emulation::kSharedBytes}; }
+
+void copy_to_host(void* host, const void* device, size_t element_bytes, int64_t pitch, int64_t count,
+                  Stream /*stream*/) {
+  for (int64_t i = 0; i < count; ++i) {
+    std::memcpy(static_cast<char*>(host) + i * element_bytes, static_cast<const char*>(device) + i * pitch,
+                element_bytes);
+  }
+}
+
+void launch_kernel(void (*thread)(const void*), const Grid& grid, const void* closure) {
+  using emulation::block;
+  static std::mutex one_at_a_time;
+  static bool reversed = false;
+  const std::lock_guard lock(one_at_a_time);
+  if (grid.threads > emulation::kMaxThreads || grid.shared_bytes > emulation::kSharedBytes) {
+    emulation::fault("the launch asks for more threads or shared memory than a block can have");
+  }
+  reversed = !reversed;
+  block.body = thread;
+  block.closure = closure;
+  block.shared_bytes = grid.shared_bytes;
+  blockDim.x = grid.threads;
+  gridDim.x = static_cast<unsigned>(grid.blocks);
+  for (unsigned i = 0; i < gridDim.x; ++i) {
+    blockIdx.x = reversed ? gridDim.x - 1 - i : i;
+    block.reversed = reversed != (blockIdx.x % 2 == 1);
+    emulation::run_block(grid.threads);
+  }
+}
+
+}  // namespace fla_verify::gpu
