@@ -88,8 +88,7 @@ class Tape {
   virtual Var decayed_mix(Decay decay, Var p, Var b) = 0;
 };
 
-// Element by element. The right operand may be one row, one column or one number, and is then repeated;
-// so may the left one of + and *.
+// Element by element. An operand that is one row, one column or one number is repeated.
 inline Var operator+(Var a, Var b) { return a.tape->binary(Tape::Binary::add, a, b); }
 inline Var operator-(Var a, Var b) { return a.tape->binary(Tape::Binary::subtract, a, b); }
 inline Var operator*(Var a, Var b) { return a.tape->binary(Tape::Binary::multiply, a, b); }

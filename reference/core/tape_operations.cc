@@ -1,0 +1,259 @@
+// Each operation of the tape: its value, then the step that carries a cotangent d back through it.
+#include <stdexcept>
+
+#include "reference/core/tape_record.h"
+
+namespace fla_verify {
+namespace {
+
+// The relative error of a running sum of gates in fp32.
+constexpr double kGateSumError = 0x1p-22;
+
+void require(bool shapes_agree) {
+  if (!shapes_agree) throw std::logic_error("a chunked form combines matrices whose shapes do not agree");
+}
+
+bool repeats_to(Var x, Index rows, Index columns) {
+  return (x.rows == rows || x.rows == 1) && (x.columns == columns || x.columns == 1);
+}
+
+template <class Real>
+class TapeOf final : public TapeRecord<Real> {
+  using Base = TapeRecord<Real>;
+  using Array = Dense<Real>;
+  using Unary = Tape::Unary;
+  using Binary = Tape::Binary;
+  using Hook = Tape::Hook;
+  using Base::add, Base::at, Base::copy_of, Base::cotangent_of, Base::fresh, Base::fresh_like, Base::give,
+      Base::next_key, Base::record, Base::rounded, Base::varies, Base::weights, Base::zeros;
+
+ public:
+  using Base::Base;
+
+  Var unary(Unary operation, Var x) override {
+    if (operation == Unary::detach) return record(at(x), false, nullptr);
+    if (operation == Unary::running_sum) return running_sum(x);
+    if (operation == Unary::row_sums || operation == Unary::row_maxima) return reduce_rows(operation, x);
+    const Array y = fresh_like(at(x));
+    const auto in = at(x).flat();
+    if (operation == Unary::exp) y.flat() = in.exp();
+    if (operation == Unary::log) y.flat() = in.log();
+    if (operation == Unary::sqrt) y.flat() = in.unaryExpr([](Real a) { return std::sqrt(a); });
+    if (operation == Unary::sigmoid) y.flat() = ((-in).exp() + 1).inverse();
+    if (operation == Unary::softplus) y.flat() = in.max(Real(0)) + (-in.abs()).exp().log1p();
+    return record(y, varies(x), [=, this](Array d) {
+      if (operation == Unary::exp) d.flat() *= y.flat();
+      if (operation == Unary::log) d.flat() /= in;
+      if (operation == Unary::sqrt) d.flat() /= 2 * y.flat();
+      if (operation == Unary::sigmoid) d.flat() *= y.flat() * (1 - y.flat());
+      if (operation == Unary::softplus) d.flat() /= (-in).exp() + 1;
+      give(x, d);
+    });
+  }
+
+  Var binary(Binary operation, Var a, Var b) override {
+    const bool commutes = operation == Binary::add || operation == Binary::multiply;
+    if (commutes && !repeats_to(b, a.rows, a.columns)) std::swap(a, b);
+    if (!repeats_to(b, a.rows, a.columns)) a = repeat(a, std::max(a.rows, b.rows), std::max(a.columns, b.columns));
+    require(repeats_to(b, a.rows, a.columns));
+    const Array y = fresh_like(at(a));
+    if (operation == Binary::add) combine(y, at(a), at(b), std::plus());
+    if (operation == Binary::subtract) combine(y, at(a), at(b), std::minus());
+    if (operation == Binary::multiply) combine(y, at(a), at(b), std::multiplies());
+    if (operation == Binary::divide) combine(y, at(a), at(b), std::divides());
+    return record(y, varies(a) || varies(b), [=, this](Array d) {
+      if (operation == Binary::divide) combine(d, d, at(b), std::divides());
+      if (operation == Binary::add) {
+        add(b, d);
+      } else if (varies(b)) {
+        const Array db = fresh_like(d);
+        if (operation == Binary::subtract) db.flat() = -d.flat();
+        if (operation == Binary::multiply) db.flat() = d.flat() * at(a).flat();
+        if (operation == Binary::divide) db.flat() = -d.flat() * y.flat();
+        give(b, db);
+      }
+      if (operation == Binary::multiply) combine(d, d, at(b), std::multiplies());
+      give(a, d);
+    });
+  }
+
+  Var affine(Var x, double factor, double offset) override {
+    const Array y = fresh_like(at(x));
+    y.flat() = at(x).flat() * Real(factor) + Real(offset);
+    return record(y, varies(x), [=, this](Array d) {
+      d.flat() *= Real(factor);
+      give(x, d);
+    });
+  }
+
+  Var at_least(Var x, double bound) override {
+    const Array y = fresh_like(at(x));
+    y.flat() = at(x).flat().max(Real(bound));
+    return record(y, varies(x), [=, this](Array d) { give(x, d); });
+  }
+
+  Var hook(Hook hook, Var x) override {
+    const NoiseKey forward = next_key(), backward = next_key();
+    if (hook == Hook::gate_sum) return record(with_summation_error(at(x), forward), false, nullptr);
+    if (this->hooks_are_idle()) return x;
+    const Array y = hook == Hook::cotangent ? at(x) : rounded(fresh_like(at(x)), at(x), forward);
+    return record(y, varies(x),
+                  [=, this](Array d) { give(x, hook == Hook::value ? d : rounded(d, d, backward)); });
+  }
+
+  Var product(Var a, bool transpose_a, Var b, bool transpose_b) override {
+    require((transpose_a ? a.rows : a.columns) == (transpose_b ? b.columns : b.rows));
+    const Array y = zeros(transpose_a ? a.columns : a.rows, transpose_b ? b.rows : b.columns);
+    add_product(y, at(a), transpose_a, at(b), transpose_b);
+    return record(y, varies(a) || varies(b), [=, this](Array d) {
+      if (varies(a) && transpose_a) add_product(cotangent_of(a), at(b), false, d, true);
+      if (varies(a) && !transpose_a) add_product(cotangent_of(a), d, false, at(b), !transpose_b);
+      if (varies(b) && transpose_b) add_product(cotangent_of(b), d, true, at(a), false);
+      if (varies(b) && !transpose_b) add_product(cotangent_of(b), at(a), !transpose_a, d, false);
+    });
+  }
+
+  Var transposed(Var x) override {
+    return record(transposed_copy(at(x)), varies(x), [=, this](Array d) { give(x, transposed_copy(d)); });
+  }
+
+  Var lower(Var x, Index diagonal, double fill) override {
+    const Array y = copy_of(at(x));
+    fill_upper<Real>(y, diagonal, fill);
+    return record(y, varies(x), [=, this](Array d) {
+      fill_upper<Real>(d, diagonal, 0);
+      give(x, d);
+    });
+  }
+
+  Var block(Var x, Index row, Index column, Index rows, Index columns) override {
+    require(row >= 0 && column >= 0 && row + rows <= x.rows && column + columns <= x.columns);
+    const Array part = at(x).block(row, column, rows, columns);
+    return record(columns == x.columns ? part : copy_of(part), varies(x), [=, this](Array d) {
+      cotangent_of(x).block(row, column, rows, columns).matrix() += d.matrix();
+    });
+  }
+
+  Var join(std::span<const Var> parts, bool vertically) override {
+    Index length = 0;
+    for (const Var& part : parts) {
+      require(vertically ? part.columns == parts[0].columns : part.rows == parts[0].rows);
+      length += vertically ? part.rows : part.columns;
+    }
+    const auto for_each_part = [vertically, parts = std::vector(parts.begin(), parts.end())](Array whole,
+                                                                                             auto visit) {
+      Index i = 0, j = 0;
+      for (const Var& part : parts) {
+        visit(part, whole.block(i, j, part.rows, part.columns));
+        (vertically ? i : j) += vertically ? part.rows : part.columns;
+      }
+    };
+    const Array y = vertically ? fresh(length, parts[0].columns) : fresh(parts[0].rows, length);
+    for_each_part(y, [this](Var part, Array place) { place.matrix() = at(part).matrix(); });
+    const bool any_varies = std::ranges::any_of(parts, [this](Var part) { return varies(part); });
+    return record(y, any_varies, [=, this](Array d) {
+      for_each_part(d, [this](Var part, Array place) { add(part, place); });
+    });
+  }
+
+  // T = (I + a)^-1 has da = -T^T dT T^T. Rounding T's unit diagonal would hide a kernel's wrong scale.
+  Var inverse(Var unrounded) override {
+    require(unrounded.rows == unrounded.columns);
+    const Var a = round(lower(unrounded, -1, 0));
+    const Array T = fresh_like(at(a));
+    invert_unit_lower(T, at(a));
+    T.matrix().diagonal().setZero();
+    rounded(T, T, next_key()).matrix().diagonal().setOnes();
+    const NoiseKey outer = next_key(), inner = next_key();
+    return record(T, varies(a), [=, this](Array d) {
+      const Array half = zeros(T.rows, T.rows);
+      d.flat() = -d.flat();
+      add_product(half, T, true, rounded(d, d, outer), false);
+      add_product(cotangent_of(a), rounded(half, half, inner), false, T, true);
+    });
+  }
+
+  Var gauge(Var x, Var exponent, double sign) override {
+    require(repeats_to(exponent, x.rows, x.columns));
+    const NoiseKey key = next_key();
+    if (!varies(exponent)) return x;
+    return record(at(x), true, [=, this](Array d) {
+      const Array term = fresh_like(d);
+      term.flat() = Real(sign) * at(x).flat() * d.flat();
+      give(exponent, rounded(term, term, key));
+      give(x, d);
+    });
+  }
+
+  Var decayed_scores(Decay decay, Var a, Var b) override {
+    require(a.rows == b.rows && a.columns == b.columns);
+    return record(weights(decay).scores(at(a), at(b)), varies(a) || varies(b), [=, this](Array d) {
+      fill_upper<Real>(d, 0, 0);
+      give(a, weights(decay).mix(d, false, at(b)));
+      give(b, weights(decay).mix(d, true, at(a)));
+    });
+  }
+
+  Var decayed_mix(Decay decay, Var p, Var b) override {
+    require(p.rows == b.rows && p.columns == b.rows);
+    const Array causal = copy_of(at(p));
+    fill_upper<Real>(causal, 0, 0);
+    return record(weights(decay).mix(causal, false, at(b)), varies(p) || varies(b), [=, this](Array d) {
+      give(p, weights(decay).scores(d, at(b)));
+      give(b, weights(decay).mix(causal, true, d));
+    });
+  }
+
+ private:
+  Var repeat(Var x, Index rows, Index columns) {
+    require(repeats_to(x, rows, columns));
+    const Array y = zeros(rows, columns);
+    combine(y, y, at(x), std::plus());
+    return record(y, varies(x), [=, this](Array d) { give(x, d); });
+  }
+
+  Var reduce_rows(Unary operation, Var x) {
+    const Array y = fresh(x.rows, 1);
+    for (Index i = 0; i < x.rows; ++i) {
+      const auto row = at(x).row_range(i, 1).flat();
+      y.data[i] = operation == Unary::row_sums ? row.sum() : row.maxCoeff();
+    }
+    return record(y, operation == Unary::row_sums && varies(x),
+                  [=, this](Array d) { combine(cotangent_of(x), cotangent_of(x), d, std::plus()); });
+  }
+
+  Var running_sum(Var x) {
+    const Array y = copy_of(at(x));
+    for (Index i = 1; i < y.rows; ++i) y.row_range(i, 1).flat() += y.row_range(i - 1, 1).flat();
+    return record(y, varies(x), [=, this](Array d) {
+      for (Index i = d.rows - 1; i > 0; --i) d.row_range(i - 1, 1).flat() += d.row_range(i, 1).flat();
+      give(x, d);
+    });
+  }
+
+  Array with_summation_error(Array G, NoiseKey key) {
+    const Rounding& rounding = this->rounding();
+    if (!is_random(rounding)) return G;
+    const Array y = fresh_like(G);
+    const double error = rounding.precision == Precision::fp64 ? 0x1p-51 : kGateSumError;
+    apply_jitter<Real>(error, rounding.seed, key, std::span(G.data, G.size()), y.data);
+    return y;
+  }
+
+  Array transposed_copy(Array x) {
+    const Array y = fresh(x.columns, x.rows);
+    y.matrix() = x.matrix().transpose();
+    return y;
+  }
+};
+
+}  // namespace
+
+std::unique_ptr<Tape> Tape::make(const Rounding& rounding, bool gradients, bool track_peak) {
+  if (rounding.kind != Rounding::Kind::none && rounding.precision >= Precision::tf32) {
+    return std::make_unique<TapeOf<float>>(rounding, gradients, track_peak);
+  }
+  return std::make_unique<TapeOf<double>>(rounding, gradients, track_peak);
+}
+
+}  // namespace fla_verify

@@ -1,0 +1,168 @@
+// The tape's book-keeping: values, cotangents, the steps of the backward, and the noise's numbering. The
+// operations are in tape_operations.cc.
+#pragma once
+
+#include <algorithm>
+#include <cmath>
+#include <functional>
+#include <utility>
+#include <vector>
+
+#include "reference/core/dense.h"
+#include "reference/core/noise.h"
+#include "reference/core/tape.h"
+
+namespace fla_verify {
+
+template <class Real>
+class TapeRecord : public Tape {
+ public:
+  TapeRecord(const Rounding& rounding, bool gradients, bool track_peak)
+      : rounding_(rounding), gradients_(gradients), track_peak_(track_peak) {}
+
+  const Rounding& rounding() const override { return rounding_; }
+  double peak() const override { return peak_; }
+
+  void begin_head(uint64_t stream) override {
+    clear();
+    head_ = stream;
+    key_ = {.site = uint64_t{1} << 32, .stream = stream};
+  }
+
+  void begin_chunk(const Chunk& chunk) override { key_ = {.site = 0, .stream = mix_bits(head_, chunk.begin)}; }
+
+  Var variable(const Values& values) override {
+    const Var x = constant(values);
+    nodes_[x.id].varies = gradients_;
+    return x;
+  }
+
+  Var constant(const Values& values) override {
+    const Array copy = fresh(values.rows(), values.cols());
+    copy.matrix() = values.template cast<Real>();
+    return record(copy, false, nullptr);
+  }
+
+  Matrix<double> value(Var x) const override { return at(x).matrix().template cast<double>(); }
+
+  void add_cotangent(Var x, const Values& cotangent) override { give(x, at(constant(cotangent))); }
+
+  void backward() override {
+    for (auto node = nodes_.rbegin(); node != nodes_.rend(); ++node) {
+      if (node->backward && node->cotangent.data != nullptr) node->backward(node->cotangent);
+    }
+  }
+
+  Matrix<double> gradient(Var x) const override {
+    const Array& sum = nodes_[x.id].cotangent;
+    if (sum.data == nullptr) return Matrix<double>::Zero(x.rows, x.columns);
+    return sum.matrix().template cast<double>();
+  }
+
+  void clear() override {
+    nodes_.clear();
+    decays_.clear();
+    arena_.reset();
+  }
+
+  Decay decay(Var G) override {
+    decays_.emplace_back(arena_, at(G));
+    return {static_cast<int>(decays_.size()) - 1};
+  }
+
+ protected:
+  using Array = Dense<Real>;
+
+  // A step of the backward owns the cotangent that it is handed: it may change it, and give it away once.
+  using Step = std::function<void(Array cotangent)>;
+
+  Var record(Array value, bool varies, Step backward) {
+    nodes_.push_back({value, {}, varies, varies ? std::move(backward) : nullptr});
+    return {this, static_cast<int>(nodes_.size()) - 1, value.rows, value.columns};
+  }
+
+  Array at(Var x) const { return nodes_[x.id].value; }
+  bool varies(Var x) const { return nodes_[x.id].varies; }
+  const DecayWeights<Real>& weights(Decay decay) const { return decays_[decay.id]; }
+
+  Array fresh(Index rows, Index columns) { return Array::allocate(arena_, rows, columns); }
+  Array fresh_like(Array x) { return fresh(x.rows, x.columns); }
+
+  Array zeros(Index rows, Index columns) {
+    const Array x = fresh(rows, columns);
+    x.flat().setZero();
+    return x;
+  }
+
+  Array copy_of(Array x) {
+    const Array copy = fresh_like(x);
+    copy.matrix() = x.matrix();
+    return copy;
+  }
+
+  // x's cotangent so far, to add to.
+  Array cotangent_of(Var x) {
+    Array& sum = nodes_[x.id].cotangent;
+    if (sum.data == nullptr) sum = zeros(x.rows, x.columns);
+    return sum;
+  }
+
+  // Adds to x's cotangent, summing over the axes along which x was repeated. `term` stays the caller's.
+  void add(Var x, Array term) {
+    if (!varies(x)) return;
+    Array& sum = nodes_[x.id].cotangent;
+    if (x.rows == term.rows && x.columns == term.columns && sum.data == nullptr) {
+      sum = copy_of(term);
+      return;
+    }
+    const Array target = cotangent_of(x);
+    for (Index i = 0; i < term.rows; ++i) {
+      const Array row = target.row_range(x.rows == 1 ? 0 : i, 1);
+      if (x.columns == 1) {
+        *row.data += term.row_range(i, 1).flat().sum();
+      } else {
+        row.flat() += term.row_range(i, 1).flat();
+      }
+    }
+  }
+
+  // The same, but may keep `term`.
+  void give(Var x, Array term) {
+    Array& sum = nodes_[x.id].cotangent;
+    if (!varies(x) || x.rows != term.rows || x.columns != term.columns) {
+      add(x, term);
+    } else if (sum.data == nullptr) {
+      sum = term;
+    } else {
+      sum.flat() += term.flat();
+    }
+  }
+
+  NoiseKey next_key() { return {key_.site++, key_.stream}; }
+  bool hooks_are_idle() const { return rounding_.kind == Rounding::Kind::none && !track_peak_; }
+
+  // `out` may be x.
+  Array rounded(Array out, Array x, NoiseKey key) {
+    if (track_peak_ && x.size() > 0) peak_ = std::max<double>(peak_, x.flat().abs().maxCoeff());
+    apply_rounding<Real>(rounding_, key, std::span(x.data, x.size()), out.data);
+    return out;
+  }
+
+ private:
+  struct Node {
+    Array value, cotangent;
+    bool varies = false;  // with some variable
+    Step backward;
+  };
+
+  Rounding rounding_;
+  bool gradients_, track_peak_;
+  double peak_ = 0;
+  uint64_t head_ = 0;
+  NoiseKey key_;
+  Arena arena_;
+  std::vector<Node> nodes_;
+  std::vector<DecayWeights<Real>> decays_;
+};
+
+}  // namespace fla_verify

@@ -1,0 +1,197 @@
+// The recurrences a chunk at a time, as GPUs run them: see recurrence.h for the notation. With X, Y and U
+// holding a chunk's tokens as rows, G the running sum of its gates, and M the memory before it:
+//
+//   T  = (I + the strictly lower part of beta scores(X, X))^-1
+//   U  = T (beta Y) - T (beta X exp G) M^T                 the linear rule has U = Y
+//   O  = (Q exp G) M^T + scores(Q, X) U                    Oja: (Q M) exp G + mix(Q U^T, X)
+//   M <- M exp(G_last) + U^T (X exp(G_last - G))
+//
+// The carried memory and its cotangent are never rounded; their uses in a product are. The decay is held
+// constant, and the gates' gradient comes from gauge(), as the difference of rounded terms that it is in a
+// kernel. A beta per channel has no chunked form, so its chunks are single tokens.
+#include <algorithm>
+#include <vector>
+
+#include "reference/core/tape.h"
+#include "reference/recurrences/recurrence.h"
+
+namespace fla_verify::recurrences {
+namespace {
+
+// The most that is on the tape at once. Earlier segments are recorded again during the backward.
+constexpr size_t kSegmentTokens = 256, kSegmentChunks = 16;
+
+struct Activated {
+  Var q, x, y, g, beta;
+};
+
+struct ChunkResult {
+  Var o, memory;
+};
+
+Var normalised(Var x) { return round(x / sqrt(row_sums(x * x) + kNormEpsilon)); }
+
+Var raw_gate(const Call& call, const Vars& in, Var a) {
+  if (in.contains("dt_bias")) a = a + in.at("dt_bias");
+  const Var A = exp(in.at("A_log"));
+  return call.holds("lower_bound") ? call.number("lower_bound") * sigmoid(a * A) : softplus(a) * -A;
+}
+
+Activated activate(Rule rule, const Call& call, const Vars& in) {
+  Var q = in.at("q"), k = in.at("k");
+  const auto input_or = [&](const std::string& name, double absent) {
+    return in.contains(name) ? in.at(name) : q.tape->constant(Matrix<double>::Constant(q.rows, 1, absent));
+  };
+  Var g = input_or(gate_name(rule), 0), beta = input_or("beta", 1);
+  if (call.holds("use_q_l2norm")) q = normalised(q);
+  if (call.holds("use_k_l2norm")) k = normalised(k);
+  if (in.contains("A_log")) g = raw_gate(call, in, g);
+  if (call.holds("beta_is_logit")) beta = (call.holds("allow_neg_eigval") ? 2.0 : 1.0) * sigmoid(beta);
+  q = call.number("scale") * q;
+  return rule == Rule::oja ? Activated{q, in.at("v"), k, g, beta} : Activated{q, k, in.at("v"), g, beta};
+}
+
+// The addresses as they read the memory and as they write it, and the decay between tokens.
+struct Addresses {
+  Var read, write, from_start;
+  Decay decay;
+};
+
+// U: what each token adds to the memory, given those before it.
+Var corrections(Rule rule, const Activated& in, const Addresses& x, Var start) {
+  if (rule == Rule::linear) return round(in.y);
+  if (in.beta.columns > 1) {
+    const Var recalled = matmul(round(x.read * x.from_start), transpose(start));
+    return round(round(in.beta) * (round(in.y) - round(recalled)));
+  }
+  const Var T = unit_lower_inverse(in.beta * scores(x.decay, round(x.read), round(x.write)));
+  const Var beta = round(in.beta);  // some kernels fold it into T before rounding
+  const Var W = round(matmul(T, round(beta * x.read * x.from_start)));
+  const Var fresh = round(matmul(T, round(beta * in.y)));
+  return round(fresh - matmul(W, transpose(start)));
+}
+
+Var outputs(Rule rule, Var q, const Addresses& x, Var sum, Var start, Var U) {
+  if (rule == Rule::oja) {
+    const Var earlier = round(matmul(round(q), start) * x.from_start);
+    const Var weights = round(lower(matmul(round(q), transpose(U))));
+    return gauge(earlier + round(mix(x.decay, weights, round(x.write))), sum, 1);
+  }
+  q = gauge(q, sum, 1);
+  const Var earlier = round(matmul(round(q * x.from_start), transpose(start)));
+  const Var weights = round(scores(x.decay, round(q), round(x.write)));
+  return earlier + round(matmul(weights, U));
+}
+
+ChunkResult chunk_forward(Rule rule, const Activated& in, Var memory) {
+  const Var sum = clamped_gate_sum(in.g), G = held_gate_sum(sum);
+  const Var G_last = rows_of(G, G.rows - 1, 1);
+  const Addresses x{gauge(in.x, sum, 1), gauge(in.x, sum, -1), exp(G), decay_of(G)};
+  const Var start = round(memory);
+  const Var U = corrections(rule, in, x, start);
+  const Var written = round_cotangent(matmul(transpose(U), round(x.write * exp(G_last - G))));
+  return {outputs(rule, in.q, x, sum, start, U),
+          gauge(memory * exp(G_last) + written, rows_of(sum, G.rows - 1, 1), 1)};
+}
+
+bool is_parameter(const InputSpec& input) { return input.role == Role::gate_rate || input.role == Role::gate_bias; }
+
+class Scan {
+ public:
+  Scan(Rule rule, const Head<double>& head, Tape& tape)
+      : rule_(rule), head_(head), tape_(tape), results_(zero_results(head)) {}
+
+  Matrices<double> run() && {
+    const std::vector<std::vector<Chunk>> segments = plan_segments();
+    std::vector<Matrix<double>> checkpoints;
+    Matrix<double> memory = memory_from(rule_, head_, "initial_state");
+    for (const std::vector<Chunk>& segment : segments) {
+      if (head_.call.backward()) checkpoints.push_back(memory);
+      record(segment, memory);
+      for (const Recorded& part : recorded_) rows(results_["o"], part.chunk) = tape_.value(part.o);
+      memory = tape_.value(last_memory_);
+    }
+    results_["final_state"] = oriented(rule_, memory);
+    if (!head_.call.backward()) return std::move(results_);
+
+    Matrix<double> d_memory = backward(memory_from(rule_, head_, "dfinal_state"));
+    for (Index s = std::ssize(segments) - 2; s >= 0; --s) {
+      record(segments[s], checkpoints[s]);
+      d_memory = backward(d_memory);
+    }
+    results_["dinitial_state"] = oriented(rule_, d_memory);
+    return std::move(results_);
+  }
+
+ private:
+  struct Recorded {
+    Chunk chunk;
+    Vars inputs;
+    Var o;
+  };
+
+  template <class Rows>
+  static auto rows(Rows& matrix, const Chunk& chunk) -> decltype(matrix.middleRows(0, 0)) {
+    return matrix.middleRows(chunk.begin, chunk.size);
+  }
+
+  // The last segment is the full one, since it alone is recorded once.
+  std::vector<std::vector<Chunk>> plan_segments() const {
+    const bool by_token = head_.has("beta") && head_["beta"].cols() > 1;
+    const Rounding grid = by_token ? Rounding{.chunk = 1} : tape_.rounding();
+    const size_t most = head_.call.backward() ? std::min(kSegmentTokens / grid.chunk + 1, kSegmentChunks) : 1;
+    const std::vector<Chunk> chunks = chunks_of(head_.length, grid);
+    std::vector<std::vector<Chunk>> segments;
+    for (size_t c = 0; c < chunks.size(); ++c) {
+      if (c == 0 || (chunks.size() - c) % most == 0) segments.emplace_back();
+      segments.back().push_back(chunks[c]);
+    }
+    return segments;
+  }
+
+  void record(const std::vector<Chunk>& segment, const Matrix<double>& memory) {
+    tape_.clear();
+    recorded_.clear();
+    first_memory_ = last_memory_ = tape_.variable(memory);
+    for (const Chunk& chunk : segment) {
+      tape_.begin_chunk(chunk);
+      Vars inputs;
+      for (const InputSpec& input : head_.call.op().inputs) {
+        if (!head_.has(input.name) || input.role == Role::state) continue;
+        inputs[input.name] = tape_.variable(rows(head_[input.name], is_parameter(input) ? Chunk{0, 1} : chunk));
+      }
+      const ChunkResult result = chunk_forward(rule_, activate(rule_, head_.call, inputs), last_memory_);
+      recorded_.push_back({chunk, std::move(inputs), result.o});
+      last_memory_ = result.memory;
+    }
+  }
+
+  // Over the segment that is on the tape.
+  Matrix<double> backward(const Matrix<double>& d_memory) {
+    tape_.add_cotangent(last_memory_, d_memory);
+    for (const Recorded& part : recorded_) {
+      if (head_.has("do")) tape_.add_cotangent(part.o, rows(head_["do"], part.chunk));
+    }
+    tape_.backward();
+    for (const Recorded& part : recorded_) {
+      for (const auto& [name, input] : part.inputs) {
+        const bool parameter = is_parameter(*head_.call.op().find_input(name));
+        rows(results_["d" + name], parameter ? Chunk{0, 1} : part.chunk) += tape_.gradient(input);
+      }
+    }
+    return tape_.gradient(first_memory_);
+  }
+
+  Rule rule_;
+  const Head<double>& head_;
+  Tape& tape_;
+  Matrices<double> results_;
+  std::vector<Recorded> recorded_;
+  Var first_memory_, last_memory_;
+};
+
+}  // namespace
+
+Matrices<double> chunked(Rule rule, const Head<double>& head, Tape& tape) { return Scan(rule, head, tape).run(); }
+
+}  // namespace fla_verify::recurrences

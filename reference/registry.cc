@@ -1,0 +1,22 @@
+// Every operator. Each function is defined in description.cc of the operator's folder.
+#include "reference/core/operator.h"
+
+namespace fla_verify {
+
+const Operator& scaled_dot_kkt();
+const Operator& solve_tril();
+const Operator& gated_oja_rule();
+const Operator& delta_rule();
+const Operator& gated_delta_rule();
+const Operator& kda();
+const Operator& simple_gla();
+const Operator& gla();
+
+const std::vector<const Operator*>& operators() {
+  static const std::vector<const Operator*> all = {
+      &scaled_dot_kkt(), &solve_tril(), &gated_oja_rule(), &delta_rule(), &gated_delta_rule(), &kda(), &simple_gla(), &gla(),
+  };
+  return all;
+}
+
+}  // namespace fla_verify
