@@ -1,0 +1,95 @@
+#include "verify/check/causes.h"
+
+#include <fmt/format.h>
+
+#include <algorithm>
+#include <cmath>
+#include <numeric>
+
+#include "reference/core/evaluate.h"
+#include "verify/check/mistakes.h"
+#include "verify/report/text.h"
+#include "verify/tolerance/rows.h"
+
+namespace fla_verify {
+namespace {
+
+// A mistake must explain at least this much of the squared error before the envelope is spent on it.
+constexpr double kExplained = 0.75;
+constexpr int64_t kFewestElements = 4;  // with fewer, some factor always fits
+
+double squared_error(const Call& call, const Tensors& results, const Tensors& truth) {
+  double total = 0;
+  for (const auto& [name, tensor] : results) {
+    const tolerance::Rows rows(call, *call.find_field(name));
+    const std::vector<double> errors = tolerance::error_moments(rows, tensor, truth.at(name)).square;
+    const std::vector<double> power = tolerance::signal_of(rows, tensor).power;
+    total += std::reduce(errors.begin(), errors.end()) / (std::reduce(power.begin(), power.end()) + 1e-300);
+  }
+  return total;
+}
+
+bool passes(const Call& call, const Candidate& candidate) {
+  return std::ranges::all_of(judge(call, candidate), [&](const TensorVerdict& verdict) {
+    return verdict.status == Status::pass || !candidate.results.contains(verdict.name);
+  });
+}
+
+bool has_shapes(const Call& call, const Tensors& results) {
+  return std::ranges::all_of(results, [&](const auto& entry) {
+    const Field* field = call.find_field(entry.first);
+    return field != nullptr && field->shape == entry.second.shape();
+  });
+}
+
+// The first failing result, if it is zero or the exact one times a constant.
+std::string wrong_factor(const Call& call, const Candidate& wrong, const std::string& name, const Tensor& truth) {
+  const Tensor& tensor = wrong.results.at(name);
+  const tolerance::Rows rows(call, *call.find_field(name));
+  if (tolerance::signal_of(rows, tensor).peak == 0) return name + " is all zeros";
+  const std::vector<double> product = tolerance::error_moments(rows, tensor, truth).product;
+  const std::vector<double> power = tolerance::signal_of(rows, truth).power;
+  const double factor = 1 + std::reduce(product.begin(), product.end()) / std::reduce(power.begin(), power.end());
+  if (!std::isnormal(factor) || tensor.size() < kFewestElements) return "";
+  std::vector<double> values = tensor.values();
+  for (double& x : values) x /= factor;
+  const Precision precision = std::max(wrong.precision, precision_of(tensor.dtype()));
+  const Candidate scaled{{{name, Tensor(DType::fp64, tensor.shape(), values)}}, precision};
+  const Candidate unscaled{{{name, tensor}}, precision};
+  if (!passes(call, scaled) || passes(call, unscaled)) return "";
+  return fmt::format("{} matches the exact result times {:.4g}", name, factor);
+}
+
+}  // namespace
+
+std::string find_cause(const Call& full, const Candidate& candidate, const std::vector<TensorVerdict>& verdicts) {
+  // Wrong outputs come first: the gradients of a wrong forward say nothing more.
+  Candidate wrong{{}, candidate.precision};
+  std::string first;
+  bool forward = false;
+  for (const TensorVerdict& verdict : verdicts) {
+    if (verdict.status != Status::fail) continue;
+    const bool output = full.find_field(verdict.name)->kind == Field::Kind::output;
+    forward |= output;
+    if (forward && !output) continue;
+    if (verdict.test == "finite") return verdict.note;
+    if (first.empty()) first = verdict.name;
+    wrong.results[verdict.name] = candidate.results.at(verdict.name);
+  }
+  if (first.empty()) return "";
+
+  const Call call = forward ? full.forward_only() : full;
+  const Tensors truth = evaluate_oracle(call);
+  const double error = squared_error(call, wrong.results, truth);
+  std::vector<std::string> fitting;
+  for (const Mistake& mistake : known_mistakes(call)) {
+    const Candidate seen{mistake.undo ? mistake.undo(wrong.results) : wrong.results, wrong.precision};
+    if (!has_shapes(mistake.call, seen.results)) continue;
+    const double left = squared_error(mistake.call, seen.results, evaluate_oracle(mistake.call));
+    if (left <= (1 - kExplained) * error && passes(mistake.call, seen)) fitting.push_back(mistake.description);
+  }
+  if (fitting.empty()) return wrong_factor(call, wrong, first, truth.at(first));
+  return fmt::format("it matches with {}", fmt::join(fitting, ", and also with "));
+}
+
+}  // namespace fla_verify

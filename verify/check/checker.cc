@@ -1,0 +1,124 @@
+#include "verify/check/checker.h"
+
+#include <algorithm>
+
+#include "verify/check/causes.h"
+#include "verify/check/law_checks.h"
+#include "verify/check/outcome.h"
+#include "verify/check/where.h"
+#include "verify/tolerance/envelope.h"
+
+namespace fla_verify {
+namespace {
+
+constexpr std::string_view kRepeatability = "repeatability";
+
+// One variant's way through a case.
+struct Attempt {
+  Answered answered;
+  CaseReport report;
+  bool has_results = false;
+  std::string no_backward;  // why only the forward ran
+};
+
+Attempt attempt(Implementation& implementation, const Case& c, const Call& call, const std::string& variant,
+                const CheckSettings& settings) {
+  Attempt result{{implementation, call, {variant, c.layout()}}, {.name = c.line(), .op = c.op().name, .variant = variant}};
+  Answered& answered = result.answered;
+  answered.run = implementation.run(call, answered.settings);
+  if (answered.run.outcome == Run::Outcome::unsupported && call.backward()) {
+    result.no_backward = answered.run.message;
+    answered.call = call.forward_only();
+    answered.run = implementation.run(answered.call, answered.settings);
+  }
+  answered.run.precision = settings.precision.value_or(answered.run.precision);
+  result.has_results = record_outcome(answered.call, answered.run, result.report);
+  if (result.has_results) result.report.precision = name_of(answered.run.precision);
+  for (const Sequence& s : call.sequences()) result.report.sequence_starts.push_back(s.batch * call.size("T") + s.begin);
+  return result;
+}
+
+void enter_verdicts(Attempt& attempt, const Call& call, std::vector<TensorVerdict> verdicts, bool causes) {
+  const Answered& answered = attempt.answered;
+  CaseReport& report = attempt.report;
+  for (size_t i = verdicts.size(); i < call.results().size(); ++i) verdicts.push_back({.name = call.results()[i].name});
+  for (TensorVerdict& verdict : verdicts) {
+    if (answered.call.find_field(verdict.name) == nullptr) verdict.note = attempt.no_backward;
+    if (std::ranges::count(answered.run.omitted, verdict.name) > 0) verdict.note = "the kernel does not give it";
+    if (verdict.status == Status::inconclusive && report.message.empty()) report.message = verdict.note;
+  }
+  report.tensors = std::move(verdicts);
+  if (!is_failure(report.status)) report.status = combined_status(report.tensors);
+  report.where = describe_where(call, report.tensors);
+  if (causes) report.cause = find_cause(answered.call, {answered.run.results, answered.run.precision}, report.tensors);
+}
+
+// The oracle and the envelope are computed once for all variants.
+void compare_with_oracle(std::vector<Attempt>& attempts, const Call& call, bool causes) {
+  std::vector<Attempt*> judged;
+  std::vector<Candidate> candidates;
+  bool backward = false;
+  for (Attempt& attempt : attempts) {
+    if (!attempt.has_results) continue;
+    judged.push_back(&attempt);
+    candidates.push_back({attempt.answered.run.results, attempt.answered.run.precision});
+    backward |= attempt.answered.call.backward();
+    attempt.answered.judged = true;
+  }
+  if (judged.empty()) return;
+  std::vector<std::vector<TensorVerdict>> verdicts = judge(backward ? call : call.forward_only(), candidates);
+  for (size_t i = 0; i < judged.size(); ++i) enter_verdicts(*judged[i], call, std::move(verdicts[i]), causes);
+}
+
+void check_laws(Attempt& attempt, const Case& c, const CheckSettings& settings) {
+  CaseReport& report = attempt.report;
+  const auto wanted = [&](std::string_view law) { return !settings.laws || std::ranges::count(*settings.laws, law) > 0; };
+
+  // A wrong result is rerun too: whether it follows its surroundings tells much about it.
+  if (wanted(kRepeatability)) check_repeatability(attempt.answered, Fill::huge, report);
+  if (!settings.laws && !is_failure(report.status)) check_repeatability(attempt.answered, Fill::zero, report);
+  const size_t reruns = report.checks.size();
+  for (const Law& law : laws()) {
+    if (!wanted(law.name) || is_failure(report.status)) continue;
+    check_law(attempt.answered, law, RandomKey(c.seed()).at(law.name), report);
+  }
+  if (c.size("copies") > 1 && !is_failure(report.status)) check_copies(attempt.answered, c.size("copies"), report);
+
+  if (settings.oracle || is_failure(report.status)) return;
+  report.status = report.checks.size() > reruns ? Status::pass : Status::inconclusive;
+  if (report.status != Status::pass) report.message = "no law applies to this case";
+}
+
+}  // namespace
+
+std::vector<std::string> law_names() {
+  std::vector<std::string> names{std::string(kRepeatability)};
+  for (const Law& law : laws()) names.push_back(law.name);
+  return names;
+}
+
+std::vector<CaseReport> check_case(Implementation& implementation, const Case& c, const CheckSettings& settings) {
+  std::vector<Variant> variants = implementation.info().variants;
+  std::erase_if(variants, [&](const Variant& variant) {
+    return variant.op != c.op().name || (!settings.variant.empty() && variant.name != settings.variant);
+  });
+  if (variants.empty()) {
+    return {{.name = c.line(), .op = c.op().name, .message = "the implementation has no kernel for " + c.op().name}};
+  }
+
+  const Call call = build_call(c, settings.gradients);
+  std::vector<Attempt> attempts;
+  attempts.reserve(variants.size());
+  for (const Variant& variant : variants) attempts.push_back(attempt(implementation, c, call, variant.name, settings));
+  if (settings.oracle) compare_with_oracle(attempts, call, settings.causes);
+
+  std::vector<CaseReport> reports;
+  for (Attempt& attempt : attempts) {
+    if (attempt.has_results) check_laws(attempt, c, settings);
+    if (attempt.report.status == Status::fail && attempt.report.findings.empty()) attempt.report.message.clear();
+    reports.push_back(std::move(attempt.report));
+  }
+  return reports;
+}
+
+}  // namespace fla_verify
