@@ -3,6 +3,9 @@
 
 namespace fla_verify {
 
+const Operator& based();
+const Operator& path_attn();
+const Operator& path_fwd_stage();
 const Operator& scaled_dot_kkt();
 const Operator& solve_tril();
 const Operator& gated_oja_rule();
@@ -14,7 +17,17 @@ const Operator& gla();
 
 const std::vector<const Operator*>& operators() {
   static const std::vector<const Operator*> all = {
-      &scaled_dot_kkt(), &solve_tril(), &gated_oja_rule(), &delta_rule(), &gated_delta_rule(), &kda(), &simple_gla(), &gla(),
+      &based(),
+      &path_attn(),
+      &path_fwd_stage(),
+      &scaled_dot_kkt(),
+      &solve_tril(),
+      &gated_oja_rule(),
+      &delta_rule(),
+      &gated_delta_rule(),
+      &kda(),
+      &simple_gla(),
+      &gla(),
   };
   return all;
 }

@@ -1,0 +1,44 @@
+#include <numbers>
+
+#include "reference/path_fwd_stage/path_fwd_stage.h"
+
+namespace fla_verify::path_stage {
+namespace {
+
+template <class Scalar>
+Matrices<Scalar> forward(const Head<Scalar>& head) {
+  using std::numbers::ln2;
+  const Matrix<Scalar>&q = head["q"], &k = head["k"], &v = head["v"], &w1 = head["w1"], &w2 = head["w2"];
+  const Matrix<Scalar>&o = head["o"], &L = head["L"], &M = head["M"];
+  const Vector<Scalar> G = head.get_or("g_cumsum", head.length, 1, 0);
+  const double scale = head.call.number("scale");
+  const auto block = static_cast<Index>(head.call.number("block_size"));
+  Matrix<Scalar> o_new(head.length, v.cols()), L_new(head.length, 1);
+
+  for (Index i = 0; i < head.length; ++i) {
+    // Natural exponents: one for each earlier token, then the partial result's.
+    const Index earlier = i / block * block;
+    Vector<Scalar> s(earlier + 1), x = q.row(i);
+    for (Index j = earlier - block; j >= 0; j -= block) {
+      const Vector<Scalar> x_k = k.middleRows(j, block) * x, x_w1 = w1.middleRows(j, block) * x;
+      s.segment(j, block) = scale * (x_k.array() + (G(i) - G.segment(j, block).array()));
+      x -= w2.middleRows(j, block).transpose() * x_w1;
+    }
+    s(earlier) = ln2 * M(i);
+
+    const double top = s.real().maxCoeff();
+    const Vector<Scalar> p = (s.array() - top).exp();
+    const Scalar l = p(earlier) * L(i) + p.head(earlier).sum();
+    o_new.row(i) = (p(earlier) * o.row(i) + p.head(earlier).transpose() * v.topRows(earlier)) / l;
+    L_new(i) = (std::log(l) + top) / ln2;
+  }
+  return {{"o_new", o_new}, {"L_new", L_new}};
+}
+
+}  // namespace
+
+Matrices<double> oracle(const Head<double>& head) { return forward(head); }
+
+Matrices<Complex> complex_forward(const Head<Complex>& head) { return forward(head); }
+
+}  // namespace fla_verify::path_stage
