@@ -17,3 +17,6 @@ file(GLOB folders CONFIGURE_DEPENDS LIST_DIRECTORIES true RELATIVE ${CMAKE_CURRE
 foreach(folder ${folders})
   fla_tests(verify_${folder}_test FOLDERS ${folder} LINK fla_verify nlohmann_json::nlohmann_json)
 endforeach()
+if(TARGET verify_tolerance_test)
+  target_link_libraries(verify_tolerance_test PRIVATE OpenMP::OpenMP_CXX)
+endif()

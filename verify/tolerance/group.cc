@@ -38,7 +38,8 @@ class Group {
   Group(const Call& whole, int64_t h, std::span<const Candidate> candidates, int threads)
       : call_(whole.group(h)), threads_(threads) {
     read_answers(whole, h, candidates);
-    clean_ = evaluate_chunked(call_, {});  // noise is measured against this, so a bug in it cannot widen a limit
+    clean_ =
+        evaluate_chunked(call_, {});  // noise is measured against this, so a bug in it cannot widen a limit
   }
 
   GroupVerdict judge(std::size_t candidate, Precision precision, std::size_t result) {
@@ -69,8 +70,9 @@ class Group {
       verdict.note = explain_non_finite(result, precision, noise.peak());
     } else if (lost || !verdict.score.noise_finite) {
       verdict.status = Status::inconclusive;
-      verdict.note = fmt::format("honest {} rounding drowns {}, so a wrong kernel could not be told from a right one",
-                                 name_of(precision), call_.results()[lost ? 0 : result].name);
+      verdict.note =
+          fmt::format("honest {} rounding drowns {}, so a wrong kernel could not be told from a right one",
+                      name_of(precision), call_.results()[lost ? 0 : result].name);
     } else {
       verdict.status = within ? Status::pass : Status::fail;
     }
@@ -121,19 +123,22 @@ class Group {
       const DType stored = answers[other] ? answers[other]->stored : fields[other].dtype;
       const double peak = signals_[other].peak;
       if (!(peak <= kFits * format_of(precision_of(stored)).largest)) {
-        return fmt::format("the exact {} reaches {:.3g}, too large for {}", fields[other].name, peak, name_of(stored));
+        return fmt::format("the exact {} reaches {:.3g}, too large for {}", fields[other].name, peak,
+                           name_of(stored));
       }
     }
     return {};
   }
 
   std::string explain_non_finite(std::size_t result, Precision precision, double peak) const {
-    std::string note = fmt::format("not finite, although the exact result is at most {:.3g}", signals_[result].peak);
+    std::string note =
+        fmt::format("not finite, although the exact result is at most {:.3g}", signals_[result].peak);
     const double largest = format_of(precision).largest;
     if (precision == Precision::fp16 && peak > largest / 2) {
-      note += fmt::format("; likely cause: fp16 overflow of an intermediate, which reaches {:.3g} here while fp16 "
-                          "ends at {}. Keep it in fp32, or scale it",
-                          peak, largest);
+      note += fmt::format(
+          "; likely cause: fp16 overflow of an intermediate, which reaches {:.3g} here while fp16 "
+          "ends at {}. Keep it in fp32, or scale it",
+          peak, largest);
     }
     return note;
   }
@@ -149,8 +154,8 @@ class Group {
 
 }  // namespace
 
-std::vector<std::vector<GroupVerdict>> judge_group(const Call& call, int64_t h, std::span<const Candidate> candidates,
-                                                   int threads) {
+std::vector<std::vector<GroupVerdict>> judge_group(const Call& call, int64_t h,
+                                                   std::span<const Candidate> candidates, int threads) {
   Group group(call, h, candidates, threads);
   std::vector<std::vector<GroupVerdict>> verdicts(candidates.size());
   for (std::size_t c = 0; c < candidates.size(); ++c) {

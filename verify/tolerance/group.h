@@ -19,7 +19,7 @@ struct GroupVerdict {
 };
 
 // For each candidate and each of Call::results(), the verdict on narrow head `h`.
-std::vector<std::vector<GroupVerdict>> judge_group(const Call& call, int64_t h, std::span<const Candidate> candidates,
-                                                   int threads);
+std::vector<std::vector<GroupVerdict>> judge_group(const Call& call, int64_t h,
+                                                   std::span<const Candidate> candidates, int threads);
 
 }  // namespace fla_verify::tolerance

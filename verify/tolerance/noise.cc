@@ -50,9 +50,14 @@ void magnify(Moments& moments, double factor) {
 
 }  // namespace
 
-NoisyRuns::NoisyRuns(const Call& call, const std::vector<Rows>& rows, const Tensors& clean, Precision precision,
-                     int threads)
-    : call_(call), rows_(rows), clean_(clean), precision_(precision), threads_(threads), errors_(rows.size()) {}
+NoisyRuns::NoisyRuns(const Call& call, const std::vector<Rows>& rows, const Tensors& clean,
+                     Precision precision, int threads)
+    : call_(call),
+      rows_(rows),
+      clean_(clean),
+      precision_(precision),
+      threads_(threads),
+      errors_(rows.size()) {}
 
 std::span<const Moments> NoisyRuns::errors(std::size_t result, int first, int last) {
   extend_to(last);

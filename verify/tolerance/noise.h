@@ -12,7 +12,8 @@ namespace fla_verify::tolerance {
 class NoisyRuns {
  public:
   // `rows` follows Call::results(), and `clean` is the chunked form without rounding. All must outlive this.
-  NoisyRuns(const Call& call, const std::vector<Rows>& rows, const Tensors& clean, Precision precision, int threads);
+  NoisyRuns(const Call& call, const std::vector<Rows>& rows, const Tensors& clean, Precision precision,
+            int threads);
 
   // The errors of one result in runs [first, last).
   std::span<const Moments> errors(std::size_t result, int first, int last);

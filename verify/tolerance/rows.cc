@@ -54,7 +54,8 @@ Rows::Rows(const Call& call, const Field& field) {
   const int64_t tokens = call.size("T");
   int64_t index = 0;
   for (const Sequence& sequence : call.sequences()) {
-    if (sequence.state >= 0 && per_token()) add(index, sequence.batch * tokens + sequence.begin, sequence.length());
+    if (sequence.state >= 0 && per_token())
+      add(index, sequence.batch * tokens + sequence.begin, sequence.length());
     if (sequence.state >= 0 && !per_token()) add(index, sequence.state * run_, run_);
     ++index;
   }

@@ -50,7 +50,8 @@ struct Moments {
 
 // Of `values - truth`. With `forgive_storage`, each error is first shortened by the half step that storing
 // the value in its type may have cost.
-Moments error_moments(const Rows& rows, const Tensor& values, const Tensor& truth, bool forgive_storage = false);
+Moments error_moments(const Rows& rows, const Tensor& values, const Tensor& truth,
+                      bool forgive_storage = false);
 
 struct Signal {
   std::vector<double> power;  // mean of x^2, for each row

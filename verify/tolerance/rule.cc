@@ -79,7 +79,10 @@ std::vector<double> row_variance(const Evidence& evidence, const Format& stored)
 class SegmentTests {
  public:
   SegmentTests(const Evidence& evidence, const Segment& segment, std::span<const double> variance)
-      : runs_(evidence.runs), segment_(segment), variance_(variance), power_(weighted_mean(evidence.signal.power)) {}
+      : runs_(evidence.runs),
+        segment_(segment),
+        variance_(variance),
+        power_(weighted_mean(evidence.signal.power)) {}
 
   Ratio rms_test(const Moments& error) const {
     double mean = 0, square = 0;

@@ -38,7 +38,8 @@ ErrorMap error_map(const Rows& rows, const Scores& scores) {
   map.positions_per_cell = std::max<int64_t>(1, (map.positions + kMapColumns - 1) / kMapColumns);
   map.cells.resize(map.heads * map.columns());
   for (int64_t row = 0; row < rows.count(); ++row) {
-    float& cell = map.cells[row / map.positions * map.columns() + row % map.positions / map.positions_per_cell];
+    float& cell =
+        map.cells[row / map.positions * map.columns() + row % map.positions / map.positions_per_cell];
     cell = std::max(cell, scores.row(row));
   }
   return map;
@@ -77,7 +78,8 @@ void locate_failure(const Rows& rows, const Scores& scores, TensorVerdict& verdi
 // The group that speaks for the result: the worst failure, else an inconclusive one, else the worst pass.
 const GroupVerdict& decisive(std::span<const GroupVerdict> groups) {
   return *std::ranges::max_element(groups, {}, [](const GroupVerdict& group) {
-    return std::tuple(group.status == Status::fail, group.status == Status::inconclusive, group.score.worst.value);
+    return std::tuple(group.status == Status::fail, group.status == Status::inconclusive,
+                      group.score.worst.value);
   });
 }
 

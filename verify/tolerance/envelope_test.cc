@@ -1,0 +1,201 @@
+#include "verify/tolerance/envelope.h"
+
+#include <gmock/gmock.h>
+#include <gtest/gtest.h>
+#include <omp.h>
+
+#include <algorithm>
+#include <cmath>
+
+#include "reference/core/error.h"
+#include "reference/core/evaluate.h"
+#include "verify/cases/case.h"
+#include "verify/report/report.h"
+
+namespace fla_verify {
+namespace {
+
+using ::testing::ElementsAre;
+using ::testing::HasSubstr;
+
+// A case, and an honest answer to it that a test may then spoil.
+struct Trial {
+  explicit Trial(const char* line, Rounding::Kind kind = Rounding::Kind::nearest)
+      : call(build_call(Case::parse(line))), answer{{}, call.default_precision()} {
+    const Tensors exact = evaluate_chunked(call, {.kind = kind, .precision = answer.precision, .chunk = 32});
+    for (const Field& field : call.results())
+      answer.results[field.name] = exact.at(field.name).cast(field.dtype);
+  }
+
+  void scale(const std::string& name, double factor, int64_t first = 0, int64_t count = -1) {
+    Tensor& tensor = answer.results.at(name);
+    const int64_t end = count < 0 ? tensor.size() : first + count;
+    for (int64_t i = first; i < end; ++i) tensor.set(i, factor * tensor.get(i));
+  }
+
+  Status status() const { return combined_status(judge(call, answer)); }
+
+  TensorVerdict verdict(const std::string& name) const {
+    const std::vector<TensorVerdict> verdicts = judge(call, answer);
+    return *std::ranges::find(verdicts, name, &TensorVerdict::name);
+  }
+
+  Call call;
+  Candidate answer;
+};
+
+TEST(Envelope, PassesHonestRoundingInEveryType) {
+  for (const Operator* op : operators()) {
+    for (const char* dtype : {"bf16", "fp16", "fp32", "fp64"}) {
+      const std::string line = op->name + " lengths=70,0,3 H=2 dtype=" + dtype;
+      EXPECT_EQ(Trial(line.c_str()).status(), Status::pass) << line;
+    }
+  }
+}
+
+TEST(Envelope, LocatesOneWrongRow) {
+  Trial trial("gated_delta_rule lengths=10,0,90 H=2 HV=4 K=16 V=8");
+  trial.scale("o", 0, ((10 + 65) * 4 + 3) * 8, 8);
+  const TensorVerdict o = trial.verdict("o");
+  ASSERT_EQ(o.status, Status::fail);
+  EXPECT_EQ(o.test, "row");
+  EXPECT_EQ(std::tuple(o.first->sequence, o.first->head, o.first->token), std::tuple(2, 3, 65));
+  EXPECT_EQ(o.last->token, 65);
+  EXPECT_THAT(o.failing_heads, ElementsAre(3));
+  EXPECT_EQ(std::pair(o.failing_rows, o.rows), std::pair(int64_t{1}, int64_t{400}));
+  EXPECT_EQ(std::ranges::max_element(o.map.cells) - o.map.cells.begin(), 3 * 100 + 75);
+  EXPECT_EQ(trial.verdict("dv").status, Status::pass);
+}
+
+TEST(Envelope, LocatesARowOfAState) {
+  Trial trial("gated_delta_rule B=2 T=20 H=2 K=16 V=8");
+  trial.scale("final_state", -1, ((1 * 2 + 0) * 16 + 5) * 8, 8);
+  const TensorVerdict state = trial.verdict("final_state");
+  ASSERT_EQ(state.status, Status::fail);
+  EXPECT_EQ(std::tuple(state.first->sequence, state.first->head, state.first->row, state.first->token),
+            std::tuple(1, 0, 5, -1));
+}
+
+TEST(Envelope, SeesASmallScaleErrorThatNoRowShows) {
+  Trial trial("gated_delta_rule T=200 K=32 V=32");
+  trial.scale("o", 1.015);
+  const TensorVerdict o = trial.verdict("o");
+  EXPECT_EQ(o.status, Status::fail);
+  EXPECT_EQ(o.failing_rows, 0);
+  EXPECT_EQ(o.test, "slope");
+}
+
+TEST(Envelope, HoldsAKernelToThePrecisionItDeclares) {
+  Trial rounded("gated_oja_rule T=40 K=16 V=16"),
+      exact("gated_oja_rule T=40 K=16 V=16", Rounding::Kind::none);
+  rounded.answer.precision = exact.answer.precision = Precision::fp32;
+  EXPECT_EQ(exact.status(), Status::pass);
+  EXPECT_EQ(rounded.verdict("final_state").status, Status::fail);
+  exact.scale("o", 1.005);
+  EXPECT_EQ(exact.verdict("o").status, Status::fail);
+}
+
+TEST(Envelope, FailsAValueThatIsNotFinite) {
+  for (const double bad : {NAN, INFINITY}) {
+    Trial trial("based T=20 V=8");
+    trial.answer.results.at("dk").set(16 * 7, bad);
+    const TensorVerdict dk = trial.verdict("dk");
+    ASSERT_EQ(dk.status, Status::fail);
+    EXPECT_EQ(dk.test, "finite");
+    EXPECT_FALSE(dk.ratio);
+    EXPECT_EQ(dk.first->token, 7);
+  }
+}
+
+TEST(Envelope, GivesNoVerdictWhenTheExactResultDoesNotFit) {
+  const TensorVerdict o =
+      Trial("based T=200 V=8 dtype=fp16 values=large use_norm=false scale=4").verdict("o");
+  EXPECT_EQ(o.status, Status::inconclusive);
+  EXPECT_THAT(o.note, HasSubstr("too large for fp16"));
+}
+
+TEST(Envelope, ADrownedCaseIsNoPassAndNoExcuseForNaN) {
+  Trial trial("delta_rule T=300 K=16 V=16 keys=repeated beta=one", Rounding::Kind::none);
+  trial.call = trial.call.with({{"beta", Tensor(DType::fp32, {1, 300, 1}, std::vector<double>(300, 2))}});
+  trial.answer.results = evaluate_oracle(trial.call);
+  EXPECT_EQ(trial.status(), Status::inconclusive);
+  EXPECT_THAT(trial.verdict("o").note, HasSubstr("drowns"));
+  trial.answer.results.at("o").set(0, NAN);
+  EXPECT_EQ(trial.status(), Status::fail);
+}
+
+TEST(Envelope, ABlindGradientWeakensAPassButKeepsIt) {
+  const Trial steep("gated_delta_rule T=100 K=16 V=16 gate=steep");
+  EXPECT_EQ(steep.status(), Status::pass);
+  EXPECT_GT(steep.verdict("dg").blind_share, 0.5);
+  EXPECT_LT(steep.verdict("o").blind_share, 0.1);
+}
+
+TEST(Envelope, AnInfiniteGateHidesNothingAfterIt) {
+  Trial trial("gated_delta_rule T=100 K=16 V=16 gate=huge");
+  EXPECT_EQ(trial.status(), Status::pass);
+  trial.scale("o", 0, 99 * 16, 16);
+  EXPECT_EQ(trial.status(), Status::fail);
+}
+
+TEST(Envelope, IgnoresTokensPastTheLastOffset) {
+  Trial trial("based lengths=5,3 T=12 V=8");
+  for (int64_t i = 8 * 8; i < 12 * 8; ++i) trial.answer.results.at("o").set(i, NAN);
+  EXPECT_EQ(trial.status(), Status::pass);
+}
+
+TEST(Envelope, IgnoresPaddingButGuardsIdleSlots) {
+  Trial trial("gated_delta_rule B=4 T=1 K=8 V=8 with=state_indices pool=padded without=do,dfinal_state");
+  const std::vector<Sequence>& sequences = trial.call.sequences();
+  const auto padding = std::ranges::find_if(sequences, [](const Sequence& s) { return s.state < 0; });
+  ASSERT_NE(padding, sequences.end());
+  trial.answer.results.at("o").set(padding->batch * 8, NAN);
+  EXPECT_EQ(trial.status(), Status::pass);
+
+  int64_t idle = 0;
+  while (std::ranges::count(sequences, idle, &Sequence::state) > 0) ++idle;
+  trial.scale("final_state", 1 + 0x1p-22, idle * 64, 1);
+  const TensorVerdict pool = trial.verdict("final_state");
+  EXPECT_EQ(pool.status, Status::fail);
+  EXPECT_EQ(pool.test, "exact");
+}
+
+TEST(Envelope, JudgesAResultWithOnlyAHeadAxis) {
+  Trial trial("gated_delta_rule B=2 T=20 H=3 K=8 V=8 dtype=fp32 with=A_log,dt_bias");
+  EXPECT_EQ(trial.status(), Status::pass);
+  trial.scale("dA_log", 100, 1, 1);
+  EXPECT_THAT(trial.verdict("dA_log").failing_heads, ElementsAre(1));
+}
+
+TEST(Envelope, SkipsAMissingResultAndRefusesAWrongShape) {
+  Trial trial("based T=4 V=8");
+  trial.answer.results.erase("z");
+  EXPECT_EQ(trial.verdict("z").status, Status::skipped);
+  trial.answer.results["z"] = Tensor(DType::fp32, {4});
+  EXPECT_THROW(trial.status(), InputError);
+}
+
+TEST(Envelope, OneCandidateDoesNotSwayAnother) {
+  const Trial honest("kda T=70 H=2 K=16 V=16");
+  Trial wrong("kda T=70 H=2 K=16 V=16");
+  wrong.scale("o", 1.02);
+  const std::vector<Candidate> both{wrong.answer, honest.answer};
+  const auto together = judge(honest.call, both);
+  EXPECT_EQ(together[0][0].ratio, wrong.verdict("o").ratio);
+  EXPECT_EQ(together[1][0].ratio, honest.verdict("o").ratio);
+}
+
+// Threads take groups, or the runs of one group, according to how many there are.
+TEST(Envelope, DoesNotDependOnTheThreadCount) {
+  Trial trial("gated_oja_rule lengths=40,30 H=3 HV=6 K=8 V=8");
+  trial.scale("dk", 1.05);
+  std::vector<std::vector<float>> maps;
+  for (const int threads : {8, 3, 1}) {
+    omp_set_num_threads(threads);
+    maps.push_back(trial.verdict("dk").map.cells);
+  }
+  EXPECT_THAT(maps, ::testing::Each(maps.front()));
+}
+
+}  // namespace
+}  // namespace fla_verify
