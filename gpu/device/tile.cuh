@@ -48,6 +48,22 @@ FLA_OUTLINED void store_elements(GlobalMatrix target, const T* tile, TileShape s
   }
 }
 
+// An fp32 tile to a vectorized 16-bit target whose width is a multiple of 8.
+FLA_OUTLINED void store_narrowed(GlobalMatrix target, const float* tile, TileShape shape, int thread,
+                                 int threads) {
+  const int per_row = min(shape.columns, target.columns) / 8, rows = min(shape.rows, target.rows);
+  for (int i = thread; per_row > 0 && i < rows * per_row; i += threads) {
+    const int row = i / per_row, column = i % per_row * 8;
+    const float4 a = as_vector<float4>(tile + row * shape.pitch + column);
+    const float4 b = as_vector<float4>(tile + row * shape.pitch + column + 4);
+    const auto pair = [&](float x, float y) {
+      return target.dtype == DType::kBf16 ? pack<Bf16>(x, y) : pack<Fp16>(x, y);
+    };
+    as_vector<uint4>(reinterpret_cast<uint16_t*>(target.data) + row * target.row_stride + column) = {
+        pair(a.x, a.y), pair(a.z, a.w), pair(b.x, b.y), pair(b.z, b.w)};
+  }
+}
+
 // Calls visit(row, column) for this thread's share of a tile's 16-byte vectors.
 template <int kThreads, class TileType, class Visit>
 FLA_DEVICE void for_each_vector(int thread, Visit visit) {
@@ -101,6 +117,13 @@ FLA_DEVICE void load_tile(TileType& tile, const GlobalMatrix& source, int thread
 template <int kThreads, class TileType>
 FLA_DEVICE void store_tile(const GlobalMatrix& target, const TileType& tile, int thread = thread_index()) {
   using T = typename TileType::Element;
+  if constexpr (std::is_same_v<T, float> && TileType::kColumns % 8 == 0) {
+    if (target.vectorized && target.dtype != DType::kFp32 && target.columns % 8 == 0) {
+      store_narrowed(target, tile.elements, {TileType::kRows, TileType::kColumns, TileType::kPitch}, thread,
+                     kThreads);
+      return;
+    }
+  }
   if (!target.vectorized || target.dtype != kDTypeOf<T> || target.columns % TileType::kVector != 0) {
     store_elements(target, tile.elements, {TileType::kRows, TileType::kColumns, TileType::kPitch}, thread,
                    kThreads);

@@ -7,7 +7,15 @@
 
 namespace fla_verify::gpu::plugin {
 
+Binding kkt_binding();
+Binding recurrent_oja_binding();
+
 // Among an operator's variants that serve a call, users get the first.
-inline std::vector<Binding> all_bindings() { return {}; }
+inline std::vector<Binding> all_bindings() {
+  return {
+      kkt_binding(),
+      recurrent_oja_binding(),
+  };
+}
 
 }  // namespace fla_verify::gpu::plugin

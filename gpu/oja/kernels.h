@@ -1,0 +1,15 @@
+// The kernels behind oja.h. They take arguments that have been checked.
+#pragma once
+
+#include "gpu/oja/oja.h"
+
+namespace fla_verify::gpu {
+
+size_t recurrent_oja_workspace_bytes(const OjaArgs& args);
+void recurrent_oja(const OjaArgs& args, const Workspace& workspace, Stream stream);
+
+// The recurrent kernel's form for about one token a sequence, which it calls when that applies.
+bool is_oja_decode(const OjaArgs& args);
+void decode_oja(const OjaArgs& args, Stream stream);
+
+}  // namespace fla_verify::gpu

@@ -1,0 +1,64 @@
+// The gated Oja rule. For each token, with a state S of K x V:
+//
+//   S <- S diag(exp gv)        S <- S + beta (k - S v) v^T        o = S^T (scale q)
+//
+// See docs/operators.md for the arguments and docs/kernels/oja.md for the kernels.
+#pragma once
+
+#include <optional>
+
+#include "gpu/error.h"
+#include "gpu/tensor.h"
+
+namespace fla_verify::gpu {
+
+enum class OjaKernel {
+  kAuto,       // whichever of the two is faster, among those that serve the call
+  kChunk,      // on tensor cores; needs 16-bit q, k and v, and one beta for each head
+  kRecurrent,  // token by token in fp32; serves every call
+};
+
+struct OjaArgs {
+  Input q, k;           // [B, T, H, K], K <= 256
+  Input v;              // [B, T, HV, V], V <= 256
+  Input gv;             // [B, T, HV, V], optional: log decays from -inf to 0, or raw gates with A_log
+  Input beta;           // [B, T, HV] or [B, T, HV, K], optional
+  Input initial_state;  // [N, HV, K, V] in fp32, optional
+  Input cu_seqlens;     // [N + 1], optional
+  Input A_log;          // [HV], optional
+  Input dt_bias;        // [HV, V], optional with A_log
+  // [N], optional. Both states are then one pool [slots, HV, K, V], passed twice. An index outside the pool
+  // marks padding: it touches no slot, and its tokens get zeros.
+  Input state_indices;
+
+  Output o;            // [B, T, HV, V]
+  Output final_state;  // [N, HV, K, V] in fp32, optional; it may be the same memory as initial_state
+
+  std::optional<float> scale;  // K^-1/2 if absent
+  std::optional<float> lower_bound;
+  bool use_q_l2norm = false;
+  bool use_k_l2norm = false;
+  bool beta_is_logit = false;
+  bool allow_neg_eigval = false;
+  OjaKernel kernel = OjaKernel::kAuto;
+};
+
+// Each has the shape of the tensor that it belongs to. An absent cotangent is zero. A gradient is needed for
+// each floating input that is present.
+struct OjaGradients {
+  Input d_o, dfinal_state;
+  Output dq, dk, dv, dgv, dbeta, dinitial_state, dA_log, ddt_bias;
+};
+
+struct OjaPlan {
+  OjaKernel kernel;  // never kAuto
+  size_t forward_workspace_bytes;
+  size_t backward_workspace_bytes;
+};
+
+// Checks the arguments and says how they will be served. It reads no device memory.
+OjaPlan plan(const OjaArgs& args);
+
+void gated_oja_rule(const OjaArgs& args, const Workspace& workspace, Stream stream);
+
+}  // namespace fla_verify::gpu
