@@ -3,10 +3,12 @@
 
 #include <chrono>
 #include <memory>
+#include <stdexcept>
 #include <string>
 #include <vector>
 
 #include "reference/core/call.h"
+#include "verify/timing/timing.h"
 #include "verify/worker/layout.h"
 
 namespace fla_verify {
@@ -27,7 +29,7 @@ struct ImplementationInfo {
 enum class Fill { nan, huge, zero };
 
 struct RunSettings {
-  std::string variant;
+  std::string variant;  // empty means the first that can serve the call
   Layout layout = Layout::dense;
   Fill fill = Fill::nan;
 };
@@ -48,6 +50,7 @@ struct Run {
   };
 
   Outcome outcome = Outcome::ok;
+  std::string variant;  // the one that ran
   std::string message;  // unless ok
   std::string printed;  // the end of what it wrote to stdout and stderr during this run
 
@@ -67,6 +70,9 @@ class Implementation {
   // Runs the forward and, for a backward call, the backward. Never throws for what the kernel does.
   virtual Run run(const Call& call, const RunSettings& settings) = 0;
 
+  // Repeats the run that has just succeeded, on the same buffers, and times it.
+  virtual Timing time_last_run() { return {.problem = "this implementation cannot be timed"}; }
+
   // Forgets every earlier call, where it can: the next one meets a fresh process.
   virtual void restart() = 0;
 };
@@ -81,10 +87,21 @@ struct WorkerSettings {
   int index = 0;                             // among the workers of one run: picks the GPU
   int threads = 0;                           // for CPU implementations; 0 means all cores
   std::string sanitizer;                     // a compute-sanitizer tool to run under: "memcheck"
+  std::string python;                        // the interpreter; empty means $FLA_VERIFY_PYTHON, else python3
+  std::string adapter;                       // JSON for the Python side: what is declared about a callable
 };
 
 // Starts the implementation that an --impl value names, in a worker process. The empty name means `cuda`
 // where a supported GPU is present, else `cpu`. Throws InputError or Unavailable.
 std::unique_ptr<Implementation> open_implementation(const std::string& name, const WorkerSettings& settings = {});
+
+// The forms that --impl takes.
+struct ImplementationForm {
+  std::string name, summary;
+};
+const std::vector<ImplementationForm>& implementation_forms();
+
+// Every KIND of `mutant:KIND` in this build. Those that start with "cuda-" need a GPU.
+std::vector<std::string> mutant_kinds();
 
 }  // namespace fla_verify

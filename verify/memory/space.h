@@ -1,0 +1,59 @@
+// Where buffers live: in host memory or on a GPU.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <memory>
+#include <span>
+#include <stdexcept>
+
+namespace fla_verify {
+
+class Gpu;
+
+using Address = uint64_t;
+
+// The verifier could not get the memory for a call. This is no fault of the kernel's.
+class OutOfMemory : public std::runtime_error {
+  using std::runtime_error::runtime_error;
+};
+
+// A range of addresses, aligned to 256 bytes and freed with this object.
+class Region {
+ public:
+  Region() = default;
+  virtual ~Region() = default;
+  Region(const Region&) = delete;
+  Region& operator=(const Region&) = delete;
+
+  Address begin() const { return begin_; }
+  std::size_t size() const { return size_; }
+
+  // Backs part of a sparse region with memory.
+  virtual void commit(Address /*first*/, std::size_t /*bytes*/) {}
+
+ protected:
+  Address begin_ = 0;
+  std::size_t size_ = 0;
+};
+
+class Space {
+ public:
+  virtual ~Space() = default;
+
+  virtual std::unique_ptr<Region> allocate(std::size_t bytes) = 0;
+
+  // A sparse region. Any access to the `forbidden` bytes before it faults.
+  virtual std::unique_ptr<Region> reserve(std::size_t bytes, std::size_t forbidden) = 0;
+
+  virtual void fill(Address to, std::size_t bytes, std::byte value) = 0;
+  virtual void write(Address to, std::span<const std::byte> from) = 0;
+  virtual void read(Address from, std::span<std::byte> to) = 0;
+};
+
+std::unique_ptr<Space> host_space();
+std::unique_ptr<Space> device_space(const Gpu& gpu);
+
+constexpr int64_t round_up(int64_t value, int64_t multiple) { return (value + multiple - 1) / multiple * multiple; }
+
+}  // namespace fla_verify

@@ -1,0 +1,27 @@
+// How long one call takes: the median of many, each timed alone.
+#pragma once
+
+#include <cstdint>
+#include <functional>
+#include <string>
+
+namespace fla_verify {
+
+class Gpu;
+
+struct Timing {
+  std::string problem;  // why there is no figure
+  double milliseconds = 0;
+  int64_t repetitions = 0;
+  int64_t extra_bytes = 0;           // the peak beyond the arguments: results, workspace and what is saved
+  double copy_bytes_per_second = 0;  // read plus written by a plain copy on the same GPU; 0 on the CPU
+};
+
+// By the wall clock.
+Timing time_on_host(const std::function<void()>& call);
+
+// By a pair of events on `stream`, with the L2 cache flushed before each call. Throws DeviceError.
+Timing time_on_gpu(const Gpu& gpu, void* stream, const std::function<void()>& call);
+double copy_bandwidth(const Gpu& gpu);
+
+}  // namespace fla_verify

@@ -1,0 +1,110 @@
+#include "verify/worker/serve.h"
+
+#include <fcntl.h>
+#include <poll.h>
+#include <sys/resource.h>
+#include <sys/socket.h>
+#include <unistd.h>
+
+#include <csignal>
+#include <cstdio>
+#include <cstdlib>
+#include <mutex>
+#include <thread>
+
+#include "reference/core/error.h"
+#include "verify/worker/process.h"
+#include "verify/worker/protocol.h"
+
+namespace fla_verify {
+namespace {
+
+int verifier = -1;
+std::mutex replying;
+
+[[noreturn]] void end_process_group() {
+  kill(0, SIGKILL);
+  _exit(1);
+}
+
+// Moves the socket out of the kernel's way, and leaves it an empty standard input.
+void take_socket() {
+  const bool started_by_verifier = std::getenv(kWorkerVariable) != nullptr;
+  if (!started_by_verifier) {
+    throw InputError("`worker` was started by hand", "it is the process that other commands run a kernel in",
+                     "use `fla-verify check` or `fla-verify fuzz`");
+  }
+  unsetenv(kWorkerVariable);
+  verifier = fcntl(STDIN_FILENO, F_DUPFD_CLOEXEC, 3);
+  const int nothing = open("/dev/null", O_RDONLY | O_CLOEXEC);
+  dup2(nothing, STDIN_FILENO);
+  close(nothing);
+}
+
+// The socket closes when the verifier's process ends, however it ends. PR_SET_PDEATHSIG would not do: it
+// fires when the thread that started the worker ends.
+void watch_verifier() {
+  pollfd closed = {.fd = verifier, .events = POLLRDHUP};
+  while (poll(&closed, 1, -1) <= 0) continue;
+  end_process_group();
+}
+
+template <class Answer>
+void reply(Answer answer) {
+  std::fflush(nullptr);
+  const std::lock_guard lock(replying);
+  Reply ready = Reply::ready;
+  Channel(verifier, Channel::Direction::send)(ready, answer).flush();
+}
+
+std::unique_ptr<Implementation> greet(Channel& requests, const KernelLoader& load) {
+  Opening opening;
+  requests(opening);
+  try {
+    auto implementation = run_in_process(load(opening.name, opening.settings), opening.settings);
+    reply(Greeting{.info = implementation->info()});
+    return implementation;
+  } catch (const InputError& error) {
+    reply(Greeting{Greeting::Kind::input_error, {}, error.problem(), error.cause(), error.fix()});
+  } catch (const Unavailable& error) {
+    reply(Greeting{Greeting::Kind::unavailable, {}, error.what()});
+  }
+  return nullptr;
+}
+
+void answer(Channel& requests, Implementation& implementation) {
+  Request request{};
+  requests(request);
+  if (request == Request::time) return reply(implementation.time_last_run());
+  RunRequest run;
+  requests(run);
+  reply(implementation.run(Call(find_operator(run.op), std::move(run.tensors), run.options), run.settings));
+}
+
+}  // namespace
+
+void serve(const KernelLoader& load) {
+  take_socket();
+  std::thread(watch_verifier).detach();
+  std::setvbuf(stdout, nullptr, _IONBF, 0);  // so that the last words before a crash arrive
+  const rlimit no_core_files{};              // shrinking repeats a crash many times
+  setrlimit(RLIMIT_CORE, &no_core_files);
+
+  std::unique_ptr<Implementation> implementation;
+  try {
+    Channel requests(verifier, Channel::Direction::receive);
+    implementation = greet(requests, load);
+    while (implementation != nullptr) answer(requests, *implementation);
+  } catch (const ChannelBroken&) {
+    end_process_group();
+  }
+  end_process_group();
+}
+
+void report_progress() {
+  const std::lock_guard lock(replying);
+  const Reply busy = Reply::busy;
+  if (verifier >= 0) send(verifier, &busy, sizeof busy, MSG_NOSIGNAL);
+}
+
+}  // namespace fla_verify

@@ -1,0 +1,148 @@
+#include "verify/worker/worker.h"
+
+#include <fmt/core.h>
+#include <poll.h>
+
+#include <sstream>
+
+#include "reference/core/error.h"
+#include "verify/worker/protocol.h"
+
+namespace fla_verify {
+namespace {
+
+constexpr Seconds kStartLimit(180);
+
+std::string end_of(const std::string& printed) {
+  constexpr std::size_t kShown = 4000;
+  if (printed.size() <= kShown) return printed;
+  std::size_t first = printed.size() - kShown;
+  while (first < printed.size() && (printed[first] & 0xc0) == 0x80) ++first;  // not inside a UTF-8 character
+  return printed.substr(first);
+}
+
+class Worker : public Implementation {
+ public:
+  Worker(Launch launch, Opening opening, double slowness)
+      : launch_(std::move(launch)), opening_(std::move(opening)), slowness_(slowness) {
+    start();
+  }
+
+  const ImplementationInfo& info() override { return info_; }
+  void restart() override { process_.reset(); }
+
+  Run run(const Call& call, const RunSettings& settings) override {
+    try {
+      if (process_ == nullptr || process_->ended()) start();
+    } catch (const std::exception& error) {
+      return {.outcome = Run::Outcome::crash, .message = std::string("the worker did not restart: ") + error.what()};
+    }
+    const Seconds chosen = opening_.settings.timeout;
+    limit_ = chosen > Seconds(0) ? chosen : slowness_ * time_limit_for(call);
+    Request kind = Request::run;
+    RunRequest request{call.op().name, call.tensors(), call.options(), settings};
+    Run run;
+    if (const std::optional<Run> lost = exchange(limit_, run, kind, request)) run = *lost;
+    if (run.variant.empty()) run.variant = settings.variant;
+    finish(run);
+    return run;
+  }
+
+  Timing time_last_run() override {
+    if (process_ == nullptr) return {.problem = "the last run did not succeed"};
+    Request kind = Request::time;
+    Timing timing;
+    if (const std::optional<Run> lost = exchange(20 * limit_, timing, kind)) {
+      process_.reset();
+      return {.problem = lost->message};
+    }
+    return timing;
+  }
+
+ private:
+  void start() {
+    process_.reset();
+    process_ = std::make_unique<Process>(launch_);
+    Greeting greeting;
+    const std::optional<Run> lost = exchange(kStartLimit, greeting, opening_);
+    const std::string printed = end_of(process_->take_output());
+    if (lost || greeting.kind != Greeting::Kind::ready) process_.reset();
+    if (lost) {
+      throw Unavailable(fmt::format("cannot load {}: {}{}{}", opening_.name, lost->message,
+                                    printed.empty() ? "" : "; it printed:\n", printed));
+    }
+    if (greeting.kind == Greeting::Kind::unavailable) throw Unavailable(greeting.problem);
+    if (greeting.kind == Greeting::Kind::input_error) throw InputError(greeting.problem, greeting.cause, greeting.fix);
+    if (info_.name.empty()) info_ = greeting.info;  // callers may hold references into it
+  }
+
+  // Sends a request and receives its answer, or returns what became of the worker.
+  template <class Answer, class... Parts>
+  std::optional<Run> exchange(Seconds limit, Answer& answer, Parts&... request) {
+    Deadline deadline(process_->id(), limit);
+    Channel out(process_->socket(), Channel::Direction::send, [&] { process_->wait_for(POLLOUT, deadline); });
+    Channel in(process_->socket(), Channel::Direction::receive, [&] { process_->wait_for(POLLIN, deadline); });
+    try {
+      out(request...).flush();
+      Reply reply = Reply::busy;
+      for (; reply == Reply::busy; deadline.restart()) in(reply);
+      if (reply != Reply::ready) throw ChannelBroken("a garbled message");
+      in(answer);
+      return std::nullopt;
+    } catch (const TimedOut&) {
+      return Run{.outcome = Run::Outcome::timeout, .message = fmt::format("no answer within {:.3g} s", limit.count())};
+    } catch (const ChannelBroken&) {
+      return Run{.outcome = Run::Outcome::crash, .message = "the worker " + process_->describe_end()};
+    }
+  }
+
+  // The sanitizer prints from a process of its own, so its report may trail the answer.
+  void finish(Run& run) {
+    const bool sanitized = !opening_.settings.sanitizer.empty();
+    const std::string printed = process_->take_output(Seconds(sanitized ? 0.05 : 0));
+    const std::string report = sanitized ? sanitizer_report(printed) : "";
+    run.printed = end_of(printed);
+    if (!report.empty()) {
+      const bool crashed = run.outcome == Run::Outcome::crash;
+      run = {.outcome = crashed ? Run::Outcome::crash : Run::Outcome::error,
+             .variant = run.variant,
+             .message = fmt::format("compute-sanitizer {}: {}", opening_.settings.sanitizer, report),
+             .printed = run.printed};
+    }
+    // The sanitizer reports each place only once, so a worker that it has reported on is spent too.
+    if (!report.empty() || run.outcome == Run::Outcome::crash || run.outcome == Run::Outcome::timeout) process_.reset();
+  }
+
+  Launch launch_;
+  Opening opening_;
+  double slowness_;
+  Seconds limit_{0};
+  ImplementationInfo info_;
+  std::unique_ptr<Process> process_;
+};
+
+}  // namespace
+
+std::unique_ptr<Implementation> start_worker(Launch launch, const std::string& name, const WorkerSettings& settings,
+                                             double slowness) {
+  return std::make_unique<Worker>(std::move(launch), Opening{name, settings}, slowness);
+}
+
+std::string sanitizer_report(const std::string& printed) {
+  constexpr std::string_view kMark = "=========";
+  constexpr int kLinesShown = 4;
+  std::istringstream lines(printed);
+  std::string report;
+  int shown = 0;
+  for (std::string line; shown < kLinesShown && std::getline(lines, line);) {
+    if (!line.starts_with(kMark)) continue;
+    const std::size_t first = line.find_first_not_of("= ");
+    const std::string text = first == std::string::npos ? "" : line.substr(first);
+    if (shown > 0 && (text.empty() || text.starts_with("Saved host backtrace"))) break;
+    if (text.empty() || text == "COMPUTE-SANITIZER" || text.find("SUMMARY: 0 ") != std::string::npos) continue;
+    report += (shown++ > 0 ? " " : "") + text;
+  }
+  return report;
+}
+
+}  // namespace fla_verify

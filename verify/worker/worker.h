@@ -1,0 +1,20 @@
+// The verifier's side of a worker process.
+#pragma once
+
+#include <memory>
+#include <string>
+
+#include "verify/worker/implementation.h"
+#include "verify/worker/process.h"
+
+namespace fla_verify {
+
+// Starts a process that calls serve(), and has it load the kernel of this name. `slowness` multiplies the
+// default time limits. Throws InputError or Unavailable.
+std::unique_ptr<Implementation> start_worker(Launch launch, const std::string& name, const WorkerSettings& settings,
+                                             double slowness);
+
+// The first report in what compute-sanitizer printed, as one line; empty if there is none.
+std::string sanitizer_report(const std::string& printed);
+
+}  // namespace fla_verify
