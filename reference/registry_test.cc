@@ -22,7 +22,8 @@ class CallMaker {
     offsets_ = {0, 0, 1, 1 + static_cast<double>(longest), 6 + static_cast<double>(longest)};
     sizes_ = {{"B", packed ? 1 : 2}, {"T", longest + (packed ? 8 : 0)}, {"N", packed ? 4 : 2}, {"H", 2}};
     sizes_.try_emplace(op.wide_heads, seed % 3 == 0 ? 2 : 4);
-    for (const AxisSpec& axis : op.sizes) sizes_[axis.name] = axis.choices.empty() ? 3 + random_() % 9 : axis.choices[0];
+    for (const AxisSpec& axis : op.sizes)
+      sizes_[axis.name] = axis.choices.empty() ? 3 + random_() % 9 : axis.choices[0];
     if (packed) tensors_["cu_seqlens"] = Tensor(DType::int32, {5}, offsets_);
   }
 
@@ -34,7 +35,8 @@ class CallMaker {
     }
     Call call(op_, tensors_, options_);
     if (op_.derive != nullptr) {
-      call = call.with(op_.derive(call, [this](auto /*label*/, Role role, const Shape& shape) { return draw(role, shape); }));
+      call = call.with(op_.derive(
+          call, [this](auto /*label*/, Role role, const Shape& shape) { return draw(role, shape); }));
     }
     Tensors cotangents;
     for (const Field& output : call.results()) {
@@ -64,7 +66,8 @@ class CallMaker {
   bool coin() { return random_() % 2 == 0; }
 
   bool met(const std::vector<Condition>& needs) const {
-    return std::ranges::all_of(needs, [&](const Condition& c) { return tensors_.contains(c) || options_.contains(c); });
+    return std::ranges::all_of(
+        needs, [&](const Condition& c) { return tensors_.contains(c) || options_.contains(c); });
   }
 
   void add_input(const InputSpec& input) {
@@ -124,7 +127,8 @@ TEST_P(EveryOperator, BackwardIsTheDerivativeOfForward) {
       if (field.kind != Field::Kind::gradient) continue;
       const Tensor direction = maker.draw(Role::plain, field.shape);
       auto [difference, size] = inner(results.at(field.name), direction);
-      for (const auto& [output, derivative] : directional_derivative(call, {{field.input->name, direction}})) {
+      for (const auto& [output, derivative] :
+           directional_derivative(call, {{field.input->name, direction}})) {
         if (call.find("d" + output) == nullptr) continue;
         const auto [sum, terms] = inner(call.tensor("d" + output), derivative);
         difference -= sum;
@@ -153,7 +157,8 @@ TEST_P(EveryOperator, ChunkedFormSurvivesSteepAndInfiniteGates) {
     if (!call.holds(gate->name) || (!gate->raw_when.empty() && call.holds(gate->raw_when))) continue;
     Tensor g = call.tensor(gate->name).clone();
     for (int64_t i = 0; i < g.size(); i += 7) g.set(i, -40);
-    for (int64_t i = 3; i < g.size() && !gate->finite; i += 97) g.set(i, -std::numeric_limits<double>::infinity());
+    for (int64_t i = 3; i < g.size() && !gate->finite; i += 97)
+      g.set(i, -std::numeric_limits<double>::infinity());
     call = call.with({{gate->name, g}});
     const Tensors exact = evaluate_oracle(call);
     expect_close(evaluate_chunked(call, {}), exact, 1e-10);
@@ -180,7 +185,8 @@ TEST_P(EveryOperator, GivesTheSameBitsOnAnyNumberOfThreads) {
   const Rounding noise{Rounding::Kind::independent, Precision::bf16, 16, 0, 5};
   const Tensors oracle = evaluate_oracle(call), chunked = evaluate_chunked(call, noise);
   omp_set_num_threads(3);
-  for (const auto& [name, tensor] : evaluate_oracle(call)) EXPECT_TRUE(tensor.identical(oracle.at(name))) << name;
+  for (const auto& [name, tensor] : evaluate_oracle(call))
+    EXPECT_TRUE(tensor.identical(oracle.at(name))) << name;
   for (const auto& [name, tensor] : evaluate_chunked(call, noise)) {
     EXPECT_TRUE(tensor.identical(chunked.at(name))) << name;
   }

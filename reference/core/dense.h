@@ -19,7 +19,9 @@ struct Dense {
 
   Index size() const { return rows * columns; }
   Real* row(Index i) const { return data + i * stride; }
-  Dense block(Index i, Index j, Index height, Index width) const { return {row(i) + j, height, width, stride}; }
+  Dense block(Index i, Index j, Index height, Index width) const {
+    return {row(i) + j, height, width, stride};
+  }
   Dense row_range(Index first, Index count) const { return block(first, 0, count, columns); }
 
   Eigen::Map<Matrix<Real>, 0, Eigen::OuterStride<>> matrix() const {

@@ -127,7 +127,8 @@ void store(const Call& call, const Task& task, const Matrices<double>& matrices,
            Tensors& results) {
   for (const Field& field : call.results()) {
     const auto matrix = matrices.find(field.name);
-    if (matrix == matrices.end() || is_summed(call, field) != summed || is_repeat(call, field, task)) continue;
+    if (matrix == matrices.end() || is_summed(call, field) != summed || is_repeat(call, field, task))
+      continue;
     scatter(matrix->second, window_of(call, field, task), summed, results.at(field.name));
   }
 }
@@ -165,14 +166,15 @@ Tensors for_each_head(const Call& call, Tensors results,
   return results;
 }
 
-void round_to_stored_types(const Call& call, const Task& task, Rounding rounding, Matrices<double>& matrices) {
+void round_results(const Call& call, const Task& task, const Rounding& run, Matrices<double>& matrices) {
   NoiseKey key{.site = ~uint64_t{0}, .stream = task.index};
   for (const Field& field : call.results()) {
     --key.site;
     const auto found = matrices.find(field.name);
     if (found == matrices.end()) continue;
     Matrix<double>& matrix = found->second;
-    rounding.precision = precision_of(field.dtype);
+    Rounding rounding = run;
+    rounding.precision = std::min(run.precision, precision_of(field.dtype));
     apply_rounding<double>(rounding, key, std::span(matrix.data(), matrix.size()), matrix.data());
   }
 }
@@ -196,7 +198,7 @@ Tensors evaluate_chunked(const Call& call, const Rounding& rounding, double* pea
     const std::unique_ptr<Tape> tape = Tape::make(rounding, call.backward(), peak != nullptr);
     tape->begin_head(task.index);
     Matrices<double> matrices = head.length == 0 ? pass_states(head) : call.op().head->chunked(head, *tape);
-    if (is_random(rounding)) round_to_stored_types(call, task, rounding, matrices);
+    if (is_random(rounding)) round_results(call, task, rounding, matrices);
     if (peak != nullptr) {
 #pragma omp critical(fla_verify_evaluate_peak)
       *peak = std::max(*peak, tape->peak());

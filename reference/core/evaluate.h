@@ -27,9 +27,9 @@ struct Rounding {
   uint64_t seed = 0;
 };
 
-// The algorithm that a GPU uses. The two random kinds also round each head's results to their stored type.
-// Rounding never overflows: `peak`, if given, receives the largest magnitude that was rounded, which tells
-// whether a kernel's intermediate values would.
+// The algorithm that a GPU uses. The two random kinds also round each head's results, to the finer of
+// their stored type and the precision. Rounding never overflows: `peak`, if given, receives the largest
+// magnitude that was rounded, which tells whether a kernel's intermediate values would.
 Tensors evaluate_chunked(const Call& call, const Rounding& rounding, double* peak = nullptr);
 
 }  // namespace fla_verify

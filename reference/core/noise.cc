@@ -64,7 +64,8 @@ void apply_rounding(const Rounding& rounding, NoiseKey key, std::span<const Real
   const bool truncate = rounding.precision == Precision::tf32;
   if (rounding.kind == Rounding::Kind::independent) {
     const double size = std::ldexp(truncate ? 1.0 : 0.5, -format.mantissa_bits);
-    add_uniform<Real>(size, size * format.smallest_normal, first_counter(rounding.seed, key), values, rounded);
+    add_uniform<Real>(size, size * format.smallest_normal, first_counter(rounding.seed, key), values,
+                      rounded);
   } else if (rounding.kind == Rounding::Kind::keyed) {
     const double fraction = static_cast<double>(mix_bits(rounding.seed, key.site) >> 11) * 0x1p-53;
     round_on_grid<Real>(format, std::exp2(-fraction), truncate, values, rounded);

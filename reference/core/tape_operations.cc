@@ -54,7 +54,8 @@ class TapeOf final : public TapeRecord<Real> {
   Var binary(Binary operation, Var a, Var b) override {
     const bool commutes = operation == Binary::add || operation == Binary::multiply;
     if (commutes && !repeats_to(b, a.rows, a.columns)) std::swap(a, b);
-    if (!repeats_to(b, a.rows, a.columns)) a = repeat(a, std::max(a.rows, b.rows), std::max(a.columns, b.columns));
+    if (!repeats_to(b, a.rows, a.columns))
+      a = repeat(a, std::max(a.rows, b.rows), std::max(a.columns, b.columns));
     require(repeats_to(b, a.rows, a.columns));
     const Array y = fresh_like(at(a));
     if (operation == Binary::add) combine(y, at(a), at(b), std::plus());

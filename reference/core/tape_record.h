@@ -29,7 +29,9 @@ class TapeRecord : public Tape {
     key_ = {.site = uint64_t{1} << 32, .stream = stream};
   }
 
-  void begin_chunk(const Chunk& chunk) override { key_ = {.site = 0, .stream = mix_bits(head_, chunk.begin)}; }
+  void begin_chunk(const Chunk& chunk) override {
+    key_ = {.site = 0, .stream = mix_bits(head_, chunk.begin)};
+  }
 
   Var variable(const Values& values) override {
     const Var x = constant(values);

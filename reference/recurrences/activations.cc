@@ -21,7 +21,8 @@ Scalar soft_plus(Scalar x) {
 }
 
 template <class Scalar>
-Matrix<Scalar> rows_or(const Head<Scalar>& head, const std::string& name, const Chunk& span, double absent = 0) {
+Matrix<Scalar> rows_or(const Head<Scalar>& head, const std::string& name, const Chunk& span,
+                       double absent = 0) {
   if (head.has(name)) return head[name].middleRows(span.begin, span.size);
   return Matrix<Scalar>::Constant(span.size, 1, absent);
 }
@@ -61,8 +62,9 @@ Matrix<Scalar> gate(Rule rule, const Head<Scalar>& head, const Chunk& span) {
 }
 
 // Returns da.
-Matrix<double> raw_gate_backward(Rule rule, const Head<double>& head, const Chunk& span, const Matrix<double>& g,
-                                 const Matrix<double>& dg, Matrices<double>& gradients) {
+Matrix<double> raw_gate_backward(Rule rule, const Head<double>& head, const Chunk& span,
+                                 const Matrix<double>& g, const Matrix<double>& dg,
+                                 Matrices<double>& gradients) {
   const Matrix<double> a = biased_gate(rule, head, span);
   const double A = std::exp(head["A_log"](0, 0));
   Matrix<double> da;
@@ -91,7 +93,8 @@ Tokens<Scalar> activate(Rule rule, const Head<Scalar>& head, const Chunk& span) 
                         .beta = rows_or(head, "beta", span, 1)};
   if (call.holds("use_q_l2norm")) tokens.q = normalised(tokens.q);
   if (call.holds("use_k_l2norm")) tokens.x = normalised(tokens.x);
-  if (call.holds("beta_is_logit")) tokens.beta = largest_beta(call) * tokens.beta.unaryExpr(&logistic<Scalar>);
+  if (call.holds("beta_is_logit"))
+    tokens.beta = largest_beta(call) * tokens.beta.unaryExpr(&logistic<Scalar>);
   tokens.q *= call.number("scale");
   if (rule == Rule::oja) tokens.x.swap(tokens.y);
   return tokens;
@@ -108,9 +111,11 @@ void activate_backward(Rule rule, const Head<double>& head, const Chunk& span, c
   put("q", call.holds("use_q_l2norm") ? normalised_backward(rows_or(head, "q", span), dq) : dq);
   put("k", call.holds("use_k_l2norm") ? normalised_backward(rows_or(head, "k", span), dk) : dk);
   put("v", rule == Rule::oja ? d.x : d.y);
-  put(gate_name(rule), head.has("A_log") ? raw_gate_backward(rule, head, span, tokens.g, d.g, gradients) : d.g);
+  put(gate_name(rule),
+      head.has("A_log") ? raw_gate_backward(rule, head, span, tokens.g, d.g, gradients) : d.g);
   if (call.holds("beta_is_logit")) {
-    put("beta", largest_beta(call) * rows_or(head, "beta", span).unaryExpr(&logistic_slope).cwiseProduct(d.beta));
+    put("beta",
+        largest_beta(call) * rows_or(head, "beta", span).unaryExpr(&logistic_slope).cwiseProduct(d.beta));
   } else {
     put("beta", d.beta);
   }

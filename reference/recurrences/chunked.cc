@@ -94,7 +94,9 @@ ChunkResult chunk_forward(Rule rule, const Activated& in, Var memory) {
           gauge(memory * exp(G_last) + written, rows_of(sum, G.rows - 1, 1), 1)};
 }
 
-bool is_parameter(const InputSpec& input) { return input.role == Role::gate_rate || input.role == Role::gate_bias; }
+bool is_parameter(const InputSpec& input) {
+  return input.role == Role::gate_rate || input.role == Role::gate_bias;
+}
 
 class Scan {
  public:
@@ -158,7 +160,8 @@ class Scan {
       Vars inputs;
       for (const InputSpec& input : head_.call.op().inputs) {
         if (!head_.has(input.name) || input.role == Role::state) continue;
-        inputs[input.name] = tape_.variable(rows(head_[input.name], is_parameter(input) ? Chunk{0, 1} : chunk));
+        inputs[input.name] =
+            tape_.variable(rows(head_[input.name], is_parameter(input) ? Chunk{0, 1} : chunk));
       }
       const ChunkResult result = chunk_forward(rule_, activate(rule_, head_.call, inputs), last_memory_);
       recorded_.push_back({chunk, std::move(inputs), result.o});
@@ -192,6 +195,8 @@ class Scan {
 
 }  // namespace
 
-Matrices<double> chunked(Rule rule, const Head<double>& head, Tape& tape) { return Scan(rule, head, tape).run(); }
+Matrices<double> chunked(Rule rule, const Head<double>& head, Tape& tape) {
+  return Scan(rule, head, tape).run();
+}
 
 }  // namespace fla_verify::recurrences

@@ -157,7 +157,8 @@ Operator recurrence(Operator op, Gate gate) {
 
 const Operator& gated_oja_rule() {
   static const Operator op = recurrence<Rule::oja>(
-      {"gated_oja_rule", {"oja", "gated_oja"}, "Oja's rule with a gate per value channel"}, Gate::per_channel);
+      {"gated_oja_rule", {"oja", "gated_oja"}, "Oja's rule with a gate per value channel"},
+      Gate::per_channel);
   return op;
 }
 
@@ -186,8 +187,8 @@ const Operator& simple_gla() {
 }
 
 const Operator& gla() {
-  static const Operator op =
-      recurrence<Rule::linear>({"gla", {}, "linear attention with a gate per key channel"}, Gate::per_channel);
+  static const Operator op = recurrence<Rule::linear>(
+      {"gla", {}, "linear attention with a gate per key channel"}, Gate::per_channel);
   return op;
 }
 

@@ -28,7 +28,8 @@ struct Band {
 std::vector<Band> bands_of(Index rows, Index columns) {
   const Index height = std::max<Index>(8, kBandElements / columns / 8 * 8);
   std::vector<Band> bands;
-  for (Index first = 0; first < rows; first += height) bands.push_back({first, std::min(height, rows - first)});
+  for (Index first = 0; first < rows; first += height)
+    bands.push_back({first, std::min(height, rows - first)});
   return bands;
 }
 
@@ -45,7 +46,9 @@ struct Steps {
 
   static Matrix<Scalar> widened(const Matrix<Scalar>& values, Index columns) {
     if (values.cols() == columns) return values;
-    return values.replicate(1, columns);
+    Matrix<Scalar> wide(values.rows(), columns);
+    for (Index t = 0; t < wide.rows(); ++t) wide.row(t).setConstant(values(t, 0));
+    return wide;
   }
 
   Rule rule;
@@ -64,7 +67,8 @@ struct Step {
   Vector<Scalar> e, u;
 
   void apply(const Steps<Scalar>& in, const Band& band, Index t, Matrix<Scalar>& M) {
-    D = M * in.decay.row(t).asDiagonal();
+    D.resizeLike(M);
+    for (Index r = 0; r < band.size; ++r) D.row(r) = M.row(r).cwiseProduct(in.decay.row(t));
     e = band.of(in.y, t);
     if (in.rule != Rule::linear) e.noalias() -= D * in.x.row(t).transpose();
     u = band.of(in.beta, t).cwiseProduct(e);
@@ -123,15 +127,20 @@ void step_backward(const Steps<double>& in, const Band& band, Index t, const Ste
     d.x.row(t).transpose().noalias() -= D.transpose() * de;
   }
 
-  for (Index r = 0; r < band.size; ++r) d.g.row(t) += dM.row(r).cwiseProduct(D.row(r));
-  dM = dM * in.decay.row(t).asDiagonal();
+  for (Index r = 0; r < band.size; ++r) {
+    d.g.row(t) += dM.row(r).cwiseProduct(D.row(r));
+    dM.row(r).array() *= in.decay.row(t).array();
+  }
 }
 
 // Takes the memory's cotangent back over the tokens, given the memory before them. Returns their gradients.
 Tokens<double> backward(Rule rule, const Tokens<double>& tokens, const Matrix<double>& memory,
-                        const Matrix<double>& d_o, Matrix<double>& d_memory, std::vector<Step<double>>& steps) {
+                        const Matrix<double>& d_o, Matrix<double>& d_memory,
+                        std::vector<Step<double>>& steps) {
   const Steps<double> in(rule, tokens);
-  const auto zeros = [](const Matrix<double>& like) { return Matrix<double>::Zero(like.rows(), like.cols()); };
+  const auto zeros = [](const Matrix<double>& like) {
+    return Matrix<double>::Zero(like.rows(), like.cols());
+  };
   Tokens<double> d{zeros(in.q), zeros(in.x), zeros(in.y), zeros(in.decay), zeros(in.beta)};
   for (const Band& band : bands_of(memory.rows(), memory.cols())) {
     Matrix<double> M = memory.middleRows(band.first, band.size);

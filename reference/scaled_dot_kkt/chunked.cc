@@ -8,7 +8,8 @@ Matrices<double> chunked(const Head<double>& head, Tape& tape) {
   const bool invert = head.call.holds("invert");
   return triangular::by_own_chunks(head, tape, invert ? "A_inv" : "A", [&](const Vars& in) {
     const Var k = in.at("k");
-    const Var sum = clamped_gate_sum(in.contains("g") ? in.at("g") : tape.constant(Matrix<double>::Zero(k.rows, 1)));
+    const Var sum =
+        clamped_gate_sum(in.contains("g") ? in.at("g") : tape.constant(Matrix<double>::Zero(k.rows, 1)));
     const Decay decay = decay_of(held_gate_sum(sum));
     const Var read = round(round(in.at("beta")) * gauge(k, sum, 1));
     const Var A = round(lower(scores(decay, read, round(gauge(k, sum, -1))), -1));

@@ -7,7 +7,8 @@ Matrices<double> by_own_chunks(const Head<double>& head, Tape& tape, const std::
   Matrices<double> results;
   for (const Chunk& chunk : own_chunks(head.call, head.length)) {
     Head<double> part{head.call, chunk.size, {}};
-    for (const auto& [name, rows] : head.tensors) part.tensors[name] = rows.middleRows(chunk.begin, chunk.size);
+    for (const auto& [name, rows] : head.tensors)
+      part.tensors[name] = rows.middleRows(chunk.begin, chunk.size);
     tape.clear();
     tape.begin_chunk(chunk);
     const auto padded = [&](const Vars& inputs) -> Vars {

@@ -26,7 +26,8 @@ Tensors derive_products(const Call& call, const Draw& draw) {
   return {{"A", Tensor(DType::fp64, {B, T, H, C}, A)}};
 }
 
-constexpr HeadFunctions kFunctions = {triangular::oracle<double>, triangular::oracle<Complex>, triangular::chunked};
+constexpr HeadFunctions kFunctions = {triangular::oracle<double>, triangular::oracle<Complex>,
+                                      triangular::chunked};
 
 }  // namespace
 

@@ -1,4 +1,5 @@
-// For each chunk of C tokens, A_inv = (I + L)^-1, where L is the strictly lower part of the chunk's rows of A.
+// For each chunk of C tokens, A_inv = (I + L)^-1, where L is the strictly lower part of the chunk's rows of
+// A.
 #pragma once
 
 #include <algorithm>
