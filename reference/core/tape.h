@@ -4,7 +4,7 @@
 //   const Var s = round(matmul(round(q), transpose(round(k))));
 //   const Var o = matmul(round(lower(s)), round(v));
 //
-// The arithmetic is float under 16-bit and tf32 rounding, and double otherwise.
+// The arithmetic is float under any rounding but fp64's, and double otherwise.
 #pragma once
 
 #include <functional>

@@ -251,7 +251,7 @@ class TapeOf final : public TapeRecord<Real> {
 }  // namespace
 
 std::unique_ptr<Tape> Tape::make(const Rounding& rounding, bool gradients, bool track_peak) {
-  if (rounding.kind != Rounding::Kind::none && rounding.precision >= Precision::tf32) {
+  if (rounding.kind != Rounding::Kind::none && rounding.precision != Precision::fp64) {
     return std::make_unique<TapeOf<float>>(rounding, gradients, track_peak);
   }
   return std::make_unique<TapeOf<double>>(rounding, gradients, track_peak);

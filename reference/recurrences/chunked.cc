@@ -29,7 +29,8 @@ struct ChunkResult {
   Var o, memory;
 };
 
-Var normalised(Var x) { return round(x / sqrt(row_sums(x * x) + kNormEpsilon)); }
+// The gradient is a difference of two terms, which kernels form from the rounded result.
+Var normalised(Var x) { return round(round_cotangent(x) / sqrt(row_sums(x * x) + kNormEpsilon)); }
 
 Var raw_gate(const Call& call, const Vars& in, Var a) {
   if (in.contains("dt_bias")) a = a + in.at("dt_bias");

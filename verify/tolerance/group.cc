@@ -106,7 +106,7 @@ class Group {
   }
 
   Evidence evidence(NoisyRuns& noise, std::size_t result, int first, int last) const {
-    return {rows_[result], signals_[result], noise.errors(result, first, last)};
+    return {rows_[result], signals_[result], noise.errors(result, first, last), longest_sequence(call_)};
   }
 
   // A case is drowned when its main output is. Blind gradients only weaken a pass.

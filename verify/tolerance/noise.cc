@@ -33,14 +33,11 @@ Rounding rounding_of(int run, Precision precision) {
 }
 
 // The chunked form rounds the operands of products. That is nearly all the error of a kernel whose operands
-// are narrower than its sums, but an fp32 or fp64 kernel rounds as coarsely at every addition, and may carry
-// its state through every token. Noise of fp64's size would vanish in fp64 arithmetic, so fp32's is scaled.
-double magnification(const Call& call, Precision precision) {
+// are narrower than its sums, but not of an fp32 or fp64 kernel. Noise of fp64's size would be no larger than
+// the oracle's own, so fp32's is scaled down to 32 times that.
+double magnification(Precision precision, int64_t longest) {
   if (precision >= Precision::tf32) return 1;
-  int64_t longest = 0;
-  for (const Sequence& sequence : call.sequences()) longest = std::max(longest, sequence.length());
-  const double factor = 4 * std::sqrt(1 + static_cast<double>(longest) / 16);
-  return precision == Precision::fp32 ? factor : factor * 0x1p-24;
+  return accumulation(longest) * (precision == Precision::fp32 ? 1 : 0x1p-24);
 }
 
 void magnify(Moments& moments, double factor) {
@@ -69,7 +66,7 @@ void NoisyRuns::extend_to(int count) {
   if (count <= done) return;
   for (std::vector<Moments>& runs : errors_) runs.resize(count);
 
-  const double factor = magnification(call_, precision_);
+  const double factor = magnification(precision_, longest_sequence(call_));
   std::vector<double> peaks(count - done);
   parallel_for(count - done, threads_, [&](int64_t i) {
     const int run = done + static_cast<int>(i);

@@ -73,6 +73,12 @@ Location Rows::locate(const Segment& segment, int64_t row) const {
   return location;
 }
 
+int64_t longest_sequence(const Call& call) {
+  int64_t longest = 0;
+  for (const Sequence& sequence : call.sequences()) longest = std::max(longest, sequence.length());
+  return longest;
+}
+
 Moments error_moments(const Rows& rows, const Tensor& values, const Tensor& truth, bool forgive_storage) {
   Moments moments{std::vector<double>(rows.count()), std::vector<double>(rows.count())};
   const Format stored = format_of(precision_of(values.dtype()));

@@ -42,6 +42,8 @@ class Rows {
   std::vector<Segment> segments_;
 };
 
+int64_t longest_sequence(const Call& call);
+
 // All that the rule needs to know of an error e against the true values x, for each row.
 struct Moments {
   std::vector<double> square;   // mean of e^2

@@ -61,7 +61,7 @@ void borrow_from_neighbours(std::span<double> variance) {
   }
 }
 
-std::vector<double> row_variance(const Evidence& evidence, const Format& stored) {
+std::vector<double> row_variance(const Evidence& evidence, const Format& stored, double roundoff) {
   std::vector<double> variance = measured_variance(evidence.runs);
   const double underflow = std::max(stored.unit_roundoff * stored.smallest_normal, kNegligible);
   for (const Segment& segment : evidence.rows.segments()) {
@@ -69,7 +69,7 @@ std::vector<double> row_variance(const Evidence& evidence, const Format& stored)
       borrow_from_neighbours(std::span(variance).subspan(segment.begin, segment.end - segment.begin));
     }
     for (int64_t row = segment.begin; row < segment.end; ++row) {
-      variance[row] += squared(stored.unit_roundoff / 2) * evidence.signal.power[row] + squared(underflow);
+      variance[row] += squared(roundoff / 2) * evidence.signal.power[row] + squared(underflow);
     }
   }
   return variance;
@@ -120,15 +120,21 @@ class SegmentTests {
   double power_;
 };
 
-double slope_floor(Precision precision, const Format& stored) {
-  return precision >= Precision::tf32 ? kSlopeFloor : stored.unit_roundoff / 4;
+// The relative error that a result has at least: that of its stored type, or of sums over the sequence.
+double least_roundoff(const Evidence& evidence, Precision precision, const Format& stored) {
+  const Precision sums = std::min(precision, Precision::fp32);
+  return std::max(stored.unit_roundoff, format_of(sums).unit_roundoff * accumulation(evidence.longest));
 }
 
 }  // namespace
 
+double accumulation(int64_t tokens) { return 4 * std::sqrt(1 + static_cast<double>(tokens) / 16); }
+
 Score score(const Evidence& evidence, const Moments& error, Precision precision, DType stored) {
   const Format format = format_of(precision_of(stored));
-  const std::vector<double> variance = row_variance(evidence, format);
+  const double roundoff = least_roundoff(evidence, precision, format);
+  const double slope_floor = precision >= Precision::tf32 ? kSlopeFloor : std::min(kSlopeFloor, roundoff);
+  const std::vector<double> variance = row_variance(evidence, format, roundoff);
   Score result{.rows = std::vector<float>(evidence.rows.count())};
 
   for (const Segment& segment : evidence.rows.segments()) {
@@ -147,7 +153,7 @@ Score score(const Evidence& evidence, const Moments& error, Precision precision,
     if (worst.value <= 2) {
       const SegmentTests tests(evidence, segment, variance);
       keep_worse(worst, tests.rms_test(error));
-      keep_worse(worst, tests.slope_test(error, slope_floor(precision, format)));
+      keep_worse(worst, tests.slope_test(error, slope_floor));
     }
     result.segments.push_back(worst);
     keep_worse(result.worst, worst);

@@ -36,7 +36,12 @@ struct Evidence {
   const Rows& rows;
   const Signal& signal;
   std::span<const Moments> runs;  // the same number from each family
+  int64_t longest = 0;            // of the sequences
 };
+
+// How many roundings' worth of error a sum may gather when every addition rounds, and a state is carried
+// through this many tokens one by one.
+double accumulation(int64_t tokens);
 
 Score score(const Evidence& evidence, const Moments& error, Precision precision, DType stored);
 
