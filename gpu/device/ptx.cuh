@@ -38,6 +38,13 @@ FLA_DEVICE uint32_t shared_address(const void* pointer) {
   return static_cast<uint32_t>(__cvta_generic_to_shared(pointer));
 }
 
+// The same value, but what is computed from it stays here: hoisted out of a loop, addresses crowd the
+// registers.
+FLA_DEVICE int pinned(int x) {
+  asm volatile("" : "+r"(x));
+  return x;
+}
+
 // Barriers. A named one (`id` from 1 to 15) opens when `threads` have synced on it or arrived at it.
 FLA_DEVICE void sync_block() { __syncthreads(); }
 FLA_DEVICE bool sync_block_any(bool predicate) { return __syncthreads_or(predicate) != 0; }

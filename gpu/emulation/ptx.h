@@ -83,6 +83,8 @@ Shared& shared_memory() {
   return *static_cast<Shared*>(emulation::shared_memory());
 }
 
+inline int pinned(int x) { return x; }
+
 inline bool sync_block_any(bool predicate) { return emulation::barrier(0, 0, true, predicate); }
 inline void sync_block() { sync_block_any(false); }
 inline void sync_named(int id, int threads) { emulation::barrier(id, threads, true, false); }

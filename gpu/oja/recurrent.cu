@@ -241,7 +241,8 @@ FLA_DEVICE void store_output(const GlobalMatrix& o, int t, const float (&partial
 }
 
 template <class S>
-__global__ void __launch_bounds__(kThreads) recurrent_kernel(const __grid_constant__ RecurrentParams p) {
+__global__ void __launch_bounds__(kThreads, S::kOwnRows > 2 ? 1 : 2)
+    recurrent_kernel(const __grid_constant__ RecurrentParams p) {
   auto& shared = shared_memory<RecurrentShared<S>>();
   const int split = block_index() % p.splits, head = block_index() / p.splits % p.in.heads;
   const int sequence = block_index() / p.splits / p.in.heads, warp = warp_index();

@@ -1,7 +1,8 @@
 // A = strict_lower(diag(beta) K K^T * decay) for each chunk. Memory-bound: it reads k once and writes A once.
 //
 // Ownership
-//   Block: 64 tokens of one sequence (1, 2 or 4 chunks) and one key head, with every value head of its group.
+//   Block: 64 tokens of one sequence (1, 2 or 4 chunks) and one value head. A group's blocks are
+//          neighbours, so its keys come from memory once.
 //   Warp:  16 rows of the Gram matrix, from its chunk's first column to the diagonal, in 32 registers.
 //
 // Shared memory: 19 kB, so that many blocks are in flight. The result reuses the keys' tile, and leaves it in
@@ -88,61 +89,63 @@ FLA_DEVICE HeadScalars load_scalars(const KktParams& p, const TokenRange& tokens
   return scalars;
 }
 
+// Turns block b of the warp's rows of the Gram matrix into that block of A.
+FLA_DEVICE void weigh(Accumulator& block, int b, const HeadScalars& scalars, const GateSums* gates) {
+  if (gates != nullptr) {
+#pragma unroll
+    for (int i = 0; i < Accumulator::kSize; ++i) {
+      block.x[i] *= gates->decay(16 * warp_index() + Accumulator::row(i), 16 * b + Accumulator::column(i));
+    }
+  }
+#pragma unroll
+  for (int i = 0; i < Accumulator::kSize; ++i) {
+    const bool below = b < warp_index() || Accumulator::column(i) < Accumulator::row(i);
+    block.x[i] = below ? scalars.beta[i / 2 % 2] * block.x[i] : 0.0F;
+  }
+}
+
 template <class T>
-__global__ void __launch_bounds__(kThreads, 6) kkt_kernel(const __grid_constant__ KktParams p) {
+__global__ void __launch_bounds__(kThreads, 7) kkt_kernel(const __grid_constant__ KktParams p) {
   using Keys = typename KktShared<T>::Keys;
   auto& shared = shared_memory<KktShared<T>>();
-  const int key_head = block_index() % p.k.rows, warp = warp_index();
-  const TokenRange tokens = p.sequences.chunk(block_index() / p.k.rows, kTokens).tokens;
+  const int head = block_index() % p.A.rows, warp = warp_index();
+  const TokenRange tokens = p.sequences.chunk(block_index() / p.A.rows, kTokens).tokens;
   if (tokens.length == 0) return;
   const int chunk_blocks = p.A.columns / 16, first = warp & -chunk_blocks;
 
   // The Gram matrix, one tile of channels at a time.
-  const GlobalMatrix keys = p.k.tokens(tokens, key_head);
+  const GlobalMatrix keys = p.k.tokens(tokens, head / p.group);
   Accumulator gram[kBlocks] = {};
   HeadScalars scalars{};
+#pragma unroll 1
   for (int channel = 0; channel < keys.columns; channel += Keys::kColumns) {
     load_tile<kThreads>(shared.keys, keys.from(0, channel));
     commit_copies();
-    if (channel == 0) scalars = load_scalars(p, tokens, key_head * p.group);
+    if (channel == 0) scalars = load_scalars(p, tokens, head);
     wait_copies();
     sync_block();
     add_gram(gram, shared.keys, min(keys.columns - channel, int{Keys::kColumns}), first);
     sync_block();
   }
 
-  // Each value head weights it with its own beta and gates.
-  for (int member = 0; member < p.group; ++member) {
-    const int head = key_head * p.group + member;
-    if (member > 0) {
-      scalars = load_scalars(p, tokens, head);
-      sync_block();
-    }
-    if (p.g.present()) {
-      if (warp == 0) shared.gates.fill(scalars.gate[0], scalars.gate[1]);
-      sync_block();
-    }
-#pragma unroll
-    for (int b = 0; b < kBlocks; ++b) {
-      if (b < first || b >= first + chunk_blocks) continue;
-      Accumulator block;
-#pragma unroll
-      for (int i = 0; i < Accumulator::kSize; ++i) {
-        const int row = 16 * warp + Accumulator::row(i), column = 16 * b + Accumulator::column(i);
-        const float decay = p.g.present() && b <= warp ? shared.gates.decay(row, column) : 1.0F;
-        block.x[i] = column < row ? scalars.beta[i / 2 % 2] * gram[b].x[i] * decay : 0.0F;
-      }
-      store_block(shared.result, 16 * warp, 16 * (b - first), block);
-    }
-    sync_warp();
-    store_tile<kWarpSize>(p.A.tokens(tokens, head).from(16 * warp), tile_rows<16>(shared.result, 16 * warp),
-                          lane_index());
+  if (p.g.present()) {
+    if (warp == 0) shared.gates.fill(scalars.gate[0], scalars.gate[1]);
+    sync_block();
   }
+#pragma unroll
+  for (int b = 0; b < kBlocks; ++b) {
+    if (b < first || b >= first + chunk_blocks) continue;
+    if (b <= warp) weigh(gram[b], b, scalars, p.g.present() ? &shared.gates : nullptr);
+    store_block(shared.result, 16 * warp, 16 * (b - first), gram[b]);
+  }
+  sync_warp();
+  store_tile<kWarpSize>(p.A.tokens(tokens, head).from(16 * warp), tile_rows<16>(shared.result, 16 * warp),
+                        lane_index());
 }
 
 template <class T>
 void launch_kkt(const KktParams& p, Stream stream) {
-  launch(kkt_kernel<T>, {p.sequences.chunk_slots(kTokens) * p.k.rows, kThreads, sizeof(KktShared<T>)}, stream,
+  launch(kkt_kernel<T>, {p.sequences.chunk_slots(kTokens) * p.A.rows, kThreads, sizeof(KktShared<T>)}, stream,
          p);
 }
 
