@@ -1,0 +1,133 @@
+#include "verify/gradcheck/derivatives.h"
+
+#include <algorithm>
+#include <cmath>
+
+#include "reference/core/derivative.h"
+#include "reference/core/evaluate.h"
+#include "verify/cases/random.h"
+#include "verify/tolerance/rows.h"
+
+namespace fla_verify {
+namespace {
+
+constexpr int kDirections = 2;
+constexpr double kComplexStepLimit = 1e-10;
+constexpr double kStep = 1e-5, kDifferenceLimit = 1e-5;
+
+// A derivative far below its output is lost in that output's rounding, so this share of the output's size
+// joins every denominator.
+constexpr double kOutputShare = 1e-3;
+
+// Sums a_i b_i, and keeps the terms' size, over the elements that belong to a sequence.
+struct Products {
+  void add(const Call& call, const Field& field, const Tensor& a, const Tensor& b) {
+    const tolerance::Rows rows(call, field);
+    for (const tolerance::Segment& segment : rows.segments()) {
+      for (int64_t row = segment.begin; row < segment.end; ++row) {
+        for (int64_t i = rows.first_element(row), end = i + rows.width(); i < end; ++i) {
+          const double term = a.get(i) * b.get(i);
+          sum += term;
+          squares += term * term;
+        }
+      }
+    }
+  }
+
+  double size() const { return std::sqrt(squares); }
+
+  double sum = 0, squares = 0;
+};
+
+Products against_cotangents(const Call& call, const Tensors& outputs) {
+  Products products;
+  for (const auto& [name, output] : outputs) {
+    const Field* field = call.find_field("d" + name);
+    if (field != nullptr && field->kind == Field::Kind::cotangent) {
+      products.add(call, *field, call.tensor(field->name), output);
+    }
+  }
+  return products;
+}
+
+// A relative direction scales each element, so that a real step keeps a gate's sign and a tiny row's size.
+Tensor direction_for(const Call& call, const Field& input, int index, bool relative) {
+  const RandomKey key = RandomKey(index).at(input.name);
+  std::vector<double> values = call.tensor(input.name).values();
+  for (std::size_t i = 0; i < values.size(); ++i) {
+    values[i] = std::isfinite(values[i]) ? key.at(i).normal() * (relative ? values[i] : 1) : 0;
+  }
+  return {DType::fp64, input.shape, values};
+}
+
+// a x + b y
+Tensor combine(double a, const Tensor& x, double b, const Tensor& y) {
+  std::vector<double> values = x.values();
+  for (int64_t i = 0; i < x.size(); ++i) values[i] = a * values[i] + b * y.get(i);
+  return {DType::fp64, x.shape(), values};
+}
+
+std::optional<Tensors> central_difference(const Call& call, const Forward& forward, const std::string& input,
+                                          const Tensor& direction, double step) {
+  const auto moved = [&](double by) {
+    return forward(call.with({{input, combine(1, call.tensor(input), by, direction)}}));
+  };
+  std::optional<Tensors> ahead = moved(step);
+  const std::optional<Tensors> behind = moved(-step);
+  if (!ahead || !behind) return std::nullopt;
+  for (auto& [name, output] : *ahead) output = combine(0.5 / step, output, -0.5 / step, behind->at(name));
+  return ahead;
+}
+
+}  // namespace
+
+Probes probe_oracle(const Call& call) {
+  const Call forward = call.forward_only();
+  Probes probes{.outputs = evaluate_oracle(forward), .limit = kComplexStepLimit};
+  for (const Field& input : forward.arguments()) {
+    for (int index = 0; index < kDirections && is_floating(input.dtype); ++index) {
+      const Tensor direction = direction_for(forward, input, index, /*relative=*/false);
+      probes.by_input[input.name].push_back(
+          {direction, directional_derivative(forward, {{input.name, direction}})});
+    }
+  }
+  return probes;
+}
+
+std::optional<Probes> probe_by_differences(const Call& call, const Forward& forward) {
+  const Call inputs = call.forward_only();
+  std::optional<Tensors> outputs = forward(inputs);
+  if (!outputs) return std::nullopt;
+  Probes probes{.outputs = std::move(*outputs), .limit = kDifferenceLimit};
+  const double floor = kOutputShare * against_cotangents(call, probes.outputs).size();
+
+  for (const Field& input : inputs.arguments()) {
+    for (int index = 0; index < kDirections && is_floating(input.dtype); ++index) {
+      const Tensor direction = direction_for(inputs, input, index, /*relative=*/true);
+      const auto fine = central_difference(inputs, forward, input.name, direction, kStep);
+      const auto coarse = central_difference(inputs, forward, input.name, direction, 3 * kStep);
+      if (!fine || !coarse) return std::nullopt;
+      const Products a = against_cotangents(call, *fine), b = against_cotangents(call, *coarse);
+      if (!(std::abs(a.sum - b.sum) <= kDifferenceLimit / 10 * (a.size() + floor))) return std::nullopt;
+      probes.by_input[input.name].push_back({direction, *fine});
+    }
+  }
+  return probes;
+}
+
+double mismatch(const Call& call, const Probes& probes, const std::string& input, const Tensor& gradient) {
+  const double floor = kOutputShare * against_cotangents(call, probes.outputs).size();
+  double worst = 0;
+  for (const Probe& probe : probes.by_input.at(input)) {
+    const Products forward = against_cotangents(call, probe.derivatives);
+    Products backward;
+    backward.add(call, *call.find_field(input), gradient, probe.direction);
+    const double gap = std::abs(forward.sum - backward.sum);
+    const double relative = gap == 0 ? 0 : gap / (forward.size() + backward.size() + floor);
+    if (std::isnan(relative)) return relative;
+    worst = std::max(worst, relative);
+  }
+  return worst;
+}
+
+}  // namespace fla_verify

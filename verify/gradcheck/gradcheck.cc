@@ -1,0 +1,161 @@
+#include "verify/gradcheck/gradcheck.h"
+
+#include <fmt/format.h>
+
+#include <algorithm>
+
+#include "reference/core/error.h"
+#include "reference/core/evaluate.h"
+#include "verify/check/outcome.h"
+#include "verify/gradcheck/derivatives.h"
+#include "verify/gradcheck/findings.h"
+
+namespace fla_verify {
+namespace {
+
+// A case with some of its outputs' cotangents.
+struct Drive {
+  std::string label;
+  Case c;
+};
+
+void require_backward(const Case& c) {
+  const Operator& op = c.op();
+  const bool forward_only = !op.forward_only_when.empty() && c.holds(op.forward_only_when);
+  if (op.has_backward && !forward_only) return;
+  throw InputError(fmt::format("'{}' has no gradients to check.", c.line()),
+                   forward_only ? fmt::format("with {}, {} is forward only.", op.forward_only_when, op.name)
+                                : fmt::format("{} has no backward.", op.name),
+                   "use `fla-verify check` for it.");
+}
+
+std::vector<Drive> drives_of(const Case& c) {
+  std::vector<std::string> cotangents;
+  for (const OutputSpec& output : c.op().outputs) {
+    if (c.holds(output.when)) cotangents.push_back("d" + output.name);
+  }
+  std::vector<Drive> drives;
+  Case together = c;
+  for (const std::string& driven : cotangents) {
+    Case alone = c;
+    for (const std::string& name : cotangents) alone.set_present(name, name == driven);
+    drives.push_back({driven, alone});
+    together.set_present(driven, true);
+  }
+  if (cotangents.size() > 1) drives.push_back({"all", together});
+  return drives;
+}
+
+void add_mismatch(CaseReport& report, const std::string& gradient, double mismatch, double limit,
+                  const char* what) {
+  if (mismatch <= limit) return;
+  add_finding(report,
+              {"gradient", gradient, fmt::format("{} by {:.2g}; the limit is {:g}", what, mismatch, limit)});
+}
+
+// Right outputs alone are no pass here.
+void skip_without_gradients(const Call& call, CaseReport& report) {
+  const auto is_judged_gradient = [&](const TensorVerdict& verdict) {
+    return verdict.status != Status::skipped && call.find_field(verdict.name)->kind == Field::Kind::gradient;
+  };
+  if (report.status != Status::pass || std::ranges::any_of(report.tensors, is_judged_gradient)) return;
+  report.status = Status::skipped;
+  report.message = "the kernel gives no gradients for this case";
+}
+
+class Checker {
+ public:
+  Checker(Implementation& implementation, CheckSettings settings)
+      : implementation_(implementation), settings_(std::move(settings)) {
+    settings_.gradients = true;
+    settings_.laws.emplace();
+  }
+
+  void check(const Case& c) {
+    const Probes probes = probe_oracle(build_call(c, /*gradients=*/false));
+    for (const Drive& drive : drives_of(c)) {
+      const Call call = build_call(drive.c);
+      const Tensors exact = evaluate_oracle(call);
+      for (CaseReport& report : check_case(implementation_, drive.c, settings_)) {
+        skip_without_gradients(call, report);
+        for (const auto& [input, unused] : probes.by_input) {
+          const double error = mismatch(call, probes, input, exact.at("d" + input));
+          GradientFindings::Row& row = findings_.row(report.variant, drive.label, input);
+          row.add_oracle(error);
+          row.add_verdict(report, "d" + input);
+          add_mismatch(report, "d" + input, error, probes.limit,
+                       "the oracle differs from its complex-step derivative");
+        }
+        if (!report.variant.empty()) check_own_differences(drive, report);
+        reports_.push_back(std::move(report));
+      }
+    }
+  }
+
+  std::vector<CaseReport>& reports() { return reports_; }
+  Table table(const Operator& op) const { return findings_.table(op); }
+
+ private:
+  // An implementation need not take float64, so refusing it is no failure.
+  std::optional<Tensors> run_in_float64(const Call& call, const std::string& variant) {
+    Run run = implementation_.run(call, {.variant = variant});
+    const auto is_fp64 = [](const auto& entry) { return entry.second.dtype() == DType::fp64; };
+    if (run.outcome != Run::Outcome::ok || !std::ranges::all_of(run.results, is_fp64)) return std::nullopt;
+    return std::move(run.results);
+  }
+
+  void check_own_differences(const Drive& drive, CaseReport& report) {
+    const Call call = build_call(Case(drive.c).set("dtype", "fp64"));
+    const std::optional<Tensors> results = run_in_float64(call, report.variant);
+    if (!results) return;
+    const std::optional<Probes> probes =
+        probe_by_differences(call, [&](const Call& moved) { return run_in_float64(moved, report.variant); });
+    if (!probes) return;
+
+    for (const auto& [input, unused] : probes->by_input) {
+      const auto gradient = results->find("d" + input);
+      if (gradient == results->end()) continue;
+      const double error = mismatch(call, *probes, input, gradient->second);
+      add_mismatch(report, gradient->first, error, probes->limit,
+                   "in float64, the backward differs from differences of its own forward");
+      findings_.row(report.variant, drive.label, input).add_own(error);
+    }
+  }
+
+  Implementation& implementation_;
+  CheckSettings settings_;
+  std::vector<CaseReport> reports_;
+  GradientFindings findings_;
+};
+
+}  // namespace
+
+std::vector<Case> gradient_cases(const Operator& op) {
+  Case plain(op), packed(op);
+  plain.set("T", 100).set("H", 2);
+  packed.set_lengths({70, 0, 9}).set("H", 2).set("seed", 1);
+  if (op.wide_heads != "H") packed.set(op.wide_heads, 4);
+  std::vector<Case> cases{plain, packed};
+
+  Case rare = Case(op).set("T", 70).set("seed", 2);
+  const Case usual = rare;
+  for (const InputSpec& input : op.inputs) {
+    const bool index = input.role == Role::offsets || input.role == Role::slots;
+    if (input.presence == Presence::rare && !index) rare.set_present(input.name, true);
+  }
+  for (const OutputSpec& output : op.outputs) {
+    if (!rare.holds(output.when) && op.find_option(output.when) != nullptr) rare.set(output.when, "true");
+  }
+  if (rare != usual) cases.push_back(rare);
+  return cases;
+}
+
+GradientReport gradcheck(Implementation& implementation, const Operator& op, std::span<const Case> cases,
+                         const CheckSettings& settings) {
+  for (const Case& c : cases) require_backward(c);
+  Checker checker(implementation, settings);
+  for (const Case& c : cases) checker.check(c);
+  return {std::move(checker.reports()), checker.table(op)};
+}
+
+}  // namespace fla_verify

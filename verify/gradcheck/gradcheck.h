@@ -1,0 +1,27 @@
+// The gradient report. For each input, with each output's cotangent driven alone and then all together:
+//
+//   the oracle's gradient          against complex-step derivatives of the oracle's forward
+//   the implementation's gradient  against the oracle's, under the noise envelope
+//   the same, in float64           against differences of the implementation's own forward
+#pragma once
+
+#include <span>
+#include <vector>
+
+#include "verify/check/checker.h"
+
+namespace fla_verify {
+
+// A few small cases that between them have every differentiable input and output of the operator.
+std::vector<Case> gradient_cases(const Operator& op);
+
+struct GradientReport {
+  std::vector<CaseReport> cases;  // for each case, choice of cotangents and kernel
+  Table table;                    // the worst figures for each input
+};
+
+// Checks cases of one operator. Throws InputError for a case that has no backward.
+GradientReport gradcheck(Implementation& implementation, const Operator& op, std::span<const Case> cases,
+                         const CheckSettings& settings = {});
+
+}  // namespace fla_verify
