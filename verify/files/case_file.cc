@@ -2,14 +2,18 @@
 
 #include <fmt/format.h>
 
+#include <numeric>
+
 #include "reference/core/error.h"
 
 namespace fla_verify {
 namespace {
 
-// A file without this key is taken for version 1. Not "format", which torch's own files set to "pt".
-constexpr const char* kVersionKey = "fla_verify_format";
 constexpr const char* kVersion = "1";
+
+// A few bytes of input can imply a huge result: a state has K x V elements for each sequence and head.
+constexpr double kLargestResult = int64_t{1} << 31;
+constexpr double kLargestRow = 8192;
 
 std::optional<std::string> take(Metadata& metadata, const std::string& key) {
   auto node = metadata.extract(key);
@@ -49,6 +53,22 @@ InputError unexpected_result(const Call& call, const std::string& name) {
   return {problem, "a gradient depends on the cotangents, and there are none.",
           fmt::format("save the upstream gradient as 'd{}', or pass --forward-only.",
                       call.results().front().name)};
+}
+
+void check_size(const Call& call) {
+  const auto refuse = [](const std::string& problem, std::string_view limit) {
+    return InputError(problem, fmt::format("that is past the size limit of {}.", limit),
+                      "check the shapes, or save fewer heads or sequences.");
+  };
+  for (const AxisSpec& axis : call.op().sizes) {
+    if (static_cast<double>(call.size(axis.name)) <= kLargestRow) continue;
+    throw refuse(fmt::format("{} is {}", axis.name, call.size(axis.name)), fmt::format("{}", kLargestRow));
+  }
+  for (const Field& field : call.results()) {
+    const double size = std::accumulate(field.shape.begin(), field.shape.end(), 1.0, std::multiplies());
+    if (size <= kLargestResult) continue;
+    throw refuse(fmt::format("{} would have shape {}", field.name, to_string(field.shape)), "2^31 elements");
+  }
 }
 
 void check_result(const Call& call, const std::string& name, const Tensor& tensor) {
@@ -98,6 +118,7 @@ CaseFile assemble_case(const TensorFile& contents) {
     }
   }
   Call call(op, std::move(arguments), options);
+  check_size(call);
   for (const auto& [name, tensor] : results) check_result(call, name, tensor);
   return {std::move(call), std::move(results), precision, std::move(metadata), std::move(notes)};
 }

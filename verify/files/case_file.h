@@ -13,6 +13,9 @@
 
 namespace fla_verify {
 
+// A file without this key is taken for version 1. Not "format", which torch's own files set to "pt".
+inline constexpr const char* kVersionKey = "fla_verify_format";
+
 struct CaseFile {
   Call call;
   Tensors results;                     // any of call.results(), with their shapes

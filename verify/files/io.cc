@@ -66,12 +66,14 @@ Source Source::of_file(const fs::path& path) {
                      "name a file on disk.");
   }
   // Opened for each read, so that a folder of many files holds no descriptors.
-  return {static_cast<uint64_t>(status.st_size), [path](uint64_t offset, std::span<std::byte> into) {
+  Source source = {static_cast<uint64_t>(status.st_size), [path](uint64_t offset, std::span<std::byte> into) {
             std::ifstream file(path, std::ios::binary);
             file.seekg(static_cast<std::streamoff>(offset));
             file.read(reinterpret_cast<char*>(into.data()), static_cast<std::streamsize>(into.size()));
             if (!file) throw unreadable("it changed or failed while it was being read.");
           }};
+  source.path_ = path;
+  return source;
 }
 
 Source Source::of_bytes(std::string bytes) {
@@ -175,6 +177,15 @@ void AtomicFile::commit() {
 void write_file(const fs::path& path, std::string_view text) {
   AtomicFile file(path);
   file.write(text);
+  file.commit();
+}
+
+void write_file(const fs::path& path, const Source& source) {
+  constexpr uint64_t kBlock = 1 << 26;
+  AtomicFile file(path);
+  for (uint64_t at = 0; at < source.size(); at += kBlock) {
+    file.write(source.text(at, std::min(kBlock, source.size() - at)));
+  }
   file.commit();
 }
 

@@ -5,6 +5,7 @@
 #include <cstdint>
 #include <filesystem>
 #include <functional>
+#include <map>
 #include <span>
 #include <string>
 #include <string_view>
@@ -22,6 +23,7 @@ class Source {
   static Source of_bytes(std::string bytes);
 
   uint64_t size() const { return size_; }
+  const std::filesystem::path& path() const { return path_; }  // empty unless it is a whole file
   void require(uint64_t offset, uint64_t count) const;  // throws if that range is not all there
   void read(uint64_t offset, std::span<std::byte> into) const;
   std::string text(uint64_t offset, uint64_t count) const;
@@ -31,7 +33,11 @@ class Source {
  private:
   uint64_t size_;
   Reader reader_;
+  std::filesystem::path path_;
 };
+
+// By relative path, with "/" between folders: the files of a folder or an archive.
+using Sources = std::map<std::string, Source, std::less<>>;
 
 // Text as UTF-8 with no byte-order mark. UTF-16, which Windows shells write, is converted.
 std::string decode_text(std::string bytes);
@@ -55,6 +61,7 @@ class AtomicFile {
 };
 
 void write_file(const std::filesystem::path& path, std::string_view text);
+void write_file(const std::filesystem::path& path, const Source& source);
 
 // Throws what writing would, and leaves nothing behind: for use before a long run.
 void check_writable(const std::filesystem::path& path);

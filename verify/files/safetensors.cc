@@ -100,6 +100,7 @@ Dump list_safetensors(const Source& source) {
     }
   }
   require_disjoint(std::move(ranges));
+  dump.case_file = dump.values.contains("op");
   return dump;
 }
 

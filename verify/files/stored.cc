@@ -5,11 +5,10 @@
 #include <algorithm>
 #include <array>
 #include <bit>
-#include <cctype>
 #include <cstring>
-#include <optional>
 
 #include "reference/core/error.h"
+#include "verify/files/names.h"
 
 namespace fla_verify {
 namespace {
@@ -18,6 +17,7 @@ static_assert(std::endian::native == std::endian::little, "tensors are copied to
 
 constexpr std::size_t kLargestRank = 32;
 constexpr uint64_t kLargestSize = uint64_t{1} << 56;
+constexpr uint64_t kLargestEmptyExtent = 1 << 20;  // no bytes back an empty tensor's other axes
 
 struct ElementType {
   std::string_view name;
@@ -92,11 +92,25 @@ Tensor load(const Encoding& encoding, const Source& source) {
 
 }  // namespace
 
+std::string join_names(std::string_view outer, std::string_view inner) {
+  return fmt::format("{}{}{}", outer, outer.empty() || inner.empty() ? "" : ".", inner);
+}
+
+void Dump::add(const std::string& prefix, const Dump& part) {
+  const auto add_all = [&](auto& into, const auto& from) {
+    for (const auto& [inner, item] : from) {
+      std::string name = join_names(prefix, inner);
+      while (!into.try_emplace(name, item).second) name.insert(0, "other.");
+    }
+  };
+  add_all(tensors, part.tensors);
+  add_all(values, part.values);
+  notes.insert(notes.end(), part.notes.begin(), part.notes.end());
+  case_file = case_file || part.case_file;
+}
+
 std::string standard_type(std::string_view name) {
-  std::string plain(name.substr(name.find_last_of('.') + 1));  // "torch.float32"
-  std::erase(plain, ' ');
-  for (char& c : plain) c = static_cast<char>(std::tolower(static_cast<unsigned char>(c)));
-  const ElementType* type = find_type(plain);
+  const ElementType* type = find_type(lowered(leaf_of(name)));  // "torch.float32" is nested too
   return std::string(type != nullptr ? type->name : name);
 }
 
@@ -106,12 +120,13 @@ uint64_t stored_bytes(const Encoding& encoding) {
   for (const int64_t size : encoding.shape) {
     fits = fits && size >= 0 && !__builtin_mul_overflow(extent, std::max<uint64_t>(size, 1), &extent);
   }
-  if (!fits || extent > kLargestSize) {
+  const bool empty = std::ranges::count(encoding.shape, 0) > 0;
+  if (!fits || extent > (empty ? kLargestEmptyExtent : kLargestSize)) {
     throw InputError(fmt::format("the shape is {:.120}", to_string(encoding.shape)),
                      "no tensor is that large, so the file is damaged.", "save it again.");
   }
   const ElementType* type = find_type(encoding.type);
-  return type == nullptr || std::ranges::count(encoding.shape, 0) > 0 ? 0 : extent * type->bytes;
+  return type == nullptr || empty ? 0 : extent * type->bytes;
 }
 
 StoredTensor stored_tensor(const Encoding& encoding, const Source& bytes) {
@@ -127,7 +142,7 @@ StoredTensor stored_tensor(const Encoding& encoding, const Source& bytes) {
   return {
       .type = encoding.type,
       .shape = encoding.shape,
-      .guess = guessed ? fmt::format("is stored as {}, and is read as the bits of bf16", encoding.type) : "",
+      .guess = guessed ? fmt::format("stored as {}, read as the bits of bf16", encoding.type) : "",
       .load = [encoding, bytes] { return load(encoding, bytes); }};
 }
 

@@ -28,7 +28,13 @@ struct Dump {
   std::map<std::string, StoredTensor, std::less<>> tensors;
   Metadata values;  // scalars, strings and lists of numbers, as text
   std::vector<std::string> notes;
+  bool case_file = false;  // it names its operator as a case file does, so its axes are taken as they are
+
+  // Adds everything of `part`, under `prefix`. A name that is taken gets a further prefix, so nothing is lost.
+  void add(const std::string& prefix, const Dump& part);
 };
+
+std::string join_names(std::string_view outer, std::string_view inner);  // either may be empty
 
 // How an array's elements lie in its bytes.
 struct Encoding {

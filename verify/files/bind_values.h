@@ -1,0 +1,21 @@
+// The part of binding that concerns a dump's scalars: its operator, its options and its layout flags.
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "verify/files/binding.h"
+
+namespace fla_verify {
+
+// A case file's metadata for this dump, with "head_first" and "state_v_first" where they are stated.
+Metadata bind_values(const Operator& op, const Dump& dump, const BindSettings& settings,
+                     std::vector<std::string>& notes);
+
+// Moves scalar tensors that name an option to the values, and lists that name an input to the tensors: each
+// format can hold only one of the two.
+Dump sort_scalars(const Operator& op, Dump dump);
+
+std::string quoted_list(const std::vector<std::string>& names);  // "'a', 'b' and 12 more"
+
+}  // namespace fla_verify
