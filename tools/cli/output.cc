@@ -52,11 +52,8 @@ void Output::check(const std::vector<std::filesystem::path>& own_files) const {
   }
 }
 
-int Output::emit(Report report) const {
-  report.drop_unused_maps();
-
-  // One file that fails costs neither the others nor the terminal's copy. The files go first, because a
-  // closed pipe ends the program.
+// One file that fails does not cost the others.
+void Output::write(const Report& report) const {
   std::optional<InputError> failure;
   for (const File& file : files_) {
     try {
@@ -65,8 +62,20 @@ int Output::emit(Report report) const {
       failure = error;
     }
   }
-  std::cout << to_terminal(report, wants_colour()) << std::flush;
   if (failure) throw InputError(*failure);
+}
+
+// The files go first, because a closed pipe ends the program. The terminal gets its copy whatever they do.
+int Output::emit(Report report) const {
+  report.drop_unused_maps();
+  const auto print = [&] { std::cout << to_terminal(report, wants_colour()) << std::flush; };
+  try {
+    write(report);
+  } catch (const InputError&) {
+    print();
+    throw;
+  }
+  print();
   return report.exit_code();
 }
 

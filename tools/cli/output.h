@@ -22,6 +22,9 @@ class Output {
   // Prints the report, writes the files, and returns the exit code.
   int emit(Report report) const;
 
+  // Only writes the files, for a command that judges nothing and prints in its own way.
+  void write(const Report& report) const;
+
  private:
   struct File {
     std::string flag, help;

@@ -114,6 +114,8 @@ std::string standard_type(std::string_view name) {
   return std::string(type != nullptr ? type->name : name);
 }
 
+bool is_readable(std::string_view type) { return find_type(type) != nullptr; }
+
 uint64_t stored_bytes(const Encoding& encoding) {
   uint64_t extent = 1;  // with empty axes left out, so that no partial product can overflow either
   bool fits = encoding.shape.size() <= kLargestRank;

@@ -48,6 +48,8 @@ struct Encoding {
 // "torch.half". Any other name comes back as it is.
 std::string standard_type(std::string_view name);
 
+bool is_readable(std::string_view type);
+
 // Zero for a type of unknown size. Throws InputError if the size overflows.
 uint64_t stored_bytes(const Encoding& encoding);
 

@@ -1,0 +1,100 @@
+#include <fmt/format.h>
+
+#include <algorithm>
+#include <map>
+
+#include "reference/core/error.h"
+#include "tools/cli/command.h"
+#include "verify/cases/keys.h"
+#include "verify/check/suite.h"
+#include "verify/files/case_file.h"
+#include "verify/report/text.h"
+
+namespace fla_verify::cli {
+namespace {
+
+namespace fs = std::filesystem;
+
+// A file holds dense tensors, once: cases that differ only in how a run places them are the same file.
+void add_case(Case c, std::vector<Case>& cases) {
+  for (const char* key : {"layout", "copies"}) {
+    if (find_key(c.op(), key) != nullptr) c.set(key, "");
+  }
+  if (std::ranges::count(cases, c) == 0) cases.push_back(std::move(c));
+}
+
+void require_no_results(const fs::path& path, const Operator& op) {
+  std::error_code ignored;
+  if (!fs::exists(path, ignored)) return;
+  Dump old;
+  try {
+    old = list_safetensors(Source::of_file(path));
+  } catch (const InputError&) {
+    return;  // nothing readable would be lost
+  }
+  for (const auto& [name, stored] : old.tensors) {
+    if (kind_of(op, name) != Field::Kind::output && kind_of(op, name) != Field::Kind::gradient) continue;
+    throw InputError(fmt::format("'{}' holds results.", path.string()), "exporting would overwrite them.",
+                     "export to another folder, or move them away.");
+  }
+}
+
+class Export : public Command {
+ public:
+  void declare(Flags& flags) override {
+    flags.add("OP", operators_, "The operators whose fixed suite is written. Default: all.");
+    flags.add("-o,--out", folder_, "The folder to write the case files in.");
+    flags.require("-o,--out");
+    flags.add("--case", lines_, "A case line to write, in place of the suite. May be repeated.");
+    flags.add("--forward-only", forward_only_, "Write no cotangents.");
+    flags.add("--extreme", extreme_, "Include the regimes that kernels opt into.");
+  }
+
+  int run() override {
+    const std::vector<Case> cases = chosen_cases();
+    make_folder(folder_);
+    std::vector<fs::path> paths;
+    std::map<std::string, int> counts;
+    for (const Case& c : cases) {
+      paths.push_back(fs::path(folder_) / fmt::format("{}-{:03}.safetensors", c.op().name, counts[c.op().name]++));
+      require_no_results(paths.back(), c.op());
+    }
+    for (std::size_t i = 0; i < cases.size(); ++i) {
+      write_case_file(paths[i], {.call = build_call(cases[i], !forward_only_), .metadata = {{"case", cases[i].line()}}});
+      fmt::print("{}  {}\n", printable(paths[i].string()), cases[i].line());
+    }
+    fmt::print("\nWrote {}. Store each one's results under the same file name in another folder, then run\n  {} RESULTS\n",
+               counted(std::ssize(cases), "case"), printable(shell_command({"fla-verify", "compare", folder_})));
+    return 0;
+  }
+
+ private:
+  std::vector<Case> chosen_cases() const {
+    std::vector<const Operator*> named;
+    named.reserve(operators_.size());
+    for (const std::string& name : operators_) named.push_back(&find_operator(name));
+    std::vector<Case> cases;
+    for (const std::string& line : lines_) {
+      const Case c = Case::parse(line);
+      if (!named.empty() && std::ranges::count(named, &c.op()) == 0) {
+        throw InputError(fmt::format("--case is a case of {}.", c.op().name), "that operator is not among those named.",
+                         "name no operator beside --case.");
+      }
+      add_case(c, cases);
+    }
+    if (!lines_.empty()) return cases;
+    for (const Operator* op : named.empty() ? operators() : named) {
+      for (const Case& c : suite(*op, extreme_)) add_case(c, cases);
+    }
+    return cases;
+  }
+
+  std::vector<std::string> operators_, lines_;
+  std::string folder_;
+  bool forward_only_ = false, extreme_ = false;
+};
+
+const Registration<Export> registration("export", 60, "Write cases for a kernel that runs elsewhere.");
+
+}  // namespace
+}  // namespace fla_verify::cli

@@ -1,0 +1,46 @@
+#include <fmt/format.h>
+
+#include "tools/cli/dumps.h"
+#include "verify/diagnose/inspection.h"
+#include "verify/report/terminal.h"
+#include "verify/report/text.h"
+#include "tools/cli/output.h"
+
+namespace fla_verify::cli {
+namespace {
+
+class Inspect : public Command {
+ public:
+  void declare(Flags& flags) override {
+    flags.add("FILE", paths_, "A case file, a dump or a folder of them.");
+    flags.require("FILE");
+    dumps_.declare(flags);
+    output_.declare(flags);
+  }
+
+  int run() override {
+    const std::vector<FoundCall> calls = dumps_.find(paths_);
+    output_.check(paths_of(calls));
+    Report report = start_report("inspect");
+    report.headline = fmt::format("listed {}; nothing was judged", counted(std::ssize(calls), "dump"));
+    for (const FoundCall& call : calls) {
+      const Inspection found = inspect(call.dump, dumps_.settings(), call.name());
+      for (const Table& table : found.tables) fmt::print("{}\n", to_terminal(table));
+      fmt::print("{}{}", to_terminal(found.facts), &call == &calls.back() ? "" : "\n");
+      report.tables.insert(report.tables.end(), found.tables.begin(), found.tables.end());
+      for (const auto& [label, text] : found.facts) report.notes.push_back(fmt::format("{}: {}: {}", call.name(), label, text));
+    }
+    output_.write(report);
+    return 0;
+  }
+
+ private:
+  std::vector<std::string> paths_;
+  DumpFlags dumps_;
+  Output output_;
+};
+
+const Registration<Inspect> registration("inspect", 70, "Show what a dump holds, and how it is read.");
+
+}  // namespace
+}  // namespace fla_verify::cli

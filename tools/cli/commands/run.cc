@@ -1,0 +1,79 @@
+#include <fmt/format.h>
+
+#include "tools/cli/dumps.h"
+#include "tools/cli/output.h"
+#include "verify/diagnose/rerun.h"
+#include "verify/report/summary.h"
+#include "verify/report/terminal.h"
+#include "verify/report/text.h"
+
+namespace fla_verify::cli {
+namespace {
+
+class RunFile : public Command {
+ public:
+  void declare(Flags& flags) override {
+    flags.add("FILE", paths_, "A case file or a dump. Results that it holds are ignored.");
+    flags.require("FILE");
+    flags.add("-o,--out", out_, "The case file to write: the inputs, with the results.");
+    flags.require("-o,--out");
+    flags.add("--impl", implementation_, "The implementation to run. Default: cuda with a GPU, else cpu.");
+    dumps_.declare(flags);
+    output_.declare(flags);
+  }
+
+  int run() override {
+    check_writable(out_);
+    const FoundCall call = dumps_.find_one(paths_);
+    std::vector<std::filesystem::path> own_files = call.paths;
+    own_files.emplace_back(out_);
+    output_.check(own_files);
+    BindSettings settings = dumps_.settings();
+    settings.results = false;
+    CaseFile file = read_call(call, settings);
+
+    const std::unique_ptr<Implementation> implementation = open_implementation(implementation_);
+    Report report = start_report("run");
+    describe_implementation(*implementation, report);
+    report.operators = {file.call.op().name};
+    report.notes = file.notes;
+    Rerun answer = rerun(*implementation, file.call, call.name());
+    answer.report.replay = dumps_.replay("run", call, {"--impl", report.implementation, "-o", out_});
+    if (answer.answered) {
+      file.results = std::move(answer.run.results);
+      if (!settings.set.contains("precision")) file.precision = answer.run.precision;
+      file.metadata["source"] = what_ran(report);
+      write_case_file(out_, file);
+    }
+    if (!answer.answered || is_failure(answer.report.status)) {
+      report.add(std::move(answer.report));
+      return output_.emit(std::move(report));
+    }
+    report.headline = announce(file, report);
+    answer.report.message = "its results were stored, not judged";
+    report.add(std::move(answer.report));
+    output_.write(report);
+    return 0;
+  }
+
+ private:
+  std::string announce(const CaseFile& file, const Report& report) const {
+    std::vector<std::string> names;
+    for (const Field& field : file.call.results()) {
+      if (file.results.contains(field.name)) names.push_back(field.name);
+    }
+    std::string headline = fmt::format("wrote {} to {}", join_words(names), out_);
+    fmt::print("{}{}\n", to_terminal(closing_facts(report)), printable(headline));
+    return headline;
+  }
+
+  std::vector<std::string> paths_;
+  std::string out_, implementation_;
+  DumpFlags dumps_;
+  Output output_;
+};
+
+const Registration<RunFile> registration("run", 40, "Evaluate a case file's inputs, and store the results.");
+
+}  // namespace
+}  // namespace fla_verify::cli

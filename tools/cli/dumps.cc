@@ -1,0 +1,94 @@
+#include "tools/cli/dumps.h"
+
+#include <fmt/format.h>
+
+#include "reference/core/domain.h"
+#include "reference/core/error.h"
+#include "tools/cli/torch_files.h"
+#include "verify/files/names.h"
+#include "verify/report/text.h"
+
+namespace fla_verify::cli {
+namespace {
+
+// "a=1,b=2". A comma that no "=" follows belongs to the value before it.
+void add_pairs(const std::string& flag, std::string_view text, Metadata& pairs) {
+  while (!text.empty()) {
+    const std::size_t equals = text.find('='), next = text.find('=', equals + 1);
+    const std::size_t comma = next == std::string_view::npos ? next : text.rfind(',', next);
+    const std::size_t end = comma > equals ? std::min(comma, text.size()) : text.size();
+    const std::string key = trimmed(text.substr(0, equals));
+    if (equals == std::string_view::npos || key.empty()) {
+      throw InputError(fmt::format("{} is given '{}'.", flag, text), "it takes KEY=VALUE.",
+                       fmt::format("write it as in {} {}.", flag, flag == "--map" ? "q=args.0" : "scale=0.125"));
+    }
+    pairs[key] = trimmed(text.substr(equals + 1, end - equals - 1));
+    text.remove_prefix(std::min(end + 1, text.size()));
+  }
+}
+
+}  // namespace
+
+void DumpFlags::declare(Flags& flags) {
+  flags.add("--op", op_, "The operator, where the file names none or another.");
+  flags.add("--set", set_, "KEY=VALUE: an option, or head_first or state_v_first. May be repeated.");
+  flags.add("--map", map_, "NAME=STORED: which stored tensor is which, as in q=args.0,do=grad_out.");
+  flags.add("--precision", precision_, "The rounding that the kernel is allowed: fp64, fp32, tf32, fp16 or bf16.");
+  flags.add("--forward-only", forward_only_, "Leave out cotangents and gradients.");
+}
+
+BindSettings DumpFlags::settings() const {
+  BindSettings settings = {.forward_only = forward_only_};
+  for (const std::string& text : set_) add_pairs("--set", text, settings.set);
+  for (const std::string& text : map_) add_pairs("--map", text, settings.map);
+  if (!op_.empty()) settings.set["op"] = op_;
+  if (!precision_.empty()) settings.set["precision"] = precision_;
+  if (settings.set.contains("op")) find_operator(settings.set["op"]);  // refused before any file is read
+  return settings;
+}
+
+std::vector<FoundCall> DumpFlags::find(const std::vector<std::string>& paths) const {
+  return find_calls({paths.begin(), paths.end()}, settings(), list_torch_files);
+}
+
+FoundCall DumpFlags::find_one(const std::vector<std::string>& paths) const {
+  std::vector<FoundCall> calls = find(paths);
+  if (calls.size() == 1) return std::move(calls.front());
+  throw InputError(fmt::format("{} calls were found.", calls.size()), "this command takes one.",
+                   fmt::format("name one of them, such as '{}'.", calls.front().paths.front().string()));
+}
+
+std::string DumpFlags::replay(const std::string& command, const FoundCall& call,
+                              const std::vector<std::string>& more) const {
+  std::vector<std::string> words = {"fla-verify", command};
+  for (const std::filesystem::path& path : call.paths) {
+    words.push_back((path.string().starts_with('-') ? "./" : "") + path.string());
+  }
+  const BindSettings given = settings();
+  for (const auto& [key, value] : given.set) {
+    const bool has_flag = key == "op" || key == "precision";
+    words.insert(words.end(), {has_flag ? "--" + key : "--set", has_flag ? value : key + "=" + value});
+  }
+  for (const auto& [key, value] : given.map) words.insert(words.end(), {"--map", key + "=" + value});
+  if (forward_only_) words.emplace_back("--forward-only");
+  words.insert(words.end(), more.begin(), more.end());
+  return shell_command(words);
+}
+
+CaseFile read_call(const FoundCall& call, const BindSettings& settings) {
+  try {
+    CaseFile file = assemble_case(bind_dump(call.dump, settings));
+    if (const std::optional<InputError> error = domain_error(file.call)) throw InputError(*error);
+    return file;
+  } catch (const InputError& error) {
+    throw error.within(call.name());
+  }
+}
+
+std::vector<std::filesystem::path> paths_of(const std::vector<FoundCall>& calls) {
+  std::vector<std::filesystem::path> paths;
+  for (const FoundCall& call : calls) paths.insert(paths.end(), call.paths.begin(), call.paths.end());
+  return paths;
+}
+
+}  // namespace fla_verify::cli

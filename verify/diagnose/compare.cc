@@ -1,0 +1,33 @@
+#include "verify/diagnose/compare.h"
+
+#include "verify/check/cause.h"
+#include "verify/check/where.h"
+#include "verify/tolerance/envelope.h"
+
+namespace fla_verify {
+
+CaseReport blank_report(const Call& call, const std::string& name) {
+  CaseReport report = {.name = name, .op = call.op().name};
+  for (const Sequence& sequence : call.sequences()) {
+    report.sequence_starts.push_back(sequence.batch * call.size("T") + sequence.begin);
+  }
+  return report;
+}
+
+CaseReport compare_results(const CaseFile& file, const std::string& name) {
+  CaseReport report = blank_report(file.call, name);
+  report.precision = name_of(file.allowed_precision());
+  if (file.results.empty()) {
+    for (const Field& field : file.call.results()) report.tensors.push_back({.name = field.name, .note = "not given"});
+    report.message = "the file holds no results";
+    return report;
+  }
+  const Candidate candidate = {file.results, file.allowed_precision()};
+  report.tensors = judge(file.call, candidate);
+  report.status = combined_status(report.tensors);
+  report.where = describe_where(file.call, report.tensors);
+  report.cause = find_cause(file.call, candidate, report.tensors);
+  return report;
+}
+
+}  // namespace fla_verify

@@ -1,0 +1,17 @@
+#pragma once
+
+#include <string>
+
+#include "verify/files/case_file.h"
+#include "verify/report/report.h"
+
+namespace fla_verify {
+
+// Judges the results that a case file holds, and says where and why they fail. Those that it lacks are
+// skipped. The inputs must lie in the operator's domain.
+CaseReport compare_results(const CaseFile& file, const std::string& name);
+
+// A report of a call on which nothing has been judged yet.
+CaseReport blank_report(const Call& call, const std::string& name);
+
+}  // namespace fla_verify
