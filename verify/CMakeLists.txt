@@ -10,7 +10,7 @@ target_compile_options(fla_verify PRIVATE -O2)
 target_compile_definitions(fla_verify PRIVATE FLA_VERIFY_VERSION="${PROJECT_VERSION}")
 target_link_libraries(fla_verify
   PUBLIC fla_reference fla_plugin
-  PRIVATE nlohmann_json::nlohmann_json OpenMP::OpenMP_CXX Threads::Threads ${CMAKE_DL_LIBS})
+  PRIVATE nlohmann_json::nlohmann_json OpenMP::OpenMP_CXX Threads::Threads ZLIB::ZLIB ${CMAKE_DL_LIBS})
 
 # One test program for each subfolder.
 file(GLOB folders CONFIGURE_DEPENDS LIST_DIRECTORIES true RELATIVE ${CMAKE_CURRENT_SOURCE_DIR} *)

@@ -19,8 +19,9 @@ void add_pairs(const std::string& flag, std::string_view text, Metadata& pairs) 
     const std::size_t end = comma > equals ? std::min(comma, text.size()) : text.size();
     const std::string key = trimmed(text.substr(0, equals));
     if (equals == std::string_view::npos || key.empty()) {
-      throw InputError(fmt::format("{} is given '{}'.", flag, text), "it takes KEY=VALUE.",
-                       fmt::format("write it as in {} {}.", flag, flag == "--map" ? "q=args.0" : "scale=0.125"));
+      throw InputError(
+          fmt::format("{} is given '{}'.", flag, text), "it takes KEY=VALUE.",
+          fmt::format("write it as in {} {}.", flag, flag == "--map" ? "q=args.0" : "scale=0.125"));
     }
     pairs[key] = trimmed(text.substr(equals + 1, end - equals - 1));
     text.remove_prefix(std::min(end + 1, text.size()));
@@ -33,7 +34,8 @@ void DumpFlags::declare(Flags& flags) {
   flags.add("--op", op_, "The operator, where the file names none or another.");
   flags.add("--set", set_, "KEY=VALUE: an option, or head_first or state_v_first. May be repeated.");
   flags.add("--map", map_, "NAME=STORED: which stored tensor is which, as in q=args.0,do=grad_out.");
-  flags.add("--precision", precision_, "The rounding that the kernel is allowed: fp64, fp32, tf32, fp16 or bf16.");
+  flags.add("--precision", precision_,
+            "The rounding that the kernel is allowed: fp64, fp32, tf32, fp16 or bf16.");
   flags.add("--forward-only", forward_only_, "Leave out cotangents and gradients.");
 }
 

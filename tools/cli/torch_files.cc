@@ -50,7 +50,9 @@ class TemporaryFolder {
   TemporaryFolder& operator=(const TemporaryFolder&) = delete;
 
   const fs::path& path() const { return path_; }
-  fs::path file(int index, std::string_view extension) const { return path_ / fmt::format("{}.{}", index, extension); }
+  fs::path file(int index, std::string_view extension) const {
+    return path_ / fmt::format("{}.{}", index, extension);
+  }
 
  private:
   fs::path path_;
@@ -59,8 +61,10 @@ class TemporaryFolder {
 void convert(const fs::path& folder) {
   const char* chosen = std::getenv("FLA_VERIFY_PYTHON");
   std::string python = chosen != nullptr && *chosen != '\0' ? chosen : "python3";
-  std::string flag = "-c", program = kProgram, package = python_package_parent() / "fla_verify", where = folder;
-  char* const arguments[] = {python.data(), flag.data(), program.data(), package.data(), where.data(), nullptr};
+  std::string flag = "-c", program = kProgram, package = python_package_parent() / "fla_verify",
+              where = folder;
+  char* const arguments[] = {python.data(),  flag.data(),  program.data(),
+                             package.data(), where.data(), nullptr};
   const fs::path log = folder / "log";
 
   posix_spawn_file_actions_t actions;
@@ -75,20 +79,26 @@ void convert(const fs::path& folder) {
   }
   if (error == 0 && status == 0) return;
 
-  const std::vector<std::string> lines = error == 0 ? split_lines(read_text(log)) : std::vector<std::string>();
-  const std::string cause = error != 0 ? std::generic_category().message(error) : lines.empty() ? "it was killed" : lines.back();
-  throw InputError(fmt::format("torch.save files are read by torch, and '{}' could not do that.", python), cause + ".",
-                   fmt::format("put a python3 with torch 2.6 or later on the PATH, or name it in FLA_VERIFY_PYTHON; {}",
-                               kOtherFormats));
+  const std::vector<std::string> lines =
+      error == 0 ? split_lines(read_text(log)) : std::vector<std::string>();
+  const std::string cause = error != 0      ? std::generic_category().message(error)
+                            : lines.empty() ? "it was killed"
+                                            : lines.back();
+  throw InputError(
+      fmt::format("torch.save files are read by torch, and '{}' could not do that.", python), cause + ".",
+      fmt::format("put a python3 with torch 2.6 or later on the PATH, or name it in FLA_VERIFY_PYTHON; {}",
+                  kOtherFormats));
 }
 
 Dump converted(const std::shared_ptr<const TemporaryFolder>& folder, int index) {
   if (const fs::path error = folder->file(index, "error"); fs::exists(error)) {
     throw InputError("torch's weights-only loader cannot read the file.", read_text(error) + ".",
-                     fmt::format("save a dict of tensors with torch.save's defaults, and let that finish; {}", kOtherFormats));
+                     fmt::format("save a dict of tensors with torch.save's defaults, and let that finish; {}",
+                                 kOtherFormats));
   }
   const Source file = Source::of_file(folder->file(index, "safetensors"));
-  Dump dump = list_safetensors({file.size(), [folder, file](uint64_t at, std::span<std::byte> into) { file.read(at, into); }});
+  Dump dump = list_safetensors(
+      {file.size(), [folder, file](uint64_t at, std::span<std::byte> into) { file.read(at, into); }});
   dump.case_file = false;
   dump.notes = split_lines(read_text(folder->file(index, "notes")));
   return dump;

@@ -13,6 +13,7 @@ endmacro()
 
 find_package(OpenMP REQUIRED COMPONENTS CXX)
 find_package(Threads REQUIRED)
+find_package(ZLIB REQUIRED)
 
 set(EIGEN_BUILD_DOC OFF)
 set(BUILD_MOCK OFF)  # DLPack's example program

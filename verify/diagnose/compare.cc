@@ -18,7 +18,8 @@ CaseReport compare_results(const CaseFile& file, const std::string& name) {
   CaseReport report = blank_report(file.call, name);
   report.precision = name_of(file.allowed_precision());
   if (file.results.empty()) {
-    for (const Field& field : file.call.results()) report.tensors.push_back({.name = field.name, .note = "not given"});
+    for (const Field& field : file.call.results())
+      report.tensors.push_back({.name = field.name, .note = "not given"});
     report.message = "the file holds no results";
     return report;
   }

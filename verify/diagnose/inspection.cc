@@ -37,20 +37,25 @@ std::vector<std::string> statistics(const Tensor& tensor) {
   if (infinities > 0) bad.push_back(with_commas(infinities) + " inf");
   const int64_t finite = tensor.size() - nans - infinities;
   const auto shown = [&](double x) {
-    return finite == 0 ? "-" : is_floating(tensor.dtype()) ? fmt::format("{:.3g}", x) : fmt::format("{:.0f}", x);
+    return finite == 0                   ? "-"
+           : is_floating(tensor.dtype()) ? fmt::format("{:.3g}", x)
+                                         : fmt::format("{:.0f}", x);
   };
   const auto rms = static_cast<double>(std::sqrt(squares / std::max<int64_t>(finite, 1)));
   return {shown(least), shown(largest), shown(rms), join_words(bad)};
 }
 
 Table tensors_table(const Dump& dump, const Metadata& meanings, const std::string& name) {
-  Table table = {.title = name, .columns = {"tensor", "read as", "type", "shape", "least", "largest", "RMS", "not finite"}};
+  Table table = {.title = name,
+                 .columns = {"tensor", "read as", "type", "shape", "least", "largest", "RMS", "not finite"}};
   for (const auto& [tensor, stored] : dump.tensors) {
     std::vector<std::string>& row = table.rows.emplace_back();
-    row = {tensor, meanings.contains(tensor) ? meanings.at(tensor) : "-", stored.type, to_string(stored.shape)};
+    row = {tensor, meanings.contains(tensor) ? meanings.at(tensor) : "-", stored.type,
+           to_string(stored.shape)};
     try {
-      std::ranges::move(is_readable(stored.type) ? statistics(stored.load()) : std::vector<std::string>(4, "?"),
-                        std::back_inserter(row));
+      std::ranges::move(
+          is_readable(stored.type) ? statistics(stored.load()) : std::vector<std::string>(4, "?"),
+          std::back_inserter(row));
     } catch (const InputError& error) {
       throw error.within(fmt::format("{}: tensor '{}'", name, tensor));
     }
@@ -70,8 +75,9 @@ Metadata add_reading(const Dump& dump, BindSettings settings, Facts& facts) {
   try {
     if (named_operator(dump, settings) == nullptr && likely.size() == 1) {
       settings.set["op"] = likely.front()->name;
-      facts.emplace_back("guess", fmt::format("no operator is named, and {0} fits best; other commands need --op {0}",
-                                              likely.front()->name));
+      facts.emplace_back("guess",
+                         fmt::format("no operator is named, and {0} fits best; other commands need --op {0}",
+                                     likely.front()->name));
     }
     const Bound bound = bind_dump(dump, settings);
     notes = bound.notes;
@@ -80,10 +86,12 @@ Metadata add_reading(const Dump& dump, BindSettings settings, Facts& facts) {
     facts.emplace_back("call", describe_call(file.call));
     facts.emplace_back("precision", name_of(file.allowed_precision()));
     std::vector<std::string> present, absent;
-    for (const Field& field : file.call.results()) (file.results.contains(field.name) ? present : absent).push_back(field.name);
+    for (const Field& field : file.call.results())
+      (file.results.contains(field.name) ? present : absent).push_back(field.name);
     if (!present.empty()) facts.emplace_back("results", join_words(present));
     if (!absent.empty()) facts.emplace_back("absent", join_words(absent));
-    if (const std::optional<InputError> error = domain_error(file.call)) add_error("bad input", *error, facts);
+    if (const std::optional<InputError> error = domain_error(file.call))
+      add_error("bad input", *error, facts);
   } catch (const InputError& error) {
     add_error("no call", error, facts);
   }
@@ -104,7 +112,9 @@ std::string describe_call(const Call& call) {
   for (const auto& [option, value] : call.options()) {
     if (value != call.op().find_option(option)->default_text) text += fmt::format(" {}={}", option, value);
   }
-  return call.packed() ? fmt::format("{}, packed as {}", text, counted(std::ssize(call.sequences()), "sequence")) : text;
+  return call.packed()
+             ? fmt::format("{}, packed as {}", text, counted(std::ssize(call.sequences()), "sequence"))
+             : text;
 }
 
 Inspection inspect(const Dump& dump, const BindSettings& settings, const std::string& name) {

@@ -13,7 +13,8 @@ struct Inspection {
   Facts facts;                // the call that they make, with every guess; or what keeps them from making one
 };
 
-// Holds one tensor in memory at a time, and then those of the call. Throws InputError only for a damaged file.
+// Holds one tensor in memory at a time, and then those of the call. Throws InputError only for a damaged
+// file.
 Inspection inspect(const Dump& dump, const BindSettings& settings, const std::string& name);
 
 // "kda B=1 T=150 H=2 HV=4 K=64 V=64 scale=0.125 ..."

@@ -1,23 +1,16 @@
 #include "verify/diagnose/rerun.h"
 
-#include <fmt/format.h>
-
 #include "verify/check/outcome.h"
 #include "verify/diagnose/compare.h"
 
 namespace fla_verify {
 
 Rerun rerun(Implementation& implementation, const Call& call, const std::string& name) {
-  const ImplementationInfo info = implementation.info();
-  Rerun result = {blank_report(call, name)};
-  result.run.outcome = Run::Outcome::unsupported;
-  result.run.message = fmt::format("{} has no kernel for {}", info.name, call.op().name);
-  for (const Variant& variant : info.variants) {
-    if (variant.op != call.op().name || result.run.outcome != Run::Outcome::unsupported) continue;
-    result.report.variant = variant.name;
-    result.run = implementation.run(call, {.variant = variant.name});
-  }
-  result.answered = record_outcome(call, result.run, result.report);
+  Rerun result = {blank_report(call, name), implementation.run(call, {})};
+  const bool forward_only = result.run.outcome == Run::Outcome::unsupported && call.backward();
+  if (forward_only) result.run = implementation.run(call.forward_only(), {});
+  result.report.variant = result.run.variant;
+  result.answered = record_outcome(forward_only ? call.forward_only() : call, result.run, result.report);
   return result;
 }
 

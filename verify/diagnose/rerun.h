@@ -14,7 +14,7 @@ struct Rerun {
   bool answered = false;
 };
 
-// Uses the first of the implementation's kernels that supports the call.
+// Uses the first of the implementation's kernels that supports the call, or else its forward alone.
 Rerun rerun(Implementation& implementation, const Call& call, const std::string& name);
 
 // Enters the implementation's name, device and versions.

@@ -31,12 +31,14 @@ struct Reading {
 Tensor exchange_axes(const Tensor& tensor, int first) {
   Shape shape = tensor.shape();
   const int64_t rows = shape[first], columns = shape[first + 1];
-  const std::size_t run = element_count(Shape(shape.begin() + first + 2, shape.end())) * size_of(tensor.dtype());
+  const std::size_t run =
+      element_count(Shape(shape.begin() + first + 2, shape.end())) * size_of(tensor.dtype());
   std::swap(shape[first], shape[first + 1]);
   Tensor result(tensor.dtype(), shape);
   for (int64_t from = 0; from * run < tensor.bytes().size(); ++from) {
     const int64_t block = from / (rows * columns), row = from / columns % rows, column = from % columns;
-    std::memcpy(&result.bytes()[((block * columns + column) * rows + row) * run], &tensor.bytes()[from * run], run);
+    std::memcpy(&result.bytes()[((block * columns + column) * rows + row) * run], &tensor.bytes()[from * run],
+                run);
   }
   return result;
 }
@@ -71,14 +73,17 @@ bool looks_head_first(Bound& bound, Sizes sizes) {
   if (second <= 1 && third <= 1) return false;
   if (second != third && (tokens == second || tokens == third)) return tokens == third;
   if (second > third) {
-    bound.notes.push_back(fmt::format("the tensors are read as token-major, with T = {} and {} head{}; "
-                                      "--set head_first=true says otherwise", second, third, third == 1 ? "" : "s"));
+    bound.notes.push_back(
+        fmt::format("the tensors are read as token-major, with T = {} and {} head{}; "
+                    "--set head_first=true says otherwise",
+                    second, third, third == 1 ? "" : "s"));
     return false;
   }
   if (third > kMostHeads && second < third) return true;
-  throw InputError(fmt::format("the tensors are [B, {}, {}, ...], which is [B, T, heads] or [B, heads, T]", second, third),
-                   "every shape agrees with both readings.",
-                   "pass --set head_first=false for the first, or --set head_first=true for the second.");
+  throw InputError(
+      fmt::format("the tensors are [B, {}, {}, ...], which is [B, T, heads] or [B, heads, T]", second, third),
+      "every shape agrees with both readings.",
+      "pass --set head_first=false for the first, or --set head_first=true for the second.");
 }
 
 // The values that a flag may have, the usual one first.
@@ -98,7 +103,8 @@ Reading choose_reading(Bound& bound, bool case_file) {
       if (sizes_under(bound, {head_first, state_v_first})) fitting.push_back({head_first, state_v_first});
     }
     if (fitting.empty()) continue;
-    const bool second = fitting.size() == 2 && !case_file && looks_head_first(bound, *sizes_under(bound, fitting[0]));
+    const bool second =
+        fitting.size() == 2 && !case_file && looks_head_first(bound, *sizes_under(bound, fitting[0]));
     const Reading reading = fitting[second ? 1 : 0];
     if (reading.head_first != heads.front()) {
       bound.notes.emplace_back("by their shapes, the tensors are read as head-first, [B, heads, T, dim]");
@@ -118,7 +124,8 @@ void add_batch_axis(Bound& bound) {
   if (found == bound.contents.tensors.end() || found->second.rank() + 1 != std::ssize(first.axes)) return;
   Tensors widened = bound.contents.tensors;
   for (auto& [name, tensor] : widened) {
-    const Axes axes = axes_of(*bound.op, name, tensor.rank() + 1), own = axes_of(*bound.op, name, tensor.rank());
+    const Axes axes = axes_of(*bound.op, name, tensor.rank() + 1),
+               own = axes_of(*bound.op, name, tensor.rank());
     if (axes.empty() && !own.empty() && own.front() == "B") return;
     if (axes.empty() || axes.front() != "B") continue;
     Shape shape = tensor.shape();
@@ -153,7 +160,8 @@ std::vector<std::string> axes_of(const Operator& op, std::string_view tensor, in
   if (kind == Field::Kind::cotangent || kind == Field::Kind::gradient) tensor.remove_prefix(1);
   const InputSpec* input = op.find_input(tensor);
   Axes axes = input != nullptr ? input->axes : op.find_output(tensor)->axes;
-  if (input != nullptr && !input->channel_axis.empty() && rank > std::ssize(axes)) axes.push_back(input->channel_axis);
+  if (input != nullptr && !input->channel_axis.empty() && rank > std::ssize(axes))
+    axes.push_back(input->channel_axis);
   return std::ssize(axes) == rank ? axes : Axes();
 }
 
@@ -175,7 +183,8 @@ void restore_types(Bound& bound) {
     if (input != nullptr && input->type == "dtype") witnesses.push_back(&tensor);
   }
   for (const DType narrow : {DType::bf16, DType::fp16}) {
-    if (!std::ranges::all_of(witnesses, [&](const Tensor* t) { return t->dtype() == DType::fp32 && fits(*t, narrow); }) ||
+    if (!std::ranges::all_of(
+            witnesses, [&](const Tensor* t) { return t->dtype() == DType::fp32 && fits(*t, narrow); }) ||
         std::ranges::none_of(witnesses, [&](const Tensor* t) { return uses_last_bit(*t, narrow); })) {
       continue;
     }
@@ -186,8 +195,10 @@ void restore_types(Bound& bound) {
       tensor = tensor.cast(narrow);
       names.push_back(name);
     }
-    bound.notes.push_back(fmt::format("{} are float32 that hold only {} values, and are read as such; "
-                                      "--precision fp32 says otherwise", quoted_list(names), name_of(narrow)));
+    bound.notes.push_back(
+        fmt::format("{} are float32 that hold only {} values, and are read as such; "
+                    "--precision fp32 says otherwise",
+                    quoted_list(names), name_of(narrow)));
     return;
   }
 }

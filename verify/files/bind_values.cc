@@ -92,14 +92,16 @@ const Operator* named_operator(const Dump& dump, const BindSettings& settings) {
 Dump sort_scalars(const Operator& op, Dump dump) {
   std::erase_if(dump.tensors, [&](const auto& entry) {
     const auto& [name, stored] = entry;
-    if (stored.shape.size() > 1 || element_count(stored.shape) != 1 || keys_of(op, name).empty()) return false;
+    if (stored.shape.size() > 1 || element_count(stored.shape) != 1 || keys_of(op, name).empty())
+      return false;
     dump.values[name] = fmt::format("{}", stored.load().get(0));
     return true;
   });
   std::erase_if(dump.values, [&](const auto& entry) {
     const std::optional<Tensor> list = integer_list(trimmed(entry.second));
     const InputSpec* input = op.find_input(tensor_meaning(op, entry.first).value_or(""));
-    if (!list || input == nullptr || (input->role != Role::offsets && input->role != Role::slots)) return false;
+    if (!list || input == nullptr || (input->role != Role::offsets && input->role != Role::slots))
+      return false;
     dump.tensors[entry.first] = {.type = "int64", .shape = list->shape(), .load = [list] { return *list; }};
     return true;
   });

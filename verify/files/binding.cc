@@ -40,7 +40,9 @@ Dump narrowed(Dump dump, const BindSettings& settings) {
     return !mapped && !name.starts_with(prefix + ".") && !name.starts_with(prefix + "/");
   };
   std::erase_if(dump.tensors, [&](const auto& entry) { return outside(entry.first); });
-  std::erase_if(dump.values, [&](const auto& entry) { return outside(entry.first) && leaf_of(entry.first) != entry.first; });
+  std::erase_if(dump.values, [&](const auto& entry) {
+    return outside(entry.first) && leaf_of(entry.first) != entry.first;
+  });
   if (!dump.tensors.empty()) return dump;
   throw InputError(fmt::format("--map keeps what lies under '{}'", prefix), "no tensor's name starts so.",
                    fmt::format("give the start of one of {}.", quoted_list(all)));
@@ -97,8 +99,8 @@ class Binder {
       if (target == kEverything) continue;
       if (std::ranges::count(targets, target) == 0) {
         throw InputError(fmt::format("--map names '{}'", target),
-                         fmt::format("{} has no such tensor. Its name goes first, as in --map {}={}.", op_.name,
-                                     targets.front(), target),
+                         fmt::format("{} has no such tensor. Its name goes first, as in --map {}={}.",
+                                     op_.name, targets.front(), target),
                          suggest(target, targets));
       }
       if (given.empty()) continue;
@@ -117,9 +119,10 @@ class Binder {
       if (!target || settings_.map.contains(*target) || !wanted(*target)) continue;
       const std::string& rival = bound_.origins.try_emplace(*target, name).first->second;
       if (rival == name || load(rival).identical(load(name))) continue;
-      throw InputError(fmt::format("both '{}' and '{}' could be {}", rival, name, *target), "they differ.",
-                       fmt::format("pass --map {0}={1} or --map {0}={2}. To pick one call of many, pass --map '*=PREFIX'.",
-                                   *target, rival, name));
+      throw InputError(
+          fmt::format("both '{}' and '{}' could be {}", rival, name, *target), "they differ.",
+          fmt::format("pass --map {0}={1} or --map {0}={2}. To pick one call of many, pass --map '*=PREFIX'.",
+                      *target, rival, name));
     }
   }
 
@@ -133,10 +136,12 @@ class Binder {
     if (missing.empty()) return;
     throw InputError(fmt::format("{}: the input{} {} {} missing", op_.name, missing.size() == 1 ? "" : "s",
                                  fmt::join(missing, ", "), missing.size() == 1 ? "is" : "are"),
-                     unknown_.empty() ? "no tensor has such a name."
-                                      : fmt::format("no tensor has such a name, and these have no meaning yet: {}.",
-                                                    quoted_list(unknown_)),
-                     fmt::format("save what is missing, or say which tensor is which with --map {}.", fmt::join(flags, ",")));
+                     unknown_.empty()
+                         ? "no tensor has such a name."
+                         : fmt::format("no tensor has such a name, and these have no meaning yet: {}.",
+                                       quoted_list(unknown_)),
+                     fmt::format("save what is missing, or say which tensor is which with --map {}.",
+                                 fmt::join(flags, ",")));
   }
 
   // Whether a tensor has the sizes that the bound tensors give an input's axes. Their order does not count,
@@ -146,7 +151,8 @@ class Binder {
     const std::vector<std::string> axes = axes_of(op_, spec.name, static_cast<int>(stored.shape.size()));
     if (axes.empty()) return false;
     if (holds_integers) return spec.role == Role::offsets && stored.shape[0] > 1 && stored.load().get(0) == 0;
-    return spec.presence == Presence::usual && (has_sizes(stored.shape, axes, false) || has_sizes(stored.shape, axes, true));
+    return spec.presence == Presence::usual &&
+           (has_sizes(stored.shape, axes, false) || has_sizes(stored.shape, axes, true));
   }
 
   bool has_sizes(const Shape& shape, const std::vector<std::string>& axes, bool head_first) const {
@@ -167,9 +173,10 @@ class Binder {
       if (bound_.origins.contains(spec.name) || settings_.map.contains(spec.name)) continue;
       for (const std::string& name : unknown_) {
         if (!could_be(spec, dump_.tensors.at(name))) continue;
-        throw InputError(fmt::format("'{}' could be {}", name, spec.name),
-                         fmt::format("it has that input's shape, and nothing is named {}.", spec.name),
-                         fmt::format("pass --map {0}={1}, or --map {0}= if the call had none.", spec.name, name));
+        throw InputError(
+            fmt::format("'{}' could be {}", name, spec.name),
+            fmt::format("it has that input's shape, and nothing is named {}.", spec.name),
+            fmt::format("pass --map {0}={1}, or --map {0}= if the call had none.", spec.name, name));
       }
     }
   }
@@ -180,13 +187,16 @@ class Binder {
     for (const auto& [target, origin] : bound_.origins) {
       const bool plain = origin == target || (dump_.case_file && leaf_of(origin) == target);
       if (!plain && !mapped_.contains(origin)) renamed.push_back(fmt::format("{} from '{}'", target, origin));
-      if (const std::string& guess = dump_.tensors.at(origin).guess; !guess.empty()) guesses[guess].push_back(origin);
+      if (const std::string& guess = dump_.tensors.at(origin).guess; !guess.empty())
+        guesses[guess].push_back(origin);
     }
     if (!renamed.empty()) bound_.notes.push_back(fmt::format("read {}", fmt::join(renamed, ", ")));
-    for (const auto& [guess, names] : guesses) bound_.notes.push_back(fmt::format("{}: {}", quoted_list(names), guess));
+    for (const auto& [guess, names] : guesses)
+      bound_.notes.push_back(fmt::format("{}: {}", quoted_list(names), guess));
     std::vector<std::string> unused = unknown_;
     unused.insert(unused.end(), overridden_.begin(), overridden_.end());
-    if (!unused.empty()) bound_.notes.push_back(fmt::format("these tensors are not used: {}", quoted_list(unused)));
+    if (!unused.empty())
+      bound_.notes.push_back(fmt::format("these tensors are not used: {}", quoted_list(unused)));
   }
 
   const Operator& op_;
@@ -207,7 +217,9 @@ std::vector<const Operator*> likely_operators(const Dump& dump) {
       const std::string target = tensor_meaning(*op, name).value_or("");
       if (!axes_of(*op, target, static_cast<int>(stored.shape.size())).empty()) found.insert(target);
     }
-    const auto is_there = [&](const InputSpec& spec) { return spec.presence != Presence::required || found.contains(spec.name); };
+    const auto is_there = [&](const InputSpec& spec) {
+      return spec.presence != Presence::required || found.contains(spec.name);
+    };
     if (std::ranges::all_of(op->inputs, is_there)) by_count.emplace(found.size(), op);
   }
   std::vector<const Operator*> best;

@@ -19,7 +19,9 @@ struct Entry {
   DumpFiles files;  // by their paths from that folder, else by name
 };
 
-std::string stem_of(const fs::path& path) { return (path.has_filename() ? path : path.parent_path()).stem().string(); }
+std::string stem_of(const fs::path& path) {
+  return (path.has_filename() ? path : path.parent_path()).stem().string();
+}
 
 std::map<std::string, Entry> entries_of(const fs::path& root, const DumpFiles& files) {
   std::map<std::string, Entry> entries;
@@ -44,11 +46,13 @@ class Finder {
     std::error_code ignored;
     const bool folder = fs::is_directory(path, ignored);
     std::map<std::string, Entry> entries = entries_of(folder ? path : path.parent_path(), files);
-    if (std::erase_if(entries, [&](const auto& entry) { return complete_namesake(entry.second.found); }) > 0) {
+    if (std::erase_if(entries, [&](const auto& entry) { return complete_namesake(entry.second.found); }) >
+        0) {
       for (const auto& [stem, entry] : entries) add_leftover(entry.found);
       return;
     }
-    const std::vector<FoundCall> more = folder ? calls_in(path, files) : std::vector<FoundCall>{{{path}, merge_files(files)}};
+    const std::vector<FoundCall> more =
+        folder ? calls_in(path, files) : std::vector<FoundCall>{{{path}, merge_files(files)}};
     if (calls.size() == 1 && more.size() == 1 && !(is_call(calls[0].dump) && is_call(more[0].dump))) {
       complete(calls[0], more[0]);
       return;
@@ -66,11 +70,14 @@ class Finder {
     return kind_of(op, name) == Field::Kind::output || kind_of(op, name) == Field::Kind::gradient;
   }
 
-  static bool is_first_input(const Operator& op, const std::string& name) { return name == op.inputs.front().name; }
+  static bool is_first_input(const Operator& op, const std::string& name) {
+    return name == op.inputs.front().name;
+  }
 
   // Without a known operator, the likeliest will do: binding will ask for one.
   const Operator* operator_of(const Dump& dump) const {
-    const bool named = std::ranges::count_if(dump.values, [](const auto& v) { return leaf_of(v.first) == "op"; }) == 1;
+    const bool named =
+        std::ranges::count_if(dump.values, [](const auto& v) { return leaf_of(v.first) == "op"; }) == 1;
     if (named || settings_.set.contains("op")) return named_operator(dump, settings_);
     const std::vector<const Operator*> likely = likely_operators(dump);
     return likely.empty() ? nullptr : likely.front();
@@ -85,21 +92,26 @@ class Finder {
 
   bool holds(const Dump& dump, bool (*test)(const Operator&, const std::string&)) const {
     const Operator* op = operator_of(dump);
-    return op != nullptr &&
-           std::ranges::any_of(dump.tensors, [&](const auto& tensor) { return test(*op, meaning(*op, tensor.first)); });
+    return op != nullptr && std::ranges::any_of(dump.tensors, [&](const auto& tensor) {
+             return test(*op, meaning(*op, tensor.first));
+           });
   }
 
   // A loose q.npy is only a part of one.
-  bool is_call(const Dump& dump) const { return (dump.case_file || dump.tensors.size() > 1) && holds(dump, is_first_input); }
+  bool is_call(const Dump& dump) const {
+    return (dump.case_file || dump.tensors.size() > 1) && holds(dump, is_first_input);
+  }
 
   std::vector<FoundCall> calls_in(const fs::path& folder, const DumpFiles& files) const {
     std::vector<FoundCall> parts, options;
     for (const auto& [stem, entry] : entries_of(folder, files)) {
       std::vector<FoundCall>& into = entry.found.dump.tensors.empty() ? options : parts;
-      const std::vector<FoundCall> inner = entry.folder.empty() ? std::vector{entry.found} : calls_in(entry.folder, entry.files);
+      const std::vector<FoundCall> inner =
+          entry.folder.empty() ? std::vector{entry.found} : calls_in(entry.folder, entry.files);
       into.insert(into.end(), inner.begin(), inner.end());
     }
-    const auto whole = std::ranges::count_if(parts, [&](const FoundCall& part) { return is_call(part.dump); });
+    const auto whole =
+        std::ranges::count_if(parts, [&](const FoundCall& part) { return is_call(part.dump); });
     if (whole < 2 && (whole == 0 || parts.size() > 1)) return {{{folder}, merge_files(files)}};
     std::erase_if(options, [](const FoundCall& shared) { return shared.dump.values.empty(); });
     for (FoundCall& part : parts) {
@@ -112,7 +124,8 @@ class Finder {
   void complete(FoundCall& call, FoundCall more) const {
     if (is_call(call.dump) && is_call(more.dump)) {
       const Operator& op = *operator_of(call.dump);
-      std::erase_if(more.dump.tensors, [&](const auto& tensor) { return !is_result(op, meaning(op, tensor.first)); });
+      std::erase_if(more.dump.tensors,
+                    [&](const auto& tensor) { return !is_result(op, meaning(op, tensor.first)); });
     }
     call.dump.add("", more.dump);
     call.paths.insert(call.paths.end(), more.paths.begin(), more.paths.end());
@@ -130,7 +143,8 @@ class Finder {
     if (found.dump.tensors.empty()) return;
     if (is_call(found.dump)) return calls.push_back(found);
     throw InputError(fmt::format("{}: these results belong to no case", found.name()),
-                     "no earlier file has the same name, less its extension.", "rename the file, or move it away.");
+                     "no earlier file has the same name, less its extension.",
+                     "rename the file, or move it away.");
   }
 
   const BindSettings& settings_;

@@ -20,7 +20,7 @@ struct FoundCall {
 // A folder in which two entries each hold a call's inputs is a collection; any other is one dump, spread
 // over its files. A later path that holds results completes the earlier call of the same name, or the only
 // one. Throws InputError.
-std::vector<FoundCall> find_calls(const std::vector<std::filesystem::path>& paths, const BindSettings& settings,
-                                  const TorchReader& torch);
+std::vector<FoundCall> find_calls(const std::vector<std::filesystem::path>& paths,
+                                  const BindSettings& settings, const TorchReader& torch);
 
 }  // namespace fla_verify

@@ -33,7 +33,8 @@ std::optional<std::string> text_at(const Json& entry, std::initializer_list<cons
 // Whether a key has the second of its two values; the first is the default.
 bool has_second(const Json& entry, const char* key, const std::string& first, const std::string& second) {
   const std::string value = text_at(entry, {key}).value_or(first);
-  if (lowered(value) == lowered(first) || lowered(value) == lowered(second)) return lowered(value) == lowered(second);
+  if (lowered(value) == lowered(first) || lowered(value) == lowered(second))
+    return lowered(value) == lowered(second);
   throw InputError(fmt::format("{} is '{}'", key, value), fmt::format("it is {} or {}.", first, second),
                    "use one of these.");
 }
@@ -41,7 +42,8 @@ bool has_second(const Json& entry, const char* key, const std::string& first, co
 void require_beside(const std::string& file) {
   const std::filesystem::path path = std::filesystem::path(file).lexically_normal();
   if (path.is_relative() && !path.empty() && *path.begin() != "..") return;
-  throw InputError(fmt::format("its file is '{}'", file), "a description may name only files in or below its folder.",
+  throw InputError(fmt::format("its file is '{}'", file),
+                   "a description may name only files in or below its folder.",
                    "move the file there, and give its relative path.");
 }
 
@@ -51,7 +53,8 @@ StoredTensor described_tensor(const Json& entry, const Source& file) {
                      R"(write it contiguously and drop the key; for column-major data set "order": "F".)");
   }
   const Encoding encoding = {standard_type(scalar_text(entry["dtype"])), parse_shape(entry["shape"]),
-                             has_second(entry, "order", "C", "F"), has_second(entry, "byteorder", "little", "big")};
+                             has_second(entry, "order", "C", "F"),
+                             has_second(entry, "byteorder", "little", "big")};
   if (!entry.contains("offset")) return stored_tensor(encoding, file);
   if (!entry["offset"].is_number_unsigned()) {
     throw InputError(fmt::format("its offset is {:.40}", to_text(entry["offset"])), "an offset counts bytes.",
@@ -86,7 +89,8 @@ class Walker {
       const std::optional<Source> file = named ? open_named(*named) : open_default(base);
       if (!file) return;
       if (!entry.contains("dtype")) {
-        throw InputError("it has no dtype", "raw bytes do not tell their type.", R"(add one, as in "dtype": "bf16".)");
+        throw InputError("it has no dtype", "raw bytes do not tell their type.",
+                         R"(add one, as in "dtype": "bf16".)");
       }
       dump.add(name, {.tensors = {{"", described_tensor(entry, *file)}}});
     } catch (const InputError& error) {
@@ -98,8 +102,8 @@ class Walker {
     std::ranges::replace(file, '\\', '/');
     require_beside(file);
     if (std::optional<Source> source = open_(file)) return *source;
-    throw InputError(fmt::format("its file '{}' is not there", file), "paths start at the description's folder.",
-                     "copy the file there, or mend the path.");
+    throw InputError(fmt::format("its file '{}' is not there", file),
+                     "paths start at the description's folder.", "copy the file there, or mend the path.");
   }
 
   std::optional<Source> open_default(const std::string& base) const {

@@ -19,14 +19,16 @@ namespace fs = std::filesystem;
 
 constexpr int kDeepestArchive = 2;  // an .npz inside a .zip
 constexpr uint64_t kLongestJson = 1 << 28;
-constexpr std::array<std::string_view, 10> kExtensions = {".safetensors", ".st",  ".npy",  ".npz",   ".pt",
-                                                          ".pth",         ".zip", ".json", ".jsonl", ".jsonc"};
+constexpr std::array<std::string_view, 10> kExtensions = {
+    ".safetensors", ".st", ".npy", ".npz", ".pt", ".pth", ".zip", ".json", ".jsonl", ".jsonc"};
 
 using Open = std::function<std::optional<Source>(const fs::path& relative)>;
 
 std::string extension_of(const fs::path& path) { return lowered(path.extension().string()); }
 
-bool is_hidden(const fs::path& part) { return (part.string().starts_with('.') && part != ".") || part == "__MACOSX"; }
+bool is_hidden(const fs::path& part) {
+  return (part.string().starts_with('.') && part != ".") || part == "__MACOSX";
+}
 
 bool is_listed(const fs::path& relative) {
   return std::ranges::count(kExtensions, extension_of(relative)) > 0 &&
@@ -36,13 +38,15 @@ bool is_listed(const fs::path& relative) {
 enum class FileKind { safetensors, npy, zip, pickle, json };
 
 InputError unknown_kind(const std::string& head, const std::string& name) {
-  if (head.empty()) return {"the file is empty", "nothing was written to it.", "save it again, and let that finish."};
+  if (head.empty())
+    return {"the file is empty", "nothing was written to it.", "save it again, and let that finish."};
   if (head.starts_with("version https://git-lfs")) {
     return {"this is a Git LFS pointer", "the data itself was not downloaded.", "run `git lfs pull`."};
   }
   if (head.starts_with("\x1f\x8b")) return {"this is a gzip file", "it is not unpacked.", "unpack it first."};
   if (extension_of(name) == ".safetensors") {
-    return {"this is not a safetensors file", "it is truncated, or does not start with a length and a JSON header.",
+    return {"this is not a safetensors file",
+            "it is truncated, or does not start with a length and a JSON header.",
             "write it with safetensors' save_file, and let that finish."};
   }
   return {"the file's format is not known", "it is not safetensors, .npy, .npz, a torch.save file or JSON.",
@@ -104,11 +108,16 @@ class Lister {
   // Nothing for a file that only torch can read.
   std::optional<Dump> list_one(const Source& source, const std::string& name) {
     switch (kind_of_file(source, name)) {
-      case FileKind::safetensors: return list_safetensors(source);
-      case FileKind::npy: return list_npy(source, dotted_stem(name));
-      case FileKind::json: return list_json(source, name);
-      case FileKind::pickle: return std::nullopt;
-      case FileKind::zip: break;
+      case FileKind::safetensors:
+        return list_safetensors(source);
+      case FileKind::npy:
+        return list_npy(source, dotted_stem(name));
+      case FileKind::json:
+        return list_json(source, name);
+      case FileKind::pickle:
+        return std::nullopt;
+      case FileKind::zip:
+        break;
     }
     const Sources members = list_zip(source);
     return is_torch_archive(members) ? std::nullopt : std::optional(list_archive(members));
@@ -119,14 +128,15 @@ class Lister {
       throw InputError("the JSON file is larger than 256 MiB", "JSON holds options here, not tensors.",
                        "move it out of the dump.");
     }
-    return list_description(decode_text(source.text(0, source.size())), name.stem().string(),
-                            extension_of(name) == ".jsonl",
-                            [&](const std::string& path) { return open_((name.parent_path() / path).lexically_normal()); });
+    return list_description(
+        decode_text(source.text(0, source.size())), name.stem().string(), extension_of(name) == ".jsonl",
+        [&](const std::string& path) { return open_((name.parent_path() / path).lexically_normal()); });
   }
 
   Dump list_archive(const Sources& members) const {
     if (depth_ == kDeepestArchive) {
-      throw InputError("archives are nested too deeply", "two levels are read.", "unpack it, and name the folder.");
+      throw InputError("archives are nested too deeply", "two levels are read.",
+                       "unpack it, and name the folder.");
     }
     Sources listed = members;
     std::erase_if(listed, [](const auto& member) { return !is_listed(member.first); });
@@ -156,15 +166,16 @@ Sources files_below(const fs::path& folder) try {
   for (auto entry = fs::recursive_directory_iterator(folder); entry != fs::end(entry); ++entry) {
     const fs::path relative = entry->path().lexically_relative(folder);
     if (is_hidden(relative.filename())) entry.disable_recursion_pending();
-    if (is_listed(relative) && !entry->is_directory()) files.emplace(relative.generic_string(), open_file(*entry));
+    if (is_listed(relative) && !entry->is_directory())
+      files.emplace(relative.generic_string(), open_file(*entry));
   }
   if (!files.empty()) return files;
   throw InputError(fmt::format("{}: the folder holds no dump", folder.string()),
                    fmt::format("no file in it ends in {}.", fmt::join(kExtensions, ", ")),
                    "check the path, or name the file itself.");
 } catch (const fs::filesystem_error& error) {
-  throw InputError(fmt::format("{}: the folder cannot be read", folder.string()), error.code().message() + ".",
-                   "check that you may read everything in it.");
+  throw InputError(fmt::format("{}: the folder cannot be read", folder.string()),
+                   error.code().message() + ".", "check that you may read everything in it.");
 }
 
 }  // namespace
@@ -176,7 +187,8 @@ DumpFiles list_dump_files(const fs::path& path, const TorchReader& torch) {
   const Open open = [&](const fs::path& relative) {
     return fs::exists(root / relative, ignored) ? std::optional(open_file(root / relative)) : std::nullopt;
   };
-  return Lister(root, open, torch).list(folder ? files_below(path) : Sources{{path.filename(), open_file(path)}});
+  return Lister(root, open, torch)
+      .list(folder ? files_below(path) : Sources{{path.filename(), open_file(path)}});
 }
 
 Dump list_dump(const Source& source, const std::string& name, const TorchReader& torch) {

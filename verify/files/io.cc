@@ -67,11 +67,12 @@ Source Source::of_file(const fs::path& path) {
   }
   // Opened for each read, so that a folder of many files holds no descriptors.
   Source source = {static_cast<uint64_t>(status.st_size), [path](uint64_t offset, std::span<std::byte> into) {
-            std::ifstream file(path, std::ios::binary);
-            file.seekg(static_cast<std::streamoff>(offset));
-            file.read(reinterpret_cast<char*>(into.data()), static_cast<std::streamsize>(into.size()));
-            if (!file) throw unreadable("it changed or failed while it was being read.");
-          }};
+                     std::ifstream file(path, std::ios::binary);
+                     file.seekg(static_cast<std::streamoff>(offset));
+                     file.read(reinterpret_cast<char*>(into.data()),
+                               static_cast<std::streamsize>(into.size()));
+                     if (!file) throw unreadable("it changed or failed while it was being read.");
+                   }};
   source.path_ = path;
   return source;
 }

@@ -24,7 +24,7 @@ class Source {
 
   uint64_t size() const { return size_; }
   const std::filesystem::path& path() const { return path_; }  // empty unless it is a whole file
-  void require(uint64_t offset, uint64_t count) const;  // throws if that range is not all there
+  void require(uint64_t offset, uint64_t count) const;         // throws if that range is not all there
   void read(uint64_t offset, std::span<std::byte> into) const;
   std::string text(uint64_t offset, uint64_t count) const;
   uint64_t little_endian(uint64_t offset, int bytes) const;

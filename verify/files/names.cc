@@ -18,9 +18,13 @@ std::string_view parent_of(std::string_view name) {
 }
 
 bool answers_to(const auto& spec, std::string_view word, bool any_case) {
-  const auto same = [&](const std::string& name) { return any_case ? lowered(name) == lowered(word) : name == word; };
+  const auto same = [&](const std::string& name) {
+    return any_case ? lowered(name) == lowered(word) : name == word;
+  };
   // A one-letter alias keeps its case: A is a matrix, and a is a raw gate.
-  const auto same_alias = [&](const std::string& alias) { return alias.size() > 1 ? same(alias) : alias == word; };
+  const auto same_alias = [&](const std::string& alias) {
+    return alias.size() > 1 ? same(alias) : alias == word;
+  };
   return same(spec.name) || std::ranges::any_of(spec.aliases, same_alias);
 }
 
@@ -38,7 +42,8 @@ Meaning plain_meaning(const Operator& op, std::string_view word) {
 }
 
 Meaning gradient_of(const Operator& op, const Meaning& tensor) {
-  const bool differentiable = tensor && (op.find_input(*tensor) != nullptr || op.find_output(*tensor) != nullptr);
+  const bool differentiable =
+      tensor && (op.find_input(*tensor) != nullptr || op.find_output(*tensor) != nullptr);
   return differentiable && op.has_backward ? Meaning("d" + *tensor) : std::nullopt;
 }
 
@@ -58,7 +63,8 @@ Meaning tuple_member(const Operator& op, const Meaning& tuple, const std::string
   const std::string& first = op.outputs.front().name;
   if (tuple != first && tuple != "d" + first) return std::nullopt;
   if (index == "0") return tuple;
-  const auto state = std::ranges::find_if(op.outputs, [](const OutputSpec& spec) { return !spec.resumes.empty(); });
+  const auto state =
+      std::ranges::find_if(op.outputs, [](const OutputSpec& spec) { return !spec.resumes.empty(); });
   if (index != "1" || state == op.outputs.end()) return std::nullopt;
   return tuple == first ? state->name : "d" + state->name;
 }
@@ -85,9 +91,10 @@ std::optional<std::string> tensor_meaning(const Operator& op, std::string_view n
   if (is_one_of(leaf, {"tensor", "data"})) return word_meaning(op, outer);
   if (leaf == "0" || leaf == "1") return tuple_member(op, word_meaning(op, outer), leaf);
   const Meaning meaning = word_meaning(op, leaf);
-  const Meaning gradient = is_one_of(outer, {"grad", "grads", "gradients", "cotangents", "grad_inputs", "grad_outputs"})
-                               ? gradient_of(op, meaning)
-                               : std::nullopt;
+  const Meaning gradient =
+      is_one_of(outer, {"grad", "grads", "gradients", "cotangents", "grad_inputs", "grad_outputs"})
+          ? gradient_of(op, meaning)
+          : std::nullopt;
   return gradient ? gradient : meaning;
 }
 

@@ -63,7 +63,10 @@ Dump list_npy(const Source& source, const std::string& label) {
     dump.notes.push_back(fmt::format("'{}' holds objects or text, not numbers, and is skipped", label));
   } else {
     // NumPy counts bytes where safetensors counts bits.
-    const std::string type = code == "i8" ? "int64" : code == "u8" ? "uint64" : code == "f16" ? "float128" : code;
+    const std::string type = code == "i8"    ? "int64"
+                             : code == "u8"  ? "uint64"
+                             : code == "f16" ? "float128"
+                                             : code;
     dump.tensors[""] =
         stored_tensor({standard_type(type), shape, header["fortran_order"], descr.starts_with('>')}, data);
   }

@@ -141,11 +141,10 @@ StoredTensor stored_tensor(const Encoding& encoding, const Source& bytes) {
                      "check the type and shape, or save the file again.");
   }
   const bool guessed = type != nullptr && type->guessed;
-  return {
-      .type = encoding.type,
-      .shape = encoding.shape,
-      .guess = guessed ? fmt::format("stored as {}, read as the bits of bf16", encoding.type) : "",
-      .load = [encoding, bytes] { return load(encoding, bytes); }};
+  return {.type = encoding.type,
+          .shape = encoding.shape,
+          .guess = guessed ? fmt::format("stored as {}, read as the bits of bf16", encoding.type) : "",
+          .load = [encoding, bytes] { return load(encoding, bytes); }};
 }
 
 }  // namespace fla_verify

@@ -30,7 +30,8 @@ struct Dump {
   std::vector<std::string> notes;
   bool case_file = false;  // it names its operator as a case file does, so its axes are taken as they are
 
-  // Adds everything of `part`, under `prefix`. A name that is taken gets a further prefix, so nothing is lost.
+  // Adds everything of `part`, under `prefix`. A name that is taken gets a further prefix, so nothing is
+  // lost.
   void add(const std::string& prefix, const Dump& part);
 };
 

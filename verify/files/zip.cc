@@ -61,7 +61,8 @@ class Unpacker {
         stream_.next_in = reinterpret_cast<Bytef*>(input_.data());
         stream_.avail_in = input_.size();
       }
-      if (inflate(&stream_, Z_NO_FLUSH) != Z_OK && stream_.avail_out > 0) throw damaged("it cannot be unpacked");
+      if (inflate(&stream_, Z_NO_FLUSH) != Z_OK && stream_.avail_out > 0)
+        throw damaged("it cannot be unpacked");
     }
   }
 
@@ -119,7 +120,9 @@ std::vector<Member> members_of(const Source& archive) {
   std::vector<Member> members;
   for (uint64_t at = 0; at < directory.size();) {
     if (directory.text(at, 4) != "PK\1\2") throw damaged("the archive's list of files cannot be read");
-    const auto field = [&](uint64_t offset, int bytes) { return directory.little_endian(at + offset, bytes); };
+    const auto field = [&](uint64_t offset, int bytes) {
+      return directory.little_endian(at + offset, bytes);
+    };
     const uint64_t name = field(28, 2), extra = field(30, 2), comment = field(32, 2);
     members.push_back({directory.text(at + 46, name), field(8, 2), field(10, 2), field(16, 4), field(20, 4),
                        field(24, 4), field(42, 4)});
@@ -139,7 +142,8 @@ Source packed_bytes(const Source& archive, const Member& member) {
   Source packed = archive.part(member.header + 30 + header.little_endian(26, 2) + header.little_endian(28, 2),
                                member.packed);
   if (member.size > member.packed * (member.method == kStored ? 1 : kBestDeflateRatio)) {
-    throw damaged(fmt::format("'{}' claims {} bytes, packed into {}", member.name, member.size, member.packed));
+    throw damaged(
+        fmt::format("'{}' claims {} bytes, packed into {}", member.name, member.size, member.packed));
   }
   return packed;
 }

@@ -56,15 +56,19 @@ class Export : public Command {
     std::vector<fs::path> paths;
     std::map<std::string, int> counts;
     for (const Case& c : cases) {
-      paths.push_back(fs::path(folder_) / fmt::format("{}-{:03}.safetensors", c.op().name, counts[c.op().name]++));
+      paths.push_back(fs::path(folder_) /
+                      fmt::format("{}-{:03}.safetensors", c.op().name, counts[c.op().name]++));
       require_no_results(paths.back(), c.op());
     }
     for (std::size_t i = 0; i < cases.size(); ++i) {
-      write_case_file(paths[i], {.call = build_call(cases[i], !forward_only_), .metadata = {{"case", cases[i].line()}}});
+      write_case_file(
+          paths[i], {.call = build_call(cases[i], !forward_only_), .metadata = {{"case", cases[i].line()}}});
       fmt::print("{}  {}\n", printable(paths[i].string()), cases[i].line());
     }
-    fmt::print("\nWrote {}. Store each one's results under the same file name in another folder, then run\n  {} RESULTS\n",
-               counted(std::ssize(cases), "case"), printable(shell_command({"fla-verify", "compare", folder_})));
+    fmt::print(
+        "\nWrote {}. Store each one's results under the same file name in another folder, then run\n  {} "
+        "RESULTS\n",
+        counted(std::ssize(cases), "case"), printable(shell_command({"fla-verify", "compare", folder_})));
     return 0;
   }
 
@@ -77,8 +81,8 @@ class Export : public Command {
     for (const std::string& line : lines_) {
       const Case c = Case::parse(line);
       if (!named.empty() && std::ranges::count(named, &c.op()) == 0) {
-        throw InputError(fmt::format("--case is a case of {}.", c.op().name), "that operator is not among those named.",
-                         "name no operator beside --case.");
+        throw InputError(fmt::format("--case is a case of {}.", c.op().name),
+                         "that operator is not among those named.", "name no operator beside --case.");
       }
       add_case(c, cases);
     }

@@ -1,10 +1,10 @@
 #include <fmt/format.h>
 
 #include "tools/cli/dumps.h"
+#include "tools/cli/output.h"
 #include "verify/diagnose/inspection.h"
 #include "verify/report/terminal.h"
 #include "verify/report/text.h"
-#include "tools/cli/output.h"
 
 namespace fla_verify::cli {
 namespace {
@@ -28,7 +28,8 @@ class Inspect : public Command {
       for (const Table& table : found.tables) fmt::print("{}\n", to_terminal(table));
       fmt::print("{}{}", to_terminal(found.facts), &call == &calls.back() ? "" : "\n");
       report.tables.insert(report.tables.end(), found.tables.begin(), found.tables.end());
-      for (const auto& [label, text] : found.facts) report.notes.push_back(fmt::format("{}: {}: {}", call.name(), label, text));
+      for (const auto& [label, text] : found.facts)
+        report.notes.push_back(fmt::format("{}: {}: {}", call.name(), label, text));
     }
     output_.write(report);
     return 0;
