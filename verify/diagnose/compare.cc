@@ -1,6 +1,6 @@
 #include "verify/diagnose/compare.h"
 
-#include "verify/check/cause.h"
+#include "verify/check/causes.h"
 #include "verify/check/where.h"
 #include "verify/tolerance/envelope.h"
 
