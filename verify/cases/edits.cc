@@ -59,6 +59,13 @@ void set_sequences(Case& c, const std::vector<int64_t>& lengths) {
   if (tail > 0) c.set("T", c.size("T") + tail);
 }
 
+Case capped_lengths(Case c, int64_t cap) {
+  std::vector<int64_t> lengths = c.lengths();
+  for (int64_t& length : lengths) length = std::min(length, cap);
+  set_sequences(c, lengths);
+  return c;
+}
+
 int64_t longest_length(const Case& c) { return std::ranges::max(c.lengths()); }
 
 int64_t tail_length(const Case& c) {

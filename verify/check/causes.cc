@@ -43,13 +43,15 @@ bool has_shapes(const Call& call, const Tensors& results) {
 }
 
 // The first failing result, if it is zero or the exact one times a constant.
-std::string wrong_factor(const Call& call, const Candidate& wrong, const std::string& name, const Tensor& truth) {
+std::string wrong_factor(const Call& call, const Candidate& wrong, const std::string& name,
+                         const Tensor& truth) {
   const Tensor& tensor = wrong.results.at(name);
   const tolerance::Rows rows(call, *call.find_field(name));
   if (tolerance::signal_of(rows, tensor).peak == 0) return name + " is all zeros";
   const std::vector<double> product = tolerance::error_moments(rows, tensor, truth).product;
   const std::vector<double> power = tolerance::signal_of(rows, truth).power;
-  const double factor = 1 + std::reduce(product.begin(), product.end()) / std::reduce(power.begin(), power.end());
+  const double factor =
+      1 + std::reduce(product.begin(), product.end()) / std::reduce(power.begin(), power.end());
   if (!std::isnormal(factor) || tensor.size() < kFewestElements) return "";
   std::vector<double> values = tensor.values();
   for (double& x : values) x /= factor;
@@ -62,7 +64,8 @@ std::string wrong_factor(const Call& call, const Candidate& wrong, const std::st
 
 }  // namespace
 
-std::string find_cause(const Call& full, const Candidate& candidate, const std::vector<TensorVerdict>& verdicts) {
+std::string find_cause(const Call& full, const Candidate& candidate,
+                       const std::vector<TensorVerdict>& verdicts) {
   // Wrong outputs come first: the gradients of a wrong forward say nothing more.
   Candidate wrong{{}, candidate.precision};
   std::string first;
@@ -86,7 +89,8 @@ std::string find_cause(const Call& full, const Candidate& candidate, const std::
     const Candidate seen{mistake.undo ? mistake.undo(wrong.results) : wrong.results, wrong.precision};
     if (!has_shapes(mistake.call, seen.results)) continue;
     const double left = squared_error(mistake.call, seen.results, evaluate_oracle(mistake.call));
-    if (left <= (1 - kExplained) * error && passes(mistake.call, seen)) fitting.push_back(mistake.description);
+    if (left <= (1 - kExplained) * error && passes(mistake.call, seen))
+      fitting.push_back(mistake.description);
   }
   if (fitting.empty()) return wrong_factor(call, wrong, first, truth.at(first));
   return fmt::format("it matches with {}", fmt::join(fitting, ", and also with "));

@@ -23,7 +23,8 @@ struct Attempt {
 
 Attempt attempt(Implementation& implementation, const Case& c, const Call& call, const std::string& variant,
                 const CheckSettings& settings) {
-  Attempt result{{implementation, call, {variant, c.layout()}}, {.name = c.line(), .op = c.op().name, .variant = variant}};
+  Attempt result{{implementation, call, {variant, c.layout()}},
+                 {.name = c.line(), .op = c.op().name, .variant = variant}};
   Answered& answered = result.answered;
   answered.run = implementation.run(call, answered.settings);
   if (answered.run.outcome == Run::Outcome::unsupported && call.backward()) {
@@ -34,23 +35,27 @@ Attempt attempt(Implementation& implementation, const Case& c, const Call& call,
   answered.run.precision = settings.precision.value_or(answered.run.precision);
   result.has_results = record_outcome(answered.call, answered.run, result.report);
   if (result.has_results) result.report.precision = name_of(answered.run.precision);
-  for (const Sequence& s : call.sequences()) result.report.sequence_starts.push_back(s.batch * call.size("T") + s.begin);
+  for (const Sequence& s : call.sequences())
+    result.report.sequence_starts.push_back(s.batch * call.size("T") + s.begin);
   return result;
 }
 
 void enter_verdicts(Attempt& attempt, const Call& call, std::vector<TensorVerdict> verdicts, bool causes) {
   const Answered& answered = attempt.answered;
   CaseReport& report = attempt.report;
-  for (size_t i = verdicts.size(); i < call.results().size(); ++i) verdicts.push_back({.name = call.results()[i].name});
+  for (size_t i = verdicts.size(); i < call.results().size(); ++i)
+    verdicts.push_back({.name = call.results()[i].name});
   for (TensorVerdict& verdict : verdicts) {
     if (answered.call.find_field(verdict.name) == nullptr) verdict.note = attempt.no_backward;
-    if (std::ranges::count(answered.run.omitted, verdict.name) > 0) verdict.note = "the kernel does not give it";
+    if (std::ranges::count(answered.run.omitted, verdict.name) > 0)
+      verdict.note = "the kernel does not give it";
     if (verdict.status == Status::inconclusive && report.message.empty()) report.message = verdict.note;
   }
   report.tensors = std::move(verdicts);
   if (!is_failure(report.status)) report.status = combined_status(report.tensors);
   report.where = describe_where(call, report.tensors);
-  if (causes) report.cause = find_cause(answered.call, {answered.run.results, answered.run.precision}, report.tensors);
+  if (causes)
+    report.cause = find_cause(answered.call, {answered.run.results, answered.run.precision}, report.tensors);
 }
 
 // The oracle and the envelope are computed once for all variants.
@@ -72,7 +77,9 @@ void compare_with_oracle(std::vector<Attempt>& attempts, const Call& call, bool 
 
 void check_laws(Attempt& attempt, const Case& c, const CheckSettings& settings) {
   CaseReport& report = attempt.report;
-  const auto wanted = [&](std::string_view law) { return !settings.laws || std::ranges::count(*settings.laws, law) > 0; };
+  const auto wanted = [&](std::string_view law) {
+    return !settings.laws || std::ranges::count(*settings.laws, law) > 0;
+  };
 
   // A wrong result is rerun too: whether it follows its surroundings tells much about it.
   if (wanted(kRepeatability)) check_repeatability(attempt.answered, Fill::huge, report);
@@ -82,7 +89,8 @@ void check_laws(Attempt& attempt, const Case& c, const CheckSettings& settings) 
     if (!wanted(law.name) || is_failure(report.status)) continue;
     check_law(attempt.answered, law, RandomKey(c.seed()).at(law.name), report);
   }
-  if (c.size("copies") > 1 && !is_failure(report.status)) check_copies(attempt.answered, c.size("copies"), report);
+  if (c.size("copies") > 1 && !is_failure(report.status))
+    check_copies(attempt.answered, c.size("copies"), report);
 
   if (settings.oracle || is_failure(report.status)) return;
   report.status = report.checks.size() > reruns ? Status::pass : Status::inconclusive;
@@ -97,25 +105,30 @@ std::vector<std::string> law_names() {
   return names;
 }
 
-std::vector<CaseReport> check_case(Implementation& implementation, const Case& c, const CheckSettings& settings) {
+std::vector<CaseReport> check_case(Implementation& implementation, const Case& c,
+                                   const CheckSettings& settings) {
   std::vector<Variant> variants = implementation.info().variants;
   std::erase_if(variants, [&](const Variant& variant) {
     return variant.op != c.op().name || (!settings.variant.empty() && variant.name != settings.variant);
   });
   if (variants.empty()) {
-    return {{.name = c.line(), .op = c.op().name, .message = "the implementation has no kernel for " + c.op().name}};
+    return {{.name = c.line(),
+             .op = c.op().name,
+             .message = "the implementation has no kernel for " + c.op().name}};
   }
 
   const Call call = build_call(c, settings.gradients);
   std::vector<Attempt> attempts;
   attempts.reserve(variants.size());
-  for (const Variant& variant : variants) attempts.push_back(attempt(implementation, c, call, variant.name, settings));
+  for (const Variant& variant : variants)
+    attempts.push_back(attempt(implementation, c, call, variant.name, settings));
   if (settings.oracle) compare_with_oracle(attempts, call, settings.causes);
 
   std::vector<CaseReport> reports;
   for (Attempt& attempt : attempts) {
     if (attempt.has_results) check_laws(attempt, c, settings);
-    if (attempt.report.status == Status::fail && attempt.report.findings.empty()) attempt.report.message.clear();
+    if (attempt.report.status == Status::fail && attempt.report.findings.empty())
+      attempt.report.message.clear();
     reports.push_back(std::move(attempt.report));
   }
   return reports;

@@ -25,6 +25,7 @@ std::vector<std::string> law_names();
 
 // A report for each variant that the implementation has for the case's operator, or one that says that it
 // has none.
-std::vector<CaseReport> check_case(Implementation& implementation, const Case& c, const CheckSettings& settings = {});
+std::vector<CaseReport> check_case(Implementation& implementation, const Case& c,
+                                   const CheckSettings& settings = {});
 
 }  // namespace fla_verify

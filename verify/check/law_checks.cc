@@ -40,8 +40,8 @@ std::optional<TensorVerdict> fault_in_group(const Witness& witness, int64_t grou
 }
 
 // Compares a law's restatement with the original answer, and lets the oracle settle any suspicion.
-void settle(const Answered& answered, const Tensors& restated, std::vector<Witness> witnesses, const std::string& law,
-            const std::string& condition, CaseReport& report) {
+void settle(const Answered& answered, const Tensors& restated, std::vector<Witness> witnesses,
+            const std::string& law, const std::string& condition, CaseReport& report) {
   const Call& call = answered.call;
   std::vector<int64_t> groups = suspect_groups(call, answered.run.results, restated, answered.run.precision);
   groups.resize(std::min(groups.size(), kSettledGroups));
@@ -52,10 +52,11 @@ void settle(const Answered& answered, const Tensors& restated, std::vector<Witne
       const std::optional<TensorVerdict> fault = fault_in_group(witnesses[i], group, call.size("H"));
       if (!fault) continue;
       const std::string size = fault->ratio ? format_ratio(*fault->ratio) + "× over its limit" : "not finite";
-      add_finding(report, {law, fault->name,
-                           fmt::format("it is {} in head group {} {} {}", size, group,
-                                       i < related ? "when" : "as called; found by comparing with the call where",
-                                       condition)});
+      add_finding(report,
+                  {law, fault->name,
+                   fmt::format("it is {} in head group {} {} {}", size, group,
+                               i < related ? "when" : "as called; found by comparing with the call where",
+                               condition)});
       return;
     }
   }
@@ -95,7 +96,8 @@ void check_law(const Answered& answered, const Law& law, RandomKey key, CaseRepo
   };
   const auto run = [&](const Call& call) { return run_in_layout(call, answered.settings.layout); };
   try {
-    const std::optional<Tensors> restated = law.restate({answered.call, answered.run.results, key, run, run_in_layout});
+    const std::optional<Tensors> restated =
+        law.restate({answered.call, answered.run.results, key, run, run_in_layout});
     if (!restated) return;
     note_check(report, law.name);
     settle(answered, *restated, std::move(witnesses), law.name, law.condition, report);
@@ -114,7 +116,8 @@ void check_repeatability(const Answered& answered, Fill fill, CaseReport& report
   if (!record_outcome(call, second, report, condition)) return;
   if (!answered.run.deterministic) {
     if (is_failure(report.status)) return;
-    settle(answered, second.results, {{call, {second.results, answered.run.precision}}}, "repeatability", condition, report);
+    settle(answered, second.results, {{call, {second.results, answered.run.precision}}}, "repeatability",
+           condition, report);
     return;
   }
   const std::vector<std::string> changed = differing_results(call, answered.run.results, second.results);
@@ -126,17 +129,19 @@ void check_repeatability(const Answered& answered, Fill fill, CaseReport& report
   };
   const bool stray = repeats(answered.settings, answered.run) && repeats(settings, second);
   for (const std::string& name : changed) {
-    add_finding(report, stray ? Finding{"memory", name,
-                                        "it depends on what lies around the inputs, or on what the outputs and "
-                                        "the workspace held before the call"}
-                              : Finding{"repeatability", name, "it changes from one run to the next"});
+    add_finding(report, stray
+                            ? Finding{"memory", name,
+                                      "it depends on what lies around the inputs, or on what the outputs and "
+                                      "the workspace held before the call"}
+                            : Finding{"repeatability", name, "it changes from one run to the next"});
   }
 }
 
 void check_copies(const Answered& answered, int64_t copies, CaseReport& report) {
   const Call& call = answered.call;
-  const std::string condition = fmt::format("{} copies run in one call, with {} sequences × heads", with_commas(copies),
-                                            with_commas(copies * std::ssize(call.sequences()) * call.wide_heads()));
+  const std::string condition =
+      fmt::format("{} copies run in one call, with {} sequences × heads", with_commas(copies),
+                  with_commas(copies * std::ssize(call.sequences()) * call.wide_heads()));
   const Call many = repeat_call(call, copies);
   const Run run = answered.implementation.run(many, answered.settings);
   if (run.outcome != Run::Outcome::unsupported) note_check(report, "copies");

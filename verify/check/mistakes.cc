@@ -42,16 +42,18 @@ void add_options(const Call& call, Mistakes& mistakes) {
   for (const OptionSpec& option : call.op().options) {
     const bool set = call.holds(option.name);
     const bool allowed = std::ranges::all_of(option.needs, [&](const Condition& c) { return call.holds(c); });
-    const bool shapes_results = std::ranges::any_of(call.op().outputs, [&](const OutputSpec& output) {
-      return output.when.ends_with(option.name);
-    });
+    const bool shapes_results = std::ranges::any_of(
+        call.op().outputs, [&](const OutputSpec& output) { return output.when.ends_with(option.name); });
     if (option.kind == OptionKind::flag && allowed && !needed(option.name) && !shapes_results) {
-      mistakes.push_back({fmt::format("{}={}", option.name, !set), call.with_option(option.name, set ? "false" : "true")});
+      mistakes.push_back(
+          {fmt::format("{}={}", option.name, !set), call.with_option(option.name, set ? "false" : "true")});
     }
     if (option.default_of == nullptr) continue;
-    if (call.number(option.name) != 1) mistakes.push_back({option.name + " left out", call.with_option(option.name, "1")});
+    if (call.number(option.name) != 1)
+      mistakes.push_back({option.name + " left out", call.with_option(option.name, "1")});
     if (const double usual = option.default_of(call); usual != call.number(option.name) && usual != 1) {
-      mistakes.push_back({option.name + " left at its default", call.with_option(option.name, fmt::format("{}", usual))});
+      mistakes.push_back(
+          {option.name + " left at its default", call.with_option(option.name, fmt::format("{}", usual))});
     }
   }
 }
@@ -60,7 +62,8 @@ void add_options(const Call& call, Mistakes& mistakes) {
 void add_norm_formulas(const Call& call, Mistakes& mistakes) {
   using Formula = double (*)(double sum_of_squares, double width);
   const std::pair<const char*, Formula> formulas[] = {
-      {"added to the mean square, not the sum", [](double s, double n) { return std::sqrt(s + n * kNormEpsilon); }},
+      {"added to the mean square, not the sum",
+       [](double s, double n) { return std::sqrt(s + n * kNormEpsilon); }},
       {"used as a floor on the norm", [](double s, double) { return std::max(std::sqrt(s), kNormEpsilon); }},
       {"added outside the root", [](double s, double) { return std::sqrt(s) + kNormEpsilon; }}};
   for (const auto& [text, norm] : formulas) {
@@ -73,10 +76,12 @@ void add_norm_formulas(const Call& call, Mistakes& mistakes) {
       std::vector<double> values = call.tensor(field.name).values();
       const int64_t width = field.shape.back();
       for (auto row = values.begin(); row != values.end(); row += width) {
-        const double length = norm(std::inner_product(row, row + width, row, 0.0), static_cast<double>(width));
+        const double length =
+            norm(std::inner_product(row, row + width, row, 0.0), static_cast<double>(width));
         std::transform(row, row + width, row, [&](double x) { return x / length; });
       }
-      changed = changed.with({{field.name, Tensor(field.dtype, field.shape, values)}}).with_option(input->raw_when, "false");
+      changed = changed.with({{field.name, Tensor(field.dtype, field.shape, values)}})
+                    .with_option(input->raw_when, "false");
       any = true;
     }
     if (any) mistakes.push_back({fmt::format("the l2 norm's epsilon {}", text), changed});
@@ -100,7 +105,8 @@ void add_input(const Call& call, const Field& field, Mistakes& mistakes) {
   if (input.role == Role::step && !raw) {
     add("taken for a logit", mapped(tensor, [](double x) { return 1 / (1 + std::exp(-x)); }));
   }
-  if (field.dtype != DType::bf16 && input.type != "dtype") add("rounded to bf16", tensor.cast(DType::bf16).cast(field.dtype));
+  if (field.dtype != DType::bf16 && input.type != "dtype")
+    add("rounded to bf16", tensor.cast(DType::bf16).cast(field.dtype));
   if (const int axis = field.head_axis(); axis >= 0 && field.shape[axis] > 1) {
     add("read from head 0 for every head", tensor.take(axis, std::vector<int64_t>(field.shape[axis], 0)));
   }
@@ -122,9 +128,11 @@ void add_lost_boundaries(const Call& call, Mistakes& mistakes) {
   if (!call.packed() || call.pooled() || call.sequences().size() < 2) return;
   const std::string& name = call.op().find_input(Role::offsets)->name;
   Tensor offsets = call.tensor(name).clone();
-  for (int64_t n = 1; n < offsets.size(); ++n) offsets.set(n, static_cast<double>(call.sequences().back().end));
+  for (int64_t n = 1; n < offsets.size(); ++n)
+    offsets.set(n, static_cast<double>(call.sequences().back().end));
   const auto only_tokens = [call](Tensors results) {
-    if (results.size() > 1) std::erase_if(results, [&](const auto& r) { return call.find_field(r.first)->axis("T") < 0; });
+    if (results.size() > 1)
+      std::erase_if(results, [&](const auto& r) { return call.find_field(r.first)->axis("T") < 0; });
     return results;
   };
   mistakes.push_back({"the boundaries between sequences ignored", call.with({{name, offsets}}), only_tokens});
@@ -139,7 +147,8 @@ void add_transposed_state(const Call& call, const Field& output, Mistakes& mista
   mistakes.push_back({output.name + " transposed", call, undo});
   const std::string& input = output.output->resumes;
   if (const Tensor* state = call.find(input)) {
-    mistakes.push_back({"the state transposed, in and out", call.with({{input, read_transposed(*state)}}), undo});
+    mistakes.push_back(
+        {"the state transposed, in and out", call.with({{input, read_transposed(*state)}}), undo});
   }
 }
 
@@ -150,7 +159,8 @@ std::vector<Mistake> known_mistakes(const Call& call) {
   add_options(call, mistakes);
   for (const Field& field : call.arguments()) {
     if (field.kind == Field::Kind::cotangent) {
-      mistakes.push_back({field.name + " ignored", call.with({{field.name, Tensor(field.dtype, field.shape)}})});
+      mistakes.push_back(
+          {field.name + " ignored", call.with({{field.name, Tensor(field.dtype, field.shape)}})});
     } else if (is_floating(field.dtype)) {
       add_input(call, field, mistakes);
     }

@@ -6,8 +6,9 @@ namespace fla_verify {
 
 void add_finding(CaseReport& report, Finding finding) {
   if (!is_failure(report.status)) report.status = Status::fail;
-  const bool seen = std::ranges::any_of(
-      report.findings, [&](const Finding& f) { return f.check == finding.check && f.tensor == finding.tensor; });
+  const bool seen = std::ranges::any_of(report.findings, [&](const Finding& f) {
+    return f.check == finding.check && f.tensor == finding.tensor;
+  });
   if (!seen) report.findings.push_back(std::move(finding));
 }
 

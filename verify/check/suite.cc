@@ -69,7 +69,8 @@ Case from_probe(const Operator& op, std::string_view probe) {
     if (key == nullptr) continue;
     c.set(key->name, pair[1]);
     if (key->kind != CaseKey::Kind::size) continue;
-    c.set(key->name, nearest_size(*std::ranges::find(op.sizes, key->name, &AxisSpec::name), c.size(key->name)));
+    c.set(key->name,
+          nearest_size(*std::ranges::find(op.sizes, key->name, &AxisSpec::name), c.size(key->name)));
   }
   return c.size("copies") > 1 ? without_states(c) : c;
 }
@@ -91,7 +92,8 @@ void add_option_cases(const Operator& op, std::vector<Case>& cases) {
   for (const OptionalTensor& tensor : optional_tensors(op)) {
     Case c = Case(base).set_present(tensor.name, !tensor.usual);
     if (tensor.usual && tensor.input != nullptr) bare.set_present(tensor.name, false);
-    if (tensor.input != nullptr && tensor.input->role == Role::slots) c.set_lengths({1, 1, 5, 1}).set("pool", "padded");
+    if (tensor.input != nullptr && tensor.input->role == Role::slots)
+      c.set_lengths({1, 1, 5, 1}).set("pool", "padded");
     cases.push_back(tensor.usual ? c : with_needs(c));
   }
   cases.push_back(bare);

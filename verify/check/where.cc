@@ -31,7 +31,8 @@ std::string trend(const Call& call, const TensorVerdict& verdict) {
   if (from == at || !std::isfinite(cells[at])) return "";
   const double before = *std::max_element(cells + from, cells + at);
   if (cells[at] > kJump * before) {
-    return fmt::format("; it jumps there from {}× to {}× the limit", format_ratio(before), format_ratio(cells[at]));
+    return fmt::format("; it jumps there from {}× to {}× the limit", format_ratio(before),
+                       format_ratio(cells[at]));
   }
   return fmt::format("; it grows gradually, and is {}× the limit just before", format_ratio(before));
 }
@@ -46,26 +47,29 @@ std::string clean_heads(const Call& call, const TensorVerdict& verdict) {
   }
   if (clean.empty()) return "; every head fails";
   if (clean.size() > kListedHeads) return fmt::format("; {} of {} heads are clean", clean.size(), heads);
-  return fmt::format(clean.size() == 1 ? fmt::runtime("; head {} is clean") : fmt::runtime("; heads {} are clean"),
-                     join_words(clean));
+  return fmt::format(
+      clean.size() == 1 ? fmt::runtime("; head {} is clean") : fmt::runtime("; heads {} are clean"),
+      join_words(clean));
 }
 
 }  // namespace
 
 std::string describe_where(const Call& call, const std::vector<TensorVerdict>& verdicts) {
-  const auto verdict =
-      std::ranges::find_if(verdicts, [](const TensorVerdict& v) { return v.status == Status::fail && v.first; });
+  const auto verdict = std::ranges::find_if(
+      verdicts, [](const TensorVerdict& v) { return v.status == Status::fail && v.first; });
   if (verdict == verdicts.end()) return "";
   const Location first = *verdict->first, last = verdict->last.value_or(first);
 
   std::vector<std::string> parts;
-  if (first.sequence >= 0 && call.sequences().size() > 1) parts.push_back(fmt::format("sequence {}", first.sequence));
+  if (first.sequence >= 0 && call.sequences().size() > 1)
+    parts.push_back(fmt::format("sequence {}", first.sequence));
   if (first.head >= 0) parts.push_back(fmt::format("head {}", first.head));
   if (first.row >= 0) parts.push_back(span_text("row", first.row, last.row));
   if (first.token >= 0) parts.push_back(span_text("token", first.token, last.token));
-  if (first.token > 0) parts.push_back(fmt::format("from place {} of its {}-token chunk", first.token % kChunk, kChunk));
-  return fmt::format("{}: {}{}{}", verdict->name, fmt::join(parts, ", "), first.token > 0 ? trend(call, *verdict) : "",
-                     clean_heads(call, *verdict));
+  if (first.token > 0)
+    parts.push_back(fmt::format("from place {} of its {}-token chunk", first.token % kChunk, kChunk));
+  return fmt::format("{}: {}{}{}", verdict->name, fmt::join(parts, ", "),
+                     first.token > 0 ? trend(call, *verdict) : "", clean_heads(call, *verdict));
 }
 
 }  // namespace fla_verify

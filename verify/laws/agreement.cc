@@ -41,7 +41,8 @@ double distance(const Segment& segment, const std::vector<double>& error, const 
   double worst = mean == 0 && must_be_nonzero ? 2 : 0;
   for (int64_t row = segment.begin; row < segment.end; ++row) {
     if (!std::isfinite(error[row] + power[row])) return std::numeric_limits<double>::infinity();
-    const double limit = std::pow(kSuspectRoundoffs * roundoff, 2) * (power[row] + kHeadShare * kHeadShare * mean);
+    const double limit =
+        std::pow(kSuspectRoundoffs * roundoff, 2) * (power[row] + kHeadShare * kHeadShare * mean);
     if (error[row] > 0) worst = std::max(worst, error[row] / limit);
   }
   return worst;
@@ -62,7 +63,8 @@ std::vector<std::string> differing_results(const Call& call, const Tensors& firs
   return names;
 }
 
-std::vector<int64_t> suspect_groups(const Call& call, const Tensors& first, const Tensors& second, Precision precision) {
+std::vector<int64_t> suspect_groups(const Call& call, const Tensors& first, const Tensors& second,
+                                    Precision precision) {
   std::vector<double> worst(call.size("H"));
   for (const Field& field : call.results()) {
     const auto a = first.find(field.name), b = second.find(field.name);

@@ -13,6 +13,7 @@ std::vector<std::string> differing_results(const Call& call, const Tensors& firs
 
 // The head groups in which two answers lie further apart than rounding usually takes them, worst first.
 // A head that is not finite, or all zero, counts too: such answers agree without being right.
-std::vector<int64_t> suspect_groups(const Call& call, const Tensors& first, const Tensors& second, Precision precision);
+std::vector<int64_t> suspect_groups(const Call& call, const Tensors& first, const Tensors& second,
+                                    Precision precision);
 
 }  // namespace fla_verify

@@ -114,14 +114,16 @@ Tensor add(const Tensor& a, const Tensor& b) {
 std::optional<Tensors> grouped_equals_repeated(const Trial& trial) {
   const int64_t heads = trial.call.size("H"), group = trial.call.group_size();
   if (group == 1) return std::nullopt;
-  const bool shared_cotangent = std::ranges::any_of(
-      trial.call.arguments(), [](const Field& f) { return f.kind == Field::Kind::cotangent && f.axis("H") >= 0; });
+  const bool shared_cotangent = std::ranges::any_of(trial.call.arguments(), [](const Field& f) {
+    return f.kind == Field::Kind::cotangent && f.axis("H") >= 0;
+  });
   const Call call = shared_cotangent ? trial.call.forward_only() : trial.call;
 
   Tensors repeated;
   for (const Field& field : call.arguments()) {
     if (field.axis("H") < 0) continue;
-    repeated[field.name] = call.tensor(field.name).take(field.axis("H"), counting(heads * group, 0, 1, group));
+    repeated[field.name] =
+        call.tensor(field.name).take(field.axis("H"), counting(heads * group, 0, 1, group));
   }
   Tensors results = trial.run(call.with(repeated));
   for (auto& [name, tensor] : results) {
@@ -144,8 +146,8 @@ std::optional<Tensors> absent_equals_neutral(const Trial& trial) {
     if (!input.neutral || call.find(input.name) != nullptr) continue;
     Shape shape;
     for (const std::string& axis : input.axes) shape.push_back(call.size(axis));
-    neutral[input.name] = Tensor(call.default_precision() == Precision::fp64 ? DType::fp64 : DType::fp32, shape,
-                                 std::vector<double>(element_count(shape), *input.neutral));
+    neutral[input.name] = Tensor(call.default_precision() == Precision::fp64 ? DType::fp64 : DType::fp32,
+                                 shape, std::vector<double>(element_count(shape), *input.neutral));
   }
   for (const Field& field : call.results()) {
     if (!call.backward() || field.output == nullptr || field.output->cotangent == Presence::rare) continue;
@@ -186,7 +188,9 @@ std::optional<Tensors> linearity(const Trial& trial) {
   });
   if (!inputs.empty() && !raw) {
     changed = sum_of_halves(trial, call.forward_only(), inputs);
-    std::erase_if(changed, [&](const auto& entry) { return call.op().find_output(entry.first)->linear_in != linear_in; });
+    std::erase_if(changed, [&](const auto& entry) {
+      return call.op().find_output(entry.first)->linear_in != linear_in;
+    });
   }
   for (const Field& field : call.arguments()) {
     if (field.kind == Field::Kind::cotangent) cotangents.push_back(field.name);
@@ -214,7 +218,8 @@ const std::vector<Law>& laws() {
       {"grouped_equals_repeated", "shared heads are repeated", grouped_equals_repeated},
       {"absent_equals_neutral", "absent tensors are given with their neutral values", absent_equals_neutral},
       {"linearity", "it is computed as the sum of two parts", linearity},
-      {"previous_call", "the next call has the same shapes and the sequences in another order", previous_call},
+      {"previous_call", "the next call has the same shapes and the sequences in another order",
+       previous_call},
       {"far_equals_near", "the tensors reach past element 2^31", far_equals_near},
   };
   return all;

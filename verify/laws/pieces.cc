@@ -27,7 +27,8 @@ std::vector<int64_t> state_indices(const std::vector<Sequence>& pieces) {
 
 Tensor offsets_of(const std::vector<Sequence>& pieces, DType dtype) {
   std::vector<double> offsets{0};
-  for (const Sequence& piece : pieces) offsets.push_back(offsets.back() + static_cast<double>(piece.length()));
+  for (const Sequence& piece : pieces)
+    offsets.push_back(offsets.back() + static_cast<double>(piece.length()));
   return {dtype, {std::ssize(offsets)}, offsets};
 }
 
@@ -70,8 +71,10 @@ void put_back(const Call& call, const std::vector<Sequence>& pieces, const Tenso
     const auto from = results.find(field.name);
     const auto to = whole.find(field.name);
     if (from == results.end() || to == whole.end() || !(has_tokens(field) || has_states(field))) continue;
-    const std::vector<int64_t> indices = has_tokens(field) ? token_indices(call, pieces) : state_indices(pieces);
-    std::vector<double> block(element_count({field.shape.begin() + (has_tokens(field) ? 2 : 1), field.shape.end()}));
+    const std::vector<int64_t> indices =
+        has_tokens(field) ? token_indices(call, pieces) : state_indices(pieces);
+    std::vector<double> block(
+        element_count({field.shape.begin() + (has_tokens(field) ? 2 : 1), field.shape.end()}));
     to->second = to->second.clone();
     for (int64_t i = 0; i < std::ssize(indices); ++i) {
       from->second.read(i * std::ssize(block), block);

@@ -1,0 +1,143 @@
+#include "fuzz/needs.h"
+
+#include <fmt/format.h>
+
+#include <algorithm>
+
+#include "verify/cases/edits.h"
+#include "verify/cases/keys.h"
+#include "verify/cases/text.h"
+#include "verify/report/text.h"
+
+namespace fla_verify {
+namespace {
+
+using Kind = CaseKey::Kind;
+
+constexpr int64_t kChunk = 64;
+
+template <class Edit>
+Need need(std::string aspect, std::string text, Edit edit) {
+  return {std::move(aspect), std::move(text), [edit](Case c) {
+            edit(c);
+            return without_unmet(c);
+          }};
+}
+
+void add_key_suspects(const Case& s, std::vector<Need>& suspects) {
+  for (const CaseKey& key : case_keys(s.op())) {
+    const bool shape = key.kind == Kind::size || key.kind == Kind::lengths || key.kind == Kind::count;
+    if (s.is_default(key.name) || key.kind == Kind::seed || (shape && key.name != "copies")) continue;
+    if (key.name != "with" && key.name != "without") {
+      suspects.push_back(
+          need(key.name, key.name + "=" + s.text(key.name), [&key](Case& c) { c.set(key.name, ""); }));
+      continue;
+    }
+    const bool usual = key.name == "without";
+    for (const std::string& name : split(s.text(key.name), ',')) {
+      suspects.push_back(
+          need(name, (usual ? "no " : "") + name, [name, usual](Case& c) { c.set_present(name, usual); }));
+    }
+  }
+}
+
+void add_structure_suspects(const Case& s, std::vector<Need>& suspects) {
+  suspects.push_back(need("empty", "an empty sequence", [](Case& c) {
+    std::vector<int64_t> lengths = c.lengths();
+    std::ranges::replace(lengths, 0, 1);
+    set_sequences(c, lengths);
+  }));
+  suspects.push_back(need("tail", "tokens past the last offset", [](Case& c) {
+    if (c.packed()) c.set("T", "");
+  }));
+  suspects.push_back(need("lengths", "packed sequences", [](Case& c) {
+    const int64_t longest = longest_length(c);
+    if (c.packed()) c.set("lengths", "").set("T", std::max<int64_t>(longest, 1));
+  }));
+  suspects.push_back(need("B", "B > 1", [](Case& c) { c.set("B", ""); }));
+  suspects.push_back(
+      need("group", s.op().wide_heads + " > H", [](Case& c) { set_heads(c, c.size("H"), 1); }));
+}
+
+void add_shape_suspects(const Case& s, const std::vector<std::string>& sizes, bool few_shapes,
+                        std::vector<Need>& suspects) {
+  suspects.push_back(need("ragged", fmt::format("a length that is no multiple of {}", kChunk), [](Case& c) {
+    std::vector<int64_t> lengths = c.lengths();
+    for (int64_t& length : lengths) length = (length + kChunk - 1) / kChunk * kChunk;
+    set_sequences(c, lengths);
+  }));
+  if (const int64_t cap = longest_length(s) - 1; cap > 0) {
+    suspects.push_back(need("T", fmt::format("T > {}", cap), [cap](Case& c) { c = capped_lengths(c, cap); }));
+  }
+  suspects.push_back(need("H", "H > 1", [](Case& c) { set_heads(c, 1, group_size(c)); }));
+  for (const std::string& axis : sizes) {
+    const int64_t cap = s.size(axis) - 1;
+    if (few_shapes) {
+      suspects.push_back(
+          need(axis, fmt::format("{}={}", axis, cap + 1), [axis](Case& c) { c.set(axis, ""); }));
+    } else if (cap > 0) {
+      suspects.push_back(need(axis, fmt::format("{} > {}", axis, cap),
+                              [axis, cap](Case& c) { c.set(axis, std::min(c.size(axis), cap)); }));
+    }
+  }
+}
+
+// Tries two other values of a key that the shrunk case has at its default.
+void try_other_values(const Case& s, const CaseKey& key, const std::function<Probed(const Case&)>& probe,
+                      Needs& found) {
+  bool always = true;
+  for (size_t i = 1; i < std::min<size_t>(key.choices.size(), 3); ++i) {
+    const std::string& other = key.choices[i];
+    const Probed result = probe(Case(s).set(key.name, other));
+    always &= result == Probed::fails;
+    if (result != Probed::passes) continue;
+    found.needs.push_back(need(key.name, fmt::format("{}={} (not {})", key.name, key.default_text, other),
+                               [&key, other](Case& c) { c.set(key.name, other); }));
+    return;
+  }
+  if (always) found.irrelevant.push_back(key.name);
+}
+
+}  // namespace
+
+std::string Needs::text() const {
+  std::vector<std::string> texts(needs.size());
+  std::ranges::transform(needs, texts.begin(), &Need::text);
+  std::string all = texts.empty() ? "nothing special" : join_words(texts);
+  if (irrelevant.empty()) return all;
+  return fmt::format("{}; {} {} not matter", all, join_words(irrelevant),
+                     irrelevant.size() == 1 ? "does" : "do");
+}
+
+Needs find_needs(const Case& shrunk, const std::function<Probed(const Case&)>& probe, bool few_shapes) {
+  const auto passes = [&](const Case& c) { return c != shrunk && c.valid() && probe(c) == Probed::passes; };
+  std::vector<std::string> sizes;
+  for (const CaseKey& key : case_keys(shrunk.op())) {
+    if (key.kind == Kind::size) sizes.push_back(key.name);
+  }
+
+  std::vector<Need> suspects;
+  add_key_suspects(shrunk, suspects);
+  add_structure_suspects(shrunk, suspects);
+  if (sizes.size() == 2 && passes(Case(shrunk).set(sizes[0], shrunk.size(sizes[1])))) {
+    const Need unequal = need("unequal", fmt::format("{} ≠ {}", sizes[0], sizes[1]),
+                              [sizes](Case& c) { c.set(sizes[1], c.size(sizes[0])); });
+    if (passes(unequal.remove(shrunk))) {
+      suspects.push_back(unequal);
+      std::erase_if(sizes, [&](const std::string& axis) { return few_shapes || shrunk.size(axis) <= 2; });
+    }
+  }
+  add_shape_suspects(shrunk, sizes, few_shapes, suspects);
+
+  Needs found;
+  std::ranges::copy_if(suspects, std::back_inserter(found.needs),
+                       [&](const Need& n) { return passes(n.remove(shrunk)); });
+  for (const std::string_view name : {"dtype", "gate", "beta", "keys", "layout"}) {
+    const CaseKey* key = find_key(shrunk.op(), name);
+    const bool compiles = few_shapes && name == "dtype";
+    if (key != nullptr && shrunk.is_default(name) && !compiles) try_other_values(shrunk, *key, probe, found);
+  }
+  return found;
+}
+
+}  // namespace fla_verify

@@ -1,0 +1,33 @@
+// Which parts of a failing case matter. Every statement rests on a run with that part changed.
+#pragma once
+
+#include <functional>
+#include <string>
+#include <vector>
+
+#include "verify/cases/case.h"
+
+namespace fla_verify {
+
+// Something that the failure goes away without.
+struct Need {
+  std::string aspect;                       // "gate", "T": the same for all values of one kind
+  std::string text;                         // "gate=steep", "T > 512"
+  std::function<Case(const Case&)> remove;  // returns a case that lacks it unchanged
+};
+
+struct Needs {
+  std::vector<Need> needs;              // the most telling first
+  std::vector<std::string> irrelevant;  // keys under whose other values it still fails
+
+  // "K ≠ V, T > 512 and H > 1; dtype, gate and beta do not matter"
+  std::string text() const;
+};
+
+enum class Probed { fails, passes, unknown };
+
+// With `few_shapes`, it tries no head size but the default.
+Needs find_needs(const Case& shrunk, const std::function<Probed(const Case&)>& probe,
+                 bool few_shapes = false);
+
+}  // namespace fla_verify

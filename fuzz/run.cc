@@ -1,0 +1,140 @@
+#include "fuzz/run.h"
+
+#include <fmt/format.h>
+
+#include <algorithm>
+
+#include "fuzz/runner.h"
+#include "fuzz/stream.h"
+#include "reference/core/error.h"
+#include "verify/check/suite.h"
+
+namespace fla_verify {
+namespace {
+
+constexpr std::chrono::seconds kDefaultBudget(60);
+
+// How near a passing case came to its limit.
+double closeness(const Judged& judged) {
+  double closest = -1;
+  for (const CaseReport& report : judged.reports) {
+    const TensorVerdict* worst = report.worst_tensor();
+    if (report.status == Status::pass)
+      closest = std::max(closest, worst != nullptr ? worst->ratio.value_or(0) : 0);
+  }
+  return closest;
+}
+
+Job batch_job(CaseStream& stream, int64_t batch, const FuzzPlan& plan, const Runner& runner) {
+  return [&stream, batch, &plan, &runner, fresh = stream.fresh_cases(batch)](Worker& worker) {
+    std::vector<Judged> done;
+    for (int64_t i = 0, index = batch * kBatchCases; i < kBatchCases; ++i, ++index) {
+      // However short the budget, each operator gets a case.
+      if (index == plan.cases || runner.stopped() || (runner.out_of_time() && index > 0)) break;
+      const Case c = i < kFreshCases
+                         ? fresh[i]
+                         : stream.steered_case(std::ranges::max_element(done, {}, closeness)->judged, index);
+      CheckSettings settings = plan.check;
+      if (!settings.laws && settings.oracle) settings.laws = stream.laws_for(index);
+      done.push_back(worker.check(c, settings));
+      for (CaseReport& report : done.back().reports) report.index = index;
+    }
+    return done;
+  };
+}
+
+void remember(const std::filesystem::path& file, Report& report) {
+  std::vector<std::string> lines;
+  for (const CaseReport& c : report.cases) {
+    if (!is_failure(c.status) || c.duplicate || c.known) continue;
+    std::vector<std::string> parts = c.after;
+    parts.push_back(c.shrunk.empty() ? c.name : c.shrunk);
+    lines.push_back(fmt::format("{}", fmt::join(parts, " ; ")));
+  }
+  try {
+    add_to_case_list(file, lines);
+    if (!lines.empty())
+      report.notes.push_back("The next run replays these failures first, from " + file.string());
+  } catch (const InputError& error) {  // the report matters more
+    report.notes.push_back("The failures could not be remembered: " + error.problem());
+  }
+}
+
+}  // namespace
+
+Report run_check(const Opener& open, const RunPlan& given, const std::vector<Case>& cases) {
+  RunPlan plan = given;
+  for (const Case& c : cases) {
+    if (std::ranges::count(plan.operators, &c.op()) == 0) plan.operators.push_back(&c.op());
+  }
+  Runner runner("check", open, plan);
+  runner.replay(plan.known, true);
+  if (!cases.empty()) {
+    std::vector<Case> fixed;
+    fixed.reserve(cases.size());
+    for (const Case& c : cases) fixed.push_back(with_fixed_keys(c, runner.space()));
+    runner.run_in_order(fixed);
+    return runner.finish();
+  }
+
+  std::vector<Case> all;
+  for (const Operator* op : runner.runnable_operators()) {
+    for (Case c : suite(*op, runner.space().extreme)) {
+      if (!fits_fixed_keys(c, runner.space())) continue;
+      c = with_fixed_keys(c, runner.space());
+      if (std::ranges::count(all, c) == 0) all.push_back(c);
+    }
+  }
+  size_t next = 0;
+  runner.run([&]() -> std::optional<Job> {
+    if (next == all.size()) return std::nullopt;
+    return [&, &c = all[next++]](Worker& worker) {
+      return runner.stopped() ? std::vector<Judged>() : std::vector{worker.check(c, plan.check)};
+    };
+  });
+  return runner.finish();
+}
+
+Report run_fuzz(const Opener& open, const FuzzPlan& plan) {
+  Runner runner("fuzz", open, plan);
+  if (plan.budget || !plan.cases) runner.set_budget(plan.budget.value_or(kDefaultBudget));
+  Report& report = runner.report();
+  report.settings["seed"] = std::to_string(plan.seed);
+  if (plan.cases) report.settings["cases"] = std::to_string(*plan.cases);
+  if (plan.shards > 1) report.settings["shard"] = fmt::format("{}/{}", plan.shard, plan.shards);
+
+  const std::filesystem::path memory =
+      plan.memory.empty() ? "" : memory_file(plan.memory, report.implementation);
+  runner.replay(plan.known, true);
+  if (plan.shard == 0 && std::filesystem::exists(memory)) runner.replay(read_case_list(memory), false);
+
+  std::vector<CaseStream> streams;
+  for (const Operator* op : runner.runnable_operators()) streams.emplace_back(*op, runner.space(), plan.seed);
+
+  // Operators take turns, a batch at a time, and shards take turns at each operator's batches.
+  int64_t turn = 0;
+  runner.run([&]() -> std::optional<Job> {
+    while (!streams.empty()) {
+      const int64_t batch = turn / std::ssize(streams), op = turn % std::ssize(streams);
+      ++turn;
+      if ((plan.cases && batch * kBatchCases >= *plan.cases) || (runner.out_of_time() && batch > 0)) break;
+      if ((batch + op) % plan.shards == plan.shard) return batch_job(streams[op], batch, plan, runner);
+    }
+    return std::nullopt;
+  });
+
+  Report finished = runner.finish();
+  if (!memory.empty()) remember(memory, finished);
+  return finished;
+}
+
+Opener opener_of(const std::string& implementation, const WorkerSettings& settings) {
+  return [implementation, settings](int index, int threads) -> std::shared_ptr<Implementation> {
+    WorkerSettings own = settings;
+    own.index = index;
+    own.threads = threads;
+    return open_implementation(implementation, own);
+  };
+}
+
+}  // namespace fla_verify

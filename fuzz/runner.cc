@@ -1,0 +1,135 @@
+#include "fuzz/runner.h"
+
+#include <fmt/format.h>
+#include <omp.h>
+
+#include <algorithm>
+
+#include "fuzz/coverage.h"
+#include "reference/core/error.h"
+#include "verify/cases/keys.h"
+
+namespace fla_verify {
+namespace {
+
+constexpr int kModestJobs = 8;  // each worker may hold a CUDA context or a whole framework
+
+bool has_kernel(const ImplementationInfo& info, const Operator& op) {
+  return std::ranges::count(info.variants, op.name, &Variant::op) > 0;
+}
+
+int job_count(const RunPlan& plan, const ImplementationInfo& info) {
+  if (!plan.jobs) return info.compiles_per_shape ? 1 : std::min(omp_get_max_threads(), kModestJobs);
+  return *plan.jobs == 0 ? omp_get_num_procs() : *plan.jobs;
+}
+
+// A fixed key that no operator of the run has is a typing mistake.
+void check_fixed_keys(const Space& space, const std::vector<const Operator*>& operators) {
+  for (const auto& [key, value] : space.fixed) {
+    const auto has_key = [&, &name = key](const Operator* op) { return find_key(*op, name) != nullptr; };
+    if (!operators.empty() && std::ranges::none_of(operators, has_key))
+      Case(*operators.front()).set(key, value);
+  }
+  for (const Operator* op : operators) with_fixed_keys(Case(*op), space);
+}
+
+}  // namespace
+
+Runner::Runner(const std::string& command, const Opener& open, const RunPlan& plan)
+    : open_(open),
+      plan_(plan),
+      implementation_(open(0, 0)),
+      worker_(implementation_),
+      triage_(*implementation_, plan.check, plan.triage),
+      report_(start_report(command)),
+      space_(plan.space),
+      operators_(plan.operators) {
+  const ImplementationInfo& info = implementation_->info();
+  if (operators_.empty()) {
+    std::ranges::copy_if(fla_verify::operators(), std::back_inserter(operators_),
+                         [&](const Operator* op) { return has_kernel(info, *op); });
+  }
+  space_.few_shapes |= info.compiles_per_shape;
+  space_.extreme |=
+      info.name == "cpu" || info.name == "oracle" || info.name == "cuda" || info.name.starts_with("cuda:");
+  check_fixed_keys(space_, operators_);
+
+  report_.implementation = info.name;
+  report_.environment["device"] = info.device;
+  if (!info.versions.empty()) report_.environment["versions"] = info.versions;
+  for (const Operator* op : operators_) report_.operators.push_back(op->name);
+  for (const auto& [key, value] : space_.fixed) report_.settings[key] = value;
+  if (space_.extreme) report_.settings["extreme"] = "true";
+  if (!plan.check.gradients) report_.settings["gradients"] = "not checked";
+  if (!plan.check.oracle) {
+    report_.notes.emplace_back(
+        "Only the laws were checked. A kernel that is wrong in a consistent way keeps them.");
+  }
+}
+
+std::vector<const Operator*> Runner::runnable_operators() {
+  std::vector<const Operator*> runnable;
+  for (const Operator* op : operators_) {
+    if (has_kernel(implementation_->info(), *op)) {
+      runnable.push_back(op);
+    } else {
+      consume(worker_.check(Case(*op), plan_.check), false);
+    }
+  }
+  return runnable;
+}
+
+void Runner::run_in_order(const std::vector<Case>& cases) {
+  worker_.restart();
+  std::vector<Judged> all;  // triage waits, since it would disturb the worker
+  for (const Case& c : cases) {
+    if (!stopped()) all.push_back(worker_.check(c, plan_.check));
+  }
+  for (Judged& judged : all) consume(std::move(judged), false);
+}
+
+void Runner::replay(const std::vector<Entry>& entries, bool known) {
+  for (const Entry& entry : entries) {
+    if (stopped() || std::ranges::count(operators_, &entry.cases.back().op()) == 0) continue;
+    if (entry.cases.size() > 1) worker_.restart();
+    std::optional<Judged> last;
+    for (const Case& c : entry.cases) last = worker_.check(c, plan_.check);
+    const auto count = [&](auto test) {
+      return std::ranges::count_if(last->reports, test, &CaseReport::status);
+    };
+    if (known && count(is_failure) == 0 && count([](Status s) { return s == Status::pass; }) > 0) {
+      report_.notes.push_back(fmt::format("{} is listed as a known failure, but now passes; remove it: {}",
+                                          entry.origin, entry.line()));
+    }
+    consume(std::move(*last), known);
+  }
+}
+
+void Runner::run(const std::function<std::optional<Job>()>& next) {
+  run_jobs(
+      open_, worker_, job_count(plan_, implementation_->info()),
+      [&] { return stopped() ? std::nullopt : next(); },
+      [&](Judged judged) { consume(std::move(judged), false); });
+}
+
+void Runner::consume(Judged judged, bool known) {
+  if (found_) return;
+  for (CaseReport& report : judged.reports) {
+    if (is_failure(report.status)) {
+      triage_.examine(judged.judged, judged.history, report, known, out_of_time());
+      if (plan_.stop_at_first && !report.known) found_ = true;
+    }
+    report_.add(std::move(report));
+    if (plan_.on_case) plan_.on_case(report_);
+  }
+}
+
+Report Runner::finish() {
+  if (plan_.triage.interrupted()) report_.incomplete = "interrupted";
+  measure_coverage(report_, space_.extreme);
+  report_.drop_unused_maps();
+  report_.seconds = elapsed().count();
+  return std::move(report_);
+}
+
+}  // namespace fla_verify

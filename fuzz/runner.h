@@ -1,0 +1,51 @@
+// What `check` and `fuzz` share: the workers, the triage of failures, the known list and the report.
+#pragma once
+
+#include <atomic>
+#include <chrono>
+#include <string>
+
+#include "fuzz/run.h"
+
+namespace fla_verify {
+
+class Runner {
+ public:
+  Runner(const std::string& command, const Opener& open, const RunPlan& plan);
+
+  Report& report() { return report_; }
+  const std::vector<const Operator*>& operators() const { return operators_; }
+  const Space& space() const { return space_; }
+
+  // Leaves out an operator that the implementation has no kernel for, with one skipped case to say so.
+  std::vector<const Operator*> runnable_operators();
+
+  // Cases that must run in order, in one worker.
+  void run_in_order(const std::vector<Case>& cases);
+  void replay(const std::vector<Entry>& entries, bool known);
+  void run(const std::function<std::optional<Job>()>& next);
+
+  void set_budget(std::chrono::duration<double> budget) { budget_ = budget; }
+  bool out_of_time() const { return budget_ && elapsed() > *budget_; }
+  bool stopped() const { return found_ || plan_.triage.interrupted(); }  // these two from any thread
+
+  Report finish();
+
+ private:
+  std::chrono::duration<double> elapsed() const { return std::chrono::steady_clock::now() - start_; }
+  void consume(Judged judged, bool known);
+
+  const std::chrono::steady_clock::time_point start_ = std::chrono::steady_clock::now();
+  const Opener& open_;
+  const RunPlan& plan_;
+  std::shared_ptr<Implementation> implementation_;
+  Worker worker_;
+  Triage triage_;
+  Report report_;
+  Space space_;
+  std::vector<const Operator*> operators_;
+  std::optional<std::chrono::duration<double>> budget_;
+  std::atomic<bool> found_ = false;
+};
+
+}  // namespace fla_verify

@@ -1,0 +1,34 @@
+#include "fuzz/run.h"
+#include "tools/cli/command.h"
+#include "tools/cli/judging.h"
+
+namespace fla_verify::cli {
+namespace {
+
+class Check : public Command {
+ public:
+  void declare(Flags& flags) override {
+    flags.add("--case", lines_,
+              "A case line to run in place of the suite. Several run in order in one worker.");
+    judging_.declare(flags);
+  }
+
+  int run() override {
+    std::vector<Case> cases;
+    cases.reserve(lines_.size());
+    for (const std::string& line : lines_) cases.push_back(Case::parse(line));
+    RunPlan plan;
+    const Opener open = judging_.prepare(plan);
+    return judging_.finish(run_check(open, plan, cases));
+  }
+
+ private:
+  std::vector<std::string> lines_;
+  Judging judging_;
+};
+
+const Registration<Check> registration("check", 10,
+                                       "Run a fixed suite of revealing cases, or the given ones.");
+
+}  // namespace
+}  // namespace fla_verify::cli

@@ -1,0 +1,62 @@
+#include <fmt/format.h>
+
+#include <charconv>
+#include <random>
+
+#include "fuzz/run.h"
+#include "reference/core/error.h"
+#include "tools/cli/command.h"
+#include "tools/cli/judging.h"
+
+namespace fla_verify::cli {
+namespace {
+
+void parse_shard(const std::string& text, FuzzPlan& plan) {
+  const char* end = text.data() + text.size();
+  const auto first = std::from_chars(text.data(), end, plan.shard);
+  if (first.ec == std::errc() && first.ptr != end && *first.ptr == '/') {
+    const auto second = std::from_chars(first.ptr + 1, end, plan.shards);
+    if (second.ec == std::errc() && second.ptr == end && plan.shard >= 0 && plan.shard < plan.shards) return;
+  }
+  throw InputError(fmt::format("--shard is '{}'.", text), "it takes I/N, with I counted from 0 and below N.",
+                   "write the four shards of a run as 0/4, 1/4, 2/4 and 3/4.");
+}
+
+class Fuzz : public Command {
+ public:
+  void declare(Flags& flags) override {
+    flags.add("--budget", budget_, "How long to fuzz, such as 60s (the default without --cases) or 10m.");
+    flags.add("--cases", cases_, "How many cases for each operator.", 1);
+    flags.add("--seed", seed_,
+              "Picks the cases. By default a fresh one, which the report gives; 0 with --shard.");
+    flags.add("--shard", shard_,
+              "I/N: only this part of the cases, counted from 0. `merge` joins the reports.");
+    flags.add("--memory", memory_,
+              "The folder that remembers failures, to replay them first; .fla-verify by default.");
+    flags.add("--no-memory", no_memory_, "Neither replay nor remember failures.");
+    judging_.declare(flags);
+  }
+
+  int run() override {
+    constexpr uint64_t kFreshSeeds = 1'000'000;
+    FuzzPlan plan;
+    plan.cases = cases_;
+    if (!budget_.empty()) plan.budget = parse_duration("--budget", budget_);
+    if (!shard_.empty()) parse_shard(shard_, plan);
+    plan.seed = seed_ ? *seed_ : (shard_.empty() ? std::random_device()() % kFreshSeeds : 0);
+    if (!no_memory_) plan.memory = memory_;
+    const Opener open = judging_.prepare(plan);
+    return judging_.finish(run_fuzz(open, plan));
+  }
+
+ private:
+  std::string budget_, shard_, memory_ = ".fla-verify";
+  std::optional<int64_t> cases_, seed_;
+  bool no_memory_ = false;
+  Judging judging_;
+};
+
+const Registration<Fuzz> registration("fuzz", 20, "Run random cases, and shrink those that fail.");
+
+}  // namespace
+}  // namespace fla_verify::cli

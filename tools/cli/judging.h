@@ -1,0 +1,38 @@
+// The arguments that `check` and `fuzz` share, and what they do around a run: progress and Ctrl-C.
+#pragma once
+
+#include <chrono>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "fuzz/run.h"
+#include "tools/cli/command.h"
+#include "tools/cli/output.h"
+
+namespace fla_verify::cli {
+
+// "90s", "1.5m", "2h", "500ms", or a number of seconds. Throws InputError.
+std::chrono::duration<double> parse_duration(const std::string& flag, const std::string& text);
+
+class Judging {
+ public:
+  void declare(Flags& flags);
+
+  // Checks the arguments, fills in the plan, and from then on turns Ctrl-C into an early report.
+  Opener prepare(RunPlan& plan) const;
+
+  int finish(Report report) const;
+
+ private:
+  std::vector<std::string> replay_flags() const;
+
+  std::vector<std::string> operators_, fixed_;
+  std::string implementation_, precision_, timeout_, known_, laws_, sanitizer_tool_;
+  bool forward_only_ = false, laws_only_ = false, extreme_ = false, no_shrink_ = false, sanitize_ = false;
+  bool fail_fast_ = false;
+  std::optional<int64_t> jobs_;
+  Output output_;
+};
+
+}  // namespace fla_verify::cli
