@@ -24,10 +24,15 @@ size_t edit_distance(std::string_view a, std::string_view b) {
   return row.back();
 }
 
+std::string sentence(const std::string& text) {
+  return text.ends_with('.') || text.ends_with('?') ? text : text + '.';
+}
+
 }  // namespace
 
 InputError::InputError(std::string problem, std::string cause, std::string fix)
-    : std::runtime_error(fmt::format("{}\n  cause: {}\n  fix:   {}", problem, cause, fix)),
+    : std::runtime_error(
+          fmt::format("{}\n  cause: {}\n  fix:   {}", sentence(problem), sentence(cause), sentence(fix))),
       problem_(std::move(problem)),
       cause_(std::move(cause)),
       fix_(std::move(fix)) {}

@@ -4,6 +4,7 @@
 
 #include "reference/core/error.h"
 #include "tools/cli/command.h"
+#include "verify/report/text.h"
 #include "verify/worker/implementation.h"
 
 namespace {
@@ -12,7 +13,7 @@ constexpr int kBadInput = 2, kNotVerified = 3;
 
 int complain(int exit_code, const char* prefix, const char* message) {
   std::fflush(stdout);
-  std::fprintf(stderr, "%s: %s\n", prefix, message);
+  std::fprintf(stderr, "%s: %s\n", prefix, fla_verify::printable(message, true).c_str());
   return exit_code;
 }
 
