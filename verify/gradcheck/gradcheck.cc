@@ -19,16 +19,6 @@ struct Drive {
   Case c;
 };
 
-void require_backward(const Case& c) {
-  const Operator& op = c.op();
-  const bool forward_only = !op.forward_only_when.empty() && c.holds(op.forward_only_when);
-  if (op.has_backward && !forward_only) return;
-  throw InputError(fmt::format("'{}' has no gradients to check.", c.line()),
-                   forward_only ? fmt::format("with {}, {} is forward only.", op.forward_only_when, op.name)
-                                : fmt::format("{} has no backward.", op.name),
-                   "use `fla-verify check` for it.");
-}
-
 std::vector<Drive> drives_of(const Case& c) {
   std::vector<std::string> cotangents;
   for (const OutputSpec& output : c.op().outputs) {
@@ -129,6 +119,16 @@ class Checker {
 };
 
 }  // namespace
+
+void require_backward(const Case& c) {
+  const Operator& op = c.op();
+  const bool forward_only = !op.forward_only_when.empty() && c.holds(op.forward_only_when);
+  if (op.has_backward && !forward_only) return;
+  throw InputError(fmt::format("'{}' has no gradients to check.", c.line()),
+                   forward_only ? fmt::format("with {}, {} is forward only.", op.forward_only_when, op.name)
+                                : fmt::format("{} has no backward.", op.name),
+                   "use `fla-verify check` for it.");
+}
 
 std::vector<Case> gradient_cases(const Operator& op) {
   Case plain(op), packed(op);

@@ -15,12 +15,15 @@ namespace fla_verify {
 // A few small cases that between them have every differentiable input and output of the operator.
 std::vector<Case> gradient_cases(const Operator& op);
 
+// Throws InputError for a case that has no gradients.
+void require_backward(const Case& c);
+
 struct GradientReport {
   std::vector<CaseReport> cases;  // for each case, choice of cotangents and kernel
   Table table;                    // the worst figures for each input
 };
 
-// Checks cases of one operator. Throws InputError for a case that has no backward.
+// Checks cases of one operator. Each must have a backward.
 GradientReport gradcheck(Implementation& implementation, const Operator& op, std::span<const Case> cases,
                          const CheckSettings& settings = {});
 

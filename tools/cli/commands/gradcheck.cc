@@ -1,0 +1,114 @@
+#include "verify/gradcheck/gradcheck.h"
+
+#include <algorithm>
+#include <chrono>
+
+#include "reference/core/error.h"
+#include "tools/cli/command.h"
+#include "tools/cli/judging.h"
+#include "tools/cli/output.h"
+#include "tools/cli/progress.h"
+#include "verify/report/text.h"
+
+namespace fla_verify::cli {
+namespace {
+
+class Gradcheck : public Command {
+ public:
+  void declare(Flags& flags) override {
+    flags.add("OP", operators_,
+              "Operators; by default all that the implementation has and that have a backward.");
+    flags.add("--impl", implementation_,
+              "What to judge; see `list`. By default cuda if there is a GPU, else cpu.");
+    flags.add("--case", lines_, "A case line to use in place of the built-in ones.");
+    flags.add("--precision", precision_,
+              "The rounding that the kernel is allowed: fp64, fp32, tf32, fp16 or bf16.");
+    flags.add("--timeout", timeout_,
+              "When one call counts as a hang, such as 30s. By default it follows the size.");
+    output_.declare(flags);
+  }
+
+  int run() override {
+    const auto start = std::chrono::steady_clock::now();
+    const CheckSettings settings{.precision = parse_precision(precision_)};
+    if (!precision_.empty() && !settings.precision) {
+      throw InputError("--precision has the value '" + precision_ + "'.", "no precision has that name.",
+                       suggest(precision_, {"fp64", "fp32", "tf32", "fp16", "bf16"}));
+    }
+    WorkerSettings worker;
+    if (!timeout_.empty()) worker.timeout = parse_duration("--timeout", timeout_);
+    std::vector<Case> cases = asked_cases();
+    output_.check();
+
+    const std::unique_ptr<Implementation> implementation = open_implementation(implementation_, worker);
+    const ImplementationInfo& info = implementation->info();
+    if (cases.empty()) cases = supported_cases(info);
+    Report report = start_report("gradcheck");
+    report.implementation = info.name;
+    report.environment["device"] = info.device;
+    if (!info.versions.empty()) report.environment["versions"] = info.versions;
+
+    catch_interrupts();
+    for (const Operator* op : operators()) {
+      std::vector<Case> own;
+      std::ranges::copy_if(cases, std::back_inserter(own), [&](const Case& c) { return &c.op() == op; });
+      if (own.empty()) continue;
+      report.operators.push_back(op->name);
+      if (!interrupted()) add(gradcheck(*implementation, *op, own, settings), report);
+    }
+    if (interrupted()) report.incomplete = "interrupted";
+    report.seconds = std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count();
+    return output_.emit(std::move(report));
+  }
+
+ private:
+  // A named operator gets the built-in cases unless a --case is for it.
+  std::vector<Case> asked_cases() const {
+    std::vector<Case> cases;
+    cases.reserve(lines_.size());
+    for (const std::string& line : lines_) cases.push_back(Case::parse(line));
+    for (const std::string& name : operators_) {
+      const Operator& op = find_operator(name);
+      if (std::ranges::any_of(cases, [&](const Case& c) { return &c.op() == &op; })) continue;
+      std::ranges::copy(gradient_cases(op), std::back_inserter(cases));
+    }
+    for (const Case& c : cases) require_backward(c);
+    return cases;
+  }
+
+  static std::vector<Case> supported_cases(const ImplementationInfo& info) {
+    std::vector<Case> cases;
+    for (const Operator* op : operators()) {
+      if (!op->has_backward || std::ranges::count(info.variants, op->name, &Variant::op) == 0) continue;
+      std::ranges::copy(gradient_cases(*op), std::back_inserter(cases));
+    }
+    return cases;
+  }
+
+  void add(GradientReport found, Report& report) const {
+    for (CaseReport& c : found.cases) {
+      if (is_failure(c.status)) c.replay = replay_of(c);
+      report.add(std::move(c));
+    }
+    report.tables.push_back(std::move(found.table));
+  }
+
+  std::string replay_of(const CaseReport& c) const {
+    std::vector<std::string> words{"fla-verify", "gradcheck"};
+    if (!implementation_.empty()) words.insert(words.end(), {"--impl", implementation_});
+    if (!precision_.empty()) words.insert(words.end(), {"--precision", precision_});
+    if (!timeout_.empty()) words.insert(words.end(), {"--timeout", timeout_});
+    words.insert(words.end(), {"--case", c.name});
+    return shell_command(words);
+  }
+
+  std::vector<std::string> operators_, lines_;
+  std::string implementation_, precision_, timeout_;
+  Output output_;
+};
+
+const Registration<Gradcheck> registration("gradcheck", 30,
+                                           "Check gradients, input by input and output by output.");
+
+}  // namespace
+}  // namespace fla_verify::cli
