@@ -19,6 +19,7 @@ TEST(GradcheckCommand, AFailureComesWithALineThatReplaysIt) {
   const Finished run =
       run_program({"gradcheck", "--impl", "cpu", "--precision", "fp32", "--case", "based T=20 K=4 V=4"});
   ASSERT_EQ(run.code, 1) << run.out << run.err;
+  EXPECT_THAT(run.out, HasSubstr("its limit"));
   const std::size_t begin = run.out.find("fla-verify gradcheck --impl");
   ASSERT_NE(begin, std::string::npos) << run.out;
   EXPECT_EQ(run_shell(run.out.substr(begin, run.out.find('\n', begin) - begin)).code, 1);
