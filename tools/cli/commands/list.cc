@@ -1,0 +1,165 @@
+#include <fmt/format.h>
+
+#include <algorithm>
+
+#include "reference/core/error.h"
+#include "tools/cli/command.h"
+#include "verify/cases/keys.h"
+#include "verify/cases/regimes.h"
+#include "verify/laws/laws.h"
+#include "verify/report/terminal.h"
+#include "verify/worker/implementation.h"
+
+namespace fla_verify::cli {
+namespace {
+
+std::string joined(const std::vector<std::string>& words) {
+  return fmt::format("{}", fmt::join(words, ", "));
+}
+
+Table operator_table() {
+  Table table{"Operators", "`fla-verify list OP` shows one operator's tensors and case keys."};
+  table.columns = {"name", "computes"};
+  for (const Operator* op : operators()) {
+    table.rows.push_back(
+        {op->name + (op->aliases.empty() ? "" : " (" + joined(op->aliases) + ")"), op->summary});
+  }
+  return table;
+}
+
+Table implementation_table() {
+  Table table{"Implementations", "", {"--impl", "is"}};
+  for (const ImplementationForm& form : implementation_forms())
+    table.rows.push_back({form.name, form.summary});
+  return table;
+}
+
+Table regime_table() {
+  Table table{"Regimes",
+              "The first of each key is its default. Other people's kernels meet those marked * only with "
+              "--extreme."};
+  table.columns = {"in a case line", "gives"};
+  for (const RegimeKey& key : regime_keys()) {
+    for (const Regime& regime : key.regimes) {
+      table.rows.push_back(
+          {fmt::format("{}={}{}", key.name, regime.name, regime.extreme ? " *" : ""), regime.summary});
+    }
+  }
+  return table;
+}
+
+Table layout_table() {
+  Table table{"Layouts", "", {"in a case line", "gives"}};
+  for (const LayoutInfo& layout : layouts()) table.rows.push_back({"layout=" + layout.name, layout.summary});
+  return table;
+}
+
+Table law_table() {
+  Table table{"Laws", "", {"--laws", "no result changes when"}};
+  table.rows.push_back({"repeatability", "the call is repeated amid other memory contents"});
+  for (const Law& law : laws()) table.rows.push_back({law.name, law.condition});
+  return table;
+}
+
+Table mutant_table() {
+  Table table{"Mutants", "Each has one planted fault.", {"--impl"}};
+  for (const std::string& kind : mutant_kinds()) table.rows.push_back({"mutant:" + kind});
+  return table;
+}
+
+Table tensor_table(const Operator& op) {
+  Table table{op.name + ": " + op.summary,
+              op.has_backward ? "The gradient of x, in or out, is dx." : "It has no backward."};
+  table.columns = {"tensor", "axes", "type", "is"};
+  for (const InputSpec& input : op.inputs) {
+    const std::string channel = input.channel_axis.empty() ? "" : fmt::format("(, {})", input.channel_axis);
+    table.rows.push_back({input.name, fmt::format("[{}{}]", joined(input.axes), channel), input.type,
+                          input.presence == Presence::required ? "input" : "optional input"});
+  }
+  for (const OutputSpec& output : op.outputs) {
+    table.rows.push_back(
+        {output.name, fmt::format("[{}]", joined(output.axes)),
+         op.find_input(output.type) != nullptr ? "as " + output.type : output.type,
+         output.when.empty() ? "output" : "output, with " + describe_condition(op, output.when)});
+  }
+  return table;
+}
+
+Table key_table(const Operator& op) {
+  Table table{"Case keys of " + op.name, "", {"key", "default", "means"}};
+  for (const CaseKey& key : case_keys(op)) {
+    const bool closed = key.kind != CaseKey::Kind::option && !key.choices.empty();
+    table.rows.push_back(
+        {key.name, key.default_text, key.summary + (closed ? ": " + joined(key.choices) : "")});
+  }
+  return table;
+}
+
+Table key_overview() {
+  Table table{"Case keys", "", {"key", "of"}};
+  std::vector<std::string> seen;
+  for (const Operator* op : operators()) {
+    for (const CaseKey& key : case_keys(*op)) {
+      if (std::ranges::count(seen, key.name) > 0) continue;
+      std::vector<std::string> users;
+      for (const Operator* user : operators()) {
+        if (find_key(*user, key.name) != nullptr) users.push_back(user->name);
+      }
+      table.rows.push_back(
+          {seen.emplace_back(key.name), users.size() == operators().size() ? "all" : joined(users)});
+    }
+  }
+  return table;
+}
+
+struct Topic {
+  std::string name;
+  Table (*table)();
+};
+
+const std::vector<Topic> kTopics{
+    {"operators", operator_table}, {"keys", key_overview},    {"implementations", implementation_table},
+    {"regimes", regime_table},     {"layouts", layout_table}, {"laws", law_table},
+    {"mutants", mutant_table}};
+
+std::vector<Table> tables_about(const std::string& name) {
+  std::vector<std::string> names;
+  for (const Topic& topic : kTopics) {
+    if (topic.name == name) return {topic.table()};
+    names.push_back(topic.name);
+  }
+  for (const Operator* op : operators()) {
+    if (op->name == name || std::ranges::count(op->aliases, name) > 0)
+      return {tensor_table(*op), key_table(*op)};
+    names.push_back(op->name);
+  }
+  throw InputError(fmt::format("there is no topic '{}'.", name), "list takes a topic or an operator.",
+                   suggest(name, names));
+}
+
+class List : public Command {
+ public:
+  void declare(Flags& flags) override {
+    flags.add("TOPIC", topics_, "An operator, or a section such as regimes.");
+  }
+
+  int run() override {
+    std::vector<Table> tables;
+    for (const std::string& topic : topics_)
+      std::ranges::copy(tables_about(topic), std::back_inserter(tables));
+    if (topics_.empty()) {
+      for (const Topic& topic : kTopics) tables.push_back(topic.table());
+    }
+    for (const Table& table : tables) fmt::print("{}\n", to_terminal(table));
+    return 0;
+  }
+
+ private:
+  std::vector<std::string> topics_;
+};
+
+const Registration<List> registration("list", 200,
+                                      "Show operators, case keys, implementations, regimes and mutants.");
+
+}  // namespace
+}  // namespace fla_verify::cli
