@@ -10,13 +10,13 @@ namespace fla_verify {
 
 // Memory that is handed out in order and taken back all at once. A thread's next arena inherits some of its
 // last one's blocks, since faulting in fresh pages would cost more than a short sequence's arithmetic.
-class Arena {
+class MatrixArena {
  public:
-  Arena() : blocks_(std::exchange(spare(), {})) {}
-  Arena(const Arena&) = delete;
-  Arena& operator=(const Arena&) = delete;
+  MatrixArena() : blocks_(std::exchange(spare(), {})) {}
+  MatrixArena(const MatrixArena&) = delete;
+  MatrixArena& operator=(const MatrixArena&) = delete;
 
-  ~Arena() {
+  ~MatrixArena() {
     std::erase_if(blocks_, [](const Block& block) { return block.lines > kBlockLines; });
     blocks_.resize(std::min(blocks_.size(), kSpareBlocks));
     spare() = std::move(blocks_);

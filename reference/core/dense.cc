@@ -31,7 +31,7 @@ void invert_unit_lower(Dense<Real> out, Dense<Real> a) {
 }
 
 template <class Real>
-DecayWeights<Real>::DecayWeights(Arena& arena, Dense<Real> G) : arena_(&arena) {
+DecayWeights<Real>::DecayWeights(MatrixArena& arena, Dense<Real> G) : arena_(&arena) {
   if (G.columns > 1) {
     cover(G, 0, G.rows);
     return;

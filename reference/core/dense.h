@@ -13,7 +13,7 @@ struct Dense {
   Real* data = nullptr;
   Index rows = 0, columns = 0, stride = 0;
 
-  static Dense allocate(Arena& arena, Index rows, Index columns) {
+  static Dense allocate(MatrixArena& arena, Index rows, Index columns) {
     return {arena.allocate<Real>(rows * columns), rows, columns, columns};
   }
 
@@ -68,7 +68,7 @@ void invert_unit_lower(Dense<Real> out, Dense<Real> a);
 template <class Real>
 class DecayWeights {
  public:
-  DecayWeights(Arena& arena, Dense<Real> G);
+  DecayWeights(MatrixArena& arena, Dense<Real> G);
 
   // out_ij = sum_c a_ic b_jc D_ijc
   Dense<Real> scores(Dense<Real> a, Dense<Real> b) const;
@@ -90,7 +90,7 @@ class DecayWeights {
   Side side(Dense<Real> G, Index first, Index count, Dense<Real> reference, Real sign);
   Dense<Real> weighted(Dense<Real> x, const Side& side, Real* memory) const;
 
-  Arena* arena_;
+  MatrixArena* arena_;
   Dense<Real> pairs_;  // for one gate per token
   std::vector<Tile> tiles_;
 };

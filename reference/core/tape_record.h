@@ -162,7 +162,7 @@ class TapeRecord : public Tape {
   double peak_ = 0;
   uint64_t head_ = 0;
   NoiseKey key_;
-  Arena arena_;
+  MatrixArena arena_;
   std::vector<Node> nodes_;
   std::vector<DecayWeights<Real>> decays_;
 };
