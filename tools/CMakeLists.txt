@@ -10,5 +10,5 @@ set_source_files_properties(cli/command.cc PROPERTIES COMPILE_OPTIONS -O0)  # CL
 # These tests run the real program.
 fla_tests(cli_test FOLDERS cli LINK fla_verify nlohmann_json::nlohmann_json)
 if(TARGET cli_test)
-  add_dependencies(cli_test fla-verify)
+  add_dependencies(cli_test fla-verify misbehaving_plugin)
 endif()

@@ -55,6 +55,13 @@ void Arena::lay_out(const Call& call, Layout layout) {
   for (const auto& [key, group] : far_groups) locate_far(group);
 }
 
+std::shared_ptr<const void> Arena::lease() const {
+  auto held = std::make_shared<std::vector<std::shared_ptr<Region>>>();
+  for (const auto& [name, region] : regions_) held->push_back(region);
+  for (const FarRegion& far : far_regions_) held->push_back(far.region);
+  return held;
+}
+
 void Arena::load(const Call& call, Fill fill) {
   for (const FarRegion& far : far_regions_) {
     for (int64_t i = 0; i < far.slices; ++i) far.region->commit(far.region->begin() + i * far.pitch, far.width);
@@ -76,7 +83,7 @@ Scratch Arena::scratch(const std::string& name, std::size_t bytes, Fill fill) {
 }
 
 Address Arena::acquire(const std::string& name, std::size_t bytes) {
-  std::unique_ptr<Region>& region = regions_[name];
+  std::shared_ptr<Region>& region = regions_[name];
   if (exact_ || region == nullptr || region->size() < bytes) {
     region.reset();
     region = space_->allocate(exact_ ? std::max<std::size_t>(bytes, 1) : round_up(bytes, kRegionGrain));

@@ -28,6 +28,9 @@ class Arena {
   void lay_out(const Call& call, Layout layout);
   Buffer& buffer(const std::string& name) { return buffers_[buffer_of_.at(name)]; }
 
+  // Keeps the memory of the present buffers from being freed.
+  std::shared_ptr<const void> lease() const;
+
   // Fills the arguments, and poisons the results, the guards and the gaps.
   void load(const Call& call, Fill fill);
 
@@ -40,13 +43,13 @@ class Arena {
   void locate_far(const std::vector<Buffer*>& group);
 
   struct FarRegion {
-    std::unique_ptr<Region> region;
+    std::shared_ptr<Region> region;
     int64_t slices = 0, pitch = 0, width = 0;
   };
 
   std::unique_ptr<Space> space_;
   bool exact_;
-  std::map<std::string, std::unique_ptr<Region>> regions_;
+  std::map<std::string, std::shared_ptr<Region>> regions_;
   std::vector<FarRegion> far_regions_;
   std::vector<Buffer> buffers_;
   std::map<std::string, std::size_t> buffer_of_;

@@ -80,7 +80,7 @@ typedef struct FlaCall {
   size_t saved_bytes;
 
   void* stream;  /* the cudaStream_t to work on, in the device's primary context; NULL on the CPU */
-  char* message; /* FLA_MESSAGE_BYTES for the reason of a refusal or an error */
+  char* message; /* FLA_MESSAGE_BYTES for the reason of a refusal or an error, or a remark to show if the case fails */
 } FlaCall;
 
 /* All but `size` are zero when `plan` is called. */

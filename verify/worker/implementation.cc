@@ -19,9 +19,6 @@ namespace {
 
 namespace fs = std::filesystem;
 
-constexpr std::string_view kKernelLibrary = "libfla_verify_cuda.so";
-constexpr std::string_view kMutantLibrary = "libfla_verify_mutants.so";
-constexpr std::string_view kCudaMutantLibrary = "libfla_verify_cuda_mutants.so";
 
 // "cuda:chunk" is {"cuda", "chunk"}.
 std::pair<std::string, std::string> split_variant(const std::string& name) {

@@ -87,6 +87,8 @@ struct WorkerSettings {
   int index = 0;                             // among the workers of one run: picks the GPU
   int threads = 0;                           // for CPU implementations; 0 means all cores
   std::string sanitizer;                     // a compute-sanitizer tool to run under: "memcheck"
+  std::vector<std::string> operators;  // those asked for, if any: they tell what a Python function computes
+  bool timed = false;  // whether it will be timed, and so must be tuned as users have it
   std::string python;                        // the interpreter; empty means $FLA_VERIFY_PYTHON, else python3
   std::string adapter;                       // JSON for the Python side: what is declared about a callable
 };

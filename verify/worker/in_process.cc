@@ -69,7 +69,7 @@ class InProcess : public Implementation {
         arena_(gpu_ ? device_space(*gpu_) : host_space(), !settings.sanitizer.empty()),
         kernel_(std::move(kernel)),
         info_(kernel_->info()) {
-    info_.device = gpu_ ? gpu_->name() : "CPU";
+    if (info_.device.empty()) info_.device = gpu_ ? gpu_->name() : "CPU";
     if (gpu_) info_.versions += (info_.versions.empty() ? "" : ", ") + gpu_->driver_version();
   }
 
@@ -116,12 +116,12 @@ class InProcess : public Implementation {
     if (gpu_) gpu_->make_current();
     call_ = call.backward() && !kernel_->has_backward() ? call.forward_only() : call;
     arena_.lay_out(*call_, settings.layout);
+    kernel_->begin(*call_, arena_.lease());
     choose_variant(settings.variant);
 
     run.variant = variant_;
     run.precision = from_plugin_precision(plan_.precision).value_or(call.default_precision());
     run.deterministic = plan_.nondeterministic == 0;
-    run.omitted = named_results(*call_, plan_.omitted);
     for (const Field& result : call.results()) {
       if (call_->find_field(result.name) == nullptr) run.omitted.push_back(result.name);
     }
@@ -131,6 +131,12 @@ class InProcess : public Implementation {
     execute(Step::forward, settings.fill, run);
     if (call_->backward()) execute(Step::backward, settings.fill, run);
     check_the_rest(settings.fill, run);
+
+    // Read last, because a Python function shows only by running which outputs it has.
+    for (const std::string& name : named_results(*call_, plan_.omitted)) {
+      run.omitted.push_back(name);
+      run.results.erase(name);
+    }
   }
 
   void choose_variant(const std::string& wanted) {
@@ -183,6 +189,7 @@ class InProcess : public Implementation {
     arguments.set_scratch(workspace, saved_);
     const auto call = [&] { return forward ? kernel_->forward(arguments.get()) : kernel_->backward(arguments.get()); };
     expect_ok(invoke(name, call), arguments, name);
+    if (!arguments.message().empty()) run.printed += arguments.message() + "\n";
 
     workspace.guards.check("workspace", fill_byte(fill), 1, run.memory_faults);
     for (const Field& result : call_->results()) {
@@ -206,7 +213,6 @@ class InProcess : public Implementation {
       const auto same = [&](const MemoryFault& f) { return f.tensor == fault.tensor && f.problem == fault.problem; };
       if (std::ranges::none_of(run.memory_faults, same)) run.memory_faults.push_back(fault);
     }
-    for (const std::string& name : run.omitted) run.results.erase(name);
   }
 
   Timing time_call() {

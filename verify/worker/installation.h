@@ -7,6 +7,10 @@
 
 namespace fla_verify {
 
+constexpr std::string_view kKernelLibrary = "libfla_verify_cuda.so";
+constexpr std::string_view kMutantLibrary = "libfla_verify_mutants.so";
+constexpr std::string_view kCudaMutantLibrary = "libfla_verify_cuda_mutants.so";
+
 // The path that this file of lib/ has, if it was built.
 std::filesystem::path installed_library(std::string_view name);
 

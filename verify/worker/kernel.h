@@ -22,9 +22,12 @@ class Kernel {
  public:
   virtual ~Kernel() = default;
 
-  virtual ImplementationInfo info() const = 0;  // all but the device
+  virtual ImplementationInfo info() const = 0;  // without a device, it gets that of its buffers
   virtual bool on_gpu() const = 0;
   virtual bool has_backward() const = 0;
+
+  // Precedes a call's steps. Its buffers stay mapped for as long as a copy of `memory` lives.
+  virtual void begin(const Call& /*call*/, const std::shared_ptr<const void>& /*memory*/) {}
 
   virtual int plan(const FlaCall& call, FlaPlan& plan) = 0;
   virtual int forward(const FlaCall& call) = 0;

@@ -38,7 +38,7 @@ inline void transfer(Channel& channel, Variant& v) { channel(v.op, v.name); }
 inline void transfer(Channel& channel, MemoryFault& f) { channel(f.tensor, f.problem); }
 
 inline void transfer(Channel& channel, Opening& o) {
-  channel(o.name, o.settings.index, o.settings.threads, o.settings.sanitizer, o.settings.adapter);
+  channel(o.name, o.settings.index, o.settings.threads, o.settings.sanitizer, o.settings.operators, o.settings.timed, o.settings.adapter);
 }
 
 inline void transfer(Channel& channel, Greeting& g) {
@@ -51,7 +51,7 @@ inline void transfer(Channel& channel, RunRequest& r) {
 }
 
 inline void transfer(Channel& channel, Run& r) {
-  channel(r.outcome, r.variant, r.message, r.results, r.omitted, r.precision, r.deterministic, r.memory_faults);
+  channel(r.outcome, r.variant, r.message, r.printed, r.results, r.omitted, r.precision, r.deterministic, r.memory_faults);
 }
 
 inline void transfer(Channel& channel, Timing& t) {

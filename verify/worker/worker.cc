@@ -101,7 +101,7 @@ class Worker : public Implementation {
     const bool sanitized = !opening_.settings.sanitizer.empty();
     const std::string printed = process_->take_output(Seconds(sanitized ? 0.05 : 0));
     const std::string report = sanitized ? sanitizer_report(printed) : "";
-    run.printed = end_of(printed);
+    run.printed = end_of(printed + run.printed);
     if (!report.empty()) {
       const bool crashed = run.outcome == Run::Outcome::crash;
       run = {.outcome = crashed ? Run::Outcome::crash : Run::Outcome::error,
