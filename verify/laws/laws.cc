@@ -143,7 +143,8 @@ std::optional<Tensors> absent_equals_neutral(const Trial& trial) {
   const Call& call = trial.call;
   Tensors neutral;
   for (const InputSpec& input : call.op().inputs) {
-    if (!input.neutral || call.find(input.name) != nullptr) continue;
+    const bool allowed = std::ranges::all_of(input.needs, [&](const Condition& c) { return call.holds(c); });
+    if (!input.neutral || !allowed || call.find(input.name) != nullptr) continue;
     Shape shape;
     for (const std::string& axis : input.axes) shape.push_back(call.size(axis));
     neutral[input.name] = Tensor(call.default_precision() == Precision::fp64 ? DType::fp64 : DType::fp32,
