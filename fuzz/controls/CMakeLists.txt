@@ -1,0 +1,10 @@
+# Correct kernels that share no code with reference/. The mutants are built on the same objects.
+add_library(fla_controls STATIC attention.cc launch.cc matrix.cc recurrence.cc triangular.cc)
+fla_configure(fla_controls)
+target_compile_options(fla_controls PUBLIC -O2 -ftree-vectorize -fopenmp-simd -fno-math-errno -fno-trapping-math
+                                           -fvisibility=hidden ${FLA_VERIFY_CPU_FLAGS})
+target_link_libraries(fla_controls PUBLIC fla_plugin)
+
+add_library(fla_verify_controls MODULE plugin.cc)
+fla_configure(fla_verify_controls)
+target_link_libraries(fla_verify_controls PRIVATE fla_controls)

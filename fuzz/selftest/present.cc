@@ -1,0 +1,126 @@
+#include <fmt/format.h>
+
+#include <algorithm>
+#include <map>
+
+#include "fuzz/selftest/trials.h"
+#include "verify/report/text.h"
+
+namespace fla_verify::selftest {
+namespace {
+
+bool caught(const Catch& search) { return search.failure.has_value(); }
+bool caught_on_every_seed(const MutantTrial& trial) { return std::ranges::all_of(trial.by_seed, caught); }
+
+// A search that ended early without a catch was interrupted, and shows nothing.
+bool missed(const Catch& search, const SelftestPlan& plan) { return !caught(search) && search.cases >= plan.cases; }
+
+// What gave the fault away: a wrong tensor, a check or a law, or the way the worker ended.
+std::string sign_of(const CaseReport& failure) {
+  if (failure.status != Status::fail) return std::string(name_of(failure.status));
+  const auto wrong = std::ranges::find(failure.tensors, Status::fail, &TensorVerdict::status);
+  if (wrong != failure.tensors.end()) return wrong->name;
+  return failure.findings.empty() ? "" : failure.findings.front().check;
+}
+
+std::string lines_of(const CaseReport& failure) {
+  std::vector<std::string> lines = failure.after;
+  lines.push_back(failure.shrunk.empty() ? failure.name : failure.shrunk);
+  for (std::string& line : lines) line.erase(0, std::min(line.size(), failure.op.size() + 1));
+  return fmt::format("{}", fmt::join(lines, " ; "));
+}
+
+std::vector<std::string> row_of(const MutantTrial& trial, const SelftestPlan& plan) {
+  std::vector<std::string> counts;
+  counts.reserve(trial.by_seed.size());
+  for (const Catch& search : trial.by_seed) {
+    counts.push_back(caught(search) ? std::to_string(search.cases) : (missed(search, plan) ? "missed" : "-"));
+  }
+  const auto first = std::ranges::find_if(trial.by_seed, caught);
+  const bool found = first != trial.by_seed.end();
+  const bool tried_suite = plan.run_suite && !plan.interrupted();
+  return {trial.kind,
+          trial.op->name,
+          trial.usual_test_fails ? "catches" : (plan.interrupted() ? "-" : "misses"),
+          caught(trial.by_suite) ? "catches" : (tried_suite ? "misses" : "-"),
+          fmt::format("{}", fmt::join(counts, " ")),
+          found ? sign_of(*first->failure) : "",
+          found ? lines_of(*first->failure) : ""};
+}
+
+CaseReport case_of(const MutantTrial& trial, const SelftestPlan& plan) {
+  CaseReport c{.name = "mutant:" + trial.kind, .op = trial.op->name, .variant = trial.kind};
+  c.status = caught_on_every_seed(trial) ? Status::pass : Status::skipped;
+  c.message = c.status == Status::pass ? "" : "interrupted";
+  if (caught(trial.by_seed[0])) c.shrunk = trial.by_seed[0].failure->shrunk;
+  for (int64_t s = 0; s < plan.seeds && c.status != Status::fail; ++s) {
+    if (!missed(trial.by_seed[s], plan)) continue;
+    const std::string seed = std::to_string(plan.first_seed + s);
+    c.status = Status::fail;
+    c.message = fmt::format("the planted fault was not caught in {} on seed {}", counted(plan.cases, "case"), seed);
+    c.replay = shell_command({"fla-verify", "fuzz", c.op, "--impl", c.name, "--seed", seed, "--cases",
+                              std::to_string(plan.cases), "--no-memory"});
+  }
+  return c;
+}
+
+// A kind counts as caught if its mutants are on every operator that was tried.
+std::string present_mutants(const SelftestPlan& plan, const std::vector<MutantTrial>& trials, Report& report) {
+  Table table{"Planted faults",
+              "fuzz: the cases that it took to catch the fault, on each seed.",
+              {"kind", "operator", "usual test", "check", "fuzz", "shown by", plan.shrink ? "shrunk case" : "case"}};
+  for (const MutantTrial& trial : trials) {
+    table.rows.push_back(row_of(trial, plan));
+    report.add(case_of(trial, plan));
+  }
+  report.tables.push_back(std::move(table));
+
+  const auto count_kinds = [&](auto holds) {
+    std::map<std::string, bool> kinds;
+    for (const MutantTrial& trial : trials) kinds.try_emplace(trial.kind, true).first->second &= holds(trial);
+    return std::ranges::count_if(kinds, [](const auto& kind) { return kind.second; });
+  };
+  const int64_t by_suite = count_kinds([](const MutantTrial& trial) { return caught(trial.by_suite); });
+  return fmt::format("fuzz caught {} of {}{}, the usual test {}", count_kinds(caught_on_every_seed),
+                     counted(count_kinds([](const MutantTrial&) { return true; }), "kind"),
+                     plan.run_suite ? fmt::format(", check {}", by_suite) : "",
+                     count_kinds([](const MutantTrial& trial) { return trial.usual_test_fails; }));
+}
+
+std::string present_controls(const std::vector<ControlTrial>& trials, Report& report) {
+  Table table{"Correct implementations",
+              "worst ratio: the nearest that a pass came to its limit.",
+              {"control", "operator", "cases", "false alarms", "inconclusive", "skipped", "worst ratio"}};
+  Tally all;
+  for (const ControlTrial& trial : trials) {
+    Tally sum;
+    for (const Tally& part : trial.parts) sum.add(part);
+    table.rows.push_back({trial.name, trial.op->name, with_commas(sum.judged()), with_commas(std::ssize(sum.alarms)),
+                          with_commas(sum.inconclusive), with_commas(sum.skipped), format_ratio(sum.worst_ratio)});
+    for (const CaseReport& alarm : sum.alarms) report.add(alarm);
+    if (sum.alarms.empty()) {
+      report.add({.name = "control " + trial.name,
+                  .op = trial.op->name,
+                  .variant = trial.name,
+                  .status = sum.passed > 0 ? Status::pass : Status::inconclusive});
+    }
+    all.add(sum);
+  }
+  report.tables.push_back(std::move(table));
+  return fmt::format("{} in {}, of which {} inconclusive", counted(std::ssize(all.alarms), "false alarm"),
+                     counted(all.judged(), "case"), with_commas(all.inconclusive));
+}
+
+}  // namespace
+
+void present(const SelftestPlan& plan, const std::vector<MutantTrial>& mutants,
+             const std::vector<ControlTrial>& controls, Report& report) {
+  std::vector<std::string> clauses;
+  if (!mutants.empty()) clauses.push_back(present_mutants(plan, mutants, report));
+  if (!controls.empty()) clauses.push_back(present_controls(controls, report));
+  if (clauses.empty()) clauses.emplace_back("no mutant or control that was asked for ran on these operators");
+  if (!report.incomplete.empty()) clauses.push_back("the run is incomplete: " + report.incomplete);
+  report.headline = fmt::format("{}", fmt::join(clauses, "; "));
+}
+
+}  // namespace fla_verify::selftest
