@@ -15,6 +15,18 @@ inline constexpr DType kDTypeOf = std::is_same_v<T, Bf16>   ? DType::kBf16
                                   : std::is_same_v<T, Fp16> ? DType::kFp16
                                                             : DType::kFp32;
 
+// Calls visit with a value of the float type, on the host or on the device.
+template <class Visit>
+constexpr void with_type(DType dtype, Visit visit) {
+  if (dtype == DType::kFp32) {
+    visit(float{});
+  } else if (dtype == DType::kBf16) {
+    visit(Bf16{});
+  } else {
+    visit(Fp16{});
+  }
+}
+
 template <class Integer>
 FLA_HOST_DEVICE constexpr Integer ceil_div(Integer x, std::type_identity_t<Integer> step) {
   return (x + step - 1) / step;

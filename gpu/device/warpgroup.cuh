@@ -1,0 +1,246 @@
+// Matrix products by a warpgroup, four warps that each own 16 of 64 rows:  C[64, N] += A[64, 16] B[16, N].
+//
+// A and C are in registers, in the layouts of mma.cuh, and B is in a panel of shared memory. On sm_90a this
+// is the asynchronous `wgmma`. Elsewhere, and in the emulation, each warp loads B and uses `mma.sync`.
+//
+//   write the panel;  publish_panels();  a barrier;
+//   begin_products(c);  warpgroup_mma(c, ...) one or more times;  commit_products();
+//   other work that leaves a and c alone;  wait_products(c);
+#pragma once
+
+#include "gpu/device/mma.cuh"
+
+#if defined(__CUDA_ARCH_FEAT_SM90_ALL) && !defined(FLA_PORTABLE_MMA)
+#define FLA_WGMMA
+#endif
+
+namespace fla_verify::gpu {
+
+inline constexpr int kWarpgroupSize = 4 * kWarpSize;
+inline constexpr int kPanelWidth = 64;
+inline constexpr int kPanelBlocks = kPanelWidth / 16;
+
+// Rows of 128 bytes, whose 16-byte vectors are permuted by the row number: wgmma's 128-byte swizzle. A panel
+// must start at a multiple of 1,024 bytes, so panels come first in a struct given to panel_memory.
+template <class T, int kRows>
+struct alignas(16) Panel {
+  static_assert(sizeof(T) == 2 && kRows % 8 == 0);
+  T elements[kRows * kPanelWidth];
+
+  FLA_DEVICE T* at(int row, int column) { return elements + row * kPanelWidth + (column ^ (row & 7) * 8); }
+  FLA_DEVICE const T* at(int row, int column) const { return const_cast<Panel*>(this)->at(row, column); }
+};
+
+template <class Shared>
+FLA_DEVICE Shared& panel_memory() {
+#ifdef FLA_EMULATED
+  return shared_memory<Shared>();
+#else
+  extern __shared__ __align__(1024) unsigned char aligned_block_memory[];
+  return *reinterpret_cast<Shared*>(aligned_block_memory);
+#endif
+}
+
+// Provably the same in all lanes, so that the compiler keeps what follows from it in uniform registers.
+FLA_DEVICE int warpgroup_index() { return shuffle(thread_index() / kWarpgroupSize, 0); }
+
+// Moves registers between the warpgroups of a block. Each role calls one of these first.
+template <int kRegisters>
+FLA_DEVICE void shrink_registers() {
+#ifdef FLA_WGMMA
+  asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(kRegisters));
+#endif
+}
+
+template <int kRegisters>
+FLA_DEVICE void grow_registers() {
+#ifdef FLA_WGMMA
+  asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(kRegisters));
+#endif
+}
+
+// Which index of the panel a product sums over.
+enum class Over { kColumns, kRows };
+
+#ifdef FLA_WGMMA
+
+// The instruction's text depends on the type and the width, and its constraints on whether it adds.
+#define FLA_BLOCK(use, n)                                                                         \
+  use(c[n].x[0]), use(c[n].x[1]), use(c[n].x[2]), use(c[n].x[3]), use(c[n].x[4]), use(c[n].x[5]), \
+      use(c[n].x[6]), use(c[n].x[7])
+#define FLA_BLOCKS_16(use) FLA_BLOCK(use, 0)
+#define FLA_BLOCKS_32(use) FLA_BLOCK(use, 0), FLA_BLOCK(use, 1)
+#define FLA_BLOCKS_64(use) FLA_BLOCKS_32(use), FLA_BLOCK(use, 2), FLA_BLOCK(use, 3)
+#define FLA_ISSUE(type, n, a_and_b, adds, use, transpose)                                        \
+  asm volatile("wgmma.mma_async.sync.aligned.m64n" #n "k16.f32." type "." type " {" FLA_SUMS_##n \
+               "}, " a_and_b ", " adds ", 1, 1, " transpose ";"                                  \
+               : FLA_BLOCKS_##n(use)                                                             \
+               : "r"(a.r[0]), "r"(a.r[1]), "r"(a.r[2]), "r"(a.r[3]), "l"(descriptor),            \
+                 "n"(int{kOver == Over::kRows}))
+#define FLA_ISSUE_TYPE(type, n, a_and_b, transpose)    \
+  if (add) {                                           \
+    FLA_ISSUE(type, n, a_and_b, "1", "+f", transpose); \
+  } else {                                             \
+    FLA_ISSUE(type, n, a_and_b, "0", "=f", transpose); \
+  }
+#define FLA_ISSUE_WIDTH(n, a_and_b, transpose)    \
+  if constexpr (std::is_same_v<T, Bf16>) {        \
+    FLA_ISSUE_TYPE("bf16", n, a_and_b, transpose) \
+  } else {                                        \
+    FLA_ISSUE_TYPE("f16", n, a_and_b, transpose)  \
+  }
+#define FLA_SUMS_16 "%0, %1, %2, %3, %4, %5, %6, %7"
+#define FLA_SUMS_32 FLA_SUMS_16 ", %8, %9, %10, %11, %12, %13, %14, %15"
+#define FLA_SUMS_64 \
+  FLA_SUMS_32 ", %16, %17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31"
+
+#endif
+
+// c = a B, or c += a B, where B's corner is (row, column) of the panel. Both are multiples of 16.
+template <Over kOver, int kBlocks, class T, int kRows>
+FLA_DEVICE void warpgroup_mma(Accumulator (&c)[kBlocks], const OperandA<T>& a, const Panel<T, kRows>& b,
+                              int row, int column, bool add) {
+  static_assert(kBlocks == 1 || kBlocks == 2 || kBlocks == 4);
+#ifdef FLA_WGMMA
+  // In units of 16 bytes: the address, then twice the distance between groups of 8 rows; then the swizzle.
+  const uint32_t address = (shared_address(b.elements) >> 4 & 0x3fff) + (row * kPanelWidth + column) / 8;
+  const uint64_t descriptor = (address + (64U << 16)) | uint64_t{64U | 1U << 30} << 32;
+  if constexpr (kBlocks == 1) {
+    FLA_ISSUE_WIDTH(16, "{%8, %9, %10, %11}, %12", "%13")
+  } else if constexpr (kBlocks == 2) {
+    FLA_ISSUE_WIDTH(32, "{%16, %17, %18, %19}, %20", "%21")
+  } else {
+    FLA_ISSUE_WIDTH(64, "{%32, %33, %34, %35}, %36", "%37")
+  }
+#else
+  const int lane = lane_index();
+#pragma unroll
+  for (int n = 0; n < kBlocks; ++n) {
+    OperandB<T> block;
+    if constexpr (kOver == Over::kRows) {
+      load_matrices<true>(block.r, b.at(row + lane % 16, column + 16 * n + lane / 16 * 8));
+    } else {
+      load_matrices(block.r, b.at(row + 16 * n + lane % 8 + lane / 16 * 8, column + (lane & 8)));
+    }
+    if (!add) c[n] = {};
+    mma(c[n], a, block);
+  }
+#endif
+}
+
+// Keeps the compiler from moving a use of these registers across this point.
+FLA_DEVICE void pin([[maybe_unused]] Accumulator& c) {
+#ifdef FLA_WGMMA
+#pragma unroll
+  for (int i = 0; i < Accumulator::kSize; ++i) asm volatile("" : "+f"(c.x[i])::"memory");
+#endif
+}
+
+template <class T>
+FLA_DEVICE void pin([[maybe_unused]] OperandA<T>& a) {
+#ifdef FLA_WGMMA
+#pragma unroll
+  for (int i = 0; i < 4; ++i) asm volatile("" : "+r"(a.r[i])::"memory");
+#endif
+}
+
+template <class Registers, int kCount>
+FLA_DEVICE void pin(Registers (&array)[kCount]) {
+#pragma unroll
+  for (int i = 0; i < kCount; ++i) pin(array[i]);
+}
+
+// Makes the writes to shared memory that this thread has made or synchronized with visible to the tensor
+// cores.
+FLA_DEVICE void publish_panels() {
+#ifdef FLA_WGMMA
+  asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
+#endif
+}
+
+// Hands operands and accumulators that ordinary instructions wrote to the products that follow.
+template <class... Registers>
+FLA_DEVICE void begin_products(Registers&... registers) {
+  (pin(registers), ...);
+#ifdef FLA_WGMMA
+  asm volatile("wgmma.fence.sync.aligned;" ::: "memory");
+#endif
+}
+
+FLA_DEVICE void commit_products() {
+#ifdef FLA_WGMMA
+  asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory");
+#endif
+}
+
+// Waits for all but the latest kPending committed groups, whose results are in these accumulators.
+template <int kPending = 0, class... Registers>
+FLA_DEVICE void wait_products(Registers&... registers) {
+#ifdef FLA_WGMMA
+  asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(kPending) : "memory");
+#endif
+  (pin(registers), ...);
+}
+
+// Starts filling `rows` rows of a panel, from `first_row` on, from the top left of `source`, with zeros
+// beyond its edges. The source has the panel's type. Otherwise as load_tile.
+template <int kThreads, class T, int kRows>
+FLA_DEVICE void load_panel(Panel<T, kRows>& panel, const GlobalMatrix& source, int thread, int first_row = 0,
+                           int rows = kRows) {
+  static_assert(kThreads % 64 == 0, "a thread keeps its place in the swizzle");
+  constexpr int kRowStep = kThreads / 8;
+  const int column = thread % 8 * 8, count = min(source.columns - column, 8);
+  int row = first_row + thread / 8;
+  T* target = panel.at(row, column);
+  const T* data = reinterpret_cast<const T*>(source.data) + source.offset(row, column);
+  const int end = first_row + rows, live_end = count > 0 ? min(end, source.rows) : 0;
+  const auto advance = [&] {
+    row += kRowStep;
+    target += kRowStep * kPanelWidth;
+    data += kRowStep * source.row_stride;
+  };
+  if (source.vectorized) {
+#pragma unroll 2
+    for (; row < live_end; advance()) copy_async(target, data, count * int{sizeof(T)});
+  } else {
+#pragma unroll 1
+    for (; row < live_end; advance()) {
+#pragma unroll
+      for (int i = 0; i < 8; ++i) target[i] = i < count ? data[i * source.column_stride] : T{0};
+    }
+  }
+#pragma unroll 1
+  for (; row < end; advance()) as_vector<uint4>(target) = uint4{0, 0, 0, 0};
+}
+
+// Walks over blocks of rows that fill panels side by side, with one pointer for each thread of a warpgroup.
+// The matrix is vectorized, and exactly as wide as the panels.
+template <class T>
+class PanelStream {
+ public:
+  FLA_DEVICE explicit PanelStream(const GlobalMatrix& source)
+      : data_(reinterpret_cast<const T*>(source.data) + (row() * source.row_stride + column())),
+        stride_(source.row_stride) {}
+
+  // Starts loading the next block, then moves by `blocks` blocks.
+  template <int kRows, int kPanels>
+  FLA_DEVICE void load(Panel<T, kRows> (&panels)[kPanels], int blocks) {
+#pragma unroll
+    for (int step = 0; step < kRows; step += kRowStep) {
+#pragma unroll
+      for (int p = 0; p < kPanels; ++p)
+        copy_async(panels[p].at(row(), column()) + step * kPanelWidth, data_ + p * kPanelWidth);
+      data_ += (step + kRowStep < kRows ? kRowStep : blocks * kRows - step) * stride_;
+    }
+  }
+
+ private:
+  static constexpr int kRowStep = kWarpgroupSize / 8;
+  static FLA_DEVICE int row() { return static_cast<int>(threadIdx.x % kWarpgroupSize / 8); }
+  static FLA_DEVICE int column() { return static_cast<int>(threadIdx.x % 8 * 8); }
+
+  const T* data_;
+  int64_t stride_;
+};
+
+}  // namespace fla_verify::gpu
