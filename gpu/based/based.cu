@@ -1,0 +1,130 @@
+// Checks a Based call, lays out its workspace and launches its kernels.
+#include "gpu/based/based.h"
+
+#include <algorithm>
+#include <cmath>
+
+#include "gpu/based/sweep.cuh"
+#include "gpu/core/check.h"
+#include "gpu/core/runtime.h"
+
+namespace fla_verify::gpu {
+namespace {
+
+using namespace taylor;
+
+constexpr int kMaxValueSize = 256;
+
+struct Layout {
+  Sweep sweep;
+  Spans spans;
+  size_t bytes;
+};
+
+// Spans are as long as leaves every multiprocessor one. Splitting costs a second launch, and each span reads
+// the totals of all before it, so a sequence is split only into three or more, and never very finely.
+int span_segments(const Sweep& sweep, int64_t batch, int segment) {
+  const int64_t per_row = std::max(1, ceil_div(sweep.sequences.tokens, segment));
+  const int64_t share =
+      ceil_div(per_row * batch * sweep.heads * sweep.tiles, device_limits().multiprocessors);
+  const int64_t span =
+      std::max(share, static_cast<int64_t>(std::ceil(std::sqrt(static_cast<double>(per_row) / 4))));
+  return static_cast<int>(2 * span + 1 >= per_row ? per_row : span);
+}
+
+Layout lay_out(const BasedArgs& args, bool backward, const Workspace& workspace) {
+  const int64_t batch = args.q.shape[0], tokens = args.q.shape[1];
+  Sweep sweep{
+      .sequences = {args.cu_seqlens, batch, tokens},
+      .other = args.k,
+      .other_values = args.v,
+      .heads = static_cast<int>(args.k.shape[2]),
+      .group = static_cast<int>(args.q.shape[2] / args.k.shape[2]),
+      .tiles = static_cast<int>(ceil_div(args.v.shape[3], kPanelWidth)),
+      .scale = args.scale.value_or(static_cast<float>(1 / std::sqrt(static_cast<double>(args.q.shape[3]))))};
+  const auto boundaries = [&](int64_t spacing) {
+    return tokens > spacing ? batch * tokens / spacing * sweep.heads * sweep.tiles : 0;
+  };
+  Arena arena(workspace);
+  Spans spans{};
+  with_type(args.q.dtype, [&]<class T>(T) {
+    sweep.states = arena.take<State<kPiecesOf<T>>>(boundaries(kSegmentOf<T>));
+    spans.segments = span_segments(sweep, batch, kSegmentOf<T>);
+    const int64_t totals = boundaries(int64_t{spans.segments} * kSegmentOf<T>);
+    if (totals > 0) spans.totals = arena.take<float>(totals * Spans::kFloats);
+  });
+  if (backward) sweep.weights = arena.take<Weights>(batch * tokens * args.q.shape[2]);
+  return {sweep, spans, arena.bytes()};
+}
+
+}  // namespace
+
+void check(const BasedArgs& args) {
+  const Checker check("based");
+  check.input("q", args.q, {{"B"}, {"T"}, {"HQ"}, {"K"}}, kFloatTypes);
+  const Axis batch{"B", args.q.shape[0]}, tokens{"T", args.q.shape[1]};
+  const Axis query_heads{"HQ", args.q.shape[2]}, key_size{"K", args.q.shape[3]};
+  check.input("k", args.k, {batch, tokens, {"H"}, key_size}, {args.q.dtype});
+  const Axis heads{"H", args.k.shape[2]};
+  check.head_groups(query_heads, heads);
+  check.input("v", args.v, {batch, tokens, heads, {"V"}}, {args.q.dtype});
+  const Axis value_size{"V", args.v.shape[3]};
+  check.output("o", args.o, {batch, tokens, query_heads, value_size}, {args.q.dtype});
+  check.optional_output("z", args.z, {batch, tokens, query_heads}, {DType::kFp32});
+  check.sequences(args.cu_seqlens, batch.size, tokens.size);
+  check.head_size(key_size, kChannels);
+  check.head_size(value_size, kMaxValueSize);
+}
+
+void check(const BasedArgs& args, const BasedGradients& gradients) {
+  check(args);
+  const Checker check("based");
+  const Axis batch{"B", args.q.shape[0]}, tokens{"T", args.q.shape[1]};
+  const Axis query_heads{"HQ", args.q.shape[2]}, key_size{"K", args.q.shape[3]};
+  const Axis heads{"H", args.v.shape[2]}, value_size{"V", args.v.shape[3]};
+  if (args.use_norm) check.input("z", args.z, {batch, tokens, query_heads}, {DType::kFp32});
+  check.optional_input("do", gradients.d_o, {batch, tokens, query_heads, value_size}, {args.q.dtype});
+  check.optional_input("dz", gradients.dz, {batch, tokens, query_heads}, {DType::kFp32});
+  check.output("dq", gradients.dq, {batch, tokens, query_heads, key_size}, {args.q.dtype});
+  check.output("dk", gradients.dk, {batch, tokens, heads, key_size}, {args.q.dtype});
+  check.output("dv", gradients.dv, {batch, tokens, heads, value_size}, {args.q.dtype});
+}
+
+size_t workspace_bytes(const BasedArgs& args) {
+  check(args);
+  return lay_out(args, false, {}).bytes;
+}
+
+size_t backward_workspace_bytes(const BasedArgs& args) {
+  check(args);
+  return lay_out(args, true, {}).bytes;
+}
+
+void based(const BasedArgs& args, const Workspace& workspace, Stream stream) {
+  Checker("based").workspace("the workspace", workspace, workspace_bytes(args));
+  const auto [sweep, spans, bytes] = lay_out(args, false, workspace);
+  launch_states(args.q.dtype, sweep, spans, false, stream);
+  launch_segments(args.q.dtype, Pass::kOutput, sweep,
+                  {.x = args.q, .o = args.o, .z = args.z, .use_norm = args.use_norm}, stream);
+  zero_unowned_tokens(sweep.sequences, {args.o, args.z}, stream);
+}
+
+void based_backward(const BasedArgs& args, const BasedGradients& gradients, const Workspace& workspace,
+                    Stream stream) {
+  check(args, gradients);
+  Checker("based").workspace("the workspace", workspace, backward_workspace_bytes(args));
+  auto [sweep, spans, bytes] = lay_out(args, true, workspace);
+  const Own queries{args.q, gradients.d_o, args.o, args.z, gradients.dz, gradients.dq, args.use_norm};
+  launch_states(args.q.dtype, sweep, spans, false, stream);
+  launch_segments(args.q.dtype, Pass::kQueryGradient, sweep, queries, stream);
+
+  // The reverse states take the place of the forward ones.
+  sweep.other = args.q;
+  sweep.other_values = gradients.d_o;
+  const Own keys{.x = args.k, .values = args.v, .o = gradients.dv, .dx = gradients.dk};
+  launch_states(args.q.dtype, sweep, spans, true, stream);
+  launch_segments(args.q.dtype, Pass::kKeyGradients, sweep, keys, stream);
+  zero_unowned_tokens(sweep.sequences, {gradients.dq, gradients.dk, gradients.dv}, stream);
+}
+
+}  // namespace fla_verify::gpu

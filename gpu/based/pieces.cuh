@@ -1,0 +1,161 @@
+// Operands as sums of bf16 pieces: fp32's range, with 8, 16 or 24 bits.
+//
+// bf16 inputs take one piece, fp16 two and fp32 three, so an input is always held exactly, and no
+// intermediate meets fp16's narrow range. A product of P pieces costs P (P + 1) / 2 tensor-core products.
+#pragma once
+
+#include "gpu/device/rows.cuh"
+#include "gpu/device/warpgroup.cuh"
+
+namespace fla_verify::gpu::taylor {
+
+template <class T>
+inline constexpr int kPiecesOf = std::is_same_v<T, Bf16>   ? 1
+                                 : std::is_same_v<T, Fp16> ? 2
+                                                           : 3;
+
+template <int kPieces>
+struct Pieces {
+  OperandA<Bf16> piece[kPieces];
+};
+
+template <int kPieces>
+FLA_DEVICE void pin(Pieces<kPieces>& a) {
+  gpu::pin(a.piece);
+}
+
+template <int kPieces>
+FLA_DEVICE Pieces<kPieces> split(Accumulator block) {
+  Pieces<kPieces> a;
+#pragma unroll
+  for (int p = 0; p < kPieces; ++p) {
+    a.piece[p] = to_a<Bf16>(block);
+    const Accumulator taken = to_accumulator(a.piece[p]);
+#pragma unroll
+    for (int i = 0; i < Accumulator::kSize; ++i) block.x[i] -= taken.x[i];
+  }
+  return a;
+}
+
+template <int kPieces>
+FLA_DEVICE Accumulator join(const Pieces<kPieces>& a) {
+  Accumulator block = to_accumulator(a.piece[0]);
+#pragma unroll
+  for (int p = 1; p < kPieces; ++p) {
+    const Accumulator part = to_accumulator(a.piece[p]);
+#pragma unroll
+    for (int i = 0; i < Accumulator::kSize; ++i) block.x[i] += part.x[i];
+  }
+  return block;
+}
+
+template <int kPieces>
+FLA_DEVICE Pieces<kPieces> multiply_elements(const Pieces<kPieces>& a, const Pieces<kPieces>& b) {
+#if defined(__CUDA_ARCH__) && __CUDA_ARCH__ >= 900
+  if constexpr (kPieces == 1) {
+    Pieces<1> product;
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      asm("mul.rn.bf16x2 %0, %1, %2;"
+          : "=r"(product.piece[0].r[i])
+          : "r"(a.piece[0].r[i]), "r"(b.piece[0].r[i]));
+    }
+    return product;
+  }
+#endif
+  Accumulator product = join(a);
+  const Accumulator factor = join(b);
+#pragma unroll
+  for (int i = 0; i < Accumulator::kSize; ++i) product.x[i] *= factor.x[i];
+  return split<kPieces>(product);
+}
+
+template <class T>
+FLA_DEVICE Pieces<kPiecesOf<T>> load_pieces(const GlobalMatrix& source, int row, int column) {
+  if constexpr (std::is_same_v<T, Bf16>) {
+    return {{load_operand<Bf16>(source, row, column)}};
+  } else {
+    return split<kPiecesOf<T>>(load_rows<T>(source, row, column));
+  }
+}
+
+// Writes a block to (row, column) of the panels, one for each piece; with kTranspose, its transpose.
+template <bool kTranspose, int kPieces, int kRows>
+FLA_DEVICE void store_pieces(Panel<Bf16, kRows> (&panels)[kPieces], int row, int column,
+                             const Pieces<kPieces>& a) {
+  const int lane = lane_index();
+  const int r = row + (kTranspose ? lane % 8 + lane / 16 * 8 : lane % 16);
+  const int c = column + (kTranspose ? lane & 8 : lane / 16 * 8);
+#pragma unroll
+  for (int p = 0; p < kPieces; ++p) store_matrices<kTranspose>(panels[p].at(r, c), a.piece[p].r);
+}
+
+// As load_panel, by one warpgroup, for a source of any type T. The rows come in multiples of 64.
+template <class T, int kRows>
+FLA_DEVICE void load_panels(Panel<Bf16, kRows> (&panels)[kPiecesOf<T>], const GlobalMatrix& source,
+                            int first_row, int rows) {
+  if constexpr (std::is_same_v<T, Bf16>) {
+    load_panel<kWarpgroupSize>(panels[0], source, thread_index() % kWarpgroupSize, first_row, rows);
+  } else {
+#pragma unroll 1
+    for (int row = first_row + warp_index() % 4 * 16; row < first_row + rows; row += 64) {
+      Accumulator blocks[kPanelBlocks];
+#pragma unroll
+      for (int n = 0; n < kPanelBlocks; ++n) blocks[n] = load_rows<T>(source, row, 16 * n);
+#pragma unroll
+      for (int n = 0; n < kPanelBlocks; ++n)
+        store_pieces<false>(panels, row, 16 * n, split<kPiecesOf<T>>(blocks[n]));
+    }
+  }
+}
+
+// Calls multiply(i, j) for the pairs of pieces that matter, the smallest first.
+template <int kPieces, class Multiply>
+FLA_DEVICE void for_each_pair(Multiply multiply) {
+#pragma unroll
+  for (int order = kPieces - 1; order >= 0; --order) {
+#pragma unroll
+    for (int i = 0; i <= order; ++i) multiply(i, order - i);
+  }
+}
+
+// c = a B or, with kAdd, c += a B, where B's corner is (row, column) of the panels. Returns with the result.
+//
+// Tensor cores truncate their sums. That bias would show at fp32 accuracy, so with three pieces each step of
+// 16 starts from zero and is added by an ordinary, rounded addition.
+template <Over kOver, bool kAdd, int kBlocks, int kPieces, int kSteps, int kRows>
+FLA_DEVICE void multiply(Accumulator (&c)[kBlocks], Pieces<kPieces> (&a)[kSteps],
+                         const Panel<Bf16, kRows> (&b)[kPieces], int row, int column) {
+  const auto issue = [&](Accumulator(&sum)[kBlocks], int step, bool add) {
+    for_each_pair<kPieces>([&](int i, int j) {
+      warpgroup_mma<kOver>(sum, a[step].piece[i], b[j], row + (kOver == Over::kRows ? 16 * step : 0),
+                           column + (kOver == Over::kRows ? 0 : 16 * step), add);
+      add = true;
+    });
+  };
+  if constexpr (kPieces < 3) {
+    if constexpr (kAdd) gpu::pin(c);
+    begin_products(a);
+#pragma unroll
+    for (int step = 0; step < kSteps; ++step) issue(c, step, kAdd || step > 0);
+    commit_products();
+    wait_products(c);
+  } else {
+#pragma unroll
+    for (int step = 0; step < kSteps; ++step) {
+      Accumulator part[kBlocks];
+      begin_products(a[step]);
+      issue(part, step, false);
+      commit_products();
+      wait_products(part);
+#pragma unroll
+      for (int n = 0; n < kBlocks; ++n) {
+#pragma unroll
+        for (int i = 0; i < Accumulator::kSize; ++i)
+          c[n].x[i] = kAdd || step > 0 ? c[n].x[i] + part[n].x[i] : part[n].x[i];
+      }
+    }
+  }
+}
+
+}  // namespace fla_verify::gpu::taylor

@@ -1,0 +1,97 @@
+// What the Based kernels share. With  a_ij = 1 + s_ij + s_ij^2 / 2,  every result is a sum over the other
+// side:
+//
+//   o_i, z_i = sum_{j <= i} a_ij [v_j, 1]            dq_i = sum_{j <= i} ds_ij k_j
+//   dv_j     = sum_{i >= j} a_ij r_i do_i            dk_j = sum_{i >= j} ds_ij q_i
+//
+//   ds_ij = scale (1 + s_ij) r_i (do_i.v_j + e_i)
+//   r_i = 1 / (z_i + eps),  e_i = dz_i / r_i - do_i.o_i;   without use_norm,  r_i = 1,  e_i = dz_i.
+//
+// Sequences are cut into segments. Pairs inside a segment are evaluated directly (segments.cu). All the other
+// segments on one side reach it through a state, the sum of their features times their values (states.cu).
+#pragma once
+
+#include "gpu/based/features.cuh"
+#include "gpu/based/pieces.cuh"
+#include "gpu/device/sequences.cuh"
+
+namespace fla_verify::gpu::taylor {
+
+inline constexpr int kChunk = 64;
+inline constexpr float kEpsilon = 1e-6F;
+
+template <class T>
+inline constexpr int kSegmentOf = kPiecesOf<T> == 1 ? 256 : 128;
+
+// For one tile of 64 value columns, with the features' weights applied.
+template <int kPieces>
+struct State {
+  Bf16 values[kPieces][kFeatures * kPanelWidth];  // sum of phi(k) v,  or of r phi(q) do
+  float extra[kFeatures];                         // sum of phi(k),    or of r phi(q) e
+};
+
+struct Weights {
+  float r, e;
+};
+
+// One direction of the sums. The other side is (k, v) going forward, and (q, do) in reverse.
+struct Sweep {
+  Sequences sequences;
+  GlobalTensor other, other_values;
+  int heads;  // H
+  int group;  // HQ / H
+  int tiles;  // of value columns
+  float scale;
+  Weights* weights;  // [B, HQ, T]; the backward's only
+  void* states;      // [boundary, H, tile]
+
+  FLA_DEVICE Weights* weights_of(const TokenRange& range, int query_head) const {
+    return weights + (int64_t{range.batch} * heads * group + query_head) * sequences.tokens + range.begin;
+  }
+
+  // Numbers the points `offset` tokens into a sequence, a positive multiple of `spacing`. They are at least
+  // `spacing` apart, also across sequences, so short sequences cost no memory.
+  FLA_DEVICE int64_t boundary(const TokenRange& whole, int offset, int spacing, int head, int tile) const {
+    const int64_t token = int64_t{whole.batch} * sequences.tokens + whole.begin + offset;
+    return ((token / spacing - 1) * heads + head) * tiles + tile;
+  }
+
+  // The state at the start of a segment, from the second on.
+  template <class T>
+  FLA_DEVICE auto& state(const TokenRange& whole, int segment, int head, int tile) const {
+    return static_cast<State<kPiecesOf<T>>*>(
+        states)[boundary(whole, segment * kSegmentOf<T>, kSegmentOf<T>, head, tile)];
+  }
+};
+
+// A long sequence's states are summed by several blocks, each over a span of segments.
+struct Spans {
+  static constexpr int kFloats = 34 * 3 * kWarpgroupSize;  // one span's total
+
+  int segments;
+  float* totals;  // [boundary, H, tile, kFloats]; null if no sequence has a second span
+};
+
+// The tensors of the side that a segment kernel writes. Those that it does not use are absent.
+struct Own {
+  GlobalTensor x, values;  // q and do, or k and v
+  GlobalTensor o, z, dz;   // o stands for dv in reverse
+  GlobalTensor dx;
+  bool use_norm;
+};
+
+// Asks L2 for the start of every row; one warpgroup calls it.
+FLA_DEVICE void prefetch_rows(const GlobalMatrix& matrix) {
+  if (matrix.columns <= 0) return;
+#pragma unroll 1
+  for (int row = thread_index() % kWarpgroupSize; row < matrix.rows; row += kWarpgroupSize) {
+    prefetch(matrix.data + matrix.offset(row, 0) * element_bytes(matrix.dtype));
+  }
+}
+
+enum class Pass { kOutput, kQueryGradient, kKeyGradients };
+
+void launch_states(DType dtype, const Sweep& sweep, const Spans& spans, bool reverse, Stream stream);
+void launch_segments(DType dtype, Pass pass, const Sweep& sweep, const Own& own, Stream stream);
+
+}  // namespace fla_verify::gpu::taylor
