@@ -1,0 +1,262 @@
+// path_fwd_stage on the tensor cores: four products for each block of keys.
+//
+//   t = x W1^T      s = x K^T      x -= t W2      acc += softmax weights(s) V
+//
+// Ownership
+//   Block: 192 queries of one head (128 if a head is wider than 64), and a warpgroup that only loads.
+//   Warpgroup: 64 of them, with x and acc in fp32 registers. It sits out the blocks that are not before them.
+//
+// Shared memory: three stages of K, V, W1 and W2, 96 KB (192 KB for wide heads); two if the GPU has too
+// little.
+//
+// Rounding: x to k's type for s, and to w's type for t; t to w's type; the weights to v's type. The carried
+// x, the logits and the totals stay in fp32. Gates are taken relative to each block's last key, so that a
+// large running sum cancels before it is scaled.
+#include <algorithm>
+
+#include "gpu/core/runtime.h"
+#include "gpu/path/attention.cuh"
+#include "gpu/path/pipeline.cuh"
+#include "gpu/path/stage.cuh"
+
+namespace fla_verify::gpu::path {
+namespace {
+
+template <class Key, class W, int kPanels, int kKeys>
+struct Tiling {
+  static constexpr int kReaders = kPanels == 1 ? 3 : 2;
+  static constexpr int kQueries = kReaders * 64;
+  static constexpr int kLoaderRegisters = kPanels == 1 ? 32 : 24;
+  static constexpr int kReaderRegisters = kPanels == 1 ? 160 : 240;
+  using Ring = Pipeline<kReaders>;
+
+  struct Stage {
+    Panel<Key, kKeys> k[kPanels], v[kPanels];
+    Panel<W, kKeys> w1[kPanels], w2[kPanels];
+    float bias[kKeys];  // of each key: logit_scale (anchor - g_cumsum)
+    float anchor;
+    char keeps_panels_aligned[1024 - (kKeys + 1) * sizeof(float)];
+  };
+
+  // The blocks that any of a tile's queries visit.
+  static FLA_DEVICE int blocks_before(const Chunk& queries) {
+    return (queries.index * kQueries + queries.tokens.length - 1) / kKeys;
+  }
+};
+
+// As PanelStream, for any layout and width. Blocks before a query's own are whole, so only channels are
+// ragged.
+template <class T>
+class RaggedStream {
+ public:
+  FLA_DEVICE explicit RaggedStream(const GlobalMatrix& source) : source_(source) {}
+
+  template <int kRows, int kPanels>
+  FLA_DEVICE void load(Panel<T, kRows> (&panels)[kPanels], int blocks) {
+#pragma unroll 1
+    for (int p = 0; p < kPanels; ++p)
+      load_panel<kWarpgroupSize>(panels[p], source_.from(0, p * kPanelWidth),
+                                 thread_index() % kWarpgroupSize);
+    source_.data += blocks * kRows * source_.row_stride * int{sizeof(T)};
+  }
+
+ private:
+  GlobalMatrix source_;
+};
+
+template <class Key, class W, int kPanels, int kKeys, template <class> class Source>
+FLA_DEVICE void load_keys(const StageParams& p, const Chunk& queries) {
+  using Tiles = Tiling<Key, W, kPanels, kKeys>;
+  const int blocks = Tiles::blocks_before(queries), head = p.query_head(), key_head = head / p.group;
+  if (blocks == 0) return;
+  const TokenRange latest = queries.whole.part((blocks - 1) * kKeys, kKeys);
+  Source<W> w1(p.w1.tokens(latest, key_head)), w2(p.w2.tokens(latest, key_head));
+  Source<Key> k(p.k.tokens(latest, key_head)), v(p.v.tokens(latest, key_head));
+
+  // Gates are fetched a block ahead, so that the copies never wait for them.
+  const int key = thread_index() % kWarpgroupSize;
+  GlobalMatrix gates = p.g_cumsum.tokens(latest, head);
+  float gate = gates.load(key), anchor = gates.load(kKeys - 1);
+  typename Tiles::Ring(p.stages, blocks).load([&](int item, int index) {
+    auto& stage = (&panel_memory<typename Tiles::Stage>())[index];
+    w1.load(stage.w1, -1);
+    k.load(stage.k, -1);
+    w2.load(stage.w2, -1);
+    v.load(stage.v, -1);
+    if (key >= kKeys) return;
+    stage.bias[key] = (anchor - gate) * p.logit_scale;
+    if (key == 0) stage.anchor = anchor;
+    if (item + 1 == blocks || !p.g_cumsum.present()) return;
+    gates.data -= kKeys * gates.row_stride * element_bytes(gates.dtype);
+    gate = load_float(gates.data, gates.dtype, key * gates.row_stride);
+    anchor = load_float(gates.data, gates.dtype, (kKeys - 1) * gates.row_stride);
+  });
+}
+
+// One warpgroup's 64 queries.
+template <class Key, class W, int kPanels, int kKeys>
+class Reader {
+ public:
+  FLA_DEVICE Reader(const StageParams& p, const Chunk& queries) : p_(p), queries_(queries) {}
+
+  FLA_DEVICE void run(int reader) {
+    const int first_query = queries_.index * Tiles::kQueries, blocks = Tiles::blocks_before(queries_);
+    const int own_blocks =
+        reader * 64 < queries_.tokens.length ? (first_query + reader * 64 + 63) / kKeys : 0;
+    const int warp_blocks = (first_query + warp_index() * 16) / kKeys;
+    typename Tiles::Ring ring(p_.stages, blocks);
+    resume();
+    int block = blocks - 1;
+#pragma unroll 1
+    for (; block >= own_blocks; --block) {
+      ring.acquire(reader);
+      ring.release();
+    }
+    for (; block >= 0; --block) {
+      attend((&panel_memory<Stage>())[ring.acquire(reader)], kKeys == 64 || block < warp_blocks);
+      ring.release();
+    }
+    finish();
+  }
+
+ private:
+  using Tiles = Tiling<Key, W, kPanels, kKeys>;
+  using Stage = typename Tiles::Stage;
+  static constexpr int kBlocks = kKeys / 16;
+  static constexpr uint32_t kSignBits = 0x80008000;
+
+  FLA_DEVICE GlobalMatrix own(const GlobalTensor& tensor) const {
+    return tensor.tokens(queries_.tokens, p_.query_head()).from(warp_index() * 16);
+  }
+
+  template <class T>
+  static FLA_DEVICE void load_head(HeadRows<kPanels>& rows, const GlobalMatrix& source) {
+#pragma unroll
+    for (int n = 0; n < kPanels * kPanelBlocks; ++n)
+      rows[n / kPanelBlocks][n % kPanelBlocks] = load_rows<T>(source, 0, 16 * n);
+  }
+
+  FLA_DEVICE void resume() {
+    load_head<float>(softmax_.sum, own(p_.o));
+    with_type(p_.q.dtype, [&]<class T>(T) { load_head<T>(x_, own(p_.q)); });
+    float factor[2];
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      const int row = lane_row(half);
+      const float L = row < own(p_.L).rows ? own(p_.L).load(row) : 1.0F, M = own(p_.M).load(row);
+      gate_[half] = own(p_.g_cumsum).load(row);
+      softmax_.maximum[half] = resumed_maximum(L, M);
+      factor[half] = fast_exp2(M - softmax_.maximum[half]);
+      softmax_.total[half] = lane_index() % 4 == 0 ? L * factor[half] : 0.0F;
+    }
+    scale_rows(softmax_.sum, factor);
+    normalize_rows(x_, logit_scale_);
+#pragma unroll
+    for (int half = 0; half < 2; ++half) logit_scale_[half] *= p_.logit_scale;
+  }
+
+  FLA_DEVICE void finish() {
+    float log_total[2];
+    softmax_.finish(log_total);
+#pragma unroll
+    for (int panel = 0; panel < kPanels; ++panel)
+      store_rows<Key>(own(p_.o_new), 0, panel * kPanelWidth, softmax_.sum[panel]);
+    if (lane_index() % 4 != 0) return;
+#pragma unroll
+    for (int half = 0; half < 2; ++half) own(p_.L_new).store(lane_row(half), 0, log_total[half]);
+  }
+
+  // With blocks of 32, a warpgroup's first block is the own block of two of its warps, for which it is not
+  // live.
+  FLA_DEVICE void attend(const Stage& stage, bool live) {
+    OperandA<Key> x_for_k[kPanels][kPanelBlocks], weights[kBlocks];
+    Accumulator dots[kBlocks];
+    round_rows(x_for_k, x_);
+    start_dots(dots, x_for_k, stage.k);
+    float row_bias[2];
+#pragma unroll
+    for (int half = 0; half < 2; ++half)
+      row_bias[half] = live ? (gate_[half] - stage.anchor) * p_.logit_scale : -INFINITY;
+    wait_products(dots);
+    softmax_.weigh(dots, logit_scale_, row_bias, stage.bias);
+    round_rows(weights, dots);
+    start_mix(softmax_.sum, weights, stage.v);
+
+    OperandA<W> x_for_w[kPanels][kPanelBlocks], minus_t[kBlocks];
+    Accumulator t[kBlocks];
+    round_rows(x_for_w, x_);
+    start_dots(t, x_for_w, stage.w1);
+    wait_products(t, softmax_.sum);
+    round_rows(minus_t, t);
+#pragma unroll
+    for (int n = 0; n < kBlocks; ++n) {
+#pragma unroll
+      for (int i = 0; i < 4; ++i) minus_t[n].r[i] = live ? minus_t[n].r[i] ^ kSignBits : 0;
+    }
+    start_mix(x_, minus_t, stage.w2);
+    wait_products(x_);
+  }
+
+  const StageParams& p_;
+  const Chunk queries_;
+  HeadRows<kPanels> x_;
+  Softmax<kPanels> softmax_;
+  float logit_scale_[2], gate_[2];
+};
+
+template <class Key, class W, int kPanels, int kKeys>
+__global__ void __launch_bounds__((Tiling<Key, W, kPanels, kKeys>::Ring::kThreads), 1)
+    stage_kernel(const __grid_constant__ StageParams p) {
+  using Tiles = Tiling<Key, W, kPanels, kKeys>;
+  const Chunk queries = p.queries(Tiles::kQueries);
+  if (queries.tokens.length == 0) return;
+  const int role = warpgroup_index();
+  if (role == Tiles::kReaders) {
+    shrink_registers<Tiles::kLoaderRegisters>();
+    if (p.keys_fill_panels) {
+      load_keys<Key, W, kPanels, kKeys, PanelStream>(p, queries);
+    } else {
+      load_keys<Key, W, kPanels, kKeys, RaggedStream>(p, queries);
+    }
+  } else {
+    grow_registers<Tiles::kReaderRegisters>();
+    Reader<Key, W, kPanels, kKeys>(p, queries).run(role);
+  }
+}
+
+template <class Key, class W, int kPanels, int kKeys>
+void launch_tiling(StageParams& p, Stream stream) {
+  using Tiles = Tiling<Key, W, kPanels, kKeys>;
+  constexpr size_t kStageBytes = sizeof(typename Tiles::Stage);
+  p.keys_fill_panels = std::ranges::all_of(std::array{p.k, p.v, p.w1, p.w2}, [](const GlobalTensor& tensor) {
+    return tensor.vectorized && tensor.columns == kPanels * kPanelWidth;
+  });
+  p.stages =
+      Tiles::Ring::kMaxStages * kStageBytes <= device_limits().shared_bytes ? Tiles::Ring::kMaxStages : 2;
+  launch(stage_kernel<Key, W, kPanels, kKeys>,
+         {p.blocks(Tiles::kQueries), Tiles::Ring::kThreads, p.stages * kStageBytes}, stream, p);
+}
+
+template <class Key, class W>
+void launch_types(StageParams& p, Stream stream) {
+  const bool wide = p.k.columns > kPanelWidth || p.v.columns > kPanelWidth;
+  if (p.block_size == 64) {
+    (wide ? launch_tiling<Key, W, 2, 64> : launch_tiling<Key, W, 1, 64>)(p, stream);
+  } else {
+    (wide ? launch_tiling<Key, W, 2, 32> : launch_tiling<Key, W, 1, 32>)(p, stream);
+  }
+}
+
+}  // namespace
+
+void launch_tensor_stage(StageParams params, Stream stream) {
+  if (params.k.dtype == DType::kFp16) {
+    launch_types<Fp16, Fp16>(params, stream);
+  } else if (params.w1.dtype == DType::kFp16) {
+    launch_types<Bf16, Fp16>(params, stream);
+  } else {
+    launch_types<Bf16, Bf16>(params, stream);
+  }
+}
+
+}  // namespace fla_verify::gpu::path
