@@ -7,14 +7,16 @@
 
 namespace fla_verify::gpu::plugin {
 
+Binding based_binding();
+Binding path_stage_binding();
 Binding kkt_binding();
+Binding solve_binding();
 Binding recurrent_oja_binding();
 
 // Among an operator's variants that serve a call, users get the first.
 inline std::vector<Binding> all_bindings() {
   return {
-      kkt_binding(),
-      recurrent_oja_binding(),
+      based_binding(), path_stage_binding(), kkt_binding(), solve_binding(), recurrent_oja_binding(),
   };
 }
 
