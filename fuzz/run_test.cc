@@ -3,7 +3,7 @@
 #include <gmock/gmock.h>
 #include <gtest/gtest.h>
 
-#include <set>
+#include <algorithm>
 
 #include "reference/core/error.h"
 #include "verify/files/io.h"
@@ -31,7 +31,8 @@ Opener fakes(const std::function<void(Fake&)>& configure = [](Fake&) {}) {
 // Two faults with one symptom: the first token is wrong in fp16, and also with grouped heads.
 void two_faults(Fake& fake) {
   fake.tamper = [](const Call& call, auto&, Run& run) {
-    if (call.tensor("q").dtype() == DType::fp16 || call.group_size() > 1) spoil_token(run.results["o"], 0, 1e3);
+    if (call.tensor("q").dtype() == DType::fp16 || call.group_size() > 1)
+      spoil_token(run.results["o"], 0, 1e3);
   };
 }
 
@@ -84,8 +85,8 @@ TEST(Fuzz, CasesDependOnTheSeedAlone) {
 
 TEST(Fuzz, TellsTwoFaultsApartAndGroupsTheirDuplicates) {
   const Report report = run_fuzz(fakes(two_faults), small_plan(40));
-  EXPECT_THAT(new_faults(report),
-              UnorderedElementsAre("simple_gla T=1 H=1 K=1 V=1 dtype=fp16", "simple_gla T=1 H=1 HV=2 K=1 V=1"));
+  EXPECT_THAT(new_faults(report), UnorderedElementsAre("simple_gla T=1 H=1 K=1 V=1 dtype=fp16",
+                                                       "simple_gla T=1 H=1 HV=2 K=1 V=1"));
   EXPECT_GT(std::ranges::count(report.cases, true, &CaseReport::duplicate), 5);
 }
 
@@ -101,7 +102,8 @@ TEST(Fuzz, AKnownFaultDoesNotHideANewOne) {
 TEST(Fuzz, ReportsAKnownFailureThatNowPasses) {
   FuzzPlan plan = small_plan(1);
   plan.known = known({"simple_gla T=1"});
-  EXPECT_THAT(run_fuzz(fakes(), plan).notes, Contains(HasSubstr("known.txt:1 is listed as a known failure, but now passes")));
+  EXPECT_THAT(run_fuzz(fakes(), plan).notes,
+              Contains(HasSubstr("known.txt:1 is listed as a known failure, but now passes")));
 }
 
 TEST(Fuzz, ReplaysRememberedFailuresFirst) {
@@ -126,20 +128,23 @@ TEST(Fuzz, AnInterruptedRunIsNoPass) {
 
 TEST(Check, KeepsTheEarlierCallThatAFailureNeeds) {
   const auto stale = [](Fake& fake) {
-    fake.tamper = [&fake, first = DType::fp64](const Call& call, auto&, Run& run) mutable {
+    fake.tamper = [&fake, first = DType::fp64](const Call& call, auto&, auto& run) mutable {
       if (fake.runs_since_restart == 1) first = call.tensor("q").dtype();
       if (call.tensor("q").dtype() != first) spoil_token(run.results["o"], 0, 1e3);
     };
   };
   const std::string earlier = "simple_gla T=3 H=1 K=2 V=2 dtype=fp16";
-  const Report report = run_check(fakes(stale), {}, {Case::parse(earlier), Case::parse("simple_gla T=5 K=2 V=2")});
+  const Report report =
+      run_check(fakes(stale), {}, {Case::parse(earlier), Case::parse("simple_gla T=5 K=2 V=2")});
   EXPECT_THAT(report.cases.at(1).after, ElementsAre(earlier));
-  EXPECT_EQ(report.cases.at(1).replay, "fla-verify check --case '" + earlier + "' --case 'simple_gla T=1 H=1 K=1 V=1'");
+  EXPECT_EQ(report.cases.at(1).replay,
+            "fla-verify check --case '" + earlier + "' --case 'simple_gla T=1 H=1 K=1 V=1'");
 }
 
 TEST(CaseList, ReadsFilesAsPeopleSaveThemAndKeepsTheirComments) {
   const testing::ScratchDir scratch;
-  write_file(scratch / "list", "\xEF\xBB\xBF# ours; all of them\r\n\r\n based T=1 ; based T = 2  # why\r\nkda T=3");
+  write_file(scratch / "list",
+             "\xEF\xBB\xBF# ours; all of them\r\n\r\n based T=1 ; based T = 2  # why\r\nkda T=3");
   add_to_case_list(scratch / "list", {Case::parse("kda T=3").line(), "gla T=4"});
   const std::vector<Entry> entries = read_case_list(scratch / "list");
   ASSERT_EQ(entries.size(), 3);
@@ -151,7 +156,8 @@ TEST(CaseList, ReadsFilesAsPeopleSaveThemAndKeepsTheirComments) {
 TEST(CaseList, NamesTheLineThatIsWrong) {
   const testing::ScratchDir scratch;
   write_file(scratch / "list", "based\nbased Q=1\n");
-  EXPECT_THAT([&] { read_case_list(scratch / "list"); }, ::testing::ThrowsMessage<InputError>(HasSubstr("list:2")));
+  EXPECT_THAT([&] { read_case_list(scratch / "list"); },
+              ::testing::ThrowsMessage<InputError>(HasSubstr("list:2")));
 }
 
 }  // namespace

@@ -2,6 +2,7 @@
 
 #include <gtest/gtest.h>
 
+#include <algorithm>
 #include <set>
 
 #include "fuzz/needs.h"
@@ -15,14 +16,18 @@ const Case kMessy = Case::parse(
     "without=g scale=0.3 seed=77");
 
 std::string needs_of(const Case& c, const std::function<bool(const Case&)>& fails) {
-  return find_needs(c, [&](const Case& other) { return fails(other) ? Probed::fails : Probed::passes; }).text();
+  return find_needs(c, [&](const Case& other) { return fails(other) ? Probed::fails : Probed::passes; })
+      .text();
 }
 
 TEST(Shrink, KeepsOnlyWhatTheFaultNeeds) {
-  const auto fails = [](const Case& c) { return c.size("K") != c.size("V") && longest_length(c) > 512 && c.size("H") > 1; };
+  const auto fails = [](const Case& c) {
+    return c.size("K") != c.size("V") && longest_length(c) > 512 && c.size("H") > 1;
+  };
   const Case shrunk = shrink(kMessy, fails);
   EXPECT_EQ(shrunk.line(), "path_attn T=513 H=2 K=1 V=2");
-  EXPECT_EQ(needs_of(shrunk, fails), "K ≠ V, T > 512 and H > 1; dtype, gate, beta, keys and layout do not matter");
+  EXPECT_EQ(needs_of(shrunk, fails),
+            "K ≠ V, T > 512 and H > 1; dtype, gate, beta, keys and layout do not matter");
 }
 
 TEST(Shrink, KeepsAnEmptySequenceAndAnAbsentTensor) {

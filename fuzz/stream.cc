@@ -2,7 +2,6 @@
 
 #include <algorithm>
 
-#include "fuzz/coverage.h"
 #include "verify/check/checker.h"
 
 namespace fla_verify {
@@ -32,20 +31,21 @@ std::vector<Case> CaseStream::fresh_cases(int64_t batch) {
   if (batch / kEpochBatches != epoch_) {
     epoch_ = batch / kEpochBatches;
     epoch_cases_.clear();
-    CoverageMap covered(*op_, space_.extreme);
-    for (int64_t fresh = epoch_ * kEpochCases; fresh < (epoch_ + 1) * kEpochCases; ++fresh) {
-      std::vector<Case> draws;
-      draws.reserve(kDraws);
-      for (int i = 0; i < kDraws; ++i) {
-        draws.push_back(draw_case(*op_, space_, stratum_of(fresh), key_.at("fresh").at(fresh).at(i).bits()));
-      }
-      epoch_cases_.push_back(
-          std::ranges::max(draws, {}, [&](const Case& c) { return covered.new_pairs(c); }));
-      covered.add(epoch_cases_.back());
-    }
+    covered_.emplace(*op_, space_.extreme);
   }
-  const auto first = epoch_cases_.begin() + batch % kEpochBatches * kFreshCases;
-  return {first, first + kFreshCases};
+  const int64_t first = batch % kEpochBatches * kFreshCases;
+  while (std::ssize(epoch_cases_) < first + kFreshCases) {
+    const int64_t fresh = epoch_ * kEpochCases + std::ssize(epoch_cases_);
+    std::vector<Case> draws;
+    draws.reserve(kDraws);
+    for (int i = 0; i < kDraws; ++i) {
+      draws.push_back(draw_case(*op_, space_, stratum_of(fresh), key_.at("fresh").at(fresh).at(i).bits()));
+    }
+    epoch_cases_.push_back(
+        std::ranges::max(draws, {}, [&](const Case& c) { return covered_->new_pairs(c); }));
+    covered_->add(epoch_cases_.back());
+  }
+  return {epoch_cases_.begin() + first, epoch_cases_.begin() + first + kFreshCases};
 }
 
 Case CaseStream::steered_case(const Case& closest, int64_t index) const {

@@ -6,8 +6,10 @@
 #pragma once
 
 #include <cstdint>
+#include <optional>
 #include <vector>
 
+#include "fuzz/coverage.h"
 #include "fuzz/generate.h"
 #include "verify/cases/random.h"
 
@@ -31,6 +33,7 @@ class CaseStream {
   RandomKey key_;
   int64_t epoch_ = -1;
   std::vector<Case> epoch_cases_;
+  std::optional<CoverageMap> covered_;  // by those
 };
 
 }  // namespace fla_verify

@@ -2,6 +2,8 @@
 
 #include <gtest/gtest.h>
 
+#include <algorithm>
+
 #include "fuzz/coverage.h"
 #include "verify/cases/edits.h"
 
@@ -13,7 +15,8 @@ constexpr int64_t kBatches = 42;
 std::vector<Case> fresh_cases(const Operator& op, const Space& space = {}) {
   CaseStream stream(op, space, 3);
   std::vector<Case> cases;
-  for (int64_t batch = 0; batch < kBatches; ++batch) std::ranges::copy(stream.fresh_cases(batch), std::back_inserter(cases));
+  for (int64_t batch = 0; batch < kBatches; ++batch)
+    std::ranges::copy(stream.fresh_cases(batch), std::back_inserter(cases));
   return cases;
 }
 
@@ -21,11 +24,14 @@ std::vector<Case> fresh_cases(const Operator& op, const Space& space = {}) {
 TEST(CaseStream, KeepsItsSharesOfLongAndWideCases) {
   for (const Operator* op : operators()) {
     const std::vector<Case> cases = fresh_cases(*op);
-    const auto share = [&](auto test) { return std::ranges::count_if(cases, test) / double{kBatches * kBatchCases}; };
+    const auto share = [&](auto test) {
+      return std::ranges::count_if(cases, test) / double{kBatches * kBatchCases};
+    };
     EXPECT_GE(share([](const Case& c) { return longest_length(c) > 64; }), 0.5) << op->name;
     EXPECT_GE(share([](const Case& c) { return longest_length(c) > 512; }), 0.05) << op->name;
     const auto widest = [&](const Case& c) {
-      return std::ranges::any_of(op->sizes, [&](const AxisSpec& a) { return a.option.empty() && c.size(a.name) == a.largest; });
+      return std::ranges::any_of(
+          op->sizes, [&](const AxisSpec& a) { return a.option.empty() && c.size(a.name) == a.largest; });
     };
     EXPECT_GE(share(widest), 0.05) << op->name;
     EXPECT_GT(share([](const Case& c) { return c.size("copies") * c.size("H") > 65535; }), 0) << op->name;
@@ -49,7 +55,8 @@ TEST(CaseStream, ReachesEveryFeature) {
 }
 
 TEST(CaseStream, HonoursFixedKeysAndLeavesOutExtremes) {
-  for (const Case& c : fresh_cases(find_operator("kda"), {.fixed = {{"HV", "6"}, {"T", "5"}, {"dtype", "fp16"}}})) {
+  for (const Case& c :
+       fresh_cases(find_operator("kda"), {.fixed = {{"HV", "6"}, {"T", "5"}, {"dtype", "fp16"}}})) {
     EXPECT_EQ(c.size("HV"), 6) << c.line();
     EXPECT_EQ(c.size("T"), 5) << c.line();
     EXPECT_EQ(c.text("dtype"), "fp16") << c.line();

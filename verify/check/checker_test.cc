@@ -107,7 +107,9 @@ TEST_F(Checker, LawsFindFaultsWithoutTheOracle) {
   EXPECT_EQ(broken_law("T=30", "split_and_resume"), "pass");
   EXPECT_EQ(broken_law("T=30", "grouped_equals_repeated"), "inconclusive");
 
-  fake.misread = [](const Call& call) { return call.find("initial_state") ? call.without("initial_state") : call; };
+  fake.misread = [](const Call& call) {
+    return call.find("initial_state") ? call.without("initial_state") : call;
+  };
   EXPECT_EQ(broken_law("T=30 without=initial_state", "split_and_resume"), "split_and_resume");
   EXPECT_EQ(broken_law("T=30 without=initial_state", "prefill_then_decode"), "prefill_then_decode");
 

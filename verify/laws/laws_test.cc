@@ -46,7 +46,8 @@ TEST(Laws, HoldForTheOracle) {
         const std::optional<Tensors> restated = law.restate({call, results, RandomKey(1), run, run});
         if (!restated) continue;
         applied.insert(law.name);
-        EXPECT_THAT(suspect_groups(call, results, *restated, Precision::fp32), IsEmpty()) << law.name << ": " << c.line();
+        EXPECT_THAT(suspect_groups(call, results, *restated, Precision::fp32), IsEmpty())
+            << law.name << ": " << c.line();
       }
     }
   }

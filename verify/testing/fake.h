@@ -28,7 +28,8 @@ class FakeImplementation : public Implementation {
     run.precision = call.default_precision();
     for (const Field& field : call.results()) {
       const auto found = exact.find(field.name);
-      run.results[field.name] = found == exact.end() ? Tensor(field.dtype, field.shape) : found->second.cast(field.dtype);
+      run.results[field.name] =
+          found == exact.end() ? Tensor(field.dtype, field.shape) : found->second.cast(field.dtype);
     }
     if (tamper) tamper(call, settings, run);
     return run;
