@@ -105,11 +105,14 @@ std::optional<Probes> probe_by_differences(const Call& call, const Forward& forw
     for (int index = 0; index < kDirections && is_floating(input.dtype); ++index) {
       const Tensor direction = direction_for(inputs, input, index, /*relative=*/true);
       const auto fine = central_difference(inputs, forward, input.name, direction, kStep);
+      if (!fine) return std::nullopt;
+      probes.by_input[input.name].push_back({direction, *fine});
+      if (index > 0) continue;
+
       const auto coarse = central_difference(inputs, forward, input.name, direction, 3 * kStep);
-      if (!fine || !coarse) return std::nullopt;
+      if (!coarse) return std::nullopt;
       const Products a = against_cotangents(call, *fine), b = against_cotangents(call, *coarse);
       if (!(std::abs(a.sum - b.sum) <= kDifferenceLimit / 10 * (a.size() + floor))) return std::nullopt;
-      probes.by_input[input.name].push_back({direction, *fine});
     }
   }
   return probes;

@@ -3,6 +3,7 @@
 #include <fmt/format.h>
 
 #include <algorithm>
+#include <map>
 
 #include "reference/core/error.h"
 #include "reference/core/evaluate.h"
@@ -53,6 +54,8 @@ void skip_without_gradients(const Call& call, CaseReport& report) {
   report.message = "the kernel gives no gradients for this case";
 }
 
+Call in_float64(Case c) { return build_call(c.set("dtype", "fp64")); }
+
 class Checker {
  public:
   Checker(Implementation& implementation, CheckSettings settings)
@@ -63,7 +66,9 @@ class Checker {
 
   void check(const Case& c) {
     const Probes probes = probe_oracle(build_call(c, /*gradients=*/false));
-    for (const Drive& drive : drives_of(c)) {
+    const std::vector<Drive> drives = drives_of(c);
+    std::map<std::string, std::optional<Probes>> own;  // by variant
+    for (const Drive& drive : drives) {
       const Call call = build_call(drive.c);
       const Tensors exact = evaluate_oracle(call);
       for (CaseReport& report : check_case(implementation_, drive.c, settings_)) {
@@ -76,7 +81,10 @@ class Checker {
           add_mismatch(report, "d" + input, error, probes.limit,
                        "the oracle differs from its complex-step derivative");
         }
-        if (!report.variant.empty()) check_own_differences(drive, report);
+        if (!report.variant.empty() && !own.contains(report.variant)) {
+          own[report.variant] = probe_own_forward(drives.back().c, report.variant);
+        }
+        if (const auto& differences = own[report.variant]) check_own_differences(drive, *differences, report);
         reports_.push_back(std::move(report));
       }
     }
@@ -94,19 +102,21 @@ class Checker {
     return std::move(run.results);
   }
 
-  void check_own_differences(const Drive& drive, CaseReport& report) {
-    const Call call = build_call(Case(drive.c).set("dtype", "fp64"));
+  std::optional<Probes> probe_own_forward(const Case& c, const std::string& variant) {
+    return probe_by_differences(in_float64(c),
+                                [&](const Call& moved) { return run_in_float64(moved, variant); });
+  }
+
+  void check_own_differences(const Drive& drive, const Probes& probes, CaseReport& report) {
+    const Call call = in_float64(drive.c);
     const std::optional<Tensors> results = run_in_float64(call, report.variant);
     if (!results) return;
-    const std::optional<Probes> probes =
-        probe_by_differences(call, [&](const Call& moved) { return run_in_float64(moved, report.variant); });
-    if (!probes) return;
 
-    for (const auto& [input, unused] : probes->by_input) {
+    for (const auto& [input, unused] : probes.by_input) {
       const auto gradient = results->find("d" + input);
       if (gradient == results->end()) continue;
-      const double error = mismatch(call, *probes, input, gradient->second);
-      add_mismatch(report, gradient->first, error, probes->limit,
+      const double error = mismatch(call, probes, input, gradient->second);
+      add_mismatch(report, gradient->first, error, probes.limit,
                    "in float64, the backward differs from differences of its own forward");
       findings_.row(report.variant, drive.label, input).add_own(error);
     }
