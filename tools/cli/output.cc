@@ -11,6 +11,7 @@
 #include "reference/core/error.h"
 #include "verify/files/io.h"
 #include "verify/report/ci_formats.h"
+#include "verify/report/html.h"
 #include "verify/report/json_report.h"
 #include "verify/report/terminal.h"
 
@@ -30,6 +31,7 @@ bool wants_colour() { return isatty(STDOUT_FILENO) != 0 && std::getenv("NO_COLOR
 
 std::vector<Output::File> Output::formats() {
   return {{"--json", "Write the whole report to this file, as JSON.", to_json},
+          {"--html", "Write the report to this file, as a page that opens offline.", to_html},
           {"--junit", "Write the report to this file, as JUnit XML.", to_junit},
           {"--markdown", "Write a summary to this file, as Markdown.", to_markdown}};
 }
@@ -38,18 +40,19 @@ void Output::declare(Flags& flags) {
   for (File& file : files_) flags.add(file.flag, file.path, file.help);
 }
 
-void Output::check(const std::vector<std::filesystem::path>& own_files) const {
+void Output::check(const std::vector<std::filesystem::path>& own_files, const std::string& extra) const {
   std::set<std::filesystem::path> taken;
   for (const std::filesystem::path& path : own_files) taken.insert(resolved(path));
-  for (const File& file : files_) {
-    if (file.path.empty()) continue;
-    check_writable(file.path);
-    if (!taken.insert(resolved(file.path)).second) {
-      throw InputError(fmt::format("{} names '{}'", file.flag, file.path),
-                       "this command also reads or writes that file, which would be lost.",
-                       "give each report a file of its own.");
-    }
-  }
+  const auto claim = [&](const std::string& path) {
+    if (path.empty()) return;
+    check_writable(path);
+    if (taken.insert(resolved(path)).second) return;
+    throw InputError(fmt::format("'{}' is named twice.", path),
+                     "this command also reads or writes that file, which would be lost.",
+                     "give each output a file of its own.");
+  };
+  claim(extra);
+  for (const File& file : files_) claim(file.path);
 }
 
 // One file that fails does not cost the others.

@@ -16,8 +16,8 @@ class Output {
   void declare(Flags& flags);
 
   // For use before the run. Throws InputError if a file cannot be written, is named twice, or is one of
-  // the command's `own_files`, which it would overwrite.
-  void check(const std::vector<std::filesystem::path>& own_files = {}) const;
+  // the command's `own_files`, which it would overwrite. `extra` is one more file to be written.
+  void check(const std::vector<std::filesystem::path>& own_files = {}, const std::string& extra = "") const;
 
   // Prints the report, writes the files, and returns the exit code.
   int emit(Report report) const;

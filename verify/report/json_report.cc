@@ -78,6 +78,7 @@ void keys(CaseReport& x, auto&& key) {
   key("where", x.where);
   key("needs", x.needs);
   key("cause", x.cause);
+  key("fix", x.fix);
   key("replay", x.replay);
   key("signature", x.signature);
   key("duplicate", x.duplicate);
@@ -97,6 +98,15 @@ void keys(Table& x, auto&& key) {
   key("rows", x.rows, kAlways);
 }
 
+void keys(Plot& x, auto&& key) {
+  key("title", x.title, kAlways);
+  key("lines", x.lines, kAlways);
+  key("step", x.step, kAlways);
+  key("mark", x.mark);
+  key("limit", x.limit);
+  key("logarithmic", x.logarithmic);
+}
+
 // All but the cases, which are written and read one at a time.
 void keys(Report& x, auto&& key) {
   key("command", x.command);
@@ -106,7 +116,9 @@ void keys(Report& x, auto&& key) {
   key("operators", x.operators);
   key("coverage", x.coverage);
   key("tables", x.tables);
+  key("plots", x.plots);
   key("notes", x.notes);
+  key("diagnosis", x.diagnosis);
   key("headline", x.headline);
   key("incomplete", x.incomplete);
   key("seconds", x.seconds);

@@ -25,10 +25,6 @@ std::string cpu_name() {
   return "unnamed";
 }
 
-double severity(const TensorVerdict& tensor) {
-  return tensor.ratio.value_or(tensor.status == Status::fail ? std::numeric_limits<double>::infinity() : 0);
-}
-
 std::set<const CaseReport*> pictured_cases(const std::vector<CaseReport>& cases) {
   std::set<const CaseReport*> chosen;
   std::map<std::string_view, const CaseReport*> closest;
@@ -45,6 +41,10 @@ std::set<const CaseReport*> pictured_cases(const std::vector<CaseReport>& cases)
 }
 
 }  // namespace
+
+double severity(const TensorVerdict& tensor) {
+  return tensor.ratio.value_or(tensor.status == Status::fail ? std::numeric_limits<double>::infinity() : 0);
+}
 
 const TensorVerdict* CaseReport::worst_tensor() const {
   const auto rank = [](const TensorVerdict& t) { return std::pair(t.status == Status::fail, severity(t)); };

@@ -19,6 +19,9 @@ struct Finding {
   std::string message;
 };
 
+// A verdict's ratio; without one, infinity for a failure and else 0.
+double severity(const TensorVerdict& tensor);
+
 // One case on one kernel.
 struct CaseReport {
   std::string name;  // the case line, or the file
@@ -37,7 +40,7 @@ struct CaseReport {
   // Of a failure; each is empty unless known.
   std::string shrunk;              // the smallest case line that still fails
   std::vector<std::string> after;  // case lines that must run first, in the same worker
-  std::string where, needs, cause;
+  std::string where, needs, cause, fix;
   std::string replay;      // a command, quoted for a POSIX shell
   std::string signature;   // failures that share one are taken for the same fault
   bool duplicate = false;  // an earlier case has the same signature
@@ -62,6 +65,16 @@ struct Table {
   std::vector<std::vector<std::string>> rows;
 };
 
+// Quantities along the tokens of one sequence, for a page to draw.
+struct Plot {
+  std::string title;
+  std::map<std::string, std::vector<float>> lines;  // by name; a value for every `step` tokens
+  int64_t step = 1;
+  int64_t mark = -1;            // a token to point at
+  std::optional<double> limit;  // a level to draw
+  bool logarithmic = false;
+};
+
 enum class Verdict { pass, fail, inconclusive };
 
 struct Report {
@@ -73,7 +86,9 @@ struct Report {
   std::vector<CaseReport> cases;
   std::map<std::string, Coverage> coverage;  // by operator
   std::vector<Table> tables;
+  std::vector<Plot> plots;
   std::vector<std::string> notes;
+  std::string diagnosis;   // of `diagnose`, as a keyword; its one case is then shown whatever its status
   std::string headline;    // a command's own one-line conclusion, if it has one
   std::string incomplete;  // why this run cannot be a pass: "interrupted", "shard 2/4 is missing"
   double seconds = 0;

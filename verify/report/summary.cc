@@ -43,15 +43,6 @@ std::string describe_finding(const Finding& finding) {
   return finding.tensor.empty() ? finding.message : fmt::format("{}: {}", finding.tensor, finding.message);
 }
 
-std::string describe_location(const Location& at) {
-  std::vector<std::string> parts;
-  for (const auto& [axis, index] :
-       {std::pair("sequence", at.sequence), {"head", at.head}, {"token", at.token}, {"row", at.row}}) {
-    if (index >= 0) parts.push_back(fmt::format("{} {}", axis, index));
-  }
-  return fmt::format("{}", fmt::join(parts, ", "));
-}
-
 // The share of rows that would have failed had they been zeroed.
 struct Strength {
   double rows = 0, blind = 0;
@@ -122,7 +113,7 @@ std::vector<Fault> faults_of(const Report& report) {
   std::vector<Fault> faults;
   std::map<std::pair<std::string_view, bool>, std::size_t> by_signature;
   for (const CaseReport& c : report.cases) {
-    if (!is_failure(c.status)) continue;
+    if (!is_failure(c.status) && report.diagnosis.empty()) continue;
     const auto [entry, is_new] = by_signature.try_emplace({c.signature, c.known}, faults.size());
     if (is_new || c.signature.empty()) {
       faults.push_back({&c});
@@ -150,6 +141,15 @@ std::string verdict_label(Verdict verdict) {
   return verdict == Verdict::pass ? "PASS" : verdict == Verdict::fail ? "FAIL" : "NOT VERIFIED";
 }
 
+std::string describe_location(const Location& at) {
+  std::vector<std::string> parts;
+  for (const auto& [axis, index] :
+       {std::pair("sequence", at.sequence), {"head", at.head}, {"token", at.token}, {"row", at.row}}) {
+    if (index >= 0) parts.push_back(fmt::format("{} {}", axis, index));
+  }
+  return fmt::format("{}", fmt::join(parts, ", "));
+}
+
 std::string describe_case(const CaseReport& c) {
   std::vector<std::string> clauses;
   if (!c.message.empty()) clauses.push_back(first_line(c.message));
@@ -175,11 +175,12 @@ Facts facts_of(const Fault& fault) {
   for (const std::string& line : c.after) facts.emplace_back("after", line);
   facts.emplace_back("where", located ? "first at " + describe_location(*worst->first) : c.where);
   for (const TensorVerdict& tensor : c.tensors) {
-    if (tensor.status == Status::fail && !tensor.note.empty()) facts.emplace_back(tensor.name, tensor.note);
+    if (tensor.status == Status::fail && tensor.note != c.cause) facts.emplace_back(tensor.name, tensor.note);
   }
   for (const Finding& finding : c.findings) facts.emplace_back(finding.check, describe_finding(finding));
   facts.emplace_back("needs", c.needs);
   facts.emplace_back("cause", c.cause);
+  facts.emplace_back("fix", c.fix);
   facts.emplace_back("message", first_line(c.message) == c.message ? "" : c.message);
   facts.emplace_back("printed", c.printed);
   facts.emplace_back("also",
@@ -224,6 +225,7 @@ std::string what_ran(const Report& report) {
 }
 
 Table summary_table(const Report& report) {
+  if (!report.diagnosis.empty()) return {};
   std::map<std::string, Tally> tallies;
   for (const CaseReport& c : report.cases) tallies[kernel_name(c)].add(c);
   for (const std::string& op : report.operators) {
@@ -281,7 +283,7 @@ Facts unjudged(const Report& report) {
 }
 
 Facts closing_facts(const Report& report) {
-  Facts facts = unjudged(report);
+  Facts facts = report.diagnosis.empty() ? unjudged(report) : Facts();
   for (const std::string& note : report.notes) facts.emplace_back("note", note);
   if (!report.implementation.empty()) facts.emplace_back("ran", what_ran(report));
   for (const auto& [key, value] : report.settings) facts.emplace_back(key, value);

@@ -27,6 +27,8 @@ std::string kernel_name(const CaseReport& c);   // "based", or "based (chunk)"
 std::string status_label(const CaseReport& c);  // "FAIL", "KNOWN"
 std::string verdict_label(Verdict verdict);     // "PASS", "FAIL", "NOT VERIFIED"
 
+std::string describe_location(const Location& at);  // "sequence 0, head 1, token 512"
+
 // "dv is 31× over its limit; o, dq and dk pass"
 std::string describe_case(const CaseReport& c);
 

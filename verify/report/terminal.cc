@@ -40,6 +40,19 @@ std::string faults_section(const Report& report, bool colour) {
   return text;
 }
 
+// A diagnosis is read from the top.
+std::string diagnosis_text(const Report& report, bool colour) {
+  std::string text = fmt::format("{}  {}\n", painted("DIAGNOSIS", report.verdict(), colour), printable(report.headline));
+  for (const Fault& fault : faults_of(report)) {
+    Facts facts = facts_of(fault);
+    facts.insert(facts.begin(), {"found", describe_case(*fault.first)});
+    text += to_terminal(facts);
+  }
+  for (const Table& table : report.tables) text += "\n" + to_terminal(table);
+  const Facts facts = closing_facts(report);
+  return facts.empty() ? text : text + "\n" + to_terminal(facts);
+}
+
 }  // namespace
 
 std::string to_terminal(const Facts& facts) {
@@ -89,6 +102,7 @@ std::string to_terminal(const Table& table) {
 }
 
 std::string to_terminal(const Report& report, bool colour) {
+  if (!report.diagnosis.empty()) return diagnosis_text(report, colour);
   std::string text = faults_section(report, colour);
   for (const Table& table : report.tables) text += to_terminal(table) + "\n";
   if (const Table summary = summary_table(report); !summary.rows.empty()) text += to_terminal(summary) + "\n";
