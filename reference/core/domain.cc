@@ -89,6 +89,11 @@ std::optional<InputError> domain_error(const Call& call) {
   return std::nullopt;
 }
 
+std::function<bool(double)> value_domain(const Call& call, const Field& field) {
+  const bool finite = field.input == nullptr || field.input->finite;
+  return [role = bounding_role(call, field), finite](double x) { return in_domain(role, finite, x); };
+}
+
 std::string describe_element(const Field& field, int64_t index) {
   std::vector<std::string> parts(field.axes.size());
   for (int a = static_cast<int>(parts.size()) - 1; a >= 0; --a) {

@@ -41,7 +41,8 @@ Call with_states(const Call& whole, const OutputSpec& state, int64_t begin, int6
   Tensors boundary;
   if (begin > 0) boundary[state.resumes] = state_after(call, state, begin).cast(type);
   if (call.backward() && end < call.size("T")) {
-    const Call rest = tokens_of(call, end, call.size("T")).with({{state.resumes, state_after(call, state, end)}});
+    const Call rest =
+        tokens_of(call, end, call.size("T")).with({{state.resumes, state_after(call, state, end)}});
     boundary["d" + state.name] = evaluate_oracle(rest).at("d" + state.resumes).cast(type);
   }
   return tokens_of(call, begin, end).with(boundary);
@@ -50,7 +51,8 @@ Call with_states(const Call& whole, const OutputSpec& state, int64_t begin, int6
 }  // namespace
 
 const OutputSpec* carried_state(const Operator& op) {
-  const auto found = std::ranges::find_if(op.outputs, [](const OutputSpec& spec) { return !spec.resumes.empty(); });
+  const auto found =
+      std::ranges::find_if(op.outputs, [](const OutputSpec& spec) { return !spec.resumes.empty(); });
   return found == op.outputs.end() ? nullptr : &*found;
 }
 
@@ -73,10 +75,11 @@ CaseFile cut_sequence(const CaseFile& file, int64_t sequence) {
   for (const Field& field : call.arguments()) {
     if (is_floating(field.dtype)) tensors[field.name] = part(field, call.tensor(field.name));
   }
-  return with_call(file, Call(call.op(), tensors, call.options()), [&](const Field& field, const Tensor& tensor) {
-    const bool summed = field.axis("N") < 0 && field.axis("B") < 0 && call.sequences().size() > 1;
-    return summed ? std::nullopt : std::optional(part(field, tensor));
-  });
+  return with_call(
+      file, Call(call.op(), tensors, call.options()), [&](const Field& field, const Tensor& tensor) {
+        const bool summed = field.axis("N") < 0 && field.axis("B") < 0 && call.sequences().size() > 1;
+        return summed ? std::nullopt : std::optional(part(field, tensor));
+      });
 }
 
 CaseFile cut_tokens(const CaseFile& file, int64_t begin, int64_t end) {
@@ -84,7 +87,8 @@ CaseFile cut_tokens(const CaseFile& file, int64_t begin, int64_t end) {
   if (state == nullptr) begin = 0;
   const bool from_start = begin == 0, to_end = end == file.call.size("T");
   if (from_start && to_end) return file;
-  Call call = state != nullptr ? with_states(file.call, *state, begin, end) : tokens_of(file.call.forward_only(), 0, end);
+  Call call = state != nullptr ? with_states(file.call, *state, begin, end)
+                               : tokens_of(file.call.forward_only(), 0, end);
   return with_call(file, std::move(call), [&](const Field& field, const Tensor& tensor) {
     const bool holds = field.kind == Field::Kind::output
                            ? field.output->causal || to_end

@@ -29,7 +29,9 @@ constexpr std::array<std::array<std::string_view, 2>, 5> kCulprits = {{
     {"undetermined", "undetermined"},
 }};
 
-std::string place(const Event& event) { return fmt::format("{}: {}", event.tensor, describe_location(event.at)); }
+std::string place(const Event& event) {
+  return fmt::format("{}: {}", event.tensor, describe_location(event.at));
+}
 
 // The same call with a cotangent of random signs on its main output.
 Call with_substitute(const Call& call) {
@@ -60,21 +62,25 @@ class Doctor {
     const bool bad_cotangents = domain_error(whole).has_value();
     if (bad_cotangents) {
       file_.call = whole.forward_only();
-      std::erase_if(file_.results, [&](const auto& result) { return file_.call.find_field(result.first) == nullptr; });
+      std::erase_if(file_.results,
+                    [&](const auto& result) { return file_.call.find_field(result.first) == nullptr; });
     }
     const bool substitute = !whole.backward() && can_go_backward(whole);
     if (substitute) {
-      found_.notes.push_back(fmt::format("there is no upstream gradient, so random signs stand in for d{}", whole.results().front().name));
+      found_.notes.push_back(fmt::format("there is no upstream gradient, so random signs stand in for d{}",
+                                         whole.results().front().name));
     }
     survey_ = survey(substitute ? with_substitute(whole) : file_.call, precision_);
     found_.report = compare_results(file_, found_.report.name);
     found_.report.message.clear();
-    if (!blame_recurrence() && !blame_kernel() && !blame_size() && !blame_precision() && !blame_inputs(whole)) give_up();
+    if (!blame_recurrence() && !blame_kernel() && !blame_size() && !blame_precision() && !blame_inputs(whole))
+      give_up();
     return std::move(found_);
   }
 
  private:
-  bool conclude(Culprit culprit, const Event& event, std::string message, std::string cause, std::string fix) {
+  bool conclude(Culprit culprit, const Event& event, std::string message, std::string cause,
+                std::string fix) {
     found_.culprit = culprit;
     found_.at = event.at;
     CaseReport& report = found_.report;
@@ -92,15 +98,18 @@ class Doctor {
     const std::vector<Event> events = bad_values(call);
     std::vector<std::string> counts;
     counts.reserve(events.size());
-    for (const Event& event : events) counts.push_back(fmt::format("{} in {}", with_commas(std::llround(event.size)), event.tensor));
+    for (const Event& event : events)
+      counts.push_back(fmt::format("{} in {}", with_commas(std::llround(event.size)), event.tensor));
     const Event& first = events.at(0);
     const bool upstream = call.find_field(first.tensor)->kind == Field::Kind::cotangent;
     const bool advises = error->fix().find("diagnose") == std::string::npos;
-    return conclude(Culprit::inputs, first, "values outside the operator's domain: " + join_words(counts),
-                    fmt::format("{} {}", error->problem(), advises ? error->cause() : "The fault lies before this call."),
-                    advises    ? error->fix()
-                    : upstream ? "the upstream gradient arrived so: examine the later layers, and the loss scale"
-                               : fmt::format("find where {} is made: examine the layer before, and the weights", first.tensor));
+    return conclude(
+        Culprit::inputs, first, "values outside the operator's domain: " + join_words(counts),
+        fmt::format("{} {}", error->problem(), advises ? error->cause() : "The fault lies before this call."),
+        advises ? error->fix()
+        : upstream
+            ? "the upstream gradient arrived so: examine the later layers, and the loss scale"
+            : fmt::format("find where {} is made: examine the layer before, and the weights", first.tensor));
   }
 
   bool blame_recurrence() {
@@ -109,18 +118,24 @@ class Doctor {
     const Call part = cut_sequence(cut_group({file_.call}, start.at.head), start.at.sequence).call;
     const Trace gains = write_gains(part, start.at.head % file_.call.group_size());
     const auto unstable = std::ranges::find_if(gains, [](double gain) { return gain > 2; });
-    std::string message = fmt::format("in float64, {} has run away by token {}, and reaches {:.3g}", start.tensor, start.at.token, start.size);
+    std::string message = fmt::format("in float64, {} has run away by token {}, and reaches {:.3g}",
+                                      start.tensor, start.at.token, start.size);
     found_.plain_by = start.at.token;
     if (unstable == gains.end()) {
-      return conclude(Culprit::recurrence, start, message, "these inputs make the computation itself unstable, in any kernel",
+      return conclude(Culprit::recurrence, start, message,
+                      "these inputs make the computation itself unstable, in any kernel",
                       "scale the inputs down");
     }
     start.tensor = key_field(part)->name;
     start.at.token = unstable - gains.begin();
-    return conclude(Culprit::recurrence, start, message,
-                    fmt::format("beta |{0}|² is first above 2 there, and reaches {1:.3g}; above 2, each write amplifies the state",
-                                start.tensor, *std::ranges::max_element(gains)),
-                    fmt::format("normalise {0}, or lower beta: with rows of {0} no longer than 1, the same call stays small", start.tensor));
+    return conclude(
+        Culprit::recurrence, start, message,
+        fmt::format("beta |{0}|² is first above 2 there, and reaches {1:.3g}; above 2, each write amplifies "
+                    "the state",
+                    start.tensor, *std::ranges::max_element(gains)),
+        fmt::format(
+            "normalise {0}, or lower beta: with rows of {0} no longer than 1, the same call stays small",
+            start.tensor));
   }
 
   bool blame_kernel() {
@@ -139,25 +154,30 @@ class Doctor {
     if (!survey_.overflow || survey_.overflow->size <= format_of(Precision::fp32).largest) return false;
     const Event& input = survey_.largest_input;
     return conclude(Culprit::inputs, input, fmt::format("{} reaches {:.3g}", input.tensor, input.size),
-                    fmt::format("the inputs are finite, but so large that the exact {} reaches {:.3g}", survey_.overflow->tensor, survey_.overflow->size),
+                    fmt::format("the inputs are finite, but so large that the exact {} reaches {:.3g}",
+                                survey_.overflow->tensor, survey_.overflow->size),
                     fmt::format("find where {} is made", input.tensor));
   }
 
   bool blame_precision() {
     if (const std::optional<Event>& overflow = survey_.overflow) {
       return conclude(Culprit::precision, *overflow,
-                      fmt::format("the exact {} reaches {:.3g}, which its type cannot hold", overflow->tensor, overflow->size),
-                      "the computation is stable, and fp16 ends at 65,504", "use bf16 or fp32, or scale the values down");
+                      fmt::format("the exact {} reaches {:.3g}, which its type cannot hold", overflow->tensor,
+                                  overflow->size),
+                      "the computation is stable, and fp16 ends at 65,504",
+                      "use bf16 or fp32, or scale the values down");
     }
     const auto open = std::ranges::find(found_.report.tensors, Status::inconclusive, &TensorVerdict::status);
     const Event& rounding = survey_.rounding;
     if (rounding.size <= kRuined && open == found_.report.tensors.end()) return false;
-    return conclude(Culprit::precision, rounding,
-                    rounding.size <= kRuined ? open->note
-                                             : fmt::format("an honest chunked {} kernel gets {} wrong by {:.0f}% in that head",
-                                                           name_of(precision_), rounding.tensor, 100 * rounding.size),
-                    "these inputs amplify rounding errors, as aligned keys with beta near 2 and little decay do",
-                    "run this layer in a finer precision");
+    return conclude(
+        Culprit::precision, rounding,
+        rounding.size <= kRuined
+            ? open->note
+            : fmt::format("an honest chunked {} kernel gets {} wrong by {:.0f}% in that head",
+                          name_of(precision_), rounding.tensor, 100 * rounding.size),
+        "these inputs amplify rounding errors, as aligned keys with beta near 2 and little decay do",
+        "run this layer in a finer precision");
   }
 
   void give_up() {
@@ -166,16 +186,22 @@ class Doctor {
     for (const TensorVerdict& tensor : report.tensors) {
       if (tensor.status == Status::skipped) missing.push_back(tensor.name);
     }
-    if (!file_.call.backward() && can_go_backward(file_.call)) missing.emplace_back("the gradients, with the upstream gradient");
+    if (!file_.call.backward() && can_go_backward(file_.call))
+      missing.emplace_back("the gradients, with the upstream gradient");
     found_.at = {.sequence = survey_.rounding.at.sequence, .head = survey_.rounding.at.head};
-    report.message = fmt::format("the inputs are valid, the exact result is stable, and {} is enough for it", name_of(precision_));
+    report.message = fmt::format("the inputs are valid, the exact result is stable, and {} is enough for it",
+                                 name_of(precision_));
     if (precision_ == Precision::fp16 && survey_.largest_intermediate > format_of(precision_).largest) {
-      report.cause = fmt::format("perhaps an overflow: an intermediate value reaches {:.3g}, which a kernel must not keep in fp16", survey_.largest_intermediate);
+      report.cause = fmt::format(
+          "perhaps an overflow: an intermediate value reaches {:.3g}, which a kernel must not keep in fp16",
+          survey_.largest_intermediate);
     }
     report.needs = missing.empty() ? "another call: everything that this one returned is right"
                                    : "what the kernel returned: " + join_words(missing);
-    report.fix = missing.empty() ? "look at the other layers and steps; fla_verify.capture saves the first call that goes wrong"
-                                 : "save these too, or pass --impl to run the kernel on these inputs";
+    report.fix =
+        missing.empty()
+            ? "look at the other layers and steps; fla_verify.capture saves the first call that goes wrong"
+            : "save these too, or pass --impl to run the kernel on these inputs";
   }
 
   CaseFile file_;
@@ -192,11 +218,14 @@ std::vector<std::function<CaseFile()>> cuts_of(const CaseFile& group, const Diag
     const int64_t tokens = group.call.sequences().at(at.sequence).length();
     const int64_t first = std::max<int64_t>(at.token, 0) / kChunk * kChunk;
     const int64_t last = std::max(first, diagnosis.plain_by / kChunk * kChunk);
-    for (const auto& [before, after] : {std::pair<int64_t, int64_t>(0, 1), {1, 2}, {4, 8}, {tokens, 2}, {tokens, tokens}}) {
-      const int64_t begin = std::max<int64_t>(first - before * kChunk, 0), end = std::min(last + after * kChunk, tokens);
+    for (const auto& [before, after] :
+         {std::pair<int64_t, int64_t>(0, 1), {1, 2}, {4, 8}, {tokens, 2}, {tokens, tokens}}) {
+      const int64_t begin = std::max<int64_t>(first - before * kChunk, 0),
+                    end = std::min(last + after * kChunk, tokens);
       cuts.emplace_back([=] {
         CaseFile part = cut_tokens(cut_sequence(group, at.sequence), begin, end);
-        part.metadata["cut"] += fmt::format(", sequence {}, tokens {} to {}", at.sequence, end - part.call.size("T"), end - 1);
+        part.metadata["cut"] +=
+            fmt::format(", sequence {}, tokens {} to {}", at.sequence, end - part.call.size("T"), end - 1);
         return part;
       });
     }
@@ -216,7 +245,8 @@ std::optional<CaseFile> cut_down(const CaseFile& file, const Diagnosis& diagnosi
   if (diagnosis.culprit == Culprit::undetermined || diagnosis.at.head < 0) return std::nullopt;
   CaseFile group = cut_group(file, diagnosis.at.head);
   const int64_t heads = file.call.group_size(), first = diagnosis.at.head / heads * heads;
-  group.metadata["cut"] = heads == 1 ? fmt::format("head {}", first) : fmt::format("heads {} to {}", first, first + heads - 1);
+  group.metadata["cut"] =
+      heads == 1 ? fmt::format("head {}", first) : fmt::format("heads {} to {}", first, first + heads - 1);
   for (const auto& cut : cuts_of(group, diagnosis)) {
     CaseFile part = cut();
     if (refresh && diagnosis.culprit == Culprit::kernel && !refresh(part)) continue;

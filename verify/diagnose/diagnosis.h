@@ -19,8 +19,8 @@ std::string_view headline_of(Culprit culprit);  // "the inputs were already bad"
 
 struct Diagnosis {
   Culprit culprit = Culprit::undetermined;
-  CaseReport report;     // its message says what was found
-  Location at;           // where it starts, with the head among the wide heads; -1 where nothing is known
+  CaseReport report;      // its message says what was found
+  Location at;            // where it starts, with the head among the wide heads; -1 where nothing is known
   int64_t plain_by = -1;  // the token by which it shows, if that is later
   std::vector<std::string> notes;
 };
@@ -33,6 +33,7 @@ using Refresh = std::function<bool(CaseFile&)>;
 
 // The smallest part of the file, among a few, that gets the same diagnosis: at best one head group and a few
 // chunks of one sequence. Its metadata says where it was cut from.
-std::optional<CaseFile> cut_down(const CaseFile& file, const Diagnosis& diagnosis, const Refresh& refresh = nullptr);
+std::optional<CaseFile> cut_down(const CaseFile& file, const Diagnosis& diagnosis,
+                                 const Refresh& refresh = nullptr);
 
 }  // namespace fla_verify

@@ -21,7 +21,9 @@ constexpr double kAccurate = 0.02;
 
 using Values = std::span<const double>;
 
-bool has_nan(Values values) { return std::ranges::any_of(values, [](double x) { return std::isnan(x); }); }
+bool has_nan(Values values) {
+  return std::ranges::any_of(values, [](double x) { return std::isnan(x); });
+}
 double largest(Values values) { return has_nan(values) ? NAN : *std::ranges::max_element(values); }
 double least(Values values) { return has_nan(values) ? NAN : *std::ranges::min_element(values); }
 double sum(Values values) { return std::accumulate(values.begin(), values.end(), 0.0); }
@@ -53,7 +55,8 @@ class Profiler {
         at_(at),
         head_(at.head % whole.call.group_size()),
         precision_(whole.allowed_precision()),
-        step_(static_cast<int64_t>(std::bit_ceil<uint64_t>((call_.size("T") + kPlotPoints - 1) / kPlotPoints))),
+        step_(
+            static_cast<int64_t>(std::bit_ceil<uint64_t>((call_.size("T") + kPlotPoints - 1) / kPlotPoints))),
         exact_(evaluate_oracle(call_).at(output_.name)) {}
 
   Profile run(bool replay) {
@@ -63,7 +66,8 @@ class Profiler {
     found.tables.push_back(chunk_table(all));
     for (const Quantity& q : all) {
       if (q.title.empty()) continue;
-      found.plots.push_back({q.title, {{q.column, points(q.trace, q.per_point)}}, step_, at_.token, q.limit, q.logarithmic});
+      found.plots.push_back(
+          {q.title, {{q.column, points(q.trace, q.per_point)}}, step_, at_.token, q.limit, q.logarithmic});
     }
     if (replay) add_replays(found);
     return found;
@@ -76,12 +80,16 @@ class Profiler {
     std::vector<Quantity> all = {
         {"gate sum", "Log decay of each token", log_decays(call_, head_), sum, least},
         {fmt::format("|{}|", key), fmt::format("Norm of {}", key), key_norms(call_, head_), largest},
-        {"alignment", fmt::format("Alignment of {} with the token before", key), key_alignment(call_, head_), mean, mean},
+        {"alignment", fmt::format("Alignment of {} with the token before", key), key_alignment(call_, head_),
+         mean, mean},
         {"beta from", "", beta, least},
         {"to", "beta", beta, largest},
-        {fmt::format("beta|{}|²", key), fmt::format("beta |{}|², which is stable up to 2", key), write_gains(call_, head_), largest, largest, false, 2},
-        {"|state|", "Norm of the exact state", state_norms(call_, head_, std::min(step_, kChunk)), last, largest, true},
-        {fmt::format("|{}|", output_.name), fmt::format("Norm of the exact {}", output_.name), row_norms(output_, exact_, head_), largest, largest, true}};
+        {fmt::format("beta|{}|²", key), fmt::format("beta |{}|², which is stable up to 2", key),
+         write_gains(call_, head_), largest, largest, false, 2},
+        {"|state|", "Norm of the exact state", state_norms(call_, head_, std::min(step_, kChunk)), last,
+         largest, true},
+        {fmt::format("|{}|", output_.name), fmt::format("Norm of the exact {}", output_.name),
+         row_norms(output_, exact_, head_), largest, largest, true}};
     std::erase_if(all, [](const Quantity& q) { return q.trace.empty(); });
     return all;
   }
@@ -97,15 +105,18 @@ class Profiler {
 
   Table chunk_table(const std::vector<Quantity>& all) const {
     Table table = {.title = fmt::format("Head {} of sequence {}, chunk by chunk", at_.head, at_.sequence),
-                   .caption = "Norms are each chunk's largest; the state is exact, at its end. Alignment is the "
-                              "mean |cosine| of neighbouring keys.",
+                   .caption =
+                       "Norms are each chunk's largest; the state is exact, at its end. Alignment is the "
+                       "mean |cosine| of neighbouring keys.",
                    .columns = {"tokens"}};
     for (const Quantity& q : all) table.columns.push_back(q.column);
     const int64_t tokens = call_.size("T"), middle = std::max<int64_t>(at_.token, 0) / kChunk;
-    for (int64_t chunk = std::max<int64_t>(middle - kChunksAround, 0); chunk <= middle + kChunksAround && chunk * kChunk < tokens; ++chunk) {
+    for (int64_t chunk = std::max<int64_t>(middle - kChunksAround, 0);
+         chunk <= middle + kChunksAround && chunk * kChunk < tokens; ++chunk) {
       const int64_t begin = chunk * kChunk;
       std::vector<std::string>& row = table.rows.emplace_back();
-      row.push_back(fmt::format("{}–{}{}", begin, std::min(begin + kChunk, tokens) - 1, chunk == middle && at_.token >= 0 ? " ←" : ""));
+      row.push_back(fmt::format("{}–{}{}", begin, std::min(begin + kChunk, tokens) - 1,
+                                chunk == middle && at_.token >= 0 ? " ←" : ""));
       for (const Quantity& q : all) row.push_back(shown(q.per_chunk(window(q.trace, begin, kChunk))));
     }
     return table;
@@ -123,7 +134,8 @@ class Profiler {
   }
 
   static double rms(const Trace& trace) {
-    return std::sqrt(std::inner_product(trace.begin(), trace.end(), trace.begin(), 0.0) / static_cast<double>(trace.size()));
+    return std::sqrt(std::inner_product(trace.begin(), trace.end(), trace.begin(), 0.0) /
+                     static_cast<double>(trace.size()));
   }
 
   void add_replays(Profile& found) const {
@@ -140,17 +152,20 @@ class Profiler {
     for (const Precision precision : {Precision::bf16, Precision::fp16, Precision::tf32, Precision::fp32}) {
       double peak = 0;
       const auto replay = [&](int chunk) {
-        return errors(evaluate_chunked(call_, {Rounding::Kind::nearest, precision, chunk}, &peak).at(output_.name));
+        return errors(
+            evaluate_chunked(call_, {Rounding::Kind::nearest, precision, chunk}, &peak).at(output_.name));
       };
       const Trace small = replay(kSmallChunk), usual = replay(kChunk);
       const bool overflows = !(std::max(peak, reach) <= format_of(precision).largest);
-      table.rows.push_back({std::string(name_of(precision)), shown(rms(usual)), shown(rms(small)),
-                            overflows ? fmt::format("but a value of {} overflows", shown(std::max(peak, reach))) : ""});
+      table.rows.push_back(
+          {std::string(name_of(precision)), shown(rms(usual)), shown(rms(small)),
+           overflows ? fmt::format("but a value of {} overflows", shown(std::max(peak, reach))) : ""});
       if (precision == precision_ || precision == Precision::fp32) {
         plot.lines[fmt::format("honest {}", name_of(precision))] = points(usual, largest);
       }
       if (found.remedy.empty() && !overflows && precision != precision_ && rms(usual) <= kAccurate) {
-        found.remedy = fmt::format("with {} arithmetic the error of {} is {}", name_of(precision), output_.name, shown(rms(usual)));
+        found.remedy = fmt::format("with {} arithmetic the error of {} is {}", name_of(precision),
+                                   output_.name, shown(rms(usual)));
       }
     }
     found.tables.push_back(std::move(table));
@@ -169,6 +184,8 @@ class Profiler {
 
 }  // namespace
 
-Profile profile(const CaseFile& file, const Location& at, bool replay) { return Profiler(file, at).run(replay); }
+Profile profile(const CaseFile& file, const Location& at, bool replay) {
+  return Profiler(file, at).run(replay);
+}
 
 }  // namespace fla_verify

@@ -26,7 +26,9 @@ constexpr double kDegree = 5, kPolynomialSlack = 1e4;
 constexpr double kRuined = 0.1;
 constexpr int kMostThreads = 4;  // each holds a head group's results in float64
 
-bool earlier(const Event& a, const Event& b) { return std::tie(a.at.token, a.at.head) < std::tie(b.at.token, b.at.head); }
+bool earlier(const Event& a, const Event& b) {
+  return std::tie(a.at.token, a.at.head) < std::tie(b.at.token, b.at.head);
+}
 
 void keep_earliest(std::optional<Event>& kept, const std::optional<Event>& other) {
   if (other && (!kept || earlier(*other, *kept))) kept = other;
@@ -75,7 +77,8 @@ Event peak_of(const Call& call, const Field& field, const Tensor& tensor) {
 }
 
 std::optional<Event> first_above(const Call& call, const Field& field, const Tensor& tensor, double bound) {
-  std::optional<Event> first = first_hit(call, field, tensor, [&](double x) { return !(std::abs(x) <= bound); });
+  std::optional<Event> first =
+      first_hit(call, field, tensor, [&](double x) { return !(std::abs(x) <= bound); });
   if (first) first->size = peak_of(call, field, tensor).size;
   return first;
 }
@@ -96,7 +99,8 @@ Event largest_input(const Call& call) {
 double stable_bound(const Call& call, double largest_input) {
   const InputSpec* key = call.op().find_input(Role::written_key);
   if (key == nullptr) {
-    return kPolynomialSlack * static_cast<double>(call.size("T")) * std::pow(std::max(largest_input, 1.0), kDegree);
+    return kPolynomialSlack * static_cast<double>(call.size("T")) *
+           std::pow(std::max(largest_input, 1.0), kDegree);
   }
   if (!key->raw_when.empty() && call.holds(key->raw_when)) return HUGE_VAL;
   const Tensor& keys = call.tensor(key->name);
@@ -136,12 +140,15 @@ Survey survey_group(const Call& call, Precision precision) {
   Survey found = {.largest_input = largest_input(call)};
   const Tensors exact = evaluate_oracle(call);
   const Field& output = call.results().front();
-  found.runaway = first_above(call, output, exact.at(output.name), stable_bound(call, found.largest_input.size));
+  found.runaway =
+      first_above(call, output, exact.at(output.name), stable_bound(call, found.largest_input.size));
   for (const Field& field : call.results()) {
     if (found.overflow) break;
-    found.overflow = first_above(call, field, exact.at(field.name), format_of(precision_of(field.dtype)).largest);
+    found.overflow =
+        first_above(call, field, exact.at(field.name), format_of(precision_of(field.dtype)).largest);
   }
-  const Tensors rounded = evaluate_chunked(call.forward_only(), {Rounding::Kind::nearest, precision}, &found.largest_intermediate);
+  const Tensors rounded = evaluate_chunked(call.forward_only(), {Rounding::Kind::nearest, precision},
+                                           &found.largest_intermediate);
   found.rounding = worst_rounding(call, output, exact.at(output.name), rounded.at(output.name));
   return found;
 }
@@ -154,7 +161,8 @@ void join(const Call& call, Survey& all, Survey part, int64_t first_head) {
   keep_earliest(all.runaway, part.runaway);
   // Results are listed outputs first, and an overflow in one explains those in the later ones.
   if (all.overflow && part.overflow && all.overflow->tensor != part.overflow->tensor) {
-    (call.find_field(part.overflow->tensor) < call.find_field(all.overflow->tensor) ? all : part).overflow.reset();
+    (call.find_field(part.overflow->tensor) < call.find_field(all.overflow->tensor) ? all : part)
+        .overflow.reset();
   }
   keep_earliest(all.overflow, part.overflow);
   if (first_head == 0 || part.rounding.size > all.rounding.size) all.rounding = part.rounding;

@@ -52,7 +52,9 @@ double sigmoid(double x) { return 1 / (1 + std::exp(-x)); }
 
 }  // namespace
 
-Trace row_norms(const Field& field, const Tensor& tensor, int64_t head) { return each_row(field, tensor, head, norm); }
+Trace row_norms(const Field& field, const Tensor& tensor, int64_t head) {
+  return each_row(field, tensor, head, norm);
+}
 
 const Field* key_field(const Call& call) {
   const Field* written = field_of(call, Role::written_key);
@@ -131,7 +133,8 @@ Trace state_norms(const Call& whole, int64_t head, int64_t stride) {
   while (std::ssize(trace) < call.size("T")) {
     const int64_t begin = std::ssize(trace), end = std::min(begin + stride, call.size("T"));
     for (const Field& field : call.arguments()) {
-      if (field.axis("T") >= 0) changed[field.name] = call.tensor(field.name).slice(field.axis("T"), begin, end);
+      if (field.axis("T") >= 0)
+        changed[field.name] = call.tensor(field.name).slice(field.axis("T"), begin, end);
     }
     const Tensor& after = changed[state->resumes] = evaluate_oracle(call.with(changed)).at(state->name);
     trace.resize(end, norm(head_values(*call.find_field(state->name), after, head)));

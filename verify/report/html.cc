@@ -24,19 +24,24 @@ std::string element(std::string_view tag, std::string_view html, std::string_vie
 
 std::string section(std::string_view title, std::string_view html) {
   if (html.empty()) return "";
-  return fmt::format("<section>{}{}</section>\n", title.empty() ? "" : element("h2", escape_markup(title)), html);
+  return fmt::format("<section>{}{}</section>\n", title.empty() ? "" : element("h2", escape_markup(title)),
+                     html);
 }
 
 std::string folded(std::string_view summary, std::string_view html, bool open = false) {
   if (html.empty()) return "";
-  return fmt::format("<details{}><summary>{}</summary>{}</details>", open ? " open" : "", escape_markup(summary), html);
+  return fmt::format("<details{}><summary>{}</summary>{}</details>", open ? " open" : "",
+                     escape_markup(summary), html);
 }
 
-std::string caption(std::string_view text) { return text.empty() ? "" : element("p", escape_markup(text), "caption"); }
+std::string caption(std::string_view text) {
+  return text.empty() ? "" : element("p", escape_markup(text), "caption");
+}
 
 // A cell that holds a status gets its colour.
 std::string_view style_of(std::string_view cell) {
-  for (const std::string_view status : {"pass", "fail", "crash", "timeout", "skipped", "inconclusive", "known"}) {
+  for (const std::string_view status :
+       {"pass", "fail", "crash", "timeout", "skipped", "inconclusive", "known"}) {
     if (cell == status) return status;
   }
   return cell == "FAIL" ? "fail" : "";
@@ -51,7 +56,8 @@ std::string table_html(const Table& table) {
     for (const std::string& cell : row) cells += element("td", escape_markup(cell), style_of(cell));
     body += element("tr", cells) + "\n";
   }
-  return element("div", element("table", element("thead", element("tr", head)) + element("tbody", body)), "scroll") +
+  return element("div", element("table", element("thead", element("tr", head)) + element("tbody", body)),
+                 "scroll") +
          caption(table.caption);
 }
 
@@ -73,17 +79,21 @@ bool has_tokens(const CaseReport& c, std::string_view result) {
   if (op == operators().end()) return true;
   const OutputSpec* output = (*op)->find_output(result);
   const InputSpec* input = result.empty() ? nullptr : (*op)->find_input(result.substr(1));
-  return (output == nullptr && input == nullptr) || std::ranges::count(output != nullptr ? output->axes : input->axes, "T") > 0;
+  return (output == nullptr && input == nullptr) ||
+         std::ranges::count(output != nullptr ? output->axes : input->axes, "T") > 0;
 }
 
 std::string figure(const CaseReport& c, const TensorVerdict& tensor) {
-  std::string says = fmt::format("{}, worst ratio {}", name_of(tensor.status), format_ratio(severity(tensor)));
+  std::string says =
+      fmt::format("{}, worst ratio {}", name_of(tensor.status), format_ratio(severity(tensor)));
   if (tensor.test == "rms" || tensor.test == "slope") {
     says += fmt::format(", from the {} test of a whole head; the map shows single rows", tensor.test);
   }
   std::vector<int64_t> starts;
-  if (has_tokens(c, tensor.name)) starts = c.sequence_starts.empty() ? std::vector<int64_t>{0} : c.sequence_starts;
-  return element("figure", element("figcaption", escape_markup(tensor.name) + " " + element("span", escape_markup(says))) +
+  if (has_tokens(c, tensor.name))
+    starts = c.sequence_starts.empty() ? std::vector<int64_t>{0} : c.sequence_starts;
+  return element("figure", element("figcaption",
+                                   escape_markup(tensor.name) + " " + element("span", escape_markup(says))) +
                                element("div", svg::error_figure(tensor.map, starts), "scroll"));
 }
 
@@ -100,7 +110,8 @@ std::string figures(const CaseReport& c, std::size_t most) {
   if (mapped.empty()) return "";
   std::string others;
   for (const TensorVerdict* tensor : std::span(mapped).subspan(1)) others += figure(c, *tensor);
-  return figure(c, *mapped.front()) + svg::error_legend() + folded(counted(std::ssize(mapped) - 1, "more map"), others);
+  return figure(c, *mapped.front()) + svg::error_legend() +
+         folded(counted(std::ssize(mapped) - 1, "more map"), others);
 }
 
 class Page {
@@ -132,7 +143,8 @@ class Page {
     html_ += element("header",
                      element("h1", label + " " + element("span", escape_markup(conclusion(report_)))) +
                          element("p", escape_markup(line)),
-                     name_of(verdict)) + "\n";
+                     name_of(verdict)) +
+             "\n";
   }
 
   std::string details(const CaseReport& c, bool open) const {
@@ -144,12 +156,16 @@ class Page {
     const std::vector<Fault> faults = faults_of(report_);
     for (const Fault& fault : std::span(faults).first(std::min(faults.size(), kFaultsShown))) {
       const CaseReport& c = *fault.first;
-      const std::string label = report_.diagnosis.empty() ? element("b", status_label(c), c.known ? "known" : "fail") + " " : "";
-      const std::string title = label + escape_markup(kernel_name(c)) + " " + element("span", escape_markup(describe_case(c)));
-      html_ += section("", element("h2", title) + facts_html(facts_of(fault)) + details(c, faults.size() == 1));
+      const std::string label =
+          report_.diagnosis.empty() ? element("b", status_label(c), c.known ? "known" : "fail") + " " : "";
+      const std::string title =
+          label + escape_markup(kernel_name(c)) + " " + element("span", escape_markup(describe_case(c)));
+      html_ +=
+          section("", element("h2", title) + facts_html(facts_of(fault)) + details(c, faults.size() == 1));
     }
     if (faults.size() > kFaultsShown) {
-      html_ += section("", caption(fmt::format("And {}, which --json lists.", counted(std::ssize(faults) - kFaultsShown, "more fault"))));
+      html_ += section("", caption(fmt::format("And {}, which --json lists.",
+                                               counted(std::ssize(faults) - kFaultsShown, "more fault"))));
     }
   }
 
@@ -159,8 +175,10 @@ class Page {
     std::size_t shown = 0;
     for (const CaseReport& c : report_.cases) {
       const TensorVerdict* worst = c.worst_tensor();
-      if (c.status != Status::pass || worst == nullptr || worst->map.cells.empty() || shown == kFaultsShown) continue;
-      const std::string title = fmt::format("{}: {}, worst ratio {}", kernel_name(c), c.name, format_ratio(severity(*worst)));
+      if (c.status != Status::pass || worst == nullptr || worst->map.cells.empty() || shown == kFaultsShown)
+        continue;
+      const std::string title =
+          fmt::format("{}: {}, worst ratio {}", kernel_name(c), c.name, format_ratio(severity(*worst)));
       const Facts replay = c.replay.empty() ? Facts() : Facts{{"replay", c.replay}};
       html += folded(title, facts_html(replay) + details(c, report_.cases.size() == 1), shown++ == 0);
     }
@@ -174,7 +192,8 @@ class Page {
       if (worst != nullptr && c.status != Status::inconclusive) ratios.push_back(severity(*worst));
     }
     if (ratios.size() < kCasesForHistogram) return "";
-    return element("figure", element("figcaption", "Cases by their worst ratio") + element("div", svg::ratio_histogram(ratios), "scroll"));
+    return element("figure", element("figcaption", "Cases by their worst ratio") +
+                                 element("div", svg::ratio_histogram(ratios), "scroll"));
   }
 
   // Features are "key=value", and are set out by key.
@@ -186,12 +205,14 @@ class Page {
         const std::size_t split = feature.find_first_of("=<>:");
         const bool keyed = split != std::string::npos;
         const std::string value = keyed ? feature.substr(split + (feature[split] == '=' ? 1 : 0)) : feature;
-        by_key[keyed ? feature.substr(0, split) : "other"] +=
-            element("span", escape_markup(value) + " " + element("b", with_commas(count)), count == 0 ? "fail" : "");
+        by_key[keyed ? feature.substr(0, split) : "other"] += element(
+            "span", escape_markup(value) + " " + element("b", with_commas(count)), count == 0 ? "fail" : "");
       }
       std::string rows;
-      for (const auto& [key, chips] : by_key) rows += element("dt", escape_markup(key)) + element("dd", chips);
-      html += folded(fmt::format("{}: {} of {} pairs of features", op, with_commas(seen.pairs_seen), with_commas(seen.pairs_possible)),
+      for (const auto& [key, chips] : by_key)
+        rows += element("dt", escape_markup(key)) + element("dd", chips);
+      html += folded(fmt::format("{}: {} of {} pairs of features", op, with_commas(seen.pairs_seen),
+                                 with_commas(seen.pairs_possible)),
                      element("dl", rows, "features"), report_.coverage.size() == 1);
     }
     return html.empty() ? "" : html + caption("Each feature has the number of conclusive cases that had it.");
@@ -203,16 +224,20 @@ class Page {
     for (const CaseReport& c : report_.cases) order.push_back(&c);
     std::ranges::stable_sort(order, std::greater(), [](const CaseReport* c) {
       const TensorVerdict* worst = c->worst_tensor();
-      return std::tuple(is_failure(c->status), c->status == Status::pass, worst == nullptr ? 0 : severity(*worst));
+      return std::tuple(is_failure(c->status), c->status == Status::pass,
+                        worst == nullptr ? 0 : severity(*worst));
     });
     Table table = {.columns = {"status", "ratio", "result", "kernel", "case"}};
     for (const CaseReport* c : std::span(order).first(std::min(order.size(), kCasesListed))) {
       const TensorVerdict* worst = c->worst_tensor();
-      table.rows.push_back({std::string(c->known ? "known" : name_of(c->status)), worst == nullptr ? "" : format_ratio(severity(*worst)),
+      table.rows.push_back({std::string(c->known ? "known" : name_of(c->status)),
+                            worst == nullptr ? "" : format_ratio(severity(*worst)),
                             worst == nullptr ? "" : worst->name, c->variant, c->name});
     }
     const std::string all = counted(std::ssize(order), "case");
-    return folded(order.size() > kCasesListed ? fmt::format("The worst {} of {}; --json has all", kCasesListed, all) : all + ", the worst first",
+    return folded(order.size() > kCasesListed
+                      ? fmt::format("The worst {} of {}; --json has all", kCasesListed, all)
+                      : all + ", the worst first",
                   table_html(table));
   }
 
@@ -243,8 +268,8 @@ std::string to_html(const Report& report) {
 {}</main>
 <script>{}</script></body></html>
 )",
-                     escape_markup(fmt::format("fla-verify {}: {}", report.command, conclusion(report))), kPageStyle,
-                     Page(report).body(), kPageScript);
+                     escape_markup(fmt::format("fla-verify {}: {}", report.command, conclusion(report))),
+                     kPageStyle, Page(report).body(), kPageScript);
 }
 
 }  // namespace fla_verify

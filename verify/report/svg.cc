@@ -21,7 +21,7 @@ constexpr double kInfinity = std::numeric_limits<double>::infinity();
 
 // A cell's level is the first of these bounds that its ratio does not exceed; past them it is not finite.
 constexpr std::array<double, 6> kLevels = {0.1, 0.3, 1, 3, 30, std::numeric_limits<float>::max()};
-constexpr std::array<const char*, 7> kLevelNames = {"under 0.1", "to 0.3", "to 1, the limit", "to 3",
+constexpr std::array<const char*, 7> kLevelNames = {"under 0.1", "to 0.3",  "to 1, the limit", "to 3",
                                                     "to 30",     "over 30", "not finite"};
 
 std::size_t level_of(double ratio) {
@@ -44,7 +44,10 @@ class Scale {
   std::vector<double> ticks(int most, double finest = 0) const {
     const double rough = std::max({(largest_ - least_) / most, finest, logarithmic_ ? 1.0 : 0.0});
     const double decade = std::pow(10, std::floor(std::log10(rough)));
-    const double step = decade * (rough <= decade ? 1 : rough <= 2 * decade ? 2 : rough <= 5 * decade ? 5 : 10);
+    const double step = decade * (rough <= decade       ? 1
+                                  : rough <= 2 * decade ? 2
+                                  : rough <= 5 * decade ? 5
+                                                        : 10);
     std::vector<double> values;
     for (int i = 0; i <= most; ++i) {
       const double at = (std::ceil(least_ / step) + i) * step;
@@ -66,7 +69,8 @@ std::string framed(double width, double height, std::string_view label, std::str
 }
 
 std::string text(double x, double y, std::string_view anchor, std::string_view words) {
-  return fmt::format(R"(<text x="{:.1f}" y="{:.1f}" text-anchor="{}">{}</text>)", x, y, anchor, escape_markup(words));
+  return fmt::format(R"(<text x="{:.1f}" y="{:.1f}" text-anchor="{}">{}</text>)", x, y, anchor,
+                     escape_markup(words));
 }
 
 std::string path(std::string_view style, std::string_view steps) {
@@ -77,12 +81,15 @@ std::string box(double left, double top, double right, double bottom) {
   return fmt::format("M{:.1f} {:.1f}H{:.1f}V{:.1f}H{:.1f}z", left, top, right, bottom, left);
 }
 
-std::string upright(double x, double top, double bottom) { return fmt::format("M{:.1f} {:.1f}V{:.1f}", x, top, bottom); }
+std::string upright(double x, double top, double bottom) {
+  return fmt::format("M{:.1f} {:.1f}V{:.1f}", x, top, bottom);
+}
 
 std::string position_axis(const Scale& x, double y, int ticks, double middle, std::string_view name) {
   std::string body = text(middle, y + 33, "middle", name);
   for (const double at : x.ticks(ticks, 1)) {
-    body += path("tick", upright(x(at), y, y + 4)) + text(x(at), y + 17, "middle", with_commas(std::llround(at)));
+    body +=
+        path("tick", upright(x(at), y, y + 4)) + text(x(at), y + 17, "middle", with_commas(std::llround(at)));
   }
   return body;
 }
@@ -106,7 +113,8 @@ std::string curve(std::span<const float> values, double step, const Scale& x, co
     if (!std::isfinite(values[i])) {
       broken += box(left, top, right, top + 5);
     } else {
-      line += drawing ? fmt::format("V{:.1f}", y(values[i])) : fmt::format("M{:.1f} {:.1f}", left, y(values[i]));
+      line +=
+          drawing ? fmt::format("V{:.1f}", y(values[i])) : fmt::format("M{:.1f} {:.1f}", left, y(values[i]));
       line += fmt::format("H{:.1f}", right);
     }
     drawing = std::isfinite(values[i]);
@@ -124,7 +132,8 @@ std::vector<float> worst_of(const ErrorMap& map, int64_t first_head, int64_t hea
   for (int64_t head = first_head; head < std::min(first_head + heads, map.heads); ++head) {
     for (int64_t column = 0; column < map.columns(); ++column) {
       const float cell = map.cells[head * map.columns() + column];
-      worst[column] = std::isnan(cell) ? std::numeric_limits<float>::infinity() : std::max(worst[column], cell);
+      worst[column] =
+          std::isnan(cell) ? std::numeric_limits<float>::infinity() : std::max(worst[column], cell);
     }
   }
   return worst;
@@ -134,31 +143,37 @@ std::vector<float> worst_of(const ErrorMap& map, int64_t first_head, int64_t hea
 std::string heat_map(const ErrorMap& map, const Scale& x, int64_t heads_per_row, double row_height) {
   std::array<std::string, kLevelNames.size()> boxes;
   std::string labels;
-  const auto edge = [&](std::size_t column) { return x(static_cast<double>(column * map.positions_per_cell)); };
+  const auto edge = [&](std::size_t column) {
+    return x(static_cast<double>(column * map.positions_per_cell));
+  };
   const auto rows_per_label = static_cast<int64_t>(std::ceil(14 / row_height));
   for (int64_t row = 0; row * heads_per_row < map.heads; ++row) {
     const std::vector<float> cells = worst_of(map, row * heads_per_row, heads_per_row);
     const double top = 4 + static_cast<double>(row) * row_height;
     for (std::size_t begin = 0, end = 1; begin < cells.size(); begin = end++) {
       while (end < cells.size() && level_of(cells[end]) == level_of(cells[begin])) ++end;
-      boxes[level_of(cells[begin])] += box(edge(begin), top, edge(end), top + row_height - (row_height > 8 ? 1 : 0));
+      boxes[level_of(cells[begin])] +=
+          box(edge(begin), top, edge(end), top + row_height - (row_height > 8 ? 1 : 0));
     }
     if (row % rows_per_label == 0) {
       labels += text(kLeft - 8, top + row_height / 2 + 4, "end", fmt::format("head {}", row * heads_per_row));
     }
   }
-  for (std::size_t level = 0; level < boxes.size(); ++level) labels += path(fmt::format("level{}", level), boxes[level]);
+  for (std::size_t level = 0; level < boxes.size(); ++level)
+    labels += path(fmt::format("level{}", level), boxes[level]);
   return labels;
 }
 
 // Chunks restart with each sequence. Where their edges would crowd, only every `spacing` tokens' is drawn.
-std::string edges(const std::vector<int64_t>& starts, int64_t positions, int64_t spacing, const Scale& x, double bottom) {
+std::string edges(const std::vector<int64_t>& starts, int64_t positions, int64_t spacing, const Scale& x,
+                  double bottom) {
   std::string chunks, sequences;
   double last = -kInfinity;
   for (std::size_t n = 0; n < starts.size(); ++n) {
     const int64_t begin = std::clamp<int64_t>(starts[n], 0, positions);
     const int64_t end = n + 1 < starts.size() ? std::min(starts[n + 1], positions) : positions;
-    for (int64_t at = begin + spacing; at < end; at += spacing) chunks += upright(x(static_cast<double>(at)), 4, bottom);
+    for (int64_t at = begin + spacing; at < end; at += spacing)
+      chunks += upright(x(static_cast<double>(at)), 4, bottom);
     const double at = x(static_cast<double>(begin));
     if (begin == 0 || at - last < kClosestEdges) continue;
     sequences += upright(at, 0, bottom);
@@ -167,7 +182,8 @@ std::string edges(const std::vector<int64_t>& starts, int64_t positions, int64_t
   return path("chunk-edge", chunks) + path("sequence-edge", sequences);
 }
 
-std::pair<double, double> finite_range(std::span<const float> values, bool positive, std::pair<double, double> range) {
+std::pair<double, double> finite_range(std::span<const float> values, bool positive,
+                                       std::pair<double, double> range) {
   for (const double value : values) {
     if (!std::isfinite(value) || (positive && value <= 0)) continue;
     range = {std::min(range.first, value), std::max(range.second, value)};
@@ -190,11 +206,13 @@ std::string error_figure(const ErrorMap& map, const std::vector<int64_t>& sequen
   while (spacing < map.positions && x(static_cast<double>(spacing)) - kLeft < 3 * kClosestEdges) spacing *= 2;
   std::string axis = "row of the result";
   if (!sequence_starts.empty()) {
-    axis = fmt::format("token{}; dotted lines every {} tokens of a sequence{}",
-                       sequence_starts.size() > 1 ? ", counted through all sequences" : "", with_commas(spacing),
-                       sequence_starts.size() > 1 ? ", solid lines between sequences" : "");
+    axis =
+        fmt::format("token{}; dotted lines every {} tokens of a sequence{}",
+                    sequence_starts.size() > 1 ? ", counted through all sequences" : "", with_commas(spacing),
+                    sequence_starts.size() > 1 ? ", solid lines between sequences" : "");
   }
-  if (map.positions_per_cell > 1) axis += fmt::format("; each cell is the worst of {}", with_commas(map.positions_per_cell));
+  if (map.positions_per_cell > 1)
+    axis += fmt::format("; each cell is the worst of {}", with_commas(map.positions_per_cell));
 
   return framed(kWidth, bottom + kAxisHeight, "error over limit, by head and position",
                 heat_map(map, x, heads_per_row, row_height) + value_axis(y, kRight) +
@@ -225,7 +243,8 @@ std::string line_figure(const Plot& plot) {
   const Scale x(0, static_cast<double>(points) * step, kLeft, kHalfRight);
   const Scale y(range.first, range.second, kBottom, kTop, plot.logarithmic);
 
-  std::string body = value_axis(y, kHalfRight) + position_axis(x, kBottom, 5, (kLeft + kHalfRight) / 2, "token");
+  std::string body =
+      value_axis(y, kHalfRight) + position_axis(x, kBottom, 5, (kLeft + kHalfRight) / 2, "token");
   if (plot.limit) body += level_line(y, *plot.limit, kHalfRight);
   if (plot.mark >= 0) body += path("mark", upright(x(static_cast<double>(plot.mark)), kTop, kBottom));
   std::string legend;
@@ -254,12 +273,14 @@ std::string ratio_histogram(const std::vector<double>& ratios) {
   std::string body = value_axis(y, kRight, 1);
   for (int bin = 0; bin < kBins; ++bin) {
     if (counts[bin] == 0) continue;
-    body += path(bound(bin) < 0.99 ? "level2" : "level4",
-                 box(x(bound(bin)) + 1, std::min(y(counts[bin]), kBottom - 3), x(bound(bin + 1)) - 1, kBottom));
+    body +=
+        path(bound(bin) < 0.99 ? "level2" : "level4",
+             box(x(bound(bin)) + 1, std::min(y(counts[bin]), kBottom - 3), x(bound(bin + 1)) - 1, kBottom));
   }
   for (const double at : x.ticks(5)) body += text(x(at), kBottom + 17, "middle", fmt::format("{:g}", at));
   body += path("limit", upright(x(1), kTop, kBottom));
-  body += text((kLeft + kRight) / 2, kBottom + 33, "middle", "worst error over limit of a case; the ends hold all beyond them");
+  body += text((kLeft + kRight) / 2, kBottom + 33, "middle",
+               "worst error over limit of a case; the ends hold all beyond them");
   return framed(kWidth, kBottom + kAxisHeight, "cases by their worst ratio", body);
 }
 

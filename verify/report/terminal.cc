@@ -42,7 +42,8 @@ std::string faults_section(const Report& report, bool colour) {
 
 // A diagnosis is read from the top.
 std::string diagnosis_text(const Report& report, bool colour) {
-  std::string text = fmt::format("{}  {}\n", painted("DIAGNOSIS", report.verdict(), colour), printable(report.headline));
+  std::string text =
+      fmt::format("{}  {}\n", painted("DIAGNOSIS", report.verdict(), colour), printable(report.headline));
   for (const Fault& fault : faults_of(report)) {
     Facts facts = facts_of(fault);
     facts.insert(facts.begin(), {"found", describe_case(*fault.first)});

@@ -118,7 +118,8 @@ std::string join_words(const std::vector<std::string>& words) {
 
 std::string with_commas(int64_t number) {
   std::string digits = std::to_string(number);
-  for (auto at = std::ssize(digits) - 3; at > (number < 0 ? 1 : 0); at -= 3) digits.insert(digits.begin() + at, ',');
+  for (auto at = std::ssize(digits) - 3; at > (number < 0 ? 1 : 0); at -= 3)
+    digits.insert(digits.begin() + at, ',');
   return digits;
 }
 

@@ -25,7 +25,8 @@ std::vector<std::string> drop_orphan_gradients(Bound& bound) {
   std::vector<std::string> broken;
   for (const auto& entry : tensors) {
     const auto is_finite = [](double x) { return std::isfinite(x); };
-    if (is(Field::Kind::gradient)(entry) && !std::ranges::all_of(entry.second.values(), is_finite)) broken.push_back(entry.first);
+    if (is(Field::Kind::gradient)(entry) && !std::ranges::all_of(entry.second.values(), is_finite))
+      broken.push_back(entry.first);
   }
   if (std::erase_if(tensors, is(Field::Kind::gradient)) > 0) {
     bound.notes.emplace_back("the stored gradients cannot be judged without the upstream gradient");
@@ -38,7 +39,8 @@ class Diagnose : public Command {
   void declare(Flags& flags) override {
     flags.add("FILE", paths_, "A dump or a case file of one call. Its inputs are enough.");
     flags.require("FILE");
-    flags.add("--impl", implementation_name_, "Run this kernel on the inputs, in place of any stored results.");
+    flags.add("--impl", implementation_name_,
+              "Run this kernel on the inputs, in place of any stored results.");
     flags.add("--cut", cut_, "Write a small case file with the same diagnosis here.");
     dumps_.declare(flags);
     output_.declare(flags);
@@ -52,12 +54,17 @@ class Diagnose : public Command {
     Diagnosis diagnosis = examine(file, call.name());
     if (diagnosis.culprit == Culprit::undetermined && !broken_gradients_.empty()) {
       diagnosis.report.status = Status::inconclusive;
-      diagnosis.report.needs = fmt::format("the upstream gradient: {} came out non-finite, and it may have been so too", join_words(broken_gradients_));
+      diagnosis.report.needs =
+          fmt::format("the upstream gradient: {} came out non-finite, and it may have been so too",
+                      join_words(broken_gradients_));
     }
     add_profile(file, diagnosis);
     if (!cut_.empty()) write_cut(file, diagnosis);
 
-    diagnosis.report.replay = dumps_.replay("diagnose", call, implementation_ ? std::vector<std::string>{"--impl", implementation_name_} : std::vector<std::string>());
+    diagnosis.report.replay =
+        dumps_.replay("diagnose", call,
+                      implementation_ ? std::vector<std::string>{"--impl", implementation_name_}
+                                      : std::vector<std::string>());
     report_.diagnosis = name_of(diagnosis.culprit);
     report_.headline = headline_of(diagnosis.culprit);
     report_.operators = {file.call.op().name};
@@ -85,7 +92,8 @@ class Diagnose : public Command {
   Rerun refresh(CaseFile& file, const std::string& name) const {
     Rerun answer = rerun(*implementation_, file.call, name);
     file.results = answer.run.results;
-    if (answer.answered && !dumps_.settings().set.contains("precision")) file.precision = answer.run.precision;
+    if (answer.answered && !dumps_.settings().set.contains("precision"))
+      file.precision = answer.run.precision;
     return answer;
   }
 
@@ -95,7 +103,8 @@ class Diagnose : public Command {
     implementation_ = open_implementation(implementation_name_);
     describe_implementation(*implementation_, report_);
     Rerun answer = refresh(file, name);
-    if (is_failure(answer.report.status) && !domain_error(file.call)) return {Culprit::kernel, std::move(answer.report)};
+    if (is_failure(answer.report.status) && !domain_error(file.call))
+      return {Culprit::kernel, std::move(answer.report)};
     if (!answer.answered) report_.notes.push_back("the kernel gave no results: " + answer.run.message);
     return diagnose(file, name);
   }
@@ -106,18 +115,21 @@ class Diagnose : public Command {
     Profile found = profile(file, diagnosis.at, replay);
     report_.tables = std::move(found.tables);
     report_.plots = std::move(found.plots);
-    if (diagnosis.culprit == Culprit::precision && !found.remedy.empty()) diagnosis.report.fix += "; " + found.remedy;
+    if (diagnosis.culprit == Culprit::precision && !found.remedy.empty())
+      diagnosis.report.fix += "; " + found.remedy;
   }
 
   void write_cut(const CaseFile& file, const Diagnosis& diagnosis) {
     const Refresh again = [&](CaseFile& part) { return refresh(part, "").answered; };
     const std::optional<CaseFile> part = cut_down(file, diagnosis, implementation_ ? again : nullptr);
     if (!part) {
-      report_.notes.push_back(fmt::format("{} was not written: no part of the call shows a fault by itself", cut_));
+      report_.notes.push_back(
+          fmt::format("{} was not written: no part of the call shows a fault by itself", cut_));
       return;
     }
     write_case_file(cut_, *part);
-    report_.settings["cut"] = fmt::format("{} holds {}, and gets the same diagnosis", cut_, part->metadata.at("cut"));
+    report_.settings["cut"] =
+        fmt::format("{} holds {}, and gets the same diagnosis", cut_, part->metadata.at("cut"));
   }
 
   std::vector<std::string> paths_;
