@@ -7,6 +7,7 @@
 
 #include <algorithm>
 #include <array>
+#include <mutex>
 #include <numeric>
 
 #include "verify/cases/edits.h"
@@ -17,6 +18,9 @@ namespace fla_verify {
 namespace {
 
 using Kind = CaseKey::Kind;
+
+// RapidCheck keeps the state of rc::gen::exec in globals.
+std::mutex rapidcheck_mutex;
 
 // Everything here is drawn inside rc::gen::exec, by way of this one generator.
 int64_t between(int64_t least, int64_t most) { return *rc::gen::inRange<int64_t>(least, most + 1); }
@@ -200,6 +204,7 @@ bool fixes_shape(const Operator& op, const Space& space) {
 
 template <class Draw>
 Case sample(uint64_t seed, const Space& space, const Draw& draw) {
+  const std::lock_guard lock(rapidcheck_mutex);
   const rc::Gen<Case> generator = rc::gen::exec([&] { return draw().set("seed", between(0, 9999)); });
   return with_fixed_keys(generator(rc::Random(seed), rc::kNominalSize).value(), space);
 }

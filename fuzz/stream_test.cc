@@ -3,6 +3,7 @@
 #include <gtest/gtest.h>
 
 #include <algorithm>
+#include <future>
 
 #include "fuzz/coverage.h"
 #include "verify/cases/edits.h"
@@ -43,6 +44,21 @@ TEST(CaseStream, ABatchDoesNotDependOnThoseAskedForBefore) {
   const Operator& op = find_operator("kda");
   EXPECT_EQ(CaseStream(op, {}, 3).fresh_cases(30).back(), fresh_cases(op)[31 * kFreshCases - 1]);
   EXPECT_NE(CaseStream(op, {}, 4).fresh_cases(0), CaseStream(op, {}, 3).fresh_cases(0));
+}
+
+TEST(CaseStream, SteersFromManyThreadsAtOnce) {
+  const CaseStream stream(find_operator("kda"), {}, 3);
+  const auto lines = [&] {
+    std::string all;
+    for (int64_t index = 0; index < 300; ++index)
+      all += stream.steered_case(Case::parse("kda"), index).line();
+    return all;
+  };
+  std::future<std::string> first = std::async(std::launch::async, lines),
+                           second = std::async(std::launch::async, lines);
+  const std::string here = lines();
+  EXPECT_EQ(first.get(), here);
+  EXPECT_EQ(second.get(), here);
 }
 
 TEST(CaseStream, ReachesEveryFeature) {
