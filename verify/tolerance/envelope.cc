@@ -17,10 +17,13 @@ using tolerance::GroupVerdict;
 // How many head groups, or runs of one, may be worked on at once.
 int affordable_threads(const Call& call) {
   constexpr double kBudget = 1.25 * (1 << 30);
-  constexpr double kBytesPerElement = 28;  // of results: clean and noisy in fp64, and the work between
+  constexpr double kBytesPerElement = 28;      // of results: clean and noisy in fp64, and the work between
+  constexpr double kTapeBytesPerToken = 48e3;  // where a token reaches all earlier ones
   double elements = 1;
   for (const Field& field : call.results()) elements += static_cast<double>(element_count(field.shape));
-  const double group_bytes = kBytesPerElement * elements / static_cast<double>(call.size("H"));
+  double group_bytes = kBytesPerElement * elements / static_cast<double>(call.size("H"));
+  if (call.op().quadratic)
+    group_bytes += kTapeBytesPerToken * static_cast<double>(tolerance::longest_sequence(call));
   return static_cast<int>(std::clamp<double>(kBudget / group_bytes, 1, omp_get_max_threads()));
 }
 

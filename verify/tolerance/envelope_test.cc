@@ -85,6 +85,23 @@ TEST(Envelope, SeesASmallScaleErrorThatNoRowShows) {
   EXPECT_EQ(o.test, "slope");
 }
 
+TEST(Envelope, SeesAScaleErrorOfThreeInAThousandInFp16) {
+  for (const Operator* op : operators()) {
+    if (op->outputs.front().name != "o") continue;
+    Trial trial((op->name + " T=200 dtype=fp16").c_str());
+    trial.scale("o", 1.003);
+    EXPECT_EQ(trial.verdict("o").status, Status::fail) << op->name;
+  }
+}
+
+TEST(Envelope, AllowsForArithmeticBetweenTheRoundedOperands) {
+  for (const char* line :
+       {"delta_rule T=7 HV=2 K=1 V=2 dtype=fp64 use_k_l2norm=true seed=91960",
+        "gla T=7 K=16 V=48 dtype=fp64 use_k_l2norm=true gate=none state=large seed=56934"}) {
+    EXPECT_EQ(Trial(line).status(), Status::pass) << line;
+  }
+}
+
 TEST(Envelope, HoldsAKernelToThePrecisionItDeclares) {
   Trial rounded("gated_oja_rule T=40 K=16 V=16"),
       exact("gated_oja_rule T=40 K=16 V=16", Rounding::Kind::none);

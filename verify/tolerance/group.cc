@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <limits>
 #include <map>
 #include <numeric>
 #include <optional>
@@ -14,10 +15,16 @@
 namespace fla_verify::tolerance {
 namespace {
 
-// The envelope is paid for only when in doubt: a ratio under kClearPass after kQuickRuns stands, and one
-// between 1 and kClearFailure after kFullRuns is decided by twice as many fresh runs.
-constexpr int kQuickRuns = kFamilies, kFullRuns = 6 * kFamilies, kAllRuns = 3 * kFullRuns;
-constexpr double kClearPass = 0.5, kClearFailure = 2;
+// The envelope is paid for only when in doubt. A stage's runs settle a ratio that lies outside its doubt.
+struct Stage {
+  int first_run, last_run;
+  double clear_pass, clear_failure;
+};
+
+constexpr double kNever = std::numeric_limits<double>::infinity();
+constexpr Stage kQuick{0, kFamilies, 0.5, kNever}, kFull{0, 6 * kFamilies, 1, 2};
+constexpr Stage kStages[] = {
+    kQuick, {0, 2 * kFamilies, 0.6, 100}, kFull, {6 * kFamilies, 18 * kFamilies, 1, 1}};
 
 // Honest error can carry a result this close to its type's largest value over the edge.
 constexpr double kFits = 0.9;
@@ -50,15 +57,12 @@ class Group {
 
     GroupVerdict verdict{.error_energy = answer.error_energy, .signal_energy = sum(signals_[result].power)};
     const bool finite = std::isfinite(answer.error_energy);
-    const bool lost = is_drowned(noise);
-    const auto score_with = [&](int first, int last) {
-      verdict.score = score(evidence(noise, result, first, last), answer.error, precision, answer.stored);
-      return verdict.score.worst.value;
-    };
-
-    if (!(score_with(0, kQuickRuns) < kClearPass) && finite && !lost) {
-      const double ratio = score_with(0, kFullRuns);
-      if (ratio > 1 && ratio < kClearFailure) score_with(kFullRuns, kAllRuns);
+    bool lost = is_drowned(noise, kQuick) && is_drowned(noise, kFull);
+    for (const Stage& stage : kStages) {
+      verdict.score = score(evidence(noise, result, stage), answer.error, precision, answer.stored);
+      const double ratio = verdict.score.worst.value;
+      if (ratio > 1 && stage.last_run >= kFull.last_run) lost |= is_drowned(noise, stage);
+      if (!finite || lost || ratio <= stage.clear_pass || ratio > stage.clear_failure) break;
     }
 
     const bool within = verdict.score.worst.value <= 1;
@@ -105,14 +109,13 @@ class Group {
     }
   }
 
-  Evidence evidence(NoisyRuns& noise, std::size_t result, int first, int last) const {
-    return {rows_[result], signals_[result], noise.errors(result, first, last), longest_sequence(call_)};
+  Evidence evidence(NoisyRuns& noise, std::size_t result, const Stage& stage) const {
+    return {rows_[result], signals_[result], noise.errors(result, stage.first_run, stage.last_run),
+            longest_sequence(call_)};
   }
 
   // A case is drowned when its main output is. Blind gradients only weaken a pass.
-  bool is_drowned(NoisyRuns& noise) const {
-    return drowned(evidence(noise, 0, 0, kQuickRuns)) && drowned(evidence(noise, 0, 0, kFullRuns));
-  }
+  bool is_drowned(NoisyRuns& noise, const Stage& stage) const { return drowned(evidence(noise, 0, stage)); }
 
   // Why no kernel could give this result, if so. A gradient is formed from the outputs and beside the other
   // gradients, so their overflow excuses it too.
