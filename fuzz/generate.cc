@@ -170,6 +170,13 @@ Case tidied(Case c) {
   return c;
 }
 
+// A far call is spread along its batch or else its tokens, and a GPU must map a page for every slice.
+void keep_far_affordable(Case& c) {
+  constexpr int64_t kMostFarTokens = 80;
+  if (c.layout() != Layout::far || c.size("B") > 1 || c.size("T") <= kMostFarTokens) return;
+  c.packed() ? c.set("layout", "") : c.set("B", 2);
+}
+
 Case many_copies(const Operator& op, const Space& space) {
   Case c(op);
   c.set("T", 1);
@@ -191,6 +198,7 @@ Case any_case(const Operator& op, const Space& space, Stratum stratum) {
     if (key.kind == Kind::type || key.kind == Kind::regime || key.kind == Kind::choice)
       draw_key(c, key, space);
   }
+  keep_far_affordable(c);
   return tidied(without_unmet(with_needs(c)));
 }
 

@@ -57,6 +57,7 @@ constexpr std::string_view kProbes[] = {
     "T=70 H=2 K=20 V=36 layout=padded",
     "T=70 H=2 layout=offset dtype=fp16",
     "T=70 H=2 layout=broadcast cotangent=ones",
+    "lengths=3,100,30 H=1 K=32 V=32 layout=far",
     "T=1 H=1 K=16 V=16 copies=65600",
 };
 

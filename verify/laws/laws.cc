@@ -204,8 +204,22 @@ std::optional<Tensors> linearity(const Trial& trial) {
   return changed.empty() ? std::nullopt : std::optional(overlay(trial.results, changed));
 }
 
+// A small call reaches far by its own strides. Any other call does as the second of two batch entries,
+// since a GPU must map a page for every slice, and tokens would make thousands.
 std::optional<Tensors> far_equals_near(const Trial& trial) {
-  return overlay(trial.results, trial.run_in_layout(trial.call, Layout::far));
+  constexpr int64_t kFewSlices = 16;
+  const Call& call = trial.call;
+  const int64_t slices = call.size("B") > 1 ? call.size("B") : call.size("T");
+  if (slices > 1 && std::max(slices, call.size("N")) <= kFewSlices) {
+    return overlay(trial.results, trial.run_in_layout(call, Layout::far));
+  }
+  const std::vector<Sequence> live = live_sequences(call);
+  if (live.empty()) return std::nullopt;
+  const Call near = call_of_pieces(call, {live.back()});
+  const Tensors both = trial.run_in_layout(repeat_call(near, 2), Layout::far);
+  Tensors whole = trial.results;
+  put_back(call, {live.back()}, results_of_copy(near, both, 2, 1), whole);
+  return whole;
 }
 
 }  // namespace

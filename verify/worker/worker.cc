@@ -39,6 +39,10 @@ class Worker : public Implementation {
     }
     const Seconds chosen = opening_.settings.timeout;
     limit_ = chosen > Seconds(0) ? chosen : slowness_ * time_limit_for(call);
+    if (settings.layout == Layout::far) {  // the verifier's own work: it maps and copies slice by slice
+      constexpr Seconds kPerSlice(0.05);
+      limit_ += kPerSlice * (call.size("N") + call.size(call.size("B") > 1 ? "B" : "T"));
+    }
     Request kind = Request::run;
     RunRequest request{call.op().name, call.tensors(), call.options(), settings};
     Run run;
