@@ -16,8 +16,8 @@ struct Head {
   std::string_view op;
   bool backward = false;
   std::map<std::string, float> options;
-  Matrices tensors;   // inputs and cotangents, a row for each token
-  int64_t index = 0;  // among the wide heads
+  Matrices tensors;    // inputs and cotangents, a row for each token
+  int64_t index = 0;   // among the wide heads
   int64_t origin = 0;  // of the sequence, in its batch entry
   float norm_epsilon = 1e-6F;
 
@@ -56,7 +56,8 @@ struct ScanOutput {
 };
 
 // Runs a scan and, given cotangents, puts its gradients in `d`.
-using Scanner = std::function<ScanOutput(ScanRule rule, const Scan& in, const ScanOutput* cotangents, Scan& d)>;
+using Scanner =
+    std::function<ScanOutput(ScanRule rule, const Scan& in, const ScanOutput* cotangents, Scan& d)>;
 
 ScanOutput scan_by_token(ScanRule rule, const Scan& in, const ScanOutput* cotangents, Scan& d);
 

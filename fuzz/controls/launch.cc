@@ -60,7 +60,8 @@ void Launch::run() {
     head.options[option.name] = static_cast<float>(option.number);
   }
   const auto flush = [this](const Sums& sums, const Sequence& sequence) {
-    for (const auto& [place, sum] : sums) store(*place.first, locate(*place.first, sequence, place.second), sum);
+    for (const auto& [place, sum] : sums)
+      store(*place.first, locate(*place.first, sequence, place.second), sum);
   };
   zero_unowned_tokens();
   Sums of_call;
@@ -68,7 +69,8 @@ void Launch::run() {
     if (sequence.state < 0) continue;
     Sums of_sequence;
     head.origin = sequence.begin;
-    for (head.index = 0; head.index < wide_heads(); ++head.index) run_head(sequence, head, of_sequence, of_call);
+    for (head.index = 0; head.index < wide_heads(); ++head.index)
+      run_head(sequence, head, of_sequence, of_call);
     flush(of_sequence, sequence);
   }
   flush(of_call, {});
@@ -123,14 +125,19 @@ int64_t Launch::narrow_head(int64_t wide, int64_t narrow_heads) const {
   return wide / (wide_heads() / narrow_heads);
 }
 
-int64_t Launch::own_head(const FlaTensor& tensor, int64_t wide) const { return narrow_head(wide, heads_of(tensor)); }
+int64_t Launch::own_head(const FlaTensor& tensor, int64_t wide) const {
+  return narrow_head(wide, heads_of(tensor));
+}
 
 Window Launch::locate(const FlaTensor& tensor, const Sequence& sequence, int64_t head) const {
   const int64_t *shape = tensor.tensor.shape, *strides = tensor.tensor.strides;
   const int axis = head_axis(tensor), last = tensor.tensor.ndim - 1;
-  Window window{.first = head * strides[axis], .columns = last > axis ? shape[last] : 1, .column_stride = strides[last]};
+  Window window{.first = head * strides[axis],
+                .columns = last > axis ? shape[last] : 1,
+                .column_stride = strides[last]};
   if (is_parameter(tensor)) return window;
-  window.first += is_state(tensor) ? sequence.state * strides[0] : sequence.batch * strides[0] + sequence.begin * strides[1];
+  window.first += is_state(tensor) ? sequence.state * strides[0]
+                                   : sequence.batch * strides[0] + sequence.begin * strides[1];
   window.rows = is_state(tensor) ? shape[2] : sequence.end - sequence.begin;
   window.row_stride = strides[is_state(tensor) ? 2 : 1];
   return window;
@@ -144,7 +151,8 @@ Matrix Launch::load(const FlaTensor& tensor, const Window& window) const {
   Matrix values(window.rows, window.columns);
   for (int64_t i = 0; i < window.rows; ++i) {
     const int64_t row = row_offset(window, i);
-    for (int64_t j = 0; j < window.columns; ++j) values[i][j] = read_element(tensor.tensor, row + j * window.column_stride);
+    for (int64_t j = 0; j < window.columns; ++j)
+      values[i][j] = read_element(tensor.tensor, row + j * window.column_stride);
   }
   return values;
 }
@@ -152,7 +160,8 @@ Matrix Launch::load(const FlaTensor& tensor, const Window& window) const {
 void Launch::store(const FlaTensor& tensor, const Window& window, const Matrix& values) const {
   for (int64_t i = 0; i < window.rows; ++i) {
     const int64_t row = row_offset(window, i);
-    for (int64_t j = 0; j < window.columns; ++j) write_element(tensor.tensor, row + j * window.column_stride, values[i][j]);
+    for (int64_t j = 0; j < window.columns; ++j)
+      write_element(tensor.tensor, row + j * window.column_stride, values[i][j]);
   }
 }
 

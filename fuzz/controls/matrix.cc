@@ -70,7 +70,8 @@ Matrix with_columns(const Matrix& x, int64_t columns) {
 }
 
 Matrix lower(Matrix x, int64_t diagonal) {
-  for (int64_t i = 0; i < x.rows; ++i) std::fill(x[i] + std::min(i + diagonal + 1, x.columns), x[i + 1], 0.0F);
+  for (int64_t i = 0; i < x.rows; ++i)
+    std::fill(x[i] + std::min(i + diagonal + 1, x.columns), x[i + 1], 0.0F);
   return x;
 }
 

@@ -9,7 +9,8 @@ namespace fla_verify::controls {
 
 struct Matrix {
   Matrix() = default;
-  Matrix(int64_t rows, int64_t columns, float value = 0) : rows(rows), columns(columns), data(rows * columns, value) {}
+  Matrix(int64_t rows, int64_t columns, float value = 0)
+      : rows(rows), columns(columns), data(rows * columns, value) {}
 
   float* operator[](int64_t i) { return data.data() + i * columns; }
   const float* operator[](int64_t i) const { return data.data() + i * columns; }

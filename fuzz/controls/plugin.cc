@@ -7,10 +7,17 @@
 namespace fla_verify::controls {
 namespace {
 
-constexpr FlaVariant kVariants[] = {
-    {"based", "fp32"},      {"path_attn", "fp32"},      {"path_fwd_stage", "fp32"}, {"scaled_dot_kkt", "fp32"},
-    {"solve_tril", "fp32"}, {"gated_oja_rule", "fp32"}, {"delta_rule", "fp32"},     {"gated_delta_rule", "fp32"},
-    {"kda", "fp32"},        {"simple_gla", "fp32"},     {"gla", "fp32"}};
+constexpr FlaVariant kVariants[] = {{"based", "fp32"},
+                                    {"path_attn", "fp32"},
+                                    {"path_fwd_stage", "fp32"},
+                                    {"scaled_dot_kkt", "fp32"},
+                                    {"solve_tril", "fp32"},
+                                    {"gated_oja_rule", "fp32"},
+                                    {"delta_rule", "fp32"},
+                                    {"gated_delta_rule", "fp32"},
+                                    {"kda", "fp32"},
+                                    {"simple_gla", "fp32"},
+                                    {"gla", "fp32"}};
 
 int plan(const FlaCall* call, FlaPlan* plan) {
   plan->precision = FLA_PRECISION_FP32;
@@ -28,7 +35,14 @@ int step(const FlaCall* call) {
 
 const FlaPlugin* fla_plugin_entry() {
   using namespace fla_verify::controls;
-  static const FlaPlugin plugin{sizeof(FlaPlugin), FLA_PLUGIN_VERSION, "fla-verify's controls", kDLCPU, kVariants,
-                                std::size(kVariants), plan, step<false>, step<true>};
+  static const FlaPlugin plugin{sizeof(FlaPlugin),
+                                FLA_PLUGIN_VERSION,
+                                "fla-verify's controls",
+                                kDLCPU,
+                                kVariants,
+                                std::size(kVariants),
+                                plan,
+                                step<false>,
+                                step<true>};
   return &plugin;
 }

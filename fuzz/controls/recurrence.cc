@@ -39,7 +39,8 @@ class Gate {
   void backward(const Matrix& dg, Matrices& results) const {
     Matrix& d = results["d" + name_] = dg;
     if (!head_.has("A_log")) return;
-    d = dg * (bounded() ? bound() * rate_ * map(rate_ * biased_, sigmoid_slope) : -rate_ * map(biased_, sigmoid));
+    d = dg *
+        (bounded() ? bound() * rate_ * map(rate_ * biased_, sigmoid_slope) : -rate_ * map(biased_, sigmoid));
     results["dA_log"] = column_sums(row_sums(bounded() ? d * biased_ : dg * value()));
     results["ddt_bias"] = column_sums(d);
   }
@@ -141,12 +142,13 @@ Matrices recurrence(const Head& head, const Scanner& scanner) {
   const auto oriented = [&](const Matrix& state) { return rule.oja ? state : transposed(state); };
   const float scale = head.options.at("scale"), top = head.flag("allow_neg_eigval") ? 2 : 1;
   const Gate gate(head, rule.oja ? "gv" : "g");
-  Scan in{.q = scale * (head["q"] * inverse_norms(head, "q")),
-          .x = head["k"] * inverse_norms(head, "k"),
-          .y = head["v"],
-          .g = gate.value(),
-          .beta = head.flag("beta_is_logit") ? top * map(head["beta"], sigmoid) : head.get_or("beta", T, 1, 1),
-          .memory = oriented(head.get_or("initial_state", K, V))};
+  Scan in{
+      .q = scale * (head["q"] * inverse_norms(head, "q")),
+      .x = head["k"] * inverse_norms(head, "k"),
+      .y = head["v"],
+      .g = gate.value(),
+      .beta = head.flag("beta_is_logit") ? top * map(head["beta"], sigmoid) : head.get_or("beta", T, 1, 1),
+      .memory = oriented(head.get_or("initial_state", K, V))};
   if (rule.oja) std::swap(in.x, in.y);
 
   const ScanOutput cotangents{head.get_or("do", T, V), oriented(head.get_or("dfinal_state", K, V))};

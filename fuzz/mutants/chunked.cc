@@ -47,7 +47,8 @@ class Chunk {
     carry_ = exp(has(Fault::carry_decay) && live == kChunk ? rows_of(G, kChunk - 7, 1) : total);
 
     P_ = lower(decay_.scores(X, X), -1);
-    T_ = has(Fault::unstable_inverse) ? inverse_by_squaring(P_ * in_.beta) : unit_lower_inverse(P_ * in_.beta);
+    T_ =
+        has(Fault::unstable_inverse) ? inverse_by_squaring(P_ * in_.beta) : unit_lower_inverse(P_ * in_.beta);
     if (has(Fault::unwritten_memory)) T_ = through_workspace(T_, around.workspace);
     Z_ = in_.y - times_transposed(X * from_start_, M);
     U_ = matmul(T_, Z_ * in_.beta);
@@ -141,7 +142,8 @@ void sum_suffixes(Matrix& d, int64_t size, Fault fault) {
   }
 }
 
-ScanOutput scan(const Surroundings& around, ScanRule rule, const Scan& in, const ScanOutput* cotangents, Scan& d) {
+ScanOutput scan(const Surroundings& around, ScanRule rule, const Scan& in, const ScanOutput* cotangents,
+                Scan& d) {
   // Wide heads take the smaller chunk, as they would to fit a GPU's shared memory.
   const int64_t T = in.x.rows, size = std::max(in.x.columns, in.y.columns) > 128 ? kChunk / 2 : kChunk;
   const Matrix G = gate_sums(in.g, size, around);

@@ -12,8 +12,8 @@ using controls::Matrix;
 struct Surroundings {
   Fault fault = Fault::none;
   bool gated = true;
-  int64_t origin = 0;           // the sequence's first token in its batch entry
-  Matrix* gate_sum = nullptr;   // as this head's previous sequence left it
+  int64_t origin = 0;          // the sequence's first token in its batch entry
+  Matrix* gate_sum = nullptr;  // as this head's previous sequence left it
   float* workspace = nullptr;  // kChunk x kChunk
 };
 

@@ -163,7 +163,8 @@ int plan(const FlaCall* call, FlaPlan* plan) {
     plain = plain && fla_option(call, flag)->number == 0;
   }
   if (!plain || p.q.type.bits == 64 || p.K > kThreads || p.V > kThreads) {
-    std::snprintf(call->message, FLA_MESSAGE_BYTES, "it takes no fused activation, pool, fp64, or size above 256");
+    std::snprintf(call->message, FLA_MESSAGE_BYTES,
+                  "it takes no fused activation, pool, fp64, or size above 256");
     return FLA_UNSUPPORTED;
   }
   plan->forward_workspace_bytes = kDeadlineBytes + sizeof(float) * p.sequences * p.heads * p.K * p.V;
@@ -183,14 +184,22 @@ int forward(const FlaCall* call) {
   return FLA_ERROR;
 }
 
-constexpr FlaVariant kVariants[] = {{"gated_oja_rule", "cuda-overwrite"}, {"gated_delta_rule", "cuda-overwrite"},
-                                    {"gated_oja_rule", "cuda-race"},      {"gated_delta_rule", "cuda-race"},
-                                    {"gated_oja_rule", "cuda-hang"},      {"gated_delta_rule", "cuda-hang"}};
+constexpr FlaVariant kVariants[] = {
+    {"gated_oja_rule", "cuda-overwrite"}, {"gated_delta_rule", "cuda-overwrite"},
+    {"gated_oja_rule", "cuda-race"},      {"gated_delta_rule", "cuda-race"},
+    {"gated_oja_rule", "cuda-hang"},      {"gated_delta_rule", "cuda-hang"}};
 
 }  // namespace
 
 const FlaPlugin* fla_plugin_entry() {
-  static const FlaPlugin plugin{sizeof(FlaPlugin), FLA_PLUGIN_VERSION, "fla-verify's CUDA mutants", kDLCUDA, kVariants,
-                                std::size(kVariants), plan, forward, nullptr};
+  static const FlaPlugin plugin{sizeof(FlaPlugin),
+                                FLA_PLUGIN_VERSION,
+                                "fla-verify's CUDA mutants",
+                                kDLCUDA,
+                                kVariants,
+                                std::size(kVariants),
+                                plan,
+                                forward,
+                                nullptr};
   return &plugin;
 }

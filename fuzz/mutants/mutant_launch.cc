@@ -119,7 +119,8 @@ Window MutantLaunch::locate(const FlaTensor& tensor, const Sequence& sequence, i
     return Launch::locate(assumed, sequence, head);
   }
   Window window = Launch::locate(tensor, sequence, head);
-  if (is(Fault::kv_axis_mixup, tensor, "dv")) window.first += head * (fla_tensor(&call(), "k")->shape[3] - shape[3]);
+  if (is(Fault::kv_axis_mixup, tensor, "dv"))
+    window.first += head * (fla_tensor(&call(), "k")->shape[3] - shape[3]);
   return window;
 }
 
@@ -131,7 +132,8 @@ int64_t MutantLaunch::row_offset(const Window& window, int64_t row) const {
 Matrix MutantLaunch::load(const FlaTensor& tensor, const Window& window) const {
   Matrix values = Launch::load(tensor, window);
   if (is(Fault::narrow_intermediate, tensor, "beta")) return map(values, controls::round_to_bf16);
-  if (is(Fault::state_handoff, tensor, "initial_state") && call().tensors[0].tensor.shape[1] > 1) return 0 * values;
+  if (is(Fault::state_handoff, tensor, "initial_state") && call().tensors[0].tensor.shape[1] > 1)
+    return 0 * values;
   if (is(Fault::sync_hazard, tensor, "v")) refill_early(values);
 
   // The load spans a tile whose width is a power of two, and the surplus meets zeros.
@@ -150,7 +152,8 @@ void MutantLaunch::store(const FlaTensor& tensor, const Window& window, const Ma
   if (is(Fault::unwritten_memory, tensor, "A")) {
     for (int64_t i = 0; i < window.rows; ++i) {
       const int64_t written = std::min(window.columns, (i % window.columns / kBlock + 1) * kBlock);
-      Launch::store(tensor, {row_offset(window, i), 1, written, 0, window.column_stride}, rows_of(values, i, 1));
+      Launch::store(tensor, {row_offset(window, i), 1, written, 0, window.column_stride},
+                    rows_of(values, i, 1));
     }
     return;
   }
@@ -158,11 +161,13 @@ void MutantLaunch::store(const FlaTensor& tensor, const Window& window, const Ma
 
   // The last chunk is accumulated whole. Its padding rows hold the last token's value.
   const bool gate = fla_tensor(&call(), "g") != nullptr || fla_tensor(&call(), "gv") != nullptr;
-  if (gate ? is(Fault::overwrite, tensor, "dg") || is(Fault::overwrite, tensor, "dgv") : is(Fault::overwrite, tensor, "dk")) {
+  if (gate ? is(Fault::overwrite, tensor, "dg") || is(Fault::overwrite, tensor, "dgv")
+           : is(Fault::overwrite, tensor, "dk")) {
     Window padding = window;
     padding.first = row_offset(window, window.rows);
     padding.rows = whole_chunks(window.rows) - window.rows;
-    if (padding.rows > 0) Launch::store(tensor, padding, Launch::load(tensor, padding) + rows_of(values, window.rows - 1, 1));
+    if (padding.rows > 0)
+      Launch::store(tensor, padding, Launch::load(tensor, padding) + rows_of(values, window.rows - 1, 1));
   }
 }
 

@@ -2,13 +2,14 @@
 
 #include <bit>
 #include <cmath>
+#include <functional>
 
 namespace fla_verify::mutants {
 namespace {
 
 // exp to about 2 ulp, in a form that vectorises: 2^n times a Taylor series. Like a GPU's, it overflows to
 // infinity and has no denormals.
-float fast_exp(float x) {
+[[gnu::always_inline]] inline float fast_exp(float x) {
   constexpr float kRounder = 0x1.8p23F, kLargest = 88.37F, kSmallest = -87.3F;
   const float shifted = x * 1.442695041F + kRounder, n = shifted - kRounder;
   const float r = (x - n * 0.693359375F) + n * 2.12194440e-4F;
@@ -22,14 +23,14 @@ float fast_exp(float x) {
 
 PairDecay::PairDecay(const Matrix& G, Fault fault) : weights_(G.rows * (G.rows + 1) / 2, G.columns) {
   constexpr float kClamp = 87;
+  const Matrix up = map(G, [=](float g) { return fast_exp(std::max(g, -kClamp)); });
+  const Matrix down = map(G, [=](float g) { return fast_exp(std::min(-g, kClamp)); });
   float* weight = weights_.data.data();
   for (int64_t i = 0; i < G.rows; ++i) {
     for (int64_t j = 0; j <= i; ++j, weight += G.columns) {
       const float *later = G[i], *earlier = G[j];
       if (fault == Fault::factored_decay_range) {
-        for (int64_t c = 0; c < G.columns; ++c) {
-          weight[c] = fast_exp(std::max(later[c], -kClamp)) * fast_exp(std::min(-earlier[c], kClamp));
-        }
+        std::transform(up[i], up[i + 1], down[j], weight, std::multiplies());
         continue;
       }
 #pragma omp simd
@@ -40,7 +41,8 @@ PairDecay::PairDecay(const Matrix& G, Fault fault) : weights_(G.rows * (G.rows +
   }
 }
 
-void PairDecay::add_weighted(float* to, float factor, const float* from, const float* weights, int64_t count) const {
+inline void PairDecay::add_weighted(float* to, float factor, const float* from, const float* weights,
+                                    int64_t count) const {
   if (weights_.columns == 1) {
     controls::add_scaled(to, factor * *weights, from, count);
     return;

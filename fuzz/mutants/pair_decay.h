@@ -7,14 +7,14 @@ namespace fla_verify::mutants {
 
 using controls::Matrix;
 
-// The weights D_ijc = exp(G_ic - G_jc) for j <= i of one chunk, written out. G has one column, or one for each
-// channel.
+// The weights D_ijc = exp(G_ic - G_jc) for j <= i of one chunk, written out. G has one column, or one for
+// each channel.
 class PairDecay {
  public:
   PairDecay(const Matrix& G, Fault fault);
 
-  Matrix scores(const Matrix& a, const Matrix& b) const;  // sum over c of a_ic b_jc D_ijc
-  Matrix mix(const Matrix& p, const Matrix& b) const;     // sum over j of p_ij b_jc D_ijc
+  Matrix scores(const Matrix& a, const Matrix& b) const;    // sum over c of a_ic b_jc D_ijc
+  Matrix mix(const Matrix& p, const Matrix& b) const;       // sum over j of p_ij b_jc D_ijc
   Matrix mix_back(const Matrix& p, const Matrix& a) const;  // sum over i of p_ij a_ic D_ijc
 
  private:

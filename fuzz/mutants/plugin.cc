@@ -1,5 +1,6 @@
-// The mutants: a variant for each kind of fault and each operator that it fits. They work in float but declare
-// only their inputs' precision, as most kernels do, so each is allowed all the rounding that those are.
+// The mutants: a variant for each kind of fault and each operator that it fits. They work in float but
+// declare only their inputs' precision, as most kernels do, so each is allowed all the rounding that those
+// are.
 //
 // Built without FLA_PLANT_FAULTS, this is a control: it shows that a mutant fails for its fault alone.
 #include <algorithm>
@@ -63,7 +64,8 @@ int plan(const FlaCall* call, FlaPlan* plan) {
   plan->forward_workspace_bytes = plan->backward_workspace_bytes = sizeof(float) * kChunk * kChunk;
   const DLTensor* beta = fla_tensor(call, "beta");
   const bool per_channel = beta != nullptr && beta->ndim == 4;
-  return controls::answer(*call, per_channel ? "a beta per channel has no chunked form" : controls::refusal(*call));
+  return controls::answer(*call,
+                          per_channel ? "a beta per channel has no chunked form" : controls::refusal(*call));
 }
 
 template <bool kBackward>
@@ -79,7 +81,14 @@ int step(const FlaCall* call) {
 const FlaPlugin* fla_plugin_entry() {
   using namespace fla_verify::mutants;
   static const std::vector<FlaVariant> variants = make_variants();
-  static const FlaPlugin plugin{sizeof(FlaPlugin), FLA_PLUGIN_VERSION, "fla-verify's mutants", kDLCPU, variants.data(),
-                                variants.size(), plan, step<false>, step<true>};
+  static const FlaPlugin plugin{sizeof(FlaPlugin),
+                                FLA_PLUGIN_VERSION,
+                                "fla-verify's mutants",
+                                kDLCPU,
+                                variants.data(),
+                                variants.size(),
+                                plan,
+                                step<false>,
+                                step<true>};
   return &plugin;
 }

@@ -13,7 +13,9 @@ bool caught(const Catch& search) { return search.failure.has_value(); }
 bool caught_on_every_seed(const MutantTrial& trial) { return std::ranges::all_of(trial.by_seed, caught); }
 
 // A search that ended early without a catch was interrupted, and shows nothing.
-bool missed(const Catch& search, const SelftestPlan& plan) { return !caught(search) && search.cases >= plan.cases; }
+bool missed(const Catch& search, const SelftestPlan& plan) {
+  return !caught(search) && search.cases >= plan.cases;
+}
 
 // What gave the fault away: a wrong tensor, a check or a law, or the way the worker ended.
 std::string sign_of(const CaseReport& failure) {
@@ -41,7 +43,7 @@ std::vector<std::string> row_of(const MutantTrial& trial, const SelftestPlan& pl
   const bool tried_suite = plan.run_suite && !plan.interrupted();
   return {trial.kind,
           trial.op->name,
-          trial.usual_test_fails ? "catches" : (plan.interrupted() ? "-" : "misses"),
+          trial.usual_test_fails.value_or(false) ? "catches" : (trial.usual_test_fails ? "misses" : "-"),
           caught(trial.by_suite) ? "catches" : (tried_suite ? "misses" : "-"),
           fmt::format("{}", fmt::join(counts, " ")),
           found ? sign_of(*first->failure) : "",
@@ -49,7 +51,7 @@ std::vector<std::string> row_of(const MutantTrial& trial, const SelftestPlan& pl
 }
 
 CaseReport case_of(const MutantTrial& trial, const SelftestPlan& plan) {
-  CaseReport c{.name = "mutant:" + trial.kind, .op = trial.op->name, .variant = trial.kind};
+  CaseReport c{.name = "mutant:" + trial.kind, .op = trial.op->name};
   c.status = caught_on_every_seed(trial) ? Status::pass : Status::skipped;
   c.message = c.status == Status::pass ? "" : "interrupted";
   if (caught(trial.by_seed[0])) c.shrunk = trial.by_seed[0].failure->shrunk;
@@ -57,7 +59,7 @@ CaseReport case_of(const MutantTrial& trial, const SelftestPlan& plan) {
     if (!missed(trial.by_seed[s], plan)) continue;
     const std::string seed = std::to_string(plan.first_seed + s);
     c.status = Status::fail;
-    c.message = fmt::format("the planted fault was not caught in {} on seed {}", counted(plan.cases, "case"), seed);
+    c.message = fmt::format("{} was not caught in {} on seed {}", c.name, counted(plan.cases, "case"), seed);
     c.replay = shell_command({"fla-verify", "fuzz", c.op, "--impl", c.name, "--seed", seed, "--cases",
                               std::to_string(plan.cases), "--no-memory"});
   }
@@ -65,10 +67,12 @@ CaseReport case_of(const MutantTrial& trial, const SelftestPlan& plan) {
 }
 
 // A kind counts as caught if its mutants are on every operator that was tried.
-std::string present_mutants(const SelftestPlan& plan, const std::vector<MutantTrial>& trials, Report& report) {
-  Table table{"Planted faults",
-              "fuzz: the cases that it took to catch the fault, on each seed.",
-              {"kind", "operator", "usual test", "check", "fuzz", "shown by", plan.shrink ? "shrunk case" : "case"}};
+std::string present_mutants(const SelftestPlan& plan, const std::vector<MutantTrial>& trials,
+                            Report& report) {
+  Table table{
+      "Planted faults",
+      "fuzz: the cases that it took to catch the fault, on each seed.",
+      {"kind", "operator", "usual test", "check", "fuzz", "shown by", plan.shrink ? "shrunk case" : "case"}};
   for (const MutantTrial& trial : trials) {
     table.rows.push_back(row_of(trial, plan));
     report.add(case_of(trial, plan));
@@ -81,10 +85,11 @@ std::string present_mutants(const SelftestPlan& plan, const std::vector<MutantTr
     return std::ranges::count_if(kinds, [](const auto& kind) { return kind.second; });
   };
   const int64_t by_suite = count_kinds([](const MutantTrial& trial) { return caught(trial.by_suite); });
-  return fmt::format("fuzz caught {} of {}{}, the usual test {}", count_kinds(caught_on_every_seed),
-                     counted(count_kinds([](const MutantTrial&) { return true; }), "kind"),
-                     plan.run_suite ? fmt::format(", check {}", by_suite) : "",
-                     count_kinds([](const MutantTrial& trial) { return trial.usual_test_fails; }));
+  return fmt::format(
+      "fuzz caught {} of {}{}, the usual test {}", count_kinds(caught_on_every_seed),
+      counted(count_kinds([](const MutantTrial&) { return true; }), "kind"),
+      plan.run_suite ? fmt::format(", check {}", by_suite) : "",
+      count_kinds([](const MutantTrial& trial) { return trial.usual_test_fails.value_or(false); }));
 }
 
 std::string present_controls(const std::vector<ControlTrial>& trials, Report& report) {
@@ -95,13 +100,13 @@ std::string present_controls(const std::vector<ControlTrial>& trials, Report& re
   for (const ControlTrial& trial : trials) {
     Tally sum;
     for (const Tally& part : trial.parts) sum.add(part);
-    table.rows.push_back({trial.name, trial.op->name, with_commas(sum.judged()), with_commas(std::ssize(sum.alarms)),
-                          with_commas(sum.inconclusive), with_commas(sum.skipped), format_ratio(sum.worst_ratio)});
+    table.rows.push_back({trial.name, trial.op->name, with_commas(sum.judged()),
+                          with_commas(std::ssize(sum.alarms)), with_commas(sum.inconclusive),
+                          with_commas(sum.skipped), format_ratio(sum.worst_ratio)});
     for (const CaseReport& alarm : sum.alarms) report.add(alarm);
     if (sum.alarms.empty()) {
       report.add({.name = "control " + trial.name,
                   .op = trial.op->name,
-                  .variant = trial.name,
                   .status = sum.passed > 0 ? Status::pass : Status::inconclusive});
     }
     all.add(sum);

@@ -36,7 +36,8 @@ std::vector<const Operator*> operators_of(const std::string& implementation, con
   std::vector<const Operator*> found = plan.operators.empty() ? operators() : plan.operators;
   try {
     const std::vector<Variant> variants = open_implementation(implementation)->info().variants;
-    std::erase_if(found, [&](const Operator* op) { return std::ranges::count(variants, op->name, &Variant::op) == 0; });
+    std::erase_if(
+        found, [&](const Operator* op) { return std::ranges::count(variants, op->name, &Variant::op) == 0; });
   } catch (const Unavailable& error) {
     report.notes.push_back(fmt::format("Not tried: {}", error.what()));
     report.incomplete = implementation + " cannot run here";
@@ -102,10 +103,12 @@ Report run_selftest(const SelftestPlan& plan) {
   std::vector<MutantTrial> mutants;
   std::vector<ControlTrial> controls;
   for (const std::string& kind : plan.kinds) {
-    for (const Operator* op : operators_of(mutant_implementation(kind), plan, report)) mutants.push_back({kind, op});
+    for (const Operator* op : operators_of(mutant_implementation(kind), plan, report))
+      mutants.push_back({kind, op});
   }
   for (const std::string& name : plan.controls) {
-    for (const Operator* op : operators_of(control_implementation(name), plan, report)) controls.push_back({name, op});
+    for (const Operator* op : operators_of(control_implementation(name), plan, report))
+      controls.push_back({name, op});
   }
 
   std::vector<Task> tasks;

@@ -34,7 +34,8 @@ TEST(Selftest, FuzzCatchesTheCudaKinds) {
 }
 
 TEST(Selftest, ControlsRaiseNoAlarm) {
-  const Report report = run_selftest({.controls = {"fp32", "unmutated"}, .first_seed = 1, .control_cases = 5, .jobs = 1});
+  const Report report =
+      run_selftest({.controls = {"fp32", "unmutated"}, .first_seed = 1, .control_cases = 5, .jobs = 1});
   EXPECT_EQ(report.verdict(), Verdict::pass) << to_terminal(report, false);
   EXPECT_EQ(report.cases.size(), operators().size() + 2);
 }

@@ -27,7 +27,8 @@ Case usual_case(const Operator& op) {
   return c;
 }
 
-FuzzPlan plan_for(const SelftestPlan& plan, const std::string& implementation, const Operator& op, bool shrink) {
+FuzzPlan plan_for(const SelftestPlan& plan, const std::string& implementation, const Operator& op,
+                  bool shrink) {
   FuzzPlan run;
   run.operators = {&op};
   run.triage = {shrink, kTimeToShrink, {"--impl", implementation}, plan.interrupted};
@@ -71,7 +72,8 @@ Catch search_suite(const SelftestPlan& plan, const std::string& implementation, 
   return first_failure(run_check(on_one_thread(implementation), run));
 }
 
-Catch search_fuzz(const SelftestPlan& plan, const std::string& implementation, const Operator& op, uint64_t seed) {
+Catch search_fuzz(const SelftestPlan& plan, const std::string& implementation, const Operator& op,
+                  uint64_t seed) {
   FuzzPlan run = plan_for(plan, implementation, op, plan.shrink && seed == plan.first_seed);
   run.stop_at_first = true;
   run.seed = seed;
@@ -79,8 +81,8 @@ Catch search_fuzz(const SelftestPlan& plan, const std::string& implementation, c
   return first_failure(run_fuzz(on_one_thread(implementation), run));
 }
 
-Tally count_alarms(const SelftestPlan& plan, const std::string& implementation, const Operator& op, uint64_t seed,
-                   int64_t shard, int64_t shards) {
+Tally count_alarms(const SelftestPlan& plan, const std::string& implementation, const Operator& op,
+                   uint64_t seed, int64_t shard, int64_t shards) {
   FuzzPlan run = plan_for(plan, implementation, op, plan.shrink);
   run.space.extreme = true;
   run.seed = seed;

@@ -16,7 +16,7 @@ struct Catch {
 struct MutantTrial {
   std::string kind;
   const Operator* op = nullptr;
-  bool usual_test_fails = false;
+  std::optional<bool> usual_test_fails;  // none if the run was interrupted first
   Catch by_suite;
   std::vector<Catch> by_seed;
 };
@@ -42,9 +42,10 @@ bool fails_usual_test(const std::string& implementation, const Operator& op);
 
 // These three are `check` and `fuzz` as a user runs them, on one worker.
 Catch search_suite(const SelftestPlan& plan, const std::string& implementation, const Operator& op);
-Catch search_fuzz(const SelftestPlan& plan, const std::string& implementation, const Operator& op, uint64_t seed);
-Tally count_alarms(const SelftestPlan& plan, const std::string& implementation, const Operator& op, uint64_t seed,
-                   int64_t shard, int64_t shards);
+Catch search_fuzz(const SelftestPlan& plan, const std::string& implementation, const Operator& op,
+                  uint64_t seed);
+Tally count_alarms(const SelftestPlan& plan, const std::string& implementation, const Operator& op,
+                   uint64_t seed, int64_t shard, int64_t shards);
 
 // Adds the tables, the cases and the headline.
 void present(const SelftestPlan& plan, const std::vector<MutantTrial>& mutants,

@@ -70,7 +70,7 @@ class Tape {
   // The primitives behind the free functions below.
   enum class Unary { exp, log, sqrt, sigmoid, softplus, row_sums, row_maxima, running_sum, detach };
   enum class Binary { add, subtract, multiply, divide };
-  enum class Hook { value, cotangent, both, gate_sum };
+  enum class Hook { value, cotangent, both, fp32_error };
   virtual Var unary(Unary operation, Var x) = 0;
   virtual Var binary(Binary operation, Var a, Var b) = 0;
   virtual Var affine(Var x, double factor, double offset) = 0;
@@ -117,8 +117,11 @@ inline Var round(Var x) { return x.tape->hook(Tape::Hook::both, x); }
 inline Var round_value(Var x) { return x.tape->hook(Tape::Hook::value, x); }
 inline Var round_cotangent(Var x) { return x.tape->hook(Tape::Hook::cotangent, x); }
 
-// A running sum of gates as a constant, with the error that it has in fp32.
-inline Var held_gate_sum(Var G) { return G.tape->hook(Tape::Hook::gate_sum, G); }
+// Adds the error of a few fp32 operations, whatever the precision: for values that an exponential magnifies.
+inline Var with_fp32_error(Var x) { return x.tape->hook(Tape::Hook::fp32_error, x); }
+
+// A running sum of gates as a constant.
+inline Var held_gate_sum(Var G) { return with_fp32_error(detach(G)); }
 
 // The running sum of gates that may be -inf. Each is first raised to -100, so that one huge gate does not
 // swallow the rest; gradients pass as if it were not.

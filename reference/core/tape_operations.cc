@@ -6,8 +6,8 @@
 namespace fla_verify {
 namespace {
 
-// The relative error of a running sum of gates in fp32.
-constexpr double kGateSumError = 0x1p-22;
+// The relative error of a few operations in fp32.
+constexpr double kFp32Error = 0x1p-22;
 
 void require(bool shapes_agree) {
   if (!shapes_agree) throw std::logic_error("a chunked form combines matrices whose shapes do not agree");
@@ -95,7 +95,9 @@ class TapeOf final : public TapeRecord<Real> {
 
   Var hook(Hook hook, Var x) override {
     const NoiseKey forward = next_key(), backward = next_key();
-    if (hook == Hook::gate_sum) return record(with_summation_error(at(x), forward), false, nullptr);
+    if (hook == Hook::fp32_error) {
+      return record(jittered(at(x), forward), varies(x), [=, this](Array d) { give(x, d); });
+    }
     if (this->hooks_are_idle()) return x;
     const Array y = hook == Hook::cotangent ? at(x) : rounded(fresh_like(at(x)), at(x), forward);
     return record(y, varies(x),
@@ -232,12 +234,12 @@ class TapeOf final : public TapeRecord<Real> {
     });
   }
 
-  Array with_summation_error(Array G, NoiseKey key) {
+  Array jittered(Array x, NoiseKey key) {
     const Rounding& rounding = this->rounding();
-    if (!is_random(rounding)) return G;
-    const Array y = fresh_like(G);
-    const double error = rounding.precision == Precision::fp64 ? 0x1p-51 : kGateSumError;
-    apply_jitter<Real>(error, rounding.seed, key, std::span(G.data, G.size()), y.data);
+    if (!is_random(rounding)) return x;
+    const Array y = fresh_like(x);
+    const double error = rounding.precision == Precision::fp64 ? 0x1p-51 : kFp32Error;
+    apply_jitter<Real>(error, rounding.seed, key, std::span(x.data, x.size()), y.data);
     return y;
   }
 

@@ -75,7 +75,17 @@ void Tensor::set(int64_t index, double value) { write(index, {&value, 1}); }
 void Tensor::read(int64_t first, std::span<double> values) const {
   with_storage(dtype_, [&]<class Stored>(Stored) {
     const Stored* from = reinterpret_cast<const Stored*>(data_.get()) + first;
-    for (size_t i = 0; i < values.size(); ++i) values[i] = static_cast<double>(from[i]);
+    if constexpr (std::is_arithmetic_v<Stored>) {
+      std::copy_n(from, values.size(), values.begin());
+    } else {  // Eigen widens whole vectors to float, but only single numbers to double
+      std::array<float, 256> floats;
+      for (size_t done = 0; done < values.size(); done += floats.size()) {
+        const auto count = static_cast<Eigen::Index>(std::min(floats.size(), values.size() - done));
+        Eigen::ArrayXf::Map(floats.data(), count) =
+            Eigen::ArrayX<Stored>::Map(from + done, count).template cast<float>();
+        std::copy_n(floats.begin(), count, &values[done]);
+      }
+    }
   });
 }
 

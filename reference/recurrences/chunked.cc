@@ -34,7 +34,8 @@ Var normalised(Var x) { return round(round_cotangent(x) / sqrt(row_sums(x * x) +
 
 Var raw_gate(const Call& call, const Vars& in, Var a) {
   if (in.contains("dt_bias")) a = a + in.at("dt_bias");
-  const Var A = exp(in.at("A_log"));
+  a = with_fp32_error(a);
+  const Var A = with_fp32_error(exp(in.at("A_log")));
   return call.holds("lower_bound") ? call.number("lower_bound") * sigmoid(a * A) : softplus(a) * -A;
 }
 

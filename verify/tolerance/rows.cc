@@ -1,6 +1,7 @@
 #include "verify/tolerance/rows.h"
 
 #include <algorithm>
+#include <bit>
 #include <cmath>
 #include <limits>
 #include <span>
@@ -19,8 +20,9 @@ void for_each_row(const Rows& rows, Visit visit) {
 double beyond_storage(double value, double truth, const Format& format) {
   const double error = value - truth;
   if (!std::isfinite(error)) return error;
-  const double half_step =
-      std::ldexp(format.unit_roundoff, std::ilogb(std::max(std::abs(value), format.smallest_normal)));
+  constexpr uint64_t kExponent = uint64_t{0x7ff} << 52;
+  const auto bits = std::bit_cast<uint64_t>(std::max(std::abs(value), format.smallest_normal));
+  const double half_step = format.unit_roundoff * std::bit_cast<double>(bits & kExponent);
   return error - std::clamp(error, -half_step, half_step);
 }
 
@@ -83,16 +85,22 @@ Moments error_moments(const Rows& rows, const Tensor& values, const Tensor& trut
   Moments moments{std::vector<double>(rows.count()), std::vector<double>(rows.count())};
   const Format stored = format_of(precision_of(values.dtype()));
   const int64_t width = rows.width();
-  std::vector<double> got(width), want(width);
+  std::vector<double> errors(width), want(width);
 
   for_each_row(rows, [&](int64_t row, int64_t first) {
-    values.read(first, got);
+    values.read(first, errors);
     truth.read(first, want);
     double square = 0, product = 0;
+    if (forgive_storage) {
+      for (int64_t i = 0; i < width; ++i) errors[i] = beyond_storage(errors[i], want[i], stored);
+    } else {
+#pragma omp simd
+      for (int64_t i = 0; i < width; ++i) errors[i] -= want[i];
+    }
+#pragma omp simd reduction(+ : square, product)
     for (int64_t i = 0; i < width; ++i) {
-      const double error = forgive_storage ? beyond_storage(got[i], want[i], stored) : got[i] - want[i];
-      square += error * error;
-      product += error * want[i];
+      square += errors[i] * errors[i];
+      product += errors[i] * want[i];
     }
     moments.square[row] = square / width;
     moments.product[row] = product / width;

@@ -29,8 +29,10 @@ std::vector<std::string> names_in(const std::string& text) {
 
 std::vector<std::string> kinds_for_this_machine() {
   std::vector<std::string> kinds = mutant_kinds();
-  if (kinds.empty()) throw Unavailable("this installation has no mutants; build the target fla_verify_mutants");
-  if (gpu_count() == 0) std::erase_if(kinds, [](const std::string& kind) { return kind.starts_with("cuda-"); });
+  if (kinds.empty())
+    throw Unavailable("this installation has no mutants; build the target fla_verify_mutants");
+  if (gpu_count() == 0)
+    std::erase_if(kinds, [](const std::string& kind) { return kind.starts_with("cuda-"); });
   return kinds;
 }
 
@@ -52,14 +54,17 @@ class Selftest : public Command {
  public:
   void declare(Flags& flags) override {
     flags.add("OP", operators_, "Operators; by default all.");
-    flags.add("--kinds", kinds_, "Kinds of fault, separated by commas, or none. By default all that can run here.");
-    flags.add("--controls", controls_,
-              "Correct implementations, separated by commas, or none: cpu, fp32, unmutated (the default is these "
-              "three), cuda, or any other --impl.");
+    flags.add("--kinds", kinds_,
+              "Kinds of fault, separated by commas, or none. By default all that can run here.");
+    flags.add(
+        "--controls", controls_,
+        "Correct implementations, separated by commas, or none: cpu, fp32, unmutated (the default is these "
+        "three), cuda, or any other --impl.");
     flags.add("--seed", seed_, "The first seed; 0 by default.");
     flags.add("--seeds", seeds_, "How many seeds; 1 by default.", 1);
     flags.add("--cases", cases_, "A fault must be caught within this many cases; 500 by default.", 1);
-    flags.add("--control-cases", control_cases_, "Cases for each control, operator and seed; 40 by default.", 1);
+    flags.add("--control-cases", control_cases_, "Cases for each control, operator and seed; 40 by default.",
+              1);
     flags.add("--no-check", no_check_, "Do not try the mutants on the fixed suite.");
     flags.add("--no-shrink", no_shrink_, "Report cases as they are found.");
     flags.add("-j,--jobs", jobs_, "Searches at once; by default one for each core.");
@@ -86,7 +91,8 @@ class Selftest : public Command {
     catch_interrupts();
 
     Report report = run_selftest(plan);
-    if (kinds_.empty() && gpu_count() == 0) report.notes.emplace_back("The CUDA mutants need a GPU, and were not tried.");
+    if (kinds_.empty() && gpu_count() == 0)
+      report.notes.emplace_back("The CUDA mutants need a GPU, and were not tried.");
     return output_.emit(std::move(report));
   }
 
@@ -98,7 +104,8 @@ class Selftest : public Command {
   Output output_;
 };
 
-const Registration<Selftest> registration("selftest", 80, "Count planted faults caught, and false alarms raised.");
+const Registration<Selftest> registration("selftest", 80,
+                                          "Count planted faults caught, and false alarms raised.");
 
 }  // namespace
 }  // namespace fla_verify::cli
