@@ -32,6 +32,7 @@ class TapeOf final : public TapeRecord<Real> {
 
   Var unary(Unary operation, Var x) override {
     if (operation == Unary::detach) return record(at(x), false, nullptr);
+    if (operation == Unary::sigmoid) return sigmoid(x);
     if (operation == Unary::running_sum) return running_sum(x);
     if (operation == Unary::row_sums || operation == Unary::row_maxima) return reduce_rows(operation, x);
     const Array y = fresh_like(at(x));
@@ -39,13 +40,11 @@ class TapeOf final : public TapeRecord<Real> {
     if (operation == Unary::exp) y.flat() = in.exp();
     if (operation == Unary::log) y.flat() = in.log();
     if (operation == Unary::sqrt) y.flat() = in.unaryExpr([](Real a) { return std::sqrt(a); });
-    if (operation == Unary::sigmoid) y.flat() = ((-in).exp() + 1).inverse();
     if (operation == Unary::softplus) y.flat() = in.max(Real(0)) + (-in.abs()).exp().log1p();
     return record(y, varies(x), [=, this](Array d) {
       if (operation == Unary::exp) d.flat() *= y.flat();
       if (operation == Unary::log) d.flat() /= in;
       if (operation == Unary::sqrt) d.flat() /= 2 * y.flat();
-      if (operation == Unary::sigmoid) d.flat() *= y.flat() * (1 - y.flat());
       if (operation == Unary::softplus) d.flat() /= (-in).exp() + 1;
       give(x, d);
     });
@@ -223,6 +222,17 @@ class TapeOf final : public TapeRecord<Real> {
     }
     return record(y, operation == Unary::row_sums && varies(x),
                   [=, this](Array d) { combine(cotangent_of(x), cotangent_of(x), d, std::plus()); });
+  }
+
+  // Kernels take the slope as y (1 - y), which keeps y's absolute error where y is near 1.
+  Var sigmoid(Var x) {
+    const Array y = fresh_like(at(x));
+    y.flat() = ((-at(x).flat()).exp() + 1).inverse();
+    const NoiseKey key = next_key();
+    return record(y, varies(x), [=, this](Array d) {
+      d.flat() *= y.flat() * ((at(x).flat().exp() + 1).inverse() + (y.flat() - jittered(y, key).flat()));
+      give(x, d);
+    });
   }
 
   Var running_sum(Var x) {
