@@ -16,9 +16,9 @@ using tolerance::GroupVerdict;
 
 // How many head groups, or runs of one, may be worked on at once.
 int affordable_threads(const Call& call) {
-  constexpr double kBudget = 1.25 * (1 << 30);
-  constexpr double kBytesPerElement = 28;      // of results: clean and noisy in fp64, and the work between
-  constexpr double kTapeBytesPerToken = 48e3;  // where a token reaches all earlier ones
+  constexpr double kBudget = 1.15e9;
+  constexpr double kBytesPerElement = 32;      // of results: clean and noisy in fp64, and the work between
+  constexpr double kTapeBytesPerToken = 80e3;  // where a token reaches all earlier ones
   double elements = 1;
   for (const Field& field : call.results()) elements += static_cast<double>(element_count(field.shape));
   double group_bytes = kBytesPerElement * elements / static_cast<double>(call.size("H"));
