@@ -25,7 +25,8 @@ std::string shape_text(const Input& tensor) {
 }
 
 std::string axis_text(const Axis& axis) {
-  return axis.size == kAnySize ? axis.name : axis.name + ("=" + to_string(axis.size));
+  if (axis.size == kAnySize) return axis.name;
+  return axis.name + std::string(*axis.name == 0 ? "" : "=") + to_string(axis.size);
 }
 
 std::string axes_text(Axes axes) { return "[" + join(axes, ", ", axis_text) + "]"; }

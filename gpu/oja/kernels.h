@@ -5,6 +5,11 @@
 
 namespace fla_verify::gpu {
 
+OjaPlan plan_chunked_oja(const OjaArgs& args);
+void chunked_oja(const OjaArgs& args, const Workspace& workspace, Stream stream);
+void chunked_oja_backward(const OjaArgs& args, const OjaGradients& gradients, const Workspace& saved,
+                          const Workspace& workspace, Stream stream);
+
 size_t recurrent_oja_workspace_bytes(const OjaArgs& args);
 void recurrent_oja(const OjaArgs& args, const Workspace& workspace, Stream stream);
 

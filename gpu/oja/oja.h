@@ -43,8 +43,8 @@ struct OjaArgs {
   OjaKernel kernel = OjaKernel::kAuto;
 };
 
-// Each has the shape of the tensor that it belongs to. An absent cotangent is zero. A gradient is needed for
-// each floating input that is present.
+// Each has the shape of the tensor that it belongs to. An absent cotangent is zero. Each floating input
+// that is present needs its gradient, in its own type.
 struct OjaGradients {
   Input d_o, dfinal_state;
   Output dq, dk, dv, dgv, dbeta, dinitial_state, dA_log, ddt_bias;
@@ -53,6 +53,7 @@ struct OjaGradients {
 struct OjaPlan {
   OjaKernel kernel;  // never kAuto
   size_t forward_workspace_bytes;
+  size_t saved_bytes;  // of the forward's workspace, which the backward reads: all of it, or none
   size_t backward_workspace_bytes;
 };
 
@@ -60,5 +61,10 @@ struct OjaPlan {
 OjaPlan plan(const OjaArgs& args);
 
 void gated_oja_rule(const OjaArgs& args, const Workspace& workspace, Stream stream);
+
+// Follows a forward with the same arguments. That call's inputs, its `o` and the saved bytes of its workspace
+// must be as it left them, so it must not have updated its state in place.
+void gated_oja_rule_backward(const OjaArgs& args, const OjaGradients& gradients, const Workspace& saved,
+                             const Workspace& workspace, Stream stream);
 
 }  // namespace fla_verify::gpu

@@ -27,19 +27,68 @@ OjaArgs oja_args(const Call& call, OjaKernel kernel) {
           .kernel = kernel};
 }
 
-void plan_recurrent(const Call& call, FlaPlan& result) {
-  result.precision = FLA_PRECISION_FP32;
-  result.forward_workspace_bytes = plan(oja_args(call, OjaKernel::kRecurrent)).forward_workspace_bytes;
+OjaGradients oja_gradients(const Call& call) {
+  return {.d_o = call.tensor("do"),
+          .dfinal_state = call.tensor("dfinal_state"),
+          .dq = call.tensor("dq"),
+          .dk = call.tensor("dk"),
+          .dv = call.tensor("dv"),
+          .dgv = call.tensor("dgv"),
+          .dbeta = call.tensor("dbeta"),
+          .dinitial_state = call.tensor("dinitial_state"),
+          .dA_log = call.tensor("dA_log"),
+          .ddt_bias = call.tensor("ddt_bias")};
 }
 
-void forward_recurrent(const Call& call) {
-  gated_oja_rule(oja_args(call, OjaKernel::kRecurrent), call.workspace(), call.stream());
+template <OjaKernel kKernel>
+void plan_oja(const Call& call, FlaPlan& result) {
+  const OjaPlan chosen = plan(oja_args(call, kKernel));
+  if (kKernel == OjaKernel::kRecurrent) result.precision = FLA_PRECISION_FP32;
+  if (kKernel == OjaKernel::kChunk) {
+    result.precision = call.tensor("v").dtype == DType::kBf16 ? FLA_PRECISION_BF16 : FLA_PRECISION_FP16;
+  }
+  result.saved_bytes = call.needs_backward() ? chosen.saved_bytes : 0;
+  result.forward_workspace_bytes = result.saved_bytes > 0 ? 0 : chosen.forward_workspace_bytes;
+  result.backward_workspace_bytes = call.needs_backward() ? chosen.backward_workspace_bytes : 0;
+}
+
+// Serves just the calls that the chunked kernel could, but that the library gives to the recurrent one.
+void plan_short(const Call& call, FlaPlan& result) {
+  plan(oja_args(call, OjaKernel::kChunk));
+  if (plan(oja_args(call, OjaKernel::kAuto)).kernel == OjaKernel::kChunk) {
+    call.refuse("the sequences fill chunks.", "this variant is the recurrent kernel, for short sequences only.",
+                "use the variant chunk or recurrent.");
+  }
+  plan_oja<OjaKernel::kRecurrent>(call, result);
+}
+
+template <OjaKernel kKernel>
+void forward(const Call& call) {
+  gated_oja_rule(oja_args(call, kKernel), call.saved().bytes > 0 ? call.saved() : call.workspace(), call.stream());
+}
+
+template <OjaKernel kKernel>
+void backward(const Call& call) {
+  gated_oja_rule_backward(oja_args(call, kKernel), oja_gradients(call), call.saved(), call.workspace(), call.stream());
 }
 
 }  // namespace
 
+Binding chunked_oja_binding() {
+  constexpr OjaKernel kKernel = OjaKernel::kChunk;
+  return {{"gated_oja_rule", "chunk"}, plan_oja<kKernel>, forward<kKernel>, backward<kKernel>};
+}
+
 Binding recurrent_oja_binding() {
-  return {{"gated_oja_rule", "recurrent"}, plan_recurrent, forward_recurrent, nullptr};
+  constexpr OjaKernel kKernel = OjaKernel::kRecurrent;
+  return {{"gated_oja_rule", "recurrent"}, plan_oja<kKernel>, forward<kKernel>, nullptr};
+}
+
+Binding short_oja_binding() {
+  Binding binding = recurrent_oja_binding();
+  binding.variant.name = "short";
+  binding.plan = plan_short;
+  return binding;
 }
 
 }  // namespace fla_verify::gpu::plugin

@@ -27,6 +27,9 @@ struct BetaRule {
   FLA_DEVICE float operator()(float given) const {
     return !present ? 1.0F : is_logit ? ceiling * sigmoid(given) : given;
   }
+
+  // The derivative with respect to a logit.
+  FLA_DEVICE float slope(float logit) const { return ceiling * sigmoid(logit) * sigmoid(-logit); }
 };
 
 // Turns a given gate into a log decay.
@@ -49,6 +52,12 @@ struct GateRule {
 
   FLA_DEVICE float log_decay(float biased, float head_rate) const {
     return bounded ? lower_bound * sigmoid(head_rate * biased) : -head_rate * softplus(biased);
+  }
+
+  // Its derivative with respect to the gate.
+  FLA_DEVICE float slope(float biased, float head_rate) const {
+    const float x = head_rate * biased;
+    return head_rate * (bounded ? lower_bound * sigmoid(x) * sigmoid(-x) : -sigmoid(biased));
   }
 };
 

@@ -1,0 +1,120 @@
+// The 16-bit format in which the chunked kernels hand matrices to one another.
+//
+// A 16x16 block is stored as its four 8x8 quarters, in the order of an OperandA's registers. A warp then writes
+// one straight from its registers in whole cache lines; a copy to shared memory is linear, with no edges or
+// padding; and load_matrices reads it either way round without bank conflicts.
+#pragma once
+
+#include "gpu/device/mma.cuh"
+
+namespace fla_verify::gpu::chunked {
+
+inline constexpr int kChunk = 64;  // tokens in a chunk, and channels in a panel
+inline constexpr int kSide = 4;    // blocks along either
+inline constexpr int kChunkThreads = kSide * kWarpSize;
+
+struct alignas(16) Block {
+  uint32_t words[4 * kWarpSize];
+
+  // Stores and loads by each lane of its own registers, in global or shared memory.
+  template <class T>
+  FLA_DEVICE void put(const OperandA<T>& a) {
+#pragma unroll
+    for (int m = 0; m < 4; ++m) words[m * kWarpSize + lane_index()] = a.r[m];
+  }
+
+  template <class T>
+  FLA_DEVICE OperandA<T> get() const {
+    const uint32_t* own = words + lane_index();
+    return {{own[0], own[kWarpSize], own[2 * kWarpSize], own[3 * kWarpSize]}};
+  }
+
+  // In shared memory, as the loads of mma.cuh.
+  template <class T>
+  FLA_DEVICE OperandA<T> a_transposed() const {
+    OperandA<T> a;
+    load_matrices<true>(a.r, across());
+    return a;
+  }
+
+  template <class T>
+  FLA_DEVICE OperandB<T> b() const {
+    OperandB<T> b;
+    load_matrices(b.r, across());
+    return b;
+  }
+
+  template <class T>
+  FLA_DEVICE OperandB<T> b_transposed() const {
+    OperandB<T> b;
+    load_matrices<true>(b.r, words + 4 * lane_index());
+    return b;
+  }
+
+  FLA_DEVICE const uint32_t* across() const {
+    const int lane = lane_index();
+    return words + 4 * ((lane & 7) + (lane & 8) * 2 + (lane & 16) / 2);
+  }
+};
+
+// 64 x 64, as at[row][column].
+struct Square {
+  Block at[kSide][kSide];
+};
+
+// The blocks of a 64 x 64 matrix on and below its diagonal.
+struct Triangle {
+  Block blocks[kSide * (kSide + 1) / 2];
+
+  FLA_DEVICE Block& at(int row, int column) { return blocks[row * (row + 1) / 2 + column]; }
+  FLA_DEVICE const Block& at(int row, int column) const { return blocks[row * (row + 1) / 2 + column]; }
+};
+
+// Starts copying an object, or its first `bytes`, from global to shared memory.
+template <int kThreads, class Object>
+FLA_DEVICE void fetch(Object& shared, const Object& global, int bytes = sizeof(Object)) {
+  static_assert(sizeof(Object) % 16 == 0);
+  char* target = reinterpret_cast<char*>(&shared) + 16 * thread_index();
+  const char* source = reinterpret_cast<const char*>(&global) + 16 * thread_index();
+#pragma unroll
+  for (int step = 0; step < int{sizeof(Object)}; step += 16 * kThreads) {
+    if (step + 16 * (thread_index() % kThreads) < bytes) copy_async(target + step, source + step);
+  }
+}
+
+// The first `rows` rows of blocks.
+FLA_DEVICE void fetch_rows(Square& shared, const Square& global, int rows) {
+  fetch<kChunkThreads>(shared, global, rows * int{sizeof(Block[kSide])});
+}
+
+// Waits for everything that the block has fetched.
+FLA_DEVICE void finish_fetches() {
+  commit_copies();
+  wait_copies();
+  sync_block();
+}
+
+FLA_DEVICE Accumulator operator*(Accumulator a, const Accumulator& b) {
+#pragma unroll
+  for (int i = 0; i < Accumulator::kSize; ++i) a.x[i] *= b.x[i];
+  return a;
+}
+
+FLA_DEVICE Accumulator operator*(Accumulator a, float factor) {
+#pragma unroll
+  for (float& x : a.x) x *= factor;
+  return a;
+}
+
+// sum += a b, elementwise.
+FLA_DEVICE void add_product(Accumulator& sum, const Accumulator& a, const Accumulator& b) {
+#pragma unroll
+  for (int i = 0; i < Accumulator::kSize; ++i) sum.x[i] = fmaf(a.x[i], b.x[i], sum.x[i]);
+}
+
+// A block whose two rows in this lane are constant.
+FLA_DEVICE Accumulator by_row(float upper, float lower) {
+  return {{upper, upper, lower, lower, upper, upper, lower, lower}};
+}
+
+}  // namespace fla_verify::gpu::chunked
