@@ -1,8 +1,8 @@
 // The 16-bit format in which the chunked kernels hand matrices to one another.
 //
-// A 16x16 block is stored as its four 8x8 quarters, in the order of an OperandA's registers. A warp then writes
-// one straight from its registers in whole cache lines; a copy to shared memory is linear, with no edges or
-// padding; and load_matrices reads it either way round without bank conflicts.
+// A 16x16 block is stored as its four 8x8 quarters, in the order of an OperandA's registers. A warp then
+// writes one straight from its registers in whole cache lines; a copy to shared memory is linear, with no
+// edges or padding; and load_matrices reads it either way round without bank conflicts.
 #pragma once
 
 #include "gpu/device/mma.cuh"

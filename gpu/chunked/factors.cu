@@ -1,15 +1,16 @@
-// Everything about a chunk that needs no memory: T, X+ and X~ for the forward, and W and Z for the backward. Both
-// are scores(A, X), with A = X or the cotangent: see scan.cuh and ladder.cuh.
+// Everything about a chunk that needs no memory: T, X+ and X~ for the forward, and W and Z for the backward.
+// Both are scores(A, X), with A = X or the cotangent: see scan.cuh and ladder.cuh.
 //
 // Ownership
 //   Block: one chunk of one head, 64 channels at a time.
-//   Warp:  16 tokens and their diagonal block of the scores. The operands of the two levels that span blocks go
+//   Warp:  16 tokens and their diagonal block of the scores. The operands of the two levels that span blocks
+//   go
 //          through shared memory, and each warp takes one or two of those six blocks.
 //
 // Shared memory: 44 kB, or 53 kB with a cotangent.
 //
-// Rounding to 16 bits: each level's decayed operands; X+, X~ and Z; T and W. The inverse itself is in fp32, with
-// products at least 3 bits finer than its result.
+// Rounding to 16 bits: each level's decayed operands; X+, X~ and Z; T and W. The inverse itself is in fp32,
+// with products at least 3 bits finer than its result.
 #include "gpu/chunked/ladder.cuh"
 #include "gpu/chunked/scan.cuh"
 #include "gpu/core/runtime.h"
@@ -45,7 +46,10 @@ struct Scores {
 #pragma unroll
     for (int i = 0; i < Accumulator::kSize; ++i) {
       const int row = Accumulator::row(i), column = Accumulator::column(i), apart = row ^ column;
-      const float lower = apart >= 4 ? own[2].x[i] : apart >= 2 ? own[1].x[i] : apart == 1 ? own[0].x[i] : same.x[i];
+      const float lower = apart >= 4   ? own[2].x[i]
+                          : apart >= 2 ? own[1].x[i]
+                          : apart == 1 ? own[0].x[i]
+                                       : same.x[i];
       diagonal.x[i] = i / 2 == 1 ? own[3].x[i] : i / 2 == 2 || column > row ? 0.0F : lower;
     }
     use(warp_index(), warp_index(), diagonal);
@@ -61,7 +65,8 @@ FLA_DEVICE void find_totals(float (&totals)[kSide][kChunk], const GateTile& gate
     const float2 pair = as_vector<float2>(gates.at(16 * warp_index() + t, 2 * lane_index()));
     sum = {sum.x + pair.x, sum.y + pair.y};
   }
-  as_vector<float2>(totals[warp_index()] + 2 * lane_index()) = {fast_exp2(kLog2E * sum.x), fast_exp2(kLog2E * sum.y)};
+  as_vector<float2>(totals[warp_index()] + 2 * lane_index()) = {fast_exp2(kLog2E * sum.x),
+                                                                fast_exp2(kLog2E * sum.y)};
 }
 
 // The decay of 16 channels over the blocks of tokens from `first` to before `past`.
@@ -70,7 +75,8 @@ FLA_DEVICE Accumulator decay_over(const float (&totals)[kSide][kChunk], int chan
 #pragma unroll
   for (int block = 0; block < kSide; ++block) {
     const bool inside = block >= first && block < past;
-    const float above = totals[block][channel + Accumulator::row(0)], below = totals[block][channel + Accumulator::row(2)];
+    const float above = totals[block][channel + Accumulator::row(0)],
+                below = totals[block][channel + Accumulator::row(2)];
     upper *= inside ? above : 1.0F;
     lower *= inside ? below : 1.0F;
   }
@@ -79,7 +85,8 @@ FLA_DEVICE Accumulator decay_over(const float (&totals)[kSide][kChunk], int chan
 
 // The warp's tokens and the panel's block `c` of channels. `write` is null in the backward.
 template <class T, bool kBackward>
-FLA_DEVICE void add_channels(Scores& scores, FactorShared<T, kBackward>& shared, int c, Square& read, Square* write) {
+FLA_DEVICE void add_channels(Scores& scores, FactorShared<T, kBackward>& shared, int c, Square& read,
+                             Square* write) {
   const int warp = warp_index(), token = 16 * warp, channel = 16 * c;
   const Accumulator x = to_accumulator(load_a_transposed(shared.operands[0], token, channel));
   Accumulator a = x;
@@ -116,7 +123,8 @@ template <class T>
 FLA_DEVICE void add_between_blocks(Scores& scores, const Square& near, const Square& far) {
 #pragma unroll
   for (int c = 0; c < kSide; ++c) {
-    mma(scores.far, far.at[c][Scores::far_row()].a_transposed<T>(), far.at[c][Scores::far_column()].b_transposed<T>());
+    mma(scores.far, far.at[c][Scores::far_row()].a_transposed<T>(),
+        far.at[c][Scores::far_column()].b_transposed<T>());
     if (Scores::has_near()) {
       const Block* pair = near.at[c] + Scores::near_column();
       mma(scores.near, pair[1].a_transposed<T>(), pair[0].b_transposed<T>());
@@ -125,7 +133,8 @@ FLA_DEVICE void add_between_blocks(Scores& scores, const Square& near, const Squ
 }
 
 template <class T>
-FLA_DEVICE void solve(Solver& solver, const Scores& scores, gpu::Square& matrix, float* beta, float own_beta) {
+FLA_DEVICE void solve(Solver& solver, const Scores& scores, gpu::Square& matrix, float* beta,
+                      float own_beta) {
   if (thread_index() < kChunk) solver.beta[thread_index()] = beta[thread_index()] = own_beta;
   sync_block();
   scores.for_each_block([&](int row, int column, const Accumulator& block) {
@@ -154,7 +163,8 @@ __global__ void __launch_bounds__(kChunkThreads, 4) factor_kernel(const __grid_c
     const int thread = pinned(thread_index());
     load_tile<kChunkThreads>(shared.gates, record.of(p.gates, panel), thread);
     load_tile<kChunkThreads>(shared.operands[0], record.of(p.x, panel), thread);
-    if constexpr (kBackward) load_tile<kChunkThreads>(shared.operands[1], record.of(p.cotangent, panel), thread);
+    if constexpr (kBackward)
+      load_tile<kChunkThreads>(shared.operands[1], record.of(p.cotangent, panel), thread);
     finish_fetches();
     find_totals(shared.totals, shared.gates);
     sync_block();
@@ -163,7 +173,8 @@ __global__ void __launch_bounds__(kChunkThreads, 4) factor_kernel(const __grid_c
     Addresses& addresses = p.factors.addresses[index];
 #pragma unroll 2
     for (int c = 0; c < kSide; ++c) {
-      add_channels(scores, shared, c, kBackward ? p.decayed[index] : addresses.read, kBackward ? nullptr : &addresses.write);
+      add_channels(scores, shared, c, kBackward ? p.decayed[index] : addresses.read,
+                   kBackward ? nullptr : &addresses.write);
     }
     if (!kBackward && thread < kChunk) {
       const auto& totals = shared.totals;
@@ -178,7 +189,8 @@ __global__ void __launch_bounds__(kChunkThreads, 4) factor_kernel(const __grid_c
       p.weights[record.index].at(row, column).put(to_a<T>(block));
     });
   } else {
-    solve<T>(p.factors.solvers[record.index], scores, shared.matrix, shared.totals[0], p.beta_rule(given_beta));
+    solve<T>(p.factors.solvers[record.index], scores, shared.matrix, shared.totals[0],
+             p.beta_rule(given_beta));
   }
 }
 
@@ -191,6 +203,8 @@ void launch_factors(const FactorParams& p, Stream stream) {
 }  // namespace
 
 void compute_factors(const FactorParams& params, Stream stream) { launch_factors<false>(params, stream); }
-void compute_cotangent_factors(const FactorParams& params, Stream stream) { launch_factors<true>(params, stream); }
+void compute_cotangent_factors(const FactorParams& params, Stream stream) {
+  launch_factors<true>(params, stream);
+}
 
 }  // namespace fla_verify::gpu::chunked

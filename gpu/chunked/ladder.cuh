@@ -1,8 +1,9 @@
 // Per-channel decays between tokens, in a form that tensor cores can use and that no gate can overflow.
 //
 // A product needs the decay from token j to token i > j as a factor for i times a factor for j. Split at the
-// start of the chunk, one of the two grows without bound. So each pair is split at a boundary between them: if
-// bit L is the highest in which i and j differ, at the multiple of 2^L that starts i's run of 2^L tokens. Then
+// start of the chunk, one of the two grows without bound. So each pair is split at a boundary between them:
+// if bit L is the highest in which i and j differ, at the multiple of 2^L that starts i's run of 2^L tokens.
+// Then
 //
 //   decay(j -> i) = in_L(i) out_L(j)       in_L:   from the start of a token's run of 2^L through the token
 //                                          out_L:  from after a token through the end of its run
@@ -70,7 +71,8 @@ template <class T>
 FLA_DEVICE OperandB<T> at_level(const OperandB<T>& weights, int level) {
   if (level == 3) return {{0, weights.r[1], weights.r[2], 0}};
   const int row = Accumulator::row(0), column = Accumulator::column(0);
-  const uint32_t mask = (meet_at(level, row, column) ? 0xffffU : 0) | (meet_at(level, row, column + 1) ? 0xffff0000U : 0);
+  const uint32_t mask =
+      (meet_at(level, row, column) ? 0xffffU : 0) | (meet_at(level, row, column + 1) ? 0xffff0000U : 0);
   return {{weights.r[0] & mask, 0, 0, weights.r[3] & mask}};
 }
 

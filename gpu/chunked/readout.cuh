@@ -2,8 +2,8 @@
 //
 //   read(Q)_i = exp(G_i) (Q M)_i + sum_{j <= i} (Q_i . U_j) X_j exp(G_i - G_j).
 //
-// That is Oja's output, and with D for Q and j < i it is the addresses' gradient in every delta rule. A warp holds
-// 16 channels of all 64 tokens, as [channel, token].
+// That is Oja's output, and with D for Q and j < i it is the addresses' gradient in every delta rule. A warp
+// holds 16 channels of all 64 tokens, as [channel, token].
 #pragma once
 
 #include "gpu/chunked/ladder.cuh"
@@ -17,7 +17,8 @@ struct Readout {
 
   // Sixteen more channels of Y: queries(i) gives block i of Q, and the rows of blocks are M's and U's.
   template <class Queries>
-  FLA_DEVICE void add(Queries queries, const OperandA<T>& memory, const Block (&u)[kSide], bool with_weights) {
+  FLA_DEVICE void add(Queries queries, const OperandA<T>& memory, const Block (&u)[kSide],
+                      bool with_weights) {
     OperandB<T> q[kSide];
 #pragma unroll
     for (int i = 0; i < kSide; ++i) {
@@ -48,8 +49,8 @@ struct Readout {
   }
 };
 
-// Turns (Q M)^T in `sums` into read(Q)^T. Earlier blocks of tokens join by Horner's rule, and a token's own block
-// by the ladder.
+// Turns (Q M)^T in `sums` into read(Q)^T. Earlier blocks of tokens join by Horner's rule, and a token's own
+// block by the ladder.
 template <bool kWithDiagonal, class T>
 FLA_DEVICE void add_earlier_tokens(Accumulator (&sums)[kSide], const Triangle& weights, const GateTile& gates,
                                    const Tile<T, kChunk, kChunk>& addresses) {

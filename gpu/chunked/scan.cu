@@ -2,13 +2,15 @@
 //
 // Ownership
 //   Block: one (sequence, head) and 32, 64 or 128 rows of M, whichever best fills the GPU. All 8 warps fetch.
-//   Warp:  16 rows, in fp32 accumulators. Each product's result is the next one's A operand, so the chain from
+//   Warp:  16 rows, in fp32 accumulators. Each product's result is the next one's A operand, so the chain
+//   from
 //          chunk to chunk never leaves the warp's registers.
 //
-// Shared memory: up to 3 stages of a chunk's factors; at X = 128 a stage is 62 kB forward and 83 kB in reverse.
+// Shared memory: up to 3 stages of a chunk's factors; at X = 128 a stage is 62 kB forward and 83 kB in
+// reverse.
 //
-// Rounding to 16 bits: the copy of M that is multiplied and stored (the carried M stays fp32), the operand of T,
-// and T's product.
+// Rounding to 16 bits: the copy of M that is multiplied and stored (the carried M stays fp32), the operand of
+// T, and T's product.
 #include "gpu/chunked/scan.cuh"
 
 #include <algorithm>
@@ -46,19 +48,31 @@ struct ReverseStage : ForwardStage<T, kPanels> {
 template <class T, int kPanels, bool kReverse>
 using Stage = std::conditional_t<kReverse, ReverseStage<T, kPanels>, ForwardStage<T, kPanels>>;
 
+FLA_OUTLINED Accumulator load_state_block(GlobalMatrix state, int row, int column) {
+  return load_rows<float>(state, row, column);
+}
+
+FLA_OUTLINED void store_state_block(GlobalMatrix state, int row, int column, Accumulator block) {
+  store_rows<float>(state, row, column, block);
+}
+
 // One warp's rows of the memory.
 template <class T, int kPanels>
 class Memory {
  public:
   FLA_DEVICE void load(const GlobalMatrix& state, int row) {
 #pragma unroll
-    for (int c = 0; c < kBlocks; ++c) blocks_[c] = load_rows<float>(state, row, 16 * c);
+    for (int c = 0; c < kBlocks; ++c) blocks_[c] = load_state_block(state, row, 16 * c);
   }
 
-  FLA_DEVICE void store(const GlobalMatrix& state, int row) const { store_rows<float>(state, row, 0, blocks_); }
+  FLA_DEVICE void store(const GlobalMatrix& state, int row) const {
+#pragma unroll
+    for (int c = 0; c < kBlocks; ++c) store_state_block(state, row, 16 * c, blocks_[c]);
+  }
 
   // `tokens` is this warp's row of blocks in the trace, and `copy` its row in the first panel of the memory.
-  FLA_DEVICE void step(const ForwardStage<T, kPanels>& stage, Block* tokens, Block* copy, int y_panels, float /*scale*/) {
+  FLA_DEVICE void step(const ForwardStage<T, kPanels>& stage, Block* tokens, Block* copy, int y_panels,
+                       float /*scale*/) {
     Accumulator recalled[kSide] = {};
     multiply<&Addresses::read>(recalled, stage.addresses, copy, y_panels);
     OperandA<T> errors[kSide], corrections[kSide];
@@ -81,7 +95,8 @@ class Memory {
     }
   }
 
-  FLA_DEVICE void step(const ReverseStage<T, kPanels>& stage, Block* tokens, Block* copy, int y_panels, float scale) {
+  FLA_DEVICE void step(const ReverseStage<T, kPanels>& stage, Block* tokens, Block* copy, int y_panels,
+                       float scale) {
     OperandA<T> q[kSide], d_u[kSide], erased[kSide];
     Accumulator sums[kSide];
 #pragma unroll
@@ -114,7 +129,8 @@ class Memory {
 
   // sums[y, token] += M[y, x] A[x, token], leaving the rounded M at `copy`.
   template <Square Addresses::* kWhich>
-  FLA_DEVICE void multiply(Accumulator (&sums)[kSide], const Addresses* addresses, Block* copy, int y_panels) const {
+  FLA_DEVICE void multiply(Accumulator (&sums)[kSide], const Addresses* addresses, Block* copy,
+                           int y_panels) const {
 #pragma unroll
     for (int c = 0; c < kBlocks; ++c) {
       const OperandA<T> rounded = to_a<T>(blocks_[c]);
@@ -152,7 +168,8 @@ template <class T, int kPanels, bool kReverse>
 __global__ void __launch_bounds__(kThreads, 1) scan_kernel(const __grid_constant__ ScanLaunch launch) {
   const ScanParams& p = launch.scan;
   auto* stages = &shared_memory<Stage<T, kPanels, kReverse>>();
-  const int head = block_index() / launch.splits % p.size.heads, sequence = block_index() / launch.splits / p.size.heads;
+  const int head = block_index() / launch.splits % p.size.heads,
+            sequence = block_index() / launch.splits / p.size.heads;
   const int y_block = block_index() % launch.splits * launch.warps + warp_index();
   const bool holds_rows = warp_index() < launch.warps && y_block < p.size.y_blocks;
   const TokenRange tokens = p.size.sequences.sequence(sequence);
@@ -171,7 +188,8 @@ __global__ void __launch_bounds__(kThreads, 1) scan_kernel(const __grid_constant
         fetch<kThreads>(stage.weights, p.trace.weights[record]);
         fetch_array(stage.decayed, p.decayed + record * kPanels);
       }
-      if (holds_rows) load_tile<kWarpSize>(stage.rows[warp_index()], rows.from(kChunk * chunk_at(step)), lane_index());
+      if (holds_rows)
+        load_tile<kWarpSize>(stage.rows[warp_index()], rows.from(kChunk * chunk_at(step)), lane_index());
     }
     commit_copies();
   };
@@ -196,7 +214,8 @@ __global__ void __launch_bounds__(kThreads, 1) scan_kernel(const __grid_constant
     const int64_t record = record_at(step);
     const int panels = p.size.y_panels;
     memory.step(stages[free], p.trace.tokens[record * panels + y_block / kSide].at[y_block % kSide],
-                p.trace.memories[record * kPanels * panels + y_block / kSide].at[y_block % kSide], panels, p.scale);
+                p.trace.memories[record * kPanels * panels + y_block / kSide].at[y_block % kSide], panels,
+                p.scale);
   }
   if (holds_rows && slot >= 0) memory.store(p.last.state(slot, head), 16 * y_block);
 }
@@ -218,7 +237,6 @@ template <class T, bool kReverse>
 void scan_as(const ScanParams& p, Stream stream) {
   if (p.size.x_panels == 1) launch_scan<T, 1, kReverse>(p, stream);
   if (p.size.x_panels == 2) launch_scan<T, 2, kReverse>(p, stream);
-  if (p.size.x_panels == 3) launch_scan<T, 3, kReverse>(p, stream);
   if (p.size.x_panels == 4) launch_scan<T, 4, kReverse>(p, stream);
 }
 

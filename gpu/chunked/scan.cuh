@@ -4,8 +4,8 @@
 //
 //   M <- M diag(exp g)        u = beta (y - M x)        M <- M + u x^T
 //
-// Oja's rule has x = v, y = k and M = S; the delta rules have x = k, y = v and M = S^T. With a chunk's tokens as
-// rows, G the running sum of its gates, X+ = X exp(G) and X~ = X exp(G_last - G):
+// Oja's rule has x = v, y = k and M = S; the delta rules have x = k, y = v and M = S^T. With a chunk's tokens
+// as rows, G the running sum of its gates, X+ = X exp(G) and X~ = X exp(G_last - G):
 //
 //   T = (I + strict_lower(beta scores(X, X)))^-1       scores(A, B)_ij = sum_c A_ic B_jc exp(G_ic - G_jc)
 //   U = T beta (Y - X+ M^T)
@@ -29,8 +29,16 @@ namespace fla_verify::gpu::chunked {
 struct Geometry {
   Sequences sequences;
   int heads;
-  int x_panels, y_panels;  // of 64 channels
-  int y_blocks;            // of 16; those beyond it in the last panel are never written
+  int x_panels;  // of 64 channels: 1, 2 or 4
+  int y_panels;
+  int y_blocks;  // of 16; those beyond it in the last panel are never written
+
+  Geometry(const Sequences& all, int head_count, int x_size, int y_size)
+      : sequences(all),
+        heads(head_count),
+        x_panels(x_size > 2 * kChunk ? 4 : ceil_div(x_size, kChunk)),
+        y_panels(ceil_div(y_size, kChunk)),
+        y_blocks(ceil_div(y_size, 16)) {}
 
   int64_t records() const { return sequences.chunk_slots(kChunk) * heads; }
   FLA_DEVICE int blocks_in(int y_panel) const { return min(y_blocks - kSide * y_panel, int{kSide}); }
@@ -52,7 +60,8 @@ struct Factors {
   Addresses* addresses;  // [record, x panel]
 
   Factors(Arena& arena, const Geometry& size)
-      : solvers(arena.take<Solver>(size.records())), addresses(arena.take<Addresses>(size.records() * size.x_panels)) {}
+      : solvers(arena.take<Solver>(size.records())),
+        addresses(arena.take<Addresses>(size.records() * size.x_panels)) {}
 };
 
 // What one direction leaves for each chunk.
@@ -91,7 +100,7 @@ struct FactorParams {
   Factors factors;
   // For the backward only.
   GlobalTensor cotangent;
-  Square* decayed;  // [record, x panel]: Z = cotangent exp(G), as [channel, token]
+  Square* decayed;    // [record, x panel]: Z = cotangent exp(G), as [channel, token]
   Triangle* weights;  // W = lower(scores(cotangent, X))
 };
 
@@ -102,8 +111,8 @@ struct ScanParams {
   Geometry size;
   Factors factors;
   Trace trace;
-  GlobalTensor rows;  // Y, or in reverse Q
-  int group;          // heads that share each of its heads
+  GlobalTensor rows;         // Y, or in reverse Q
+  int group;                 // heads that share each of its heads
   GlobalTensor first, last;  // the memory or its cotangent, where the scan starts and ends
   StateSlots slots;
   // For the reverse scan only, which also reads W from the trace.

@@ -24,11 +24,6 @@ Output take_tensor(Arena& arena, const Input& like, int64_t heads, DType dtype) 
   return tensor;
 }
 
-Geometry geometry_of(const OjaInputs& in) {
-  return {in.sequences, in.heads, ceil_div(in.v.columns, kChunk), ceil_div(in.k.columns, kChunk),
-          ceil_div(in.k.columns, 16)};
-}
-
 // What the forward leaves in its workspace.
 struct Saved {
   OjaInputs in;
@@ -39,7 +34,13 @@ struct Saved {
   GlobalTensor q, k, gates;           // as the kernels are to read them
 
   Saved(Arena& arena, const OjaArgs& args)
-      : in(args), size(geometry_of(in)), factors(arena, size), trace(arena, size), q(in.q), k(in.k), gates(in.gv) {
+      : in(args),
+        size(in.sequences, in.heads, in.v.columns, in.k.columns),
+        factors(arena, size),
+        trace(arena, size),
+        q(in.q),
+        k(in.k),
+        gates(in.gv) {
     if (args.use_q_l2norm) q = unit_q = take_tensor(arena, args.q, in.q.rows, args.q.dtype);
     if (args.use_k_l2norm) k = unit_k = take_tensor(arena, args.k, in.k.rows, args.k.dtype);
     if (args.A_log) gates = log_decays = take_tensor(arena, args.gv, in.heads, DType::kFp32);
@@ -85,7 +86,8 @@ void chunked_oja(const OjaArgs& args, const Workspace& workspace, Stream stream)
   if (s.log_decays) activate_gates(args.gv, in.gate_rule, s.log_decays, stream);
 
   compute_factors({s.size, in.v, s.gates, in.beta, in.beta_rule, s.factors}, stream);
-  scan_forward({s.size, s.factors, s.trace, s.k, in.group, in.initial_state, args.final_state, in.slots}, stream);
+  scan_forward({s.size, s.factors, s.trace, s.k, in.group, in.initial_state, args.final_state, in.slots},
+               stream);
   compute_oja_output({s.size, s.trace, s.q, in.v, s.gates, args.o, in.slots, in.group, in.scale}, stream);
   zero_unowned_tokens(in.sequences, {args.o}, stream);
 }
@@ -116,9 +118,11 @@ void chunked_oja_backward(const OjaArgs& args, const OjaGradients& d, const Work
                                     .group = in.group,
                                     .scale = in.scale};
 
-  compute_cotangent_factors({s.size, in.v, s.gates, {}, {}, s.factors, d.d_o, b.decayed, b.trace.weights}, stream);
+  compute_cotangent_factors({s.size, in.v, s.gates, {}, {}, s.factors, d.d_o, b.decayed, b.trace.weights},
+                            stream);
   compute_oja_query_gradient(gradients, stream);
-  scan_reverse({s.size, s.factors, b.trace, s.q, in.group, d.dfinal_state, d.dinitial_state, in.slots, b.decayed, in.scale},
+  scan_reverse({s.size, s.factors, b.trace, s.q, in.group, d.dfinal_state, d.dinitial_state, in.slots,
+                b.decayed, in.scale},
                stream);
   compute_oja_other_gradients(gradients, stream);
 

@@ -10,7 +10,8 @@
 //
 // Ownership
 //   Block: one chunk of one head, 64 channels of V at a time, and for each 64 channels of K at a time.
-//   Warp:  16 of those channels of V, over all tokens: up the chunk for R, then down it for B and the running sum.
+//   Warp:  16 of those channels of V, over all tokens: up the chunk for R, then down it for B and the running
+//   sum.
 //          With the first panel it also makes one column of blocks of N, and 16 tokens of dk.
 //
 // Shared memory: 56 kB. The products over K and the sweeps over tokens take turns in the same bytes.
@@ -25,7 +26,8 @@
 namespace fla_verify::gpu::chunked {
 namespace {
 
-// Below this a decay is zero in fp32, and so is its gate's gradient; the sums would give their rounding noise.
+// Below this a decay is zero in fp32, and so is its gate's gradient; the sums would give their rounding
+// noise.
 constexpr float kDeadGate = -87.0F;
 
 template <class T>
@@ -61,7 +63,8 @@ struct KeySums {
   FLA_DEVICE void add(const KeyTiles<T>& tiles, int k, bool with_weights) {
     const OperandA<T> state = tiles.state.at[k][warp_index()].template a_transposed<T>();
     const OperandA<T> dstate = tiles.dstate.at[k][warp_index()].template a_transposed<T>();
-    read.add([&](int i) { return tiles.d.at[k][i].template b_transposed<T>(); }, state, tiles.u.at[k], with_weights);
+    read.add([&](int i) { return tiles.d.at[k][i].template b_transposed<T>(); }, state, tiles.u.at[k],
+             with_weights);
 #pragma unroll
     for (int i = 0; i < kSide; ++i) mma(written[i], dstate, tiles.u.at[k][i].template b_transposed<T>());
     const Accumulator products = to_accumulator(state) * to_accumulator(dstate);
@@ -100,14 +103,15 @@ FLA_DEVICE void sum_over_keys(KeySums<T>& sums, GradientShared<T>& shared, const
     fetch_rows(tiles.d, p.reverse.tokens[tokens], blocks);
     fetch_rows(tiles.state, p.forward.memories[memory], blocks);
     fetch_rows(tiles.dstate, p.reverse.memories[memory], blocks);
-    if (panel == 0) load_tile<kChunkThreads>(tiles.k, record.of(p.k, key_panel, p.group), pinned(thread_index()));
+    if (panel == 0)
+      load_tile<kChunkThreads>(tiles.k, record.of(p.k, key_panel, p.group), pinned(thread_index()));
     finish_fetches();
 #pragma unroll 1
     for (int k = 0; k < blocks; ++k) sums.add(tiles, k, panel == 0);
     if (panel == 0) {
       key_gradient(shared, blocks);
-      store_tile<kWarpSize>(record.of(p.dk, key_panel).from(16 * warp_index()), tile_rows<16>(tiles.k, 16 * warp_index()),
-                            pinned(lane_index()));
+      store_tile<kWarpSize>(record.of(p.dk, key_panel).from(16 * warp_index()),
+                            tile_rows<16>(tiles.k, 16 * warp_index()), pinned(lane_index()));
     }
     sync_block();
   }
@@ -140,7 +144,8 @@ FLA_DEVICE void subtract_from_dbeta(float* dbeta, const Accumulator& products) {
   if ((lane & 4) == 0) dbeta[Accumulator::column(0) + (lane & 8) / 8 + (lane & 16) / 2] -= sums[0];
 }
 
-// The sweep down the chunk, which mirrors add_earlier_tokens for two sources: dO under P, and -beta V under N.
+// The sweep down the chunk, which mirrors add_earlier_tokens for two sources: dO under P, and -beta V under
+// N.
 template <class T>
 class LaterTokens {
  public:
@@ -154,7 +159,8 @@ class LaterTokens {
       mma(beyond, d_o_[i], shared.p.at(i, j).template b_transposed<T>());
       mma(beyond, erased_[i], shared.n.at(i, j).template b_transposed<T>());
     }
-    const OperandB<T> p = shared.p.at(j, j).template b_transposed<T>(), n = shared.n.at(j, j).template b_transposed<T>();
+    const OperandB<T> p = shared.p.at(j, j).template b_transposed<T>(),
+                      n = shared.n.at(j, j).template b_transposed<T>();
     const Accumulator d_o = to_accumulator(stored_d_o);
     Ladder ladder(shared.values.gates, 16 * j, 16 * warp_index());
     mma(result, stored_d_o, at_level(p, -1));
@@ -188,7 +194,7 @@ template <class T>
 FLA_DEVICE void value_gradients(KeySums<T>& sums, GradientShared<T>& shared) {
   ValueTiles<T>& tiles = shared.values;
   const int channel = 16 * warp_index();
-  Accumulator (&blocks)[kSide] = sums.read.sums;  // R, then dg less its constant
+  Accumulator(&blocks)[kSide] = sums.read.sums;  // R, then dg less its constant
   add_earlier_tokens<false>(blocks, shared.n, tiles.gates, tiles.v);
 
   LaterTokens<T> later;
@@ -214,7 +220,8 @@ FLA_DEVICE void value_gradients(KeySums<T>& sums, GradientShared<T>& shared) {
   }
 
 #pragma unroll
-  for (int half = 0; half < 2; ++half) constant[half] = warp_sum<4>(constant[half] + later.decay(half) * sums.carried[half]);
+  for (int half = 0; half < 2; ++half)
+    constant[half] = warp_sum<4>(constant[half] + later.decay(half) * sums.carried[half]);
 #pragma unroll
   for (int i = 0; i < kSide * Accumulator::kSize; ++i) {
     const int j = i / Accumulator::kSize, e = i % Accumulator::kSize;
@@ -224,7 +231,8 @@ FLA_DEVICE void value_gradients(KeySums<T>& sums, GradientShared<T>& shared) {
 }
 
 template <class T>
-__global__ void __launch_bounds__(kChunkThreads, 3) gradient_kernel(const __grid_constant__ OjaGradientParams p) {
+__global__ void __launch_bounds__(kChunkThreads, 3)
+    gradient_kernel(const __grid_constant__ OjaGradientParams p) {
   auto& shared = shared_memory<GradientShared<T>>();
   const Record record(p.size);
   if (record.idle()) return;
@@ -245,7 +253,8 @@ __global__ void __launch_bounds__(kChunkThreads, 3) gradient_kernel(const __grid
     value_gradients(sums, shared);
     sync_block();
     store_tile<kChunkThreads>(record.of(p.dv, panel), tiles.o, pinned(thread_index()));
-    if (p.dgates.present()) store_tile<kChunkThreads>(record.of(p.dgates, panel), tiles.gates, pinned(thread_index()));
+    if (p.dgates.present())
+      store_tile<kChunkThreads>(record.of(p.dgates, panel), tiles.gates, pinned(thread_index()));
     sync_block();
   }
 

@@ -27,7 +27,8 @@ FLA_DEVICE void fetch_keys(OutputShared<T>& shared, const OjaOutputParams& p, co
                            int key_panel) {
   const int rows = p.size.blocks_in(key_panel), panels = p.size.y_panels;
   load_tile<kChunkThreads>(shared.q, record.of(p.q, key_panel, p.group), pinned(thread_index()));
-  fetch_rows(shared.state, p.trace.memories[(record.index * p.size.x_panels + panel) * panels + key_panel], rows);
+  fetch_rows(shared.state, p.trace.memories[(record.index * p.size.x_panels + panel) * panels + key_panel],
+             rows);
   if (panel == 0) fetch_rows(shared.corrections, p.trace.tokens[record.index * panels + key_panel], rows);
 }
 
@@ -51,26 +52,30 @@ __global__ void __launch_bounds__(kChunkThreads, 4) output_kernel(const __grid_c
       finish_fetches();
       for (int k = 0; k < p.size.blocks_in(key_panel); ++k) {
         readout.add([&](int i) { return load_b(shared.q, 16 * i, 16 * k); },
-                    shared.state.at[k][warp].template a_transposed<T>(), shared.corrections.at[k], panel == 0);
+                    shared.state.at[k][warp].template a_transposed<T>(), shared.corrections.at[k],
+                    panel == 0);
       }
       const bool last = key_panel + 1 == p.size.y_panels;
       if (last && panel == 0) readout.store_weights(shared.weights, scale, true);
       sync_block();
-      if (!last || panel + 1 < p.size.x_panels) fetch_keys(shared, p, record, panel + last, last ? 0 : key_panel + 1);
+      if (!last || panel + 1 < p.size.x_panels)
+        fetch_keys(shared, p, record, panel + last, last ? 0 : key_panel + 1);
     }
 
 #pragma unroll
     for (Accumulator& sum : readout.sums) sum = sum * scale;
     add_earlier_tokens<true>(readout.sums, shared.weights, shared.gates, shared.v);
 #pragma unroll
-    for (int i = 0; i < kSide; ++i) store_block_transposed(shared.v, 16 * i, 16 * warp, to_a<T>(readout.sums[i]));
+    for (int i = 0; i < kSide; ++i)
+      store_block_transposed(shared.v, 16 * i, 16 * warp, to_a<T>(readout.sums[i]));
     sync_block();
     store_tile<kChunkThreads>(record.of(p.o, panel), shared.v, pinned(thread_index()));
     sync_block();
   }
 
   for (int i = thread_index(); i < int{sizeof(Triangle) / sizeof(uint4)}; i += kChunkThreads) {
-    reinterpret_cast<uint4*>(p.trace.weights + record.index)[i] = reinterpret_cast<const uint4*>(&shared.weights)[i];
+    reinterpret_cast<uint4*>(p.trace.weights + record.index)[i] =
+        reinterpret_cast<const uint4*>(&shared.weights)[i];
   }
 }
 

@@ -22,11 +22,13 @@ struct QueryShared {
 template <class T>
 FLA_DEVICE void get_row(OperandB<T> (&operands)[kSide], const Square& square, bool written) {
 #pragma unroll
-  for (int c = 0; c < kSide; ++c) operands[c] = written ? to_b(square.at[warp_index()][c].get<T>()) : OperandB<T>{};
+  for (int c = 0; c < kSide; ++c)
+    operands[c] = written ? to_b(square.at[warp_index()][c].get<T>()) : OperandB<T>{};
 }
 
 template <class T>
-__global__ void __launch_bounds__(kChunkThreads, 5) query_kernel(const __grid_constant__ OjaGradientParams p) {
+__global__ void __launch_bounds__(kChunkThreads, 5)
+    query_kernel(const __grid_constant__ OjaGradientParams p) {
   auto& shared = shared_memory<QueryShared>();
   const int panels = p.size.y_panels, key_panel = block_index() % panels;
   const Record record(p.size, block_index() / panels);

@@ -73,8 +73,8 @@ void check_arguments(const OjaArgs& args) {
 void check_gradient(const Checker& check, const char* name, const Output& gradient, const Input& input) {
   if (!input) {
     if (!gradient) return;
-    check.invalid(name + std::string(" is given, but ") + (name + 1) + " is not.", "an absent input has no gradient.",
-                  "leave both absent, or pass both.");
+    check.invalid(name + std::string(" is given, but ") + (name + 1) + " is not.",
+                  "an absent input has no gradient.", "leave both absent, or pass both.");
   }
   const Axis a{"", input.shape[0]}, b{"", input.shape[1]}, c{"", input.shape[2]}, d{"", input.shape[3]};
   if (input.rank == 1) check.output(name, gradient, {a}, {input.dtype});
@@ -85,16 +85,19 @@ void check_gradient(const Checker& check, const char* name, const Output& gradie
 
 void check_gradients(const OjaArgs& args, const OjaGradients& d) {
   const Checker check(kOperator);
-  if (args.state_indices || (args.initial_state && args.initial_state.data == args.final_state.data && args.final_state.data != nullptr)) {
+  if (args.state_indices || (args.initial_state && args.initial_state.data == args.final_state.data &&
+                             args.final_state.data != nullptr)) {
     check.invalid("the backward is asked for, but the forward updated its state in place.",
                   "the initial state, which the gradients need, is gone.",
                   "give final_state its own memory, and leave state_indices absent.");
   }
   const auto [batch, tokens, heads, values] = args.v.shape;
   const int64_t sequences = check.sequences(args.cu_seqlens, batch, tokens);
-  check.optional_input("do", d.d_o, {{"B", batch}, {"T", tokens}, {"HV", heads}, {"V", values}}, {args.o.dtype});
+  check.optional_input("do", d.d_o, {{"B", batch}, {"T", tokens}, {"HV", heads}, {"V", values}},
+                       {args.o.dtype});
   check.optional_input("dfinal_state", d.dfinal_state,
-                       {{"N", sequences}, {"HV", heads}, {"K", args.q.shape[3]}, {"V", values}}, {DType::kFp32});
+                       {{"N", sequences}, {"HV", heads}, {"K", args.q.shape[3]}, {"V", values}},
+                       {DType::kFp32});
   check_gradient(check, "dq", d.dq, args.q);
   check_gradient(check, "dk", d.dk, args.k);
   check_gradient(check, "dv", d.dv, args.v);
@@ -124,7 +127,8 @@ OjaPlan plan(const OjaArgs& args) {
   check_arguments(args);
   const std::string obstacle = obstacle_to_chunks(args);
   if (args.kernel == OjaKernel::kChunk && !obstacle.empty()) {
-    Checker(kOperator).unsupported(obstacle, "the chunked kernel needs one 16-bit type, and one beta for each head.",
+    Checker(kOperator).unsupported(obstacle,
+                                   "the chunked kernel needs one 16-bit type, and one beta for each head.",
                                    "use the recurrent kernel, or let the library choose.");
   }
   const bool chunked = args.kernel == OjaKernel::kAuto ? obstacle.empty() && fills_chunks(args)
@@ -149,7 +153,8 @@ void gated_oja_rule_backward(const OjaArgs& args, const OjaGradients& gradients,
   if (chosen.kernel == OjaKernel::kChunk) {
     chunked_oja_backward(args, gradients, saved, workspace, stream);
   } else {
-    check.unsupported("the call is served by the recurrent kernel.", "it has no backward.", "use the chunked kernel.");
+    check.unsupported("the call is served by the recurrent kernel.", "it has no backward.",
+                      "use the chunked kernel.");
   }
 }
 

@@ -56,7 +56,8 @@ void plan_oja(const Call& call, FlaPlan& result) {
 void plan_short(const Call& call, FlaPlan& result) {
   plan(oja_args(call, OjaKernel::kChunk));
   if (plan(oja_args(call, OjaKernel::kAuto)).kernel == OjaKernel::kChunk) {
-    call.refuse("the sequences fill chunks.", "this variant is the recurrent kernel, for short sequences only.",
+    call.refuse("the sequences fill chunks.",
+                "this variant is the recurrent kernel, for short sequences only.",
                 "use the variant chunk or recurrent.");
   }
   plan_oja<OjaKernel::kRecurrent>(call, result);
@@ -64,12 +65,14 @@ void plan_short(const Call& call, FlaPlan& result) {
 
 template <OjaKernel kKernel>
 void forward(const Call& call) {
-  gated_oja_rule(oja_args(call, kKernel), call.saved().bytes > 0 ? call.saved() : call.workspace(), call.stream());
+  gated_oja_rule(oja_args(call, kKernel), call.saved().bytes > 0 ? call.saved() : call.workspace(),
+                 call.stream());
 }
 
 template <OjaKernel kKernel>
 void backward(const Call& call) {
-  gated_oja_rule_backward(oja_args(call, kKernel), oja_gradients(call), call.saved(), call.workspace(), call.stream());
+  gated_oja_rule_backward(oja_args(call, kKernel), oja_gradients(call), call.saved(), call.workspace(),
+                          call.stream());
 }
 
 }  // namespace

@@ -18,7 +18,8 @@ Binding recurrent_oja_binding();
 // Among an operator's variants that serve a call, users get the first.
 inline std::vector<Binding> all_bindings() {
   return {
-      based_binding(), path_stage_binding(), kkt_binding(), solve_binding(), short_oja_binding(), chunked_oja_binding(), recurrent_oja_binding(),
+      based_binding(),     path_stage_binding(),  kkt_binding(),           solve_binding(),
+      short_oja_binding(), chunked_oja_binding(), recurrent_oja_binding(),
   };
 }
 

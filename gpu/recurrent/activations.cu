@@ -27,7 +27,8 @@ struct Place {
 
   explicit FLA_DEVICE Place(const RowParams& p) {
     const int64_t row = int64_t{block_index()} * kWarps + warp_index(), position = row / p.x.rows;
-    token = {static_cast<int>(position / p.tokens), static_cast<int>(position % p.tokens), row < p.rows ? 1 : 0};
+    token = {static_cast<int>(position / p.tokens), static_cast<int>(position % p.tokens),
+             row < p.rows ? 1 : 0};
     head = static_cast<int>(row - position * p.x.rows);
   }
 };
@@ -73,7 +74,8 @@ __global__ void __launch_bounds__(kThreads) key_gradient_kernel(const __grid_con
   const Place place(p);
   const int group = p.given.rows / p.x.rows;
   Row sum, y;
-  for (int member = 0; member < group; ++member) sum.add(p.given.tokens(place.token, place.head * group + member));
+  for (int member = 0; member < group; ++member)
+    sum.add(p.given.tokens(place.token, place.head * group + member));
   if (p.normalized) {
     y.add(p.x.tokens(place.token, place.head));
     const float factor = y.normalize();
@@ -89,7 +91,8 @@ __global__ void __launch_bounds__(kThreads) key_gradient_kernel(const __grid_con
 
 __global__ void __launch_bounds__(kThreads) activate_kernel(const __grid_constant__ RowParams p) {
   const Place place(p);
-  const GlobalMatrix raw = p.x.tokens(place.token, place.head), result = p.result.tokens(place.token, place.head);
+  const GlobalMatrix raw = p.x.tokens(place.token, place.head),
+                     result = p.result.tokens(place.token, place.head);
   const float rate = p.rule.rate(place.head);
   for (int c = lane_index(); c < raw.columns; c += kWarpSize) {
     result.store(0, c, p.rule.log_decay(raw.load(0, c) + p.rule.bias(place.head, c), rate));
@@ -142,7 +145,8 @@ __global__ void __launch_bounds__(kThreads) gate_parameter_kernel(const __grid_c
       sums = {sums.x + part.x, sums.y + part.y};
     }
     if (p.ddt_bias.present()) {
-      store_float(p.ddt_bias.data, p.ddt_bias.dtype, head * p.ddt_bias.strides[0] + channel * p.ddt_bias.strides[1], sums.x);
+      store_float(p.ddt_bias.data, p.ddt_bias.dtype,
+                  head * p.ddt_bias.strides[0] + channel * p.ddt_bias.strides[1], sums.x);
     }
   }
   const float share = warp_sum(sums.y);
@@ -172,8 +176,9 @@ float2* take_gate_partials(Arena& arena, const Input& raw) {
   return arena.take<float2>(count_spans(raw) * raw.shape[2] * raw.shape[3]);
 }
 
-void raw_gate_gradients(const Input& raw, const GateRule& rule, const Sequences& sequences, const Input& dlog_decays,
-                        const RawGateGradients& gradients, float2* partials, Stream stream) {
+void raw_gate_gradients(const Input& raw, const GateRule& rule, const Sequences& sequences,
+                        const Input& dlog_decays, const RawGateGradients& gradients, float2* partials,
+                        Stream stream) {
   const GateParams params{raw,  dlog_decays, gradients.raw, gradients.A_log, gradients.dt_bias,
                           rule, sequences,   partials,      count_spans(raw)};
   launch(gate_gradient_kernel, {params.spans * params.raw.rows, kThreads}, stream, params);

@@ -1,5 +1,6 @@
-// Passes over whole tensors that apply a recurrence's input options, and that take gradients back through them.
-// They let a kernel be written for plain inputs alone. What they give past the last offset is unspecified.
+// Passes over whole tensors that apply a recurrence's input options, and that take gradients back through
+// them. They let a kernel be written for plain inputs alone. What they give past the last offset is
+// unspecified.
 #pragma once
 
 #include "gpu/core/check.h"
@@ -24,7 +25,8 @@ struct RawGateGradients {
 float2* take_gate_partials(Arena& arena, const Input& raw);
 
 // From the gradient of the log decays. Sums over tokens are in a fixed order.
-void raw_gate_gradients(const Input& raw, const GateRule& rule, const Sequences& sequences, const Input& dlog_decays,
-                        const RawGateGradients& gradients, float2* partials, Stream stream);
+void raw_gate_gradients(const Input& raw, const GateRule& rule, const Sequences& sequences,
+                        const Input& dlog_decays, const RawGateGradients& gradients, float2* partials,
+                        Stream stream);
 
 }  // namespace fla_verify::gpu
