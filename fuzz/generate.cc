@@ -250,6 +250,7 @@ Case with_fixed_keys(Case c, const Space& space) {
     const int64_t longest = longest_length(c);
     c.set("lengths", "").set("T", longest);
   }
+  if (space.longest > 0) c = capped_lengths(c, space.longest);
   if (fixes("lengths")) c.set("T", "").set("B", "");
   const int64_t group = group_size(c);
   for (const auto& [key, value] : space.fixed) {

@@ -17,6 +17,8 @@ struct Space {
       false;  // keeps to a small pool of head counts and sizes, for kernels that compile per shape
   std::vector<std::pair<std::string, std::string>>
       fixed;  // keys that every case has, where its operator does
+  std::string model;  // that those keys come from
+  int64_t longest = 0;  // if not 0, the most tokens in a sequence whose length is not fixed
 };
 
 // What a case is sure to have. Strata are dealt out by position, so their shares hold in every run.

@@ -64,6 +64,7 @@ void remember(const std::filesystem::path& file, Report& report) {
 
 Report run_check(const Opener& open, const RunPlan& given, const std::vector<Case>& cases) {
   RunPlan plan = given;
+  if (!cases.empty()) plan.space.longest = 0;
   for (const Case& c : cases) {
     if (std::ranges::count(plan.operators, &c.op()) == 0) plan.operators.push_back(&c.op());
   }

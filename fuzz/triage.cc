@@ -177,6 +177,7 @@ Needs Triage::investigate(const Case& c, const std::vector<Case>& history, CaseR
 std::string Triage::replay_command(const CaseReport& report) const {
   std::vector<std::string> words{"fla-verify", "check"};
   words.insert(words.end(), settings_.replay_flags.begin(), settings_.replay_flags.end());
+  if (!check_.convention.standard()) words.insert(words.end(), {"--convention", check_.convention.text()});
   for (const std::string& line : report.after) words.insert(words.end(), {"--case", line});
   words.insert(words.end(), {"--case", report.shrunk.empty() ? report.name : report.shrunk});
   return shell_command(words);

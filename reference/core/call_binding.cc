@@ -93,8 +93,9 @@ std::vector<Sequence> packed_sequences(const std::string& name, const Tensor& of
   return sequences;
 }
 
-void assign_slots(const std::string& name, const Tensor& indices, int64_t slots,
-                  std::vector<Sequence>& sequences) {
+// Negative indices mark padding, and so does the neutral one where a description has it.
+void assign_slots(const InputSpec& spec, const Tensor& indices, int64_t slots, std::vector<Sequence>& sequences) {
+  const std::string& name = spec.name;
   if (indices.size() != std::ssize(sequences)) {
     throw InputError(
         fmt::format("{} has {} entries for {} sequences.", name, indices.size(), sequences.size()),
@@ -102,7 +103,7 @@ void assign_slots(const std::string& name, const Tensor& indices, int64_t slots,
   }
   std::set<double> used;
   for (int64_t n = 0; n < indices.size(); ++n) {
-    const double slot = indices.get(n);
+    const double slot = indices.get(n) == spec.neutral ? -1 : indices.get(n);
     if (slot >= static_cast<double>(slots) || (slot >= 0 && !used.insert(slot).second)) {
       throw InputError(fmt::format("{}[{}] is {}.", name, n, slot),
                        fmt::format("live slots are distinct, and below the pool's size of {}.", slots),
@@ -228,8 +229,8 @@ void Call::bind_sequences() {
   }
   const int64_t states = sizes_.try_emplace("N", std::ssize(sequences_)).first->second;
   if (pooled()) {
-    const std::string& name = op_->find_input(Role::slots)->name;
-    assign_slots(name, tensor(name), states, sequences_);
+    const InputSpec& spec = *op_->find_input(Role::slots);
+    assign_slots(spec, tensor(spec.name), states, sequences_);
   } else if (states != std::ssize(sequences_)) {
     const Field& state = *std::ranges::find_if(arguments_, [](const Field& f) { return f.axis("N") >= 0; });
     throw InputError(

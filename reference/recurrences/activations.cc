@@ -2,6 +2,8 @@
 
 #include <cmath>
 
+#include "reference/recurrences/norm.h"
+
 namespace fla_verify::recurrences {
 namespace {
 
@@ -27,18 +29,34 @@ Matrix<Scalar> rows_or(const Head<Scalar>& head, const std::string& name, const 
   return Matrix<Scalar>::Constant(span.size, 1, absent);
 }
 
-// y = x / n, where n = sqrt(sum(x^2) + epsilon), for each row.
+// The divisor n of a row of this width whose squares sum to s.
 template <class Scalar>
-Matrix<Scalar> normalised(Matrix<Scalar> x) {
-  for (auto row : x.rowwise()) row *= 1.0 / std::sqrt(row.cwiseProduct(row).sum() + kNormEpsilon);
+Scalar divisor(NormFormula formula, Scalar s, Index width) {
+  if (formula == NormFormula::outside) return std::sqrt(s) + kNormEpsilon;
+  if (formula == NormFormula::floor) return std::real(std::sqrt(s)) > kNormEpsilon ? std::sqrt(s) : kNormEpsilon;
+  return std::sqrt(s + kNormEpsilon * static_cast<double>(formula == NormFormula::mean ? width : 1));
+}
+
+// 2 dn/ds
+double divisor_slope(NormFormula formula, double s, double n) {
+  if (formula == NormFormula::outside) return s > 0 ? 1 / std::sqrt(s) : 0;
+  return formula == NormFormula::floor && n <= kNormEpsilon ? 0 : 1 / n;
+}
+
+// y = x / n for each row, where n is usually sqrt(sum(x^2) + epsilon).
+template <class Scalar>
+Matrix<Scalar> normalised(const Call& call, Matrix<Scalar> x) {
+  const NormFormula formula = norm_formula(call);
+  for (auto row : x.rowwise()) row *= 1.0 / divisor<Scalar>(formula, row.cwiseProduct(row).sum(), x.cols());
   return x;
 }
 
-// dx = (dy - y (y . dy)) / n
-Matrix<double> normalised_backward(const Matrix<double>& x, Matrix<double> d) {
+// dx = (dy - x (y . dy) 2 dn/ds) / n
+Matrix<double> normalised_backward(const Call& call, const Matrix<double>& x, Matrix<double> d) {
+  const NormFormula formula = norm_formula(call);
   for (Index t = 0; t < x.rows(); ++t) {
-    const double n_squared = x.row(t).squaredNorm() + kNormEpsilon;
-    d.row(t) = (d.row(t) - x.row(t) * (x.row(t).dot(d.row(t)) / n_squared)) / std::sqrt(n_squared);
+    const double s = x.row(t).squaredNorm(), n = divisor(formula, s, x.cols());
+    d.row(t) = (d.row(t) - x.row(t) * (x.row(t).dot(d.row(t)) / n * divisor_slope(formula, s, n))) / n;
   }
   return d;
 }
@@ -91,8 +109,8 @@ Tokens<Scalar> activate(Rule rule, const Head<Scalar>& head, const Chunk& span) 
                         .y = rows_or(head, "v", span),
                         .g = gate(rule, head, span),
                         .beta = rows_or(head, "beta", span, 1)};
-  if (call.holds("use_q_l2norm")) tokens.q = normalised(tokens.q);
-  if (call.holds("use_k_l2norm")) tokens.x = normalised(tokens.x);
+  if (call.holds("use_q_l2norm")) tokens.q = normalised(call, tokens.q);
+  if (call.holds("use_k_l2norm")) tokens.x = normalised(call, tokens.x);
   if (call.holds("beta_is_logit"))
     tokens.beta = largest_beta(call) * tokens.beta.unaryExpr(&logistic<Scalar>);
   tokens.q *= call.number("scale");
@@ -108,8 +126,8 @@ void activate_backward(Rule rule, const Head<double>& head, const Chunk& span, c
   };
   const Matrix<double> dq = call.number("scale") * d.q;
   const Matrix<double>& dk = rule == Rule::oja ? d.y : d.x;
-  put("q", call.holds("use_q_l2norm") ? normalised_backward(rows_or(head, "q", span), dq) : dq);
-  put("k", call.holds("use_k_l2norm") ? normalised_backward(rows_or(head, "k", span), dk) : dk);
+  put("q", call.holds("use_q_l2norm") ? normalised_backward(call, rows_or(head, "q", span), dq) : dq);
+  put("k", call.holds("use_k_l2norm") ? normalised_backward(call, rows_or(head, "k", span), dk) : dk);
   put("v", rule == Rule::oja ? d.x : d.y);
   put(gate_name(rule),
       head.has("A_log") ? raw_gate_backward(rule, head, span, tokens.g, d.g, gradients) : d.g);

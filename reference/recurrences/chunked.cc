@@ -13,6 +13,7 @@
 #include <vector>
 
 #include "reference/core/tape.h"
+#include "reference/recurrences/norm.h"
 #include "reference/recurrences/recurrence.h"
 
 namespace fla_verify::recurrences {
@@ -29,8 +30,20 @@ struct ChunkResult {
   Var o, memory;
 };
 
+Var divisor(NormFormula formula, Var x) {
+  constexpr double kRootOfZero = 1e-30;  // keeps the root's slope finite
+  const Var s = row_sums(x * x);
+  if (formula == NormFormula::outside) return sqrt(s + kRootOfZero) + kNormEpsilon;
+  if (formula == NormFormula::floor) {
+    const double least = kNormEpsilon * kNormEpsilon;
+    const Matrix<double> above = (x.tape->value(s).array() > least).cast<double>();
+    return sqrt((s + -least) * x.tape->constant(above) + least);
+  }
+  return sqrt(s + kNormEpsilon * static_cast<double>(formula == NormFormula::mean ? x.columns : 1));
+}
+
 // The gradient is a difference of two terms, which kernels form from the rounded result.
-Var normalised(Var x) { return round(round_cotangent(x) / sqrt(row_sums(x * x) + kNormEpsilon)); }
+Var normalised(const Call& call, Var x) { return round(round_cotangent(x) / divisor(norm_formula(call), x)); }
 
 Var raw_gate(const Call& call, const Vars& in, Var a) {
   if (in.contains("dt_bias")) a = a + in.at("dt_bias");
@@ -45,8 +58,8 @@ Activated activate(Rule rule, const Call& call, const Vars& in) {
     return in.contains(name) ? in.at(name) : q.tape->constant(Matrix<double>::Constant(q.rows, 1, absent));
   };
   Var g = input_or(gate_name(rule), 0), beta = input_or("beta", 1);
-  if (call.holds("use_q_l2norm")) q = normalised(q);
-  if (call.holds("use_k_l2norm")) k = normalised(k);
+  if (call.holds("use_q_l2norm")) q = normalised(call, q);
+  if (call.holds("use_k_l2norm")) k = normalised(call, k);
   if (in.contains("A_log")) g = raw_gate(call, in, g);
   if (call.holds("beta_is_logit")) beta = (call.holds("allow_neg_eigval") ? 2.0 : 1.0) * sigmoid(beta);
   q = call.number("scale") * q;

@@ -6,6 +6,7 @@
 #include <charconv>
 #include <cmath>
 
+#include "fuzz/models.h"
 #include "reference/core/error.h"
 #include "tools/cli/progress.h"
 #include "verify/cases/text.h"
@@ -66,6 +67,8 @@ void Judging::declare(Flags& flags) {
   flags.add("OP", operators_, "Operators; by default all that the implementation has.");
   flags.add("--impl", implementation_,
             "What to judge; see `list`. By default cuda if there is a GPU, else cpu.");
+  flags.add("--convention", convention_, "How the kernel spells its arguments: a preset, KEY=VALUE settings, or both; see `list conventions`.");
+  flags.add("--model", model_, "Use a model's shapes and gate range; see `list models`. NAME/8 takes an eighth of its heads.");
   flags.add("--forward-only", forward_only_, "Leave the gradients out.");
   flags.add("--precision", precision_,
             "The rounding that the kernel is allowed: fp64, fp32, tf32, fp16 or bf16.");
@@ -97,6 +100,8 @@ Opener Judging::prepare(RunPlan& plan) const {
   }
   if (!laws_.empty()) plan.check.laws = parse_laws(laws_);
   plan.space = {.extreme = extreme_, .fixed = parse_fixed(fixed_)};
+  plan.check.convention = Convention::parse(convention_);
+  if (!model_.empty()) use_model(model_, plan);
   plan.triage = {.shrink = !no_shrink_, .replay_flags = replay_flags(), .interrupted = interrupted};
   plan.stop_at_first = fail_fast_;
   if (jobs_) plan.jobs = static_cast<int>(std::min(*jobs_, kMostJobs));

@@ -28,7 +28,7 @@ class Judging {
   std::vector<std::string> replay_flags() const;
 
   std::vector<std::string> operators_, fixed_;
-  std::string implementation_, precision_, timeout_, known_, laws_, sanitizer_tool_;
+  std::string implementation_, precision_, timeout_, known_, laws_, sanitizer_tool_, convention_, model_;
   bool forward_only_ = false, laws_only_ = false, extreme_ = false, no_shrink_ = false, sanitize_ = false;
   bool fail_fast_ = false;
   std::optional<int64_t> jobs_;

@@ -6,6 +6,8 @@
 #include "verify/check/law_checks.h"
 #include "verify/check/outcome.h"
 #include "verify/check/where.h"
+#include "verify/conventions/search.h"
+#include "verify/conventions/translated.h"
 #include "verify/tolerance/envelope.h"
 
 namespace fla_verify {
@@ -97,6 +99,17 @@ void check_laws(Attempt& attempt, const Case& c, const CheckSettings& settings) 
   if (report.status != Status::pass) report.message = "no law applies to this case";
 }
 
+// A kernel of another convention raises an error or gives wrong outputs.
+void look_for_convention(Implementation& kernel, const Case& c, const CheckSettings& settings, CaseReport& report) {
+  const bool wrong_output = std::ranges::any_of(report.tensors, [&](const TensorVerdict& verdict) {
+    return verdict.status == Status::fail && c.op().find_output(verdict.name) != nullptr;
+  });
+  if (!wrong_output && !(report.status == Status::fail && report.tensors.empty() && settings.oracle)) return;
+  if (const auto fitting = fitting_convention(kernel, report.variant, c, settings.convention, settings.precision)) {
+    report.cause = with_convention(report.cause, *fitting, settings.convention);
+  }
+}
+
 }  // namespace
 
 std::vector<std::string> law_names() {
@@ -117,11 +130,12 @@ std::vector<CaseReport> check_case(Implementation& implementation, const Case& c
              .message = "the implementation has no kernel for " + c.op().name}};
   }
 
-  const Call call = build_call(c, settings.gradients);
+  const Call call = expressible(build_call(c, settings.gradients), settings.convention);
+  Translated translated(implementation, settings.convention);
   std::vector<Attempt> attempts;
   attempts.reserve(variants.size());
   for (const Variant& variant : variants)
-    attempts.push_back(attempt(implementation, c, call, variant.name, settings));
+    attempts.push_back(attempt(translated, c, call, variant.name, settings));
   if (settings.oracle) compare_with_oracle(attempts, call, settings.causes);
 
   std::vector<CaseReport> reports;
@@ -129,6 +143,7 @@ std::vector<CaseReport> check_case(Implementation& implementation, const Case& c
     if (attempt.has_results) check_laws(attempt, c, settings);
     if (attempt.report.status == Status::fail && attempt.report.findings.empty())
       attempt.report.message.clear();
+    if (settings.causes) look_for_convention(implementation, c, settings, attempt.report);
     reports.push_back(std::move(attempt.report));
   }
   return reports;

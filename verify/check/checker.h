@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "verify/cases/case.h"
+#include "verify/conventions/convention.h"
 #include "verify/report/report.h"
 #include "verify/worker/implementation.h"
 
@@ -18,6 +19,7 @@ struct CheckSettings {
   std::optional<Precision> precision;  // in place of what the implementation declares
   std::string variant;                 // only this one
   std::optional<std::vector<std::string>> laws;  // only these, of law_names()
+  Convention convention;  // that the kernel keeps
 };
 
 // The laws of laws(), and "repeatability", which also shows that no result depends on stray memory.

@@ -14,6 +14,7 @@
 
 #include "reference/core/error.h"
 #include "verify/worker/process.h"
+#include "verify/conventions/descriptions.h"
 #include "verify/worker/protocol.h"
 
 namespace fla_verify {
@@ -78,7 +79,7 @@ void answer(Channel& requests, Implementation& implementation) {
   if (request == Request::time) return reply(implementation.time_last_run());
   RunRequest run;
   requests(run);
-  reply(implementation.run(Call(find_operator(run.op), std::move(run.tensors), run.options), run.settings));
+  reply(implementation.run(Call(find_description(run.op), std::move(run.tensors), run.options), run.settings));
 }
 
 }  // namespace

@@ -6,6 +6,7 @@
 #include <sstream>
 
 #include "reference/core/error.h"
+#include "verify/conventions/descriptions.h"
 #include "verify/worker/protocol.h"
 
 namespace fla_verify {
@@ -44,7 +45,7 @@ class Worker : public Implementation {
       limit_ += kPerSlice * (call.size("N") + call.size(call.size("B") > 1 ? "B" : "T"));
     }
     Request kind = Request::run;
-    RunRequest request{call.op().name, call.tensors(), call.options(), settings};
+    RunRequest request{description_key(call.op()), call.tensors(), call.options(), settings};
     Run run;
     if (const std::optional<Run> lost = exchange(limit_, run, kind, request)) run = *lost;
     if (run.variant.empty()) run.variant = settings.variant;

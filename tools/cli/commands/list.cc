@@ -2,10 +2,12 @@
 
 #include <algorithm>
 
+#include "fuzz/models.h"
 #include "reference/core/error.h"
 #include "tools/cli/command.h"
 #include "verify/cases/keys.h"
 #include "verify/cases/regimes.h"
+#include "verify/conventions/convention.h"
 #include "verify/laws/laws.h"
 #include "verify/report/terminal.h"
 #include "verify/worker/implementation.h"
@@ -58,6 +60,26 @@ Table law_table() {
   Table table{"Laws", "", {"--laws", "no result changes when"}};
   table.rows.push_back({"repeatability", "the call is repeated amid other memory contents"});
   for (const Law& law : laws()) table.rows.push_back({law.name, law.condition});
+  return table;
+}
+
+Table convention_table() {
+  Table table{"Conventions", "Presets come first. Of each setting, the first value is the default."};
+  table.columns = {"--convention", "means"};
+  for (const ConventionPreset& preset : convention_presets()) {
+    table.rows.push_back({preset.name, fmt::format("{}, as in {}", preset.settings.empty() ? "the defaults" : preset.settings, preset.source)});
+  }
+  for (const ConventionSetting& setting : convention_settings()) {
+    for (const auto& [value, meaning] : setting.values) table.rows.push_back({setting.key + "=" + value, meaning});
+  }
+  return table;
+}
+
+Table model_table() {
+  Table table{"Models", "NAME/8 takes an eighth of the heads.", {"--model", "gives"}};
+  for (const Model& model : models()) {
+    table.rows.push_back({joined(model.names), fmt::format("{} H={} HV={} K={} V={} {}", model.op, model.heads, model.wide_heads, model.key_size, model.value_size, model.regimes)});
+  }
   return table;
 }
 
@@ -120,7 +142,7 @@ struct Topic {
 const std::vector<Topic> kTopics{
     {"operators", operator_table}, {"keys", key_overview},    {"implementations", implementation_table},
     {"regimes", regime_table},     {"layouts", layout_table}, {"laws", law_table},
-    {"mutants", mutant_table}};
+    {"conventions", convention_table}, {"models", model_table}, {"mutants", mutant_table}};
 
 std::vector<Table> tables_about(const std::string& name) {
   std::vector<std::string> names;

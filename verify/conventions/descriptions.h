@@ -1,0 +1,21 @@
+// An operator's description as a convention changes it. The copies live as long as the program.
+#pragma once
+
+#include <string>
+
+#include "reference/core/operator.h"
+#include "verify/conventions/convention.h"
+
+namespace fla_verify {
+
+// What the oracle evaluates: the registry's, with the convention's norm formula.
+const Operator& judged_description(const Operator& op, const Convention& convention);
+
+// What the kernel is called with: its axes in the convention's order, its scale and its padding index.
+const Operator& kernel_description(const Operator& op, const Convention& convention);
+
+// A name for any description, by which another process finds the same one.
+std::string description_key(const Operator& op);
+const Operator& find_description(const std::string& key);
+
+}  // namespace fla_verify

@@ -1,0 +1,146 @@
+#include "verify/conventions/search.h"
+
+#include <fmt/format.h>
+
+#include <algorithm>
+
+#include "reference/core/domain.h"
+#include "reference/core/error.h"
+#include "reference/core/evaluate.h"
+#include "verify/cases/edits.h"
+#include "verify/conventions/descriptions.h"
+#include "verify/conventions/translated.h"
+#include "verify/tolerance/rows.h"
+
+namespace fla_verify {
+namespace {
+
+constexpr int64_t kSquareTokens = 4;
+constexpr double kPlausibleError = 0.05;  // squared and relative; above it the envelope is not worth computing
+
+// The fewest settings first.
+std::vector<Convention> alternatives(const Convention& tried) {
+  std::vector<Convention> all = tried.neighbours();
+  const auto neighbours = std::ssize(all);
+  for (const ConventionPreset& preset : convention_presets()) {
+    const Convention convention = Convention::parse(preset.settings);
+    if (convention != tried && std::ranges::count(all, convention) == 0) all.push_back(convention);
+  }
+  std::stable_sort(all.begin() + neighbours, all.end(),
+                   [](const Convention& a, const Convention& b) { return a.size() < b.size(); });
+  return all;
+}
+
+bool plausible(const Call& call, const Tensors& results) {
+  const Tensors truth = evaluate_oracle(call);
+  return std::ranges::all_of(results, [&](const auto& entry) {
+    const tolerance::Rows rows(call, *call.find_field(entry.first));
+    double excess = 0;
+    for (const double square : tolerance::error_moments(rows, entry.second, truth.at(entry.first)).square) excess += square;
+    for (const double power : tolerance::signal_of(rows, truth.at(entry.first)).power) excess -= kPlausibleError * power;
+    return excess <= 0;
+  });
+}
+
+bool passes(const Call& call, const Candidate& answer) {
+  if (answer.results.empty() || !plausible(call, answer.results)) return false;
+  return std::ranges::all_of(judge(call, answer), [&](const TensorVerdict& verdict) {
+    return verdict.status == Status::pass || !answer.results.contains(verdict.name);
+  });
+}
+
+bool same_call(const Call& a, const Call& b) {
+  return a.options() == b.options() && std::ranges::all_of(a.tensors(), [&](const auto& entry) {
+           return entry.second.identical(b.tensor(entry.first));
+         });
+}
+
+bool normalises(const Call& call) {
+  return std::ranges::any_of(call.op().inputs, [&](const InputSpec& input) {
+    return input.role != Role::gate && input.role != Role::step && !input.raw_when.empty() && call.holds(input.raw_when);
+  });
+}
+
+// Whether a kernel is given, or asked for, anything else in the one convention than in the other. A fault that
+// comes and goes would otherwise pass in a convention that changes nothing.
+bool differs(const Call& call, const Convention& a, const Convention& b) {
+  const Call in_a = expressible(call, a), in_b = expressible(call, b);
+  const Tensors outputs = evaluate_oracle(in_a);
+  const Tensors back = read_results(in_b, spell_results(in_a, outputs, a), b);
+  const auto kept = [&](const auto& entry) { return entry.second.identical(back.at(entry.first)); };
+  return (&in_a.op() != &in_b.op() && normalises(call)) || !std::ranges::all_of(outputs, kept);
+}
+
+// A kernel that takes heads for tokens would run off its buffers, unless there are as many of both.
+Case square_case(const Case& c) {
+  Case square = c;
+  square.set("lengths", "").set("B", "").set("T", kSquareTokens).set("copies", "");
+  set_heads(square, kSquareTokens, 1);
+  return square;
+}
+
+}  // namespace
+
+std::optional<Convention> fitting_convention(Implementation& kernel, const std::string& variant, const Case& c,
+                                             const Convention& tried, std::optional<Precision> precision) {
+  bool lost = false;  // after a crash or a hang, nothing more is tried
+  const auto passes_in = [&](const Convention& convention, const Call& plain) {
+    const Call call = expressible(plain, convention);
+    const Run run = Translated(kernel, convention).run(call, {variant, c.layout()});
+    lost |= run.outcome == Run::Outcome::crash || run.outcome == Run::Outcome::timeout;
+    return run.outcome == Run::Outcome::ok && run.memory_faults.empty() &&
+           passes(call, {run.results, precision.value_or(run.precision)});
+  };
+  const Call call = build_call(c, false);
+  if (passes_in(tried, call)) return std::nullopt;
+  for (const Convention& other : alternatives(tried)) {
+    if (lost) break;
+    const bool turned = other.has("head_first=true") != tried.has("head_first=true");
+    if (turned && !square_case(c).valid()) continue;
+    const Call probe = turned ? build_call(square_case(c), false) : call;
+    const bool asked_the_same = same_call(spell_call(expressible(probe, tried), tried),
+                                          spell_call(expressible(probe, other), other));
+    if (asked_the_same && !differs(probe, tried, other)) continue;
+    if (passes_in(other, probe) && !passes_in(tried, probe)) return other;
+  }
+  return std::nullopt;
+}
+
+std::optional<Convention> fitting_convention(const Call& spelled, const Candidate& answer, const Convention& tried) {
+  const Call forward = spelled.forward_only();
+  Tensors outputs = answer.results;
+  std::erase_if(outputs, [&](const auto& entry) { return forward.find_field(entry.first) == nullptr; });
+  for (const Convention& other : alternatives(tried)) {
+    try {
+      Options options = forward.options();
+      if (other.has("scale=folded") != tried.has("scale=folded")) options.erase(scale_option().name);
+      const Call reread(kernel_description(forward.op(), other), forward.tensors(), options);
+      const auto has_shape = [&](const auto& entry) {
+        return reread.find_field(entry.first)->shape == entry.second.shape();
+      };
+      if (!std::ranges::all_of(outputs, has_shape)) continue;
+      const Call call = read_spelled_call(reread, other);
+      if (!domain_error(call) && passes(call, {read_results(call, outputs, other), answer.precision})) return other;
+    } catch (const InputError&) {
+      continue;  // the shapes rule it out
+    }
+  }
+  return std::nullopt;
+}
+
+std::string with_convention(const std::string& cause, const Convention& fitting, const Convention& tried) {
+  const std::string advice = "its outputs pass with --convention " + fitting.text();
+  if (cause.starts_with("it matches")) return cause + "; " + advice;
+  std::vector<std::string> changes;
+  for (const ConventionSetting& setting : convention_settings()) {
+    const auto value_in = [&](const Convention& convention) {
+      const auto chosen = std::ranges::find_if(
+          setting.values, [&](const auto& value) { return convention.has(setting.key + "=" + value.name); });
+      return chosen == setting.values.end() ? setting.values.begin() : chosen;
+    };
+    if (value_in(fitting) != value_in(tried)) changes.push_back(value_in(fitting)->meaning);
+  }
+  return fmt::format("it matches if {}; {}", fmt::join(changes, " and "), advice);
+}
+
+}  // namespace fla_verify

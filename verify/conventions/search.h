@@ -1,0 +1,28 @@
+// After a mismatch: would the kernel have passed in another convention?
+#pragma once
+
+#include <optional>
+#include <string>
+
+#include "verify/cases/case.h"
+#include "verify/conventions/convention.h"
+#include "verify/tolerance/envelope.h"
+#include "verify/worker/implementation.h"
+
+namespace fla_verify {
+
+// Each of these tries the conventions that differ from `tried` in one setting, and then the presets. They look
+// at the outputs alone.
+
+// Runs the kernel again in each.
+std::optional<Convention> fitting_convention(Implementation& kernel, const std::string& variant, const Case& c,
+                                             const Convention& tried, std::optional<Precision> precision);
+
+// Reads the same stored tensors in each. `spelled` and the answer are in the convention `tried`.
+std::optional<Convention> fitting_convention(const Call& spelled, const Candidate& answer, const Convention& tried);
+
+// Adds the convention to a cause that may be empty: "it matches with the state transposed, in and out; its
+// outputs pass with --convention state=vk".
+std::string with_convention(const std::string& cause, const Convention& fitting, const Convention& tried);
+
+}  // namespace fla_verify
