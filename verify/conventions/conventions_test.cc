@@ -142,7 +142,7 @@ TEST(Conventions, AMismatchFailsAndNamesTheOneThatFits) {
       {"gate_sum=chunk", plain},    {"gate_sum=sequence", plain},
       {"gate_base=2", plain},       {"scale=folded", plain},
       {"norm=mean", tiny},          {"norm=floor", tiny},
-      {"norm=outside", tiny},       {"padding=zero", "T=1 B=5 K=8 V=4 with=state_indices seed=1"},
+      {"norm=outside", tiny},       {"padding=zero", "T=1 B=40 K=8 V=4 with=state_indices"},
       {"state=vk,gate=linear", plain}, {"state=vk,heads=tiled,scale=fixed", plain}};
   for (const auto& [kept, keys] : mismatches) {
     const CaseReport report = check(kept, "", keys, false);
