@@ -1,6 +1,7 @@
 #include "verify/tolerance/rule.h"
 
 #include <algorithm>
+#include <array>
 #include <cmath>
 #include <deque>
 #include <limits>
@@ -12,8 +13,8 @@ constexpr double kRowLimit = 7;        // in sigmas
 constexpr int64_t kBorrowWindow = 64;  // a token borrows half the largest sigma this near,
 constexpr double kBorrowCap = 3;       // up to this multiple of its own
 constexpr double kRmsLimit = 1.5;
-constexpr double kRmsSpread = 4;
-constexpr double kSlopeLimit = 8;
+constexpr double kRmsSpread = 4, kRmsScatter = 9;
+constexpr double kSlopeLimit = 8, kFamilySlopeLimit = 6;
 constexpr double kSlopeFloor = 1e-3;  // tf32 operands are truncated, which is a bias
 constexpr double kDrowned = 0.25;
 constexpr double kNegligible = 0x1p-100;
@@ -75,6 +76,19 @@ std::vector<double> row_variance(const Evidence& evidence, const Format& stored,
   return variance;
 }
 
+struct Sample {
+  void add(const Sample& more) {
+    count += more.count;
+    sum += more.sum;
+    squares += more.squares;
+  }
+
+  double mean_square() const { return squares / count; }
+  double variance() const { return count > 1 ? std::max(0.0, squares - sum * sum / count) / (count - 1) : 0; }
+
+  double count = 0, sum = 0, squares = 0;
+};
+
 // The two tests that look at a whole segment, and so see errors too small to show in any one row.
 class SegmentTests {
  public:
@@ -84,25 +98,44 @@ class SegmentTests {
         variance_(variance),
         power_(weighted_mean(evidence.signal.power)) {}
 
+  // Where one rounding error moves a whole segment, as when a key repeats, nothing averages out. The runs of
+  // a family then scatter by 0.6 of their size, and the limit grows to that of a row.
   Ratio rms_test(const Moments& error) const {
-    double mean = 0, square = 0;
-    for (const Moments& run : runs_) {
-      const double value = rms(run);
-      mean += value / count();
-      square += value * value / count();
+    Sample all;
+    double scatter = 0;
+    for (const Sample& family : by_family(&SegmentTests::rms)) {
+      all.add(family);
+      scatter += family.variance() / kFamilies;
     }
-    const double deviation = std::sqrt(std::max(0.0, square - mean * mean) * count() / (count() - 1));
-    return {ratio_of(rms(error), kRmsLimit + kRmsSpread * deviation), "rms"};
+    const double relative_scatter = scatter > 0 ? std::sqrt(scatter / all.mean_square()) : 0;
+    const double spread = std::max(kRmsSpread * std::sqrt(all.variance()), kRmsScatter * relative_scatter);
+    return {ratio_of(rms(error), kRmsLimit + spread), "rms"};
   }
 
   Ratio slope_test(const Moments& error, double floor) const {
-    double square = 0;
-    for (const Moments& run : runs_) square += squared(slope(run)) / count();
-    return {ratio_of(std::abs(slope(error)), floor + kSlopeLimit * std::sqrt(square)), "slope"};
+    Sample all;
+    double worst = 0;
+    for (const Sample& family : by_family(&SegmentTests::slope)) {
+      all.add(family);
+      worst = std::max(worst, family.mean_square());
+    }
+    const double spread =
+        std::max(kSlopeLimit * std::sqrt(all.mean_square()), kFamilySlopeLimit * std::sqrt(worst));
+    return {ratio_of(std::abs(slope(error)), floor + spread), "slope"};
   }
 
  private:
-  double count() const { return static_cast<double>(runs_.size()); }
+  using Statistic = double (SegmentTests::*)(const Moments&) const;
+
+  std::array<Sample, kFamilies> by_family(Statistic statistic) const {
+    std::array<Sample, kFamilies> families;
+    for (std::size_t run = 0; run < runs_.size(); ++run) {
+      const double value = (this->*statistic)(runs_[run]);
+      families[run % kFamilies].add({1, value, value * value});
+    }
+    return families;
+  }
+
   double rms(const Moments& error) const { return std::sqrt(weighted_mean(error.square)); }
 
   // A signal below one sigma has no slope to speak of, and dividing by it would only magnify underflow.

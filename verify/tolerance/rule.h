@@ -1,9 +1,9 @@
 // The three tests of the rule, for one result of one head group. With sigma the RMS error that honest
 // rounding gives a row, and e the candidate's error against the true values x:
 //
-//   row     RMS(e) <= 7 sigma                                            for each row
-//   rms     RMS(e / sigma) <= 1.5 + 4 deviations of the noisy runs' own  for each sequence and head
-//   slope   |sum(e x / sigma^2) / sum(x^2 / sigma^2)| <= a floor + 8 RMS slopes of the noisy runs
+//   row     RMS(e) <= 7 sigma                                  for each row
+//   rms     RMS(e / sigma) <= 1.5 + the noisy runs' spread     for each sequence and head
+//   slope   |sum(e x / sigma^2) / sum(x^2 / sigma^2)| <= a floor + the noisy runs' spread
 #pragma once
 
 #include <span>
