@@ -165,6 +165,7 @@ class TapeOf final : public TapeRecord<Real> {
     const Array T = fresh_like(at(a));
     invert_unit_lower(T, at(a));
     T.matrix().diagonal().setZero();
+    T.flat() *= lost_factor(next_key());
     rounded(T, T, next_key()).matrix().diagonal().setOnes();
     const NoiseKey outer = next_key(), inner = next_key();
     return record(T, varies(a), [=, this](Array d) {
@@ -251,6 +252,17 @@ class TapeOf final : public TapeRecord<Real> {
     const double error = rounding.precision == Precision::fp64 ? 0x1p-51 : kFp32Error;
     apply_jitter<Real>(error, rounding.seed, key, std::span(x.data, x.size()), y.data);
     return y;
+  }
+
+  // A representable value times a factor near 1 rounds back to itself, so that all such values err the same
+  // way: the inverse's first subdiagonal is -beta |k|^2 when a key repeats. A stretched grid hides this.
+  Real lost_factor(NoiseKey key) const {
+    const Rounding& rounding = this->rounding();
+    Real factor = 1;
+    if (rounding.kind != Rounding::Kind::keyed) return factor;
+    const double size = format_of(rounding.precision).unit_roundoff / 4;
+    apply_jitter<Real>(size, rounding.seed, {.site = key.site}, std::span(&factor, 1), &factor);
+    return factor;
   }
 
   Array transposed_copy(Array x) {
