@@ -2,6 +2,7 @@ cmake_minimum_required(VERSION 3.22)
 project(fla_verify VERSION 0.1.0 LANGUAGES C CXX)
 
 option(FLA_VERIFY_CUDA "Build the CUDA kernels when the toolkit is found" ON)
+option(FLA_VERIFY_PYTHON "Build the Python package when Python is found" ${PROJECT_IS_TOP_LEVEL})
 option(FLA_VERIFY_TESTS "Build the tests" ${PROJECT_IS_TOP_LEVEL})
 option(FLA_VERIFY_WERROR "Treat compiler warnings as errors" OFF)
 

@@ -12,3 +12,5 @@ fla_tests(cli_test FOLDERS cli LINK fla_verify nlohmann_json::nlohmann_json)
 if(TARGET cli_test)
   add_dependencies(cli_test fla-verify misbehaving_plugin)
 endif()
+
+add_subdirectory(python)

@@ -112,6 +112,7 @@ std::unique_ptr<Implementation> open_implementation(const std::string& name, con
       return open_implementation("cpu", settings);
     }
   }
+  if (name == "caller" && std::getenv("FLA_VERIFY_CALLER") != nullptr) return connect_to_caller(settings);
   const bool python = is_python(name);
   Launch launch;
   launch.command = python ? python_command(settings) : std::vector<std::string>{installed_program(), "worker"};

@@ -90,7 +90,6 @@ struct WorkerSettings {
   std::vector<std::string> operators;  // those asked for, if any: they tell what a Python function computes
   bool timed = false;  // whether it will be timed, and so must be tuned as users have it
   std::string python;                        // the interpreter; empty means $FLA_VERIFY_PYTHON, else python3
-  std::string adapter;                       // JSON for the Python side: what is declared about a callable
 };
 
 // Starts the implementation that an --impl value names, in a worker process. The empty name means `cuda`

@@ -38,7 +38,7 @@ inline void transfer(Channel& channel, Variant& v) { channel(v.op, v.name); }
 inline void transfer(Channel& channel, MemoryFault& f) { channel(f.tensor, f.problem); }
 
 inline void transfer(Channel& channel, Opening& o) {
-  channel(o.name, o.settings.index, o.settings.threads, o.settings.sanitizer, o.settings.operators, o.settings.timed, o.settings.adapter);
+  channel(o.name, o.settings.index, o.settings.threads, o.settings.sanitizer, o.settings.operators, o.settings.timed);
 }
 
 inline void transfer(Channel& channel, Greeting& g) {

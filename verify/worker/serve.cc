@@ -51,35 +51,46 @@ void watch_verifier() {
 }
 
 template <class Answer>
-void reply(Answer answer) {
+void reply(int socket, Answer answer) {
   std::fflush(nullptr);
   const std::lock_guard lock(replying);
   Reply ready = Reply::ready;
-  Channel(verifier, Channel::Direction::send)(ready, answer).flush();
+  Channel(socket, Channel::Direction::send)(ready, answer).flush();
 }
 
-std::unique_ptr<Implementation> greet(Channel& requests, const KernelLoader& load) {
+Opening read_opening(int socket) {
   Opening opening;
-  requests(opening);
+  Channel(socket, Channel::Direction::receive)(opening);
+  return opening;
+}
+
+// Tells the verifier why, if there is no kernel.
+std::unique_ptr<Implementation> open_kernel(const KernelLoader& load) {
+  const Opening opening = read_opening(verifier);
   try {
-    auto implementation = run_in_process(load(opening.name, opening.settings), opening.settings);
-    reply(Greeting{.info = implementation->info()});
-    return implementation;
+    return run_in_process(load(opening.name, opening.settings), opening.settings);
   } catch (const InputError& error) {
-    reply(Greeting{Greeting::Kind::input_error, {}, error.problem(), error.cause(), error.fix()});
+    reply(verifier, Greeting{Greeting::Kind::input_error, {}, error.problem(), error.cause(), error.fix()});
   } catch (const Unavailable& error) {
-    reply(Greeting{Greeting::Kind::unavailable, {}, error.what()});
+    reply(verifier, Greeting{Greeting::Kind::unavailable, {}, error.what()});
   }
   return nullptr;
 }
 
-void answer(Channel& requests, Implementation& implementation) {
-  Request request{};
-  requests(request);
-  if (request == Request::time) return reply(implementation.time_last_run());
-  RunRequest run;
-  requests(run);
-  reply(implementation.run(Call(find_description(run.op), std::move(run.tensors), run.options), run.settings));
+// Ends by throwing ChannelBroken.
+[[noreturn]] void answer_requests(int socket, Implementation& implementation) {
+  reply(socket, Greeting{.info = implementation.info()});
+  for (Channel requests(socket, Channel::Direction::receive);;) {
+    Request request{};
+    requests(request);
+    if (request == Request::time) {
+      reply(socket, implementation.time_last_run());
+      continue;
+    }
+    RunRequest run;
+    requests(run);
+    reply(socket, implementation.run(Call(find_description(run.op), std::move(run.tensors), run.options), run.settings));
+  }
 }
 
 }  // namespace
@@ -93,13 +104,21 @@ void serve(const KernelLoader& load) {
 
   std::unique_ptr<Implementation> implementation;
   try {
-    Channel requests(verifier, Channel::Direction::receive);
-    implementation = greet(requests, load);
-    while (implementation != nullptr) answer(requests, *implementation);
+    implementation = open_kernel(load);
+    if (implementation != nullptr) answer_requests(verifier, *implementation);
   } catch (const ChannelBroken&) {
     end_process_group();
   }
   end_process_group();
+}
+
+void serve_in_place(int socket, Implementation& implementation) {
+  try {
+    read_opening(socket);
+    answer_requests(socket, implementation);
+  } catch (const ChannelBroken&) {
+    return;
+  }
 }
 
 void report_progress() {

@@ -14,6 +14,10 @@ namespace fla_verify {
 std::unique_ptr<Implementation> start_worker(Launch launch, const std::string& name, const WorkerSettings& settings,
                                              double slowness);
 
+// The roles reversed, for a function that cannot be moved to another process: its process has started this
+// one, and answers on standard input with serve_in_place(). It can be neither timed out nor restarted.
+std::unique_ptr<Implementation> connect_to_caller(const WorkerSettings& settings);
+
 // The first report in what compute-sanitizer printed, as one line; empty if there is none.
 std::string sanitizer_report(const std::string& printed);
 

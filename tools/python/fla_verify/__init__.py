@@ -1,0 +1,39 @@
+"""Is this linear-attention kernel right?
+
+    import fla_verify
+
+    def test_my_kernel():
+        fla_verify.check("gated_delta_rule", my_kernel).assert_ok()
+
+docs/python.md is the reference. Importing this package imports no framework.
+"""
+
+import sys
+
+from ._errors import InputError, Unavailable, Unsupported
+
+try:
+    from ._core import version as __version__
+except ImportError as error:
+    raise ImportError(
+        f"fla_verify's compiled part does not load in {sys.executable} (Python {sys.version.split()[0]}): "
+        f"{error}. Install the package into this Python with `pip install`, or configure the build with "
+        f"-DPython_EXECUTABLE={sys.executable}."
+    ) from None
+
+from ._api import Report, check, fuzz, oracle
+from ._capture import capture
+from ._declared import declare
+
+__all__ = [
+    "InputError",
+    "Report",
+    "Unavailable",
+    "Unsupported",
+    "__version__",
+    "capture",
+    "check",
+    "declare",
+    "fuzz",
+    "oracle",
+]

@@ -1,0 +1,146 @@
+"""check, fuzz and the oracle."""
+
+import json
+import os
+from collections.abc import Callable, Iterable
+from typing import Any
+
+from . import _core
+from ._command import FLAGS, run_command, run_command_on
+from ._declared import DECLARATIONS, declared_of
+from ._errors import InputError
+from ._kernel import Adapter, Form
+
+Kernel = Callable[..., Any] | str | os.PathLike[str]
+
+
+class Report:
+    """The findings of one run. `print` shows what the command line would."""
+
+    def __init__(self, json_report: str) -> None:
+        self._native = _core.Report(json_report)
+        self._data = json.loads(json_report)
+
+    @property
+    def verdict(self) -> str:
+        """`pass`, `fail` or `inconclusive`."""
+        return str(self._data["verdict"])
+
+    @property
+    def ok(self) -> bool:
+        return self.verdict == "pass"
+
+    @property
+    def cases(self) -> list[dict[str, Any]]:
+        """As in the JSON report."""
+        return list(self._data["cases"])
+
+    def assert_ok(self) -> None:
+        """Raises AssertionError, with the report, unless the verdict is a pass."""
+        __tracebackhide__ = True
+        if not self.ok:
+            raise AssertionError(f"the verdict is {self.verdict}\n{self}")
+
+    def to_json(self) -> str:
+        return self._native.json()
+
+    def to_junit(self) -> str:
+        return self._native.junit()
+
+    def to_markdown(self) -> str:
+        return self._native.markdown()
+
+    def __bool__(self) -> bool:
+        return self.ok
+
+    def __str__(self) -> str:
+        return self._native.text()
+
+    def __repr__(self) -> str:
+        return f"<fla_verify.Report: {self.verdict}>"
+
+
+def _text(value: object) -> str:
+    if isinstance(value, list | tuple):
+        return ",".join(map(str, value))
+    return str(value).lower() if isinstance(value, bool) else str(value).removeprefix("torch.")
+
+
+def _words(settings: dict[str, Any]) -> list[str]:
+    words = []
+    for name, value in settings.items():
+        if value is None or name in DECLARATIONS:
+            continue
+        if name not in FLAGS:
+            words.append(f"--set={name}={_text(value)}")
+        elif value is not False:
+            words.append(f"--{name.replace('_', '-')}" + ("" if value is True else f"={_text(value)}"))
+    return words
+
+
+def _run(command: str, op: str, kernel: Kernel, words: list[str], grads: bool, settings: dict[str, Any]) -> Report:
+    op = _core.find_operator(op).name
+    words = [command, op, *words, *_words(settings), *([] if grads else ["--forward-only"])]
+    declarations = {name: value for name, value in settings.items() if name in DECLARATIONS}
+    if callable(kernel):
+        name = getattr(kernel, "__name__", "")
+        form = Form(op, "", kernel, declared_of(kernel).updated(declarations))
+        return Report(run_command_on(Adapter(name if name.isidentifier() else "kernel", [form]), words, declarations))
+    if not isinstance(kernel, str | os.PathLike):
+        raise InputError(
+            f"the kernel is a {type(kernel).__name__}.",
+            "it must be a callable, or a name that --impl takes.",
+            "pass the function itself, not its result.",
+        )
+    if declarations:
+        raise InputError(
+            f"{', '.join(declarations)} cannot be declared for the name {os.fspath(kernel)!r}.",
+            "a worker process loads it, and sees only what is declared beside the function.",
+            "decorate the function with @fla_verify.declare(...), or pass the function itself.",
+        )
+    return Report(run_command([*words, f"--impl={os.fspath(kernel)}"]))
+
+
+def check(op: str, kernel: Kernel, *, cases: str | Iterable[str] | None = None, grads: bool = True, **settings: Any) -> Report:
+    """Runs the operator's fixed suite on a kernel, or the given case lines in order.
+
+    A callable runs in this process. A string is an `--impl` name, and runs in workers that survive its
+    crashes and hangs. `settings` are declarations, as for `declare`; flags of the command line, such as
+    `known="known.txt"`; or case keys to fix, such as `dtype="bf16"`. A case line may leave out the operator.
+    """
+    lines = [cases] if isinstance(cases, str) else list(cases or ())
+    if cases is not None and not lines:
+        raise InputError("`cases` is empty.", "nothing would be checked.", "give a case line, or None for the suite.")
+    words = [f"--case={op} {line}" if "=" in (line.split() or ["="])[0] else f"--case={line}" for line in lines]
+    return _run("check", op, kernel, words, grads, settings)
+
+
+def fuzz(
+    op: str,
+    kernel: Kernel,
+    *,
+    cases: int | None = None,
+    budget: float | str | None = None,
+    seed: int = 0,
+    grads: bool = True,
+    **settings: Any,
+) -> Report:
+    """Runs random cases, and shrinks those that fail.
+
+    It ends after `cases` cases or `budget` seconds, whichever comes first; with neither, after a minute.
+    The other arguments are those of `check`.
+    """
+    given = {"seed": seed, "cases": cases, "budget": budget}
+    words = [f"--{name}={value}" for name, value in given.items() if value is not None]
+    return _run("fuzz", op, kernel, [*words, "--no-memory"], grads, settings)
+
+
+def oracle(op: str, *tensors: Any, **arguments: Any) -> Any:
+    """The operator's definition in float64, as a differentiable PyTorch function.
+
+    Takes the operator's tensors and options by name; the required tensors may also come by position.
+    Returns its outputs as float64, on the inputs' device: a tuple if there are several.
+    """
+    from ._oracle import evaluate
+
+    return evaluate(_core.find_operator(op), tensors, arguments)

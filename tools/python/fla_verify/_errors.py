@@ -1,0 +1,38 @@
+import traceback
+from pathlib import Path
+
+
+class InputError(ValueError):
+    """The caller's mistake: what arrived, why it cannot work, and what to change."""
+
+    def __init__(self, problem: str, cause: str, fix: str) -> None:
+        super().__init__(problem, cause, fix)
+        self.problem, self.cause, self.fix = problem, cause, fix
+
+    def __str__(self) -> str:
+        return f"{self.problem}\n  cause: {self.cause}\n  fix:   {self.fix}"
+
+
+class Unavailable(RuntimeError):
+    """The implementation exists but cannot run here, as `cuda` without a GPU."""
+
+
+class Unsupported(Exception):
+    """Raised by a kernel to have a case skipped. Any other exception fails the case."""
+
+
+class WrongResult(Exception):
+    """A kernel returned something that cannot be compared with the oracle."""
+
+
+def summarize(error: BaseException) -> str:
+    """The exception and where it was raised, short enough for a report."""
+    if isinstance(error, WrongResult):
+        return str(error)
+    frames = traceback.extract_tb(error.__traceback__)
+    theirs = [frame for frame in frames if Path(frame.filename).parent != Path(__file__).parent]
+    place = f" (at {Path(theirs[-1].filename).name}:{theirs[-1].lineno})" if theirs else ""
+    text = " ".join(str(error).split())
+    if len(text) > 600:  # compilers put the reason last
+        text = f"{text[:250]} ... {text[-350:]}"
+    return f"{type(error).__name__}: {text}{place}"

@@ -1,0 +1,187 @@
+"""Python functions as kernels. The C++ side owns the buffers and judges; this only calls."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from . import _core
+from ._binding import Binding, Neutral, TypeName, check_result, name_outputs
+from ._declared import PRECISIONS, Declared
+from ._errors import Unsupported, WrongResult
+from ._frameworks import SHORT_NAMES, Arrays, Framework, Pullback, guess_framework, open_framework
+
+
+@dataclass(frozen=True)
+class Form:
+    """One function that serves one operator."""
+
+    op: str
+    variant: str
+    function: Callable[..., Any]
+    declared: Declared
+    prepare: Callable[[Arrays], Arrays] = dict  # brings the inputs into the function's domain; never timed
+    refusal: str = ""  # an error with this text is the function's way of declining a case
+
+
+class _Attempt:
+    """One call of one form."""
+
+    def __init__(self, form: Form, binding: Binding, framework: Framework, request: _core.Request) -> None:
+        self.form, self._binding, self._framework = form, binding, framework
+        self._op, self._views, self._backward = request.op, request.tensors, request.backward
+        self._pools = {o.name: o.resumes for o in self._op.outputs if request.pooled and o.resumes}
+        self._refuse_what_is_declared(request)
+        self._bound = binding.bind(request)
+        self._outputs = [o.name for o in self._op.outputs if o.name in self._of_kind("output")]
+        self.omitted = [name for name in form.declared.omit if name in self._views]
+        self._refuse_idle_cotangents()
+        self._inputs: Arrays = {}
+        self._values: Arrays = {}
+        self._cotangents: Arrays = {}
+        self._pull_back: Pullback | None = None
+
+    def _of_kind(self, kind: str) -> list[str]:
+        return [name for name, view in self._views.items() if view.kind == kind]
+
+    def _refuse_what_is_declared(self, request: _core.Request) -> None:
+        declared, defaults = self.form.declared, request.defaults
+        changed = {name for name, text in request.options.items() if text != defaults[name]}
+        for name in declared.unsupported:
+            if name in self._views or name in changed:
+                raise Unsupported(f"{name} is declared unsupported")
+        main = self._views[next(spec.name for spec in self._op.inputs if spec.type == "dtype")].dtype
+        if main not in declared.dtypes:
+            raise Unsupported(f"{main} is not among its declared dtypes")
+        if request.backward and declared.backward is False:
+            raise Unsupported("it has no backward")
+
+    def _refuse_idle_cotangents(self) -> None:
+        for name in self.omitted:
+            if name in self._outputs and f"d{name}" in self._views:
+                raise Unsupported(f"the case has a gradient on {name}, which it does not return")
+
+    def _convert(self, value: Any) -> Any:
+        if isinstance(value, Neutral):
+            return self._framework.full(value.shape, value.dtype, value.value)
+        return self._framework.dtype(value.name) if isinstance(value, TypeName) else value
+
+    def load(self) -> None:
+        wrap = self._framework.wrap
+        self._inputs = self.form.prepare({name: wrap(self._views[name]) for name in self._of_kind("input")})
+        self._values = {parameter: self._convert(value) for parameter, value in self._bound.values.items()}
+        self._cotangents = {name[1:]: wrap(self._views[name]) for name in self._of_kind("cotangent")}
+
+    def _arguments(self, inputs: Arrays) -> Arrays:
+        return self._values | {parameter: inputs[name] for parameter, name in self._bound.tensors.items()}
+
+    def _call(self, differentiated: Arrays) -> Arrays:
+        returned = self._binding.call(self._arguments(self._inputs | differentiated))
+        outputs = name_outputs(self._op, self._outputs, returned)
+        return {name: value for name, value in outputs.items() if name not in self.form.declared.omit}
+
+    def compute_outputs(self) -> Arrays:
+        if not self._backward or callable(self.form.declared.backward):
+            return self._call({})
+        wanted = [name[1:] for name in self._of_kind("gradient") if name not in self.omitted]
+        outputs, self._pull_back = self._framework.differentiate(self._call, {n: self._inputs[n] for n in wanted})
+        return outputs
+
+    def compute_gradients(self) -> Arrays:
+        pull_back, self._pull_back = self._pull_back, None
+        if pull_back is not None:
+            return {f"d{name}": gradient for name, gradient in pull_back(self._cotangents).items()}
+        backward = self.form.declared.backward
+        assert callable(backward)
+        return dict(backward(**self._arguments(self._inputs), **{f"d{n}": c for n, c in self._cotangents.items()}))
+
+    def _store(self, name: str, array: Any) -> None:
+        if not hasattr(array, "shape") or not hasattr(array, "dtype"):
+            raise WrongResult(f"{name} is a {type(array).__name__}, not an array")
+        dtype = str(array.dtype).removeprefix("torch.")
+        check_result(name, self._views[name], tuple(array.shape), SHORT_NAMES.get(dtype, dtype))
+        self._framework.store(self._views[name], array)
+
+    def forward(self) -> str:
+        self.load()
+        outputs = self.compute_outputs()
+        for name in self._outputs:
+            if name in outputs:
+                self._store(name, outputs[name])
+            elif name in self.omitted or name in self._pools:
+                continue
+            elif name == self._outputs[0] or name in self._bound.asked:
+                raise WrongResult(f"it did not return {name}; if it never does, declare omit=['{name}']")
+            else:
+                self.omitted.append(name)
+        self._refuse_idle_cotangents()
+        spilled = ", ".join(self._bound.into_kwargs)
+        return spilled and f"{spilled} went into **kwargs. What the kernel ignores there, declare as unsupported=[...]."
+
+    def backward(self) -> str:
+        """A gradient that is None counts as zero, which the oracle accepts only where it is zero."""
+        gradients = self.compute_gradients()
+        wanted = [name for name in self._of_kind("gradient") if name not in self.omitted]
+        missing = [name for name in wanted if gradients.get(name) is None]
+        for name in wanted:
+            view = self._views[name]
+            self._store(name, self._framework.full(view.shape, view.dtype, 0) if name in missing else gradients[name])
+        return f"It gave no {', '.join(missing)}. If that is meant, declare omit={missing}." if missing else ""
+
+    def whole(self) -> Arrays:
+        outputs = self.compute_outputs()
+        results = outputs | self.compute_gradients() if self._backward else outputs
+        self._framework.wait(results)
+        return results
+
+
+class Adapter:
+    """What tools/python/native/python_kernel.cc drives: plan, forward, backward, and then perhaps timing."""
+
+    _attempt: _Attempt
+
+    def __init__(self, name: str, forms: Sequence[Form], index: int | None = None, versions: str = "") -> None:
+        self._forms = {}
+        for form in forms:
+            op = _core.find_operator(form.op)
+            form.declared.check_names(op)
+            self._forms[op.name, form.variant] = form, Binding(op, form.function, name)
+        declared = forms[0].declared
+        framework = open_framework(declared.framework or guess_framework(forms[0].function), declared.device, index)
+
+        self._framework = framework
+        self.name, self.variants = name, list(self._forms)
+        self.versions = ", ".join(filter(None, [versions, framework.version]))
+        self.on_gpu, self.device, self.index = framework.on_gpu, framework.device, framework.index
+        compiles = declared.compiles_per_shape
+        self.compiles_per_shape = framework.compiles_per_shape if compiles is None else compiles
+
+    def plan(self, request: _core.Request) -> tuple[str, bool]:
+        form, binding = self._forms[request.op.name, request.variant]
+        self._attempt = _Attempt(form, binding, self._framework, request)
+        precision = max(request.precision, form.declared.precision or PRECISIONS[0], key=PRECISIONS.index)
+        return precision, bool(form.declared.deterministic)
+
+    def _verified(self, step: Callable[[], str]) -> str:
+        try:
+            with self._framework.verifying():
+                return step()
+        except Exception as error:
+            if self._attempt.form.refusal and self._attempt.form.refusal in str(error):
+                raise Unsupported(str(error)) from None
+            raise
+
+    def forward(self) -> str:
+        """Returns a remark to show if the case fails; so does `backward`."""
+        return self._verified(self._attempt.forward)
+
+    def backward(self) -> str:
+        return self._verified(self._attempt.backward)
+
+    def omitted(self) -> str:
+        return ",".join(self._attempt.omitted)
+
+    def repeat(self) -> None:
+        self._attempt.whole()
+
+    def extra_bytes(self) -> int:
+        return self._framework.peak_bytes(self._attempt.whole)

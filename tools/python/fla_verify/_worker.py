@@ -1,0 +1,131 @@
+"""The worker process behind `--impl MODULE:FUNCTION`, `FILE.py:FUNCTION` and `fla`."""
+
+import importlib
+import importlib.util
+import os
+import sys
+import threading
+import time
+import traceback
+from collections.abc import Callable
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+from . import _core
+from ._declared import declared_of, require_choice
+from ._errors import InputError, summarize
+from ._kernel import Adapter, Form
+
+_COMPILERS = (
+    "/triton/compiler/",
+    "/triton/runtime/build.py",
+    "/triton/runtime/cache.py",
+    "/jax/_src/compiler.py",
+    "/torch/_inductor/compile_fx.py",
+    "/torch/_dynamo/convert_frame.py",
+    "/torch/utils/cpp_extension.py",
+    "/tilelang/engine/",
+)
+
+
+def _excuse_compile_time() -> None:
+    """Restarts the hang clock while a compiler is on some thread's stack, for an hour on end at most."""
+    seconds = 0
+    while True:
+        time.sleep(1)
+        stacks = sys._current_frames().values()
+        files = {frame.f_code.co_filename for top in stacks for frame, _ in traceback.walk_stack(top)}
+        del stacks  # frames keep their tensors alive
+        seconds = seconds + 1 if any(mark in file for file in files for mark in _COMPILERS) else 0
+        if 0 < seconds < 3600:
+            _core.report_progress()
+
+
+def _skip_autotuning() -> None:
+    """Has Triton's autotuner take each kernel's first valid configuration, and compile no other."""
+    if importlib.util.find_spec("triton") is None:
+        return
+    autotuner = importlib.import_module("triton.runtime.autotuner").Autotuner
+    tuned_run = autotuner.run
+
+    def run(self: Any, *args: Any, **kwargs: Any) -> Any:
+        configs = self.configs
+        self.nargs = dict(zip(self.arg_names, args, strict=False))
+        self.configs = self.prune_configs(kwargs)[:1]
+        try:
+            return tuned_run(self, *args, **kwargs)
+        finally:
+            self.configs = configs
+
+    autotuner.run = run
+
+
+def _import_file(path: Path) -> ModuleType:
+    """As `python FILE.py` would find its neighbours, but not as __main__."""
+    sys.path.insert(0, str(path.resolve().parent))
+    name = path.stem if path.stem not in sys.modules else f"{path.stem}_under_test"
+    spec = importlib.util.spec_from_file_location(name, path)
+    assert spec is not None and spec.loader is not None
+    module = sys.modules[name] = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    return module
+
+
+def _find_function(name: str) -> Callable[..., Any]:
+    source, colon, attributes = name.rpartition(":")
+    problem = f"--impl {name} names no function."
+    if not colon or not attributes:
+        raise InputError(problem, "it has only a file.", f"write it as {name.rstrip(':')}:FUNCTION.")
+    if source.endswith(".py") and not Path(source).is_file():
+        raise InputError(problem, f"there is no file {source}.", "give its path from the working folder.")
+    try:
+        found: Any = _import_file(Path(source)) if source.endswith(".py") else importlib.import_module(source)
+    except (Exception, SystemExit) as error:
+        raise InputError(
+            f"{source} cannot be imported by {sys.executable}.",
+            summarize(error),
+            "make it importable there, or name another Python in FLA_VERIFY_PYTHON.",
+        ) from None
+    for attribute in attributes.split("."):
+        choices = [n for n in dir(found) if not n.startswith("_") and callable(getattr(found, n, None))]
+        if not hasattr(found, attribute):
+            raise InputError(problem, f"{source} has no '{attribute}'.", _core.suggest(attribute, choices))
+        found = getattr(found, attribute)
+    if not callable(found):
+        raise InputError(problem, f"{attributes} is a {type(found).__name__}.", "name something that can be called.")
+    function: Callable[..., Any] = found
+    return function
+
+
+def _operator_named_in(name: str) -> str:
+    """The operator with the longest name or alias that the function's name contains as whole words."""
+    words = f"_{name.rpartition(':')[2].lower()}_"
+    matches = [(len(n), op.name) for op in _core.operators() for n in (op.name, *op.aliases) if f"_{n}_" in words]
+    if not matches:
+        raise InputError(
+            f"it is not known which operator {name} computes.",
+            "none was given, and the function's name holds none.",
+            f"name it, as in `check gated_delta_rule --impl {name}`, or use @fla_verify.declare(op=...).",
+        )
+    return max(matches)[1]
+
+
+def load(name: str, operators: list[str], index: int, timed: bool) -> Adapter:
+    autotune = os.environ.get("FLA_VERIFY_AUTOTUNE") or "all"
+    require_choice("FLA_VERIFY_AUTOTUNE", autotune, ("all", "first"))
+    if autotune == "first" and not timed:
+        _skip_autotuning()
+    if name == "fla" or name.startswith("fla:"):
+        from ._fla import fla_adapter
+
+        return fla_adapter(name, index, timed)
+    function = _find_function(name)
+    declared = declared_of(function)
+    served = [declared.op] if declared.op else operators or [_operator_named_in(name)]
+    return Adapter(name, [Form(op, "", function, declared) for op in served], index)
+
+
+def main() -> None:
+    threading.Thread(target=_excuse_compile_time, daemon=True).start()
+    _core.serve(load)

@@ -1,0 +1,209 @@
+"""This project's CUDA kernels, under flash-linear-attention's names and signatures.
+
+    from fla_verify.ops import chunk_gated_oja_rule  # was: from fla.ops.gated_oja_rule import ...
+
+They work with autograd, torch.compile and CUDA graphs. CPU tensors get the `cpu` implementation. Arguments
+that only steer flash-linear-attention's own tiling are accepted, and change nothing. docs/operators.md has
+the definitions.
+"""
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ._errors import InputError
+from ._operators import run
+
+__all__ = [
+    "chunk_gated_oja_rule",
+    "chunk_scaled_dot_kkt_fwd",
+    "fused_chunk_based",
+    "fused_recurrent_gated_oja_rule",
+    "parallel_based",
+    "parallel_path_attention",
+    "parallel_path_attn",
+    "parallel_path_fwd_fn",
+    "solve_tril",
+]
+
+
+def _token_major(head_first: bool, **tensors: Tensor | None) -> dict[str, Tensor | None]:
+    return {name: x.transpose(1, 2) if head_first and x is not None else x for name, x in tensors.items()}
+
+
+def _as_given(head_first: bool, output: Tensor) -> Tensor:
+    return output.transpose(1, 2) if head_first else output
+
+
+def fused_chunk_based(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    scale: float | None = None,
+    use_norm: bool = True,
+    head_first: bool = False,
+    *,
+    use_scale: bool = True,
+    use_normalize: bool | None = None,
+    cu_seqlens: Tensor | None = None,
+) -> Tensor:
+    """Second-order Taylor linear attention. `use_scale=False` means `scale=1`; `use_normalize` is `use_norm`."""
+    if isinstance(scale, bool):
+        raise InputError(
+            f"scale is {scale}.",
+            "older releases had use_scale in that place, and took [B, heads, T, dim].",
+            f"pass use_scale={scale}, head_first=True.",
+        )
+    tensors = _token_major(head_first, q=q, k=k, v=v)
+    scale, use_norm = scale if use_scale else 1.0, use_norm if use_normalize is None else use_normalize
+    return _as_given(head_first, run("based", "chunk", **tensors, cu_seqlens=cu_seqlens, scale=scale, use_norm=use_norm)[0])
+
+
+parallel_based = fused_chunk_based
+
+
+def _gates_from_sums(sums: Tensor, chunk_size: int, cu_seqlens: Tensor | None) -> Tensor:
+    """Natural log gates per token, from base-2 sums within each chunk."""
+    place = torch.arange(sums.shape[1], device=sums.device)
+    if cu_seqlens is not None:
+        offsets = cu_seqlens.long()
+        place = place - offsets[torch.bucketize(place, offsets, right=True) - 1]
+    sums = sums.float()
+    return (sums - torch.where((place % chunk_size == 0)[:, None], 0.0, sums.roll(1, 1))) * math.log(2)
+
+
+def chunk_scaled_dot_kkt_fwd(
+    k: Tensor,
+    g: Tensor | None = None,
+    beta: Tensor | None = None,
+    cu_seqlens: Tensor | None = None,
+    chunk_size: int = 64,
+    output_dtype: torch.dtype = torch.float32,
+    chunk_indices: Tensor | None = None,
+    *,
+    head_first: bool = False,
+) -> Tensor:
+    """Each chunk's beta K K^T, strictly lower. `g` is summed within each chunk, in base 2."""
+    tensors = _token_major(head_first, k=k, g=g, beta=k.new_ones(k.shape[:3]) if beta is None else beta)
+    if (sums := tensors["g"]) is not None:
+        tensors["g"] = _gates_from_sums(sums, chunk_size, cu_seqlens)
+    options = {"cu_seqlens": cu_seqlens, "chunk_size": chunk_size, "output_dtype": output_dtype}
+    return _as_given(head_first, run("scaled_dot_kkt", "chunk", **tensors, **options)[0])
+
+
+def solve_tril(
+    A: Tensor,
+    cu_seqlens: Tensor | None = None,
+    chunk_indices: Tensor | None = None,
+    output_dtype: torch.dtype | None = torch.float32,
+    *,
+    head_first: bool = False,
+) -> Tensor:
+    """The inverse of I + A for each chunk. `output_dtype=None` means A's."""
+    tensors, dtype = _token_major(head_first, A=A), A.dtype if output_dtype is None else output_dtype
+    return _as_given(head_first, run("solve_tril", "chunk", **tensors, cu_seqlens=cu_seqlens, output_dtype=dtype)[0])
+
+
+def parallel_path_fwd_fn(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    o: Tensor,
+    g_cumsum: Tensor | None,
+    w1: Tensor,
+    w2: Tensor,
+    scale: float | None,
+    L: Tensor,
+    M: Tensor,
+    cu_seqlens: Tensor | None,
+    BT: int,
+    BS: int,
+    chunk_indices: Tensor | None = None,
+) -> tuple[Tensor, Tensor]:
+    """PaTH's pass over earlier blocks of `BS` tokens. It has no backward."""
+    tensors = {"q": q, "k": k, "v": v, "o": o, "w1": w1, "w2": w2, "L": L, "M": M, "g_cumsum": g_cumsum}
+    o_new, L_new = run("path_fwd_stage", "", **tensors, cu_seqlens=cu_seqlens, scale=scale, block_size=BS)
+    return o_new, L_new
+
+
+def parallel_path_attn(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    w: Tensor,
+    beta: Tensor,
+    g: Tensor | None = None,
+    scale: float | None = None,
+    cu_seqlens: Tensor | None = None,
+    use_cache: bool = False,
+    *,
+    head_first: bool = False,
+) -> tuple[Tensor, Tensor | None]:
+    """PaTH attention: the output and, with `use_cache`, the transformed keys."""
+    tensors = _token_major(head_first, q=q, k=k, v=v, w=w, beta=beta, g=g)
+    o, _, k_cache = run("path_attn", "", **tensors, cu_seqlens=cu_seqlens, scale=scale)
+    return _as_given(head_first, o), _as_given(head_first, k_cache) if use_cache else None
+
+
+parallel_path_attention = parallel_path_attn
+
+
+def _recurrence(
+    op: str, variant: str, tokens: dict[str, Tensor | None], head_first: bool, initial_state: Tensor | None, **rest: Any
+) -> tuple[Tensor, Tensor | None]:
+    if initial_state is not None and initial_state.dtype != torch.float64:
+        initial_state = initial_state.float()
+    o, *state = run(op, variant, **_token_major(head_first, **tokens), initial_state=initial_state, **rest)
+    return _as_given(head_first, o), state[0] if state else None
+
+
+def fused_recurrent_gated_oja_rule(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    gv: Tensor | None = None,
+    beta: Tensor | None = None,
+    scale: float | None = None,
+    initial_state: Tensor | None = None,
+    output_final_state: bool = False,
+    use_q_l2norm: bool = False,
+    use_k_l2norm: bool = False,
+    cu_seqlens: Tensor | None = None,
+    *,
+    use_qk_l2norm_in_kernel: bool = False,
+    head_first: bool = False,
+) -> tuple[Tensor, Tensor | None]:
+    """The gated Oja rule, token by token: the output and, on request, the final state."""
+    return _recurrence(
+        "gated_oja_rule", "recurrent", {"q": q, "k": k, "v": v, "gv": gv, "beta": beta}, head_first, initial_state,
+        scale=scale, output_final_state=output_final_state, cu_seqlens=cu_seqlens,
+        use_q_l2norm=use_q_l2norm or use_qk_l2norm_in_kernel, use_k_l2norm=use_k_l2norm or use_qk_l2norm_in_kernel,
+    )  # fmt: skip
+
+
+def chunk_gated_oja_rule(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    gv: Tensor | None,
+    beta: Tensor | None,
+    scale: float | None = None,
+    initial_state: Tensor | None = None,
+    output_final_state: bool = False,
+    use_q_l2norm: bool = False,
+    use_k_l2norm: bool = False,
+    cu_seqlens: Tensor | None = None,
+    cu_seqlens_cpu: Tensor | None = None,
+    *,
+    use_qk_l2norm_in_kernel: bool = False,
+    head_first: bool = False,
+    chunk_size: int = 64,
+) -> tuple[Tensor, Tensor | None]:
+    """The gated Oja rule, in chunks: the output and, on request, the final state."""
+    return _recurrence(
+        "gated_oja_rule", "chunk", {"q": q, "k": k, "v": v, "gv": gv, "beta": beta}, head_first, initial_state,
+        scale=scale, output_final_state=output_final_state, cu_seqlens=cu_seqlens,
+        use_q_l2norm=use_q_l2norm or use_qk_l2norm_in_kernel, use_k_l2norm=use_k_l2norm or use_qk_l2norm_in_kernel,
+    )  # fmt: skip

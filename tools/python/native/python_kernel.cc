@@ -1,0 +1,221 @@
+// A Python adapter as a Kernel. It sees the verifier's own buffers, through DLPack or their addresses.
+
+#include <nanobind/ndarray.h>
+#include <nanobind/stl/map.h>
+#include <nanobind/stl/optional.h>
+#include <nanobind/stl/pair.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/tuple.h>
+#include <nanobind/stl/vector.h>
+
+#include <array>
+
+#include "reference/core/error.h"
+#include "tools/python/native/module.h"
+#include "verify/plugin/host_call.h"
+#include "verify/worker/serve.h"
+
+namespace fla_verify::python {
+namespace {
+
+struct View {
+  std::string kind, dtype;
+  Shape shape, strides;
+  DLTensor tensor;  // its shape and strides are set by described()
+  std::shared_ptr<const void> memory;
+
+  DLTensor described() {
+    tensor.shape = shape.data();
+    tensor.strides = strides.data();
+    return tensor;
+  }
+};
+
+struct Request {
+  const Operator* op;
+  std::string variant, precision;
+  bool backward, pooled;
+  Options options, defaults;
+  std::map<std::string, int64_t> sizes;
+  std::map<std::string, View> tensors;
+};
+
+nb::object to_capsule(const View& view) {
+  struct Exported {
+    View view;
+    DLManagedTensor managed;
+  };
+  auto* exported = new Exported{view};
+  exported->managed = {exported->view.described(), exported,
+                       [](DLManagedTensor* self) { delete static_cast<Exported*>(self->manager_ctx); }};
+  return nb::steal(PyCapsule_New(&exported->managed, "dltensor", [](PyObject* capsule) {
+    if (PyCapsule_IsValid(capsule, "dltensor") == 0) return;  // a consumer renames it, and then owns it
+    auto* managed = static_cast<DLManagedTensor*>(PyCapsule_GetPointer(capsule, "dltensor"));
+    managed->deleter(managed);
+  }));
+}
+
+void store(View& view, const nb::ndarray<const double, nb::c_contig, nb::device::cpu>& values) {
+  const Shape shape(values.shape_ptr(), values.shape_ptr() + values.ndim());
+  write_tensor(Tensor(DType::fp64, shape, {values.data(), values.size()}), view.described());
+}
+
+Request make_request(const Call& call, const FlaCall& step, const std::shared_ptr<const void>& memory) {
+  constexpr const char* kKinds[] = {"input", "output", "cotangent", "gradient"};
+  Request request{&call.op(), step.variant, std::string(name_of(call.default_precision())), call.backward(), call.pooled(),
+                  call.options()};
+  for (const OptionSpec& option : call.op().options) {
+    const bool derived = option.default_of != nullptr && option.default_of(call) == call.number(option.name);
+    request.defaults[option.name] = derived ? call.options().at(option.name) : option.default_text;
+  }
+  request.sizes["N"] = std::ssize(call.sequences());
+  for (const FlaTensor& entry : std::span(step.tensors, step.tensor_count)) {
+    const Field& field = *call.find_field(entry.name);
+    for (std::size_t axis = 0; axis < field.axes.size(); ++axis) request.sizes.emplace(field.axes[axis], field.shape[axis]);
+    request.tensors[entry.name] = {kKinds[static_cast<int>(field.kind)],
+                                   std::string(name_of(field.dtype)),
+                                   field.shape,
+                                   Shape(entry.tensor.strides, entry.tensor.strides + entry.tensor.ndim),
+                                   entry.tensor,
+                                   memory};
+  }
+  return request;
+}
+
+bool is_error(const nb::python_error& error, const char* name) {
+  return error.matches(nb::module_::import_("fla_verify._errors").attr(name));
+}
+
+std::string text_of(nb::handle value) {
+  const nb::bytes encoded(nb::str(value).attr("encode")("utf-8", "backslashreplace"));
+  return encoded.c_str();
+}
+
+class PythonKernel : public Kernel {
+ public:
+  explicit PythonKernel(nb::object adapter)
+      : adapter_(std::move(adapter)), on_gpu_(nb::cast<bool>(adapter_.attr("on_gpu"))) {
+    info_ = {.name = text_of(adapter_.attr("name")),
+             .device = text_of(adapter_.attr("device")),
+             .versions = text_of(adapter_.attr("versions")),
+             .compiles_per_shape = nb::cast<bool>(adapter_.attr("compiles_per_shape"))};
+    for (const auto& [op, name] : nb::cast<std::vector<std::pair<std::string, std::string>>>(adapter_.attr("variants"))) {
+      info_.variants.push_back({op, name});
+    }
+  }
+
+  ~PythonKernel() override {
+    const nb::gil_scoped_acquire lock;
+    adapter_.reset();
+  }
+
+  ImplementationInfo info() const override { return info_; }
+  bool on_gpu() const override { return on_gpu_; }
+  bool has_backward() const override { return true; }
+
+  void begin(const Call& call, const std::shared_ptr<const void>& memory) override {
+    call_ = call;
+    memory_ = memory;
+  }
+
+  int plan(const FlaCall& call, FlaPlan& plan) override {
+    return guarded(call, [&] {
+      const auto [precision, deterministic] =
+          nb::cast<std::pair<std::string, bool>>(adapter_.attr("plan")(make_request(*call_, call, memory_)));
+      plan.precision = to_plugin_precision(parse_precision(precision).value());
+      plan.nondeterministic = !deterministic;
+      plan.omitted = omitted_.data();
+    });
+  }
+
+  int forward(const FlaCall& call) override {
+    return guarded(call, [&] {
+      reply_with(call, FLA_OK, text_of(adapter_.attr("forward")()));
+      omitted_[text_of(adapter_.attr("omitted")()).copy(omitted_.data(), omitted_.size() - 1)] = '\0';
+    });
+  }
+
+  int backward(const FlaCall& call) override {
+    return guarded(call, [&] { reply_with(call, FLA_OK, text_of(adapter_.attr("backward")())); });
+  }
+
+  std::optional<NativeCall> native_call(const FlaCall& /*call*/) override {
+    const auto invoke = [this](const char* method) {
+      const nb::gil_scoped_acquire lock;
+      return nb::cast<std::optional<int64_t>>(adapter_.attr(method)()).value_or(0);
+    };
+    return NativeCall{[invoke] { invoke("repeat"); }, [invoke] { return invoke("extra_bytes"); }};
+  }
+
+ private:
+  template <class Step>
+  int guarded(const FlaCall& call, Step step) {
+    const nb::gil_scoped_acquire lock;
+    try {
+      step();
+      return FLA_OK;
+    } catch (nb::python_error& error) {
+      if (is_error(error, "Unsupported")) return reply_with(call, FLA_UNSUPPORTED, text_of(error.value()));
+      if (!error.matches(PyExc_Exception) && !error.matches(PyExc_SystemExit)) throw Interrupted{std::move(error)};
+      return reply_with(call, FLA_ERROR, text_of(nb::module_::import_("fla_verify._errors").attr("summarize")(error.value())));
+    }
+  }
+
+  nb::object adapter_;
+  bool on_gpu_;
+  ImplementationInfo info_;
+  std::optional<Call> call_;
+  std::shared_ptr<const void> memory_;
+  std::array<char, FLA_MESSAGE_BYTES> omitted_{};
+};
+
+[[noreturn]] void serve_adapter(const nb::callable& load) {
+  const nb::gil_scoped_release unlocked;
+  serve([&](const std::string& name, const WorkerSettings& settings) {
+    const nb::gil_scoped_acquire lock;
+    try {
+      return std::make_unique<PythonKernel>(load(name, settings.operators, settings.index, settings.timed));
+    } catch (const nb::python_error& error) {
+      const auto part = [&](const char* name) { return text_of(error.value().attr(name)); };
+      if (is_error(error, "InputError")) throw InputError(part("problem"), part("cause"), part("fix"));
+      throw Unavailable(is_error(error, "Unavailable") ? text_of(error.value()) : error.what());
+    }
+  });
+}
+
+void serve_child(int socket, const nb::object& adapter) {
+  const std::unique_ptr<Implementation> implementation =
+      run_in_process(std::make_unique<PythonKernel>(adapter), {.index = nb::cast<int>(adapter.attr("index"))});
+  const nb::gil_scoped_release unlocked;
+  serve_in_place(socket, *implementation);
+}
+
+}  // namespace
+
+void bind_kernels(nb::module_& module) {
+  nb::class_<View>(module, "View")
+      .def_ro("kind", &View::kind)
+      .def_ro("dtype", &View::dtype)
+      .def_ro("shape", &View::shape)
+      .def_ro("strides", &View::strides)
+      .def_prop_ro("address", [](const View& view) { return reinterpret_cast<uintptr_t>(view.tensor.data); })
+      .def("capsule", &to_capsule)
+      .def("store", &store);
+
+  nb::class_<Request>(module, "Request")
+      .def_prop_ro("op", [](const Request& request) { return request.op; }, nb::rv_policy::reference)
+      .def_ro("variant", &Request::variant)
+      .def_ro("precision", &Request::precision)
+      .def_ro("backward", &Request::backward)
+      .def_ro("pooled", &Request::pooled)
+      .def_ro("options", &Request::options)
+      .def_ro("defaults", &Request::defaults)
+      .def_ro("sizes", &Request::sizes)
+      .def_ro("tensors", &Request::tensors, nb::rv_policy::copy);
+
+  module.def("serve", &serve_adapter);
+  module.def("serve_in_place", &serve_child);
+  module.def("report_progress", &report_progress, nb::call_guard<nb::gil_scoped_release>());
+}
+
+}  // namespace fla_verify::python
