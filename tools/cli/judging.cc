@@ -110,6 +110,7 @@ Opener Judging::prepare(RunPlan& plan) const {
                                : std::vector<std::filesystem::path>{known_});
 
   WorkerSettings worker;
+  for (const Operator* op : plan.operators) worker.operators.push_back(op->name);
   if (!timeout_.empty()) worker.timeout = parse_duration("--timeout", timeout_);
   if (sanitize_ || !sanitizer_tool_.empty()) {
     worker.sanitizer = sanitizer_tool_.empty() ? "memcheck" : sanitizer_tool_;

@@ -1,3 +1,5 @@
+#include <algorithm>
+
 #include "fuzz/run.h"
 #include "tools/cli/command.h"
 #include "tools/cli/judging.h"
@@ -18,6 +20,9 @@ class Check : public Command {
     cases.reserve(lines_.size());
     for (const std::string& line : lines_) cases.push_back(Case::parse(line));
     RunPlan plan;
+    for (const Case& c : cases) {
+      if (std::ranges::count(plan.operators, &c.op()) == 0) plan.operators.push_back(&c.op());
+    }
     const Opener open = judging_.prepare(plan);
     return judging_.finish(run_check(open, plan, cases));
   }

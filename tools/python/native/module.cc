@@ -96,7 +96,7 @@ NB_MODULE(_core, module) {  // NOLINT(performance-unnecessary-value-param): nano
   nb::set_leak_warnings(false);  // frameworks keep tensors and operators until after the interpreter ends
   nb::register_exception_translator(translate);
   module.attr("version") = FLA_VERIFY_VERSION;
-  module.def("program", [] { return installed_program().string(); });
+  module.def("program", [] { return fla_verify::installed_program().string(); });
   bind_descriptions(module);
   bind_kernels(module);
   bind_library(module);

@@ -1,0 +1,165 @@
+"""Measures the oracle and the verifier on the CPU, for the table in docs/benchmarks.md.
+
+    PYTHONPATH=build/python python3 tools/bench/cpu_rows.py [ROW...]
+
+Every figure comes from a fresh process, so that peak memory is its own. Needs PyTorch.
+"""
+
+import argparse
+import json
+import os
+import resource
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+RECURRENCES = ("gated_oja_rule", "gated_delta_rule")
+SHAPE = {"T": 512, "H": 4, "D": 128}
+CORES = len(os.sched_getaffinity(0))
+
+
+def make_inputs(op: str, tokens: int) -> dict[str, Any]:
+    import torch
+
+    def normal(*shape: int) -> torch.Tensor:
+        return torch.randn(1, tokens, SHAPE["H"], *shape, dtype=torch.float64)
+
+    def unit(width: int) -> torch.Tensor:
+        return torch.nn.functional.normalize(normal(width), dim=-1)
+
+    def gate(*shape: int) -> torch.Tensor:
+        return -normal(*shape).abs() / 16
+
+    size, beta = SHAPE["D"], normal().sigmoid()
+    if op == "based":
+        inputs = {"q": normal(16), "k": normal(16), "v": normal(64)}
+    elif op == "path_attn":
+        inputs = {"q": normal(64), "k": normal(64), "v": normal(64), "w": unit(64), "beta": beta, "g": gate()}
+    else:
+        inputs = {"q": normal(size), "k": unit(size), "v": unit(size), "beta": beta}
+        inputs |= {"gv": gate(size)} if op == "gated_oja_rule" else {"g": gate()}
+    return {name: x.requires_grad_() for name, x in inputs.items()}
+
+
+def token_loop(q: Any, k: Any, v: Any, beta: Any, g: Any = None, gv: Any = None) -> Any:
+    """The reference that a user would write: the definition in float64, differentiated by autograd."""
+    import torch
+
+    state = q.new_zeros(q.shape[0], q.shape[2], q.shape[3], v.shape[3])
+    outputs = []
+    for q_t, k_t, v_t, beta_t, g_t in zip(*(x.unbind(1) for x in (q, k, v, beta, g if gv is None else gv)), strict=True):
+        key, value, step = k_t[..., :, None], v_t[..., None, :], beta_t[..., None, None]
+        if gv is None:
+            state = state * g_t.exp()[..., None, None]
+            state = state + key * (step * (value - key.mT @ state))
+        else:
+            state = state * g_t.exp()[..., None, :]
+            state = state + (step * (key - state @ value.mT)) * value
+        outputs.append(q_t[..., None, :] @ state)
+    return torch.cat(outputs, 2).transpose(1, 2) * q.shape[3] ** -0.5
+
+
+def measure_here(who: str, op: str, tokens: int, repeats: int) -> dict[str, float]:
+    """Seconds for forward plus backward, and the MiB that they add to the process's peak."""
+    import torch
+
+    import fla_verify
+
+    def step(inputs: dict[str, Any]) -> float:
+        start = time.perf_counter()
+        o = token_loop(**inputs) if who == "loop" else fla_verify.oracle(op, **inputs)[0]
+        torch.autograd.grad(o, list(inputs.values()), torch.ones_like(o))
+        return time.perf_counter() - start
+
+    step(make_inputs(op, 2))
+    inputs = make_inputs(op, tokens)
+    before = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    seconds = statistics.median(step(inputs) for _ in range(repeats))
+    return {"seconds": seconds, "mib": (resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before) / 1024}
+
+
+def with_threads(threads: int) -> dict[str, str]:
+    return {**os.environ, "OMP_NUM_THREADS": str(threads), "MKL_NUM_THREADS": str(threads)}
+
+
+def measure(who: str, op: str, tokens: int = SHAPE["T"], threads: int = 1, repeats: int = 5) -> tuple[float, float]:
+    command = [sys.executable, __file__, "--measure", who, op, str(tokens), str(repeats)]
+    found = json.loads(subprocess.check_output(command, env=with_threads(threads)))
+    return found["seconds"], found["mib"]
+
+
+def run_program(words: list[str], threads: int) -> tuple[dict[str, Any], float]:
+    """The report of a run that passed, and the peak MiB of its largest process."""
+    with tempfile.TemporaryDirectory() as folder:
+        report = Path(folder, "report.json")
+        command = [sys.executable, "-m", "fla_verify", *words, "--json", str(report)]
+        process = subprocess.Popen(command, env=with_threads(threads), stdout=subprocess.DEVNULL)
+        _, status, usage = os.wait4(process.pid, 0)
+        if status != 0:
+            sys.exit(f"{' '.join(command)} did not pass")
+        return json.loads(report.read_text()), usage.ru_maxrss / 1024
+
+
+def against_loop() -> Iterator[str]:
+    for op in RECURRENCES:
+        (ours, our_mib), (loop, loop_mib) = measure("oracle", op), measure("loop", op, repeats=3)
+        yield f"{op}: oracle {ours:.3f} s, {our_mib:.0f} MiB; loop {loop:.2f} s, {loop_mib:.0f} MiB; {loop / ours:.1f}x"
+
+
+def threads() -> Iterator[str]:
+    for op in RECURRENCES:
+        one = measure("oracle", op, repeats=15)[0]
+        for count in sorted({2, min(CORES, 4), min(CORES, 16)} - {1}):
+            yield f"{op}: {count} threads are {one / measure('oracle', op, threads=count, repeats=15)[0]:.2f}x one"
+
+
+def ten_times() -> Iterator[str]:
+    for op in (*RECURRENCES, "based", "path_attn"):
+        (short, small), (long, large) = measure("oracle", op), measure("oracle", op, 10 * SHAPE["T"], repeats=3)
+        yield f"{op}: {long / short:.1f}x the time ({long:.2f} s); {small:.0f} MiB become {large:.0f} MiB"
+
+
+def verdict() -> Iterator[str]:
+    line = "gated_oja_rule T=4096 H=16 HV=32 K=128 V=128"
+    report, mib = run_program(["check", "--impl", "cpu", "--laws", "none", "--case", line], CORES)
+    yield f"{line}: {report['seconds']:.1f} s on {CORES} cores, `cpu` included; peak {mib:.0f} MiB"
+
+
+def fuzzing() -> Iterator[str]:
+    for op in RECURRENCES:
+        report, _ = run_program(["fuzz", op, "--impl", "cpu", "--cases", "100", "--seed", "1", "-j1", "--no-memory"], 1)
+        yield f"{op}: {len(report['cases']) / report['seconds']:.1f} cases a second on one core"
+
+
+ROWS: dict[str, Callable[[], Iterator[str]]] = {
+    "loop": against_loop,
+    "threads": threads,
+    "tokens": ten_times,
+    "verdict": verdict,
+    "fuzz": fuzzing,
+}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("rows", nargs="*", metavar="ROW", help=f"any of {', '.join(ROWS)}; all by default")
+    parser.add_argument("--measure", nargs=4, help=argparse.SUPPRESS)
+    arguments = parser.parse_args()
+    if arguments.measure:
+        who, op, tokens, repeats = arguments.measure
+        print(json.dumps(measure_here(who, op, int(tokens), int(repeats))))
+        return
+    if unknown := set(arguments.rows) - set(ROWS):
+        parser.error(f"there is no row {unknown.pop()!r}; the rows are {', '.join(ROWS)}")
+    for name in arguments.rows or ROWS:
+        for line in ROWS[name]():
+            print(f"{name:8} {line}", flush=True)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,179 @@
+"""Binding, declarations and errors, which need no framework."""
+
+import json
+import os
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import fla_verify
+
+SMALL = "T=5 H=2 K=4 V=3"
+
+
+def simple_gla(query, key, value, g, scale=None, h0=None):
+    batch, tokens, heads, width = value.shape
+    query, key = (np.repeat(x, heads // x.shape[2], axis=2).astype(float) for x in (query, key))
+    state = np.zeros((batch, heads, key.shape[3], width)) if h0 is None else h0.astype(float)
+    o = np.zeros(value.shape)
+    for t in range(tokens):
+        decay = np.exp(g[:, t, :, None, None].astype(float))
+        state = decay * state + key[:, t, :, :, None] * value[:, t, :, None, :]
+        o[:, t] = np.einsum("bhk,bhkv->bhv", query[:, t], state) * (scale or key.shape[3] ** -0.5)
+    return o, state
+
+
+def check(kernel, keys="", **settings):
+    return fla_verify.check("simple_gla", kernel, cases=f"{SMALL} {keys}", **{"grads": False, "no_shrink": True} | settings)
+
+
+def statuses(report):
+    return {tensor["name"]: tensor["status"] for tensor in report.cases[0]["tensors"]}
+
+
+def test_a_right_function_passes_the_suite():
+    report = fla_verify.check("simple_gla", simple_gla, grads=False, K=8, V=8)
+    report.assert_ok()
+    assert {case["status"] for case in report.cases} == {"pass", "skipped"}
+
+
+def test_fuzzing_shrinks_a_fault_to_a_call_that_replays_it():
+    def forgetful(q, k, v, g, initial_state=None):
+        return simple_gla(q, k, v, g, h0=initial_state if q.shape[1] < 7 else None)
+
+    report = fla_verify.fuzz("simple_gla", forgetful, cases=30, grads=False, fail_fast=True, K=4, V=4)
+    failure = next(case for case in report.cases if case["status"] == "fail")
+    assert "T=7" in failure["shrunk"]
+    assert eval(failure["replay"]).verdict == "fail"
+    with pytest.raises(AssertionError, match="final_state"):
+        report.assert_ok()
+
+
+def test_a_flag_swallowed_by_kwargs_fails_until_it_is_declared():
+    def swallowing(q, k, v, g, h0=None, **kwargs):
+        return simple_gla(q, k, v, g, h0=h0)
+
+    assert check(swallowing, laws="none").ok
+    report = check(swallowing, "use_q_l2norm=true")
+    assert report.verdict == "fail"
+    assert "use_q_l2norm" in report.cases[0]["printed"]
+    assert check(swallowing, "use_q_l2norm=true", unsupported="use_q_l2norm").verdict == "inconclusive"
+
+
+def test_what_has_no_parameter_is_skipped():
+    report = check(simple_gla, "use_k_l2norm=true")
+    assert report.verdict == "inconclusive"
+    assert "no parameter for use_k_l2norm" in str(report)
+
+
+def test_gradients_are_required_unless_declared():
+    assert "gives no gradients" in str(check(simple_gla, grads=True))
+    assert statuses(check(simple_gla, grads=True, backward=False))["dq"] == "skipped"
+
+
+def test_a_declared_backward_is_judged():
+    def backward(query, key, value, g, h0, do):
+        basis = np.eye(query.shape[3])
+        columns = [simple_gla(np.broadcast_to(e, query.shape), key, value, g, h0=h0)[0] for e in basis]
+        return {"dq": np.stack([(column * do).sum(-1) for column in columns], -1)}
+
+    settings = {"grads": True, "backward": backward, "laws": "none"}
+    report = check(simple_gla, "without=dfinal_state", **settings)
+    assert (statuses(report)["dq"], statuses(report)["dk"]) == ("pass", "fail")
+    assert check(simple_gla, "without=dfinal_state", omit=["dk", "dv", "dg", "dinitial_state"], **settings).ok
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        (lambda o, state: (o[:, :, :1], state), "o has shape [1, 5, 1, 3]"),
+        (lambda o, state: (o, state.astype(np.float16)), "final_state has type fp16"),
+        (lambda o, state: o, "did not return final_state"),
+        (lambda o, state: ("o", state), "o is a str"),
+        (lambda o, state: 1 / 0, "ZeroDivisionError"),
+        (lambda o, state: sys.exit(3), "SystemExit"),
+    ],
+)
+def test_a_bad_answer_is_named(change, message):
+    report = check(lambda q, k, v, g, h0, output_final_state: change(*simple_gla(q, k, v, g, h0=h0)))
+    assert report.verdict == "fail"
+    assert message in report.to_json()
+
+
+def test_results_may_come_by_name():
+    assert check(lambda q, k, v, g, h0: dict(zip(("out", "ht"), simple_gla(q, k, v, g, h0=h0), strict=True))).ok
+
+
+def test_changing_an_input_fails():
+    def in_place(q, k, v, g, h0):
+        o, h0[:] = simple_gla(q, k, v, g, h0=h0)
+        return o, h0
+
+    assert "although it is an input" in check(in_place).to_json()
+
+
+def test_inputs_stay_readable_after_the_run():
+    kept = []
+    check(lambda q, k, v, g, h0: kept.append(q) or simple_gla(q, k, v, g, h0=h0), "dtype=fp32")
+    assert kept[0].tobytes()
+
+
+def test_ctrl_c_ends_the_run():
+    with pytest.raises(KeyboardInterrupt):
+        check(lambda q, k, v, g, h0: os.kill(os.getpid(), signal.SIGINT))
+
+
+@pytest.mark.parametrize(
+    ("call", "message"),
+    [
+        (lambda: fla_verify.check("simple_gl", simple_gla), "did you mean 'simple_gla'"),
+        (lambda: check(lambda x, y, z: x), "no parameter for q"),
+        (lambda: check(lambda q, k, v, window: q), "'window' has no default"),
+        (lambda: check(simple_gla, omit="dbeta"), "omit has the value 'dbeta'"),
+        (lambda: check(simple_gla, dtyp="bf16"), "did you mean 'dtype'"),
+        (lambda: check(simple_gla, jobs=2), "runs in this process"),
+        (lambda: check("cpu", omit="dq"), "decorate the function"),
+        (lambda: fla_verify.fuzz("simple_gla", simple_gla, cases=0), "cases"),
+    ],
+)
+def test_a_mistake_gets_its_cause(call, message):
+    with pytest.raises(fla_verify.InputError, match=message):
+        call()
+
+
+def test_a_file_gets_a_worker_that_survives_it(program, tmp_path):
+    (tmp_path / "my kernel.py").write_text(
+        "import ctypes, numpy\n"
+        "def f(q, k, v, g, h0):\n"
+        "    print('called')\n"
+        "    return ctypes.string_at(0) if q.shape[1] > 2 else numpy.zeros(v.shape)\n"
+    )
+    words = ["--impl", "my kernel.py:f", "--forward-only", "--no-shrink", "--json", "r.json"]
+    done = program("check", *words, "--case", "simple_gla T=3", "--case", "simple_gla T=2", cwd=tmp_path)
+    cases = json.loads((tmp_path / "r.json").read_text())["cases"]
+    assert done.returncode == 1
+    assert [case["status"] for case in cases] == ["crash", "fail"]
+    assert cases[0]["printed"] == "called\n"
+
+
+def test_an_importable_name_is_found_as_the_caller_finds_it():
+    assert check(f"{__name__}:simple_gla").ok
+
+
+@pytest.mark.parametrize(
+    ("name", "message"),
+    [("absent.py:f", "there is no file"), ("math:sqr", "did you mean 'sqrt'"), ("math:sqrt", "which operator")],
+)
+def test_a_bad_name_is_a_usage_error(program, name, message):
+    done = program("check", "--impl", name)
+    assert done.returncode == 2
+    assert message in done.stderr
+
+
+def test_importing_the_package_imports_no_framework():
+    code = "import sys, fla_verify; sys.exit(bool({'torch', 'jax'} & set(sys.modules)))"
+    assert subprocess.run([sys.executable, "-c", code], cwd=Path(fla_verify.__file__).parents[1]).returncode == 0

@@ -1,0 +1,97 @@
+import pytest
+
+import fla_verify
+
+torch = pytest.importorskip("torch")
+
+DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU"))]
+SMALL = "B=2 T=9 H=2 K=8 V=6"
+
+
+def loop(q, k, v, g, beta, initial_state):
+    q, k, v, beta, state, outputs = q.float() * q.shape[-1] ** -0.5, k.float(), v.float(), beta.float(), initial_state, []
+    for t in range(q.shape[1]):
+        state = state * g[:, t, :, None, None].exp()
+        error = v[:, t] - (k[:, t, :, :, None] * state).sum(-2)
+        state = state + k[:, t, :, :, None] * (beta[:, t, :, None] * error)[:, :, None]
+        outputs.append((q[:, t, :, :, None] * state).sum(-2))
+    return torch.stack(outputs, 1), state
+
+
+def check(kernel, keys="", **settings):
+    return fla_verify.check("gdn", kernel, cases=f"{SMALL} {keys}", **{"laws": "none", "no_shrink": True} | settings)
+
+
+def failing(report):
+    return {tensor["name"] for tensor in report.cases[0]["tensors"] if tensor["status"] == "fail"}
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_a_loop_passes_in_every_layout(device):
+    layouts = ["dense", "head_first", "fused", "padded", "offset", "broadcast cotangent=ones", "far"]
+    report = fla_verify.check("gdn", loop, cases=[f"{SMALL} layout={name}" for name in layouts], device=device)
+    report.assert_ok()
+    assert {tensor["status"] for case in report.cases for tensor in case["tensors"]} == {"pass"}
+    assert not torch.are_deterministic_algorithms_enabled()
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_assumed_strides_fail(device):
+    def dense_v(q, k, v, g, beta, initial_state):
+        return loop(q, k, v.as_strided(v.shape, torch.empty(v.shape).stride()), g, beta, initial_state)
+
+    assert check(dense_v, device=device, grads=False).ok
+    assert "o" in failing(check(dense_v, "layout=padded", device=device, grads=False))
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_memory_from_torch_empty_is_poisoned(device):
+    def accumulating(q, k, v, g, beta, initial_state):
+        o, state = loop(q, k, v, g, beta, initial_state)
+        return torch.empty_like(o) * 0 + o, state
+
+    assert failing(check(accumulating, device=device, grads=False)) == {"o"}
+
+
+def test_a_missing_gradient_fails_unless_declared():
+    def detached(q, k, v, g, beta, initial_state):
+        return loop(q, k, v, g.detach(), beta, initial_state)
+
+    assert failing(check(detached)) == {"dg"}
+    assert check(detached, omit="dg").ok
+    assert "cannot differentiate" in str(check(torch.no_grad()(loop)))
+
+
+def test_a_backward_that_is_not_implemented_fails():
+    class Forward(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, *inputs):
+            return loop(*inputs)
+
+    def kernel(q, k, v, g, beta, initial_state):
+        return Forward.apply(q, k, v, g, beta, initial_state)
+
+    assert check(kernel).verdict == "fail"
+    assert check(kernel, backward=False).ok
+
+
+def test_the_oracle_passes_gradcheck():
+    torch.manual_seed(0)
+    q, k, v, g = (torch.randn(1, 5, 2, 3, dtype=torch.float64, requires_grad=True) for _ in range(4))
+    offsets = torch.tensor([0, 2, 5])
+
+    def kda(q, k, v, g):
+        return fla_verify.oracle("kda", q, k, v, gk=-g.exp(), use_qk_l2norm_in_kernel=True, cu_seqlens=offsets)
+
+    assert [x.shape for x in kda(q, k, v, g)] == [(1, 5, 2, 3), (2, 2, 3, 3)]
+    assert torch.autograd.gradcheck(kda, (q, k, v, g), fast_mode=True)
+
+
+def test_the_oracle_names_a_mistake():
+    q = torch.ones(1, 5, 2, 3)
+    with pytest.raises(ValueError, match="pass those by name"):
+        fla_verify.oracle("gdn", q, q, q, q[..., 0])
+    with pytest.raises(ValueError, match="did you mean 'beta'"):
+        fla_verify.oracle("gdn", q, q, q, bta=q[..., 0])
+    with pytest.raises(ValueError, match=r"\[1, 4, 2, 3\]"):
+        fla_verify.oracle("gdn", q, q, q[:, :4])
