@@ -1,5 +1,6 @@
 #include <unistd.h>
 
+#include "verify/conventions/descriptions.h"
 #include "verify/worker/protocol.h"
 #include "verify/worker/worker.h"
 
@@ -15,7 +16,7 @@ class Caller : public Implementation {
 
   Run run(const Call& call, const RunSettings& settings) override {
     Request kind = Request::run;
-    RunRequest request{call.op().name, call.tensors(), call.options(), settings};
+    RunRequest request{description_key(call.op()), call.tensors(), call.options(), settings};
     return exchange<Run>(kind, request);
   }
 

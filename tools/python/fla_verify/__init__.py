@@ -10,6 +10,10 @@ docs/python.md is the reference. Importing this package imports no framework.
 
 import sys
 
+# First, so that an environment with a C++ runtime of its own, as conda's are, gets that one and not the
+# system's, which may be too old for its PyTorch.
+import numpy  # noqa: F401
+
 from ._errors import InputError, Unavailable, Unsupported
 
 try:
