@@ -1,0 +1,162 @@
+// run, compare, export, inspect and diagnose, through the program.
+#include <gmock/gmock.h>
+#include <gtest/gtest.h>
+
+#include <cmath>
+#include <functional>
+
+#include "verify/cases/case.h"
+#include "verify/files/case_file.h"
+#include "verify/report/json_report.h"
+#include "verify/testing/program.h"
+
+namespace fla_verify::testing {
+namespace {
+
+namespace fs = std::filesystem;
+using ::testing::AllOf;
+using ::testing::HasSubstr;
+using ::testing::StartsWith;
+
+const char* const kLine = "gated_oja_rule lengths=3,6 H=2 HV=4 K=8 V=4";
+
+class CaseFiles : public ::testing::Test {
+ protected:
+  Finished shell(const std::string& command) const {
+    return run_shell("cd " + shell_quote(scratch.path().string()) + " && " + command);
+  }
+
+  // Writes the case's inputs as `name`, after `change`.
+  void write(
+      const std::string& name, const std::function<void(TensorFile&)>& change = [](TensorFile&) {}) const {
+    TensorFile contents = {build_call(Case::parse(kLine)).tensors(), {{"op", "gated_oja_rule"}}};
+    change(contents);
+    write_safetensors(scratch / name, contents);
+  }
+
+  void expect_refusal(const std::string& command, const std::string& says) const {
+    const Finished run = shell("fla-verify " + command);
+    EXPECT_EQ(run.code, 2) << command;
+    EXPECT_THAT(run.err, AllOf(HasSubstr(says), HasSubstr("cause:"), HasSubstr("fix:"))) << command;
+  }
+
+  ScratchDir scratch;
+};
+
+TEST_F(CaseFiles, ExportedCasesAreRunElsewhereAndCompared) {
+  ASSERT_EQ(
+      shell("fla-verify export --out cases --case 'kda T=9 K=8 V=4' --case 'based T=5 V=8' && mkdir results")
+          .code,
+      0);
+  EXPECT_EQ(shell("fla-verify compare cases").code, 3);
+  for (const std::string name : {"kda-000.safetensors", "based-000.safetensors"}) {
+    ASSERT_EQ(shell("fla-verify run cases/" + name + " --impl cpu -o results/" + name).code, 0);
+  }
+  EXPECT_THAT(shell("fla-verify compare results").out, HasSubstr("PASS  2 cases passed"));
+  EXPECT_THAT(shell("fla-verify compare cases/ results/").out, HasSubstr("PASS  2 cases passed"));
+
+  // Results alone, and only some of them; one is wrong.
+  const fs::path path = scratch / "results/kda-000.safetensors";
+  const CaseFile file = read_case_file(path);
+  write_safetensors(path, {{{"o", file.results.at("o")}, {"dq", file.results.at("dk")}}});
+  const Finished run = shell("fla-verify compare cases results --json report.json");
+  EXPECT_EQ(run.code, 1);
+  EXPECT_THAT(run.out, AllOf(StartsWith("FAIL  kda  dq is"),
+                             HasSubstr("final_state, dk, dv, dg, dbeta and dinitial_state: not given")));
+  EXPECT_EQ(shell(read_report(scratch / "report.json").cases.at(1).replay).code, 1);
+  EXPECT_EQ(shell("fla-verify compare cases results --forward-only").code, 0);
+
+  expect_refusal("export --out results --case 'kda T=9'", "holds results");
+  fs::rename(path, scratch / "results/stray.safetensors");
+  expect_refusal("compare cases results", "belong to no case");
+}
+
+TEST_F(CaseFiles, FlagsSupplyAndOverrideTheMetadata) {
+  write("bare.safetensors", [](TensorFile& file) { file.metadata.clear(); });
+  expect_refusal("run bare.safetensors -o out", "--op NAME. Its tensors fit gated_oja_rule");
+  ASSERT_EQ(shell("fla-verify run bare.safetensors -o out --impl cpu --op oja --set scale=0.7").code, 0);
+  EXPECT_EQ(shell("fla-verify compare out").code, 0);
+  EXPECT_EQ(shell("fla-verify compare out --set scale=0.5").code, 1);
+  EXPECT_EQ(shell("fla-verify compare out --precision fp32").code, 1);
+  expect_refusal("compare out --set scael=1", "did you mean 'scale'");
+  expect_refusal("compare out --set scale", "KEY=VALUE");
+  expect_refusal("compare out --precision fp8", "fp8");
+}
+
+TEST_F(CaseFiles, BadInputGetsItsCauseAndFix) {
+  const auto with = [](const std::string& name, const Tensor& tensor) {
+    return [=](TensorFile& file) { file.tensors[name] = tensor; };
+  };
+  const auto offsets = [&](const std::vector<double>& values) {
+    return with("cu_seqlens", Tensor(DType::int32, {3}, values));
+  };
+  const std::vector<std::pair<std::string, std::function<void(TensorFile&)>>> faults = {
+      {"q has rank 3", with("q", Tensor(DType::bf16, {9, 2, 8}))},
+      {"k has dtype int32", with("k", Tensor(DType::int32, {1, 9, 2, 8}))},
+      {"no multiple",
+       [](TensorFile& file) { file.tensors["q"] = file.tensors["k"] = Tensor(DType::bf16, {1, 9, 3, 8}); }},
+      {"never decrease", offsets({0, 6, 3})},
+      {"only 9 tokens", offsets({0, 3, 10})},
+      {"v is missing", [](TensorFile& file) { file.tensors.erase("v"); }},
+      {"must be <= 0", [](TensorFile& file) { file.tensors["gv"].set(5, 0.98); }},
+      {"use one of", [](TensorFile& file) { file.metadata["op"] = "attention"; }}};
+  for (const auto& [says, change] : faults) {
+    write("bad.safetensors", change);
+    expect_refusal("compare bad.safetensors", says);
+    expect_refusal("run bad.safetensors -o out", says);
+  }
+  write("cut.safetensors");
+  fs::resize_file(scratch / "cut.safetensors", fs::file_size(scratch / "cut.safetensors") - 1);
+  for (const std::string command : {"compare", "inspect", "diagnose", "run -o out"}) {
+    expect_refusal(command + " cut.safetensors", "truncated");
+    expect_refusal(command + " absent.safetensors", "No such file");
+  }
+  EXPECT_FALSE(fs::exists(scratch / "out"));
+}
+
+TEST_F(CaseFiles, OneBadFileDoesNotCostTheOthersTheirVerdicts) {
+  write("good.safetensors");
+  write("bad.safetensors", [](TensorFile& file) { file.tensors.erase("v"); });
+  const Finished run = shell(
+      "fla-verify run good.safetensors -o good.safetensors --impl cpu && fla-verify compare . --json "
+      "out.json");
+  EXPECT_EQ(run.code, 2);
+  const Report report = read_report(scratch / "out.json");
+  EXPECT_EQ(report.cases.at(0).status, Status::pass);
+  EXPECT_EQ(report.verdict(), Verdict::inconclusive);
+}
+
+TEST_F(CaseFiles, NoOutputOverwritesAnInputOrAnotherOutput) {
+  write("case");
+  expect_refusal("compare case --json ./case", "named twice");
+  expect_refusal("diagnose case --cut case", "named twice");
+  expect_refusal("compare case --json a --html a", "named twice");
+  expect_refusal("compare case --junit missing/a", "cannot be written");
+}
+
+TEST_F(CaseFiles, InspectShowsWhatKeepsADumpFromBeingACall) {
+  write("dump", [](TensorFile& file) { file.tensors["k"].set(0, NAN); });
+  const Finished run = shell("fla-verify inspect dump");
+  EXPECT_EQ(run.code, 0);
+  EXPECT_THAT(run.out, AllOf(HasSubstr("1 NaN"), HasSubstr("gated_oja_rule B=1 T=9 H=2 HV=4"),
+                             HasSubstr("bad input")));
+}
+
+TEST_F(CaseFiles, DiagnoseRunsAKernelOnInputsAndCutsItsFaultDown) {
+  ASSERT_EQ(shell("fla-verify export --out . --case 'gated_delta_rule T=200 H=2 HV=2 K=16 V=16'").code, 0);
+  const std::string diagnose = "fla-verify diagnose gated_delta_rule-000.safetensors";
+  const Finished open = shell(diagnose);
+  EXPECT_EQ(open.code, 3);
+  EXPECT_THAT(open.out, AllOf(StartsWith("DIAGNOSIS  undetermined"), HasSubstr("gate sum")));
+  EXPECT_EQ(shell(diagnose + " --impl cpu").code, 0);
+
+  const Finished wrong = shell(diagnose + " --impl cpu --precision fp32 --cut small --json out.json");
+  EXPECT_EQ(wrong.code, 1);
+  EXPECT_THAT(wrong.out, StartsWith("DIAGNOSIS  the kernel is wrong"));
+  EXPECT_EQ(read_report(scratch / "out.json").diagnosis, "kernel");
+  EXPECT_EQ(read_case_file(scratch / "small").call.tensor("q").shape(), (Shape{1, 64, 1, 16}));
+  EXPECT_EQ(shell("fla-verify compare small").code, 1);
+}
+
+}  // namespace
+}  // namespace fla_verify::testing

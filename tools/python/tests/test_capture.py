@@ -1,0 +1,89 @@
+import gc
+import weakref
+
+import pytest
+import torch
+from program import report_of
+from safetensors.torch import load_file
+
+import fla_verify
+
+
+class Spoil(torch.autograd.Function):
+    """The identity, with a backward that puts a NaN at token 5."""
+
+    @staticmethod
+    def forward(ctx, x):
+        return x.clone()
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return gradient.index_fill(1, torch.tensor(5), torch.nan)
+
+
+def delta_rule(q, k, v, beta, scale=0.5, initial_state=None, fault=False):
+    k = Spoil.apply(k) if fault else k
+    state = q.new_zeros(1, 2, 4, 4) if initial_state is None else initial_state.clone()
+    rows = []
+    for t in range(q.shape[1]):
+        error = v[:, t] - torch.einsum("bhk,bhkv->bhv", k[:, t], state)
+        state = state + torch.einsum("bh,bhk,bhv->bhkv", beta[:, t], k[:, t], error)
+        rows.append(scale * torch.einsum("bhk,bhkv->bhv", q[:, t], state))
+    if initial_state is not None:
+        initial_state.copy_(state.detach())  # as serving kernels do
+    return torch.stack(rows, dim=1), state
+
+
+@pytest.fixture
+def inputs():
+    q, k, v = torch.randn(3, 1, 8, 2, 4, generator=torch.Generator().manual_seed(0))
+    tensors = (q, torch.nn.functional.normalize(k, dim=-1), v, torch.full((1, 8, 2), 0.5))
+    return [tensor.clone().requires_grad_() for tensor in tensors]
+
+
+def test_a_healthy_run_is_unchanged_and_keeps_nothing(tmp_path, inputs):
+    kernel = fla_verify.capture(delta_rule, op="delta_rule", out=tmp_path)
+    got, expected = (torch.autograd.grad(f(*inputs)[0].square().sum(), inputs) for f in (kernel, delta_rule))
+    assert all(torch.equal(a, b) for a, b in zip(got, expected, strict=True))
+    assert not list(tmp_path.iterdir())
+
+    def tensors_alive():
+        return sum(type(x) is torch.Tensor for x in gc.get_objects())
+
+    before = tensors_alive()
+    gc.disable()
+    try:
+        kernel(*inputs)[0].sum().backward()
+        unused = weakref.ref(kernel(*inputs)[0])
+        for tensor in inputs:
+            tensor.grad = None
+        assert unused() is None
+        assert tensors_alive() == before
+    finally:
+        gc.enable()
+
+
+def test_the_first_bad_forward_is_saved_with_its_inputs_as_they_were(tmp_path, inputs, capsys):
+    kernel = fla_verify.capture(delta_rule, op="delta_rule", out=tmp_path / "bad")
+    with torch.no_grad():
+        kernel(*inputs)
+        inputs[2][0, 3, 1, 0] = torch.inf
+        for _ in range(2):
+            kernel(*inputs, initial_state=torch.ones(1, 2, 4, 4))
+
+    (path,) = (tmp_path / "bad").iterdir()
+    assert f"fla-verify diagnose {path}" in capsys.readouterr().err
+    assert torch.equal(load_file(path)["initial_state"], torch.ones(1, 2, 4, 4))
+    report = report_of(tmp_path, "diagnose", path)
+    assert (report["diagnosis"], report["cases"][0]["where"]) == ("bad_inputs", "v: sequence 0, head 1, token 3")
+
+
+def test_a_bad_backward_is_saved_with_the_kernels_own_gradients(tmp_path, inputs):
+    kernel = fla_verify.capture(delta_rule, op="delta_rule", out=tmp_path / "bad")
+    o, _ = kernel(*inputs, fault=True, scale=0.25)
+    o *= 2  # in place
+    (o.square().sum() + inputs[0].sum()).backward()  # q has a second user
+
+    (case,) = report_of(tmp_path, "diagnose", tmp_path / "bad")["cases"]
+    assert {t["name"] for t in case["tensors"] if t["status"] != "pass"} == {"dk"}
+    assert next(t for t in case["tensors"] if t["name"] == "dk")["first"]["token"] == 5

@@ -1,0 +1,232 @@
+"""The same tensors get the same verdict in every format, each written by its own library."""
+
+import argparse
+import collections
+import io
+import json
+import os
+import random
+import shutil
+import zipfile
+
+import ml_dtypes
+import numpy as np
+import pytest
+import torch
+from program import RECORDED, report_of, run
+from safetensors.torch import load_file, save_file
+
+CASE = RECORDED / "fail/oja-chunk-steep-40.safetensors"  # dv and dgv fail; six results pass
+OP = "gated_oja_rule"
+RESULTS = ("o", "final_state", "dq", "dk", "dv", "dgv", "dbeta", "dinitial_state")
+NAMES = {"q": "query", "initial_state": "h0", "do": "grad_out", "dfinal_state": "dht", "dq": "q.grad"}
+
+
+@pytest.fixture(scope="module")
+def tensors():
+    return load_file(CASE)
+
+
+@pytest.fixture(scope="module")
+def expected(tmp_path_factory):
+    return verdicts(report_of(tmp_path_factory.mktemp("expected"), "compare", CASE)["cases"][0])
+
+
+def verdicts(case):
+    return [(t["name"], t["status"], t["ratio"], t.get("first")) for t in case["tensors"]]
+
+
+def bits(tensor):
+    return tensor.view(torch.uint16).numpy() if tensor.dtype == torch.bfloat16 else tensor.numpy()
+
+
+def each(tensors, change):
+    return {name: change(tensor) for name, tensor in tensors.items()}
+
+
+def head_first(tensors):
+    return {name: t if "state" in name else t.transpose(1, 2) for name, t in tensors.items()}
+
+
+def npz_of_bits(folder, tensors):
+    np.savez(folder / "dump.npz", **each(tensors, bits), op=OP, scale=0.125, unused=None)
+
+
+def npz_compressed_of_float32(folder, tensors):
+    np.savez_compressed(folder / "dump.npz", **each(tensors, lambda t: t.float().numpy()))
+
+
+def npz_without_a_batch_axis(folder, tensors):
+    np.savez(folder / "dump.npz", **{name: bits(t if "state" in name else t[0]) for name, t in tensors.items()})
+
+
+def npy_files_of_ml_dtypes_in_fortran_order(folder, tensors):
+    for name, array in each(tensors, bits).items():
+        typed = array.view(ml_dtypes.bfloat16) if array.dtype == np.uint16 else array.astype(">f4")
+        np.save(folder / f"{name}.npy", np.asfortranarray(typed))
+    (folder / "README.md").write_text("step 4120")
+    (folder / "._q.npy").write_bytes(b"left by macOS")
+
+
+def safetensors_head_first_under_other_names(folder, tensors):
+    save_file({NAMES.get(n, n): t.contiguous() for n, t in head_first(tensors).items()}, folder / "x.safetensors")
+
+
+def recorder_folder(folder, tensors):
+    save_file({n: t for n, t in tensors.items() if n not in RESULTS}, folder / "inputs.safetensors")
+    save_file({n: tensors[n] for n in RESULTS}, folder / "outputs.safetensors")
+    described = {"q": {"shape": [1, 150, 1, 64], "dtype": "torch.bfloat16"}, "scale": 0.125}
+    (folder / "metadata.jsonl").write_text(f'\ufeff{json.dumps(described)}\r\n\r\n# done\r\n {{"status": "ok"}} ')
+
+
+def raw_files(folder, tensors):
+    for name, tensor in tensors.items():
+        bits(tensor).tofile(folder / f"{name}.bin")
+    described = each(tensors, lambda t: {"dtype": str(t.dtype), "shape": list(t.shape)})
+    (folder / "dump.json").write_text(json.dumps({"tensors": described}), encoding="utf-16")
+
+
+def one_raw_file_and_a_typed_description(folder, tensors):
+    lines = ["\ufeff// written by hand", "", '{ " op " : " gated_oja_rule ", /* the default */ "scale": "0.125 ",', '"tensors": [']
+    with (folder / "all.dat").open("wb") as file:
+        for name, t in tensors.items():
+            entry = {"name": name, "file": "all.dat", "dtype": str(t.dtype), "shape": list(t.shape), "order": "F"}
+            lines.append(f"\t{json.dumps({**entry, 'offset': file.tell()})} , ")
+            file.write(bits(t).tobytes(order="F"))
+    (folder / "dump.json").write_bytes("\r\n".join([*lines, "]}", "", ""]).encode())
+
+
+def zip_of_npy_files(folder, tensors):
+    with zipfile.ZipFile(folder / "dump.zip", "w", zipfile.ZIP_DEFLATED) as archive:
+        for name, tensor in tensors.items():
+            with archive.open(f"step/{name}.npy", "w") as member:
+                np.save(member, bits(tensor))
+
+
+@pytest.mark.parametrize(
+    "write",
+    [
+        npz_of_bits,
+        npz_compressed_of_float32,
+        npz_without_a_batch_axis,
+        npy_files_of_ml_dtypes_in_fortran_order,
+        safetensors_head_first_under_other_names,
+        recorder_folder,
+        raw_files,
+        one_raw_file_and_a_typed_description,
+        zip_of_npy_files,
+    ],
+)
+def test_every_format_gives_the_same_verdict(write, tmp_path, tensors, expected):
+    (tmp_path / "dump").mkdir()
+    write(tmp_path / "dump", tensors)
+    (case,) = report_of(tmp_path, "compare", tmp_path / "dump", "--op", OP)["cases"]
+    assert verdicts(case) == expected
+
+
+class Trap:
+    """Unpickling this would run a command."""
+
+    def __init__(self, function, argument):
+        self.reduced = function, (argument,)
+
+    def __reduce__(self):
+        return self.reduced
+
+
+def as_if_from_a_gpu(source, target):
+    """A GPU's file differs only in the device that its storages name."""
+    with zipfile.ZipFile(source) as old, zipfile.ZipFile(target, "w") as new:
+        for name in old.namelist():
+            data = old.read(name)
+            if name.endswith("data.pkl"):
+                assert b"X\x03\x00\x00\x00cpu" in data
+                data = data.replace(b"X\x03\x00\x00\x00cpu", b"X\x06\x00\x00\x00cuda:3")
+            new.writestr(name, data)
+
+
+def test_torch_files_give_the_same_verdict_and_run_nothing(tmp_path, tensors, expected):
+    """One folder of them all, since each start of torch takes seconds."""
+    folder, marker = tmp_path / "dumps", tmp_path / "marker"
+    (folder / "loose").mkdir(parents=True)
+    for name, tensor in tensors.items():
+        torch.save(tensor, folder / "loose" / f"{name}.pt")
+    shutil.make_archive(folder / "archive", "zip", folder / "loose")
+    torch.save(tensors, folder / "legacy.pt", _use_new_zipfile_serialization=False)
+    torch.save(tensors, tmp_path / "plain.pt")
+    as_if_from_a_gpu(tmp_path / "plain.pt", folder / "gpu.pt")
+    torch.save(collections.defaultdict(list, head_first(tensors)), folder / "head-first.pth")
+
+    fused = torch.cat([tensors["q"], tensors["k"]], dim=-1)
+    views = {"q": fused[..., :64], "k": fused[..., 64:], "v": torch.nn.Parameter(tensors["v"])}
+    nested = {
+        "kwargs": {**tensors, **views, "gv": tensors["gv"].numpy(), "scale": np.float64(0.125), "cu_seqlens": [0, 150]},
+        "config": argparse.Namespace(layers=3),
+        "nothing": None,
+        "traps": [Trap(os.system, f"touch {marker}"), Trap(eval, f"open({str(marker)!r}, 'w')")],
+    }
+    nested["itself"] = nested
+    torch.save(nested, folder / "nested.pt")
+    (folder / "torch.py").write_text(f"open({str(marker)!r}, 'w')")
+
+    finished = run("compare", ".", "--op", OP, "--json", tmp_path / "report.json", cwd=folder)
+    assert finished.returncode == 1, finished.stderr
+    report = json.loads((tmp_path / "report.json").read_text())
+    assert [verdicts(case) for case in report["cases"]] == [expected] * 6
+    assert not marker.exists()
+    for guess in ("'config' is an object of argparse.Namespace", "head-first", "scale=0.125 is read from"):
+        assert guess in finished.stdout
+
+
+def test_positional_arguments_need_a_map(tmp_path, tensors):
+    ones = torch.ones(1, dtype=torch.bfloat16).expand(tensors["o"].shape)  # the gradient of a sum
+    torch.save({"args": tuple(tensors[n] for n in ("q", "k", "v")), "grad_out": ones}, tmp_path / "step.pt")
+    arguments = ("run", tmp_path / "step.pt", "--op", OP, "--impl", "oracle", "-o", tmp_path / "out.safetensors")
+    assert run(*arguments, "--map", "q=args.0,k=args.1", "--map", "v=args.2").returncode == 0
+    written = load_file(tmp_path / "out.safetensors")
+    assert torch.equal(written["k"], tensors["k"])
+    assert torch.equal(written["do"], ones)
+
+    np.savez(tmp_path / "step.npz", *(bits(tensors[n]) for n in ("q", "k", "v")))
+    finished = run("diagnose", tmp_path / "step.npz", "--op", OP)
+    assert finished.returncode == 2
+    assert "'arr_0', 'arr_1', 'arr_2'" in finished.stderr
+    assert "--map q=NAME,k=NAME,v=NAME" in finished.stderr
+
+
+def test_a_torch_file_that_cannot_be_read_says_why(tmp_path, tensors, monkeypatch):
+    torch.save(tensors, tmp_path / "step.pt", pickle_protocol=4)
+    finished = run("inspect", tmp_path / "step.pt")
+    assert (finished.returncode, "torch.save's defaults" in finished.stderr) == (2, True)
+    monkeypatch.setenv("FLA_VERIFY_PYTHON", str(tmp_path / "no-python"))
+    finished = run("inspect", tmp_path / "step.pt")
+    assert (finished.returncode, "FLA_VERIFY_PYTHON" in finished.stderr) == (2, True)
+
+
+def test_claims_of_more_data_than_there_is_are_refused(tmp_path):
+    header = io.BytesIO()
+    np.lib.format.write_array_header_1_0(header, {"descr": "<f4", "fortran_order": False, "shape": (10**6, 10**6)})
+    (tmp_path / "q.npy").write_bytes(header.getvalue())
+    with zipfile.ZipFile(tmp_path / "q.npz", "w", zipfile.ZIP_DEFLATED) as archive:
+        archive.writestr("q.npy", header.getvalue())
+        archive.getinfo("q.npy").file_size += 4 * 10**12
+    (tmp_path / "q.bin").write_bytes(b"1234")
+    (tmp_path / "q.json").write_text('{"dtype": "fp32", "shape": [1000000, 1000000]}')
+    (tmp_path / "outside.json").write_text('{"q": {"file": "../q.bin", "dtype": "fp32", "shape": [1]}}')
+    for name, says in {"q.npy": "0 are stored", "q.npz": "claims", "q.json": "4 are stored", "outside.json": "only files in"}.items():
+        finished = run("inspect", tmp_path / name)
+        assert (finished.returncode, says in finished.stderr) == (2, True), finished.stderr
+
+
+@pytest.mark.parametrize("save", [np.savez, np.savez_compressed])
+def test_a_damaged_npz_is_refused_or_read_right(save, tmp_path):
+    path = tmp_path / "dump.npz"
+    save(path, q=np.linspace(1, 2, 8))
+    whole, seeded = path.read_bytes(), random.Random(7)
+    right = run("inspect", path).stdout.splitlines()[2]
+    for _ in range(60):
+        at = seeded.randrange(len(whole))
+        path.write_bytes(whole[:at] + seeded.choice([b"", bytes([whole[at] ^ 0x40]) + whole[at + 1 :]]))
+        finished = run("inspect", path)
+        assert finished.returncode in (0, 2), at
+        assert finished.returncode == 2 or "float64" not in finished.stdout or right[3:] in finished.stdout, at

@@ -1,0 +1,152 @@
+#include "verify/diagnose/diagnosis.h"
+
+#include <gmock/gmock.h>
+#include <gtest/gtest.h>
+
+#include <cmath>
+
+#include "reference/core/evaluate.h"
+#include "verify/cases/case.h"
+#include "verify/diagnose/compare.h"
+#include "verify/diagnose/cut.h"
+#include "verify/diagnose/profile.h"
+#include "verify/diagnose/traces.h"
+#include "verify/testing/paths.h"
+
+namespace fla_verify::testing {
+namespace {
+
+using ::testing::HasSubstr;
+
+CaseFile inputs_of(const std::string& line, bool gradients = false) {
+  return {build_call(Case::parse(line), gradients)};
+}
+
+CaseFile answered(CaseFile file) {
+  for (const auto& [name, exact] : evaluate_oracle(file.call))
+    file.results[name] = exact.cast(file.call.find_field(name)->dtype);
+  return file;
+}
+
+// Sets each element of one head's tokens [begin, end) to change(its value, its channel). B is 1.
+void edit(Tensor tensor, int64_t head, int64_t begin, int64_t end,
+          const std::function<double(double, int64_t)>& change) {
+  const int64_t width = tensor.rank() == 4 ? tensor.shape()[3] : 1;
+  for (int64_t t = begin; t < end; ++t) {
+    for (int64_t c = 0; c < width; ++c) {
+      const int64_t index = (t * tensor.shape()[2] + head) * width + c;
+      tensor.set(index, change(tensor.get(index), c));
+    }
+  }
+}
+
+// Checks the diagnosis, and that the call can be cut to one head group and at most `tokens`.
+Diagnosis expect_diagnosis(const CaseFile& file, Culprit culprit, int64_t tokens) {
+  Diagnosis diagnosis = diagnose(file, "dump");
+  EXPECT_EQ(name_of(diagnosis.culprit), name_of(culprit)) << diagnosis.report.message;
+  EXPECT_NE(diagnosis.report.status, Status::pass);
+  const std::optional<CaseFile> part = cut_down(file, diagnosis);
+  EXPECT_TRUE(part && part->call.size("H") == 1 && part->call.size("T") <= tokens);
+  return diagnosis;
+}
+
+TEST(Diagnosis, BlamesTheKernelForEveryRecordedFault) {
+  for (const auto& [name, tokens] : {std::pair("based-chunk-fp16-large", 128),
+                                     {"oja-chunk-steep-40", 64},
+                                     {"oja-recurrent-gva-default-beta", 50},
+                                     {"path-k64-v32-t600", 600}}) {
+    SCOPED_TRACE(name);
+    expect_diagnosis(
+        read_case_file(source_dir() / "golden/recorded/fail" / (std::string(name) + ".safetensors")),
+        Culprit::kernel, tokens);
+  }
+}
+
+TEST(Diagnosis, FindsTheEarliestBadInputInAnyTensor) {
+  const CaseFile file = inputs_of("gated_delta_rule lengths=20,280 H=2 HV=4 K=8 V=8");
+  edit(file.call.tensor("q"), 0, 250, 260, [](double, int64_t) { return NAN; });
+  edit(file.call.tensor("g"), 3, 220, 221, [](double, int64_t) { return 0.5; });
+  const Diagnosis diagnosis = expect_diagnosis(file, Culprit::inputs, 64);
+  EXPECT_EQ(diagnosis.report.where, "g: sequence 1, head 3, token 200");
+  EXPECT_THAT(diagnosis.report.message, HasSubstr("1 in g and 80 in q"));
+}
+
+TEST(Diagnosis, BlamesABadUpstreamGradientOnlyAfterASoundForward) {
+  CaseFile file = answered(inputs_of("gla T=100 H=2 HV=2 K=8 V=8", true));
+  edit(file.call.tensor("do"), 1, 70, 71, [](double, int64_t) { return HUGE_VAL; });
+  EXPECT_EQ(expect_diagnosis(file, Culprit::inputs, 64).report.where, "do: sequence 0, head 1, token 70");
+  edit(file.results.at("o"), 1, 70, 71, [](double, int64_t) { return NAN; });
+  expect_diagnosis(file, Culprit::kernel, 64);
+}
+
+TEST(Diagnosis, FindsWhereLongKeysMakeTheRecurrenceDiverge) {
+  for (const auto& [op, key] : {std::pair("gated_delta_rule", "k"), {"gated_oja_rule", "v"}}) {
+    const CaseFile file = inputs_of(std::string(op) + " T=400 H=2 HV=2 K=8 V=8");
+    edit(file.call.tensor(key), 1, 200, 400, [](double x, int64_t) { return 8 * x; });
+    edit(file.call.tensor("beta"), 1, 200, 400, [](double, int64_t) { return 0.9; });
+    const Diagnosis diagnosis = expect_diagnosis(answered(file), Culprit::recurrence, 128);
+    EXPECT_EQ(diagnosis.report.where, std::string(key) + ": sequence 0, head 1, token 200");
+    EXPECT_EQ(diagnose(file, "").culprit, Culprit::recurrence);
+  }
+}
+
+TEST(Diagnosis, OneLongKeyIsNoDivergence) {
+  const CaseFile file = inputs_of("gated_delta_rule T=100 H=1 HV=1 K=8 V=8");
+  edit(file.call.tensor("k"), 0, 50, 51, [](double x, int64_t) { return 30 * x; });
+  EXPECT_EQ(diagnose(file, "").culprit, Culprit::undetermined);
+}
+
+TEST(Diagnosis, BlamesThePrecisionWhenHonestRoundingRuinsAHead) {
+  const CaseFile file = inputs_of("delta_rule T=256 H=2 HV=2 K=32 V=8");
+  const Tensor keys = file.call.tensor("k").clone();
+  edit(file.call.tensor("k"), 1, 0, 256, [&](double, int64_t c) { return 0.998 * keys.get(c); });
+  edit(file.call.tensor("beta"), 1, 0, 256, [](double, int64_t) { return 1.98; });
+  const Diagnosis diagnosis = expect_diagnosis(file, Culprit::precision, 256);
+  EXPECT_EQ(diagnosis.at.head, 1);
+  EXPECT_THAT(profile(file, diagnosis.at, true).remedy, HasSubstr("arithmetic the error of o is"));
+}
+
+TEST(Diagnosis, BlamesThePrecisionWhenAStableResultOverflowsFp16) {
+  const CaseFile file = inputs_of("simple_gla T=200 H=1 HV=1 K=8 V=8 dtype=fp16");
+  for (const char* name : {"q", "k", "v"})
+    edit(file.call.tensor(name), 0, 130, 200, [](double, int64_t) { return 100; });
+  EXPECT_EQ(expect_diagnosis(answered(file), Culprit::precision, 64).report.where,
+            "o: sequence 0, head 0, token 130");
+}
+
+TEST(Diagnosis, SaysWhatIsMissingWhenNothingIsWrong) {
+  for (const Operator* op : operators()) {
+    const CaseFile file = inputs_of(op->name + " T=20");
+    const Diagnosis diagnosis = diagnose(file, "");
+    EXPECT_EQ(diagnosis.culprit, Culprit::undetermined) << op->name << diagnosis.report.message;
+    EXPECT_EQ(diagnosis.report.status, Status::skipped);
+    EXPECT_THAT(diagnosis.report.needs, HasSubstr("what the kernel returned: " + op->outputs.front().name));
+    EXPECT_EQ(profile(file, diagnosis.at, true).tables.size(), 2);
+    EXPECT_FALSE(cut_down(file, diagnosis));
+  }
+}
+
+// Else a cut could fail for no fault of the kernel's.
+TEST(Cut, ExactResultsStayExactInEveryPart) {
+  for (const Operator* op : operators()) {
+    const CaseFile file = answered(inputs_of(op->name + " lengths=5,150 H=2 dtype=fp32", true));
+    const CaseFile part = cut_tokens(cut_sequence(cut_group(file, file.call.wide_heads() - 1), 1), 64, 128);
+    EXPECT_EQ(part.call.size("T"), carried_state(*op) != nullptr ? 64 : 128);
+    EXPECT_EQ(part.results.contains("dk"), carried_state(*op) != nullptr);
+    EXPECT_EQ(compare_results(part, "").status, Status::pass) << op->name;
+  }
+}
+
+// With no writes, a state shrinks by exactly the gates that the oracle applied.
+TEST(Traces, RawGatesAreActivatedAsTheOracleDoes) {
+  for (const std::string bound : {"", " lower_bound=-0.25"}) {
+    const Call call =
+        inputs_of("gated_delta_rule T=2 H=1 HV=2 K=4 V=4 dtype=fp32 with=A_log,dt_bias" + bound).call;
+    edit(call.tensor("beta"), 1, 0, 2, [](double, int64_t) { return 0; });
+    const Trace states = state_norms(call, 1, 1);
+    EXPECT_NEAR(log_decays(call, 1)[1], std::log(states[1] / states[0]), 1e-9);
+  }
+}
+
+}  // namespace
+}  // namespace fla_verify::testing
