@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <array>
 #include <cmath>
+#include <numeric>
 #include <random>
 
 #include "reference/core/domain.h"
@@ -45,6 +46,24 @@ Call with_substitute(const Call& call) {
 bool can_go_backward(const Call& call) {
   const Operator& op = call.op();
   return op.has_backward && (op.forward_only_when.empty() || !call.holds(op.forward_only_when));
+}
+
+// The head group and the sequence of a place, as traces take them.
+Call head_call(const Call& call, const Location& at) {
+  return cut_sequence(cut_group({call}, at.head), at.sequence).call;
+}
+
+// The commonest reason for a NaN from a chunked kernel, if the chunk of `at` allows it.
+std::string steep_gates(const Call& call, const Location& at) {
+  const Trace gates = log_decays(head_call(call, at), at.head % call.group_size());
+  const int64_t begin = std::min(std::max<int64_t>(at.token, 0) / kChunk * kChunk, std::ssize(gates));
+  const double sum = std::accumulate(gates.begin() + begin,
+                                     gates.begin() + std::min(begin + kChunk, std::ssize(gates)), 0.0);
+  if (-sum < std::log(format_of(Precision::fp32).largest)) return "";
+  return fmt::format(
+      "; that chunk's steepest gates sum to {:.0f}, so an exponential of a difference of gate sums overflows "
+      "fp32 unless it is masked first",
+      sum);
 }
 
 // Asks its questions in the order in which one fault causes the next: inputs, the exact result, the kernel's
@@ -115,7 +134,7 @@ class Doctor {
   bool blame_recurrence() {
     if (!survey_.runaway) return false;
     Event start = *survey_.runaway;
-    const Call part = cut_sequence(cut_group({file_.call}, start.at.head), start.at.sequence).call;
+    const Call part = head_call(file_.call, start.at);
     const Trace gains = write_gains(part, start.at.head % file_.call.group_size());
     const auto unstable = std::ranges::find_if(gains, [](double gain) { return gain > 2; });
     std::string message = fmt::format("in float64, {} has run away by token {}, and reaches {:.3g}",
@@ -146,6 +165,8 @@ class Doctor {
     found_.at = failing->first.value_or(Location());
     const Field& field = *file_.call.find_field(failing->name);
     if (found_.at.head >= 0) found_.at.head *= file_.call.wide_heads() / field.shape[field.head_axis()];
+    if (failing->test == "finite" && found_.at.sequence >= 0)
+      found_.report.cause += steep_gates(file_.call, found_.at);
     return true;
   }
 

@@ -30,7 +30,10 @@ double sum(Values values) { return std::accumulate(values.begin(), values.end(),
 double mean(Values values) { return sum(values) / static_cast<double>(values.size()); }
 double last(Values values) { return values.back(); }
 
-std::string shown(double x) { return std::isnan(x) ? "NaN" : fmt::format("{:.3g}", x); }
+std::string shown(double x) {
+  if (std::isnan(x)) return "NaN";
+  return std::abs(x) >= 100 && std::abs(x) < 1e6 ? fmt::format("{:.0f}", x) : fmt::format("{:.3g}", x);
+}
 
 Values window(const Trace& trace, int64_t begin, int64_t length) {
   return Values(trace).subspan(begin, std::min(length, std::ssize(trace) - begin));

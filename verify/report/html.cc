@@ -14,7 +14,7 @@
 namespace fla_verify {
 namespace {
 
-constexpr std::size_t kFaultsShown = 40, kFiguresPerCase = 8, kCasesListed = 500, kCasesForHistogram = 20;
+constexpr std::size_t kFaultsShown = 40, kFiguresPerCase = 8, kCasesListed = 500, kManyCases = 20;
 constexpr std::size_t kFigureBudget = 4 << 20;  // bytes of a page, after which a case gets one figure
 
 std::string element(std::string_view tag, std::string_view html, std::string_view style = "") {
@@ -127,7 +127,7 @@ class Page {
     for (const Table& table : report_.tables) html_ += section(table.title, table_html(table));
     html_ += section("Summary", table_html(summary_table(report_)) + histogram());
     if (report_.diagnosis.empty()) add_passes();
-    html_ += section("Not judged", report_.diagnosis.empty() ? facts_html(unjudged(report_)) : "");
+    html_ += section("Left open", report_.diagnosis.empty() ? facts_html(unjudged(report_)) : "");
     html_ += section("Coverage", coverage());
     html_ += section("Cases", report_.cases.size() > 1 ? case_list() : "");
     html_ += section("This run", facts_html(circumstances()));
@@ -191,7 +191,7 @@ class Page {
       const TensorVerdict* worst = c.worst_tensor();
       if (worst != nullptr && c.status != Status::inconclusive) ratios.push_back(severity(*worst));
     }
-    if (ratios.size() < kCasesForHistogram) return "";
+    if (ratios.size() < kManyCases) return "";
     return element("figure", element("figcaption", "Cases by their worst ratio") +
                                  element("div", svg::ratio_histogram(ratios), "scroll"));
   }
@@ -206,16 +206,21 @@ class Page {
         const bool keyed = split != std::string::npos;
         const std::string value = keyed ? feature.substr(split + (feature[split] == '=' ? 1 : 0)) : feature;
         by_key[keyed ? feature.substr(0, split) : "other"] += element(
-            "span", escape_markup(value) + " " + element("b", with_commas(count)), count == 0 ? "fail" : "");
+            "span", escape_markup(value) + " " + (count == 0 ? "" : element("b", "×" + with_commas(count))),
+            count == 0 ? "unseen" : "");
       }
       std::string rows;
       for (const auto& [key, chips] : by_key)
         rows += element("dt", escape_markup(key)) + element("dd", chips);
       html += folded(fmt::format("{}: {} of {} pairs of features", op, with_commas(seen.pairs_seen),
                                  with_commas(seen.pairs_possible)),
-                     element("dl", rows, "features"), report_.coverage.size() == 1);
+                     element("dl", rows, "features"),
+                     report_.coverage.size() == 1 && report_.cases.size() >= kManyCases);
     }
-    return html.empty() ? "" : html + caption("Each feature has the number of conclusive cases that had it.");
+    return html.empty()
+               ? ""
+               : html +
+                     caption("Counts are of conclusive cases. No such case had a feature that is outlined.");
   }
 
   std::string case_list() const {

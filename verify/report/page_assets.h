@@ -52,7 +52,7 @@ button { font: inherit; font-size: 13px; padding: 3px 12px; color: inherit; back
   border: 1px solid var(--rule); border-radius: 5px; cursor: pointer; }
 .scroll { overflow-x: auto; }
 table { border-collapse: collapse; width: 100%; font-size: 14px; font-variant-numeric: tabular-nums; }
-th { font-weight: 500; }
+th { font-weight: 500; white-space: nowrap; }
 th, td { text-align: left; vertical-align: top; padding: 4px 16px 4px 0; border-bottom: 1px solid var(--rule); }
 summary { cursor: pointer; margin-top: 8px; color: var(--faint); }
 figure { margin: 14px 0 0; min-width: 0; }
@@ -83,6 +83,7 @@ path[class^=level] { fill: currentColor; shape-rendering: crispEdges; }
 .features dd { white-space: normal; }
 .features span { display: inline-block; margin: 0 4px 4px 0; padding: 0 8px; font-size: 13px;
   background: var(--code); border-radius: 10px; }
+.features .unseen { background: none; outline: 1px dashed var(--faint); outline-offset: -1px; color: var(--faint); }
 .features b { font-weight: 400; color: var(--faint); }
 )css";
 

@@ -296,10 +296,16 @@ Table tensor_table(const CaseReport& c) {
   for (const TensorVerdict& t : c.tensors) {
     const bool judged = t.status != Status::skipped;
     table.rows.push_back(
-        {t.name, std::string(name_of(t.status)), t.ratio ? format_ratio(*t.ratio) : kNothing,
+        {t.name, std::string(name_of(t.status)),
+         t.ratio || t.status == Status::fail ? format_ratio(severity(t)) : kNothing,
          t.status == Status::pass ? format_share(1 - t.blind_share) : kNothing,
          judged && std::isfinite(t.relative_error) ? fmt::format("{:.2g}", t.relative_error) : kNothing,
          t.first ? describe_location(*t.first) : "", t.note});
+  }
+  const auto ends_blank = [](const std::vector<std::string>& row) { return row.back().empty(); };
+  while (!table.rows.empty() && std::ranges::all_of(table.rows, ends_blank)) {
+    table.columns.pop_back();
+    for (std::vector<std::string>& row : table.rows) row.pop_back();
   }
   return table;
 }

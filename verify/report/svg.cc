@@ -15,7 +15,7 @@ namespace {
 
 constexpr double kWidth = 960, kLeft = 64, kRight = 944;
 constexpr double kAxisHeight = 38;
-constexpr double kClosestEdges = 9;  // pixels
+constexpr double kClosestEdges = 9, kThinnestFailure = 3;  // pixels
 constexpr int64_t kChunk = 64, kMostRows = 64;
 constexpr double kInfinity = std::numeric_limits<double>::infinity();
 
@@ -152,8 +152,10 @@ std::string heat_map(const ErrorMap& map, const Scale& x, int64_t heads_per_row,
     const double top = 4 + static_cast<double>(row) * row_height;
     for (std::size_t begin = 0, end = 1; begin < cells.size(); begin = end++) {
       while (end < cells.size() && level_of(cells[end]) == level_of(cells[begin])) ++end;
+      const double right =
+          cells[begin] <= 1 ? edge(end) : std::max(edge(end), edge(begin) + kThinnestFailure);
       boxes[level_of(cells[begin])] +=
-          box(edge(begin), top, edge(end), top + row_height - (row_height > 8 ? 1 : 0));
+          box(edge(begin), top, right, top + row_height - (row_height > 8 ? 1 : 0));
     }
     if (row % rows_per_label == 0) {
       labels += text(kLeft - 8, top + row_height / 2 + 4, "end", fmt::format("head {}", row * heads_per_row));

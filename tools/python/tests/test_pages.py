@@ -89,7 +89,7 @@ def test_a_sequence_of_65536_tokens(show, page, tmp_path):
     path = tmp_path / "simple_gla-000.safetensors"
     run("export", "--out", tmp_path, "--forward-only", "--case", "simple_gla T=65536 H=2 HV=2 K=2 V=2")
     run("run", path, "-o", path, "--impl", "oracle")
-    tensors = {name: t.float() if name == "o" else t for name, t in load_file(path).items()}
+    tensors = load_file(path)
     tensors["o"][0, 40_000, 1] = float("nan")
     save_file(tensors, path)
     assert show("compare", path, "--op", "simple_gla", code=1).startswith("FAIL")
