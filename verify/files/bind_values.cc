@@ -117,6 +117,7 @@ Metadata bind_values(const Operator& op, const Dump& dump, const BindSettings& s
     const std::string text = trimmed(spaced);
     if (is_none(text) || lowered(leaf_of(name)) == "op") continue;
     const std::vector<std::string> keys = keys_of(op, name);
+    if (keys.empty() && text == kSkipped) continue;  // it has a note already
     if (keys.empty() && dump.case_file) metadata[name] = spaced;
     if (keys.empty() && (!dump.case_file || lowered(text) == "true")) unused.push_back(name);
     for (const std::string& key : keys) {

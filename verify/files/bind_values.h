@@ -8,6 +8,9 @@
 
 namespace fla_verify {
 
+// The value that the reader of torch.save files leaves in place of an object that it skips.
+inline constexpr std::string_view kSkipped = "<skipped>";
+
 // A case file's metadata for this dump, with "head_first" and "state_v_first" where they are stated.
 Metadata bind_values(const Operator& op, const Dump& dump, const BindSettings& settings,
                      std::vector<std::string>& notes);

@@ -167,10 +167,21 @@ class Binder {
     return true;
   }
 
+  void require_no_value_for(const InputSpec& spec) const {
+    for (const auto& [name, text] : dump_.values) {
+      if ((!text.starts_with('[') && text != kSkipped) || tensor_meaning(op_, name) != spec.name) continue;
+      throw InputError(
+          fmt::format("'{}' would be {}, but it is {:.40}", name, spec.name, text),
+          "that cannot be read as a tensor.",
+          fmt::format("save it as a plain tensor, or pass --map {}= if the call had none.", spec.name));
+    }
+  }
+
   // Taking an optional input for absent, when it is only misnamed, would blame a correct kernel.
   void require_nothing_overlooked() const {
     for (const InputSpec& spec : op_.inputs) {
       if (bound_.origins.contains(spec.name) || settings_.map.contains(spec.name)) continue;
+      require_no_value_for(spec);
       for (const std::string& name : unknown_) {
         if (!could_be(spec, dump_.tensors.at(name))) continue;
         throw InputError(

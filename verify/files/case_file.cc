@@ -13,7 +13,7 @@ constexpr const char* kVersion = "1";
 
 // A few bytes of input can imply a huge result: a state has K x V elements for each sequence and head.
 constexpr double kLargestResult = int64_t{1} << 31;
-constexpr double kLargestRow = 8192;
+constexpr double kLargestRow = 4096;
 
 std::optional<std::string> take(Metadata& metadata, const std::string& key) {
   auto node = metadata.extract(key);

@@ -3,6 +3,7 @@
 #include <fmt/format.h>
 
 #include <algorithm>
+#include <charconv>
 #include <filesystem>
 
 #include "reference/core/error.h"
@@ -12,11 +13,21 @@
 namespace fla_verify {
 namespace {
 
+// Some writers have no integers, and give 64 as 64.0 or "64".
+Json whole_number_or(const Json& json) {
+  const std::string text = trimmed(scalar_text(json));
+  const std::string_view digits =
+      std::string_view(text).substr(0, text.size() - (text.ends_with(".0") ? 2 : 0));
+  uint64_t number = 0;
+  const auto [end, error] = std::from_chars(digits.data(), digits.data() + digits.size(), number);
+  if (error == std::errc() && std::to_string(number) == digits) return number;
+  return json.is_string() ? Json(text) : json;
+}
+
 // Keys and strings without stray spaces.
 Json tidied(const Json& json) {
-  if (json.is_string()) return trimmed(json.get_ref<const std::string&>());
-  Json result = json.is_object() ? Json::object() : json.is_array() ? Json::array() : json;
-  if (!json.is_structured()) return result;
+  if (json.is_primitive()) return whole_number_or(json);
+  Json result = json.is_object() ? Json::object() : Json::array();
   for (const auto& [key, item] : json.items()) {
     (json.is_object() ? result[trimmed(key)] : result.emplace_back()) = tidied(item);
   }
@@ -129,11 +140,12 @@ Dump list_description(std::string_view text, const std::string& stem, bool lines
     if (!json.contains("schema") || !json.contains("verdict")) walker.walk(tidied(json), name);
   };
   if (!lines) add(text, "");
-  for (int number = 1; lines && !text.empty(); ++number) {
-    const std::size_t end = std::min(text.find('\n'), text.size() - 1) + 1;
+  const char line_end = text.find('\n') == std::string_view::npos ? '\r' : '\n';
+  for (int number = 1, records = 0; lines && !text.empty(); ++number) {
+    const std::size_t end = std::min(text.find(line_end), text.size() - 1) + 1;
     try {
       const std::string line = trimmed(text.substr(0, end));
-      if (!is_blank_or_comment(line)) add(line, fmt::format("line{}", number));
+      if (!is_blank_or_comment(line)) add(line, fmt::format("record{}", ++records));
     } catch (const InputError& error) {
       throw error.within(fmt::format("line {}", number));
     }

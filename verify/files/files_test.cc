@@ -168,6 +168,18 @@ TEST(Binding, StopsWhereTwoReadingsFitAndNamesTheFlag) {
   EXPECT_EQ(flipped.get(3), square.tensors.at("q").load().get(4 * 3));
 }
 
+TEST(Binding, AnInputThatCannotBeReadIsNotTakenForAbsent) {
+  Dump dump = dump_of(call_of("based T=5 H=1 HQ=1 K=2 V=2").tensors());
+  for (const char* text : {"[0, 2.5, 5]", "<skipped>"}) {
+    dump.values["kwargs.cu_seqlens"] = text;
+    EXPECT_THAT(error_of([&] { read(dump, "based"); }), HasSubstr("--map cu_seqlens="));
+  }
+  dump.values =
+      list_description("{\"cu_seqlens\": [0.0, \"2\", 5]}\r{\"scale\": 2.0}", "", true, nullptr).values;
+  EXPECT_EQ(read(dump, "based").call.sequences().size(), 2);
+  EXPECT_EQ(read(dump, "based").call.number("scale"), 2);
+}
+
 TEST(Binding, PicksOneCallOfManyByItsPrefix) {
   const Call second = call_of("based T=5 H=1 HQ=1 K=2 V=2 seed=2");
   Dump layers;

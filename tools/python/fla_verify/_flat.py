@@ -65,6 +65,7 @@ class Flat:
 
     def skip(self, name: str, why: str) -> None:
         self.notes.append(f"{name or 'the content'!r} {why}, and is skipped")
+        self.values[_free(name, self.values)] = "<skipped>"  # so that an input is not taken for absent
 
     def _add_tensor(self, name: str, tensor: torch.Tensor) -> None:
         if tensor.layout != torch.strided or tensor.is_meta or tensor.is_nested or tensor.is_quantized:

@@ -23,7 +23,9 @@ class _Tap(torch.autograd.Function):
     """The identity. Its backward shows a listener the gradients that pass here, and no other user's share."""
 
     @staticmethod
-    def forward(ctx: Any, listener: Callable[[Gradients], None], *tensors: torch.Tensor) -> tuple[torch.Tensor, ...]:
+    def forward(
+        ctx: Any, listener: Callable[[Gradients], None], *tensors: torch.Tensor
+    ) -> tuple[torch.Tensor, ...]:
         ctx.listener = listener
         ctx.set_materialize_grads(False)
         # Not views, which later code could not change in place; but their memory and strides are the same.
@@ -37,7 +39,9 @@ class _Tap(torch.autograd.Function):
 
 def _tapped(values: dict[str, Any], listener: Callable[[dict[str, torch.Tensor]], None]) -> dict[str, Any]:
     """The same values. Only their graph holds the listener, so both are freed together."""
-    names = [name for name, value in values.items() if isinstance(value, torch.Tensor) and value.requires_grad]
+    names = [
+        name for name, value in values.items() if isinstance(value, torch.Tensor) and value.requires_grad
+    ]
     if not names or not torch.is_grad_enabled():
         return values
 
@@ -63,7 +67,9 @@ class Recorder:
             parameters = list(inspect.signature(kernel).parameters.values())
         except (TypeError, ValueError):  # an extension's function may have no signature
             parameters = []
-        self.positional = [p.name for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
+        self.positional = [
+            p.name for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)
+        ]
         self.defaults = {p.name: p.default for p in parameters if p.default is not p.empty}
 
     def call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -79,7 +85,9 @@ class Recorder:
 
         several = isinstance(result, (tuple, list))
         outputs = {f"output.{i}": value for i, value in enumerate(result if several else [result])}
-        record.add("", {name: t.detach().clone() for name, t in outputs.items() if isinstance(t, torch.Tensor)})
+        record.add(
+            "", {name: t.detach().clone() for name, t in outputs.items() if isinstance(t, torch.Tensor)}
+        )
         if not _all_finite(outputs.values()):
             self._save(record)
         members = list(_tapped(outputs, functools.partial(self._on_cotangents, record)).values())
@@ -107,4 +115,6 @@ class Recorder:
             outcome = f"To see why:\n  fla-verify diagnose {shlex.quote(str(path))}"
         except OSError as error:
             outcome = f"It could not be saved: {error}"
-        print(f"fla_verify: call {record.values['call']} of {self.op} is not finite. {outcome}", file=sys.stderr)
+        print(
+            f"fla_verify: call {record.values['call']} of {self.op} is not finite. {outcome}", file=sys.stderr
+        )

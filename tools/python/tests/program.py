@@ -41,5 +41,7 @@ def hostile_folder(folder):
     (folder / "dumps").mkdir()
     rows = np.full((1, 9, 1, 4), 0.25, np.float32)
     np.savez(folder / "dumps/inputs.npz", q=rows, k=rows, v=rows)
-    np.savez(folder / f"dumps/{HOSTILE}.npz", q=rows, k=rows, v=rows, o=rows, **{HOSTILE + "\x1b[2J": rows[0, 0]})
+    np.savez(
+        folder / f"dumps/{HOSTILE}.npz", q=rows, k=rows, v=rows, o=rows, **{HOSTILE + "\x1b[2J": rows[0, 0]}
+    )
     return folder

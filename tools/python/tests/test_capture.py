@@ -1,12 +1,11 @@
 import gc
 import weakref
 
+import fla_verify
 import pytest
 import torch
 from program import report_of
 from safetensors.torch import load_file
-
-import fla_verify
 
 
 class Spoil(torch.autograd.Function):
@@ -75,7 +74,10 @@ def test_the_first_bad_forward_is_saved_with_its_inputs_as_they_were(tmp_path, i
     assert f"fla-verify diagnose {path}" in capsys.readouterr().err
     assert torch.equal(load_file(path)["initial_state"], torch.ones(1, 2, 4, 4))
     report = report_of(tmp_path, "diagnose", path)
-    assert (report["diagnosis"], report["cases"][0]["where"]) == ("bad_inputs", "v: sequence 0, head 1, token 3")
+    assert (report["diagnosis"], report["cases"][0]["where"]) == (
+        "bad_inputs",
+        "v: sequence 0, head 1, token 3",
+    )
 
 
 def test_a_bad_backward_is_saved_with_the_kernels_own_gradients(tmp_path, inputs):

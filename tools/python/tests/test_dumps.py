@@ -57,7 +57,9 @@ def npz_compressed_of_float32(folder, tensors):
 
 
 def npz_without_a_batch_axis(folder, tensors):
-    np.savez(folder / "dump.npz", **{name: bits(t if "state" in name else t[0]) for name, t in tensors.items()})
+    np.savez(
+        folder / "dump.npz", **{name: bits(t if "state" in name else t[0]) for name, t in tensors.items()}
+    )
 
 
 def npy_files_of_ml_dtypes_in_fortran_order(folder, tensors):
@@ -69,14 +71,18 @@ def npy_files_of_ml_dtypes_in_fortran_order(folder, tensors):
 
 
 def safetensors_head_first_under_other_names(folder, tensors):
-    save_file({NAMES.get(n, n): t.contiguous() for n, t in head_first(tensors).items()}, folder / "x.safetensors")
+    save_file(
+        {NAMES.get(n, n): t.contiguous() for n, t in head_first(tensors).items()}, folder / "x.safetensors"
+    )
 
 
 def recorder_folder(folder, tensors):
     save_file({n: t for n, t in tensors.items() if n not in RESULTS}, folder / "inputs.safetensors")
     save_file({n: tensors[n] for n in RESULTS}, folder / "outputs.safetensors")
     described = {"q": {"shape": [1, 150, 1, 64], "dtype": "torch.bfloat16"}, "scale": 0.125}
-    (folder / "metadata.jsonl").write_text(f'\ufeff{json.dumps(described)}\r\n\r\n# done\r\n {{"status": "ok"}} ')
+    (folder / "metadata.jsonl").write_text(
+        f'\ufeff{json.dumps(described)}\r\n\r\n# done\r\n {{"status": "ok"}} '
+    )
 
 
 def raw_files(folder, tensors):
@@ -87,10 +93,21 @@ def raw_files(folder, tensors):
 
 
 def one_raw_file_and_a_typed_description(folder, tensors):
-    lines = ["\ufeff// written by hand", "", '{ " op " : " gated_oja_rule ", /* the default */ "scale": "0.125 ",', '"tensors": [']
+    lines = [
+        "\ufeff// written by hand",
+        "",
+        '{ " op " : " gated_oja_rule ", /* the default */ "scale": "0.125 ",',
+        '"tensors": [',
+    ]
     with (folder / "all.dat").open("wb") as file:
         for name, t in tensors.items():
-            entry = {"name": name, "file": "all.dat", "dtype": str(t.dtype), "shape": list(t.shape), "order": "F"}
+            entry = {
+                "name": name,
+                "file": "all.dat",
+                "dtype": str(t.dtype),
+                "shape": list(t.shape),
+                "order": "F",
+            }
             lines.append(f"\t{json.dumps({**entry, 'offset': file.tell()})} , ")
             file.write(bits(t).tobytes(order="F"))
     (folder / "dump.json").write_bytes("\r\n".join([*lines, "]}", "", ""]).encode())
@@ -160,7 +177,13 @@ def test_torch_files_give_the_same_verdict_and_run_nothing(tmp_path, tensors, ex
     fused = torch.cat([tensors["q"], tensors["k"]], dim=-1)
     views = {"q": fused[..., :64], "k": fused[..., 64:], "v": torch.nn.Parameter(tensors["v"])}
     nested = {
-        "kwargs": {**tensors, **views, "gv": tensors["gv"].numpy(), "scale": np.float64(0.125), "cu_seqlens": [0, 150]},
+        "kwargs": {
+            **tensors,
+            **views,
+            "gv": tensors["gv"].numpy(),
+            "scale": np.float64(0.125),
+            "cu_seqlens": [0, 150],
+        },
         "config": argparse.Namespace(layers=3),
         "nothing": None,
         "traps": [Trap(os.system, f"touch {marker}"), Trap(eval, f"open({str(marker)!r}, 'w')")],
@@ -181,7 +204,16 @@ def test_torch_files_give_the_same_verdict_and_run_nothing(tmp_path, tensors, ex
 def test_positional_arguments_need_a_map(tmp_path, tensors):
     ones = torch.ones(1, dtype=torch.bfloat16).expand(tensors["o"].shape)  # the gradient of a sum
     torch.save({"args": tuple(tensors[n] for n in ("q", "k", "v")), "grad_out": ones}, tmp_path / "step.pt")
-    arguments = ("run", tmp_path / "step.pt", "--op", OP, "--impl", "oracle", "-o", tmp_path / "out.safetensors")
+    arguments = (
+        "run",
+        tmp_path / "step.pt",
+        "--op",
+        OP,
+        "--impl",
+        "oracle",
+        "-o",
+        tmp_path / "out.safetensors",
+    )
     assert run(*arguments, "--map", "q=args.0,k=args.1", "--map", "v=args.2").returncode == 0
     written = load_file(tmp_path / "out.safetensors")
     assert torch.equal(written["k"], tensors["k"])
@@ -205,7 +237,9 @@ def test_a_torch_file_that_cannot_be_read_says_why(tmp_path, tensors, monkeypatc
 
 def test_claims_of_more_data_than_there_is_are_refused(tmp_path):
     header = io.BytesIO()
-    np.lib.format.write_array_header_1_0(header, {"descr": "<f4", "fortran_order": False, "shape": (10**6, 10**6)})
+    np.lib.format.write_array_header_1_0(
+        header, {"descr": "<f4", "fortran_order": False, "shape": (10**6, 10**6)}
+    )
     (tmp_path / "q.npy").write_bytes(header.getvalue())
     with zipfile.ZipFile(tmp_path / "q.npz", "w", zipfile.ZIP_DEFLATED) as archive:
         archive.writestr("q.npy", header.getvalue())
@@ -213,7 +247,12 @@ def test_claims_of_more_data_than_there_is_are_refused(tmp_path):
     (tmp_path / "q.bin").write_bytes(b"1234")
     (tmp_path / "q.json").write_text('{"dtype": "fp32", "shape": [1000000, 1000000]}')
     (tmp_path / "outside.json").write_text('{"q": {"file": "../q.bin", "dtype": "fp32", "shape": [1]}}')
-    for name, says in {"q.npy": "0 are stored", "q.npz": "claims", "q.json": "4 are stored", "outside.json": "only files in"}.items():
+    for name, says in {
+        "q.npy": "0 are stored",
+        "q.npz": "claims",
+        "q.json": "4 are stored",
+        "outside.json": "only files in",
+    }.items():
         finished = run("inspect", tmp_path / name)
         assert (finished.returncode, says in finished.stderr) == (2, True), finished.stderr
 
@@ -229,4 +268,6 @@ def test_a_damaged_npz_is_refused_or_read_right(save, tmp_path):
         path.write_bytes(whole[:at] + seeded.choice([b"", bytes([whole[at] ^ 0x40]) + whole[at + 1 :]]))
         finished = run("inspect", path)
         assert finished.returncode in (0, 2), at
-        assert finished.returncode == 2 or "float64" not in finished.stdout or right[3:] in finished.stdout, at
+        assert finished.returncode == 2 or "float64" not in finished.stdout or right[3:] in finished.stdout, (
+            at
+        )

@@ -45,7 +45,9 @@ def show(page, tmp_path, request):
         page.goto(path.as_uri())
         assert page.evaluate("performance.getEntriesByType('resource').length") == 0
         assert page.locator("[src], [href]").count() == 0
-        assert not page.evaluate("[...document.querySelectorAll('path')].some(p => /nan|inf/i.test(p.getAttribute('d')))")
+        assert not page.evaluate(
+            "[...document.querySelectorAll('path')].some(p => /nan|inf/i.test(p.getAttribute('d')))"
+        )
 
         backgrounds = set()
         for scheme, width in (("dark", 1100), ("light", 400), ("light", 1100)):
@@ -54,10 +56,14 @@ def show(page, tmp_path, request):
             assert page.evaluate("document.documentElement.scrollWidth") <= width
             background = page.locator("header").evaluate("e => getComputedStyle(e).backgroundColor")
             backgrounds.add(background)
-            for colour in page.locator("h1, h1 span, header p").evaluate_all("all => all.map(e => getComputedStyle(e).color)"):
+            for colour in page.locator("h1, h1 span, header p").evaluate_all(
+                "all => all.map(e => getComputedStyle(e).color)"
+            ):
                 assert contrast(colour, background) > 4.5
             if folder := os.environ.get("FLA_VERIFY_SCREENSHOTS"):
-                page.screenshot(path=Path(folder) / f"{request.node.name}-{scheme}-{width}.png", full_page=True)
+                page.screenshot(
+                    path=Path(folder) / f"{request.node.name}-{scheme}-{width}.png", full_page=True
+                )
         assert len(backgrounds) == 2
         return page.locator("main > :first-child h1").inner_text()
 
@@ -108,8 +114,14 @@ def test_ten_thousand_cases(show, page, tmp_path):
         ratio = 12 * (1 + seeded.random()) if index % 500 == 0 else min(seeded.lognormvariate(-1.7, 0.4), 1)
         status = "fail" if ratio > 1 else "pass"
         tensor = {"name": "o", "status": status, "ratio": ratio, "rows": 64}
-        case = {"case": f"simple_gla seed={index}", "op": "simple_gla", "variant": report["cases"][0].get("variant", "")}
-        report["cases"].append({**case, "index": index, "status": status, "tensors": [tensor], "signature": "o"})
+        case = {
+            "case": f"simple_gla seed={index}",
+            "op": "simple_gla",
+            "variant": report["cases"][0].get("variant", ""),
+        }
+        report["cases"].append(
+            {**case, "index": index, "status": status, "tensors": [tensor], "signature": "o"}
+        )
     report["settings"]["cases"] = "10000"
     (tmp_path / "long.json").write_text(json.dumps(report))
 

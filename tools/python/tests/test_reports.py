@@ -41,7 +41,9 @@ def test_markdown_makes_no_markup_of_names(folder):
 
 
 def test_a_replay_line_replays_whatever_the_file_is_called(folder):
-    (replay,) = (case["replay"] for case in json.loads((folder / "r.json").read_text())["cases"] if "replay" in case)
+    (replay,) = (
+        case["replay"] for case in json.loads((folder / "r.json").read_text())["cases"] if "replay" in case
+    )
     finished = shell(replay, shell=True, cwd=folder)
     assert (finished.returncode, finished.stderr) == (1, "")
     assert not (folder / "pwned").exists()
@@ -59,4 +61,6 @@ def test_the_workflows_use_flags_that_exist(workflow):
     commands = re.findall(r"^ +(fla-verify .*)", workflow.read_text().replace("\\\n", " "), re.MULTILINE)
     assert commands
     for _, command, *words in map(shlex.split, commands):
-        assert {word for word in words if word.startswith("--")} <= set(re.findall(r"--[\w-]+", run(command, "--help").stdout))
+        assert {word for word in words if word.startswith("--")} <= set(
+            re.findall(r"--[\w-]+", run(command, "--help").stdout)
+        )

@@ -16,7 +16,9 @@ LINES = [
 
 
 def main(program: str, folder: Path) -> None:
-    binary, description, case_line, report = (folder / n for n in ("binary", "description", "case-line", "report"))
+    binary, description, case_line, report = (
+        folder / n for n in ("binary", "description", "case-line", "report")
+    )
     for corpus in (binary, description, case_line, report):
         corpus.mkdir(exist_ok=True)
 
@@ -27,13 +29,21 @@ def main(program: str, folder: Path) -> None:
         (case_line / f"{index}.txt").write_text(line)
     run("export", "--out", binary, *(f"--case={line}" for line in LINES))
     rows = np.asfortranarray(np.full((1, 2, 1, 2), 0.5, ">f4"))
-    arrays: dict[str, Any] = {"query": rows, "k": rows, "v": rows, "cu_seqlens": np.array([0, 2], "u1"), "scale": 1}
+    arrays: dict[str, Any] = {
+        "query": rows,
+        "k": rows,
+        "v": rows,
+        "cu_seqlens": np.array([0, 2], "u1"),
+        "scale": 1,
+    }
     np.save(binary / "rows.npy", rows)
     np.savez(binary / "stored.npz", op="gdn", **arrays)
     np.savez_compressed(binary / "deflated.npz", **arrays)
 
     entry = {"file": "x.bin", "dtype": "bf16", "shape": [1, 2, 1, 2], "offset": 8, "order": "F"}
-    text = json.dumps({"op": "gdn", "cu_seqlens": [0, 2], "head_first": False, "tensors": dict.fromkeys("qkv", entry)})
+    text = json.dumps(
+        {"op": "gdn", "cu_seqlens": [0, 2], "head_first": False, "tensors": dict.fromkeys("qkv", entry)}
+    )
     (description / "plain.json").write_text(f"// a comment\n{text}")
     (description / "lines.jsonl").write_text(f"# a comment\n{text}\n\n[1, NaN,]\n")
 
