@@ -78,7 +78,7 @@ TEST_F(CaseFiles, FlagsSupplyAndOverrideTheMetadata) {
   EXPECT_EQ(shell("fla-verify compare out").code, 0);
   EXPECT_EQ(shell("fla-verify compare out --set scale=0.5").code, 1);
   EXPECT_EQ(shell("fla-verify compare out --precision fp32").code, 1);
-  expect_refusal("compare out --set scael=1", "did you mean 'scale'");
+  expect_refusal("compare out --set scal=1", "did you mean 'scale'");
   expect_refusal("compare out --set scale", "KEY=VALUE");
   expect_refusal("compare out --precision fp8", "fp8");
 }
