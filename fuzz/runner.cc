@@ -65,7 +65,10 @@ Runner::Runner(const std::string& command, const Opener& open, const RunPlan& pl
   }
   if (space_.extreme) report_.settings["extreme"] = "true";
   if (!plan.check.gradients) report_.settings["gradients"] = "not checked";
+  if (plan.check.precision) report_.settings["precision"] = name_of(*plan.check.precision);
+  if (plan.check.laws) report_.settings["laws"] = fmt::format("{}", fmt::join(*plan.check.laws, ","));
   if (!plan.check.oracle) {
+    report_.settings["oracle"] = "not used";
     report_.notes.emplace_back(
         "Only the laws were checked. A kernel that is wrong in a consistent way keeps them.");
   }

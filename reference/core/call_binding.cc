@@ -259,7 +259,7 @@ void Call::bind_results() {
   }
   for (Field field : arguments_) {
     if (!backward_ || field.kind != Field::Kind::input || !is_floating(field.dtype)) continue;
-    field.name.insert(0, "d");
+    field.name = fmt::format("d{}", field.name);
     field.kind = Field::Kind::gradient;
     results_.push_back(std::move(field));
   }

@@ -5,6 +5,7 @@
 #include "reference/core/domain.h"
 #include "reference/core/error.h"
 #include "tools/cli/torch_files.h"
+#include "verify/conventions/files.h"
 #include "verify/files/names.h"
 #include "verify/report/text.h"
 
@@ -36,6 +37,7 @@ void DumpFlags::declare(Flags& flags) {
   flags.add("--map", map_, "NAME=STORED: which stored tensor is which, as in q=args.0,do=grad_out.");
   flags.add("--precision", precision_,
             "The rounding that the kernel is allowed: fp64, fp32, tf32, fp16 or bf16.");
+  flags.add("--convention", convention_, "How the stored tensors are spelled, where the file does not say.");
   flags.add("--forward-only", forward_only_, "Leave out cotangents and gradients.");
 }
 
@@ -45,6 +47,7 @@ BindSettings DumpFlags::settings() const {
   for (const std::string& text : map_) add_pairs("--map", text, settings.map);
   if (!op_.empty()) settings.set["op"] = op_;
   if (!precision_.empty()) settings.set["precision"] = precision_;
+  if (!convention_.empty()) settings.set[kConventionKey] = Convention::parse(convention_).text();
   if (settings.set.contains("op")) find_operator(settings.set["op"]);  // refused before any file is read
   return settings;
 }
@@ -68,7 +71,7 @@ std::string DumpFlags::replay(const std::string& command, const FoundCall& call,
   }
   const BindSettings given = settings();
   for (const auto& [key, value] : given.set) {
-    const bool has_flag = key == "op" || key == "precision";
+    const bool has_flag = key == "op" || key == "precision" || key == kConventionKey;
     words.insert(words.end(), {has_flag ? "--" + key : "--set", has_flag ? value : key + "=" + value});
   }
   for (const auto& [key, value] : given.map) words.insert(words.end(), {"--map", key + "=" + value});

@@ -10,7 +10,7 @@
 
 namespace fla_verify::cli {
 
-// --op, --set, --map, --precision and --forward-only.
+// --op, --set, --map, --precision, --convention and --forward-only.
 class DumpFlags {
  public:
   void declare(Flags& flags);
@@ -25,7 +25,7 @@ class DumpFlags {
                      const std::vector<std::string>& more = {}) const;
 
  private:
-  std::string op_, precision_;
+  std::string op_, precision_, convention_;
   std::vector<std::string> set_, map_;
   bool forward_only_ = false;
 };

@@ -135,6 +135,21 @@ std::vector<std::string> Judging::replay_flags() const {
   return words;
 }
 
+std::vector<std::string> Judging::arguments() const {
+  std::vector<std::string> words = operators_;
+  std::ranges::copy(replay_flags(), std::back_inserter(words));
+  std::vector<std::pair<const char*, std::string>> values{{"--convention", convention_}, {"--model", model_}, {"--laws", laws_},
+      {"--known", known_}, {"--jobs", jobs_ ? std::to_string(*jobs_) : ""}};
+  for (const std::string& setting : fixed_) values.emplace_back("--set", setting);
+  for (const auto& [flag, value] : values) {
+    if (!value.empty()) words.insert(words.end(), {flag, value});
+  }
+  for (const auto& [flag, given] : {std::pair{"--extreme", extreme_}, {"--laws-only", laws_only_}, {"--no-shrink", no_shrink_}, {"--fail-fast", fail_fast_}}) {
+    if (given) words.emplace_back(flag);
+  }
+  return words;
+}
+
 int Judging::finish(Report report) const {
   Progress::clear();
   if (implementation_.empty() && report.implementation == "cpu") {

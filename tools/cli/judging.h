@@ -22,6 +22,9 @@ class Judging {
   // Checks the arguments, fills in the plan, and from then on turns Ctrl-C into an early report.
   Opener prepare(RunPlan& plan) const;
 
+  // The arguments that make another process judge in the same way: all but the output files.
+  std::vector<std::string> arguments() const;
+
   int finish(Report report) const;
 
  private:

@@ -62,7 +62,7 @@ const Operator& kernel_description(const Operator& op, const Convention& convent
     }
     for (OptionSpec& option : copy.options) {
       if (option.name != scale_option().name || !convention.has("scale=folded")) continue;
-      option.default_text = "1";
+      option.default_text = std::to_string(1);
       option.default_of = nullptr;
     }
   });

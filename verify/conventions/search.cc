@@ -106,10 +106,12 @@ std::optional<Convention> fitting_convention(Implementation& kernel, const std::
   return std::nullopt;
 }
 
-std::optional<Convention> fitting_convention(const Call& spelled, const Candidate& answer, const Convention& tried) {
-  const Call forward = spelled.forward_only();
+std::optional<Convention> fitting_convention(const Call& read, const Candidate& answer, const Convention& tried) {
+  const Call forward = spell_call(read.forward_only(), tried);
   Tensors outputs = answer.results;
   std::erase_if(outputs, [&](const auto& entry) { return forward.find_field(entry.first) == nullptr; });
+  if (outputs.empty() || passes(read.forward_only(), {outputs, answer.precision})) return std::nullopt;
+  outputs = spell_results(read, outputs, tried);
   for (const Convention& other : alternatives(tried)) {
     try {
       Options options = forward.options();

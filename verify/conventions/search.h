@@ -18,8 +18,8 @@ namespace fla_verify {
 std::optional<Convention> fitting_convention(Implementation& kernel, const std::string& variant, const Case& c,
                                              const Convention& tried, std::optional<Precision> precision);
 
-// Reads the same stored tensors in each. `spelled` and the answer are in the convention `tried`.
-std::optional<Convention> fitting_convention(const Call& spelled, const Candidate& answer, const Convention& tried);
+// Reads the stored tensors again in each. The call and the answer are what reading them in `tried` gave.
+std::optional<Convention> fitting_convention(const Call& read, const Candidate& answer, const Convention& tried);
 
 // Adds the convention to a cause that may be empty: "it matches with the state transposed, in and out; its
 // outputs pass with --convention state=vk".

@@ -2,6 +2,8 @@
 
 #include "verify/check/causes.h"
 #include "verify/check/where.h"
+#include "verify/conventions/files.h"
+#include "verify/conventions/search.h"
 #include "verify/tolerance/envelope.h"
 
 namespace fla_verify {
@@ -28,6 +30,11 @@ CaseReport compare_results(const CaseFile& file, const std::string& name) {
   report.status = combined_status(report.tensors);
   report.where = describe_where(file.call, report.tensors);
   report.cause = find_cause(file.call, candidate, report.tensors);
+  if (report.status != Status::fail) return report;
+  const Convention tried = convention_of(file.metadata);
+  if (const auto fitting = fitting_convention(file.call, candidate, tried)) {
+    report.cause = with_convention(report.cause, *fitting, tried);
+  }
   return report;
 }
 

@@ -7,6 +7,7 @@
 #include <cstring>
 
 #include "reference/core/error.h"
+#include "verify/conventions/files.h"
 #include "verify/files/bind_values.h"
 
 namespace fla_verify {
@@ -167,6 +168,7 @@ std::vector<std::string> axes_of(const Operator& op, std::string_view tensor, in
 
 void restore_axes(Bound& bound, bool case_file) {
   if (!case_file) add_batch_axis(bound);
+  if (bound.contents.metadata.contains(kConventionKey)) return;  // it gives the axes' order
   const Reading reading = choose_reading(bound, case_file);
   for (auto& [name, tensor] : bound.contents.tensors) {
     const int first = reading.exchanged(axes_of(*bound.op, name, tensor.rank()));

@@ -6,6 +6,7 @@
 #include <charconv>
 
 #include "reference/core/error.h"
+#include "verify/conventions/files.h"
 #include "verify/files/axes.h"
 #include "verify/files/names.h"
 
@@ -20,6 +21,7 @@ bool is_none(std::string_view text) { return text.empty() || lowered(text) == "n
 std::vector<std::string> keys_of(const Operator& op, std::string_view name) {
   const std::string leaf = lowered(leaf_of(name));
   if (leaf == "precision" || leaf == kVersionKey || leaf == kHeadFirst || leaf == kStateVFirst) return {leaf};
+  if (leaf == kConventionKey) return {leaf};
   if (leaf == "transpose_state_layout") return {kStateVFirst};
   std::vector<std::string> keys;
   for (const OptionSpec* option : option_meaning(op, name)) keys.push_back(option->name);
@@ -29,6 +31,7 @@ std::vector<std::string> keys_of(const Operator& op, std::string_view name) {
 std::string standard_text(const Operator& op, const std::string& key, const std::string& text) {
   if (const OptionSpec* option = op.find_option(key)) return canonical_option(*option, text);
   if (key == kHeadFirst || key == kStateVFirst) return canonical_option({.name = key}, text);
+  if (key == kConventionKey) return Convention::parse(text).text();
   if (key != "precision") return text;
   const std::optional<Precision> precision = parse_precision(lowered(leaf_of(text)));
   return precision ? std::string(name_of(*precision)) : text;

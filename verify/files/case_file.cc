@@ -5,6 +5,9 @@
 #include <numeric>
 
 #include "reference/core/error.h"
+#include "verify/conventions/descriptions.h"
+#include "verify/conventions/files.h"
+#include "verify/conventions/translate.h"
 
 namespace fla_verify {
 namespace {
@@ -117,9 +120,12 @@ CaseFile assemble_case(const TensorFile& contents) {
       (kind == Field::Kind::input || kind == Field::Kind::cotangent ? arguments : results)[name] = tensor;
     }
   }
-  Call call(op, std::move(arguments), options);
+  const Convention convention = convention_of(metadata);
+  Call call(kernel_description(op, convention), std::move(arguments), options);
   check_size(call);
   for (const auto& [name, tensor] : results) check_result(call, name, tensor);
+  call = read_spelled_call(call, convention);
+  results = read_results(call, results, convention);
   return {std::move(call), std::move(results), precision, std::move(metadata), std::move(notes)};
 }
 
@@ -133,9 +139,11 @@ CaseFile read_case_file(const std::filesystem::path& path) {
 }
 
 void write_case_file(const std::filesystem::path& path, const CaseFile& file) {
-  TensorFile contents = {file.call.tensors(), file.metadata};
-  contents.tensors.insert(file.results.begin(), file.results.end());
-  for (const auto& [name, text] : file.call.options()) contents.metadata[name] = text;
+  const Convention convention = convention_of(file.metadata);
+  const Call call = spell_call(file.call, convention);
+  TensorFile contents = {call.tensors(), file.metadata};
+  contents.tensors.merge(spell_results(file.call, file.results, convention));
+  for (const auto& [name, text] : call.options()) contents.metadata[name] = text;
   contents.metadata["op"] = file.call.op().name;
   contents.metadata[kVersionKey] = kVersion;
   if (file.precision) contents.metadata["precision"] = name_of(*file.precision);

@@ -10,6 +10,7 @@
 #include "reference/core/error.h"
 #include "tools/cli/dumps.h"
 #include "tools/cli/output.h"
+#include "verify/conventions/files.h"
 #include "verify/report/text.h"
 
 namespace fla_verify::cli {
@@ -59,6 +60,7 @@ class Compare : public Command {
     if (std::ranges::count(report_.operators, judged.op) == 0) report_.operators.push_back(judged.op);
     for (const std::string& note : file.notes) files_by_note_[note].push_back(call.name());
     if (file.metadata.contains("source")) sources_.insert(file.metadata.at("source"));
+    if (file.metadata.contains(kConventionKey)) conventions_.insert(file.metadata.at(kConventionKey));
     report_.add(std::move(judged));
   }
 
@@ -69,6 +71,7 @@ class Compare : public Command {
     }
     for (const InputError& error : errors) report_.notes.push_back("not read: " + error.problem());
     if (!errors.empty()) report_.incomplete = counted(std::ssize(errors), "file") + " could not be read";
+    if (!conventions_.empty()) report_.settings[kConventionKey] = fmt::format("{}", fmt::join(conventions_, "; "));
     if (sources_.size() == 1) report_.settings["source"] = *sources_.begin();
   }
 
@@ -78,7 +81,7 @@ class Compare : public Command {
 
   Report report_;
   std::map<std::string, std::vector<std::string>> files_by_note_;
-  std::set<std::string> sources_;
+  std::set<std::string> sources_, conventions_;
 };
 
 const Registration<Compare> registration("compare", 50, "Judge the results stored in case files or dumps.");

@@ -3,10 +3,13 @@
 #include <algorithm>
 #include <map>
 
+#include "fuzz/models.h"
 #include "reference/core/error.h"
 #include "tools/cli/command.h"
 #include "verify/cases/keys.h"
 #include "verify/check/suite.h"
+#include "verify/conventions/files.h"
+#include "verify/conventions/translate.h"
 #include "verify/files/case_file.h"
 #include "verify/report/text.h"
 
@@ -46,12 +49,20 @@ class Export : public Command {
     flags.add("-o,--out", folder_, "The folder to write the case files in.");
     flags.require("-o,--out");
     flags.add("--case", lines_, "A case line to write, in place of the suite. May be repeated.");
+    flags.add("--convention", convention_, "How to spell the tensors; see `list conventions`.");
+    flags.add("--model", model_, "Use a model's shapes and gate range; see `list models`.");
     flags.add("--forward-only", forward_only_, "Write no cotangents.");
     flags.add("--extreme", extreme_, "Include the regimes that kernels opt into.");
   }
 
   int run() override {
-    const std::vector<Case> cases = chosen_cases();
+    const Convention convention = Convention::parse(convention_);
+    std::vector<Case> cases = chosen_cases();
+    std::erase_if(cases, [&](const Case& c) {
+      const std::string reason = convention.standard() ? "" : obstacle(expressible(build_call(c, false), convention), convention);
+      if (!reason.empty()) fmt::print("left out, since {}: {}\n", reason, c.line());
+      return !reason.empty();
+    });
     make_folder(folder_);
     std::vector<fs::path> paths;
     std::map<std::string, int> counts;
@@ -61,8 +72,9 @@ class Export : public Command {
       require_no_results(paths.back(), c.op());
     }
     for (std::size_t i = 0; i < cases.size(); ++i) {
-      write_case_file(
-          paths[i], {.call = build_call(cases[i], !forward_only_), .metadata = {{"case", cases[i].line()}}});
+      CaseFile file{.call = expressible(build_call(cases[i], !forward_only_), convention), .metadata = {{"case", cases[i].line()}}};
+      if (!convention.standard()) file.metadata[kConventionKey] = convention.text();
+      write_case_file(paths[i], file);
       fmt::print("{}  {}\n", printable(paths[i].string()), cases[i].line());
     }
     fmt::print(
@@ -74,9 +86,12 @@ class Export : public Command {
 
  private:
   std::vector<Case> chosen_cases() const {
-    std::vector<const Operator*> named;
+    RunPlan plan;
+    std::vector<const Operator*>& named = plan.operators;
     named.reserve(operators_.size());
     for (const std::string& name : operators_) named.push_back(&find_operator(name));
+    if (!model_.empty()) use_model(model_, plan);
+    if (!lines_.empty()) plan.space.longest = 0;
     std::vector<Case> cases;
     for (const std::string& line : lines_) {
       const Case c = Case::parse(line);
@@ -84,17 +99,19 @@ class Export : public Command {
         throw InputError(fmt::format("--case is a case of {}.", c.op().name),
                          "that operator is not among those named.", "name no operator beside --case.");
       }
-      add_case(c, cases);
+      add_case(with_fixed_keys(c, plan.space), cases);
     }
     if (!lines_.empty()) return cases;
     for (const Operator* op : named.empty() ? operators() : named) {
-      for (const Case& c : suite(*op, extreme_)) add_case(c, cases);
+      for (const Case& c : suite(*op, extreme_)) {
+ if (fits_fixed_keys(c, plan.space)) add_case(with_fixed_keys(c, plan.space), cases);
+}
     }
     return cases;
   }
 
   std::vector<std::string> operators_, lines_;
-  std::string folder_;
+  std::string folder_, convention_, model_;
   bool forward_only_ = false, extreme_ = false;
 };
 

@@ -1,26 +1,12 @@
-#include <fmt/format.h>
-
-#include <charconv>
 #include <random>
 
 #include "fuzz/run.h"
-#include "reference/core/error.h"
+#include "fuzz/shard.h"
 #include "tools/cli/command.h"
 #include "tools/cli/judging.h"
 
 namespace fla_verify::cli {
 namespace {
-
-void parse_shard(const std::string& text, FuzzPlan& plan) {
-  const char* end = text.data() + text.size();
-  const auto first = std::from_chars(text.data(), end, plan.shard);
-  if (first.ec == std::errc() && first.ptr != end && *first.ptr == '/') {
-    const auto second = std::from_chars(first.ptr + 1, end, plan.shards);
-    if (second.ec == std::errc() && second.ptr == end && plan.shard >= 0 && plan.shard < plan.shards) return;
-  }
-  throw InputError(fmt::format("--shard is '{}'.", text), "it takes I/N, with I counted from 0 and below N.",
-                   "write the four shards of a run as 0/4, 1/4, 2/4 and 3/4.");
-}
 
 class Fuzz : public Command {
  public:
@@ -42,7 +28,9 @@ class Fuzz : public Command {
     FuzzPlan plan;
     plan.cases = cases_;
     if (!budget_.empty()) plan.budget = parse_duration("--budget", budget_);
-    if (!shard_.empty()) parse_shard(shard_, plan);
+    const Shard shard = shard_.empty() ? Shard() : parse_shard(shard_);
+    plan.shard = shard.index;
+    plan.shards = shard.count;
     plan.seed = seed_ ? *seed_ : (shard_.empty() ? std::random_device()() % kFreshSeeds : 0);
     if (!no_memory_) plan.memory = memory_;
     const Opener open = judging_.prepare(plan);

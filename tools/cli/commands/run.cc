@@ -2,6 +2,9 @@
 
 #include "tools/cli/dumps.h"
 #include "tools/cli/output.h"
+#include "verify/conventions/files.h"
+#include "verify/conventions/gates.h"
+#include "verify/conventions/translated.h"
 #include "verify/diagnose/rerun.h"
 #include "verify/report/summary.h"
 #include "verify/report/terminal.h"
@@ -9,6 +12,18 @@
 
 namespace fla_verify::cli {
 namespace {
+
+// A user's plugin or function keeps the file's convention. The implementations that we name keep their own.
+Rerun answer_file(Implementation& implementation, const CaseFile& file, const std::string& name) {
+  const std::string& given = implementation.info().name;
+  const std::string family = given.substr(0, given.find(':'));
+  const bool named = family == "cpu" || family == "oracle" || family == "cuda" || family == "mutant" || family == "fla";
+  const Convention convention = convention_of(file.metadata);
+  Translated translated(implementation, named ? Convention() : convention);
+  const Field* gate = respelled_gate(file.call, convention);
+  if (!named || gate == nullptr || file.call.default_precision() == Precision::fp64) return rerun(translated, file.call, name);
+  return rerun(translated, file.call.with({{gate->name, file.call.tensor(gate->name).cast(DType::fp32)}}), name);
+}
 
 class RunFile : public Command {
  public:
@@ -37,7 +52,7 @@ class RunFile : public Command {
     describe_implementation(*implementation, report);
     report.operators = {file.call.op().name};
     report.notes = file.notes;
-    Rerun answer = rerun(*implementation, file.call, call.name());
+    Rerun answer = answer_file(*implementation, file, call.name());
     answer.report.replay = dumps_.replay("run", call, {"--impl", report.implementation, "-o", out_});
     if (answer.answered) {
       file.results = std::move(answer.run.results);

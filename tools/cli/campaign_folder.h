@@ -1,0 +1,51 @@
+// Where a campaign keeps its shards' reports, and how an interrupted one is found again.
+#pragma once
+
+#include <cstdint>
+#include <filesystem>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "fuzz/merge.h"
+
+namespace fla_verify::cli {
+
+// One campaign's folder, locked while this lives. Throws InputError.
+class CampaignFolder {
+ public:
+  // Resumes the unfinished campaign under `root` that has this identity, and this seed if one is given. If
+  // there is none, starts a new folder: a finished campaign's verdict is never handed out again.
+  CampaignFolder(const std::filesystem::path& root, const std::string& identity, std::optional<int64_t> seed,
+                 int64_t shards);
+  ~CampaignFolder();
+  CampaignFolder(const CampaignFolder&) = delete;
+  CampaignFolder& operator=(const CampaignFolder&) = delete;
+
+  const std::filesystem::path& path() const { return path_; }
+  int64_t seed() const { return seed_; }
+
+  std::filesystem::path file_of(int64_t shard) const;
+
+  // The shards' reports that can be read, and the shards that have none.
+  struct Saved {
+    std::vector<NamedReport> reports;
+    std::vector<int64_t> missing;
+  };
+  Saved saved() const;
+
+  void mark_finished() const;
+
+ private:
+  bool resume(const std::filesystem::path& folder, const std::string& identity, std::optional<int64_t> seed);
+  bool lock(const std::filesystem::path& folder);
+
+  std::filesystem::path path_;
+  int64_t seed_ = 0, shards_;
+  int lock_ = -1;
+};
+
+// Changes when this installation's program or libraries do, or the file that an --impl value names.
+std::string code_stamp(const std::string& implementation);
+
+}  // namespace fla_verify::cli
