@@ -17,13 +17,13 @@ namespace {
 // Draws calls with every optional input and option present or absent at random.
 class CallMaker {
  public:
-  CallMaker(const Operator& op, int seed, int64_t longest) : op_(op), random_(seed) {
+  CallMaker(const Operator& op, int seed, int64_t longest, int64_t narrowest = 3) : op_(op), random_(seed) {
     const bool packed = seed % 2 == 1;
     offsets_ = {0, 0, 1, 1 + static_cast<double>(longest), 6 + static_cast<double>(longest)};
     sizes_ = {{"B", packed ? 1 : 2}, {"T", longest + (packed ? 8 : 0)}, {"N", packed ? 4 : 2}, {"H", 2}};
     sizes_.try_emplace(op.wide_heads, seed % 3 == 0 ? 2 : 4);
     for (const AxisSpec& axis : op.sizes)
-      sizes_[axis.name] = axis.choices.empty() ? 3 + random_() % 9 : axis.choices[0];
+      sizes_[axis.name] = axis.choices.empty() ? narrowest + random_() % 9 : axis.choices[0];
     if (packed) tensors_["cu_seqlens"] = Tensor(DType::int32, {5}, offsets_);
   }
 
@@ -189,6 +189,25 @@ TEST_P(EveryOperator, GivesTheSameBitsOnAnyNumberOfThreads) {
     EXPECT_TRUE(tensor.identical(oracle.at(name))) << name;
   for (const auto& [name, tensor] : evaluate_chunked(call, noise)) {
     EXPECT_TRUE(tensor.identical(chunked.at(name))) << name;
+  }
+}
+
+TEST(Registry, AnOperatorRunsInsideAParallelRegion) {
+  const Call call = CallMaker(find_operator("gated_oja_rule"), 1, 70).make();
+  const Tensors alone = evaluate_oracle(call);
+  std::vector<Tensors> nested(2);
+#pragma omp parallel for num_threads(2)
+  for (Tensors& results : nested) results = evaluate_oracle(call);
+  for (const auto& [name, tensor] : alone) {
+    EXPECT_TRUE(tensor.identical(nested[0].at(name)) && tensor.identical(nested[1].at(name))) << name;
+  }
+}
+
+// The oracle works on bands of the state's rows, and small states have only one.
+TEST(Registry, WideRecurrencesAgreeWithTheirChunkedForms) {
+  for (const char* name : {"gated_oja_rule", "kda"}) {
+    const Call call = CallMaker(find_operator(name), 0, 20, 60).make();
+    expect_close(evaluate_chunked(call, {}), evaluate_oracle(call), 1e-11);
   }
 }
 
