@@ -26,13 +26,16 @@ Call running_sum(const std::vector<double>& v, Tensors more) {
 
 class BothForms : public testing::TestWithParam<bool> {
  protected:
-  static Tensors evaluate(const Call& call) { return GetParam() ? evaluate_chunked(call, {}) : evaluate_oracle(call); }
+  static Tensors evaluate(const Call& call) {
+    return GetParam() ? evaluate_chunked(call, {}) : evaluate_oracle(call);
+  }
 };
 
 TEST_P(BothForms, EmptySequencesPassTheirStatesAndTheTailIsZero) {
-  const Tensors results = evaluate(running_sum({1, 2, 4}, {{"cu_seqlens", tensor({3}, {0, 0, 2}, DType::int32)},
-                                                           {"initial_state", tensor({2, 1, 1, 1}, {10, 20})},
-                                                           {"dfinal_state", tensor({2, 1, 1, 1}, {5, 7})}}));
+  const Tensors results =
+      evaluate(running_sum({1, 2, 4}, {{"cu_seqlens", tensor({3}, {0, 0, 2}, DType::int32)},
+                                       {"initial_state", tensor({2, 1, 1, 1}, {10, 20})},
+                                       {"dfinal_state", tensor({2, 1, 1, 1}, {5, 7})}}));
   EXPECT_THAT(results.at("o").values(), ElementsAre(21, 23, 0));
   EXPECT_THAT(results.at("final_state").values(), ElementsAre(10, 23));
   EXPECT_THAT(results.at("dinitial_state").values(), ElementsAre(5, 7));
@@ -40,16 +43,18 @@ TEST_P(BothForms, EmptySequencesPassTheirStatesAndTheTailIsZero) {
 }
 
 TEST_P(BothForms, APoolChangesOnlyInItsLiveSlots) {
-  const Tensors results = evaluate(running_sum({1, 2, 4}, {{"cu_seqlens", tensor({4}, {0, 1, 2, 3}, DType::int32)},
-                                                           {"state_indices", tensor({3}, {2, -1, 0}, DType::int32)},
-                                                           {"initial_state", tensor({4, 1, 1, 1}, {10, 20, 30, 40})}}));
+  const Tensors results =
+      evaluate(running_sum({1, 2, 4}, {{"cu_seqlens", tensor({4}, {0, 1, 2, 3}, DType::int32)},
+                                       {"state_indices", tensor({3}, {2, -1, 0}, DType::int32)},
+                                       {"initial_state", tensor({4, 1, 1, 1}, {10, 20, 30, 40})}}));
   EXPECT_THAT(results.at("o").values(), ElementsAre(31, 0, 14));
   EXPECT_THAT(results.at("final_state").values(), ElementsAre(14, 20, 31, 40));
 }
 
 TEST_P(BothForms, AGateOfMinusInfinityClearsTheState) {
   const Tensor g = tensor({1, 3, 1}, {0, -std::numeric_limits<double>::infinity(), std::log(0.5)});
-  EXPECT_THAT(evaluate(running_sum({1, 2, 4}, {{"g", g}})).at("o").values(), Pointwise(DoubleNear(1e-12), {1, 2, 5}));
+  EXPECT_THAT(evaluate(running_sum({1, 2, 4}, {{"g", g}})).at("o").values(),
+              Pointwise(DoubleNear(1e-12), {1, 2, 5}));
 }
 
 TEST_P(BothForms, RawGatesAreActivated) {
@@ -58,7 +63,8 @@ TEST_P(BothForms, RawGatesAreActivated) {
                                       {"dt_bias", tensor({1}, {0.5})},
                                       {"initial_state", tensor({1, 1, 1, 1}, {1})}});
   EXPECT_NEAR(evaluate(call).at("o").get(0), std::pow(1 + std::exp(0.75), -3), 1e-15);
-  EXPECT_NEAR(evaluate(call.with_option("lower_bound", "-2")).at("o").get(0), std::exp(-2 / (1 + std::exp(-2.25))), 1e-15);
+  EXPECT_NEAR(evaluate(call.with_option("lower_bound", "-2")).at("o").get(0),
+              std::exp(-2 / (1 + std::exp(-2.25))), 1e-15);
 }
 
 TEST_P(BothForms, ASaturatedGateKeepsItsTinyGradient) {
@@ -71,7 +77,8 @@ TEST_P(BothForms, ASaturatedGateKeepsItsTinyGradient) {
 
 TEST_P(BothForms, LogitsBecomeSteps) {
   const Tensor one = tensor({1, 1, 1, 1}, {1});
-  const Call call(find_operator("delta_rule"), {{"q", one}, {"k", one}, {"v", one}, {"beta", tensor({1, 1, 1}, {std::log(3)})}},
+  const Call call(find_operator("delta_rule"),
+                  {{"q", one}, {"k", one}, {"v", one}, {"beta", tensor({1, 1, 1}, {std::log(3)})}},
                   {{"beta_is_logit", "true"}});
   EXPECT_NEAR(evaluate(call).at("o").get(0), 0.75, 1e-15);
   EXPECT_NEAR(evaluate(call.with_option("allow_neg_eigval", "true")).at("o").get(0), 1.5, 1e-15);

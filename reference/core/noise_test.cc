@@ -22,7 +22,8 @@ template <class Real>
 std::vector<Real> samples() {
   std::vector<Real> values;
   for (int exponent = -28; exponent < 15; ++exponent) {
-    for (int step = 0; step < 4096; step += 2) values.push_back(std::ldexp(step % 3 == 0 ? -4096 - step : 4096 + step, exponent - 12));
+    for (int step = 0; step < 4096; step += 2)
+      values.push_back(std::ldexp(step % 3 == 0 ? -4096 - step : 4096 + step, exponent - 12));
   }
   return values;
 }

@@ -15,6 +15,21 @@ struct Tokens {
   Matrix<Scalar> beta;  // one column, or as many as y
 };
 
+// Repeats a single column.
+template <class Scalar>
+Matrix<Scalar> widened(Matrix<Scalar> values, Index columns) {
+  if (values.cols() == columns) return values;
+  Matrix<Scalar> wide(values.rows(), columns);
+  for (Index t = 0; t < wide.rows(); ++t) wide.row(t).setConstant(values(t, 0));
+  return wide;
+}
+
+// exp g, for every column of M.
+template <class Scalar>
+Matrix<Scalar> decays_of(const Tokens<Scalar>& tokens) {
+  return widened<Scalar>(tokens.g.unaryExpr([](Scalar g) { return std::exp(g); }), tokens.x.cols());
+}
+
 template <class Scalar>
 Tokens<Scalar> activate(Rule rule, const Head<Scalar>& head, const Chunk& span);
 
