@@ -4,6 +4,7 @@
 #include <fla_plugin.h>
 
 #include <optional>
+#include <string_view>
 
 #include "gpu/tensor.h"
 
@@ -12,6 +13,8 @@ namespace fla_verify::gpu::plugin {
 class Call {
  public:
   explicit Call(const FlaCall& call) : call_(call) {}
+
+  std::string_view op() const { return call_.op; }
 
   // An absent view if the call has no such tensor. An Output converts to an Input.
   Output tensor(const char* name) const;

@@ -11,16 +11,13 @@ Binding based_binding();
 Binding path_stage_binding();
 Binding kkt_binding();
 Binding solve_binding();
-Binding short_oja_binding();
-Binding chunked_oja_binding();
-Binding recurrent_oja_binding();
+std::vector<Binding> recurrence_bindings();
 
 // Among an operator's variants that serve a call, users get the first.
 inline std::vector<Binding> all_bindings() {
-  return {
-      based_binding(),     path_stage_binding(),  kkt_binding(),           solve_binding(),
-      short_oja_binding(), chunked_oja_binding(), recurrent_oja_binding(),
-  };
+  std::vector<Binding> list = {based_binding(), path_stage_binding(), kkt_binding(), solve_binding()};
+  for (const Binding& binding : recurrence_bindings()) list.push_back(binding);
+  return list;
 }
 
 }  // namespace fla_verify::gpu::plugin

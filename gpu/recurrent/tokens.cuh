@@ -80,6 +80,9 @@ struct Quad {
   float x[4];
 
   FLA_DEVICE float squares() const { return (x[0] * x[0] + x[1] * x[1]) + (x[2] * x[2] + x[3] * x[3]); }
+  FLA_DEVICE Quad times(float factor) const {
+    return {{x[0] * factor, x[1] * factor, x[2] * factor, x[3] * factor}};
+  }
 };
 
 // Of memory that is aligned to their total size.

@@ -1,15 +1,22 @@
-#include "gpu/oja/oja.h"
+#include <algorithm>
 
 #include "gpu/plugin/variants.h"
+#include "gpu/recurrences/arguments.h"
 
 namespace fla_verify::gpu::plugin {
 namespace {
 
-OjaArgs oja_args(const Call& call, OjaKernel kernel) {
-  return {.q = call.tensor("q"),
+const RecurrenceTraits& traits_in(const Call& call) {
+  return *std::ranges::find(kRecurrences, call.op(),
+                            [](const RecurrenceTraits& traits) { return std::string_view(traits.name); });
+}
+
+RecurrenceArgs arguments(const Call& call, RecurrenceKernel kernel) {
+  return {.op = traits_in(call).op,
+          .q = call.tensor("q"),
           .k = call.tensor("k"),
           .v = call.tensor("v"),
-          .gv = call.tensor("gv"),
+          .g = call.tensor(traits_in(call).gate_name),
           .beta = call.tensor("beta"),
           .initial_state = call.tensor("initial_state"),
           .cu_seqlens = call.tensor("cu_seqlens"),
@@ -27,24 +34,24 @@ OjaArgs oja_args(const Call& call, OjaKernel kernel) {
           .kernel = kernel};
 }
 
-OjaGradients oja_gradients(const Call& call) {
+RecurrenceGradients gradients(const Call& call) {
   return {.d_o = call.tensor("do"),
           .dfinal_state = call.tensor("dfinal_state"),
           .dq = call.tensor("dq"),
           .dk = call.tensor("dk"),
           .dv = call.tensor("dv"),
-          .dgv = call.tensor("dgv"),
+          .dg = call.tensor((std::string("d") + traits_in(call).gate_name).c_str()),
           .dbeta = call.tensor("dbeta"),
           .dinitial_state = call.tensor("dinitial_state"),
           .dA_log = call.tensor("dA_log"),
           .ddt_bias = call.tensor("ddt_bias")};
 }
 
-template <OjaKernel kKernel>
-void plan_oja(const Call& call, FlaPlan& result) {
-  const OjaPlan chosen = plan(oja_args(call, kKernel));
-  if (kKernel == OjaKernel::kRecurrent) result.precision = FLA_PRECISION_FP32;
-  if (kKernel == OjaKernel::kChunk) {
+template <RecurrenceKernel kKernel>
+void plan_kernel(const Call& call, FlaPlan& result) {
+  const RecurrencePlan chosen = plan(arguments(call, kKernel));
+  if (kKernel == RecurrenceKernel::kRecurrent) result.precision = FLA_PRECISION_FP32;
+  if (kKernel == RecurrenceKernel::kChunk) {
     result.precision = call.tensor("v").dtype == DType::kBf16 ? FLA_PRECISION_BF16 : FLA_PRECISION_FP16;
   }
   result.saved_bytes = call.needs_backward() ? chosen.saved_bytes : 0;
@@ -54,44 +61,41 @@ void plan_oja(const Call& call, FlaPlan& result) {
 
 // Serves just the calls that the chunked kernel could, but that the library gives to the recurrent one.
 void plan_short(const Call& call, FlaPlan& result) {
-  plan(oja_args(call, OjaKernel::kChunk));
-  if (plan(oja_args(call, OjaKernel::kAuto)).kernel == OjaKernel::kChunk) {
+  plan(arguments(call, RecurrenceKernel::kChunk));
+  if (plan(arguments(call, RecurrenceKernel::kAuto)).kernel == RecurrenceKernel::kChunk) {
     call.refuse("the sequences fill chunks.",
                 "this variant is the recurrent kernel, for short sequences only.",
                 "use the variant chunk or recurrent.");
   }
-  plan_oja<OjaKernel::kRecurrent>(call, result);
+  plan_kernel<RecurrenceKernel::kRecurrent>(call, result);
 }
 
-template <OjaKernel kKernel>
+template <RecurrenceKernel kKernel>
 void forward(const Call& call) {
-  gated_oja_rule(oja_args(call, kKernel), call.saved().bytes > 0 ? call.saved() : call.workspace(),
-                 call.stream());
+  recurrence(arguments(call, kKernel), call.saved().bytes > 0 ? call.saved() : call.workspace(),
+             call.stream());
 }
 
-template <OjaKernel kKernel>
+template <RecurrenceKernel kKernel>
 void backward(const Call& call) {
-  gated_oja_rule_backward(oja_args(call, kKernel), oja_gradients(call), call.saved(), call.workspace(),
-                          call.stream());
+  recurrence_backward(arguments(call, kKernel), gradients(call), call.saved(), call.workspace(),
+                      call.stream());
 }
 
 }  // namespace
 
-Binding chunked_oja_binding() {
-  constexpr OjaKernel kKernel = OjaKernel::kChunk;
-  return {{"gated_oja_rule", "chunk"}, plan_oja<kKernel>, forward<kKernel>, backward<kKernel>};
-}
-
-Binding recurrent_oja_binding() {
-  constexpr OjaKernel kKernel = OjaKernel::kRecurrent;
-  return {{"gated_oja_rule", "recurrent"}, plan_oja<kKernel>, forward<kKernel>, nullptr};
-}
-
-Binding short_oja_binding() {
-  Binding binding = recurrent_oja_binding();
-  binding.variant.name = "short";
-  binding.plan = plan_short;
-  return binding;
+std::vector<Binding> recurrence_bindings() {
+  using enum RecurrenceKernel;
+  std::vector<Binding> list;
+  for (const RecurrenceTraits& traits : kRecurrences) {
+    if (traits.op == Recurrence::kGatedOjaRule) {
+      list.push_back({{traits.name, "short"}, plan_short, forward<kRecurrent>, backward<kRecurrent>});
+      list.push_back({{traits.name, "chunk"}, plan_kernel<kChunk>, forward<kChunk>, backward<kChunk>});
+    }
+    list.push_back(
+        {{traits.name, "recurrent"}, plan_kernel<kRecurrent>, forward<kRecurrent>, backward<kRecurrent>});
+  }
+  return list;
 }
 
 }  // namespace fla_verify::gpu::plugin

@@ -1,0 +1,141 @@
+#include "gpu/recurrences/arguments.h"
+
+#include "gpu/core/check.h"
+
+namespace fla_verify::gpu {
+namespace {
+
+constexpr int kMaxHeadSize = 256;
+
+void check_absent(const Checker& check, const std::string& name, bool given, const char* cause) {
+  if (given)
+    check.invalid(name + " is given, but must be absent.", cause,
+                  "leave it out, or choose a recurrence that has it.");
+}
+
+void check_beta(const Checker& check, const RecurrenceArgs& args, Axis batch, Axis tokens, Axis heads,
+                Axis keys) {
+  check_absent(check, "beta", args.beta && !traits_of(args.op).erases,
+               "this recurrence writes k v^T as it is.");
+  if (args.beta.rank == 4 && args.op == Recurrence::kGatedOjaRule) {
+    check.input("beta", args.beta, {batch, tokens, heads, keys}, kFloatTypes);
+  } else {
+    check.optional_input("beta", args.beta, {batch, tokens, heads}, kFloatTypes);
+  }
+}
+
+void check_gates(const Checker& check, const RecurrenceArgs& args, Axis batch, Axis tokens, Axis heads,
+                 Axis keys, Axis values) {
+  const RecurrenceTraits& traits = traits_of(args.op);
+  const std::string gate = traits.gate_name;
+  check_absent(check, gate, args.g && traits.gate == GateKind::kNone, "this recurrence does not decay.");
+  if (traits.gate == GateKind::kPerHead) {
+    check.optional_input(traits.gate_name, args.g, {batch, tokens, heads}, kFloatTypes);
+    check.optional_input("dt_bias", args.dt_bias, {heads}, kFloatTypes);
+  } else {
+    const Axis channels = traits.gate == GateKind::kPerKeyChannel ? keys : values;
+    check.optional_input(traits.gate_name, args.g, {batch, tokens, heads, channels}, kFloatTypes);
+    check.optional_input("dt_bias", args.dt_bias, {heads, channels}, kFloatTypes);
+  }
+  check.optional_input("A_log", args.A_log, {heads}, kFloatTypes);
+  if (args.A_log && !args.g) {
+    check.invalid("A_log is given without " + gate + ".", "it turns raw gates into log decays.",
+                  "pass " + gate + " too, or leave A_log absent.");
+  }
+  if (!args.A_log && (args.dt_bias || args.lower_bound)) {
+    check.invalid(std::string(args.dt_bias ? "dt_bias" : "lower_bound") + " is given without A_log.",
+                  "it applies only to raw gates, which A_log announces.", "pass A_log too, or neither.");
+  }
+  if (args.lower_bound && !(*args.lower_bound <= 0)) {
+    check.invalid("lower_bound is " + std::to_string(*args.lower_bound) + ", but must be at most 0.",
+                  "it is the lowest log decay.", "pass a negative number, such as -5.");
+  }
+}
+
+void check_states(const Checker& check, const RecurrenceArgs& args, Axis sequences, Axis heads, Axis keys,
+                  Axis values) {
+  if (!args.state_indices) {
+    check.optional_input("initial_state", args.initial_state, {sequences, heads, keys, values},
+                         {DType::kFp32});
+    check.optional_output("final_state", args.final_state, {sequences, heads, keys, values}, {DType::kFp32});
+    return;
+  }
+  check.input("state_indices", args.state_indices, {sequences}, kIndexTypes);
+  check.input("initial_state", args.initial_state, {{"slots"}, heads, keys, values}, {DType::kFp32});
+  check.output("final_state", args.final_state, {{"slots", args.initial_state.shape[0]}, heads, keys, values},
+               {DType::kFp32});
+  if (args.final_state.data != args.initial_state.data ||
+      args.final_state.strides != args.initial_state.strides) {
+    check.invalid("state_indices is given, but final_state is not initial_state.",
+                  "the indices name slots of one pool, which is updated in place.", "pass the pool as both.");
+  }
+}
+
+void check_gradient(const Checker& check, const char* name, const Output& gradient, const Input& input) {
+  if (!input) {
+    if (!gradient) return;
+    check.invalid(name + std::string(" is given, but ") + (name + 1) + " is not.",
+                  "an absent input has no gradient.", "leave both absent, or pass both.");
+  }
+  const Axis a{"", input.shape[0]}, b{"", input.shape[1]}, c{"", input.shape[2]}, d{"", input.shape[3]};
+  if (input.rank == 1) check.output(name, gradient, {a}, {input.dtype});
+  if (input.rank == 2) check.output(name, gradient, {a, b}, {input.dtype});
+  if (input.rank == 3) check.output(name, gradient, {a, b, c}, {input.dtype});
+  if (input.rank == 4) check.output(name, gradient, {a, b, c, d}, {input.dtype});
+}
+
+}  // namespace
+
+const RecurrenceTraits& traits_of(Recurrence op) {
+  for (const RecurrenceTraits& traits : kRecurrences) {
+    if (traits.op == op) return traits;
+  }
+  Checker("recurrence")
+      .invalid("op is " + std::to_string(static_cast<int>(op)) + ".", "it names no recurrence.",
+               "set it to a value of Recurrence.");
+}
+
+void check_arguments(const RecurrenceArgs& args) {
+  const Checker check(traits_of(args.op).name);
+  check.input("q", args.q, {{"B"}, {"T"}, {"H"}, {"K"}}, kFloatTypes);
+  const Axis batch{"B", args.q.shape[0]}, tokens{"T", args.q.shape[1]};
+  const Axis key_heads{"H", args.q.shape[2]}, keys{"K", args.q.shape[3]};
+  check.input("k", args.k, {batch, tokens, key_heads, keys}, kFloatTypes);
+  check.input("v", args.v, {batch, tokens, {"HV"}, {"V"}}, kFloatTypes);
+  const Axis heads{"HV", args.v.shape[2]}, values{"V", args.v.shape[3]};
+  check.head_groups(heads, key_heads);
+  check_beta(check, args, batch, tokens, heads, keys);
+  check.output("o", args.o, {batch, tokens, heads, values}, {args.v.dtype});
+  check_gates(check, args, batch, tokens, heads, keys, values);
+  check_states(check, args, {"N", check.sequences(args.cu_seqlens, batch.size, tokens.size)}, heads, keys,
+               values);
+  check.head_size(keys, kMaxHeadSize);
+  check.head_size(values, kMaxHeadSize);
+}
+
+void check_gradients(const RecurrenceArgs& args, const RecurrenceGradients& d) {
+  const Checker check(traits_of(args.op).name);
+  if (args.state_indices || (args.initial_state && args.initial_state.data == args.final_state.data &&
+                             args.final_state.data != nullptr)) {
+    check.invalid("the backward is asked for, but the forward updated its state in place.",
+                  "the initial state, which the gradients need, is gone.",
+                  "give final_state its own memory, and leave state_indices absent.");
+  }
+  const auto [batch, tokens, heads, values] = args.v.shape;
+  const int64_t sequences = check.sequences(args.cu_seqlens, batch, tokens);
+  check.optional_input("do", d.d_o, {{"B", batch}, {"T", tokens}, {"HV", heads}, {"V", values}},
+                       {args.o.dtype});
+  check.optional_input("dfinal_state", d.dfinal_state,
+                       {{"N", sequences}, {"HV", heads}, {"K", args.q.shape[3]}, {"V", values}},
+                       {DType::kFp32});
+  check_gradient(check, "dq", d.dq, args.q);
+  check_gradient(check, "dk", d.dk, args.k);
+  check_gradient(check, "dv", d.dv, args.v);
+  check_gradient(check, (std::string("d") + traits_of(args.op).gate_name).c_str(), d.dg, args.g);
+  check_gradient(check, "dbeta", d.dbeta, args.beta);
+  check_gradient(check, "dinitial_state", d.dinitial_state, args.initial_state);
+  check_gradient(check, "dA_log", d.dA_log, args.A_log);
+  check_gradient(check, "ddt_bias", d.ddt_bias, args.dt_bias);
+}
+
+}  // namespace fla_verify::gpu

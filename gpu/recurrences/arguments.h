@@ -1,0 +1,34 @@
+// What tells the six recurrences' arguments apart, and their checks.
+#pragma once
+
+#include <array>
+
+#include "gpu/recurrences/recurrence.h"
+
+namespace fla_verify::gpu {
+
+enum class GateKind { kNone, kPerHead, kPerKeyChannel, kPerValueChannel };
+
+struct RecurrenceTraits {
+  Recurrence op;
+  const char* name;
+  const char* gate_name;
+  GateKind gate;
+  bool erases;  // whether a write takes out what the state predicts; only then is there a beta
+};
+
+inline constexpr std::array<RecurrenceTraits, 6> kRecurrences = {{
+    {Recurrence::kGatedOjaRule, "gated_oja_rule", "gv", GateKind::kPerValueChannel, true},
+    {Recurrence::kDeltaRule, "delta_rule", "g", GateKind::kNone, true},
+    {Recurrence::kGatedDeltaRule, "gated_delta_rule", "g", GateKind::kPerHead, true},
+    {Recurrence::kKda, "kda", "g", GateKind::kPerKeyChannel, true},
+    {Recurrence::kSimpleGla, "simple_gla", "g", GateKind::kPerHead, false},
+    {Recurrence::kGla, "gla", "g", GateKind::kPerKeyChannel, false},
+}};
+
+const RecurrenceTraits& traits_of(Recurrence op);
+
+void check_arguments(const RecurrenceArgs& args);
+void check_gradients(const RecurrenceArgs& args, const RecurrenceGradients& gradients);
+
+}  // namespace fla_verify::gpu

@@ -1,0 +1,81 @@
+// The six recurrences. For each token a state S of K x V decays, is written, and is read as o = S^T (scale
+// q):
+//
+//                      g                decay                  write
+//   gated_oja_rule     [B, T, HV, V]    S <- S diag(exp g)     S += beta (k - S v) v^T
+//   delta_rule         none                                    S += beta k (v - S^T k)^T
+//   gated_delta_rule   [B, T, HV]       S <- exp(g) S          the same
+//   kda                [B, T, HV, K]    S <- diag(exp g) S     the same
+//   simple_gla         [B, T, HV]       S <- exp(g) S          S += k v^T
+//   gla                [B, T, HV, K]    S <- diag(exp g) S     the same
+//
+// See docs/operators.md for the arguments and docs/kernels/ for the kernels.
+#pragma once
+
+#include <optional>
+
+#include "gpu/error.h"
+#include "gpu/tensor.h"
+
+namespace fla_verify::gpu {
+
+enum class Recurrence { kGatedOjaRule, kDeltaRule, kGatedDeltaRule, kKda, kSimpleGla, kGla };
+
+enum class RecurrenceKernel {
+  kAuto,       // whichever of the two is faster, among those that serve the call
+  kChunk,      // on tensor cores; needs 16-bit q, k and v, and one beta for each head
+  kRecurrent,  // token by token in fp32; serves every call
+};
+
+struct RecurrenceArgs {
+  Recurrence op = Recurrence::kGatedOjaRule;
+
+  Input q, k;           // [B, T, H, K], K <= 256
+  Input v;              // [B, T, HV, V], V <= 256
+  Input g;              // as above, optional: log decays from -inf to 0, or raw gates with A_log
+  Input beta;           // [B, T, HV], or for Oja also [B, T, HV, K]; optional; not for GLA
+  Input initial_state;  // [N, HV, K, V] in fp32, optional; K or V may be the contiguous axis
+  Input cu_seqlens;     // [N + 1], optional
+  Input A_log;          // [HV], optional
+  Input dt_bias;        // g's shape without B and T, optional with A_log
+  // [N], optional. Both states are then one pool [slots, HV, K, V], passed twice. An index outside the pool
+  // marks padding: it touches no slot, and its tokens get zeros.
+  Input state_indices;
+
+  Output o;            // [B, T, HV, V]
+  Output final_state;  // [N, HV, K, V] in fp32, optional; it may be the same memory as initial_state
+
+  std::optional<float> scale;  // K^-1/2 if absent
+  std::optional<float> lower_bound;
+  bool use_q_l2norm = false;
+  bool use_k_l2norm = false;
+  bool beta_is_logit = false;
+  bool allow_neg_eigval = false;
+  RecurrenceKernel kernel = RecurrenceKernel::kAuto;
+};
+
+// Each has the shape of the tensor that it belongs to. An absent cotangent is zero. Each floating input
+// that is present needs its gradient, in its own type.
+struct RecurrenceGradients {
+  Input d_o, dfinal_state;
+  Output dq, dk, dv, dg, dbeta, dinitial_state, dA_log, ddt_bias;
+};
+
+struct RecurrencePlan {
+  RecurrenceKernel kernel;  // never kAuto
+  size_t forward_workspace_bytes;
+  size_t saved_bytes;  // of the forward's workspace, which the backward reads: all of it, or none
+  size_t backward_workspace_bytes;
+};
+
+// Checks the arguments and says how they will be served. It reads no device memory.
+RecurrencePlan plan(const RecurrenceArgs& args);
+
+void recurrence(const RecurrenceArgs& args, const Workspace& workspace, Stream stream);
+
+// Follows a forward with the same arguments. That call's inputs, its `o` and the saved bytes of its workspace
+// must be as it left them, so it must not have updated its state in place.
+void recurrence_backward(const RecurrenceArgs& args, const RecurrenceGradients& gradients,
+                         const Workspace& saved, const Workspace& workspace, Stream stream);
+
+}  // namespace fla_verify::gpu

@@ -1,0 +1,20 @@
+// The token-by-token kernels behind recurrence.h. They take arguments that have been checked.
+#pragma once
+
+#include "gpu/recurrences/recurrence.h"
+
+namespace fla_verify::gpu {
+
+size_t recurrent_workspace_bytes(const RecurrenceArgs& args);
+void recurrent_forward(const RecurrenceArgs& args, const Workspace& workspace, Stream stream);
+
+// The forward's form for about one token a sequence, which it calls when that applies.
+bool is_decode(const RecurrenceArgs& args);
+void decode(const RecurrenceArgs& args, Stream stream);
+
+// Needs nothing from the forward.
+size_t recurrent_backward_workspace_bytes(const RecurrenceArgs& args);
+void recurrent_backward(const RecurrenceArgs& args, const RecurrenceGradients& gradients,
+                        const Workspace& workspace, Stream stream);
+
+}  // namespace fla_verify::gpu
