@@ -1,0 +1,162 @@
+// What all of PaTH attention's kernels share: the tree over a sequence's blocks, and the workspace.
+//
+// A node of level l is 2^l blocks of 64 tokens, aligned to that size. Its transform P is the product of its
+// tokens' Householder matrices: a query, as a row x, passes it leftwards as x P, and a key rightwards as x
+// P^T. Two different blocks lie in sibling nodes at exactly one level. There the queries are carried to the
+// left edge of their node and the keys to the right edge of theirs, and what remains is plain attention.
+#pragma once
+
+#include "gpu/core/runtime.h"
+#include "gpu/device/sequences.cuh"
+#include "gpu/path_attn/sheet.cuh"
+
+namespace fla_verify::gpu::path {
+
+// A block's gates for one query head, as terms of base-2 logits. No logit takes a difference of large fp32
+// sums.
+struct alignas(16) GateTerms {
+  float since[kBlock];     // the sum from the block's start to this token
+  float excess[kBlock];    // by how much rounding raised `since`
+  float after[kBlock];     // the sum over the block's later tokens
+  double before, through;  // the sums from the sequence's start to the block's start and to its end
+};
+
+// What the backward needs of a block of queries.
+struct alignas(16) QueryTerms {
+  float log_total[kBlock];  // lse in base 2; +inf past the sequence's end
+  float shift[kBlock];      // since - log_total
+  float offset[kBlock];     // scale (dlse - do.o)
+  double before;
+};
+
+// An array in the workspace with `width` sheets or sums in each entry.
+struct SheetArray {
+  void* data = nullptr;
+  int width = 0;
+
+  template <class T>
+  FLA_DEVICE Sheet<T>* at(int64_t entry) const {
+    return static_cast<Sheet<T>*>(data) + entry * width;
+  }
+};
+
+struct SumsArray {
+  Sums* data = nullptr;
+  int width = 0;
+
+  FLA_DEVICE Sums* at(int64_t entry) const { return data + entry * width; }
+};
+
+// The first block of the sibling of the node that holds `block`.
+FLA_DEVICE int sibling(int level, int block) { return (block >> level ^ 1) << level; }
+FLA_DEVICE bool in_right_node(int level, int block) { return (block >> level & 1) != 0; }
+
+// A block's number among those of all left nodes, or of all right nodes, of a level.
+FLA_DEVICE int rank_on_side(int level, int block) {
+  return (block >> (level + 1) << level) + (block & ((1 << level) - 1));
+}
+
+// The blocks of one sequence and key head, and the one that a thread block starts from.
+struct Place {
+  TokenRange whole;
+  int block, blocks;
+  int head, first_slot;
+
+  FLA_DEVICE bool idle() const { return block >= blocks; }
+  FLA_DEVICE TokenRange tokens(int of_block) const { return whole.part(of_block * kBlock, kBlock); }
+
+  // Whether some query and some key lie on either side of the node that starts at block `first`.
+  FLA_DEVICE bool crossed(int level, int first) const { return first > 0 && first + (1 << level) < blocks; }
+};
+
+// A call, or the share of its heads and sequences that one pass takes.
+struct Problem {
+  GlobalTensor q, k, v, w, beta, g, o, lse, k_cache;
+  GlobalTensor d_o, dlse, dq, dk, dv, dw, dbeta, dg;
+  Sequences sequences;
+  int heads, group;  // H, and HQ / H
+  int slots;         // for blocks, in one head
+  int panels, levels;
+  float scale, logit_scale;  // the second is times log2(e)
+
+  // By key_entry. keys.cuh defines W, U, C and the keys at their block's edge.
+  SheetArray keys, values, w_sheets, u_sheets, c_sheets, edge_keys;
+  SheetArray transforms;    // by node_entry; Fine, in rows of panels
+  SheetArray carried_keys;  // by carried_entry: the keys of left nodes at their node's edge
+  GateTerms* gates;         // by query_entry
+
+  // The backward. Gradients of carried rows stand at the edge of the level that is being worked on.
+  SheetArray edge_queries, d_outputs;  // by query_entry
+  QueryTerms* query_terms;
+  float* d_gate_sums;  // of the running sum of g
+  SumsArray d_queries;
+  SheetArray level_queries, d_passed_queries;  // by level_entry
+  SheetArray d_passed_keys;                    // by key_entry, as are the sums
+  SumsArray d_carried_keys, d_values, d_keys, d_w, d_u, d_c, d_transform_shares;
+  SheetArray d_transforms;
+
+  // Entries of carried_keys for each slot: the left nodes of level l hold at most (blocks + 2^l) / 2 blocks.
+  FLA_HOST_DEVICE int key_copies() const { return levels == 0 ? 0 : (levels + 1) / 2 + 1; }
+
+  // A grid with one index for every `span` blocks of every key head, and what an index stands for.
+  int64_t places(int span = 1) const { return sequences.chunk_slots(span * kBlock) * heads; }
+
+  FLA_DEVICE Place place(int index, int span = 1) const {
+    const auto count = static_cast<int>(sequences.chunk_slots(span * kBlock));
+    const Chunk chunk = sequences.chunk(index % count, span * kBlock);
+    const int blocks = ceil_div(chunk.whole.length, kBlock);
+    return {chunk.whole, chunk.tokens.length > 0 ? chunk.index * span : blocks, blocks, index / count,
+            static_cast<int>(sequences.first_slot(chunk.sequence, kBlock))};
+  }
+
+  FLA_DEVICE int64_t key_entry(const Place& at, int block) const {
+    return int64_t{at.head} * slots + at.first_slot + block;
+  }
+
+  FLA_DEVICE int64_t query_entry(const Place& at, int query_head, int block) const {
+    return int64_t{query_head} * slots + at.first_slot + block;
+  }
+
+  FLA_DEVICE int64_t level_entry(const Place& at, int query_head, int level, int block) const {
+    return int64_t{query_head} * (slots / 2) + at.first_slot / 2 + rank_on_side(level, block);
+  }
+
+  FLA_DEVICE int64_t carried_entry(const Place& at, int level, int block) const {
+    return key_entry(at, 0) * key_copies() + level * (at.blocks / 2) + (1 << level) / 2 +
+           rank_on_side(level, block);
+  }
+
+  // Leaves come first. Another node goes by its right child's first block; with no right child it is its
+  // left.
+  FLA_DEVICE int64_t node_entry(const Place& at, int level, int first) const {
+    while (level > 0 && first + (1 << level) / 2 >= at.blocks) --level;
+    return key_entry(at, first + (1 << level) / 2) + (level > 0 ? int64_t{heads} * slots : 0);
+  }
+};
+
+// Calls visit with a value of the inputs' type and with the number of panels as a constant.
+template <class Visit>
+void with_tiling(const Problem& p, Visit visit) {
+  with_type(p.q.dtype, [&](auto type) {
+    if (p.panels == 1) {
+      visit(type, std::integral_constant<int, 1>{});
+    } else {
+      visit(type, std::integral_constant<int, 2>{});
+    }
+  });
+}
+
+// The steps of both directions, in their order. Each file says what its kernels do.
+void sum_gates(const Problem& p, Stream stream);
+void prepare_keys(const Problem& p, Stream stream);
+void attend(const Problem& p, Stream stream);
+
+void prepare_queries(const Problem& p, Stream stream);
+void level_query_gradients(const Problem& p, int level, Stream stream);
+void level_key_gradients(const Problem& p, int level, Stream stream);
+void level_transform_gradients(const Problem& p, int level, Stream stream);
+void own_block_gradients(const Problem& p, Stream stream);
+void factor_gradients(const Problem& p, Stream stream);
+void gate_gradients(const Problem& p, Stream stream);
+
+}  // namespace fla_verify::gpu::path

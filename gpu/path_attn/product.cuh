@@ -1,0 +1,179 @@
+// Products of 64 x 64 matrices:  add_product(c, a, transpose(b))  does  c += a b^T.
+//
+// The left factor is an operand or a sheet, and the right one a sheet. 16-bit types use the tensor cores,
+// Split three times over. fp32 uses plain fp32 arithmetic, so one kernel serves every type.
+#pragma once
+
+#include "gpu/device/panel_mma.cuh"
+#include "gpu/path_attn/sheet.cuh"
+
+namespace fla_verify::gpu::path {
+
+template <class T, bool kTransposed>
+struct Factor {
+  const Sheet<T>& sheet;
+};
+
+template <class T>
+FLA_DEVICE Factor<T, true> transpose(const Sheet<T>& sheet) {
+  return {sheet};
+}
+
+template <class T>
+FLA_DEVICE Factor<T, false> as_factor(const Sheet<T>& sheet) {
+  return {sheet};
+}
+
+template <class T, bool kTransposed>
+FLA_DEVICE Factor<T, kTransposed> as_factor(Factor<T, kTransposed> factor) {
+  return factor;
+}
+
+template <class T>
+FLA_DEVICE const Operand<T>& as_factor(const Operand<T>& operand) {
+  return operand;
+}
+
+template <class T>
+FLA_DEVICE void pin(Operand<T>& operand) {
+  if constexpr (std::is_same_v<T, Split>) {
+    pin(operand.high);
+    pin(operand.low);
+  } else {
+    pin(operand.blocks);
+  }
+}
+
+// Only registers need pinning.
+template <class T>
+FLA_DEVICE void pin(const Sheet<T>& /*sheet*/) {}
+
+template <class T, bool kTransposed>
+FLA_DEVICE void pin(Factor<T, kTransposed> /*factor*/) {}
+
+namespace detail {
+
+FLA_DEVICE float left_element(const Operand<float>& a, int half, int k) {
+  return shuffle(a.blocks[k / 16].x[k % 2 + 2 * half + (k & 8) / 2], (lane_index() & ~3) + k % 8 / 2);
+}
+
+template <bool kTransposed>
+FLA_DEVICE float left_element(Factor<float, kTransposed> a, int half, int k) {
+  return *(kTransposed ? a.sheet.at(k, strip_row(half)) : a.sheet.at(strip_row(half), k));
+}
+
+template <class Left, bool kTransposed>
+FLA_OUTLINED void multiply(Strip& c, const Left& a, Factor<float, kTransposed> b, bool add) {
+  Strip sum = {};
+#pragma unroll 1
+  for (int k = 0; k < kBlock; ++k) {
+    const float left[2] = {left_element(a, 0, k), left_element(a, 1, k)};
+    for_each_element([&](int n, int i, int, int column) {
+      sum[n].x[i] += left[row_half(i)] * *(kTransposed ? b.sheet.at(column, k) : b.sheet.at(k, column));
+    });
+  }
+  for_each_element([&](int n, int i, int, int) { c[n].x[i] = add ? c[n].x[i] + sum[n].x[i] : sum[n].x[i]; });
+}
+
+template <class T, bool kTransposed>
+  requires(sizeof(T) == 2)
+FLA_DEVICE void multiply(Strip& c, const Operand<T>& a, Factor<T, kTransposed> b, bool add) {
+#pragma unroll
+  for (int n = 0; n < kPanelBlocks; ++n) {
+    if constexpr (kTransposed) {
+      warpgroup_mma<Over::kColumns>(c, a.blocks[n], b.sheet, 0, 16 * n, add || n > 0);
+    } else {
+      warpgroup_mma<Over::kRows>(c, a.blocks[n], b.sheet, 16 * n, 0, add || n > 0);
+    }
+  }
+}
+
+template <class T, bool kLeftTransposed, bool kTransposed>
+  requires(sizeof(T) == 2)
+FLA_DEVICE void multiply(Strip& c, Factor<T, kLeftTransposed> a, Factor<T, kTransposed> b, bool add) {
+  constexpr Over kOverA = kLeftTransposed ? Over::kRows : Over::kColumns;
+  constexpr Over kOverB = kTransposed ? Over::kColumns : Over::kRows;
+#pragma unroll
+  for (int n = 0; n < kPanelBlocks; ++n) panel_mma<kOverA, kOverB>(c, a.sheet, b.sheet, 16 * n, add || n > 0);
+}
+
+FLA_DEVICE const Operand<Bf16>& part(const Operand<Split>& a, bool high) { return high ? a.high : a.low; }
+
+template <bool kTransposed>
+FLA_DEVICE Factor<Bf16, kTransposed> part(Factor<Split, kTransposed> a, bool high) {
+  return {high ? a.sheet.high : a.sheet.low};
+}
+
+template <class Left, bool kTransposed>
+FLA_DEVICE void multiply(Strip& c, const Left& a, Factor<Split, kTransposed> b, bool add) {
+  multiply(c, part(a, false), part(b, true), add);
+  multiply(c, part(a, true), part(b, false), true);
+  multiply(c, part(a, true), part(b, true), true);
+}
+
+}  // namespace detail
+
+// Starts c = a b or c += a b, between Products::begin and Products::commit.
+template <class Left, class Right>
+FLA_DEVICE void start_product(Strip& c, const Left& a, const Right& b, bool add = true) {
+  detail::multiply(c, as_factor(a), as_factor(b), add);
+}
+
+// Starts c = a b^T over a head's panels. `a` is an array or a pointer.
+template <int kPanels, class Left, class T>
+FLA_DEVICE void start_head_dots(Strip& c, const Left& a, const Sheet<T>* b) {
+#pragma unroll
+  for (int panel = 0; panel < kPanels; ++panel) start_product(c, a[panel], transpose(b[panel]), panel > 0);
+}
+
+// Starts c += a b for each of a head's panels.
+template <int kPanels, class T>
+FLA_DEVICE void start_head_mix(Strip (&c)[kPanels], const Operand<T>& a, const Sheet<T>* b) {
+#pragma unroll
+  for (int panel = 0; panel < kPanels; ++panel) start_product(c[panel], a, b[panel]);
+}
+
+// The ordering that warpgroup.cuh describes. fp32 products are done when they return, and need none.
+template <class T>
+struct Products {
+  static constexpr bool kAsynchronous = !std::is_same_v<T, float>;
+
+  template <class... Registers>
+  static FLA_DEVICE void begin(Registers&... registers) {
+    if constexpr (kAsynchronous) begin_products(registers...);
+  }
+
+  static FLA_DEVICE void commit() {
+    if constexpr (kAsynchronous) commit_products();
+  }
+
+  // For all committed groups but the last.
+  static FLA_DEVICE void wait_for_earlier(Strip& result) {
+    if constexpr (kAsynchronous) wait_products<1>(result);
+  }
+
+  template <class... Registers>
+  static FLA_DEVICE void wait(Registers&... registers) {
+    if constexpr (kAsynchronous) wait_products(registers...);
+  }
+
+  template <class... Registers>
+  static FLA_DEVICE void finish(Registers&... registers) {
+    commit();
+    wait(registers...);
+  }
+};
+
+template <class Left, class T, bool kTransposed>
+FLA_DEVICE void add_product(Strip& c, Left&& a, Factor<T, kTransposed> b) {
+  Products<T>::begin(c, a);
+  start_product(c, a, b);
+  Products<T>::finish(c, a);
+}
+
+template <class Left, class T>
+FLA_DEVICE void add_product(Strip& c, Left&& a, const Sheet<T>& b) {
+  add_product(c, a, as_factor(b));
+}
+
+}  // namespace fla_verify::gpu::path
