@@ -13,7 +13,7 @@ inline constexpr int kChunk = 64;  // tokens in a chunk, and channels in a panel
 inline constexpr int kSide = 4;    // blocks along either
 inline constexpr int kChunkThreads = kSide * kWarpSize;
 
-struct alignas(16) Block {
+struct alignas(128) Block {
   uint32_t words[4 * kWarpSize];
 
   // Stores and loads by each lane of its own registers, in global or shared memory.
@@ -102,7 +102,7 @@ FLA_DEVICE Accumulator operator*(Accumulator a, const Accumulator& b) {
 
 FLA_DEVICE Accumulator operator*(Accumulator a, float factor) {
 #pragma unroll
-  for (float& x : a.x) x *= factor;
+  for (int i = 0; i < Accumulator::kSize; ++i) a.x[i] *= factor;
   return a;
 }
 

@@ -1,33 +1,31 @@
-// Everything about a chunk that needs no memory: T, X+ and X~ for the forward, and W and Z for the backward.
-// Both are scores(A, X), with A = X or the cotangent: see scan.cuh and ladder.cuh.
+// What a chunk with a gate for each channel can work out before the scan: T, X+ and X~ from scores(X, X), or
+// W and Z from scores(A, X). See problem.cuh and ladder.cuh.
 //
 // Ownership
 //   Block: one chunk of one head, 64 channels at a time.
-//   Warp:  16 tokens and their diagonal block of the scores. The operands of the two levels that span blocks
-//   go
-//          through shared memory, and each warp takes one or two of those six blocks.
+//   Warp:  16 tokens and their diagonal block of the scores. The two levels that span blocks pass their
+//          operands through shared memory, and each warp takes one or two of those six blocks.
 //
-// Shared memory: 44 kB, or 53 kB with a cotangent.
+// Shared memory: 44 kB, or 53 kB with the probes.
 //
-// Rounding to 16 bits: each level's decayed operands; X+, X~ and Z; T and W. The inverse itself is in fp32,
-// with products at least 3 bits finer than its result.
+// Rounding to 16 bits: each level's decayed operands; X+, X~ and Z; T and W.
 #include "gpu/chunked/ladder.cuh"
-#include "gpu/chunked/scan.cuh"
+#include "gpu/chunked/solver.cuh"
 #include "gpu/core/runtime.h"
-#include "gpu/triangular/inverse.cuh"
 
 namespace fla_verify::gpu::chunked {
 namespace {
 
-template <class T, bool kBackward>
+template <class T, bool kProbes>
 struct FactorShared {
   union {
     GateTile gates;
     gpu::Square matrix;
   };
-  Tile<T, kChunk, kChunk> operands[kBackward ? 2 : 1];  // X first, A last
-  Square near, far;                                     // of levels 4 and 5, as [channel, token]
-  float totals[kSide][kChunk];                          // each channel's decay over each block of tokens
+  Tile<T, kChunk, kChunk> operands[kProbes ? 2 : 1];  // X first, A last
+  Square near, far;                                   // of levels 4 and 5, as [channel, token]
+  float beta[kChunk];
+  float totals[kSide][kChunk];  // each channel's decay over each block of tokens
 };
 
 // This warp's blocks of the scores.
@@ -72,25 +70,31 @@ FLA_DEVICE void find_totals(float (&totals)[kSide][kChunk], const GateTile& gate
 // The decay of 16 channels over the blocks of tokens from `first` to before `past`.
 FLA_DEVICE Accumulator decay_over(const float (&totals)[kSide][kChunk], int channel, int first, int past) {
   float upper = 1.0F, lower = 1.0F;
-#pragma unroll
-  for (int block = 0; block < kSide; ++block) {
-    const bool inside = block >= first && block < past;
-    const float above = totals[block][channel + Accumulator::row(0)],
-                below = totals[block][channel + Accumulator::row(2)];
-    upper *= inside ? above : 1.0F;
-    lower *= inside ? below : 1.0F;
+#pragma unroll 1
+  for (int block = first; block < past; ++block) {
+    upper *= totals[block][channel + Accumulator::row(0)];
+    lower *= totals[block][channel + Accumulator::row(2)];
   }
   return by_row(upper, lower);
 }
 
-// The warp's tokens and the panel's block `c` of channels. `write` is null in the backward.
-template <class T, bool kBackward>
-FLA_DEVICE void add_channels(Scores& scores, FactorShared<T, kBackward>& shared, int c, Square& read,
+// Element by element: a choice between whole blocks would put both in local memory.
+FLA_DEVICE Accumulator pick(bool first, const Accumulator& a, Accumulator b) {
+#pragma unroll
+  for (int i = 0; i < Accumulator::kSize; ++i) {
+    if (first) b.x[i] = a.x[i];
+  }
+  return b;
+}
+
+// The warp's tokens and the panel's block `c` of channels. `write` is null with the probes.
+template <class T, bool kProbes>
+FLA_DEVICE void add_channels(Scores& scores, FactorShared<T, kProbes>& shared, int c, Square& read,
                              Square* write) {
-  const int warp = warp_index(), token = 16 * warp, channel = 16 * c;
+  const int warp = pinned(warp_index()), token = 16 * warp, channel = 16 * c;
   const Accumulator x = to_accumulator(load_a_transposed(shared.operands[0], token, channel));
   Accumulator a = x;
-  if constexpr (kBackward) {
+  if constexpr (kProbes) {
     a = to_accumulator(load_a_transposed(shared.operands[1], token, channel));
     mma(scores.same, load_a(shared.operands[1], token, channel), load_b(shared.operands[0], token, channel));
   }
@@ -111,10 +115,10 @@ FLA_DEVICE void add_channels(Scores& scores, FactorShared<T, kBackward>& shared,
 
   const Accumulator reader = a * ladder.in, written = x * ladder.out;
   const Accumulator to_middle = decay_over(shared.totals, channel, min(warp + 1, 2), max(warp, 2));
-  shared.near.at[c][warp].put(to_a<T>(warp % 2 == 1 ? reader : written));
-  shared.far.at[c][warp].put(to_a<T>((warp >= 2 ? reader : written) * to_middle));
+  shared.near.at[c][warp].put(to_a<T>(pick(warp % 2 == 1, reader, written)));
+  shared.far.at[c][warp].put(to_a<T>(pick(warp >= 2, reader, written) * to_middle));
   read.at[c][warp].put(to_a<T>(reader * decay_over(shared.totals, channel, 0, warp)));
-  if constexpr (!kBackward) {
+  if constexpr (!kProbes) {
     write->at[c][warp].put(to_a<T>(written * decay_over(shared.totals, channel, warp + 1, kSide)));
   }
 }
@@ -132,79 +136,60 @@ FLA_DEVICE void add_between_blocks(Scores& scores, const Square& near, const Squ
   }
 }
 
-template <class T>
-FLA_DEVICE void solve(Solver& solver, const Scores& scores, gpu::Square& matrix, float* beta,
-                      float own_beta) {
-  if (thread_index() < kChunk) solver.beta[thread_index()] = beta[thread_index()] = own_beta;
-  sync_block();
-  scores.for_each_block([&](int row, int column, const Accumulator& block) {
-    const float* rows = beta + 16 * row + Accumulator::row(0);
-    store_block(matrix, 16 * row, 16 * column, block * by_row(rows[0], rows[8]));
-  });
-  BlockRow inverse;
-  sync_warp();
-  invert_block_row<std::is_same_v<T, Fp16>>(inverse, matrix, 0, [] { sync_block(); });
-#pragma unroll
-  for (int j = 0; j < kSide; ++j) {
-    if (j <= warp_index()) solver.inverse.at(warp_index(), j).put(to_a<T>(inverse[j]));
-  }
-}
-
-template <class T, bool kBackward>
-__global__ void __launch_bounds__(kChunkThreads, 4) factor_kernel(const __grid_constant__ FactorParams p) {
-  auto& shared = shared_memory<FactorShared<T, kBackward>>();
-  const Record record(p.size);
+template <class T, bool kProbes>
+__global__ void __launch_bounds__(kChunkThreads, 4) factor_kernel(const __grid_constant__ Problem p) {
+  auto& shared = shared_memory<FactorShared<T, kProbes>>();
+  const Record record(p);
   if (record.idle()) return;
-  const float given_beta = kBackward ? 0.0F : record.of(p.beta).load(thread_index());
 
   Scores scores{};
 #pragma unroll 1
-  for (int panel = 0; panel < p.size.x_panels; ++panel) {
+  for (int panel = 0; panel < p.x_panels; ++panel) {
     const int thread = pinned(thread_index());
-    load_tile<kChunkThreads>(shared.gates, record.of(p.gates, panel), thread);
     load_tile<kChunkThreads>(shared.operands[0], record.of(p.x, panel), thread);
-    if constexpr (kBackward)
-      load_tile<kChunkThreads>(shared.operands[1], record.of(p.cotangent, panel), thread);
+    if constexpr (kProbes) load_tile<kChunkThreads>(shared.operands[1], record.of(p.a, panel), thread);
+    load_gates(shared.gates, p, record, panel);
+    if (!kProbes && panel == 0 && thread < kChunk)
+      shared.beta[thread] = p.beta_rule(record.of(p.beta).load(thread));
     finish_fetches();
     find_totals(shared.totals, shared.gates);
     sync_block();
 
-    const int64_t index = record.index * p.size.x_panels + panel;
-    Addresses& addresses = p.factors.addresses[index];
-#pragma unroll 2
+    const int64_t index = record.index * p.x_panels + panel;
+    Addresses* addresses = kProbes ? nullptr : p.addresses + index;
+#pragma unroll 1
     for (int c = 0; c < kSide; ++c) {
-      add_channels(scores, shared, c, kBackward ? p.decayed[index] : addresses.read,
-                   kBackward ? nullptr : &addresses.write);
+      add_channels(scores, shared, c, kProbes ? p.decayed[index] : addresses->read,
+                   kProbes ? nullptr : &addresses->write);
     }
-    if (!kBackward && thread < kChunk) {
+    if (!kProbes && thread < kChunk) {
       const auto& totals = shared.totals;
-      addresses.decay[thread] = totals[0][thread] * totals[1][thread] * totals[2][thread] * totals[3][thread];
+      addresses->decay[thread] =
+          totals[0][thread] * totals[1][thread] * totals[2][thread] * totals[3][thread];
     }
     sync_block();
     add_between_blocks<T>(scores, shared.near, shared.far);
   }
 
-  if constexpr (kBackward) {
-    scores.for_each_block([&](int row, int column, const Accumulator& block) {
-      p.weights[record.index].at(row, column).put(to_a<T>(block));
-    });
-  } else {
-    solve<T>(p.factors.solvers[record.index], scores, shared.matrix, shared.totals[0],
-             p.beta_rule(given_beta));
-  }
+  scores.for_each_block([&](int row, int column, const Accumulator& block) {
+    if constexpr (kProbes) {
+      p.x_weights[record.index].at(row, column).put(to_a<T>(block));
+    } else {
+      store_scores(shared.matrix, shared.beta, row, column, block);
+    }
+  });
+  if (!kProbes && p.corrects) solve<T>(p.solvers[record.index], shared.matrix, shared.beta);
 }
 
-template <bool kBackward>
-void launch_factors(const FactorParams& p, Stream stream) {
-  launch(p.x.dtype == DType::kBf16 ? factor_kernel<Bf16, kBackward> : factor_kernel<Fp16, kBackward>,
-         {p.size.records(), kChunkThreads, sizeof(FactorShared<Bf16, kBackward>)}, stream, p);
+template <bool kProbes>
+void launch_factors(const Problem& p, Stream stream) {
+  launch(p.is_bf16() ? factor_kernel<Bf16, kProbes> : factor_kernel<Fp16, kProbes>,
+         {p.records(), kChunkThreads, sizeof(FactorShared<Bf16, kProbes>)}, stream, p);
 }
 
 }  // namespace
 
-void compute_factors(const FactorParams& params, Stream stream) { launch_factors<false>(params, stream); }
-void compute_cotangent_factors(const FactorParams& params, Stream stream) {
-  launch_factors<true>(params, stream);
-}
+void factor_addresses(const Problem& problem, Stream stream) { launch_factors<false>(problem, stream); }
+void factor_probes(const Problem& problem, Stream stream) { launch_factors<true>(problem, stream); }
 
 }  // namespace fla_verify::gpu::chunked

@@ -12,11 +12,24 @@
 // No gates are summed or subtracted, so nothing needs clamping and -inf is simply a zero.
 #pragma once
 
-#include "gpu/chunked/blocks.cuh"
+#include "gpu/chunked/problem.cuh"
 
 namespace fla_verify::gpu::chunked {
 
 using GateTile = Tile<float, kChunk, kChunk>;  // [token, channel]
+
+// Starts loading a panel of the gates. One gate for a whole head, or none, is repeated for every channel.
+FLA_DEVICE void load_gates(GateTile& tile, const Problem& p, const Record& record, int panel) {
+  const int thread = pinned(thread_index());
+  if (p.gates.columns > 1) {
+    load_tile<kChunkThreads>(tile, record.of(p.gates, panel), thread);
+    return;
+  }
+  const float gate = record.of(p.gates).load(thread % kChunk);
+  float* half_row = tile.at(thread % kChunk, thread / kChunk * (kChunk / 2));
+#pragma unroll
+  for (int c = 0; c < kChunk / 2; c += 4) as_vector<float4>(half_row + c) = {gate, gate, gate, gate};
+}
 
 inline constexpr int kLevels = 4;  // within a block of 16 tokens
 

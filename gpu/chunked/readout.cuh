@@ -1,9 +1,9 @@
-// Reading the memory along Y, as it stands after each token of a chunk. For queries Q,
+// Reading the memory along Y, as it stands after each token of a chunk. For probes B,
 //
-//   read(Q)_i = exp(G_i) (Q M)_i + sum_{j <= i} (Q_i . U_j) X_j exp(G_i - G_j).
+//   read(B)_i = exp(G_i) (B M)_i + sum_{j <= i} (B_i . U_j) X_j exp(G_i - G_j).
 //
-// That is Oja's output, and with D for Q and j < i it is the addresses' gradient in every delta rule. A warp
-// holds 16 channels of all 64 tokens, as [channel, token].
+// With D for B and j < i it is also a part of the addresses' gradient. A warp holds 16 channels of all 64
+// tokens, as [channel, token].
 #pragma once
 
 #include "gpu/chunked/ladder.cuh"
@@ -13,27 +13,26 @@ namespace fla_verify::gpu::chunked {
 template <class T>
 struct Readout {
   Accumulator sums[kSide] = {};
-  Accumulator weights[kSide] = {};  // (Q U^T)^T, for this warp's block of j
+  Accumulator weights[kSide] = {};  // (B U^T)^T, for this warp's block of j
 
-  // Sixteen more channels of Y: queries(i) gives block i of Q, and the rows of blocks are M's and U's.
-  template <class Queries>
-  FLA_DEVICE void add(Queries queries, const OperandA<T>& memory, const Block (&u)[kSide],
-                      bool with_weights) {
-    OperandB<T> q[kSide];
+  // Sixteen more channels of Y: probes(i) gives block i of B, and the rows of blocks are M's and U's.
+  template <class Probes>
+  FLA_DEVICE void add(Probes probes, const OperandA<T>& memory, const Block (&u)[kSide], bool with_weights) {
+    OperandB<T> b[kSide];
 #pragma unroll
     for (int i = 0; i < kSide; ++i) {
-      q[i] = queries(i);
-      mma(sums[i], memory, q[i]);
+      b[i] = probes(i);
+      mma(sums[i], memory, b[i]);
     }
     if (!with_weights) return;
     const OperandA<T> own = u[warp_index()].a_transposed<T>();
 #pragma unroll
     for (int i = 0; i < kSide; ++i) {
-      if (i >= warp_index()) mma(weights[i], own, q[i]);
+      if (i >= warp_index()) mma(weights[i], own, b[i]);
     }
   }
 
-  // Rounds scale lower(Q U^T), with or without its diagonal.
+  // Rounds scale lower(B U^T), with or without its diagonal.
   FLA_DEVICE void store_weights(Triangle& target, float scale, bool with_diagonal) const {
 #pragma unroll
     for (int i = 0; i < kSide; ++i) {
@@ -49,7 +48,7 @@ struct Readout {
   }
 };
 
-// Turns (Q M)^T in `sums` into read(Q)^T. Earlier blocks of tokens join by Horner's rule, and a token's own
+// Turns (B M)^T in `sums` into read(B)^T. Earlier blocks of tokens join by Horner's rule, and a token's own
 // block by the ladder.
 template <bool kWithDiagonal, class T>
 FLA_DEVICE void add_earlier_tokens(Accumulator (&sums)[kSide], const Triangle& weights, const GateTile& gates,

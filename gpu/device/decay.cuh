@@ -28,6 +28,9 @@ struct GateSums {
     return fast_exp2(((sums[i].x - sums[j].x) + (sums[i].y - sums[j].y)) * kLog2E);
   }
 
+  // From before the first token through token i.
+  FLA_DEVICE float decay_through(int i) const { return fast_exp2((sums[i].x + sums[i].y) * kLog2E); }
+
   static FLA_DEVICE float2 split(float gate) {
     const float clamped = gate < kLowestGate ? kLowestGate : gate;
     const float coarse = rintf(clamped * 256.0F) * (1.0F / 256.0F);

@@ -48,6 +48,38 @@ FLA_OUTLINED void store_elements(GlobalMatrix target, const T* tile, TileShape s
   }
 }
 
+// Eight 16-bit elements as floats, and back.
+FLA_DEVICE void widen(float* values, const uint4& vector, DType dtype) {
+  const uint32_t pairs[] = {vector.x, vector.y, vector.z, vector.w};
+#pragma unroll
+  for (int i = 0; i < 4; ++i) {
+    const float2 pair = dtype == DType::kBf16 ? unpack<Bf16>(pairs[i]) : unpack<Fp16>(pairs[i]);
+    values[2 * i] = pair.x;
+    values[2 * i + 1] = pair.y;
+  }
+}
+
+FLA_DEVICE uint4 narrow(const float* x, DType dtype) {
+  const auto pair = [&](int i) {
+    return dtype == DType::kBf16 ? pack<Bf16>(x[i], x[i + 1]) : pack<Fp16>(x[i], x[i + 1]);
+  };
+  return {pair(0), pair(2), pair(4), pair(6)};
+}
+
+// A vectorized 16-bit source whose width is a multiple of 8, to an fp32 tile.
+FLA_OUTLINED void load_widened(float* tile, TileShape shape, GlobalMatrix source, int thread, int threads) {
+  const int per_row = shape.columns / 8;
+  const auto* data = reinterpret_cast<const uint16_t*>(source.data);
+  for (int i = thread; i < shape.rows * per_row; i += threads) {
+    const int row = i / per_row, column = i % per_row * 8;
+    float x[8] = {};
+    if (source.contains(row, column))
+      widen(x, as_vector<uint4>(data + row * source.row_stride + column), source.dtype);
+    as_vector<float4>(tile + row * shape.pitch + column) = {x[0], x[1], x[2], x[3]};
+    as_vector<float4>(tile + row * shape.pitch + column + 4) = {x[4], x[5], x[6], x[7]};
+  }
+}
+
 // An fp32 tile to a vectorized 16-bit target whose width is a multiple of 8.
 FLA_OUTLINED void store_narrowed(GlobalMatrix target, const float* tile, TileShape shape, int thread,
                                  int threads) {
@@ -56,11 +88,9 @@ FLA_OUTLINED void store_narrowed(GlobalMatrix target, const float* tile, TileSha
     const int row = i / per_row, column = i % per_row * 8;
     const float4 a = as_vector<float4>(tile + row * shape.pitch + column);
     const float4 b = as_vector<float4>(tile + row * shape.pitch + column + 4);
-    const auto pair = [&](float x, float y) {
-      return target.dtype == DType::kBf16 ? pack<Bf16>(x, y) : pack<Fp16>(x, y);
-    };
-    as_vector<uint4>(reinterpret_cast<uint16_t*>(target.data) + row * target.row_stride + column) = {
-        pair(a.x, a.y), pair(a.z, a.w), pair(b.x, b.y), pair(b.z, b.w)};
+    const float x[] = {a.x, a.y, a.z, a.w, b.x, b.y, b.z, b.w};
+    as_vector<uint4>(reinterpret_cast<uint16_t*>(target.data) + row * target.row_stride + column) =
+        narrow(x, target.dtype);
   }
 }
 
@@ -88,6 +118,13 @@ FLA_DEVICE void for_each_vector(int thread, Visit visit) {
 template <int kThreads, class TileType>
 FLA_DEVICE void load_tile(TileType& tile, const GlobalMatrix& source, int thread = thread_index()) {
   using T = typename TileType::Element;
+  if constexpr (std::is_same_v<T, float> && TileType::kColumns % 8 == 0) {
+    if (source.vectorized && source.dtype != DType::kFp32 && source.columns % 8 == 0) {
+      load_widened(tile.elements, {TileType::kRows, TileType::kColumns, TileType::kPitch}, source, thread,
+                   kThreads);
+      return;
+    }
+  }
   if (!source.vectorized || source.dtype != kDTypeOf<T>) {
     load_elements(tile.elements, {TileType::kRows, TileType::kColumns, TileType::kPitch}, source, thread,
                   kThreads);

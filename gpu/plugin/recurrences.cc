@@ -31,6 +31,7 @@ RecurrenceArgs arguments(const Call& call, RecurrenceKernel kernel) {
           .use_k_l2norm = call.flag("use_k_l2norm"),
           .beta_is_logit = call.flag("beta_is_logit"),
           .allow_neg_eigval = call.flag("allow_neg_eigval"),
+          .forward_only = !call.needs_backward(),
           .kernel = kernel};
 }
 
@@ -54,7 +55,7 @@ void plan_kernel(const Call& call, FlaPlan& result) {
   if (kKernel == RecurrenceKernel::kChunk) {
     result.precision = call.tensor("v").dtype == DType::kBf16 ? FLA_PRECISION_BF16 : FLA_PRECISION_FP16;
   }
-  result.saved_bytes = call.needs_backward() ? chosen.saved_bytes : 0;
+  result.saved_bytes = chosen.saved_bytes;
   result.forward_workspace_bytes = result.saved_bytes > 0 ? 0 : chosen.forward_workspace_bytes;
   result.backward_workspace_bytes = call.needs_backward() ? chosen.backward_workspace_bytes : 0;
 }
@@ -88,10 +89,8 @@ std::vector<Binding> recurrence_bindings() {
   using enum RecurrenceKernel;
   std::vector<Binding> list;
   for (const RecurrenceTraits& traits : kRecurrences) {
-    if (traits.op == Recurrence::kGatedOjaRule) {
-      list.push_back({{traits.name, "short"}, plan_short, forward<kRecurrent>, backward<kRecurrent>});
-      list.push_back({{traits.name, "chunk"}, plan_kernel<kChunk>, forward<kChunk>, backward<kChunk>});
-    }
+    list.push_back({{traits.name, "short"}, plan_short, forward<kRecurrent>, backward<kRecurrent>});
+    list.push_back({{traits.name, "chunk"}, plan_kernel<kChunk>, forward<kChunk>, backward<kChunk>});
     list.push_back(
         {{traits.name, "recurrent"}, plan_kernel<kRecurrent>, forward<kRecurrent>, backward<kRecurrent>});
   }

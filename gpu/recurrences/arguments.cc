@@ -115,6 +115,10 @@ void check_arguments(const RecurrenceArgs& args) {
 
 void check_gradients(const RecurrenceArgs& args, const RecurrenceGradients& d) {
   const Checker check(traits_of(args.op).name);
+  if (args.forward_only) {
+    check.invalid("the backward is asked for, but forward_only is set.",
+                  "the forward has kept nothing for it.", "clear forward_only in both calls.");
+  }
   if (args.state_indices || (args.initial_state && args.initial_state.data == args.final_state.data &&
                              args.final_state.data != nullptr)) {
     check.invalid("the backward is asked for, but the forward updated its state in place.",

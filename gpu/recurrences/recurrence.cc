@@ -1,8 +1,8 @@
 // Picks the kernel for a call of a recurrence.
 #include "gpu/recurrences/recurrence.h"
 
+#include "gpu/chunked/recurrences.h"
 #include "gpu/core/check.h"
-#include "gpu/oja/kernels.h"
 #include "gpu/recurrences/arguments.h"
 #include "gpu/recurrent/kernels.h"
 
@@ -14,7 +14,6 @@ constexpr int64_t kShortestChunked = 32;
 
 // Why the chunked kernel cannot serve the call; empty if it can.
 std::string obstacle_to_chunks(const RecurrenceArgs& args) {
-  if (args.op != Recurrence::kGatedOjaRule) return "this recurrence has no chunked kernel.";
   if (args.beta.rank == 4) return "beta is per channel.";
   if (args.v.dtype != DType::kFp32 && args.q.dtype == args.v.dtype && args.k.dtype == args.v.dtype) return "";
   return "q, k and v are " + dtype_name(args.q.dtype) + ", " + dtype_name(args.k.dtype) + " and " +
@@ -38,7 +37,7 @@ RecurrencePlan plan(const RecurrenceArgs& args) {
   }
   const bool chunked = args.kernel == RecurrenceKernel::kAuto ? obstacle.empty() && fills_chunks(args)
                                                               : args.kernel == RecurrenceKernel::kChunk;
-  if (chunked) return plan_chunked_oja(args);
+  if (chunked) return plan_chunked(args);
   return {.kernel = RecurrenceKernel::kRecurrent,
           .forward_workspace_bytes = recurrent_workspace_bytes(args),
           .backward_workspace_bytes = recurrent_backward_workspace_bytes(args)};
@@ -47,7 +46,7 @@ RecurrencePlan plan(const RecurrenceArgs& args) {
 void recurrence(const RecurrenceArgs& args, const Workspace& workspace, Stream stream) {
   const RecurrencePlan chosen = plan(args);
   Checker(traits_of(args.op).name).workspace("workspace", workspace, chosen.forward_workspace_bytes);
-  (chosen.kernel == RecurrenceKernel::kChunk ? chunked_oja : recurrent_forward)(args, workspace, stream);
+  (chosen.kernel == RecurrenceKernel::kChunk ? chunked_forward : recurrent_forward)(args, workspace, stream);
 }
 
 void recurrence_backward(const RecurrenceArgs& args, const RecurrenceGradients& gradients,
@@ -58,7 +57,7 @@ void recurrence_backward(const RecurrenceArgs& args, const RecurrenceGradients& 
   check.workspace("saved", saved, chosen.saved_bytes);
   check.workspace("workspace", workspace, chosen.backward_workspace_bytes);
   if (chosen.kernel == RecurrenceKernel::kChunk) {
-    chunked_oja_backward(args, gradients, saved, workspace, stream);
+    chunked_backward(args, gradients, saved, workspace, stream);
   } else {
     recurrent_backward(args, gradients, workspace, stream);
   }

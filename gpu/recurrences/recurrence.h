@@ -51,6 +51,7 @@ struct RecurrenceArgs {
   bool use_k_l2norm = false;
   bool beta_is_logit = false;
   bool allow_neg_eigval = false;
+  bool forward_only = false;  // promises that no backward follows, which saves time and workspace
   RecurrenceKernel kernel = RecurrenceKernel::kAuto;
 };
 

@@ -14,7 +14,7 @@ void normalize_rows(const Input& x, const Output& unit, Stream stream);
 // The gradient of x [B, T, H, D], from that of each of the HV heads that use it, normalized or as it is.
 void key_gradient(const Input& x, bool normalized, const Input& per_head, const Output& dx, Stream stream);
 
-// Log decays [B, T, HV, D] from raw gates.
+// Log decays [B, T, HV] or [B, T, HV, D] from raw gates.
 void activate_gates(const Input& raw, const GateRule& rule, const Output& log_decays, Stream stream);
 
 struct RawGateGradients {

@@ -1,0 +1,124 @@
+// The one problem that every chunked recurrence reduces to, and the kernels that solve it.
+//
+// A memory M of Y x X maps addresses x to contents y. Each token decays M's columns, then corrects it:
+//
+//   M <- M diag(exp g)        u = beta (y - M x), or just y in a linear rule        M <- M + u x^T
+//
+// After each token M can be read along either axis: M a for a probe a as wide as x, and M^T b for a probe b
+// as wide as y. One reading is the operator's output. The other, probed by the output's cotangent, is dq:
+//
+//                  x   y   M     a    scale M a    b    scale M^T b
+//   Oja            v   k   S     do   dq           q    o
+//   the others     k   v   S^T   q    o            do   dq
+//
+// Either way the loss is scale sum_t b^T M a, so the two families share their whole backward too.
+//
+// With a chunk's tokens as rows, G the running sum of its gates, X+ = X exp(G), X~ = X exp(G_last - G),
+// Z = A exp(G), and scores(A, X)_ij = sum_c A_ic X_jc exp(G_ic - G_jc):
+//
+//   factors       T = (I + strict_lower(beta scores(X, X)))^-1           W = lower(scores(A, X))
+//   scan          U = T beta (Y - X+ M^T)                                M <- M exp(G_last) + U^T X~
+//   along x       scale (Z M^T + W U)
+//   along y       see readout.cuh; its weights are P = scale lower(B U^T)
+//   reverse scan  D = T^T (scale W^T B + X~ dM^T)         dM <- dM exp(G_last) + scale B^T Z - (beta D)^T X+
+//   gradients     see gradients.cu
+//
+// Only the scans go from chunk to chunk. Rows of M never meet, so they split along Y exactly.
+#pragma once
+
+#include "gpu/chunked/blocks.cuh"
+#include "gpu/recurrent/tokens.cuh"
+
+namespace fla_verify::gpu::chunked {
+
+struct Solver {
+  Triangle inverse;  // T
+  float beta[kChunk];
+};
+
+// One panel of 64 channels.
+struct Addresses {
+  Square read, write;   // X+ and X~, as [channel, token]
+  float decay[kChunk];  // exp(G_last)
+};
+
+// With one gate for a whole head, decays scale tokens and not operands. The scans then take x and a as they
+// are.
+struct TokenDecays {
+  float from_start[kChunk];  // exp(G)
+  float to_end[kChunk];      // exp(G_last - G)
+};
+
+// What a scan leaves for each chunk.
+struct Trace {
+  Square* tokens;    // [record, y panel]: U or D, as [y, token]
+  Square* memories;  // [record, x panel, y panel]: M before the chunk or dM after it, as [y, x]
+};
+
+// A tensor whose heads each serve `group` of the problem's.
+struct Grouped {
+  GlobalTensor tensor;
+  int group = 1;
+};
+
+// A record is one chunk slot of one head, and the unit of every buffer.
+struct Problem {
+  Sequences sequences;
+  StateSlots slots;
+  int heads;
+  int x_panels;  // of 64 channels: 1, 2 or 4
+  int y_panels;
+  int y_blocks;   // of 16 channels; those beyond it in the last panel are never written
+  bool corrects;  // false in a linear rule, which has no T and no beta
+  float scale;
+  BetaRule beta_rule;
+
+  Grouped x, y, a, b;
+  GlobalTensor gates, beta;
+  GlobalTensor along_x, along_y;       // the readings, scale M a and scale M^T b
+  GlobalTensor first, last;            // M where a scan starts and ends, or dM
+  GlobalTensor dx, dy, dgates, dbeta;  // for each of the problem's heads
+
+  Solver* solvers;
+  TokenDecays* token_decays;  // null unless the gates are factored by token
+  Addresses* addresses;       // [record, x panel]; null if they are
+  Square* decayed;            // Z as [channel, token], likewise
+  Triangle* x_weights;        // W
+  Triangle* y_weights;        // P
+  Trace forward, reverse;     // the forward's may be null if nothing reads it
+
+  int64_t records() const { return sequences.chunk_slots(kChunk) * heads; }
+  bool is_bf16() const { return x.tensor.dtype == DType::kBf16; }
+  FLA_DEVICE int blocks_in(int y_panel) const { return min(y_blocks - kSide * y_panel, int{kSide}); }
+};
+
+// The record that a block of a chunk-parallel kernel works on.
+struct Record {
+  int64_t index;
+  int head;
+  Chunk chunk;
+
+  explicit FLA_DEVICE Record(const Problem& p, int number = block_index())
+      : index(number), head(number % p.heads), chunk(p.sequences.chunk(number / p.heads, kChunk)) {}
+
+  FLA_DEVICE bool idle() const { return chunk.tokens.length == 0; }
+
+  // This chunk of a tensor, from one panel on.
+  FLA_DEVICE GlobalMatrix of(const GlobalTensor& tensor, int panel = 0, int group = 1) const {
+    return tensor.tokens(chunk.tokens, group == 1 ? head : head / group).from(0, kChunk * panel);
+  }
+  FLA_DEVICE GlobalMatrix of(const Grouped& grouped, int panel = 0) const {
+    return of(grouped.tensor, panel, grouped.group);
+  }
+};
+
+void factor_addresses(const Problem& problem, Stream stream);  // T, X+ and X~
+void factor_probes(const Problem& problem, Stream stream);     // W and Z
+void factor_by_token(const Problem& problem, Stream stream);   // T, W and the token decays
+void scan_forward(const Problem& problem, Stream stream);      // also along_x, if W is there by then
+void scan_reverse(const Problem& problem, Stream stream);
+void read_along_x(const Problem& problem, Stream stream);
+void read_along_y(const Problem& problem, Stream stream);  // also P
+void find_gradients(const Problem& problem, Stream stream);
+
+}  // namespace fla_verify::gpu::chunked

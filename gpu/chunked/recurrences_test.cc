@@ -1,0 +1,190 @@
+// The library's contract for the recurrences, on both kernels. Their accuracy is the verifier's to judge.
+#include <gmock/gmock.h>
+
+#include <cmath>
+#include <list>
+
+#include "gpu/recurrences/recurrence.h"
+#include "gpu/testing/device.h"
+
+namespace fla_verify::gpu::testing {
+namespace {
+
+using ::testing::HasSubstr;
+using enum Recurrence;
+using enum RecurrenceKernel;
+
+constexpr int64_t kTokens = 90, kHeads = 2, kKeys = 24, kValues = 40, kSequences = 3;
+
+// A packed call with grouped heads and every gradient, and the memory that it uses.
+class Problem {
+ public:
+  RecurrenceArgs args;
+  RecurrenceGradients gradients;
+  DeviceTensor offsets{DType::kInt64, {kSequences + 1}, {0, 70, 70, 85}};
+
+  Problem(Recurrence op, RecurrenceKernel kernel)
+      : args{.op = op, .cu_seqlens = offsets.view(), .kernel = kernel} {
+    add(args.q, gradients.dq, DType::kBf16, {1, kTokens, 1, kKeys}, 0.25);
+    add(args.k, gradients.dk, DType::kBf16, {1, kTokens, 1, kKeys}, 0.0625);
+    add(args.v, gradients.dv, DType::kBf16, {1, kTokens, kHeads, kValues}, 0.0625);
+    add(args.initial_state, gradients.dinitial_state, DType::kFp32, {kSequences, kHeads, kKeys, kValues},
+        0.25);
+    if (op != kSimpleGla && op != kGla)
+      add(args.beta, gradients.dbeta, DType::kFp32, {1, kTokens, kHeads}, 0.125, 0.5);
+    if (op == kGatedDeltaRule || op == kSimpleGla) {
+      add(args.g, gradients.dg, DType::kFp32, {1, kTokens, kHeads}, 0.005, -0.02);
+    } else if (op != kDeltaRule) {
+      add(args.g, gradients.dg, DType::kFp32, {1, kTokens, kHeads, op == kGatedOjaRule ? kValues : kKeys},
+          0.005, -0.02);
+    }
+    add(gradients.d_o, args.o, DType::kBf16, {1, kTokens, kHeads, kValues}, 0.25);
+    add(gradients.dfinal_state, args.final_state, DType::kFp32, {kSequences, kHeads, kKeys, kValues}, 0.25);
+    const RecurrencePlan sizes = plan(args);
+    saved_ = take(sizes.forward_workspace_bytes);
+    scratch_ = take(sizes.backward_workspace_bytes);
+  }
+
+  void run(Stream stream) const {
+    recurrence(args, saved_, stream);
+    recurrence_backward(args, gradients, saved_, scratch_, stream);
+  }
+
+  std::vector<std::vector<double>> results() const {
+    std::vector<std::vector<double>> all;
+    for (const DeviceTensor& tensor : results_) all.push_back(tensor.read());
+    return all;
+  }
+
+  bool guards_intact() const {
+    const auto intact = [](const DeviceTensor& tensor) { return tensor.guards_intact(); };
+    return std::ranges::all_of(results_, intact) && std::ranges::all_of(others_, intact);
+  }
+
+ private:
+  // An input, and the result of the same shape.
+  void add(Input& input, Output& result, DType dtype, std::initializer_list<int64_t> shape, double step,
+           double mean = 0) {
+    size_t count = 1;
+    for (const int64_t size : shape) count *= size;
+    std::vector<double> values = small_values(count, others_.size(), step);
+    for (double& value : values) value += mean;
+    input = others_.emplace_back(dtype, shape, values).view();
+    result = results_.emplace_back(dtype, shape).view();
+  }
+
+  Workspace take(size_t bytes) {
+    others_.push_back({DType::kFp32, {static_cast<int64_t>(bytes / sizeof(float))}});
+    return others_.back().workspace();
+  }
+
+  std::list<DeviceTensor> results_, others_;
+  Workspace saved_, scratch_;
+};
+
+double relative_difference(const std::vector<double>& a, const std::vector<double>& b) {
+  double difference = 0, size = 0;
+  for (size_t i = 0; i < a.size(); ++i) {
+    difference += (a[i] - b[i]) * (a[i] - b[i]);
+    size += b[i] * b[i];
+  }
+  return std::sqrt(difference / size);
+}
+
+class EachRecurrence : public DeviceTest, public ::testing::WithParamInterface<Recurrence> {};
+
+TEST_P(EachRecurrence, TheTwoKernelsAgree) {
+  const Problem chunked(GetParam(), kChunk), recurrent(GetParam(), kRecurrent);
+  chunked.run(nullptr);
+  recurrent.run(nullptr);
+  const auto got = chunked.results(), expected = recurrent.results();
+  for (size_t i = 0; i < got.size(); ++i)
+    EXPECT_LE(relative_difference(got[i], expected[i]), 0.02) << "result " << i;
+}
+
+TEST_P(EachRecurrence, AGraphReadsTheOffsetsWhenItIsReplayed) {
+  for (const RecurrenceKernel kernel : {kChunk, kRecurrent}) {
+    Problem captured(GetParam(), kernel), direct(GetParam(), kernel);
+    const auto replay = capture([&](Stream stream) { captured.run(stream); });
+    captured.offsets.write({0, 1, 20, 90});
+    direct.offsets.write({0, 1, 20, 90});
+    replay();
+    direct.run(nullptr);
+    EXPECT_EQ(captured.results(), direct.results());
+  }
+}
+
+TEST_P(EachRecurrence, BrokenOffsetsWriteNothingOutside) {
+  for (const RecurrenceKernel kernel : {kChunk, kRecurrent}) {
+    Problem problem(GetParam(), kernel);
+    problem.offsets.write({-7, 0x1p40, 80, 5000});
+    problem.run(nullptr);
+    EXPECT_TRUE(problem.guards_intact());
+  }
+}
+
+INSTANTIATE_TEST_SUITE_P(All, EachRecurrence,
+                         ::testing::Values(kGatedOjaRule, kDeltaRule, kGatedDeltaRule, kKda, kSimpleGla,
+                                           kGla));
+
+// Planning follows no pointer, so these need no device.
+RecurrenceArgs oja_of(int64_t tokens, DType dtype = DType::kBf16) {
+  static float anything = 0;
+  const Output keys = dense(static_cast<void*>(&anything), dtype, {2, tokens, 2, 64});
+  const Output values = dense(static_cast<void*>(&anything), dtype, {2, tokens, 4, 32});
+  return {.op = kGatedOjaRule, .q = keys, .k = keys, .v = values, .o = values};
+}
+
+std::string complaint(Error::Kind kind, const std::function<void(RecurrenceArgs&)>& spoil) {
+  RecurrenceArgs args = oja_of(100);
+  spoil(args);
+  return error_of(kind, [&] { plan(args); });
+}
+
+TEST(RecurrencePlan, PicksChunksWhereTheyServeAndPay) {
+  EXPECT_EQ(plan(oja_of(100)).kernel, kChunk);
+  EXPECT_EQ(plan(oja_of(4)).kernel, kRecurrent);
+  EXPECT_EQ(plan(oja_of(100, DType::kFp32)).kernel, kRecurrent);
+}
+
+TEST(RecurrencePlan, NamesWhatIsInvalid) {
+  constexpr Error::Kind kInvalid = Error::Kind::kInvalid;
+  EXPECT_THAT(complaint(kInvalid, [](auto& a) { a.k = {}; }), HasSubstr("gated_oja_rule: k is absent"));
+  EXPECT_THAT(complaint(kInvalid, [](auto& a) { a.k.shape[3] = 48; }),
+              HasSubstr("k has shape [2, 100, 2, 48], but must be [B=2, T=100, H=2, K=64]"));
+  EXPECT_THAT(complaint(kInvalid, [](auto& a) { a.v.shape[2] = 3; }),
+              HasSubstr("HV=3 is not a positive multiple of H=2"));
+  EXPECT_THAT(complaint(kInvalid, [](auto& a) { a.q.dtype = DType::kInt32; }), HasSubstr("q is int32"));
+  EXPECT_THAT(complaint(kInvalid, [](auto& a) { a.v.data = nullptr; }), HasSubstr("a null pointer"));
+  EXPECT_THAT(complaint(kInvalid, [](auto& a) { a.o.strides[1] = 0; }),
+              HasSubstr("o has stride 0 on axis 1"));
+  EXPECT_THAT(complaint(kInvalid, [](auto& a) { a.cu_seqlens = dense(a.q.data, DType::kInt32, {3}); }),
+              HasSubstr("cu_seqlens is given with B=2"));
+  EXPECT_THAT(error_of(kInvalid, [] { recurrence(oja_of(100), {}, nullptr); }),
+              HasSubstr("workspace has 0 bytes"));
+}
+
+TEST(RecurrencePlan, TellsUnsupportedFromInvalid) {
+  constexpr Error::Kind kUnsupported = Error::Kind::kUnsupported;
+  EXPECT_THAT(complaint(kUnsupported, [](auto& a) { a.q.shape[3] = a.k.shape[3] = 300; }),
+              HasSubstr("K=300 is above 256"));
+  const auto mix_types = [](RecurrenceArgs& args) {
+    args.q.dtype = DType::kFp32;
+    args.kernel = kChunk;
+  };
+  EXPECT_THAT(complaint(kUnsupported, mix_types), HasSubstr("q, k and v are fp32, bf16 and bf16"));
+}
+
+TEST(RecurrencePlan, ForwardOnlySavesNothingAndRefusesABackward) {
+  RecurrenceArgs args = oja_of(100);
+  args.op = kDeltaRule;
+  const size_t with_backward = plan(args).forward_workspace_bytes;
+  args.forward_only = true;
+  EXPECT_EQ(plan(args).saved_bytes, 0U);
+  EXPECT_LT(plan(args).forward_workspace_bytes, with_backward);
+  EXPECT_THAT(error_of(Error::Kind::kInvalid, [&] { recurrence_backward(args, {}, {}, {}, nullptr); }),
+              HasSubstr("forward_only"));
+}
+
+}  // namespace
+}  // namespace fla_verify::gpu::testing

@@ -1,0 +1,30 @@
+// From a chunk's scores to its Solver. The inverse is found in fp32, with products at least 3 bits finer than
+// the 16-bit type that it is then rounded to.
+#pragma once
+
+#include "gpu/chunked/problem.cuh"
+#include "gpu/triangular/inverse.cuh"
+
+namespace fla_verify::gpu::chunked {
+
+// One block of scores(X, X), with its rows scaled by beta.
+FLA_DEVICE void store_scores(gpu::Square& matrix, const float* beta, int row, int column,
+                             const Accumulator& block) {
+  const float* own = beta + 16 * row + Accumulator::row(0);
+  store_block(matrix, 16 * row, 16 * column, block * by_row(own[0], own[8]));
+}
+
+// All four warps call it once they have stored their blocks, each its own diagonal one among them.
+template <class T>
+FLA_DEVICE void solve(Solver& solver, gpu::Square& matrix, const float* beta) {
+  if (thread_index() < kChunk) solver.beta[thread_index()] = beta[thread_index()];
+  BlockRow inverse;
+  sync_warp();
+  invert_block_row<std::is_same_v<T, Fp16>>(inverse, matrix, 0, [] { sync_block(); });
+#pragma unroll
+  for (int j = 0; j < kSide; ++j) {
+    if (j <= warp_index()) solver.inverse.at(warp_index(), j).put(to_a<T>(inverse[j]));
+  }
+}
+
+}  // namespace fla_verify::gpu::chunked
