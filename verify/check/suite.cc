@@ -40,6 +40,7 @@ constexpr std::string_view kProbes[] = {
     "T=150 H=1 gate=steep",
     "T=150 H=1 gate=spiky dtype=fp16 gate_dtype=dtype",
     "T=130 H=1 gate=fast cotangent=fading dtype=fp32",
+    "T=64 H=1 cotangent=fading dtype=fp32 output_final_state=false",
     "T=130 H=2 gate=huge",
     // Aligned keys, and steps at the ends of their range.
     "T=100 H=1 gate=weak keys=runs beta=near_one dtype=fp16",
