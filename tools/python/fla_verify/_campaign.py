@@ -59,8 +59,9 @@ def run_shard(program: str, words: list[str], known: bytes, cwd: str, python: st
     with tempfile.TemporaryDirectory(prefix="fla-verify-") as scratch:
         report = Path(scratch, "report.json")
         command = [found, "fuzz", *words, "--no-memory", "--json", str(report)]
+        known_copy = str(Path(scratch, "known.txt"))
         if "--known" in command:
-            command[command.index("--known") + 1] = known_copy = str(Path(scratch, "known.txt"))
+            command[command.index("--known") + 1] = known_copy
             Path(known_copy).write_bytes(known)
         done = subprocess.run(
             command,
@@ -70,7 +71,8 @@ def run_shard(program: str, words: list[str], known: bytes, cwd: str, python: st
             capture_output=True,
             preexec_fn=end_with_parent,
         )
-        text = report.read_bytes().replace(scratch.encode(), b"--known") if report.exists() else b""
+        text = report.read_bytes() if report.exists() else b""
+    text = text.replace(known_copy.encode(), json.dumps(value_of(words, "--known"))[1:-1].encode())
     if done.returncode < 0 or (text and json.loads(text).get("incomplete")):
         raise RuntimeError(f"fla-verify was stopped on {socket.gethostname()}")
     return done.returncode, text, done.stderr.decode(errors="replace").strip()
