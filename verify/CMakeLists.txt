@@ -6,7 +6,7 @@ fla_sources(sources .)
 list(FILTER sources EXCLUDE REGEX "/(testing|example)/")
 add_library(fla_verify STATIC ${sources})
 fla_configure(fla_verify)
-target_compile_options(fla_verify PRIVATE -O2)
+target_compile_options(fla_verify PRIVATE ${FLA_VERIFY_OPTIMISATION})
 target_compile_definitions(fla_verify PRIVATE FLA_VERIFY_VERSION="${PROJECT_VERSION}")
 target_link_libraries(fla_verify
   PUBLIC fla_reference fla_plugin

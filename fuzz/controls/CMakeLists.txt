@@ -1,8 +1,7 @@
 # Correct kernels that share no code with reference/. The mutants are built on the same objects.
 add_library(fla_controls STATIC attention.cc launch.cc matrix.cc recurrence.cc triangular.cc)
 fla_configure(fla_controls)
-get_target_property(numerical_options fla_reference COMPILE_OPTIONS)
-target_compile_options(fla_controls PUBLIC ${numerical_options} -fopenmp-simd -fvisibility=hidden)
+target_compile_options(fla_controls PUBLIC ${FLA_VERIFY_NUMERICAL_OPTIONS} -fopenmp-simd -fvisibility=hidden)
 target_link_libraries(fla_controls PUBLIC fla_plugin)
 
 add_library(fla_verify_controls MODULE plugin.cc)

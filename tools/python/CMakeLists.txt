@@ -46,5 +46,5 @@ fla_configure(_core)
 target_compile_definitions(_core PRIVATE FLA_VERIFY_VERSION="${PROJECT_VERSION}")
 target_link_libraries(_core PRIVATE fla_verify)
 target_link_options(_core PRIVATE LINKER:--exclude-libs,ALL)  # a framework may hold the same libraries
-set_target_properties(_core PROPERTIES LIBRARY_OUTPUT_DIRECTORY ${package} INSTALL_RPATH "$ORIGIN/lib")
+set_target_properties(_core PROPERTIES LIBRARY_OUTPUT_DIRECTORY ${package})
 add_dependencies(_core fla-verify)

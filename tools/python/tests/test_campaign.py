@@ -18,8 +18,9 @@ FUZZING += ["--set", "H=1 HV=1 K=16 V=16"]
 
 
 @pytest.fixture
-def ray(monkeypatch):
-    for name, value in {**SCRIPT["PRIVATE_INSTANCE"], "RAY_AUTH_MODE": "disabled"}.items():
+def ray(monkeypatch, tmp_path):
+    monkeypatch.setenv("HOME", str(tmp_path))  # Ray keeps a token there
+    for name, value in SCRIPT["PRIVATE_INSTANCE"].items():
         monkeypatch.setenv(name, value)
     return pytest.importorskip("ray")
 

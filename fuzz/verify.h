@@ -1,0 +1,38 @@
+// Verifies a kernel from C++. For GoogleTest, see fuzz/gtest.h.
+#pragma once
+
+#include <cstdint>
+#include <functional>
+#include <stdexcept>
+#include <string>
+
+#include "fla_plugin.h"
+#include "reference/core/call.h"
+#include "verify/report/report.h"
+
+namespace fla_verify {
+
+struct VerifySettings {
+  std::string keys;        // that every case gets, as in a case line: "dtype=fp32 K=128"
+  std::string convention;  // as --convention
+  std::string model;       // as --model
+  bool gradients = true;
+  int64_t cases = 0;  // this many random ones; 0 runs the fixed suite
+  uint64_t seed = 0;
+};
+
+// A kernel on host tensors. It returns each of call.results() by name, and they are rounded to their stored
+// types. It throws Unsupported for a call that it does not serve, which is then skipped.
+using HostKernel = std::function<Tensors(const Call& call)>;
+
+class Unsupported : public std::runtime_error {
+  using std::runtime_error::runtime_error;
+};
+
+// These throw InputError or Unavailable. The first takes an --impl value, and runs it in a worker, whose crash or
+// hang is a case's status. The others run in this process.
+Report verify(const std::string& op, const std::string& implementation, const VerifySettings& settings = {});
+Report verify(const std::string& op, const FlaPlugin& plugin, const VerifySettings& settings = {});
+Report verify(const std::string& op, const HostKernel& kernel, const VerifySettings& settings = {});
+
+}  // namespace fla_verify
