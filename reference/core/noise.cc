@@ -60,7 +60,10 @@ uint64_t mix_bits(uint64_t a, uint64_t b) {
 
 template <class Real>
 void apply_rounding(const Rounding& rounding, NoiseKey key, std::span<const Real> values, Real* rounded) {
-  const Format format = format_of(rounding.precision);
+  Format format = format_of(rounding.precision);
+
+  // Noise as fine as float's own last place would be rounded away, and leave small integers exact.
+  if (rounding.precision == Precision::fp32 && is_random(rounding)) format.mantissa_bits -= 2;
   const bool truncate = rounding.precision == Precision::tf32;
   if (rounding.kind == Rounding::Kind::independent) {
     const double size = std::ldexp(truncate ? 1.0 : 0.5, -format.mantissa_bits);

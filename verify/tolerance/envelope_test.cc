@@ -20,9 +20,10 @@ using ::testing::HasSubstr;
 
 // A case, and an honest answer to it that a test may then spoil.
 struct Trial {
-  explicit Trial(const char* line, Rounding::Kind kind = Rounding::Kind::nearest)
+  explicit Trial(const char* line, Rounding::Kind kind = Rounding::Kind::nearest, int chunk = 32)
       : call(build_call(Case::parse(line))), answer{{}, call.default_precision()} {
-    const Tensors exact = evaluate_chunked(call, {.kind = kind, .precision = answer.precision, .chunk = 32});
+    const Tensors exact =
+        evaluate_chunked(call, {.kind = kind, .precision = answer.precision, .chunk = chunk});
     for (const Field& field : call.results())
       answer.results[field.name] = exact.at(field.name).cast(field.dtype);
   }
@@ -100,6 +101,26 @@ TEST(Envelope, AllowsForArithmeticBetweenTheRoundedOperands) {
         "gla T=7 K=16 V=48 dtype=fp64 use_k_l2norm=true gate=none state=large seed=56934"}) {
     EXPECT_EQ(Trial(line).status(), Status::pass) << line;
   }
+}
+
+TEST(Envelope, AllowsForGateGradientsAtTheEdgeOfUnderflow) {
+  const Trial trial(
+      "gated_delta_rule lengths=2,9,129 HV=2 K=16 V=3 dtype=fp16 beta_dtype=fp32 use_q_l2norm=true "
+      "with=A_log without=beta,do keys=runs values=fading state=small seed=29126",
+      Rounding::Kind::nearest, 128);
+  EXPECT_EQ(trial.status(), Status::pass);
+}
+
+// A state that has absorbed a large write no longer holds what decayed before it, although the write then
+// cancels exactly against the cotangent.
+TEST(Envelope, AllowsForRoundingWhereIntegersCancelInFp32) {
+  Trial trial(
+      "gla lengths=2,3,1 K=17 V=2 dtype=fp32 scale=0.3 gate=spiky values=integers cotangent=ones seed=8349");
+  Tensor& dq = trial.answer.results.at("dq");
+  const std::vector<double> exact = dq.values();
+  ASSERT_TRUE(std::ranges::any_of(exact, [](double x) { return x != 0 && std::abs(x) < 1e-8; }));
+  for (int64_t i = 0; i < dq.size(); ++i) dq.set(i, std::abs(exact[i]) < 1e-8 ? 0 : exact[i]);
+  EXPECT_EQ(trial.status(), Status::pass);
 }
 
 TEST(Envelope, HoldsAKernelToThePrecisionItDeclares) {

@@ -24,7 +24,11 @@ struct Stage {
 constexpr double kNever = std::numeric_limits<double>::infinity();
 constexpr Stage kQuick{0, kFamilies, 0.5, kNever}, kFull{0, 6 * kFamilies, 1, 2};
 constexpr Stage kStages[] = {
-    kQuick, {0, 2 * kFamilies, 0.6, 100}, kFull, {6 * kFamilies, 18 * kFamilies, 1, 1}};
+    kQuick, {0, 2 * kFamilies, 0.6, kNever}, kFull, {6 * kFamilies, 18 * kFamilies, 1, 1}};
+
+// Few runs can miss a row's noise altogether, as when no chunk joins it to a large neighbour, but not the
+// noise of a whole result. So they settle a failure only if the whole is this many sigmas off.
+constexpr double kGross = 30;
 
 // Honest error can carry a result this close to its type's largest value over the edge.
 constexpr double kFits = 0.9;
@@ -62,6 +66,7 @@ class Group {
       verdict.score = score(evidence(noise, result, stage), answer.error, precision, answer.stored);
       const double ratio = verdict.score.worst.value;
       if (ratio > 1 && stage.last_run >= kFull.last_run) lost |= is_drowned(noise, stage);
+      if (verdict.score.overall > kGross && stage.last_run > kQuick.last_run) break;
       if (!finite || lost || ratio <= stage.clear_pass || ratio > stage.clear_failure) break;
     }
 

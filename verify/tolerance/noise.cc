@@ -19,7 +19,7 @@ struct Family {
 constexpr std::array<Family, kFamilies> kPlan = {{{Rounding::Kind::keyed, 128},
                                                   {Rounding::Kind::keyed, 64},
                                                   {Rounding::Kind::keyed, 16},
-                                                  {Rounding::Kind::independent, 64}}};
+                                                  {Rounding::Kind::independent, 128}}};
 
 // Every second run of a family shifts the chunk grid. Golden-ratio steps spread the shifts evenly.
 Rounding rounding_of(int run, Precision precision) {
@@ -33,11 +33,12 @@ Rounding rounding_of(int run, Precision precision) {
 }
 
 // The chunked form rounds the operands of products. That is nearly all the error of a kernel whose operands
-// are narrower than its sums, but not of an fp32 or fp64 kernel. Noise of fp64's size would be no larger than
-// the oracle's own, so fp32's is scaled down to 32 times that.
+// are narrower than its sums, but not of an fp32 or fp64 kernel. Its fp32 noise is already two bits coarse,
+// and its fp32 arithmetic is not. Noise of fp64's size would be no larger than the oracle's own, so fp32's is
+// scaled down to 32 times that.
 double magnification(Precision precision, int64_t longest) {
   if (precision >= Precision::tf32) return 1;
-  return accumulation(longest) * (precision == Precision::fp32 ? 1 : 0x1p-24);
+  return accumulation(longest) / 2 * (precision == Precision::fp32 ? 1 : 0x1p-24);
 }
 
 void magnify(Moments& moments, double factor) {

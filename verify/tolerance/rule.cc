@@ -62,9 +62,8 @@ void borrow_from_neighbours(std::span<double> variance) {
   }
 }
 
-std::vector<double> row_variance(const Evidence& evidence, const Format& stored, double roundoff) {
+std::vector<double> row_variance(const Evidence& evidence, double roundoff, double underflow) {
   std::vector<double> variance = measured_variance(evidence.runs);
-  const double underflow = std::max(stored.unit_roundoff * stored.smallest_normal, kNegligible);
   for (const Segment& segment : evidence.rows.segments()) {
     if (evidence.rows.per_token()) {
       borrow_from_neighbours(std::span(variance).subspan(segment.begin, segment.end - segment.begin));
@@ -159,6 +158,12 @@ double least_roundoff(const Evidence& evidence, Precision precision, const Forma
   return std::max(stored.unit_roundoff, format_of(sums).unit_roundoff * accumulation(evidence.longest));
 }
 
+// The absolute error that it has at least: half the smallest step of its stored type, or of its operands.
+double least_error(Precision precision, const Format& stored) {
+  const auto half_step = [](const Format& format) { return format.unit_roundoff * format.smallest_normal; };
+  return std::max({half_step(stored), half_step(format_of(precision)), kNegligible});
+}
+
 }  // namespace
 
 double accumulation(int64_t tokens) { return 4 * std::sqrt(1 + static_cast<double>(tokens) / 16); }
@@ -167,9 +172,10 @@ Score score(const Evidence& evidence, const Moments& error, Precision precision,
   const Format format = format_of(precision_of(stored));
   const double roundoff = least_roundoff(evidence, precision, format);
   const double slope_floor = precision >= Precision::tf32 ? kSlopeFloor : std::min(kSlopeFloor, roundoff);
-  const std::vector<double> variance = row_variance(evidence, format, roundoff);
+  const std::vector<double> variance = row_variance(evidence, roundoff, least_error(precision, format));
   Score result{.rows = std::vector<float>(evidence.rows.count())};
 
+  double error_energy = 0, noise_energy = 0;
   for (const Segment& segment : evidence.rows.segments()) {
     Ratio worst;
     for (int64_t row = segment.begin; row < segment.end; ++row) {
@@ -177,6 +183,8 @@ Score score(const Evidence& evidence, const Moments& error, Precision precision,
       const double ratio = ratio_of(std::sqrt(error.square[row]), limit);
       keep_worse(worst, {ratio, "row"});
       result.rows[row] = static_cast<float>(std::isinf(ratio) ? ratio : std::min(ratio, 1e38));
+      error_energy += error.square[row];
+      noise_energy += variance[row];
       result.live_rows += size > 0;
       result.blind_rows += size > 0 && size <= limit;
       result.noise_finite &= std::isfinite(limit);
@@ -191,6 +199,7 @@ Score score(const Evidence& evidence, const Moments& error, Precision precision,
     result.segments.push_back(worst);
     keep_worse(result.worst, worst);
   }
+  result.overall = noise_energy > 0 ? std::sqrt(error_energy / noise_energy) : 0;
   return result;
 }
 

@@ -26,6 +26,7 @@ struct Score {
   std::vector<float> rows;      // each row's ratio under the row test
   std::vector<Ratio> segments;  // each segment's worst ratio under any test
   Ratio worst;
+  double overall = 0;        // RMS error over RMS sigma, across all rows
   int64_t live_rows = 0;     // whose true value is not zero
   int64_t blind_rows = 0;    // of those, the ones that zeros would pass for
   bool noise_finite = true;  // if not, the ratios mean nothing
