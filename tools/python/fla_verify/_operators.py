@@ -95,3 +95,21 @@ def run(op: str, variant: str, **arguments: Any) -> list[Tensor]:
     trained = torch.is_grad_enabled() and any(isinstance(x, Tensor) and x.requires_grad for x in arguments.values())
     keep = trained and not torch.compiler.is_compiling()
     return list(forward(*[arguments.get(name) for name in parameters], variant, keep)[:-1])
+
+
+def token_major(head_first: bool, **tensors: Tensor | None) -> dict[str, Tensor | None]:
+    return {name: x.transpose(1, 2) if head_first and x is not None else x for name, x in tensors.items()}
+
+
+def as_given(head_first: bool, output: Tensor) -> Tensor:
+    return output.transpose(1, 2) if head_first else output
+
+
+def run_recurrence(
+    op: str, variant: str, tokens: dict[str, Tensor | None], head_first: bool, initial_state: Tensor | None, **rest: Any
+) -> tuple[Tensor, Tensor | None]:
+    """The output and, if it is asked for, the final state."""
+    if initial_state is not None and initial_state.dtype != torch.float64:
+        initial_state = initial_state.float()
+    o, *state = run(op, variant, **token_major(head_first, **tokens), initial_state=initial_state, **rest)
+    return as_given(head_first, o), state[0] if state else None

@@ -14,27 +14,41 @@ import torch
 from torch import Tensor
 
 from ._errors import InputError
-from ._operators import run
+from ._operators import as_given, run, run_recurrence, token_major
+from ._rules import (
+    chunk_delta_rule,
+    chunk_gated_delta_rule,
+    chunk_gla,
+    chunk_kda,
+    chunk_simple_gla,
+    fused_recurrent_delta_rule,
+    fused_recurrent_gated_delta_rule,
+    fused_recurrent_gla,
+    fused_recurrent_kda,
+    fused_recurrent_simple_gla,
+)
 
 __all__ = [
+    "chunk_delta_rule",
+    "chunk_gated_delta_rule",
     "chunk_gated_oja_rule",
+    "chunk_gla",
+    "chunk_kda",
     "chunk_scaled_dot_kkt_fwd",
+    "chunk_simple_gla",
     "fused_chunk_based",
+    "fused_recurrent_delta_rule",
+    "fused_recurrent_gated_delta_rule",
     "fused_recurrent_gated_oja_rule",
+    "fused_recurrent_gla",
+    "fused_recurrent_kda",
+    "fused_recurrent_simple_gla",
     "parallel_based",
     "parallel_path_attention",
     "parallel_path_attn",
     "parallel_path_fwd_fn",
     "solve_tril",
 ]
-
-
-def _token_major(head_first: bool, **tensors: Tensor | None) -> dict[str, Tensor | None]:
-    return {name: x.transpose(1, 2) if head_first and x is not None else x for name, x in tensors.items()}
-
-
-def _as_given(head_first: bool, output: Tensor) -> Tensor:
-    return output.transpose(1, 2) if head_first else output
 
 
 def fused_chunk_based(
@@ -56,9 +70,9 @@ def fused_chunk_based(
             "older releases had use_scale in that place, and took [B, heads, T, dim].",
             f"pass use_scale={scale}, head_first=True.",
         )
-    tensors = _token_major(head_first, q=q, k=k, v=v)
+    tensors = token_major(head_first, q=q, k=k, v=v)
     scale, use_norm = scale if use_scale else 1.0, use_norm if use_normalize is None else use_normalize
-    return _as_given(head_first, run("based", "chunk", **tensors, cu_seqlens=cu_seqlens, scale=scale, use_norm=use_norm)[0])
+    return as_given(head_first, run("based", "chunk", **tensors, cu_seqlens=cu_seqlens, scale=scale, use_norm=use_norm)[0])
 
 
 parallel_based = fused_chunk_based
@@ -86,11 +100,11 @@ def chunk_scaled_dot_kkt_fwd(
     head_first: bool = False,
 ) -> Tensor:
     """Each chunk's beta K K^T, strictly lower. `g` is summed within each chunk, in base 2."""
-    tensors = _token_major(head_first, k=k, g=g, beta=k.new_ones(k.shape[:3]) if beta is None else beta)
+    tensors = token_major(head_first, k=k, g=g, beta=k.new_ones(k.shape[:3]) if beta is None else beta)
     if (sums := tensors["g"]) is not None:
         tensors["g"] = _gates_from_sums(sums, chunk_size, cu_seqlens)
     options = {"cu_seqlens": cu_seqlens, "chunk_size": chunk_size, "output_dtype": output_dtype}
-    return _as_given(head_first, run("scaled_dot_kkt", "chunk", **tensors, **options)[0])
+    return as_given(head_first, run("scaled_dot_kkt", "chunk", **tensors, **options)[0])
 
 
 def solve_tril(
@@ -102,8 +116,8 @@ def solve_tril(
     head_first: bool = False,
 ) -> Tensor:
     """The inverse of I + A for each chunk. `output_dtype=None` means A's."""
-    tensors, dtype = _token_major(head_first, A=A), A.dtype if output_dtype is None else output_dtype
-    return _as_given(head_first, run("solve_tril", "chunk", **tensors, cu_seqlens=cu_seqlens, output_dtype=dtype)[0])
+    tensors, dtype = token_major(head_first, A=A), A.dtype if output_dtype is None else output_dtype
+    return as_given(head_first, run("solve_tril", "chunk", **tensors, cu_seqlens=cu_seqlens, output_dtype=dtype)[0])
 
 
 def parallel_path_fwd_fn(
@@ -142,21 +156,12 @@ def parallel_path_attn(
     head_first: bool = False,
 ) -> tuple[Tensor, Tensor | None]:
     """PaTH attention: the output and, with `use_cache`, the transformed keys."""
-    tensors = _token_major(head_first, q=q, k=k, v=v, w=w, beta=beta, g=g)
+    tensors = token_major(head_first, q=q, k=k, v=v, w=w, beta=beta, g=g)
     o, _, k_cache = run("path_attn", "", **tensors, cu_seqlens=cu_seqlens, scale=scale)
-    return _as_given(head_first, o), _as_given(head_first, k_cache) if use_cache else None
+    return as_given(head_first, o), as_given(head_first, k_cache) if use_cache else None
 
 
 parallel_path_attention = parallel_path_attn
-
-
-def _recurrence(
-    op: str, variant: str, tokens: dict[str, Tensor | None], head_first: bool, initial_state: Tensor | None, **rest: Any
-) -> tuple[Tensor, Tensor | None]:
-    if initial_state is not None and initial_state.dtype != torch.float64:
-        initial_state = initial_state.float()
-    o, *state = run(op, variant, **_token_major(head_first, **tokens), initial_state=initial_state, **rest)
-    return _as_given(head_first, o), state[0] if state else None
 
 
 def fused_recurrent_gated_oja_rule(
@@ -176,7 +181,7 @@ def fused_recurrent_gated_oja_rule(
     head_first: bool = False,
 ) -> tuple[Tensor, Tensor | None]:
     """The gated Oja rule, token by token: the output and, on request, the final state."""
-    return _recurrence(
+    return run_recurrence(
         "gated_oja_rule", "recurrent", {"q": q, "k": k, "v": v, "gv": gv, "beta": beta}, head_first, initial_state,
         scale=scale, output_final_state=output_final_state, cu_seqlens=cu_seqlens,
         use_q_l2norm=use_q_l2norm or use_qk_l2norm_in_kernel, use_k_l2norm=use_k_l2norm or use_qk_l2norm_in_kernel,
@@ -202,7 +207,7 @@ def chunk_gated_oja_rule(
     chunk_size: int = 64,
 ) -> tuple[Tensor, Tensor | None]:
     """The gated Oja rule, in chunks: the output and, on request, the final state."""
-    return _recurrence(
+    return run_recurrence(
         "gated_oja_rule", "chunk", {"q": q, "k": k, "v": v, "gv": gv, "beta": beta}, head_first, initial_state,
         scale=scale, output_final_state=output_final_state, cu_seqlens=cu_seqlens,
         use_q_l2norm=use_q_l2norm or use_qk_l2norm_in_kernel, use_k_l2norm=use_k_l2norm or use_qk_l2norm_in_kernel,
