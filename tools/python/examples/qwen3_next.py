@@ -3,8 +3,8 @@
     python tools/python/examples/qwen3_next.py
 
 The model is fp32 with random weights. Given fp32 inputs, the kernels must agree to fp32 rounding. Given bf16
-inputs, which use the tensor cores, they must agree to bf16 rounding. Without a GPU the `cpu` implementation stands
-in for them.
+inputs, which use the tensor cores, they must agree to bf16 rounding. Without a GPU the `cpu` implementation
+stands in for them.
 """
 
 import sys
@@ -63,8 +63,8 @@ def small_model(device: str) -> Any:
 def results(model: Any, tokens: Tensor) -> dict[str, Tensor]:
     """The logits of a training step and of a cached decode step, and the gradient.
 
-    The gradient is one vector. Those of A_log and dt_bias alone are sums over all tokens that nearly cancel: just
-    rounding q, k, v and o to bf16, with no kernel swapped, moves them by half.
+    The gradient is one vector. Those of A_log and dt_bias are sums over all tokens that nearly cancel:
+    just rounding q, k, v and o to bf16, with no kernel swapped, can move them by half.
     """
     model.zero_grad()
     trained = model(tokens, labels=tokens, use_cache=False)

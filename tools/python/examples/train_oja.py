@@ -1,9 +1,9 @@
-"""Trains one small gated Oja model twice, through the kernels and through the oracle, and compares the losses.
+"""Trains a small gated Oja model through the kernels and through the oracle, and compares the losses.
 
     python tools/python/examples/train_oja.py [--steps 300]
 
-The task is to name the token seen three places earlier, which only the recurrence can carry. Without a GPU the
-`cpu` implementation stands in for the kernels.
+The task is to name the token seen three places earlier, which only the recurrence can carry. Without a GPU
+the `cpu` implementation stands in for the kernels.
 """
 
 import argparse

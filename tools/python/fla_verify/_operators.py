@@ -106,7 +106,12 @@ def as_given(head_first: bool, output: Tensor) -> Tensor:
 
 
 def run_recurrence(
-    op: str, variant: str, tokens: dict[str, Tensor | None], head_first: bool, initial_state: Tensor | None, **rest: Any
+    op: str,
+    variant: str,
+    tokens: dict[str, Tensor | None],
+    head_first: bool,
+    initial_state: Tensor | None,
+    **rest: Any,
 ) -> tuple[Tensor, Tensor | None]:
     """The output and, if it is asked for, the final state."""
     if initial_state is not None and initial_state.dtype != torch.float64:

@@ -8,7 +8,6 @@ the definitions.
 """
 
 import math
-from typing import Any
 
 import torch
 from torch import Tensor
