@@ -72,7 +72,7 @@ Matrix<Scalar> biased_gate(Rule rule, const Head<Scalar>& head, const Chunk& spa
 // With A = exp(A_log), g = -A softplus(a), or lower_bound sigmoid(A a).
 template <class Scalar>
 Matrix<Scalar> gate(Rule rule, const Head<Scalar>& head, const Chunk& span) {
-  const Matrix<Scalar> a = biased_gate(rule, head, span);
+  Matrix<Scalar> a = biased_gate(rule, head, span);
   if (!head.has("A_log")) return a;
   const Scalar A = std::exp(head["A_log"](0, 0));
   if (!head.call.holds("lower_bound")) return -A * a.unaryExpr(&soft_plus<Scalar>);
