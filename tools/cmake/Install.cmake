@@ -4,28 +4,25 @@ if(SKBUILD)
   set(component COMPONENT python)
 endif()
 
-# Two libraries are needed by installations alone, so a build leaves them until then.
-set(late_targets ${FLA_VERIFY_ORACLES})
-if(NOT SKBUILD)
-  # The verifier with its private dependencies inside, so that its users need none of them.
-  add_library(fla_verifier SHARED EXCLUDE_FROM_ALL $<TARGET_OBJECTS:fla_verify> $<TARGET_OBJECTS:fla_fuzz>)
-  target_link_libraries(fla_verifier PRIVATE fla_fuzz)
-  set_target_properties(fla_verifier PROPERTIES LINKER_LANGUAGE CXX)
-  list(APPEND late_targets fla_verifier)
-endif()
-list(JOIN late_targets " " words)
-install(CODE "execute_process(COMMAND \"${CMAKE_COMMAND}\" --build \"${CMAKE_BINARY_DIR}\" --target ${words}
+# A build makes one oracle, and leaves the other until it is installed.
+list(JOIN FLA_VERIFY_ORACLES " " oracles)
+install(CODE "execute_process(COMMAND \"${CMAKE_COMMAND}\" --build \"${CMAKE_BINARY_DIR}\" --target ${oracles}
                               COMMAND_ERROR_IS_FATAL ANY)" ${component})
 
+# The build tree has the same layout, and gets the same search path. CMake's own would end in an empty entry,
+# which makes the loader look in the working folder.
 function(fla_install target destination rpath)
   if(TARGET ${target})
-    set_target_properties(${target} PROPERTIES INSTALL_RPATH "${rpath}")
+    set_target_properties(${target} PROPERTIES INSTALL_RPATH "${rpath}" BUILD_WITH_INSTALL_RPATH ON)
+    if(NOT SKBUILD)
+      set_target_properties(${target} PROPERTIES INSTALL_RPATH_USE_LINK_PATH ON)
+    endif()
     install(TARGETS ${target} DESTINATION ${destination} ${component})
   endif()
 endfunction()
 
 fla_install(fla-verify bin $ORIGIN/../lib)
-foreach(target fla_verifier fla_verify_cuda fla_verify_cuda_mutants fla_verify_mutants fla_verify_unmutated
+foreach(target fla_verify_cuda fla_verify_cuda_mutants fla_verify_mutants fla_verify_unmutated
                fla_verify_controls)
   fla_install(${target} lib $ORIGIN)
 endforeach()
@@ -34,7 +31,7 @@ endforeach()
 list(POP_FRONT FLA_VERIFY_ORACLES baseline vectorised)
 fla_install(${baseline} lib $ORIGIN)
 if(vectorised)
-  fla_install(${vectorised} lib/glibc-hwcaps/x86-64-v3 $ORIGIN/../..)
+  fla_install(${vectorised} lib/glibc-hwcaps/x86-64-v3 $<IF:$<BOOL:${SKBUILD}>,$ORIGIN/../..,$ORIGIN>)
 endif()
 
 if(SKBUILD)
@@ -50,6 +47,11 @@ endif()
 fla_install(_core python/fla_verify $ORIGIN/../../lib)
 install(DIRECTORY tools/python/fla_verify DESTINATION python PATTERN __pycache__ EXCLUDE)
 install(FILES LICENSE NOTICE DESTINATION share/doc/fla_verify)
+
+# The verifier is static because Debian's RapidCheck cannot go into a shared library. Its users link the very
+# libraries that it was compiled against.
+install(TARGETS fla_fuzz fla_verify DESTINATION lib)
+install(FILES $<TARGET_FILE:rapidcheck> $<TARGET_FILE:fmt::fmt> DESTINATION lib/fla_verify)
 
 set(headers include/fla_verify)
 set(header_patterns FILES_MATCHING PATTERN *.h REGEX "/(testing|example|plugin|emulation|mutants|controls)$" EXCLUDE)

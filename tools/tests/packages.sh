@@ -14,7 +14,7 @@ export PIP_DISABLE_PIP_VERSION_CHECK=1 PIP_ROOT_USER_ACTION=ignore CMAKE_BUILD_P
 
 cached() { sed -n "s/^$1:[A-Z]*=//p" "$root/build/CMakeCache.txt"; }
 fail() { echo "error: $*" >&2 && exit 1; }
-quietly() { "$@" >"$work/log" 2>&1 || { cat "$work/log" >&2 && fail "$* failed"; }; }
+quietly() { "$@" >"$work/log" 2>&1 || { tail -n 100 "$work/log" >&2 && fail "$* failed"; }; }
 
 python=$(cached _Python_EXECUTABLE)
 python=${python:-python3}
