@@ -153,9 +153,11 @@ class SegmentTests {
 };
 
 // The relative error that a result has at least: that of its stored type, or of sums over the sequence.
+// Equal terms added to a large state round the same way each time, so part of it grows with their number.
 double least_roundoff(const Evidence& evidence, Precision precision, const Format& stored) {
   const Precision sums = std::min(precision, Precision::fp32);
-  return std::max(stored.unit_roundoff, format_of(sums).unit_roundoff * accumulation(evidence.longest));
+  const double roundings = accumulation(evidence.longest) + static_cast<double>(evidence.longest) / 4;
+  return std::max(stored.unit_roundoff, format_of(sums).unit_roundoff * roundings);
 }
 
 // The absolute error that it has at least: half the smallest step of its stored type, or of its operands.
