@@ -113,6 +113,7 @@ double stable_bound(const Call& call, double largest_input) {
     for (double& x : row) x /= std::max(std::sqrt(squares), 1.0);
     longest = std::max(longest, std::sqrt(squares));
   }
+  if (longest <= 1) return HUGE_VAL;
   const Call stable = call.forward_only().with({{key->name, Tensor(keys.dtype(), keys.shape(), values)}});
   const Field& output = stable.results().front();
   return kRunaway * longest * longest * peak_of(stable, output, evaluate_oracle(stable).at(output.name)).size;
