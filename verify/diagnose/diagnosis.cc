@@ -7,6 +7,7 @@
 #include <cmath>
 #include <numeric>
 #include <random>
+#include <span>
 
 #include "reference/core/domain.h"
 #include "verify/diagnose/compare.h"
@@ -30,8 +31,20 @@ constexpr std::array<std::array<std::string_view, 2>, 5> kCulprits = {{
     {"undetermined", "undetermined"},
 }};
 
-std::string place(const Event& event) {
+// Events count wide heads; a reader looks the head up in the tensor that is named.
+std::string place(const Call& call, Event event) {
+  const Field& field = *call.find_field(event.tensor);
+  if (event.at.head >= 0) event.at.head /= call.wide_heads() / field.shape[field.head_axis()];
   return fmt::format("{}: {}", event.tensor, describe_location(event.at));
+}
+
+// What is wrong with the tensor that goes bad first, which need not be the first that domain_error looks at.
+InputError earliest_error(const Call& call, const std::vector<Event>& events) {
+  Tensors mended;
+  for (const Event& event : std::span(events).subspan(1)) {
+    mended[event.tensor] = Tensor(call.tensor(event.tensor).dtype(), call.tensor(event.tensor).shape());
+  }
+  return domain_error(call.with(mended)).value();
 }
 
 // The same call with a cotangent of random signs on its main output.
@@ -71,28 +84,32 @@ std::string steep_gates(const Call& call, const Location& at) {
 class Doctor {
  public:
   Doctor(const CaseFile& file, const std::string& name)
-      : file_(file), precision_(file.allowed_precision()), found_{.report = blank_report(file.call, name)} {
+      : file_(file),
+        whole_(file.call),
+        precision_(file.allowed_precision()),
+        found_{.report = blank_report(file.call, name)} {
     found_.report.precision = name_of(precision_);
   }
 
   Diagnosis run() && {
-    const Call whole = file_.call;
-    if (blame_inputs(whole.forward_only())) return std::move(found_);
-    const bool bad_cotangents = domain_error(whole).has_value();
+    const Call given = file_.call;
+    if (blame_inputs(given.forward_only())) return std::move(found_);
+    const bool bad_cotangents = domain_error(given).has_value();
     if (bad_cotangents) {
-      file_.call = whole.forward_only();
+      file_.call = given.forward_only();
       std::erase_if(file_.results,
                     [&](const auto& result) { return file_.call.find_field(result.first) == nullptr; });
     }
-    const bool substitute = !whole.backward() && can_go_backward(whole);
+    const bool substitute = !given.backward() && can_go_backward(given);
     if (substitute) {
+      whole_ = with_substitute(given);
       found_.notes.push_back(fmt::format("there is no upstream gradient, so random signs stand in for d{}",
-                                         whole.results().front().name));
+                                         given.results().front().name));
     }
-    survey_ = survey(substitute ? with_substitute(whole) : file_.call, precision_);
+    survey_ = survey(substitute ? whole_ : file_.call, precision_);
     found_.report = compare_results(file_, found_.report.name);
     found_.report.message.clear();
-    if (!blame_recurrence() && !blame_kernel() && !blame_size() && !blame_precision() && !blame_inputs(whole))
+    if (!blame_recurrence() && !blame_kernel() && !blame_size() && !blame_precision() && !blame_inputs(given))
       give_up();
     return std::move(found_);
   }
@@ -104,7 +121,7 @@ class Doctor {
     found_.at = event.at;
     CaseReport& report = found_.report;
     if (report.status != Status::fail) report.status = Status::inconclusive;
-    report.where = place(event);
+    report.where = place(whole_, event);
     report.message = std::move(message);
     report.cause = std::move(cause);
     report.fix = std::move(fix);
@@ -112,20 +129,20 @@ class Doctor {
   }
 
   bool blame_inputs(const Call& call) {
-    const std::optional<InputError> error = domain_error(call);
-    if (!error) return false;
+    if (!domain_error(call)) return false;
     const std::vector<Event> events = bad_values(call);
+    const InputError error = earliest_error(call, events);
     std::vector<std::string> counts;
     counts.reserve(events.size());
     for (const Event& event : events)
       counts.push_back(fmt::format("{} in {}", with_commas(std::llround(event.size)), event.tensor));
     const Event& first = events.at(0);
     const bool upstream = call.find_field(first.tensor)->kind == Field::Kind::cotangent;
-    const bool advises = error->fix().find("diagnose") == std::string::npos;
+    const bool advises = error.fix().find("diagnose") == std::string::npos;
     return conclude(
         Culprit::inputs, first, "values outside the operator's domain: " + join_words(counts),
-        fmt::format("{} {}", error->problem(), advises ? error->cause() : "The fault lies before this call."),
-        advises ? error->fix()
+        fmt::format("{} {}", error.problem(), advises ? error.cause() : "The fault lies before this call."),
+        advises ? error.fix()
         : upstream
             ? "the upstream gradient arrived so: examine the later layers, and the loss scale"
             : fmt::format("find where {} is made: examine the layer before, and the weights", first.tensor));
@@ -225,7 +242,8 @@ class Doctor {
             : "save these too, or pass --impl to run the kernel on these inputs";
   }
 
-  CaseFile file_;
+  CaseFile file_;  // less its gradients, if its cotangents are bad
+  Call whole_;     // with a substitute, if it has none
   Precision precision_;
   Survey survey_;
   Diagnosis found_;

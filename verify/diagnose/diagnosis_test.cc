@@ -69,6 +69,10 @@ TEST(Diagnosis, FindsTheEarliestBadInputInAnyTensor) {
   const Diagnosis diagnosis = expect_diagnosis(file, Culprit::inputs, 64);
   EXPECT_EQ(diagnosis.report.where, "g: sequence 1, head 3, token 200");
   EXPECT_THAT(diagnosis.report.message, HasSubstr("1 in g and 80 in q"));
+  EXPECT_THAT(diagnosis.report.cause, HasSubstr("g must be <= 0"));
+
+  edit(file.call.tensor("k"), 1, 2, 3, [](double, int64_t) { return NAN; });
+  EXPECT_EQ(diagnose(file, "").report.where, "k: sequence 0, head 1, token 2");
 }
 
 TEST(Diagnosis, BlamesABadUpstreamGradientOnlyAfterASoundForward) {

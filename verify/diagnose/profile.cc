@@ -114,8 +114,8 @@ class Profiler {
                    .columns = {"tokens"}};
     for (const Quantity& q : all) table.columns.push_back(q.column);
     const int64_t tokens = call_.size("T"), middle = std::max<int64_t>(at_.token, 0) / kChunk;
-    for (int64_t chunk = std::max<int64_t>(middle - kChunksAround, 0);
-         chunk <= middle + kChunksAround && chunk * kChunk < tokens; ++chunk) {
+    for (int64_t chunk = 0; chunk * kChunk < tokens; ++chunk) {
+      if (std::abs(chunk - middle) > kChunksAround && (chunk + 1) * kChunk < tokens) continue;
       const int64_t begin = chunk * kChunk;
       std::vector<std::string>& row = table.rows.emplace_back();
       row.push_back(fmt::format("{}–{}{}", begin, std::min(begin + kChunk, tokens) - 1,

@@ -10,7 +10,8 @@
 namespace fla_verify {
 
 struct Profile {
-  std::vector<Table> tables;  // the chunks around the token; then the head replayed in other precisions
+  std::vector<Table>
+      tables;  // the chunks around the token, and the last; then the head replayed in other precisions
   std::vector<Plot> plots;
   std::string
       remedy;  // the least change of precision that makes the head's output accurate, if one is needed

@@ -17,6 +17,9 @@ namespace {
 constexpr std::size_t kFaultsShown = 40, kFiguresPerCase = 8, kCasesListed = 500, kManyCases = 20;
 constexpr std::size_t kFigureBudget = 4 << 20;  // bytes of a page, after which a case gets one figure
 
+constexpr std::string_view kPlotsCaption =
+    "The dotted line is the token named above. A purple band marks values that are not finite in fp32.";
+
 std::string element(std::string_view tag, std::string_view html, std::string_view style = "") {
   return style.empty() ? fmt::format("<{0}>{1}</{0}>", tag, html)
                        : fmt::format(R"(<{0} class="{2}">{1}</{0}>)", tag, html, style);
@@ -123,7 +126,8 @@ class Page {
     add_faults();
     std::string plots;
     for (const Plot& plot : report_.plots) plots += svg::line_figure(plot);
-    if (!plots.empty()) html_ += section("Along the sequence", element("div", plots, "plots"));
+    if (!plots.empty())
+      html_ += section("Along the sequence", element("div", plots, "plots") + caption(kPlotsCaption));
     for (const Table& table : report_.tables) html_ += section(table.title, table_html(table));
     html_ += section("Summary", table_html(summary_table(report_)) + histogram());
     if (report_.diagnosis.empty()) add_passes();
@@ -148,6 +152,7 @@ class Page {
   }
 
   std::string details(const CaseReport& c, bool open) const {
+    if (combined_status(c.tensors) == Status::skipped) return "";
     return figures(c, html_.size() < kFigureBudget ? kFiguresPerCase : 1) +
            folded("Every result", table_html(tensor_table(c)), open);
   }
