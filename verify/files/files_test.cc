@@ -75,7 +75,7 @@ TEST(AtomicFile, AppearsWholeOrNotAtAll) {
 TEST(CaseFile, ReadsBackWhatWasWritten) {
   const ScratchDir scratch;
   const Call call = call_of("gated_oja_rule lengths=3,0,2 H=1 HV=2 K=3 V=5 scale=0.7 use_k_l2norm=true");
-  const Tensor o = call.tensor("do");
+  const Tensor& o = call.tensor("do");
   write_case_file(scratch / "case", {call, {{"o", o}}, Precision::tf32, {{"source", "a \"test\""}}});
 
   const CaseFile file = read_case_file(scratch / "case");
