@@ -100,15 +100,19 @@ class Doctor {
       std::erase_if(file_.results,
                     [&](const auto& result) { return file_.call.find_field(result.first) == nullptr; });
     }
-    const bool substitute = !given.backward() && can_go_backward(given);
+    found_.report = compare_results(file_, found_.report.name);
+    found_.report.message.clear();
+
+    // Only a runaway of the forward could excuse a failure, so the backward is then not surveyed.
+    const bool failed = found_.report.status == Status::fail;
+    const bool substitute = !failed && !given.backward() && can_go_backward(given);
     if (substitute) {
       whole_ = with_substitute(given);
       found_.notes.push_back(fmt::format("there is no upstream gradient, so random signs stand in for d{}",
                                          given.results().front().name));
     }
-    survey_ = survey(substitute ? whole_ : file_.call, precision_);
-    found_.report = compare_results(file_, found_.report.name);
-    found_.report.message.clear();
+    survey_ = survey(substitute ? whole_ : failed ? given.forward_only() : file_.call, precision_);
+
     if (!blame_recurrence() && !blame_kernel() && !blame_size() && !blame_precision() && !blame_inputs(given))
       give_up();
     return std::move(found_);
