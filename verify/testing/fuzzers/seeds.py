@@ -28,6 +28,7 @@ def main(program: str, folder: Path) -> None:
     for index, line in enumerate(LINES):
         (case_line / f"{index}.txt").write_text(line)
     run("export", "--out", binary, *(f"--case={line}" for line in LINES))
+    run("export", "--out", binary / "spelled", "--convention", "state=vk,head_first=true", "--case", LINES[0])
     rows = np.asfortranarray(np.full((1, 2, 1, 2), 0.5, ">f4"))
     arrays: dict[str, Any] = {
         "query": rows,
