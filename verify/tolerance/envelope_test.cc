@@ -123,6 +123,22 @@ TEST(Envelope, AllowsForRoundingWhereIntegersCancelInFp32) {
   EXPECT_EQ(trial.status(), Status::pass);
 }
 
+TEST(Envelope, AllowsForOneTermAddedManyTimesInFp32) {
+  for (int seed = 0; seed < 20; ++seed) {
+    const std::string line =
+        "simple_gla T=250 K=1 V=2 dtype=fp32 without=g,do,dfinal_state values=constant state=large";
+    Trial trial((line + " seed=" + std::to_string(seed)).c_str());
+    const Call& call = trial.call;
+    for (int64_t i = 0; i < 2; ++i) {
+      auto state = static_cast<float>(call.tensor("initial_state").get(i));
+      for (int t = 0; t < 250; ++t)
+        state += static_cast<float>(call.tensor("k").get(t) * call.tensor("v").get(2 * t + i));
+      trial.answer.results.at("final_state").set(i, state);
+    }
+    EXPECT_EQ(trial.status(), Status::pass) << seed;
+  }
+}
+
 TEST(Envelope, HoldsAKernelToThePrecisionItDeclares) {
   Trial rounded("gated_oja_rule T=40 K=16 V=16"),
       exact("gated_oja_rule T=40 K=16 V=16", Rounding::Kind::none);

@@ -156,7 +156,7 @@ class SegmentTests {
 // Equal terms added to a large state round the same way each time, so part of it grows with their number.
 double least_roundoff(const Evidence& evidence, Precision precision, const Format& stored) {
   const Precision sums = std::min(precision, Precision::fp32);
-  const double roundings = accumulation(evidence.longest) + static_cast<double>(evidence.longest) / 4;
+  const double roundings = accumulation(evidence.longest) + static_cast<double>(evidence.longest) / 2;
   return std::max(stored.unit_roundoff, format_of(sums).unit_roundoff * roundings);
 }
 
