@@ -22,5 +22,12 @@ add_subdirectory(tools)
 add_subdirectory(golden)
 
 if(PROJECT_IS_TOP_LEVEL)
+  add_custom_target(programs)  # all that a user runs, without the tests
+  foreach(target fla-verify fla_verify_cuda fla_verify_mutants fla_verify_cuda_mutants fla_verify_controls
+                 fla_verify_unmutated _core)
+    if(TARGET ${target})
+      add_dependencies(programs ${target})
+    endif()
+  endforeach()
   include(Install)
 endif()
