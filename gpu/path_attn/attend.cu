@@ -55,13 +55,36 @@ class Attention {
 #pragma unroll 1
     for (int rest = at.block + reader; rest != 0;) {
       const int blocks = rest & -rest;
-#pragma unroll 1
-      for (int block = 0; block < blocks; ++block) attend_earlier_block();
+      visit_blocks<true>(ring_, blocks, blocks > 1 && ring_.readers() > 1, *this);
       rest -= blocks;
       if (rest != 0) carry_queries(x_, ring_);
     }
     finish(tokens, query_head);
   }
+
+  // The steps of visit_blocks.
+  FLA_DEVICE void start_scores(const Item<T, kPanels>& item) {
+    Products<T>::begin(x_);
+    start_head_dots<kPanels>(scores_, x_, item.heads[0]);
+    Products<T>::commit();
+    between_ = static_cast<float>(before_ - item.gates.through);
+  }
+
+  FLA_DEVICE void wait_for_scores() { Products<T>::wait(scores_); }
+
+  FLA_DEVICE void weigh(const Item<T, kPanels>& item) {
+    softmax_.weigh(scores_, {p_.logit_scale, p_.logit_scale}, {since_[0] + between_, since_[1] + between_},
+                   item.gates.after);
+    assign(weights_, scores_);
+  }
+
+  FLA_DEVICE void start_mix(const Item<T, kPanels>& item) {
+    Products<T>::begin(softmax_.sum, weights_);
+    start_head_mix(softmax_.sum, weights_, item.heads[1]);
+    Products<T>::commit();
+  }
+
+  FLA_DEVICE void wait_for_mix() { Products<T>::wait(softmax_.sum, weights_); }
 
  private:
   // The readers' items alternate.
@@ -93,30 +116,11 @@ class Attention {
     since_[0] = gates.since[strip_row(0)];
     since_[1] = gates.since[strip_row(1)];
     before_ = gates.before;
-    add_values(scores, third);
-    ring_.skip(others - reader);
-  }
-
-  FLA_DEVICE void attend_earlier_block() {
-    const auto& item = ring_.acquire();
-    Strip scores;
-    Products<T>::begin(x_);
-    start_head_dots<kPanels>(scores, x_, item.heads[0]);
-    Products<T>::commit();
-    const auto between = static_cast<float>(before_ - item.gates.through);
-    Products<T>::wait(scores);
-    softmax_.weigh(scores, {p_.logit_scale, p_.logit_scale}, {since_[0] + between, since_[1] + between},
-                   item.gates.after);
-    add_values(scores, item);
-  }
-
-  FLA_DEVICE void add_values(const Strip& weights, const Item<T, kPanels>& item) {
-    Operand<T> rounded;
-    assign(rounded, weights);
-    Products<T>::begin(softmax_.sum, rounded);
-    start_head_mix(softmax_.sum, rounded, item.heads[1]);
-    Products<T>::finish(softmax_.sum, rounded);
+    assign(weights_, scores);
+    start_mix(third);
+    wait_for_mix();
     ring_.release();
+    ring_.skip(others - reader);
   }
 
   FLA_DEVICE void finish(const TokenRange& tokens, int query_head) {
@@ -133,9 +137,10 @@ class Attention {
 
   const Problem& p_;
   ItemRing<T, kPanels>& ring_;
-  Operand<T> x_[kPanels];
+  Operand<T> x_[kPanels], weights_;
+  Strip scores_;
   Softmax<kPanels> softmax_;
-  float since_[2];
+  float since_[2], between_;
   double before_;
 };
 
@@ -157,7 +162,7 @@ __global__ void __launch_bounds__(kRingThreads, 1) attend_kernel(const __grid_co
       if (first > 0) send_transform(ring, p, at, level, first);
     }
   };
-  ring.template run<sizeof(T) == 2>(
+  ring.template run<kReaderRegisters<T>>(
       load, [&](int reader) { Attention<T, kPanels>(p, ring).run(at, query_head, reader); });
 }
 

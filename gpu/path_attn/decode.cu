@@ -2,34 +2,40 @@
 // them for each query head of its group. The second joins those pieces, latest first, adding up the gates
 // between.
 //
-// Ownership in the first kernel: 16 lanes share a token, 8 channels each, and a thread has 8 tokens in
-// registers. The caches are read once. All arithmetic is fp32, but for the sum of gates over pieces, which is
-// fp64.
+// Ownership in the first kernel: a team of 8 or 16 lanes shares a token, 8 channels each, and has 4 or 8
+// tokens in registers. Query heads are taken 8 at a time, with a warp for each one's softmax. The caches are
+// read once.
+//
+// All arithmetic is fp32, but for the sum of gates over pieces, which is fp64.
 #include "gpu/path_attn/decode.h"
 
+#include <algorithm>
 #include <cmath>
 #include <numbers>
 #include <string>
+#include <utility>
 
 #include "gpu/core/check.h"
 #include "gpu/core/runtime.h"
-#include "gpu/device/global.cuh"
+#include "gpu/path_attn/channels.cuh"
 
 namespace fla_verify::gpu {
 namespace {
 
-constexpr int kWidth = 128;
-constexpr int kChannels = 8;
-constexpr int kTokenLanes = kWidth / kChannels;
-constexpr int kThreads = 256;
-constexpr int kTeams = kThreads / kTokenLanes;
+using path::Channels;
+using path::kChannels;
+using path::load_several;
+using path::stage_row;
+
+constexpr int kMaxWidth = 128;
+constexpr int kWarps = 8;
+constexpr int kThreads = kWarps * kWarpSize;
 constexpr int kPieceTokens = 128;
-constexpr int kTeamTokens = kPieceTokens / kTeams;
 constexpr int kLaneTokens = kPieceTokens / kWarpSize;
 
 // A softmax in base 2, whose logits count the gates up to the piece's end.
 struct Piece {
-  float sum[kWidth];
+  float sum[kMaxWidth];
   float maximum, total, gates;
 };
 
@@ -51,73 +57,15 @@ struct DecodeParams {
   }
 };
 
-struct DecodeShared {
-  float sums[kThreads / kWarpSize][kWidth];
-  float logits[kPieceTokens];
+template <int kWidth>
+struct alignas(16) DecodeShared {
+  float w[kWidth], k[kWidth], v[kWidth];
+  float q[kWarps][kWidth];
+  float logits[kWarps][kPieceTokens];
+  float sums[kWarps][kWarps][kWidth];  // by head, then by the warp that added them up
 };
 
-// A lane's part of one token.
-struct Channels {
-  float x[kChannels];
-
-  static FLA_DEVICE int first() { return thread_index() % kTokenLanes * kChannels; }
-
-  template <class T>
-  static FLA_DEVICE bool is_one_vector(const GlobalMatrix& matrix) {
-    return matrix.dtype == kDTypeOf<T> && matrix.vectorized && matrix.columns % kChannels == 0;
-  }
-
-  template <class T>
-  FLA_DEVICE void load(const GlobalMatrix& source, int row) {
-    if (!is_one_vector<T>(source)) {
-      *this = gather(source, row);
-      return;
-    }
-    uint4 vectors[sizeof(T) / 2] = {};
-    const T* data = reinterpret_cast<const T*>(source.data) + source.offset(row, first());
-#pragma unroll
-    for (int i = 0; i < int{sizeof(T)} / 2; ++i) {
-      if (source.contains(row, first())) vectors[i] = as_vector<uint4>(data + 4 * i);
-    }
-#pragma unroll
-    for (int i = 0; i < kChannels; ++i) x[i] = to_float(reinterpret_cast<const T*>(vectors)[i]);
-  }
-
-  template <class T>
-  FLA_DEVICE void store(const GlobalMatrix& target, int row) const {
-    if (!is_one_vector<T>(target)) return scatter(target, row, *this);
-    if (!target.contains(row, first())) return;
-    uint4 vectors[sizeof(T) / 2];
-    T* data = reinterpret_cast<T*>(target.data) + target.offset(row, first());
-#pragma unroll
-    for (int i = 0; i < kChannels; ++i) reinterpret_cast<T*>(vectors)[i] = from_float<T>(x[i]);
-#pragma unroll
-    for (int i = 0; i < int{sizeof(T)} / 2; ++i) as_vector<uint4>(data + 4 * i) = vectors[i];
-  }
-
-  static FLA_OUTLINED Channels gather(GlobalMatrix source, int row) {
-    Channels channels;
-    for (int i = 0; i < kChannels; ++i) channels.x[i] = source.load(row, first() + i);
-    return channels;
-  }
-
-  static FLA_OUTLINED void scatter(GlobalMatrix target, int row, Channels channels) {
-    for (int i = 0; i < kChannels; ++i) target.store(row, first() + i, channels.x[i]);
-  }
-
-  FLA_DEVICE float dot(const Channels& other) const {
-    float sum = 0.0F;
-#pragma unroll
-    for (int i = 0; i < kChannels; ++i) sum += x[i] * other.x[i];
-    return warp_sum<kTokenLanes>(sum);
-  }
-
-  FLA_DEVICE void add(float factor, const Channels& other) {
-#pragma unroll
-    for (int i = 0; i < kChannels; ++i) x[i] += factor * other.x[i];
-  }
-};
-
+template <int kWidth>
 class PieceStep {
  public:
   FLA_DEVICE PieceStep(const DecodeParams& p, int batch, int piece)
@@ -131,72 +79,136 @@ class PieceStep {
 
   FLA_DEVICE void update_caches(int head) {
     const GlobalMatrix k_cache = p_.k_cache.tokens(tokens_, head), v_cache = p_.v_cache.tokens(tokens_, head);
+    prefetch_piece(k_cache);
+    prefetch_piece(v_cache);
+    const float beta = p_.beta.tokens(step_, head).load(0);
+    if (warp_index() < 3) {
+      const int which = warp_index();
+      stage_row(which == 0   ? shared().w
+                : which == 1 ? shared().k
+                             : shared().v,
+                (which == 0   ? p_.w
+                 : which == 1 ? p_.k
+                              : p_.v)
+                    .tokens(step_, head));
+    }
     load_cached(keys_, k_cache);
     load_cached(values_, v_cache);
-    const Channels w = Channels::gather(p_.w.tokens(step_, head), 0);
-    const float beta = p_.beta.tokens(step_, head).load(0);
+    sync_block();
+    const Row w = Row::from(shared().w);
 #pragma unroll
     for (int i = 0; i < kTeamTokens; ++i) {
       keys_[i].add(-beta * keys_[i].dot(w), w);
       if (token(i) != newest_) continue;
-      keys_[i] = Channels::gather(p_.k.tokens(step_, head), 0);
-      values_[i] = Channels::gather(p_.v.tokens(step_, head), 0);
-      Channels::scatter(v_cache, newest_, values_[i]);
+      keys_[i] = Row::from(shared().k);
+      values_[i] = Row::from(shared().v);
     }
-    with_type(k_cache.dtype, [&](auto type) {
-#pragma unroll
-      for (int i = 0; i < kTeamTokens; ++i) keys_[i].store<decltype(type)>(k_cache, token(i));
-    });
+    if (thread_index() < kWidth) v_cache.store(newest_, thread_index(), shared().v[thread_index()]);
+    store_keys(k_cache);
   }
 
-  FLA_DEVICE void attend(int query_head) {
-    auto& shared = shared_memory<DecodeShared>();
-    Piece& piece = p_.pieces_of(step_.batch, query_head)[piece_];
-    const Channels q = Channels::gather(p_.q.tokens(step_, query_head), 0);
-#pragma unroll
-    for (int i = 0; i < kTeamTokens; ++i) {
-      const float dot = keys_[i].dot(q);
-      if (Channels::first() == 0) shared.logits[token(i)] = dot;
+  // For up to kWarps query heads.
+  FLA_DEVICE void attend(int first_head, int heads) {
+    const int own = warp_index();
+    float gates[kLaneTokens] = {};
+    if (own < heads) {
+      stage_row(shared().q[own], p_.q.tokens(step_, first_head + own));
+      append_and_load_gates(gates, first_head + own);
     }
     sync_block();
-    if (warp_index() == 0) weigh(shared.logits, query_head, piece);
+    for (int head = 0; head < heads; ++head) find_dots(head);
     sync_block();
-    Channels sum = {};
-#pragma unroll
-    for (int i = 0; i < kTeamTokens; ++i) sum.add(shared.logits[token(i)], values_[i]);
-#pragma unroll
-    for (int i = 0; i < kChannels; ++i) {
-      const float both = sum.x[i] + shuffle_xor(sum.x[i], kTokenLanes);
-      if (lane_index() < kTokenLanes) shared.sums[warp_index()][Channels::first() + i] = both;
+    if (own < heads) weigh(shared().logits[own], gates, piece(first_head + own));
+    sync_block();
+    for (int head = 0; head < heads; ++head) mix(head);
+    sync_block();
+    for (int channel = lane_index(); channel < kWidth && own < heads; channel += kWarpSize) {
+      float sum = 0.0F;
+      for (const auto& share : shared().sums[own]) sum += share[channel];
+      piece(first_head + own).sum[channel] = sum;
     }
-    sync_block();
-    if (thread_index() >= kWidth) return;
-    float whole = 0.0F;
-    for (const auto& share : shared.sums) whole += share[thread_index()];
-    piece.sum[thread_index()] = whole;
   }
 
  private:
-  static FLA_DEVICE int token(int i) { return i * kTeams + thread_index() / kTokenLanes; }
+  static constexpr int kTokenLanes = kWidth / kChannels;
+  static constexpr int kTeams = kThreads / kTokenLanes;
+  static constexpr int kTeamTokens = kPieceTokens / kTeams;
+  using Row = Channels<kTokenLanes>;
 
-  FLA_DEVICE void load_cached(Channels (&rows)[kTeamTokens], GlobalMatrix cache) const {
+  static FLA_DEVICE auto& shared() { return shared_memory<DecodeShared<kWidth>>(); }
+  static FLA_DEVICE int token(int i) { return i * kTeams + thread_index() / kTokenLanes; }
+  static FLA_DEVICE int latest_of_lane() { return kPieceTokens - 1 - kLaneTokens * lane_index(); }
+  FLA_DEVICE Piece& piece(int query_head) const { return p_.pieces_of(step_.batch, query_head)[piece_]; }
+
+  static FLA_DEVICE void prefetch_piece(const GlobalMatrix& cache) {
+    const int row = thread_index() / 2, column = thread_index() % 2 * (kMaxWidth / 2);
+    if (cache.contains(row, column))
+      prefetch(cache.data + cache.offset(row, column) * element_bytes(cache.dtype));
+  }
+
+  FLA_DEVICE void load_cached(Row (&rows)[kTeamTokens], GlobalMatrix cache) const {
     cache.rows = min(cache.rows, newest_);
-    with_type(cache.dtype, [&](auto type) {
+    if (!Row::in_vectors(cache)) {
 #pragma unroll
-      for (int i = 0; i < kTeamTokens; ++i) rows[i].load<decltype(type)>(cache, token(i));
+      for (int i = 0; i < kTeamTokens; ++i) rows[i] = Row::gather(cache, token(i));
+      return;
+    }
+    with_type(cache.dtype, [&]<class T>(T) {
+#pragma unroll
+      for (int i = 0; i < kTeamTokens; ++i) rows[i].template load<T>(cache, token(i));
     });
   }
 
-  // One warp turns dots into weights. Lanes run backwards in time, so that gates are only ever added.
-  FLA_DEVICE void weigh(float* dots, int query_head, Piece& piece) const {
+  FLA_DEVICE void store_keys(const GlobalMatrix& cache) const {
+    if (!Row::in_vectors(cache)) {
+#pragma unroll
+      for (int i = 0; i < kTeamTokens; ++i) Row::scatter(cache, token(i), keys_[i]);
+      return;
+    }
+    with_type(cache.dtype, [&]<class T>(T) {
+#pragma unroll
+      for (int i = 0; i < kTeamTokens; ++i) keys_[i].template store<T>(cache, token(i));
+    });
+  }
+
+  // Lanes run backwards in time, so that gates are only ever added.
+  FLA_DEVICE void append_and_load_gates(float (&gates)[kLaneTokens], int query_head) const {
     const GlobalMatrix g_cache = p_.g_cache.tokens(tokens_, query_head);
-    const int latest = kPieceTokens - 1 - kLaneTokens * lane_index();
+    if (newest_ / kLaneTokens == latest_of_lane() / kLaneTokens)
+      g_cache.store(newest_, 0, p_.g.tokens(step_, query_head).load(0));
+    load_several(gates, g_cache, [](int i) { return std::pair{latest_of_lane() - i, 0}; });
+  }
+
+  FLA_DEVICE void find_dots(int head) const {
+    const Row q = Row::from(shared().q[head]);
+#pragma unroll
+    for (int i = 0; i < kTeamTokens; ++i) {
+      const float dot = keys_[i].dot(q);
+      if (Row::first() == 0) shared().logits[head][token(i)] = dot;
+    }
+  }
+
+  FLA_DEVICE void mix(int head) const {
+    Row sum = {};
+#pragma unroll
+    for (int i = 0; i < kTeamTokens; ++i) sum.add(shared().logits[head][token(i)], values_[i]);
+#pragma unroll
+    for (int i = 0; i < kChannels; ++i) {
+#pragma unroll
+      for (int mask = kTokenLanes; mask < kWarpSize; mask *= 2) sum.x[i] += shuffle_xor(sum.x[i], mask);
+    }
+    if (lane_index() < kTokenLanes)
+      sum.template store<float>(dense_matrix(shared().sums[head][warp_index()], 1, kWidth, kWidth), 0);
+  }
+
+  // One warp turns dots into weights.
+  FLA_DEVICE void weigh(float* dots, const float (&own_gates)[kLaneTokens], Piece& piece) const {
+    const int latest = latest_of_lane();
     float logits[kLaneTokens], gates = 0.0F;
 #pragma unroll
     for (int i = 0; i < kLaneTokens; ++i) {
       logits[i] = dots[latest - i] + gates;
-      if (latest - i == newest_) g_cache.store(newest_, 0, p_.g.tokens(step_, query_head).load(0));
-      gates += g_cache.load(latest - i);
+      gates += own_gates[i];
     }
     const float through = warp_prefix_sum(gates), previous = shuffle_up(through, 1);
     float maximum = -INFINITY, total = 0.0F;
@@ -224,32 +236,41 @@ class PieceStep {
   const int piece_;
   const TokenRange step_, tokens_;
   const int newest_;  // the new token, counted from the piece's start
-  Channels keys_[kTeamTokens], values_[kTeamTokens];
+  Row keys_[kTeamTokens], values_[kTeamTokens];
 };
 
-__global__ void __launch_bounds__(kThreads) piece_kernel(const __grid_constant__ DecodeParams p) {
+template <int kWidth>
+__global__ void __launch_bounds__(kThreads, kMaxWidth / kWidth)
+    piece_kernel(const __grid_constant__ DecodeParams p) {
   const int head = block_index() % p.k.rows, rest = block_index() / p.k.rows;
-  PieceStep step(p, rest / p.pieces_per_head, rest % p.pieces_per_head);
+  PieceStep<kWidth> step(p, rest / p.pieces_per_head, rest % p.pieces_per_head);
   if (step.idle()) return;
   step.update_caches(head);
 #pragma unroll 1
-  for (int member = 0; member < p.group; ++member) step.attend(head * p.group + member);
+  for (int member = 0; member < p.group; member += kWarps)
+    step.attend(head * p.group + member, min(int{kWarps}, p.group - member));
 }
 
-__global__ void __launch_bounds__(kWidth) join_pieces_kernel(const __grid_constant__ DecodeParams p) {
+// A thread has one channel. Every warp weighs 32 pieces at a time, a lane each.
+__global__ void __launch_bounds__(kMaxWidth) join_pieces_kernel(const __grid_constant__ DecodeParams p) {
   const int batch = block_index() / p.q.rows, head = block_index() % p.q.rows;
-  const int count = ceil_div(p.tokens(batch), kPieceTokens);
+  const int count = ceil_div(p.tokens(batch), kPieceTokens), channel = min(thread_index(), p.o.columns - 1);
   const Piece* pieces = p.pieces_of(batch, head);
   float sum = 0.0F, total = 0.0F, maximum = -INFINITY;
   double later_gates = 0;
-#pragma unroll 4
-  for (int i = count - 1; i >= 0; --i) {
-    const auto top = static_cast<float>(pieces[i].maximum + later_gates);
-    const float raised = fmaxf(maximum, top), keep = exp2f(maximum - raised), weight = exp2f(top - raised);
-    sum = sum * keep + pieces[i].sum[thread_index()] * weight;
-    total = total * keep + pieces[i].total * weight;
+  for (int latest = count - 1; latest >= 0; latest -= kWarpSize) {
+    const Piece& own = pieces[max(latest - lane_index(), 0)];
+    const float through = warp_prefix_sum(own.gates), previous = shuffle_up(through, 1);
+    const auto gated = static_cast<float>(own.maximum + (later_gates + (lane_index() > 0 ? previous : 0.0F)));
+    const float top = lane_index() <= latest ? gated : -INFINITY;
+    const float raised = fmaxf(maximum, warp_max(top)), keep = exp2f(maximum - raised),
+                weight = exp2f(top - raised);
+    total = total * keep + warp_sum(own.total * weight);
+    sum *= keep;
+#pragma unroll
+    for (int i = 0; i < kWarpSize; ++i) sum += pieces[max(latest - i, 0)].sum[channel] * shuffle(weight, i);
     maximum = raised;
-    later_gates += pieces[i].gates;
+    later_gates += shuffle(through, kWarpSize - 1);
   }
   const TokenRange step{batch, 0, 1};
   p.o.tokens(step, head).store(0, thread_index(), count > 0 ? sum / total : 0.0F);
@@ -287,8 +308,8 @@ void check(const PathDecodeArgs& args) {
                   "the new token goes after the `length` cached ones.",
                   "pass caches with room for length + 1 tokens.");
   }
-  check.head_size(k, kWidth);
-  check.head_size(v, kWidth);
+  check.head_size(k, kMaxWidth);
+  check.head_size(v, kMaxWidth);
 }
 
 size_t workspace_bytes(const PathDecodeArgs& args) {
@@ -321,9 +342,14 @@ void path_attn_decode(const PathDecodeArgs& args, const Workspace& workspace, St
       static_cast<int>(ceil_div(args.lengths ? capacity : args.length + 1, kPieceTokens)),
       static_cast<float>(scale * std::numbers::log2e),
       static_cast<Piece*>(workspace.data)};
-  launch(piece_kernel, {batch * params.pieces_per_head * heads, kThreads, sizeof(DecodeShared)}, stream,
-         params);
-  launch(join_pieces_kernel, {batch * query_heads, kWidth}, stream, params);
+  const int64_t blocks = batch * params.pieces_per_head * heads;
+  if (std::max(args.q.shape[3], args.v.shape[3]) <= kMaxWidth / 2) {
+    launch(piece_kernel<kMaxWidth / 2>, {blocks, kThreads, sizeof(DecodeShared<kMaxWidth / 2>)}, stream,
+           params);
+  } else {
+    launch(piece_kernel<kMaxWidth>, {blocks, kThreads, sizeof(DecodeShared<kMaxWidth>)}, stream, params);
+  }
+  launch(join_pieces_kernel, {batch * query_heads, kMaxWidth}, stream, params);
 }
 
 }  // namespace fla_verify::gpu

@@ -22,6 +22,10 @@ class FactorGradients {
       : p_(p), at_(at), entry_(p.key_entry(at, at.block)), f_(panel_memory<Factors<T>>()) {}
 
   FLA_DEVICE void run() {
+    for (const SumsArray* sums : {&p_.d_c, &p_.d_carried_keys, &p_.d_u, &p_.d_w, &p_.d_keys}) {
+      prefetch_items(sums->at(entry_), sums->width);
+    }
+    if (at_.crossed(0, at_.block)) prefetch_items(&d_transform(0, 0), p_.panels * p_.panels);
     f_.build(p_, at_);
     const GlobalMatrix beta = p_.beta.tokens(tokens(), at_.head);
     steps_[0] = beta.load(strip_row(0));

@@ -15,7 +15,7 @@ template <class T, class From>
 FLA_DEVICE void narrow(Sheet<T>& target, const Sheet<From>& source) {
   Strip strip;
   assign(strip, source);
-  assign(target, strip);
+  write_sheet(target, strip);
 }
 
 template <class T>
@@ -35,17 +35,17 @@ __global__ void __launch_bounds__(kWarpgroupSize) factor_kernel(const __grid_con
     narrow(p.u_sheets.at<T>(entry)[i], panel.u);
     Strip strip;
     assign(strip, panel.k);
-    assign(p.keys.at<T>(entry)[i], strip);
+    write_sheet(p.keys.at<T>(entry)[i], strip);
     add_product(strip, transpose(factors.c), panel.w);
-    assign(p.edge_keys.at<T>(entry)[i], strip);
-    assign(p.values.at<T>(entry)[i], values);
+    write_sheet(p.edge_keys.at<T>(entry)[i], strip);
+    write_sheet(p.values.at<T>(entry)[i], values);
     if (at.block == 0) continue;  // nothing passes through the first block
 #pragma unroll 1
     for (int j = 0; j < p.panels; ++j) {
       for_each_element(
           [&](int n, int e, int row, int column) { strip[n].x[e] = i == j && row == column ? 1.0F : 0.0F; });
       add_product(strip, transpose(panel.w), factors.panel(j).u);
-      assign(p.transforms.at<Fine<T>>(entry)[i * p.panels + j], strip);
+      write_sheet(p.transforms.at<Fine<T>>(entry)[i * p.panels + j], strip);
     }
   }
 }
@@ -66,7 +66,7 @@ __global__ void __launch_bounds__(kWarpgroupSize) join_kernel(const __grid_const
     add_stored_product<false, false>(product, right[part.row * p.panels + i],
                                      left[i * p.panels + part.column]);
   }
-  assign(p.transforms.at<F>(p.node_entry(at, walk.level, at.block))[part.index], product);
+  write_sheet(p.transforms.at<F>(p.node_entry(at, walk.level, at.block))[part.index], product);
 }
 
 // Gives pass_through the rows of one transform.
@@ -100,7 +100,7 @@ __global__ void __launch_bounds__(kWarpgroupSize) carry_keys_kernel(const __grid
     if (first < at.block || first >= at.blocks) continue;
 #pragma unroll
     for (int panel = 0; panel < kPanels; ++panel) {
-      assign(p.carried_keys.at<T>(p.carried_entry(at, level, at.block))[panel], keys[panel]);
+      write_sheet(p.carried_keys.at<T>(p.carried_entry(at, level, at.block))[panel], keys[panel]);
     }
     if (!at.crossed(level, first) && !p.k_cache.present()) return;
     TransformRows<Fine<T>, kPanels> rows{p.transforms.at<Fine<T>>(p.node_entry(at, level, first))};

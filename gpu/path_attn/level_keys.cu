@@ -37,29 +37,67 @@ class KeyGradients {
     const Sheet<T>* keys = p_.carried_keys.at<T>(p_.carried_entry(at, level_, block));
     const Sheet<T>* values = p_.values.at<T>(p_.key_entry(at, block));
     if constexpr (kKeysInSheets<T, kPanels>) {
-      Sheet<T>* own = reinterpret_cast<Sheet<T>*>(reserved_memory()) + reader * 2 * kPanels;
-      start_copy(own, keys, kPanels);
-      start_copy(own + kPanels, values, kPanels);
+      k_ = reinterpret_cast<Sheet<T>*>(reserved_memory()) + reader * 2 * kPanels;
+      v_ = k_ + kPanels;
+      start_copy(k_, keys, kPanels);
+      start_copy(v_, values, kPanels);
       commit_copies();
       resume(at, block);
       wait_copies();
       publish_panels();
       ring_.sync_reader();
-      add_heads(at, block, own, own + kPanels);
     } else {
-      Operand<T> k[kPanels], v[kPanels];
-      assign_panels(k, keys);
-      assign_panels(v, values);
+      assign_panels(k_, keys);
+      assign_panels(v_, values);
       resume(at, block);
-      Products<T>::begin(k, v);
-      add_heads(at, block, k, v);
+      Products<T>::begin(k_, v_);
     }
+#pragma unroll 1
+    for (int member = 0; member < p_.group; ++member) add_head(at, at.head * p_.group + member, block);
 #pragma unroll
     for (int panel = 0; panel < kPanels; ++panel) {
       p_.d_carried_keys.at(p_.key_entry(at, block))[panel].store(dk_[panel]);
       p_.d_values.at(p_.key_entry(at, block))[panel].store(dv_[panel]);
     }
   }
+
+  // The steps of visit_blocks. Rows are keys here, and columns are queries.
+  FLA_DEVICE void start_scores(const Item<T, kPanels>& item) {
+    Products<T>::begin();
+    start_head_dots<kPanels>(weights_, k_, item.heads[0]);
+    start_head_dots<kPanels>(d_weights_, v_, item.heads[1]);
+    Products<T>::commit();
+    between_ = static_cast<float>(item.queries.before - through_);
+  }
+
+  FLA_DEVICE void wait_for_scores() { Products<T>::wait(weights_, d_weights_); }
+
+  FLA_DEVICE void weigh(const Item<T, kPanels>& item) {
+    find_weights(weights_, p_.logit_scale, {after_[0] + between_, after_[1] + between_}, item.queries.shift);
+    assign(rounded_weights_, weights_);
+    float sums[2] = {};
+#pragma unroll
+    for (int n = 0; n < kPanelBlocks; ++n) {
+      const Accumulator offset = broadcast_columns(item.queries.offset + 16 * n);
+#pragma unroll
+      for (int i = 0; i < Accumulator::kSize; ++i) {
+        weights_[n].x[i] *= fmaf(d_weights_[n].x[i], p_.scale, offset.x[i]);
+        sums[row_half(i)] += weights_[n].x[i];
+      }
+    }
+    d_gate_[0] -= sums[0];
+    d_gate_[1] -= sums[1];
+    assign(d_scores_, weights_);
+  }
+
+  FLA_DEVICE void start_mix(const Item<T, kPanels>& item) {
+    Products<T>::begin(dk_, dv_, rounded_weights_, d_scores_);
+    start_head_mix(dv_, rounded_weights_, item.heads[1]);
+    start_head_mix(dk_, d_scores_, item.heads[0]);
+    Products<T>::commit();
+  }
+
+  FLA_DEVICE void wait_for_mix() { Products<T>::wait(dk_, dv_, rounded_weights_, d_scores_); }
 
  private:
   FLA_DEVICE void resume(const Place& at, int block) {
@@ -70,78 +108,39 @@ class KeyGradients {
       p_.d_carried_keys.at(entry)[panel].load(dk_[panel], crossed);
     if (crossed) {
 #pragma unroll
-      for (int panel = 0; panel < kPanels; ++panel) assign(p_.d_passed_keys.at<T>(entry)[panel], dk_[panel]);
+      for (int panel = 0; panel < kPanels; ++panel)
+        write_sheet(p_.d_passed_keys.at<T>(entry)[panel], dk_[panel]);
       pass_through<false, T>(dk_, ring_);
     }
 #pragma unroll
     for (int panel = 0; panel < kPanels; ++panel) p_.d_values.at(entry)[panel].load(dv_[panel], crossed);
   }
 
-  template <class Left>
-  FLA_DEVICE void add_heads(const Place& at, int block, const Left* k, const Left* v) {
-    const int blocks = sibling_blocks(at, level_);
-#pragma unroll 1
-    for (int member = 0; member < p_.group; ++member) {
-      const int64_t entry = p_.query_entry(at, at.head * p_.group + member, block);
-      const GateTerms& gates = p_.gates[entry];
-      float* d_gate_sums = p_.d_gate_sums + entry * kBlock;
-      const float after[2] = {gates.after[strip_row(0)], gates.after[strip_row(1)]};
-      const double through = gates.through;
-      float d_gate[2];
+  FLA_DEVICE void add_head(const Place& at, int head, int block) {
+    const int64_t entry = p_.query_entry(at, head, block);
+    float* d_gate_sums = p_.d_gate_sums + entry * kBlock;
+    through_ = p_.gates[entry].through;
 #pragma unroll
-      for (int half = 0; half < 2; ++half)
-        d_gate[half] = lane_index() % 4 == 0 ? d_gate_sums[strip_row(half)] : 0.0F;
-#pragma unroll 1
-      for (int queries = 0; queries < blocks; ++queries) add_block(k, v, after, through, d_gate);
-#pragma unroll
-      for (int half = 0; half < 2; ++half) {
-        const float sum = warp_sum<4>(d_gate[half]);
-        if (lane_index() % 4 == 0) d_gate_sums[strip_row(half)] = sum;
-      }
+    for (int half = 0; half < 2; ++half) {
+      after_[half] = p_.gates[entry].after[strip_row(half)];
+      d_gate_[half] = lane_index() % 4 == 0 ? d_gate_sums[strip_row(half)] : 0.0F;
     }
-  }
-
-  // Rows are keys here, and columns are queries.
-  template <class Left>
-  FLA_DEVICE void add_block(const Left* k, const Left* v, const float (&after)[2], double through,
-                            float (&d_gate)[2]) {
-    const auto& item = ring_.acquire();
-    Strip weights, d_scores;
-    Products<T>::begin();
-    start_head_dots<kPanels>(weights, k, item.heads[0]);
-    Products<T>::commit();
-    start_head_dots<kPanels>(d_scores, v, item.heads[1]);
-    Products<T>::commit();
-    const auto between = static_cast<float>(item.queries.before - through);
-    Products<T>::wait_for_earlier(weights);
-    find_weights(weights, p_.logit_scale, {after[0] + between, after[1] + between}, item.queries.shift);
-    Products<T>::wait(d_scores);
-    float sums[2] = {};
-#pragma unroll
-    for (int n = 0; n < kPanelBlocks; ++n) {
-      const Accumulator offset = broadcast_columns(item.queries.offset + 16 * n);
-#pragma unroll
-      for (int i = 0; i < Accumulator::kSize; ++i) {
-        d_scores[n].x[i] = weights[n].x[i] * fmaf(d_scores[n].x[i], p_.scale, offset.x[i]);
-        sums[row_half(i)] += d_scores[n].x[i];
-      }
+    if (head + 1 < (at.head + 1) * p_.group) {
+      prefetch_items(p_.gates + entry + p_.slots);
+      prefetch_items(d_gate_sums + int64_t{p_.slots} * kBlock, kBlock);
     }
-    d_gate[0] -= sums[0];
-    d_gate[1] -= sums[1];
-    Operand<T> rounded_weights, rounded;
-    assign(rounded_weights, weights);
-    assign(rounded, d_scores);
-    Products<T>::begin(dk_, dv_, rounded_weights, rounded);
-    start_head_mix(dv_, rounded_weights, item.heads[1]);
-    start_head_mix(dk_, rounded, item.heads[0]);
-    Products<T>::finish(dk_, dv_, rounded_weights, rounded);
-    ring_.release();
+    visit_blocks<!kKeysInSheets<T, kPanels>>(ring_, sibling_blocks(at, level_), ring_.readers() > 1, *this);
+    store_row_sums(d_gate_sums, d_gate_);
   }
 
   const Problem& p_;
   const int level_;
   ItemRing<T, kPanels>& ring_;
-  Strip dk_[kPanels], dv_[kPanels];
+  std::conditional_t<kKeysInSheets<T, kPanels>, Sheet<T>*, Operand<T>[kPanels]> k_, v_;
+  Strip dk_[kPanels], dv_[kPanels], weights_, d_weights_;
+  Operand<T> rounded_weights_, d_scores_;
+  float after_[2], d_gate_[2], between_;
+  double through_;
 };
 
 template <class T, int kPanels>
@@ -173,7 +172,7 @@ __global__ void __launch_bounds__(kRingThreads, 1) key_gradient_kernel(const __g
     for (int member = 0; member < p.group; ++member)
       send_queries(ring, p, at, at.head * p.group + member, level);
   };
-  ring.template run<sizeof(T) == 2>(
+  ring.template run<kKeysInSheets<T, kPanels> ? 240 : kReaderRegisters<T>>(
       load, [&](int reader) { KeyGradients<T, kPanels>(walk, ring).run(at, reader); });
 }
 

@@ -33,6 +33,9 @@ __global__ void __launch_bounds__(kWarpgroupSize) prepare_queries_kernel(const _
   start_copy(factors.w, p.w_sheets.at<T>(p.key_entry(at, at.block)), kPanels);
   start_copy(factors.u, p.u_sheets.at<T>(p.key_entry(at, at.block)), kPanels);
 
+  Operand<T> x[kPanels], y;
+#pragma unroll
+  for (int panel = 0; panel < kPanels; ++panel) read_panel(x[panel], p.q.tokens(tokens, head), panel);
   float delta[2] = {};
 #pragma unroll 1
   for (int panel = 0; panel < kPanels; ++panel) {
@@ -40,7 +43,7 @@ __global__ void __launch_bounds__(kWarpgroupSize) prepare_queries_kernel(const _
     read_panel<T>(o, p.o.tokens(tokens, head), panel);
     read_panel<T>(d_o, p.d_o.tokens(tokens, head), panel);
     add_row_dots(delta, o, d_o);
-    assign(p.d_outputs.at<T>(entry)[panel], d_o);
+    write_sheet(p.d_outputs.at<T>(entry)[panel], d_o);
   }
   QueryTerms& terms = p.query_terms[entry];
   const float deltas[2] = {warp_sum<4>(delta[0]), warp_sum<4>(delta[1])};
@@ -55,14 +58,11 @@ __global__ void __launch_bounds__(kWarpgroupSize) prepare_queries_kernel(const _
     p.d_gate_sums[entry * kBlock + row] = 0.0F;
   }
 
-  Operand<T> x[kPanels], y;
-#pragma unroll
-  for (int panel = 0; panel < kPanels; ++panel) read_panel(x[panel], p.q.tokens(tokens, head), panel);
   share_sheets();
   find_overlaps(y, x, factors.w);
   carry_to_edge(x, y, factors.u);
 #pragma unroll
-  for (int panel = 0; panel < kPanels; ++panel) assign(p.edge_queries.at<T>(entry)[panel], x[panel]);
+  for (int panel = 0; panel < kPanels; ++panel) write_sheet(p.edge_queries.at<T>(entry)[panel], x[panel]);
 }
 
 template <class T, int kPanels>
@@ -79,13 +79,16 @@ class QueryGradients {
     assign_panels(x_, p_.edge_queries.at<T>(entry));
 #pragma unroll
     for (int panel = 0; panel < kPanels; ++panel) p_.d_queries.at(entry)[panel].load(dx_[panel], crossed);
+    prefetch_items(p_.d_outputs.at<T>(entry), kPanels);
+    prefetch_items(p_.query_terms + entry);
+    prefetch_items(p_.d_gate_sums + entry * kBlock, kBlock);
     if (reader + 1 < ring_.readers()) ring_.skip(kPanels);
 #pragma unroll 1
     for (int rest = block & ((1 << level_) - 1); rest != 0; rest &= rest - 1) carry_queries(x_, ring_);
 #pragma unroll
     for (int panel = 0; panel < kPanels; ++panel) {
-      assign(p_.level_queries.at<T>(level_entry)[panel], x_[panel]);
-      if (crossed) assign(p_.d_passed_queries.at<T>(level_entry)[panel], dx_[panel]);
+      write_sheet(p_.level_queries.at<T>(level_entry)[panel], x_[panel]);
+      if (crossed) write_sheet(p_.d_passed_queries.at<T>(level_entry)[panel], dx_[panel]);
     }
 
     assign_panels(d_o_, p_.d_outputs.at<T>(entry));
@@ -100,52 +103,51 @@ class QueryGradients {
     }
     if (crossed) pass_through<true, T>(dx_, ring_);
 
-#pragma unroll 1
-    for (int keys = 0; keys < 1 << level_; ++keys) add_block();
+    visit_blocks<kPanels == 1>(ring_, 1 << level_, ring_.readers() > 1, *this);
 
 #pragma unroll
     for (int panel = 0; panel < kPanels; ++panel) p_.d_queries.at(entry)[panel].store(dx_[panel]);
-#pragma unroll
-    for (int half = 0; half < 2; ++half) {
-      const float sum = warp_sum<4>(d_gate_[half]);
-      if (lane_index() % 4 == 0) d_gate_sums[strip_row(half)] = sum;
-    }
+    store_row_sums(d_gate_sums, d_gate_);
   }
 
- private:
-  FLA_DEVICE void add_block() {
-    const auto& item = ring_.acquire();
-    Strip weights, d_scores;
+  // The steps of visit_blocks.
+  FLA_DEVICE void start_scores(const Item<T, kPanels>& item) {
     Products<T>::begin(x_, d_o_);
-    start_head_dots<kPanels>(weights, x_, item.heads[0]);
+    start_head_dots<kPanels>(weights_, x_, item.heads[0]);
+    start_head_dots<kPanels>(d_weights_, d_o_, item.heads[1]);
     Products<T>::commit();
-    start_head_dots<kPanels>(d_scores, d_o_, item.heads[1]);
-    Products<T>::commit();
-    const auto between = static_cast<float>(before_ - item.gates.through);
-    Products<T>::wait_for_earlier(weights);
-    find_weights(weights, p_.logit_scale, {shift_[0] + between, shift_[1] + between}, item.gates.after);
-    Products<T>::wait(d_scores);
+    between_ = static_cast<float>(before_ - item.gates.through);
+  }
+
+  FLA_DEVICE void wait_for_scores() { Products<T>::wait(weights_, d_weights_); }
+
+  FLA_DEVICE void weigh(const Item<T, kPanels>& item) {
+    find_weights(weights_, p_.logit_scale, {shift_[0] + between_, shift_[1] + between_}, item.gates.after);
     float sums[2] = {};
     for_each_element([&](int n, int i, int, int) {
-      d_scores[n].x[i] = weights[n].x[i] * fmaf(d_scores[n].x[i], p_.scale, offset_[row_half(i)]);
-      sums[row_half(i)] += d_scores[n].x[i];
+      weights_[n].x[i] *= fmaf(d_weights_[n].x[i], p_.scale, offset_[row_half(i)]);
+      sums[row_half(i)] += weights_[n].x[i];
     });
     d_gate_[0] += sums[0];
     d_gate_[1] += sums[1];
-    Operand<T> rounded;
-    assign(rounded, d_scores);
-    Products<T>::begin(dx_, rounded);
-    start_head_mix(dx_, rounded, item.heads[0]);
-    Products<T>::finish(dx_, rounded);
-    ring_.release();
+    assign(d_scores_, weights_);
   }
 
+  FLA_DEVICE void start_mix(const Item<T, kPanels>& item) {
+    Products<T>::begin(dx_, d_scores_);
+    start_head_mix(dx_, d_scores_, item.heads[0]);
+    Products<T>::commit();
+  }
+
+  FLA_DEVICE void wait_for_mix() { Products<T>::wait(dx_, d_scores_); }
+
+ private:
   const Problem& p_;
   const int level_;
   ItemRing<T, kPanels>& ring_;
-  Operand<T> x_[kPanels], d_o_[kPanels];
-  Strip dx_[kPanels];
-  float shift_[2], offset_[2], d_gate_[2];
+  Operand<T> x_[kPanels], d_o_[kPanels], d_scores_;
+  Strip dx_[kPanels], weights_, d_weights_;
+  float shift_[2], offset_[2], d_gate_[2], between_;
   double before_;
 };
 
@@ -169,7 +171,7 @@ __global__ void __launch_bounds__(kRingThreads, 1) query_gradient_kernel(const _
     if (at.crossed(level, first)) send_transform(ring, p, at, level, first);
     send_keys(ring, p, at, head, level, first);
   };
-  ring.template run<sizeof(T) == 2>(
+  ring.template run<kReaderRegisters<T>>(
       load, [&](int reader) { QueryGradients<T, kPanels>(walk, ring).run(at, head, reader); });
 }
 

@@ -67,7 +67,7 @@ __global__ void __launch_bounds__(kWarpgroupSize) node_kernel(const __grid_const
       }
     }
   }
-  assign(p.d_transforms.at<F>(p.node_entry(at, level, at.block))[part.index], sum);
+  write_sheet(p.d_transforms.at<F>(p.node_entry(at, level, at.block))[part.index], sum);
 }
 
 }  // namespace

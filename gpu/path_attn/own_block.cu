@@ -6,7 +6,7 @@
 // A thread block is one warpgroup, for one block of one key head. It takes the group's query heads in order,
 // and keeps the sums over them in the workspace. It writes dq and dv; factor_gradients takes the rest.
 //
-// Shared memory: 97 KB, or 161 KB for wide heads. In fp32 the keys' sheets do not fit, and are read in place.
+// Shared memory: 99 KB, or 163 KB for wide heads. In fp32 the keys' sheets do not fit, and are read in place.
 //
 // Rounding to the inputs' type: Y, p, dS, dY and the copy of dX.
 #include "gpu/path_attn/walk.cuh"
@@ -18,7 +18,7 @@ template <class T>
 class OwnBlock {
  public:
   static size_t shared_bytes(int panels) {
-    return sizeof(Shared) + (3 * panels + (kCopiesKeys ? 4 * panels + 1 : 0)) * sizeof(Sheet<T>);
+    return kSheetsOffset + (3 * panels + (kCopiesKeys ? 4 * panels + 1 : 0)) * sizeof(Sheet<T>);
   }
 
   FLA_DEVICE OwnBlock(const Problem& p, const Place& at)
@@ -26,7 +26,7 @@ class OwnBlock {
         at_(at),
         entry_(p.key_entry(at, at.block)),
         shared_(panel_memory<Shared>()),
-        q_(reinterpret_cast<Sheet<T>*>(&shared_ + 1)),
+        q_(reinterpret_cast<Sheet<T>*>(reinterpret_cast<char*>(&shared_) + kSheetsOffset)),
         d_o_(q_ + p.panels),
         dx_(d_o_ + p.panels),
         k_(resident(p.keys, 0)),
@@ -39,7 +39,8 @@ class OwnBlock {
     const int head = at_.head * p_.group + member;
     const int64_t entry = p_.query_entry(at_, head, at_.block);
     load_queries(head, entry);
-    find_score_gradients(entry);
+    if (member + 1 < p_.group) prefetch_queries(head + 1);
+    find_score_gradients();
     add_gate_gradients(entry);
 #pragma unroll 1
     for (int panel = 0; panel < p_.panels; ++panel) {
@@ -59,8 +60,10 @@ class OwnBlock {
   struct Shared {
     Sheet<T> y, weights, ds, dy;
     float d_gate_shares[kWarps][kBlock];
+    GateTerms gates;
+    QueryTerms terms;
   };
-  static_assert(sizeof(Shared) % kSheetAlignment == 0);
+  static constexpr size_t kSheetsOffset = round_up(sizeof(Shared), kSheetAlignment);
 
   FLA_DEVICE const Sheet<T>* resident(const SheetArray& array, int position) const {
     if constexpr (kCopiesKeys) {
@@ -74,6 +77,9 @@ class OwnBlock {
 
   FLA_DEVICE void load_queries(int head, int64_t entry) {
     sync_block();
+    start_copy(&shared_.gates, p_.gates + entry);
+    start_copy(&shared_.terms, p_.query_terms + entry);
+    prefetch_items(p_.d_gate_sums + entry * kBlock, kBlock);
     start_copy(d_o_, p_.d_outputs.at<T>(entry), p_.panels);
 #pragma unroll 1
     for (int panel = 0; panel < p_.panels; ++panel) {
@@ -87,7 +93,16 @@ class OwnBlock {
     share_sheets();
   }
 
-  FLA_DEVICE void find_score_gradients(int64_t entry) {
+  FLA_DEVICE void prefetch_queries(int head) const {
+    const int64_t entry = p_.query_entry(at_, head, at_.block);
+    const GlobalMatrix q = p_.q.tokens(at_.tokens(at_.block), head);
+    const int row = thread_index() % kBlock, column = thread_index() / kBlock * kPanelWidth;
+    if (q.contains(row, column)) prefetch(q.data + q.offset(row, column) * int{sizeof(T)});
+    prefetch_items(p_.d_outputs.at<T>(entry), p_.panels);
+    prefetch_items(p_.d_queries.at(entry), p_.panels);
+  }
+
+  FLA_DEVICE void find_score_gradients() {
     Strip y = {}, weights = {}, ds = {}, dy = {};
 #pragma unroll 1
     for (int panel = 0; panel < p_.panels; ++panel) {
@@ -104,8 +119,8 @@ class OwnBlock {
     assign(shared_.y, rounded);
     add_product(weights, rounded, *c_);
 
-    const GateTerms& gates = p_.gates[entry];
-    const QueryTerms& terms = p_.query_terms[entry];
+    const GateTerms& gates = shared_.gates;
+    const QueryTerms& terms = shared_.terms;
     const auto row_bias = [&](int row) { return -gates.excess[row] - terms.log_total[row]; };
     gate_own_block(weights, gates, p_.logit_scale);
     find_weights(weights, 1.0F, {row_bias(strip_row(0)), row_bias(strip_row(1))}, gates.excess);

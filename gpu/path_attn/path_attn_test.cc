@@ -148,6 +148,28 @@ TEST_F(PathAttn, PrefillThenDecodeEqualsOnePass) {
   }
 }
 
+TEST_F(PathAttn, DecodeJoinsMorePiecesThanAWarpHasLanes) {
+  // With zero queries and one gate throughout, the weights are a geometric series.
+  constexpr int64_t kTokens = 34 * 128 + 5;
+  constexpr double kGate = -1.0 / 512, kScale = 0.25;
+  const Inputs in{DType::kFp32, 1, kTokens, 1};
+  DeviceTensor(in.q).write(std::vector<double>(kTokens * kGroup * kKeySize, 0));
+  DeviceTensor(in.g).write(std::vector<double>(kTokens * kGroup, kGate));
+  const Results results{in};
+  DeviceTensor(results.k_cache).write(in.k.read());
+  const Decoder decoder{results, kTokens - 1};
+  Decoder::run(decoder.step(kTokens - 1));
+
+  const std::vector<double> v = in.v.read();
+  double sum = 0, total = 0;
+  for (int64_t t = 0; t < kTokens; ++t) {
+    sum = sum * std::exp(kScale * kGate) + v[(t + 1) * kValueSize - 1];
+    total = total * std::exp(kScale * kGate) + 1;
+  }
+  EXPECT_NEAR(results.o.read().back(), sum / total, 1e-6);
+  EXPECT_NEAR(results.lse.read().back(), std::log(total), 1e-5);
+}
+
 TEST_F(PathAttn, DecodeTakesEachSequencesLengthAndSkipsPadding) {
   const Inputs in{DType::kFp32, 4, 6, 1};
   const Results ragged{in}, even{in};
@@ -190,12 +212,12 @@ TEST_F(PathAttn, PassesOverHeadsAndSequencesChangeNothing) {
 #ifdef FLA_EMULATED
   GTEST_SKIP() << "a call large enough for several passes needs a GPU";
 #endif
-  constexpr int64_t kMany = 1801, kFew = 100;
+  constexpr int64_t kMany = 501, kFew = 200;
   for (const int axis : {0, 2}) {
-    const Inputs in{DType::kBf16, axis == 0 ? kMany : 1, 130, axis == 2 ? kMany : 1};
+    const Inputs in{DType::kBf16, axis == 0 ? kMany : 1, 200, axis == 2 ? kMany : 1};
     const Results whole{in}, parts{in};
-    ASSERT_LT(workspace_bytes(Views(whole).args),
-              workspace_bytes(Views(whole).part(axis, 0, kFew).args) * (kMany / kFew) * 3 / 4);
+    const size_t one_pass = backward_workspace_bytes(Views(whole).part(axis, 0, kFew).args);
+    ASSERT_LT(backward_workspace_bytes(Views(whole).args), 2 * one_pass);
     Views(whole).both_directions();
     for (int64_t first = 0; first < kMany; first += kFew)
       Views(parts).part(axis, first, std::min(kFew, kMany - first)).both_directions();

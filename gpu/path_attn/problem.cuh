@@ -8,7 +8,7 @@
 
 #include "gpu/core/runtime.h"
 #include "gpu/device/sequences.cuh"
-#include "gpu/path_attn/sheet.cuh"
+#include "gpu/path_attn/transfer.cuh"
 
 namespace fla_verify::gpu::path {
 

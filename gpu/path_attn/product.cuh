@@ -35,6 +35,9 @@ FLA_DEVICE const Operand<T>& as_factor(const Operand<T>& operand) {
 }
 
 template <class T>
+void as_factor(Operand<T>&& temporary) = delete;
+
+template <class T>
 FLA_DEVICE void pin(Operand<T>& operand) {
   if constexpr (std::is_same_v<T, Split>) {
     pin(operand.high);
@@ -145,11 +148,6 @@ struct Products {
 
   static FLA_DEVICE void commit() {
     if constexpr (kAsynchronous) commit_products();
-  }
-
-  // For all committed groups but the last.
-  static FLA_DEVICE void wait_for_earlier(Strip& result) {
-    if constexpr (kAsynchronous) wait_products<1>(result);
   }
 
   template <class... Registers>

@@ -3,15 +3,17 @@
 //   loader   stage = claim();  copy(...) one or more times;  send()
 //   reader   stage = acquire();  use it;  release();  or skip()
 //
-// Each reader sees every item. Readers drift apart, so one's softmax runs under the other's products. On
-// sm_90a the loader is one thread that starts bulk copies; elsewhere it is a warpgroup, with named barriers.
+// Each reader sees every item, and releases items in the order in which it acquired them. On sm_90a the
+// loader is one thread that starts bulk copies; elsewhere it is a warpgroup, with named barriers and two
+// stages.
 #pragma once
 
 #include "gpu/device/bulk.cuh"
-#include "gpu/path_attn/sheet.cuh"
+#include "gpu/path_attn/transfer.cuh"
 
 namespace fla_verify::gpu::path {
 
+inline constexpr int kFewestStages = 2;
 inline constexpr int kMaxStages = 4;
 inline constexpr int kMaxReaders = 2;
 inline constexpr int kRingThreads = (kMaxReaders + 1) * kWarpgroupSize;
@@ -34,59 +36,62 @@ class Ring {
       init_signal(signals.free[thread_index()], readers * kWarpgroupSize / kWarpSize);
     }
     sync_block();
+#else
+    count_ = kFewestStages;
 #endif
   }
 
   FLA_DEVICE int readers() const { return readers_; }
 
-  // Runs load() in the loader and read(reader) in each reader, and moves the registers to the readers.
-  template <bool kMoveRegisters, class Load, class Read>
+  // Runs load() in the loader and read(reader) in each reader. Unless kRegisters is 0, each reader's threads
+  // get that many registers, at the loader's expense.
+  template <int kRegisters, class Load, class Read>
   FLA_DEVICE void run(Load load, Read read) {
     role_ = warpgroup_index();
     if (role_ == kMaxReaders) {
-      if constexpr (kMoveRegisters) shrink_registers<40>();
+      if constexpr (kRegisters > 0) shrink_registers<kRegistersOfAllRoles - kMaxReaders * kRegisters>();
 #ifdef FLA_WGMMA
       if (group_thread() == 0) load();
 #else
       load();
-      for (int stage = 0; stage < count_; ++stage, advance()) claim();
+      for (int stage = 0; stage < count_; ++stage, advance(next_)) claim();
 #endif
     } else {
-      if constexpr (kMoveRegisters) grow_registers<232>();
-      if (role_ < readers_) read(role_);
+      if constexpr (kRegisters > 0) grow_registers<kRegisters>();
+      if (role_ >= readers_) return;
+      pass_turn(role_ == 1);
+      read(role_);
+      take_turn(role_ == 0 && readers_ == kMaxReaders);
     }
   }
 
 #ifdef FLA_WGMMA
   FLA_DEVICE Stage& claim() {
-    wait_signal(signals_.free[stage_], (lap_ & 1) ^ 1);
-    return stages_[stage_];
+    wait_signal(signals_.free[next_.stage], (next_.lap & 1) ^ 1);
+    return stages_[next_.stage];
   }
 
   template <class Item>
   FLA_DEVICE void copy(Item* target, const Item* source, int count = 1) {
-    copy_bulk(target, source, count * sizeof(Item), signals_.full[stage_]);
+    copy_bulk(target, source, count * sizeof(Item), signals_.full[next_.stage]);
   }
 
-  FLA_DEVICE void send() {
-    arrive_signal(signals_.full[stage_]);
-    advance();
-  }
+  FLA_DEVICE void send() { arrive_signal(signals_.full[advance(next_)]); }
 
   FLA_DEVICE const Stage& acquire() {
-    wait_signal(signals_.full[stage_], lap_ & 1);
-    return stages_[stage_];
+    wait_signal(signals_.full[next_.stage], next_.lap & 1);
+    return stages_[advance(next_)];
   }
 
   FLA_DEVICE void release() {
+    const int stage = advance(oldest_);
     sync_warp();
-    if (lane_index() == 0) arrive_signal(signals_.free[stage_]);
-    advance();
+    if (lane_index() == 0) arrive_signal(signals_.free[stage]);
   }
 #else
   FLA_DEVICE Stage& claim() {
-    if (lap_ > 0) sync_named(barrier(kMaxReaders), (readers_ + 1) * kWarpgroupSize);
-    return stages_[stage_];
+    if (next_.lap > 0) sync_named(barrier(next_.stage, kMaxReaders), (readers_ + 1) * kWarpgroupSize);
+    return stages_[next_.stage];
   }
 
   template <class Item>
@@ -95,20 +100,20 @@ class Ring {
   }
 
   FLA_DEVICE void send() {
+    const int stage = advance(next_);
     commit_copies();
     wait_copies();
-    for (int reader = 0; reader < readers_; ++reader) arrive_named(barrier(reader), 2 * kWarpgroupSize);
-    advance();
+    for (int reader = 0; reader < readers_; ++reader)
+      arrive_named(barrier(stage, reader), 2 * kWarpgroupSize);
   }
 
   FLA_DEVICE const Stage& acquire() {
-    sync_named(barrier(role_), 2 * kWarpgroupSize);
-    return stages_[stage_];
+    sync_named(barrier(next_.stage, role_), 2 * kWarpgroupSize);
+    return stages_[advance(next_)];
   }
 
   FLA_DEVICE void release() {
-    arrive_named(barrier(kMaxReaders), (readers_ + 1) * kWarpgroupSize);
-    advance();
+    arrive_named(barrier(advance(oldest_), kMaxReaders), (readers_ + 1) * kWarpgroupSize);
   }
 #endif
 
@@ -121,24 +126,43 @@ class Ring {
   }
 
   // A barrier for one reader's warps.
-  FLA_DEVICE void sync_reader() const {
-    sync_named(1 + kMaxStages * (kMaxReaders + 1) + role_, kWarpgroupSize);
+  FLA_DEVICE void sync_reader() const { sync_named(kReaderBarriers + role_, kWarpgroupSize); }
+
+  // Readers that work `together` take turns at the tensor cores, so one's softmax runs under the other's
+  // products.
+  FLA_DEVICE void take_turn(bool together) const {
+    if (together) sync_named(kTurnBarriers + role_, 2 * kWarpgroupSize);
+  }
+
+  FLA_DEVICE void pass_turn(bool together) const {
+    if (together) arrive_named(kTurnBarriers + (role_ ^ 1), 2 * kWarpgroupSize);
   }
 
  private:
-  // A stage has a named barrier for each reader, and one on which the loader waits.
-  FLA_DEVICE int barrier(int role) const { return 1 + stage_ * (kMaxReaders + 1) + role; }
+  static constexpr int kRegistersOfAllRoles = 504;
+  static constexpr int kReaderBarriers = 1, kTurnBarriers = kReaderBarriers + kMaxReaders;
 
-  FLA_DEVICE void advance() {
-    if (++stage_ < count_) return;
-    stage_ = 0;
-    ++lap_;
+  struct Cursor {
+    int stage = 0, lap = 0;
+  };
+
+  // A stage has a named barrier for each reader, and one on which the loader waits.
+  static FLA_DEVICE int barrier(int stage, int role) {
+    return kTurnBarriers + kMaxReaders + stage * (kMaxReaders + 1) + role;
+  }
+
+  // Returns the stage that the cursor leaves.
+  FLA_DEVICE int advance(Cursor& cursor) const {
+    const int stage = cursor.stage;
+    cursor = stage + 1 < count_ ? Cursor{stage + 1, cursor.lap} : Cursor{0, cursor.lap + 1};
+    return stage;
   }
 
   RingSignals& signals_;
   Stage* stages_;
   int count_, readers_;
-  int role_ = 0, stage_ = 0, lap_ = 0;
+  int role_ = 0;
+  Cursor next_, oldest_;
 };
 
 }  // namespace fla_verify::gpu::path

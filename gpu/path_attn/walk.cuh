@@ -26,6 +26,10 @@ struct Item {
 template <class T, int kPanels>
 using ItemRing = Ring<Item<T, kPanels>>;
 
+// fp32 products are function calls, across which registers cannot be moved.
+template <class T>
+inline constexpr int kReaderRegisters = std::is_same_v<T, float> ? 0 : 232;
+
 struct Walk {
   Problem p;
   int level, stages;
@@ -38,7 +42,7 @@ void launch_walk(void (*kernel)(Walk), int64_t blocks, const Problem& p, int lev
   if (blocks == 0) return;
   constexpr size_t kStage = sizeof(Item<T, kPanels>);
   const size_t fixed = sizeof(RingSignals) + reserved, limit = std::max(device_limits().shared_bytes, fixed);
-  const size_t stages = std::clamp<size_t>((limit - fixed) / kStage, 1, kMaxStages);
+  const size_t stages = std::clamp<size_t>((limit - fixed) / kStage, kFewestStages, kMaxStages);
   launch(kernel, {blocks, kRingThreads, fixed + stages * kStage}, stream,
          Walk{p, level, static_cast<int>(stages)});
 }
@@ -77,6 +81,38 @@ FLA_DEVICE void send_keys(ItemRing<T, kPanels>& ring, const Problem& p, const Pl
     ring.copy(&item.gates, gates + block);
     ring.send();
   }
+}
+
+// The attention loop over the next `count` items. For each, `step` forms scores on the tensor cores, weighs
+// them, and mixes the item's rows into its sums. One turn covers an item's mix and the next item's scores;
+// without kSpareRegisters the second waits for the first.
+template <bool kSpareRegisters, class T, int kPanels, class Step>
+FLA_DEVICE void visit_blocks(ItemRing<T, kPanels>& ring, int count, bool together, Step& step) {
+  const Item<T, kPanels>* item = &ring.acquire();
+  ring.take_turn(together);
+  step.start_scores(*item);
+  ring.pass_turn(together);
+  step.wait_for_scores();
+#pragma unroll 1
+  while (true) {
+    step.weigh(*item);
+    if (--count == 0) break;
+    const Item<T, kPanels>* next = &ring.acquire();
+    ring.take_turn(together);
+    step.start_mix(*item);
+    if constexpr (!kSpareRegisters) step.wait_for_mix();
+    step.start_scores(*next);
+    ring.pass_turn(together);
+    if constexpr (kSpareRegisters) step.wait_for_mix();
+    step.wait_for_scores();
+    ring.release();
+    item = next;
+  }
+  ring.take_turn(together);
+  step.start_mix(*item);
+  ring.pass_turn(together);
+  step.wait_for_mix();
+  ring.release();
 }
 
 // x <- x P, or x P^T. `source` gives the rows of P as a ring does.
