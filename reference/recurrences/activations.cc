@@ -33,7 +33,8 @@ Matrix<Scalar> rows_or(const Head<Scalar>& head, const std::string& name, const 
 template <class Scalar>
 Scalar divisor(NormFormula formula, Scalar s, Index width) {
   if (formula == NormFormula::outside) return std::sqrt(s) + kNormEpsilon;
-  if (formula == NormFormula::floor) return std::real(std::sqrt(s)) > kNormEpsilon ? std::sqrt(s) : kNormEpsilon;
+  if (formula == NormFormula::floor)
+    return std::real(std::sqrt(s)) > kNormEpsilon ? std::sqrt(s) : kNormEpsilon;
   return std::sqrt(s + kNormEpsilon * static_cast<double>(formula == NormFormula::mean ? width : 1));
 }
 
