@@ -1,4 +1,4 @@
-"""Measures the oracle and the verifier on the CPU, for the table in docs/benchmarks.md.
+"""Measures the oracle and the verifier on the CPU, for the table in docs/benchmarking.md.
 
     PYTHONPATH=build/python python3 tools/bench/cpu_rows.py [ROW...]
 
