@@ -52,7 +52,9 @@ def token_loop(q: Any, k: Any, v: Any, beta: Any, g: Any = None, gv: Any = None)
 
     state = q.new_zeros(q.shape[0], q.shape[2], q.shape[3], v.shape[3])
     outputs = []
-    for q_t, k_t, v_t, beta_t, g_t in zip(*(x.unbind(1) for x in (q, k, v, beta, g if gv is None else gv)), strict=True):
+    for q_t, k_t, v_t, beta_t, g_t in zip(
+        *(x.unbind(1) for x in (q, k, v, beta, g if gv is None else gv)), strict=True
+    ):
         key, value, step = k_t[..., :, None], v_t[..., None, :], beta_t[..., None, None]
         if gv is None:
             state = state * g_t.exp()[..., None, None]
@@ -66,9 +68,8 @@ def token_loop(q: Any, k: Any, v: Any, beta: Any, g: Any = None, gv: Any = None)
 
 def measure_here(who: str, op: str, tokens: int, repeats: int) -> dict[str, float]:
     """Seconds for forward plus backward, and the MiB that they add to the process's peak."""
-    import torch
-
     import fla_verify
+    import torch
 
     def step(inputs: dict[str, Any]) -> float:
         start = time.perf_counter()
@@ -87,7 +88,9 @@ def with_threads(threads: int) -> dict[str, str]:
     return {**os.environ, "OMP_NUM_THREADS": str(threads), "MKL_NUM_THREADS": str(threads)}
 
 
-def measure(who: str, op: str, tokens: int = SHAPE["T"], threads: int = 1, repeats: int = 5) -> tuple[float, float]:
+def measure(
+    who: str, op: str, tokens: int = SHAPE["T"], threads: int = 1, repeats: int = 5
+) -> tuple[float, float]:
     command = [sys.executable, __file__, "--measure", who, op, str(tokens), str(repeats)]
     found = json.loads(subprocess.check_output(command, env=with_threads(threads)))
     return found["seconds"], found["mib"]
@@ -108,19 +111,23 @@ def run_program(words: list[str], threads: int) -> tuple[dict[str, Any], float]:
 def against_loop() -> Iterator[str]:
     for op in RECURRENCES:
         (ours, our_mib), (loop, loop_mib) = measure("oracle", op), measure("loop", op, repeats=3)
-        yield f"{op}: oracle {ours:.3f} s, {our_mib:.0f} MiB; loop {loop:.2f} s, {loop_mib:.0f} MiB; {loop / ours:.1f}x"
+        yield f"{op}: {loop / ours:.1f}x; {ours:.3f} s, {our_mib:.0f} MiB to {loop:.2f} s, {loop_mib:.0f} MiB"
 
 
 def threads() -> Iterator[str]:
     for op in RECURRENCES:
         one = measure("oracle", op, repeats=15)[0]
         for count in sorted({2, min(CORES, 4), min(CORES, 16)} - {1}):
-            yield f"{op}: {count} threads are {one / measure('oracle', op, threads=count, repeats=15)[0]:.2f}x one"
+            many = measure("oracle", op, threads=count, repeats=15)[0]
+            yield f"{op}: {count} threads are {one / many:.2f}x as fast as one"
 
 
 def ten_times() -> Iterator[str]:
     for op in (*RECURRENCES, "based", "path_attn"):
-        (short, small), (long, large) = measure("oracle", op), measure("oracle", op, 10 * SHAPE["T"], repeats=3)
+        (short, small), (long, large) = (
+            measure("oracle", op),
+            measure("oracle", op, 10 * SHAPE["T"], repeats=3),
+        )
         yield f"{op}: {long / short:.1f}x the time ({long:.2f} s); {small:.0f} MiB become {large:.0f} MiB"
 
 
@@ -132,7 +139,9 @@ def verdict() -> Iterator[str]:
 
 def fuzzing() -> Iterator[str]:
     for op in RECURRENCES:
-        report, _ = run_program(["fuzz", op, "--impl", "cpu", "--cases", "100", "--seed", "1", "-j1", "--no-memory"], 1)
+        report, _ = run_program(
+            ["fuzz", op, "--impl", "cpu", "--cases", "100", "--seed", "1", "-j1", "--no-memory"], 1
+        )
         yield f"{op}: {len(report['cases']) / report['seconds']:.1f} cases a second on one core"
 
 
@@ -146,7 +155,9 @@ ROWS: dict[str, Callable[[], Iterator[str]]] = {
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
     parser.add_argument("rows", nargs="*", metavar="ROW", help=f"any of {', '.join(ROWS)}; all by default")
     parser.add_argument("--measure", nargs=4, help=argparse.SUPPRESS)
     arguments = parser.parse_args()

@@ -30,7 +30,8 @@ std::vector<BenchRow> bench_rows(bool gpu) {
     };
   }
   std::vector<BenchRow> rows;
-  for (const Operator* op : operators()) rows.push_back({op->name, op->name + " T=256 H=2", op->has_backward});
+  for (const Operator* op : operators())
+    rows.push_back({op->name, op->name + " T=256 H=2", op->has_backward});
   return rows;
 }
 

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "verify/cases/keys.h"
 #include "verify/check/causes.h"
 #include "verify/check/law_checks.h"
 #include "verify/check/outcome.h"
@@ -21,6 +22,7 @@ struct Attempt {
   CaseReport report;
   bool has_results = false;
   std::string no_backward;  // why only the forward ran
+  std::vector<std::string> unwanted;
 };
 
 Attempt attempt(Implementation& implementation, const Case& c, const Call& call, const std::string& variant,
@@ -29,6 +31,7 @@ Attempt attempt(Implementation& implementation, const Case& c, const Call& call,
                  {.name = c.line(), .op = c.op().name, .variant = variant}};
   Answered& answered = result.answered;
   answered.run = implementation.run(call, answered.settings);
+  result.unwanted = answered.run.unwanted;
   if (answered.run.outcome == Run::Outcome::unsupported && call.backward()) {
     result.no_backward = answered.run.message;
     answered.call = call.forward_only();
@@ -40,6 +43,21 @@ Attempt attempt(Implementation& implementation, const Case& c, const Call& call,
   for (const Sequence& s : call.sequences())
     result.report.sequence_starts.push_back(s.batch * call.size("T") + s.begin);
   return result;
+}
+
+// Most cases have an initial state and a gradient on the final one. A kernel that takes neither would be left
+// with hardly any, so a case gives up a usual tensor that every variant refuses.
+Case without_unwanted(const Case& c, const std::vector<Attempt>& attempts) {
+  for (const std::string& name : attempts.front().unwanted) {
+    const auto refuses = [&](const Attempt& attempt) {
+      return std::ranges::count(attempt.unwanted, name) > 0;
+    };
+    const auto usual = [&](const OptionalTensor& tensor) { return tensor.usual && tensor.name == name; };
+    if (!std::ranges::all_of(attempts, refuses) || std::ranges::none_of(optional_tensors(c.op()), usual))
+      continue;
+    if (Case smaller = Case(c).set_present(name, false); smaller.valid()) return smaller;
+  }
+  return c;
 }
 
 void enter_verdicts(Attempt& attempt, const Call& call, std::vector<TensorVerdict> verdicts, bool causes) {
@@ -100,12 +118,14 @@ void check_laws(Attempt& attempt, const Case& c, const CheckSettings& settings) 
 }
 
 // A kernel of another convention raises an error or gives wrong outputs.
-void look_for_convention(Implementation& kernel, const Case& c, const CheckSettings& settings, CaseReport& report) {
+void look_for_convention(Implementation& kernel, const Case& c, const CheckSettings& settings,
+                         CaseReport& report) {
   const bool wrong_output = std::ranges::any_of(report.tensors, [&](const TensorVerdict& verdict) {
     return verdict.status == Status::fail && c.op().find_output(verdict.name) != nullptr;
   });
   if (!wrong_output && !(report.status == Status::fail && report.tensors.empty() && settings.oracle)) return;
-  if (const auto fitting = fitting_convention(kernel, report.variant, c, settings.convention, settings.precision)) {
+  if (const auto fitting =
+          fitting_convention(kernel, report.variant, c, settings.convention, settings.precision)) {
     report.cause = with_convention(report.cause, *fitting, settings.convention);
   }
 }
@@ -136,6 +156,9 @@ std::vector<CaseReport> check_case(Implementation& implementation, const Case& c
   attempts.reserve(variants.size());
   for (const Variant& variant : variants)
     attempts.push_back(attempt(translated, c, call, variant.name, settings));
+  if (const Case smaller = without_unwanted(c, attempts); smaller != c) {
+    return check_case(implementation, smaller, settings);
+  }
   if (settings.oracle) compare_with_oracle(attempts, call, settings.causes);
 
   std::vector<CaseReport> reports;

@@ -22,7 +22,8 @@ Driver load() {
   if (library == nullptr) throw DeviceError("no NVIDIA driver is installed (libcuda.so.1 was not found)");
   const auto bind = [library]<class Function>(Function*& function, const char* name) {
     function = reinterpret_cast<Function*>(dlsym(library, name));
-    if (function == nullptr) throw DeviceError(fmt::format("the NVIDIA driver is too old: it lacks {}", name));
+    if (function == nullptr)
+      throw DeviceError(fmt::format("the NVIDIA driver is too old: it lacks {}", name));
   };
 
   Driver d{};

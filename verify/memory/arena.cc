@@ -64,7 +64,8 @@ std::shared_ptr<const void> Arena::lease() const {
 
 void Arena::load(const Call& call, Fill fill) {
   for (const FarRegion& far : far_regions_) {
-    for (int64_t i = 0; i < far.slices; ++i) far.region->commit(far.region->begin() + i * far.pitch, far.width);
+    for (int64_t i = 0; i < far.slices; ++i)
+      far.region->commit(far.region->begin() + i * far.pitch, far.width);
   }
   for (Buffer& buffer : buffers_) {
     const Field::Kind kind = buffer.field().kind;
@@ -92,8 +93,10 @@ Address Arena::acquire(const std::string& name, std::size_t bytes) {
 }
 
 void Arena::locate_near(Buffer& buffer) {
-  const int64_t before = (exact_ ? 0 : kSmallGuard) + buffer.lead(), after = exact_ ? 0 : trailing_guard(buffer);
-  buffer.locate(acquire(buffer.field().name, before + buffer.slice_bytes() + after) + before, 0, before, after);
+  const int64_t before = (exact_ ? 0 : kSmallGuard) + buffer.lead(),
+                after = exact_ ? 0 : trailing_guard(buffer);
+  buffer.locate(acquire(buffer.field().name, before + buffer.slice_bytes() + after) + before, 0, before,
+                after);
 }
 
 // Tensors with as many slices and the same element size lie side by side in one sparse region, because a
@@ -105,7 +108,8 @@ void Arena::locate_far(const std::vector<Buffer*>& group) {
   for (const Buffer* buffer : group) width += buffer->slice_bytes() + 2 * kAlignment;
   const int64_t pitch = std::max(width, far_stride(slices) * element_bytes);
 
-  far_regions_.push_back({space_->reserve(slices * pitch, kFarElement * element_bytes), slices, pitch, width});
+  far_regions_.push_back(
+      {space_->reserve(slices * pitch, kFarElement * element_bytes), slices, pitch, width});
   Address column = far_regions_.back().region->begin();
   for (Buffer* buffer : group) {
     buffer->locate(column + kAlignment, pitch, kAlignment, kAlignment);

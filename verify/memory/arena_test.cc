@@ -74,7 +74,8 @@ void expect_round_trip(std::unique_ptr<Space> owned, const Call& call) {
     arena.lay_out(call, layout.layout);
     arena.load(call, Fill::nan);
     std::vector<MemoryFault> faults;
-    for (const auto& [name, tensor] : call.tensors()) EXPECT_TRUE(arena.buffer(name).unload(faults).identical(tensor));
+    for (const auto& [name, tensor] : call.tensors())
+      EXPECT_TRUE(arena.buffer(name).unload(faults).identical(tensor));
     for (const Field& result : call.results()) {
       EXPECT_THAT(arena.buffer(result.name).unload(faults).values(), ::testing::Each(::testing::IsNan()));
     }

@@ -12,7 +12,8 @@ namespace {
 
 // How many units hold anything but `value`.
 int64_t count_changed(std::span<const std::byte> bytes, std::byte value, std::size_t unit_bytes) {
-  if (bytes.empty() || (bytes[0] == value && std::memcmp(bytes.data(), bytes.data() + 1, bytes.size() - 1) == 0)) {
+  if (bytes.empty() ||
+      (bytes[0] == value && std::memcmp(bytes.data(), bytes.data() + 1, bytes.size() - 1) == 0)) {
     return 0;
   }
   int64_t changed = 0;
@@ -23,8 +24,8 @@ int64_t count_changed(std::span<const std::byte> bytes, std::byte value, std::si
   return changed;
 }
 
-void report_writes(const std::string& name, std::span<const std::byte> bytes, std::byte value, std::size_t unit_bytes,
-                   std::string_view where, std::vector<MemoryFault>& faults) {
+void report_writes(const std::string& name, std::span<const std::byte> bytes, std::byte value,
+                   std::size_t unit_bytes, std::string_view where, std::vector<MemoryFault>& faults) {
   const int64_t changed = count_changed(bytes, value, unit_bytes);
   if (changed == 0) return;
   faults.push_back({name, fmt::format("{} {}{} written {}", changed, unit_bytes == 1 ? "byte" : "element",
@@ -55,10 +56,14 @@ void Guards::check(const std::string& name, std::byte value, std::size_t unit_by
 }
 
 Buffer::Buffer(Space& space, Field field, Placement placement)
-    : space_(&space), field_(std::move(field)), placement_(std::move(placement)), strides_(placement_.strides) {
+    : space_(&space),
+      field_(std::move(field)),
+      placement_(std::move(placement)),
+      strides_(placement_.strides) {
   const int far_axis = placement_.far_axis;
   contiguous_ = strides_ == dense_strides(field_.shape);
-  slice_bytes_ = size_of(field_.dtype) * (far_axis < 0 ? strided_extent(field_.shape, strides_) : strides_[far_axis]);
+  slice_bytes_ =
+      size_of(field_.dtype) * (far_axis < 0 ? strided_extent(field_.shape, strides_) : strides_[far_axis]);
 }
 
 void Buffer::locate(Address data, int64_t pitch, int64_t guard_before, int64_t guard_after) {

@@ -27,7 +27,8 @@ class Guards {
   void set(std::byte value) const;
 
   // Adds a fault for each band that no longer holds `value`, counted in units of `unit_bytes`.
-  void check(const std::string& name, std::byte value, std::size_t unit_bytes, std::vector<MemoryFault>& faults) const;
+  void check(const std::string& name, std::byte value, std::size_t unit_bytes,
+             std::vector<MemoryFault>& faults) const;
 
  private:
   Space* space_ = nullptr;

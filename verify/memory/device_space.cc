@@ -10,7 +10,8 @@ namespace {
 
 void check_allocation(int status, std::size_t bytes) {
   constexpr int kOutOfMemory = 2;
-  if (status == kOutOfMemory) throw OutOfMemory(fmt::format("the GPU has no room for {} MiB more", bytes >> 20));
+  if (status == kOutOfMemory)
+    throw OutOfMemory(fmt::format("the GPU has no room for {} MiB more", bytes >> 20));
   check_driver(status, "allocating GPU memory");
 }
 
@@ -68,7 +69,9 @@ class DeviceSpace : public Space {
  public:
   explicit DeviceSpace(int ordinal) : ordinal_(ordinal) {}
 
-  std::unique_ptr<Region> allocate(std::size_t bytes) override { return std::make_unique<DeviceRegion>(bytes); }
+  std::unique_ptr<Region> allocate(std::size_t bytes) override {
+    return std::make_unique<DeviceRegion>(bytes);
+  }
 
   std::unique_ptr<Region> reserve(std::size_t bytes, std::size_t forbidden) override {
     return std::make_unique<SparseDeviceRegion>(ordinal_, bytes, forbidden);

@@ -38,7 +38,9 @@ std::byte* pointer(Address address) { return reinterpret_cast<std::byte*>(addres
 
 class HostSpace : public Space {
  public:
-  std::unique_ptr<Region> allocate(std::size_t bytes) override { return std::make_unique<HostRegion>(bytes, kFence); }
+  std::unique_ptr<Region> allocate(std::size_t bytes) override {
+    return std::make_unique<HostRegion>(bytes, kFence);
+  }
 
   // The kernel backs a page when it is first touched.
   std::unique_ptr<Region> reserve(std::size_t bytes, std::size_t forbidden) override {
@@ -47,9 +49,15 @@ class HostSpace : public Space {
     return region;
   }
 
-  void fill(Address to, std::size_t bytes, std::byte value) override { std::fill_n(pointer(to), bytes, value); }
-  void write(Address to, std::span<const std::byte> from) override { std::copy_n(from.data(), from.size(), pointer(to)); }
-  void read(Address from, std::span<std::byte> to) override { std::copy_n(pointer(from), to.size(), to.data()); }
+  void fill(Address to, std::size_t bytes, std::byte value) override {
+    std::fill_n(pointer(to), bytes, value);
+  }
+  void write(Address to, std::span<const std::byte> from) override {
+    std::copy_n(from.data(), from.size(), pointer(to));
+  }
+  void read(Address from, std::span<std::byte> to) override {
+    std::copy_n(pointer(from), to.size(), to.data());
+  }
 };
 
 }  // namespace

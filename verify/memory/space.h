@@ -54,6 +54,8 @@ class Space {
 std::unique_ptr<Space> host_space();
 std::unique_ptr<Space> device_space(const Gpu& gpu);
 
-constexpr int64_t round_up(int64_t value, int64_t multiple) { return (value + multiple - 1) / multiple * multiple; }
+constexpr int64_t round_up(int64_t value, int64_t multiple) {
+  return (value + multiple - 1) / multiple * multiple;
+}
 
 }  // namespace fla_verify

@@ -46,16 +46,20 @@ int64_t strided_extent(const Shape& shape, const Shape& strides) {
 void scatter(const Tensor& from, std::byte* to, const Shape& strides) {
   const std::byte* source = from.bytes().data();
   for_each_run(from.shape(), strides, size_of(from.dtype()),
-               [&](int64_t dense, int64_t strided, int64_t bytes) { std::memcpy(to + strided, source + dense, bytes); });
+               [&](int64_t dense, int64_t strided, int64_t bytes) {
+                 std::memcpy(to + strided, source + dense, bytes);
+               });
 }
 
 void gather(const std::byte* from, const Shape& strides, Tensor& to) {
   std::byte* target = to.bytes().data();
-  for_each_run(to.shape(), strides, size_of(to.dtype()),
-               [&](int64_t dense, int64_t strided, int64_t bytes) { std::memcpy(target + dense, from + strided, bytes); });
+  for_each_run(to.shape(), strides, size_of(to.dtype()), [&](int64_t dense, int64_t strided, int64_t bytes) {
+    std::memcpy(target + dense, from + strided, bytes);
+  });
 }
 
-void fill_strided(std::byte* to, const Shape& shape, const Shape& strides, std::size_t element_bytes, std::byte value) {
+void fill_strided(std::byte* to, const Shape& shape, const Shape& strides, std::size_t element_bytes,
+                  std::byte value) {
   for_each_run(shape, strides, element_bytes, [&](int64_t /*dense*/, int64_t strided, int64_t bytes) {
     std::memset(to + strided, static_cast<int>(value), bytes);
   });

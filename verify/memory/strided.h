@@ -16,6 +16,7 @@ void scatter(const Tensor& from, std::byte* to, const Shape& strides);
 void gather(const std::byte* from, const Shape& strides, Tensor& to);
 
 // Sets every byte of the elements, and none between them.
-void fill_strided(std::byte* to, const Shape& shape, const Shape& strides, std::size_t element_bytes, std::byte value);
+void fill_strided(std::byte* to, const Shape& shape, const Shape& strides, std::size_t element_bytes,
+                  std::byte value);
 
 }  // namespace fla_verify

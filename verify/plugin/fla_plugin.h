@@ -80,7 +80,8 @@ typedef struct FlaCall {
   size_t saved_bytes;
 
   void* stream;  /* the cudaStream_t to work on, in the device's primary context; NULL on the CPU */
-  char* message; /* FLA_MESSAGE_BYTES for the reason of a refusal or an error, or a remark to show if the case fails */
+  char* message; /* FLA_MESSAGE_BYTES for the reason of a refusal or an error, or a remark to show if the case
+                    fails */
 } FlaCall;
 
 /* All but `size` are zero when `plan` is called. */
@@ -92,6 +93,8 @@ typedef struct FlaPlan {
   size_t backward_workspace_bytes;
   size_t saved_bytes;
   const char* omitted; /* results never written, such as "z,dbeta", which are reported as skipped */
+  /* With FLA_UNSUPPORTED, `omitted` may name the optional tensors that are the reason, such as
+   * "initial_state,dfinal_state". The case is then tried without them. */
 } FlaPlan;
 
 /* One kernel: an operator, and a name that tells it from the plugin's other kernels for that operator. */

@@ -35,7 +35,8 @@ std::optional<Precision> from_plugin_precision(int32_t precision) {
 
 Tensor read_tensor(const DLTensor& tensor) {
   Tensor values(from_dlpack(tensor.dtype).value(), Shape(tensor.shape, tensor.shape + tensor.ndim));
-  gather(static_cast<const std::byte*>(tensor.data), Shape(tensor.strides, tensor.strides + tensor.ndim), values);
+  gather(static_cast<const std::byte*>(tensor.data), Shape(tensor.strides, tensor.strides + tensor.ndim),
+         values);
   return values;
 }
 
@@ -43,7 +44,8 @@ void write_tensor(const Tensor& values, const DLTensor& target) {
   const DType dtype = from_dlpack(target.dtype).value();
   const Shape shape(target.shape, target.shape + target.ndim);
   if (values.shape() != shape) {
-    throw InputError("a result's buffer has shape " + to_string(shape), "the result has shape " + to_string(values.shape()),
+    throw InputError("a result's buffer has shape " + to_string(shape),
+                     "the result has shape " + to_string(values.shape()),
                      "pass a buffer of the result's shape");
   }
   scatter(values.dtype() == dtype ? values : values.cast(dtype), static_cast<std::byte*>(target.data),
@@ -59,14 +61,16 @@ Call read_call(const FlaCall& call) {
     if (cotangent || op.find_input(name) != nullptr) tensors.emplace(name, read_tensor(entry.tensor));
   }
   Options options;
-  for (const FlaOption& option : std::span(call.options, call.option_count)) options[option.name] = option.text;
+  for (const FlaOption& option : std::span(call.options, call.option_count))
+    options[option.name] = option.text;
   return {op, std::move(tensors), options};
 }
 
 void write_results(const Tensors& results, const FlaCall& call) {
   for (const FlaTensor& entry : std::span(call.tensors, call.tensor_count)) {
     const auto result = results.find(entry.name);
-    if ((entry.access & FLA_WRITE) != 0 && result != results.end()) write_tensor(result->second, entry.tensor);
+    if ((entry.access & FLA_WRITE) != 0 && result != results.end())
+      write_tensor(result->second, entry.tensor);
   }
 }
 

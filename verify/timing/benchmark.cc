@@ -28,7 +28,9 @@ bool attempt(Trial& trial, const Case& c, const Call& call) {
   Run run = trial.contender.implementation->run(call, {trial.contender.variant, c.layout()});
   report.variant = trial.contender.variant = run.variant;
   if (!record_outcome(call, run, report)) return false;
-  const auto is_gradient = [&](const auto& result) { return call.find_field(result.first)->kind == Field::Kind::gradient; };
+  const auto is_gradient = [&](const auto& result) {
+    return call.find_field(result.first)->kind == Field::Kind::gradient;
+  };
   if (call.backward() && std::ranges::none_of(run.results, is_gradient)) {
     report.message = "the kernel has no backward";
     return false;

@@ -64,7 +64,9 @@ Tensor cut(const Call& call, const Sample& sample, const Field& field, Tensor te
   if (batch_axis(field) >= 0 && std::ssize(sample.batches) < call.size("B")) {
     tensor = tensor.take(batch_axis(field), sample.batches);
   }
-  return field.axis("T") >= 0 && sample.tokens < call.size("T") ? tensor.slice(field.axis("T"), 0, sample.tokens) : tensor;
+  return field.axis("T") >= 0 && sample.tokens < call.size("T")
+             ? tensor.slice(field.axis("T"), 0, sample.tokens)
+             : tensor;
 }
 
 // A result that sums over the batch, or looks ahead in time, is not the same in a part of the call.
@@ -76,7 +78,9 @@ bool survives(const Call& call, const Sample& sample, const Field& result) {
 void locate_in_whole(const Call& call, const Sample& sample, TensorVerdict& verdict) {
   const Field& field = *call.find_field(verdict.name);
   const int64_t width = field.head_axis() < 0 ? 1 : heads_per_group(call, field);
-  const auto head_in_whole = [&](int64_t h) { return h < 0 ? h : sample.groups[h / width] * width + h % width; };
+  const auto head_in_whole = [&](int64_t h) {
+    return h < 0 ? h : sample.groups[h / width] * width + h % width;
+  };
   for (std::optional<Location>* place : {&verdict.first, &verdict.last, &verdict.worst}) {
     if (!place->has_value()) continue;
     Location& location = **place;
@@ -89,10 +93,12 @@ void locate_in_whole(const Call& call, const Sample& sample, TensorVerdict& verd
 
 }  // namespace
 
-Sample Sample::whole(const Call& call) { return {count_to(call.size("H")), count_to(call.size("B")), call.size("T")}; }
+Sample Sample::whole(const Call& call) {
+  return {count_to(call.size("H")), count_to(call.size("B")), call.size("T")};
+}
 
 Sample Sample::affordable(const Call& call) {
-  constexpr int64_t kSmallRows = 8192;          // tokens times heads
+  constexpr int64_t kSmallRows = 8192;           // tokens times heads
   constexpr int64_t kAffordablePairs = 1 << 24;  // of tokens, in the heads of one group
   Sample sample = whole(call);
   if (call.size("B") * call.size("T") * call.wide_heads() <= kSmallRows) return sample;
@@ -112,7 +118,8 @@ void Sample::include_non_finite(const Call& call, const Tensors& results) {
     if (index == tensor.size()) continue;
     const Field& field = *call.find_field(name);
     const auto along = [&](int axis) { return index / dense_strides(field.shape)[axis] % field.shape[axis]; };
-    if (field.head_axis() >= 0) insert_sorted(groups, along(field.head_axis()) / heads_per_group(call, field));
+    if (field.head_axis() >= 0)
+      insert_sorted(groups, along(field.head_axis()) / heads_per_group(call, field));
     if (batch_axis(field) >= 0 && rectangular(call)) insert_sorted(batches, along(batch_axis(field)));
     if (field.axis("T") < 0 || along(field.axis("T")) >= tokens) tokens = call.size("T");
   }

@@ -81,7 +81,8 @@ double copy_bandwidth(const Gpu& gpu) {
   constexpr std::size_t kBytes = 512 << 20;
   const auto region = device_space(gpu)->allocate(2 * kBytes);
   const Timing timing = time_on_gpu(gpu, gpu.stream(), [&] {
-    check_driver(driver().copy(region->begin() + kBytes, region->begin(), kBytes, gpu.stream()), "copying on the GPU");
+    check_driver(driver().copy(region->begin() + kBytes, region->begin(), kBytes, gpu.stream()),
+                 "copying on the GPU");
   });
   return 2.0 * kBytes / (timing.milliseconds * 1e-3);
 }

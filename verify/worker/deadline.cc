@@ -65,7 +65,8 @@ Seconds time_limit_for(const Call& call) {
   if (call.op().quadratic) {
     for (const Sequence& sequence : call.sequences()) reach = std::max(reach, sequence.length());
   }
-  return Seconds(kLeastSeconds + static_cast<double>(elements) * static_cast<double>(reach) / kProductsPerSecond);
+  return Seconds(kLeastSeconds +
+                 static_cast<double>(elements) * static_cast<double>(reach) / kProductsPerSecond);
 }
 
 }  // namespace fla_verify

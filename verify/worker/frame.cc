@@ -39,7 +39,8 @@ std::vector<FlaOption> plugin_options(const Operator& op, const Options& options
   return converted;
 }
 
-Frame::Frame(const Call& call, const std::string& variant, Step step, Arena& arena, DLDevice device, void* stream)
+Frame::Frame(const Call& call, const std::string& variant, Step step, Arena& arena, DLDevice device,
+             void* stream)
     : options_(plugin_options(call.op(), call.options())) {
   for (const std::vector<Field>* fields : {&call.arguments(), &call.results()}) {
     for (const Field& field : *fields) {

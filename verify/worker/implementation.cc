@@ -19,7 +19,6 @@ namespace {
 
 namespace fs = std::filesystem;
 
-
 // "cuda:chunk" is {"cuda", "chunk"}.
 std::pair<std::string, std::string> split_variant(const std::string& name) {
   const std::size_t colon = name.rfind(':');
@@ -42,14 +41,16 @@ const FlaPlugin* load_cuda_library(const std::string& name, std::string_view fil
   try {
     const Gpu gpu(index);
     if (const int found = gpu.compute_capability(); found < kOldestSupported) {
-      throw DeviceError(fmt::format("{} has compute capability {}.{}, below 8.0", gpu.name(), found / 10, found % 10));
+      throw DeviceError(
+          fmt::format("{} has compute capability {}.{}, below 8.0", gpu.name(), found / 10, found % 10));
     }
   } catch (const DeviceError& error) {
     throw Unavailable(fmt::format("{} needs a GPU, but {}; --impl cpu needs none", name, error.what()));
   }
   if (!fs::exists(installed_library(file))) {
-    throw Unavailable(fmt::format("{} is not in this build: {} is missing; rebuild with the CUDA toolkit installed", name,
-                                  installed_library(file).string()));
+    throw Unavailable(
+        fmt::format("{} is not in this build: {} is missing; rebuild with the CUDA toolkit installed", name,
+                    installed_library(file).string()));
   }
   return load_plugin(installed_library(file));
 }
@@ -60,10 +61,11 @@ const FlaPlugin* load_mutants(const std::string& name, const std::string& kind, 
   if (kind.starts_with("cuda-") && (listed || !fs::exists(installed_library(kCudaMutantLibrary)))) {
     return load_cuda_library(name, kCudaMutantLibrary, index);
   }
-  if (kinds.empty()) throw Unavailable(installed_library(kMutantLibrary).string() + " is missing; build it first");
+  if (kinds.empty())
+    throw Unavailable(installed_library(kMutantLibrary).string() + " is missing; build it first");
   if (!listed) {
-    throw InputError(fmt::format("--impl {} names no mutant", name), fmt::format("there is no kind '{}'", kind),
-                     suggest(kind, kinds));
+    throw InputError(fmt::format("--impl {} names no mutant", name),
+                     fmt::format("there is no kind '{}'", kind), suggest(kind, kinds));
   }
   return load_plugin(installed_library(kMutantLibrary));
 }
@@ -73,7 +75,8 @@ std::vector<std::string> python_command(const WorkerSettings& settings) {
   const char* chosen = std::getenv("FLA_VERIFY_PYTHON");
   const std::string fallback = chosen != nullptr && *chosen != '\0' ? chosen : "python3";
   return {settings.python.empty() ? fallback : settings.python, "-u", "-c",
-          "import sys; sys.path.insert(0, sys.argv.pop()); import fla_verify._worker as w; del sys.path[0]; w.main()",
+          "import sys; sys.path.insert(0, sys.argv.pop()); import fla_verify._worker as w; del sys.path[0]; "
+          "w.main()",
           python_package_parent().string()};
 }
 
@@ -83,8 +86,17 @@ std::vector<std::string> sanitizer_command(const std::string& tool) {
     throw InputError(fmt::format("cannot sanitize with '{}'", tool), "compute-sanitizer has no such tool",
                      suggest(tool, tools));
   }
-  return {"compute-sanitizer", "--tool", tool, "--report-api-errors", "no", "--show-backtrace", "device",
-          "--print-limit", "3", "--launch-timeout", "0"};
+  return {"compute-sanitizer",
+          "--tool",
+          tool,
+          "--report-api-errors",
+          "no",
+          "--show-backtrace",
+          "device",
+          "--print-limit",
+          "3",
+          "--launch-timeout",
+          "0"};
 }
 
 }  // namespace
@@ -93,7 +105,8 @@ std::unique_ptr<Kernel> load_kernel(const std::string& name, const WorkerSetting
   const auto [base, variant] = split_variant(name);
   if (name == "cpu") return plugin_kernel(cpu_plugin(), name);
   if (name == "oracle") return plugin_kernel(oracle_plugin(), name);
-  if (base == "cuda") return plugin_kernel(load_cuda_library(name, kKernelLibrary, settings.index), name, variant);
+  if (base == "cuda")
+    return plugin_kernel(load_cuda_library(name, kKernelLibrary, settings.index), name, variant);
   if (base == "mutant") return plugin_kernel(load_mutants(name, variant, settings.index), name, variant);
   if (is_library(base)) return plugin_kernel(load_plugin(base), name, variant);
 
@@ -115,7 +128,8 @@ std::unique_ptr<Implementation> open_implementation(const std::string& name, con
   if (name == "caller" && std::getenv("FLA_VERIFY_CALLER") != nullptr) return connect_to_caller(settings);
   const bool python = is_python(name);
   Launch launch;
-  launch.command = python ? python_command(settings) : std::vector<std::string>{installed_program(), "worker"};
+  launch.command =
+      python ? python_command(settings) : std::vector<std::string>{installed_program(), "worker"};
   if (settings.threads > 0) launch.environment["OMP_NUM_THREADS"] = std::to_string(settings.threads);
   if (!settings.sanitizer.empty()) {
     const std::vector<std::string> prefix = sanitizer_command(settings.sanitizer);
@@ -124,8 +138,8 @@ std::unique_ptr<Implementation> open_implementation(const std::string& name, con
   const double slowness = (python ? 10 : 1) * (settings.sanitizer.empty() ? 1 : 20);
   std::unique_ptr<Implementation> worker = start_worker(std::move(launch), name, settings, slowness);
   if (!settings.sanitizer.empty() && worker->info().device == "CPU") {
-    throw InputError(fmt::format("cannot sanitize {}", name), "it runs on the CPU, where compute-sanitizer sees nothing",
-                     "leave out --sanitize");
+    throw InputError(fmt::format("cannot sanitize {}", name),
+                     "it runs on the CPU, where compute-sanitizer sees nothing", "leave out --sanitize");
   }
   return worker;
 }

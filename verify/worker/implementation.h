@@ -54,6 +54,8 @@ struct Run {
   std::string message;  // unless ok
   std::string printed;  // the end of what it wrote to stdout and stderr during this run
 
+  std::vector<std::string> unwanted;  // of a refusal: arguments without which it may serve the call
+
   Tensors results;                   // dense, in their stored types
   std::vector<std::string> omitted;  // results that it declares it does not give
   Precision precision = Precision::bf16;
@@ -88,13 +90,14 @@ struct WorkerSettings {
   int threads = 0;                           // for CPU implementations; 0 means all cores
   std::string sanitizer;                     // a compute-sanitizer tool to run under: "memcheck"
   std::vector<std::string> operators;  // those asked for, if any: they tell what a Python function computes
-  bool timed = false;  // whether it will be timed, and so must be tuned as users have it
-  std::string python;                        // the interpreter; empty means $FLA_VERIFY_PYTHON, else python3
+  bool timed = false;                  // whether it will be timed, and so must be tuned as users have it
+  std::string python;                  // the interpreter; empty means $FLA_VERIFY_PYTHON, else python3
 };
 
 // Starts the implementation that an --impl value names, in a worker process. The empty name means `cuda`
 // where a supported GPU is present, else `cpu`. Throws InputError or Unavailable.
-std::unique_ptr<Implementation> open_implementation(const std::string& name, const WorkerSettings& settings = {});
+std::unique_ptr<Implementation> open_implementation(const std::string& name,
+                                                    const WorkerSettings& settings = {});
 
 // The forms that --impl takes.
 struct ImplementationForm {

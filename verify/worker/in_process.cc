@@ -26,24 +26,29 @@ struct Stop : std::runtime_error {
 void expect_ok(int status, const Frame& frame, std::string_view step) {
   if (status == FLA_OK) return;
   const std::string reason = frame.message();
-  if (status == FLA_UNSUPPORTED) throw Stop(Run::Outcome::unsupported, reason.empty() ? "no reason given" : reason);
+  if (status == FLA_UNSUPPORTED)
+    throw Stop(Run::Outcome::unsupported, reason.empty() ? "no reason given" : reason);
   throw Stop(Run::Outcome::error, reason.empty() ? fmt::format("{} returned {} and no message", step, status)
                                                  : fmt::format("{} failed: {}", step, reason));
 }
 
-// The results of this call that a comma-separated list names.
-std::vector<std::string> named_results(const Call& call, const char* list) {
+// The fields that a comma-separated list names, with or without this prefix.
+std::vector<std::string> named_in(const char* list, const std::vector<Field>& fields,
+                                  const std::string& prefix = "") {
   std::string text = list == nullptr ? "" : list;
   std::ranges::replace(text, ',', ' ');
   std::istringstream words(text);
   std::vector<std::string> names;
-  for (std::string name; words >> name;) {
-    if (std::ranges::find(call.results(), name, &Field::name) != call.results().end()) names.push_back(name);
+  for (std::string word; words >> word;) {
+    for (const Field& field : fields) {
+      if (field.name == word || field.name == prefix + word) names.push_back(field.name);
+    }
   }
   return names;
 }
 
-void check_unchanged(const Buffer& buffer, const Tensor& before, std::string_view role, std::vector<MemoryFault>& faults) {
+void check_unchanged(const Buffer& buffer, const Tensor& before, std::string_view role,
+                     std::vector<MemoryFault>& faults) {
   const Tensor after = buffer.unload(faults);
   if (after.identical(before)) return;
   const std::size_t width = size_of(before.dtype());
@@ -51,7 +56,8 @@ void check_unchanged(const Buffer& buffer, const Tensor& before, std::string_vie
   for (int64_t i = 0; i < before.size(); ++i) {
     changed += std::memcmp(&before.bytes()[i * width], &after.bytes()[i * width], width) != 0;
   }
-  faults.push_back({buffer.field().name, fmt::format("{} of its elements changed, although it is {}", changed, role)});
+  faults.push_back(
+      {buffer.field().name, fmt::format("{} of its elements changed, although it is {}", changed, role)});
 }
 
 std::unique_ptr<Gpu> open_gpu(const Kernel& kernel, int index) {
@@ -80,13 +86,17 @@ class InProcess : public Implementation {
     Run run;
     const auto stop = [&](Run::Outcome outcome, const std::string& message) {
       call_.reset();
-      return Run{.outcome = outcome, .variant = variant_, .message = message, .memory_faults = run.memory_faults};
+      return Run{
+          .outcome = outcome, .variant = variant_, .message = message, .memory_faults = run.memory_faults};
     };
     try {
       attempt(call, settings, run);
       return run;
     } catch (const Stop& early) {
-      return stop(early.outcome, early.what());
+      Run stopped = stop(early.outcome, early.what());
+      if (early.outcome == Run::Outcome::unsupported)
+        stopped.unwanted = named_in(plan_.omitted, call.arguments(), "d");
+      return stopped;
     } catch (const DeviceError& error) {
       return stop(Run::Outcome::crash, error.what());
     } catch (const OutOfMemory& error) {
@@ -114,6 +124,7 @@ class InProcess : public Implementation {
 
   void attempt(const Call& call, const RunSettings& settings, Run& run) {
     if (gpu_) gpu_->make_current();
+    plan_ = {};
     call_ = call.backward() && !kernel_->has_backward() ? call.forward_only() : call;
     arena_.lay_out(*call_, settings.layout);
     kernel_->begin(*call_, arena_.lease());
@@ -133,7 +144,7 @@ class InProcess : public Implementation {
     check_the_rest(settings.fill, run);
 
     // Read last, because a Python function shows only by running which outputs it has.
-    for (const std::string& name : named_results(*call_, plan_.omitted)) {
+    for (const std::string& name : named_in(plan_.omitted, call_->results())) {
       run.omitted.push_back(name);
       run.results.erase(name);
     }
@@ -141,8 +152,8 @@ class InProcess : public Implementation {
 
   void choose_variant(const std::string& wanted) {
     variant_ = wanted;
-    std::string refusal = fmt::format("{} has no {}kernel for {}", info_.name, wanted.empty() ? "" : wanted + " ",
-                                      call_->op().name);
+    std::string refusal = fmt::format("{} has no {}kernel for {}", info_.name,
+                                      wanted.empty() ? "" : wanted + " ", call_->op().name);
     for (const Variant& variant : info_.variants) {
       if (variant.op != call_->op().name || (!wanted.empty() && wanted != variant.name)) continue;
       variant_ = variant.name;
@@ -161,7 +172,8 @@ class InProcess : public Implementation {
     plan_ = {.size = sizeof(FlaPlan)};
     expect_ok(invoke("plan", [&] { return kernel_->plan(planned.get(), plan_); }), planned, "plan");
     if (plan_.precision != FLA_PRECISION_DEFAULT && !from_plugin_precision(plan_.precision)) {
-      throw Stop(Run::Outcome::error, fmt::format("plan set the precision to {}, which is no FLA_PRECISION_*", plan_.precision));
+      throw Stop(Run::Outcome::error,
+                 fmt::format("plan set the precision to {}, which is no FLA_PRECISION_*", plan_.precision));
     }
   }
 
@@ -183,11 +195,13 @@ class InProcess : public Implementation {
   void execute(Step step, Fill fill, Run& run) {
     const bool forward = step == Step::forward;
     const char* name = forward ? "forward" : "backward";
-    const Scratch workspace =
-        arena_.scratch("workspace", forward ? plan_.forward_workspace_bytes : plan_.backward_workspace_bytes, fill);
+    const Scratch workspace = arena_.scratch(
+        "workspace", forward ? plan_.forward_workspace_bytes : plan_.backward_workspace_bytes, fill);
     Frame arguments = frame(step);
     arguments.set_scratch(workspace, saved_);
-    const auto call = [&] { return forward ? kernel_->forward(arguments.get()) : kernel_->backward(arguments.get()); };
+    const auto call = [&] {
+      return forward ? kernel_->forward(arguments.get()) : kernel_->backward(arguments.get());
+    };
     expect_ok(invoke(name, call), arguments, name);
     if (!arguments.message().empty()) run.printed += arguments.message() + "\n";
 
@@ -202,15 +216,20 @@ class InProcess : public Implementation {
     std::vector<MemoryFault> faults;
     saved_.guards.check("saved", fill_byte(fill), 1, faults);
     for (const Field& argument : call_->arguments()) {
-      const bool pool = call_->pooled() && argument.kind == Field::Kind::input && argument.input->role == Role::state;
-      if (!pool) check_unchanged(arena_.buffer(argument.name), call_->tensor(argument.name), "an input", faults);
+      const bool pool =
+          call_->pooled() && argument.kind == Field::Kind::input && argument.input->role == Role::state;
+      if (!pool)
+        check_unchanged(arena_.buffer(argument.name), call_->tensor(argument.name), "an input", faults);
     }
     for (const Field& result : call_->results()) {
       if (!call_->backward() || result.kind != Field::Kind::output) continue;
-      check_unchanged(arena_.buffer(result.name), run.results.at(result.name), "an input of the backward", faults);
+      check_unchanged(arena_.buffer(result.name), run.results.at(result.name), "an input of the backward",
+                      faults);
     }
     for (const MemoryFault& fault : faults) {
-      const auto same = [&](const MemoryFault& f) { return f.tensor == fault.tensor && f.problem == fault.problem; };
+      const auto same = [&](const MemoryFault& f) {
+        return f.tensor == fault.tensor && f.problem == fault.problem;
+      };
       if (std::ranges::none_of(run.memory_faults, same)) run.memory_faults.push_back(fault);
     }
   }
@@ -257,7 +276,8 @@ class InProcess : public Implementation {
 
 }  // namespace
 
-std::unique_ptr<Implementation> run_in_process(std::unique_ptr<Kernel> kernel, const WorkerSettings& settings) {
+std::unique_ptr<Implementation> run_in_process(std::unique_ptr<Kernel> kernel,
+                                               const WorkerSettings& settings) {
   return std::make_unique<InProcess>(std::move(kernel), settings);
 }
 

@@ -36,7 +36,8 @@ fs::path installed_library(std::string_view name) { return library_folder() / na
 fs::path installed_program() {
   fs::path program = prefix() / "bin/fla-verify";
   if (!fs::exists(program)) {
-    throw Unavailable("cannot start a worker: " + program.string() + " is missing; build or install the fla-verify program");
+    throw Unavailable("cannot start a worker: " + program.string() +
+                      " is missing; build or install the fla-verify program");
   }
   return program;
 }

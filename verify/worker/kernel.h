@@ -38,7 +38,8 @@ class Kernel {
 };
 
 // Keeps the variants named `only`, or all if that is empty. Throws InputError if the plugin is malformed.
-std::unique_ptr<Kernel> plugin_kernel(const FlaPlugin* plugin, const std::string& name, const std::string& only = "");
+std::unique_ptr<Kernel> plugin_kernel(const FlaPlugin* plugin, const std::string& name,
+                                      const std::string& only = "");
 
 // The library stays loaded. Throws InputError.
 const FlaPlugin* load_plugin(const std::filesystem::path& path);
@@ -49,6 +50,7 @@ std::unique_ptr<Kernel> load_kernel(const std::string& name, const WorkerSetting
 
 // Runs a kernel in this process, on guarded buffers. Nothing survives its crash, ends its hang or makes it
 // forget. Throws Unavailable if it needs a GPU and there is none.
-std::unique_ptr<Implementation> run_in_process(std::unique_ptr<Kernel> kernel, const WorkerSettings& settings = {});
+std::unique_ptr<Implementation> run_in_process(std::unique_ptr<Kernel> kernel,
+                                               const WorkerSettings& settings = {});
 
 }  // namespace fla_verify

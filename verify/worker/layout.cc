@@ -9,7 +9,8 @@ const std::vector<LayoutInfo>& layouts() {
       {Layout::fused, "fused", "slices of a wider buffer, with tokens aligned to 16 bytes"},
       {Layout::padded, "padded", "rows of an odd pitch, with poison between them"},
       {Layout::offset, "offset", "dense, but one element past an aligned address"},
-      {Layout::broadcast, "broadcast", "cotangents that are constant along tokens and heads, with stride 0 there"},
+      {Layout::broadcast, "broadcast",
+       "cotangents that are constant along tokens and heads, with stride 0 there"},
       {Layout::far, "far", "strides that carry the last batch entries, tokens or slots past element 2^31"},
   };
   return all;

@@ -24,15 +24,16 @@ void check_description(const FlaPlugin* plugin, const std::string& name) {
     refuse(fmt::format("FlaPlugin.size is {}", plugin->size), "set it to sizeof(FlaPlugin)");
   }
   if (plugin->version == 0 || plugin->version > FLA_PLUGIN_VERSION) {
-    refuse(fmt::format("it declares version {} of the interface, and this release knows version {}", plugin->version,
-                       FLA_PLUGIN_VERSION),
+    refuse(fmt::format("it declares version {} of the interface, and this release knows version {}",
+                       plugin->version, FLA_PLUGIN_VERSION),
            "set FlaPlugin.version to FLA_PLUGIN_VERSION, or upgrade fla-verify");
   }
   if (plugin->device_type != kDLCPU && plugin->device_type != kDLCUDA) {
     refuse(fmt::format("FlaPlugin.device_type is {}", plugin->device_type),
            "set it to kDLCPU or kDLCUDA; for other devices, use `export` and `compare`");
   }
-  if (plugin->plan == nullptr || plugin->forward == nullptr) refuse("FlaPlugin.plan or FlaPlugin.forward is NULL");
+  if (plugin->plan == nullptr || plugin->forward == nullptr)
+    refuse("FlaPlugin.plan or FlaPlugin.forward is NULL");
   if (plugin->variants == nullptr || plugin->variant_count == 0) refuse("it lists no variants");
   for (const FlaVariant& variant : std::span(plugin->variants, plugin->variant_count)) {
     if (variant.op == nullptr || variant.name == nullptr) refuse("a variant's op or name is NULL");
@@ -40,7 +41,8 @@ void check_description(const FlaPlugin* plugin, const std::string& name) {
 }
 
 // Variants for operators that this release does not know are left out: the plugin may be newer.
-std::vector<Variant> select_variants(const FlaPlugin& plugin, const std::string& name, const std::string& only) {
+std::vector<Variant> select_variants(const FlaPlugin& plugin, const std::string& name,
+                                     const std::string& only) {
   std::vector<std::string> known, names;
   for (const Operator* op : operators()) known.push_back(op->name);
   std::vector<Variant> selected;
@@ -50,12 +52,13 @@ std::vector<Variant> select_variants(const FlaPlugin& plugin, const std::string&
     if (only.empty() || only == variant.name) selected.push_back({variant.op, variant.name});
   }
   if (names.empty()) {
-    throw InputError(name + " serves no known operator", fmt::format("its first variant is for '{}'", plugin.variants->op),
+    throw InputError(name + " serves no known operator",
+                     fmt::format("its first variant is for '{}'", plugin.variants->op),
                      suggest(plugin.variants->op, known));
   }
   if (selected.empty()) {
-    throw InputError(fmt::format("--impl {} names no kernel", name), fmt::format("there is no variant '{}'", only),
-                     suggest(only, names));
+    throw InputError(fmt::format("--impl {} names no kernel", name),
+                     fmt::format("there is no variant '{}'", only), suggest(only, names));
   }
   return selected;
 }
@@ -79,11 +82,13 @@ class PluginKernel : public Kernel {
 
 }  // namespace
 
-std::unique_ptr<Kernel> plugin_kernel(const FlaPlugin* plugin, const std::string& name, const std::string& only) {
+std::unique_ptr<Kernel> plugin_kernel(const FlaPlugin* plugin, const std::string& name,
+                                      const std::string& only) {
   check_description(plugin, name);
-  return std::make_unique<PluginKernel>(*plugin, ImplementationInfo{.name = name,
-                                                                    .versions = plugin->name ? plugin->name : "",
-                                                                    .variants = select_variants(*plugin, name, only)});
+  return std::make_unique<PluginKernel>(*plugin,
+                                        ImplementationInfo{.name = name,
+                                                           .versions = plugin->name ? plugin->name : "",
+                                                           .variants = select_variants(*plugin, name, only)});
 }
 
 const FlaPlugin* load_plugin(const std::filesystem::path& path) {

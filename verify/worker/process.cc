@@ -52,7 +52,8 @@ int spawn(const Launch& launch, int input, int output, pid_t& id) {
   posix_spawnattr_init(&attributes);
   posix_spawnattr_setsigmask(&attributes, &none);
   posix_spawnattr_setsigdefault(&attributes, &all);
-  posix_spawnattr_setflags(&attributes, POSIX_SPAWN_SETPGROUP | POSIX_SPAWN_SETSIGMASK | POSIX_SPAWN_SETSIGDEF);
+  posix_spawnattr_setflags(&attributes,
+                           POSIX_SPAWN_SETPGROUP | POSIX_SPAWN_SETSIGMASK | POSIX_SPAWN_SETSIGDEF);
 
   std::vector<std::string> command = launch.command, environment = merged_environment(launch.environment);
   const int error = posix_spawnp(&id, command[0].c_str(), &files, &attributes, pointers_to(command).data(),
@@ -70,9 +71,9 @@ bool has_exited(pid_t id, siginfo_t& status) {
 
 std::string signal_name(int number) {
   static const std::map<int, const char*> names = {
-      {SIGSEGV, "SIGSEGV (an invalid memory access)"}, {SIGBUS, "SIGBUS (an invalid memory access)"},
+      {SIGSEGV, "SIGSEGV (an invalid memory access)"},     {SIGBUS, "SIGBUS (an invalid memory access)"},
       {SIGABRT, "SIGABRT (abort, or a failed assertion)"}, {SIGFPE, "SIGFPE (an arithmetic error)"},
-      {SIGILL, "SIGILL (an illegal instruction)"}, {SIGKILL, "SIGKILL (perhaps for lack of memory)"}};
+      {SIGILL, "SIGILL (an illegal instruction)"},         {SIGKILL, "SIGKILL (perhaps for lack of memory)"}};
   return names.contains(number) ? names.at(number) : fmt::format("signal {}", number);
 }
 
@@ -80,8 +81,8 @@ std::string signal_name(int number) {
 
 Process::Process(const Launch& launch) {
   std::array<int, 2> sockets = {-1, -1}, pipe = {-1, -1};
-  const bool connected =
-      socketpair(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0, sockets.data()) == 0 && pipe2(pipe.data(), O_CLOEXEC) == 0;
+  const bool connected = socketpair(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0, sockets.data()) == 0 &&
+                         pipe2(pipe.data(), O_CLOEXEC) == 0;
   const int buffer_bytes = 4 << 20;
   const int error = connected ? spawn(launch, sockets[1], pipe[1], id_) : errno;
   for (const int end : sockets) setsockopt(end, SOL_SOCKET, SO_SNDBUF, &buffer_bytes, sizeof buffer_bytes);
@@ -143,7 +144,8 @@ std::string Process::describe_end() {
   siginfo_t status;
   for (Deadline patience(id_, Seconds(2)); !has_exited(id_, status); usleep(500)) {
     read_output();
-    if (patience.passed()) return "stopped answering; the kernel may have damaged its memory or closed its files";
+    if (patience.passed())
+      return "stopped answering; the kernel may have damaged its memory or closed its files";
   }
   if (status.si_pid == 0) return "ended";  // the host program ignores SIGCHLD
   if (status.si_code == CLD_EXITED) return fmt::format("exited with status {}", status.si_status);

@@ -38,7 +38,8 @@ inline void transfer(Channel& channel, Variant& v) { channel(v.op, v.name); }
 inline void transfer(Channel& channel, MemoryFault& f) { channel(f.tensor, f.problem); }
 
 inline void transfer(Channel& channel, Opening& o) {
-  channel(o.name, o.settings.index, o.settings.threads, o.settings.sanitizer, o.settings.operators, o.settings.timed);
+  channel(o.name, o.settings.index, o.settings.threads, o.settings.sanitizer, o.settings.operators,
+          o.settings.timed);
 }
 
 inline void transfer(Channel& channel, Greeting& g) {
@@ -51,7 +52,8 @@ inline void transfer(Channel& channel, RunRequest& r) {
 }
 
 inline void transfer(Channel& channel, Run& r) {
-  channel(r.outcome, r.variant, r.message, r.printed, r.results, r.omitted, r.precision, r.deterministic, r.memory_faults);
+  channel(r.outcome, r.variant, r.message, r.printed, r.unwanted, r.results, r.omitted, r.precision,
+          r.deterministic, r.memory_faults);
 }
 
 inline void transfer(Channel& channel, Timing& t) {

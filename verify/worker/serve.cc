@@ -13,8 +13,8 @@
 #include <thread>
 
 #include "reference/core/error.h"
-#include "verify/worker/process.h"
 #include "verify/conventions/descriptions.h"
+#include "verify/worker/process.h"
 #include "verify/worker/protocol.h"
 
 namespace fla_verify {
@@ -89,7 +89,8 @@ std::unique_ptr<Implementation> open_kernel(const KernelLoader& load) {
     }
     RunRequest run;
     requests(run);
-    reply(socket, implementation.run(Call(find_description(run.op), std::move(run.tensors), run.options), run.settings));
+    reply(socket, implementation.run(Call(find_description(run.op), std::move(run.tensors), run.options),
+                                     run.settings));
   }
 }
 

@@ -9,7 +9,8 @@
 
 namespace fla_verify {
 
-using KernelLoader = std::function<std::unique_ptr<Kernel>(const std::string& name, const WorkerSettings& settings)>;
+using KernelLoader =
+    std::function<std::unique_ptr<Kernel>(const std::string& name, const WorkerSettings& settings)>;
 
 // Answers the verifier, whose socket is this process's standard input. When the verifier goes away, for
 // whatever reason, this kills its whole process group. Throws InputError if no verifier started it.

@@ -36,13 +36,15 @@ class Worker : public Implementation {
     try {
       if (process_ == nullptr || process_->ended()) start();
     } catch (const std::exception& error) {
-      return {.outcome = Run::Outcome::crash, .message = std::string("the worker did not restart: ") + error.what()};
+      return {.outcome = Run::Outcome::crash,
+              .message = std::string("the worker did not restart: ") + error.what()};
     }
     const Seconds chosen = opening_.settings.timeout;
     limit_ = chosen > Seconds(0) ? chosen : slowness_ * time_limit_for(call);
     if (settings.layout == Layout::far) {  // the verifier's own work: it maps and copies slice by slice
       constexpr Seconds kPerSlice(0.05);
-      limit_ += kPerSlice * (call.size("N") + call.size(call.size("B") > 1 ? "B" : "T"));
+      limit_ +=
+          std::min(kPerSlice * (call.size("N") + call.size(call.size("B") > 1 ? "B" : "T")), kStartLimit);
     }
     Request kind = Request::run;
     RunRequest request{description_key(call.op()), call.tensors(), call.options(), settings};
@@ -77,7 +79,8 @@ class Worker : public Implementation {
                                     printed.empty() ? "" : "; it printed:\n", printed));
     }
     if (greeting.kind == Greeting::Kind::unavailable) throw Unavailable(greeting.problem);
-    if (greeting.kind == Greeting::Kind::input_error) throw InputError(greeting.problem, greeting.cause, greeting.fix);
+    if (greeting.kind == Greeting::Kind::input_error)
+      throw InputError(greeting.problem, greeting.cause, greeting.fix);
     if (info_.name.empty()) info_ = greeting.info;  // callers may hold references into it
   }
 
@@ -86,7 +89,8 @@ class Worker : public Implementation {
   std::optional<Run> exchange(Seconds limit, Answer& answer, Parts&... request) {
     Deadline deadline(process_->id(), limit);
     Channel out(process_->socket(), Channel::Direction::send, [&] { process_->wait_for(POLLOUT, deadline); });
-    Channel in(process_->socket(), Channel::Direction::receive, [&] { process_->wait_for(POLLIN, deadline); });
+    Channel in(process_->socket(), Channel::Direction::receive,
+               [&] { process_->wait_for(POLLIN, deadline); });
     try {
       out(request...).flush();
       Reply reply = Reply::busy;
@@ -95,7 +99,8 @@ class Worker : public Implementation {
       in(answer);
       return std::nullopt;
     } catch (const TimedOut&) {
-      return Run{.outcome = Run::Outcome::timeout, .message = fmt::format("no answer within {:.3g} s", limit.count())};
+      return Run{.outcome = Run::Outcome::timeout,
+                 .message = fmt::format("no answer within {:.3g} s", limit.count())};
     } catch (const ChannelBroken&) {
       return Run{.outcome = Run::Outcome::crash, .message = "the worker " + process_->describe_end()};
     }
@@ -115,7 +120,8 @@ class Worker : public Implementation {
              .printed = run.printed};
     }
     // The sanitizer reports each place only once, so a worker that it has reported on is spent too.
-    if (!report.empty() || run.outcome == Run::Outcome::crash || run.outcome == Run::Outcome::timeout) process_.reset();
+    if (!report.empty() || run.outcome == Run::Outcome::crash || run.outcome == Run::Outcome::timeout)
+      process_.reset();
   }
 
   Launch launch_;
@@ -128,8 +134,8 @@ class Worker : public Implementation {
 
 }  // namespace
 
-std::unique_ptr<Implementation> start_worker(Launch launch, const std::string& name, const WorkerSettings& settings,
-                                             double slowness) {
+std::unique_ptr<Implementation> start_worker(Launch launch, const std::string& name,
+                                             const WorkerSettings& settings, double slowness) {
   return std::make_unique<Worker>(std::move(launch), Opening{name, settings}, slowness);
 }
 
@@ -144,7 +150,8 @@ std::string sanitizer_report(const std::string& printed) {
     const std::size_t first = line.find_first_not_of("= ");
     const std::string text = first == std::string::npos ? "" : line.substr(first);
     if (shown > 0 && (text.empty() || text.starts_with("Saved host backtrace"))) break;
-    if (text.empty() || text == "COMPUTE-SANITIZER" || text.find("SUMMARY: 0 ") != std::string::npos) continue;
+    if (text.empty() || text == "COMPUTE-SANITIZER" || text.find("SUMMARY: 0 ") != std::string::npos)
+      continue;
     report += (shown++ > 0 ? " " : "") + text;
   }
   return report;

@@ -80,7 +80,8 @@ TEST(Worker, GivesTheSameResultsInEveryLayout) {
 TEST(Worker, UpdatesAPoolInPlace) {
   const Call plain = call_of("B=2 T=3");
   const Tensor pool = Tensor(DType::fp32, {3, 4, 6, 5}, std::vector<double>(360, 0.5));
-  const Call call = plain.with({{"initial_state", pool}, {"state_indices", Tensor(DType::int32, {2}, {{2, 0}})}});
+  const Call call =
+      plain.with({{"initial_state", pool}, {"state_indices", Tensor(DType::int32, {2}, {{2, 0}})}});
   const auto oracle = open_implementation("oracle", {.threads = 1});
   for (const Layout layout : {Layout::dense, Layout::fused, Layout::far}) {
     expect_oracle(call, oracle->run(call, {.layout = layout}));
@@ -160,7 +161,9 @@ TEST(Worker, CrashesOnAWrappedOffsetOnlyWhenFar) {
   EXPECT_EQ(provoke("wrap", Layout::far).outcome, Outcome::crash);
 }
 
-TEST(Worker, KeepsTheSavedBufferButNotTheWorkspace) { EXPECT_EQ(provoke("keep-workspace").printed, "255 5\n"); }
+TEST(Worker, KeepsTheSavedBufferButNotTheWorkspace) {
+  EXPECT_EQ(provoke("keep-workspace").printed, "255 5\n");
+}
 
 TEST(Worker, ReusesAddressesUntilRestarted) {
   const auto plugin = open_implementation(plugin_path() + ":identify", {.threads = 1});
@@ -228,7 +231,8 @@ TEST(Names, SayWhatIsWrong) {
   const auto opening = [](const std::string& name) { return [name] { open_implementation(name); }; };
   EXPECT_THAT(opening("cpuu"), ThrowsMessage<InputError>(HasSubstr("did you mean 'cpu'")));
   EXPECT_THAT(opening("missing.so"), ThrowsMessage<InputError>(HasSubstr("no such file")));
-  EXPECT_THAT(opening(plugin_path() + ":honst"), ThrowsMessage<InputError>(HasSubstr("did you mean 'honest'")));
+  EXPECT_THAT(opening(plugin_path() + ":honst"),
+              ThrowsMessage<InputError>(HasSubstr("did you mean 'honest'")));
   EXPECT_THAT(opening(testing::build_dir() / "lib/libfla_reference.so"),
               ThrowsMessage<InputError>(HasSubstr("does not export fla_plugin_entry")));
 }
@@ -242,14 +246,16 @@ TEST(Names, RefuseAPluginFromALaterRelease) {
 TEST(Names, FallBackToTheCpuOnlyByDefault) {
   if (gpu_count() > 0) GTEST_SKIP() << "this machine has a GPU";
   EXPECT_EQ(open_implementation("")->info().name, "cpu");
-  EXPECT_THAT([] { open_implementation("cuda:chunk"); }, ThrowsMessage<Unavailable>(HasSubstr("needs a GPU")));
+  EXPECT_THAT([] { open_implementation("cuda:chunk"); },
+              ThrowsMessage<Unavailable>(HasSubstr("needs a GPU")));
 }
 
 TEST(Sanitizer, ReportsItsFirstFinding) {
   EXPECT_EQ(sanitizer_report("========= COMPUTE-SANITIZER\nhello\n========= ERROR SUMMARY: 0 errors\n"), "");
-  EXPECT_THAT(sanitizer_report("========= Invalid __global__ write of size 4 bytes\n=========     at store+0x70\n"
-                               "=========\n========= Invalid __global__ read\n"),
-              AllOf(HasSubstr("Invalid __global__ write"), EndsWith("at store+0x70")));
+  EXPECT_THAT(
+      sanitizer_report("========= Invalid __global__ write of size 4 bytes\n=========     at store+0x70\n"
+                       "=========\n========= Invalid __global__ read\n"),
+      AllOf(HasSubstr("Invalid __global__ write"), EndsWith("at store+0x70")));
 }
 
 }  // namespace

@@ -25,7 +25,8 @@ std::vector<std::string> variants_of(Implementation& implementation, const Opera
 }
 
 // First the kernel under test, then each form of the opponent.
-std::vector<Contender> line_up(Implementation& ours, Implementation* opponent, const Operator& op, const std::string& form) {
+std::vector<Contender> line_up(Implementation& ours, Implementation* opponent, const Operator& op,
+                               const std::string& form) {
   const bool has_form = std::ranges::count(variants_of(ours, op), form) > 0;
   std::vector<Contender> contenders = {{&ours, has_form ? form : ""}};
   if (opponent == nullptr) return contenders;
@@ -49,11 +50,13 @@ std::vector<std::string> cells_of(const Measurement& measurement, bool opponent)
 std::string share_of_copy(const Measurement& measurement) {
   const std::optional<Timing>& timing = measurement.timing;
   if (!measurement.verified() || timing->copy_bytes_per_second == 0) return "";
-  const double bytes_per_second = static_cast<double>(measurement.bytes_moved) / (1e-3 * timing->milliseconds);
+  const double bytes_per_second =
+      static_cast<double>(measurement.bytes_moved) / (1e-3 * timing->milliseconds);
   return fmt::format("{:.0f}%", 100 * bytes_per_second / timing->copy_bytes_per_second);
 }
 
-std::vector<std::string> table_row(const std::string& row, const std::string& pass, std::span<const Measurement> all) {
+std::vector<std::string> table_row(const std::string& row, const std::string& pass,
+                                   std::span<const Measurement> all) {
   const Measurement& ours = all.front();
   std::vector<std::string> cells = cells_of(ours, false);
   cells.insert(cells.begin(), {row, pass});
@@ -63,7 +66,8 @@ std::vector<std::string> table_row(const std::string& row, const std::string& pa
   const auto rank_of = [&](const Measurement& m) { return std::pair(!m.verified(), time_of(m)); };
   const Measurement& fastest = *std::ranges::min_element(all.subspan(1), {}, rank_of);
   for (const std::string& cell : cells_of(fastest, true)) cells.push_back(cell);
-  cells.push_back(ours.verified() && fastest.timing ? fmt::format("{:.2f}", time_of(fastest) / time_of(ours)) : "");
+  cells.push_back(ours.verified() && fastest.timing ? fmt::format("{:.2f}", time_of(fastest) / time_of(ours))
+                                                    : "");
   return cells;
 }
 
@@ -81,7 +85,8 @@ class Bench : public Command {
   void declare(Flags& flags) override {
     flags.add("OP", operators_, "Operators to time; all that the implementation has by default.");
     flags.add("--impl", implementation_, "The implementation; see `list`.");
-    flags.add("--against", against_, "Another one to time in the same run, at its fastest form: fla, for one.");
+    flags.add("--against", against_,
+              "Another one to time in the same run, at its fastest form: fla, for one.");
     flags.add("--case", lines_, "A case line to time in place of the standard rows.");
     flags.add("--rows", rows_, "Only these standard rows, separated by commas.");
     flags.add("--forward-only", forward_only_, "Do not time the backward.");
@@ -116,8 +121,8 @@ class Bench : public Command {
     for (const std::string& name : split_lines(list)) {
       const auto row = std::ranges::find(standard, name, &BenchRow::name);
       if (row == standard.end()) {
-        throw InputError(fmt::format("there is no row '{}'", name), "--rows takes the names of the standard rows for this device",
-                         suggest(name, names));
+        throw InputError(fmt::format("there is no row '{}'", name),
+                         "--rows takes the names of the standard rows for this device", suggest(name, names));
       }
       rows.push_back(*row);
     }
@@ -133,7 +138,8 @@ class Bench : public Command {
     if (!rows.empty()) return rows;
     for (const BenchRow& row : standard) {
       const Operator& op = Case::parse(row.line).op();
-      const bool wanted = operators_.empty() ? !variants_of(ours, op).empty() : std::ranges::count(operators_, op.name) > 0;
+      const bool wanted =
+          operators_.empty() ? !variants_of(ours, op).empty() : std::ranges::count(operators_, op.name) > 0;
       if (wanted) rows.push_back(row);
     }
     for (const std::string& op : operators_) {
@@ -157,7 +163,8 @@ class Bench : public Command {
   void time_row(const BenchRow& row, Implementation& ours, Implementation* opponent) {
     const Case c = Case::parse(row.line);
     if (std::ranges::count(report_.operators, c.op().name) == 0) report_.operators.push_back(c.op().name);
-    const Benchmark result = benchmark(c, line_up(ours, opponent, c.op(), row.form), row.backward && !forward_only_, whole_);
+    const Benchmark result =
+        benchmark(c, line_up(ours, opponent, c.op(), row.form), row.backward && !forward_only_, whole_);
     cases_.rows.push_back({row.name, c.line(), result.judged});
     enter(row.name, "forward", result.forward);
     if (!result.both.empty()) enter(row.name, "with backward", result.both);
@@ -172,15 +179,17 @@ class Bench : public Command {
 
     CaseReport ours = all.front().report;
     if (is_failure(ours.status)) {
-      ours.replay = shell_command({"fla-verify", "check", "--impl", report_.implementation, "--case", ours.name});
+      ours.replay =
+          shell_command({"fla-verify", "check", "--impl", report_.implementation, "--case", ours.name});
     }
     report_.add(std::move(ours));
     for (const Measurement& other : std::span(all).subspan(1)) {
       if (other.verified()) continue;
-      report_.notes.push_back(fmt::format("{}, {}: {} {} is not verified: {}", row, pass, against_, other.report.variant,
-                                          reason_of(other.report)));
+      report_.notes.push_back(fmt::format("{}, {}: {} {} is not verified: {}", row, pass, against_,
+                                          other.report.variant, reason_of(other.report)));
     }
-    if (const std::optional<Timing>& timing = all.front().timing; timing && timing->copy_bytes_per_second > 0) {
+    if (const std::optional<Timing>& timing = all.front().timing;
+        timing && timing->copy_bytes_per_second > 0) {
       report_.environment["copy bandwidth"] = fmt::format("{:.0f} GB/s", timing->copy_bytes_per_second / 1e9);
     }
   }
@@ -192,10 +201,11 @@ class Bench : public Command {
 
   Report report_ = start_report("bench");
   Table cases_ = {"Cases", "Each kernel ran the whole case.", {"row", "case", "judged by the oracle"}};
-  Table times_ = {"Times",
-                  "The median of the whole call. MiB is the peak beyond the arguments. 'Of copy' is the rate at which "
-                  "arguments and results move, as a share of a plain copy's.",
-                  {"row", "pass", "kernel", "ms", "MiB", "of copy"}};
+  Table times_ = {
+      "Times",
+      "The median of the whole call. MiB is the peak beyond the arguments. 'Of copy' is the rate at which "
+      "arguments and results move, as a share of a plain copy's.",
+      {"row", "pass", "kernel", "ms", "MiB", "of copy"}};
 };
 
 const Registration<Bench> registration("bench", 70, "Verify kernels, then time them.");

@@ -29,9 +29,10 @@ Report bench(std::vector<std::string> arguments, int expected_code) {
 TEST(Bench, TimesBothPassesAgainstAnOpponent) {
   const auto number = MatchesRegex("[0-9.e+-]+");
   const Report report = bench({"--impl", "cpu", "--against", "oracle", "--case", kCase}, 0);
-  EXPECT_THAT(report.tables.at(1).rows,
-              ElementsAre(ElementsAre(_, "forward", "chunk", number, _, _, "definition", number, _, number),
-                          ElementsAre(_, "with backward", "chunk", number, _, _, "definition", number, _, number)));
+  EXPECT_THAT(
+      report.tables.at(1).rows,
+      ElementsAre(ElementsAre(_, "forward", "chunk", number, _, _, "definition", number, _, number),
+                  ElementsAre(_, "with backward", "chunk", number, _, _, "definition", number, _, number)));
 }
 
 TEST(Bench, GivesAWrongKernelNoTime) {
@@ -40,7 +41,8 @@ TEST(Bench, GivesAWrongKernelNoTime) {
 }
 
 TEST(Bench, DoesNotFailForItsOpponent) {
-  const Report report = bench({"--impl", "cpu", "--against", misbehaving("overread"), "--forward-only", "--case", kCase}, 0);
+  const Report report =
+      bench({"--impl", "cpu", "--against", misbehaving("overread"), "--forward-only", "--case", kCase}, 0);
   EXPECT_THAT(report.tables.at(1).rows.at(0).at(7), HasSubstr("(fail)"));
   EXPECT_THAT(report.notes, ::testing::Contains(HasSubstr("it is wrong in o")));
 }

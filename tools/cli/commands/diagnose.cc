@@ -100,7 +100,7 @@ class Diagnose : public Command {
   // A kernel that crashes or writes astray on valid inputs is wrong, whatever its values are.
   Diagnosis examine(CaseFile& file, const std::string& name) {
     if (implementation_name_.empty()) return diagnose(file, name);
-    implementation_ = open_implementation(implementation_name_);
+    implementation_ = open_implementation(implementation_name_, {.operators = {file.call.op().name}});
     describe_implementation(*implementation_, report_);
     Rerun answer = refresh(file, name);
     if (is_failure(answer.report.status) && !domain_error(file.call))

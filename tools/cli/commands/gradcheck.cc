@@ -38,6 +38,7 @@ class Gradcheck : public Command {
     WorkerSettings worker;
     if (!timeout_.empty()) worker.timeout = parse_duration("--timeout", timeout_);
     std::vector<Case> cases = asked_cases();
+    for (const Case& c : cases) worker.operators.push_back(c.op().name);
     output_.check();
 
     const std::unique_ptr<Implementation> implementation = open_implementation(implementation_, worker);

@@ -17,12 +17,15 @@ namespace {
 Rerun answer_file(Implementation& implementation, const CaseFile& file, const std::string& name) {
   const std::string& given = implementation.info().name;
   const std::string family = given.substr(0, given.find(':'));
-  const bool named = family == "cpu" || family == "oracle" || family == "cuda" || family == "mutant" || family == "fla";
+  const bool named =
+      family == "cpu" || family == "oracle" || family == "cuda" || family == "mutant" || family == "fla";
   const Convention convention = convention_of(file.metadata);
   Translated translated(implementation, named ? Convention() : convention);
   const Field* gate = respelled_gate(file.call, convention);
-  if (!named || gate == nullptr || file.call.default_precision() == Precision::fp64) return rerun(translated, file.call, name);
-  return rerun(translated, file.call.with({{gate->name, file.call.tensor(gate->name).cast(DType::fp32)}}), name);
+  if (!named || gate == nullptr || file.call.default_precision() == Precision::fp64)
+    return rerun(translated, file.call, name);
+  return rerun(translated, file.call.with({{gate->name, file.call.tensor(gate->name).cast(DType::fp32)}}),
+               name);
 }
 
 class RunFile : public Command {
@@ -47,7 +50,8 @@ class RunFile : public Command {
     settings.results = false;
     CaseFile file = read_call(call, settings);
 
-    const std::unique_ptr<Implementation> implementation = open_implementation(implementation_);
+    const std::unique_ptr<Implementation> implementation =
+        open_implementation(implementation_, {.operators = {file.call.op().name}});
     Report report = start_report("run");
     describe_implementation(*implementation, report);
     report.operators = {file.call.op().name};

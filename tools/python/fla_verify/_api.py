@@ -78,14 +78,18 @@ def _words(settings: dict[str, Any]) -> list[str]:
     return words
 
 
-def _run(command: str, op: str, kernel: Kernel, words: list[str], grads: bool, settings: dict[str, Any]) -> Report:
+def _run(
+    command: str, op: str, kernel: Kernel, words: list[str], grads: bool, settings: dict[str, Any]
+) -> Report:
     op = _core.find_operator(op).name
     words = [command, op, *words, *_words(settings), *([] if grads else ["--forward-only"])]
     declarations = {name: value for name, value in settings.items() if name in DECLARATIONS}
     if callable(kernel):
         name = getattr(kernel, "__name__", "")
         form = Form(op, "", kernel, declared_of(kernel).updated(declarations))
-        return Report(run_command_on(Adapter(name if name.isidentifier() else "kernel", [form]), words, declarations))
+        return Report(
+            run_command_on(Adapter(name if name.isidentifier() else "kernel", [form]), words, declarations)
+        )
     if not isinstance(kernel, str | os.PathLike):
         raise InputError(
             f"the kernel is a {type(kernel).__name__}.",
@@ -101,7 +105,9 @@ def _run(command: str, op: str, kernel: Kernel, words: list[str], grads: bool, s
     return Report(run_command([*words, f"--impl={os.fspath(kernel)}"]))
 
 
-def check(op: str, kernel: Kernel, *, cases: str | Iterable[str] | None = None, grads: bool = True, **settings: Any) -> Report:
+def check(
+    op: str, kernel: Kernel, *, cases: str | Iterable[str] | None = None, grads: bool = True, **settings: Any
+) -> Report:
     """Runs the operator's fixed suite on a kernel, or the given case lines in order.
 
     A callable runs in this process. A string is an `--impl` name, and runs in workers that survive its
@@ -110,8 +116,12 @@ def check(op: str, kernel: Kernel, *, cases: str | Iterable[str] | None = None, 
     """
     lines = [cases] if isinstance(cases, str) else list(cases or ())
     if cases is not None and not lines:
-        raise InputError("`cases` is empty.", "nothing would be checked.", "give a case line, or None for the suite.")
-    words = [f"--case={op} {line}" if "=" in (line.split() or ["="])[0] else f"--case={line}" for line in lines]
+        raise InputError(
+            "`cases` is empty.", "nothing would be checked.", "give a case line, or None for the suite."
+        )
+    words = [
+        f"--case={op} {line}" if "=" in (line.split() or ["="])[0] else f"--case={line}" for line in lines
+    ]
     return _run("check", op, kernel, words, grads, settings)
 
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from . import _core
-from ._errors import InputError, Unsupported, WrongResult
+from ._errors import InputError, Unsupported, Unwanted, WrongResult
 
 Parameter = inspect.Parameter
 Spec = _core.Input | _core.Option
@@ -62,11 +62,15 @@ class Binding:
     def __init__(self, op: _core.Operator, function: Callable[..., Any], label: str) -> None:
         self._op, self._function, self._label = op, function, label
         try:
-            listed = list(inspect.signature(function).parameters.values())
+            listed = list(
+                inspect.signature(getattr(function, "forward", function)).parameters.values()
+            )  # or a Module
         except (TypeError, ValueError) as error:
             raise self._unbindable(f"its signature cannot be read: {error}.") from None
         self._has_kwargs = any(p.kind is Parameter.VAR_KEYWORD for p in listed)
-        self._parameters = {p.name: p for p in listed if p.kind not in (Parameter.VAR_KEYWORD, Parameter.VAR_POSITIONAL)}
+        self._parameters = {
+            p.name: p for p in listed if p.kind not in (Parameter.VAR_KEYWORD, Parameter.VAR_POSITIONAL)
+        }
 
         specs: list[Spec] = [*op.inputs, *op.options]
         self._parameter_of = {
@@ -77,15 +81,20 @@ class Binding:
             if spec.required and not self._parameter_of[spec.name] and not self._has_kwargs:
                 raise self._unbindable(f"it has no parameter for {spec.name}.")
         for name, parameter in self._parameters.items():
-            if parameter.default is Parameter.empty and name not in (*self._parameter_of.values(), RAW_GATE_FLAG):
-                raise self._unbindable(f"its parameter '{name}' has no default, and is nothing that {op.name} has.")
+            if parameter.default is Parameter.empty and name not in (
+                *self._parameter_of.values(),
+                RAW_GATE_FLAG,
+            ):
+                raise self._unbindable(
+                    f"its parameter '{name}' has no default, and is nothing that {op.name} has."
+                )
 
     def _unbindable(self, cause: str) -> InputError:
         names = [spec.name for spec in self._op.inputs] + [spec.name for spec in self._op.options]
         return InputError(
             f"{self._label} cannot be called as {self._op.name}.",
             cause,
-            f"arguments are bound by name; wrap it in a function whose parameters are among {', '.join(names)}.",
+            f"arguments go by name; wrap it in a function whose parameters are among {', '.join(names)}.",
         )
 
     def bind(self, request: _core.Request) -> Bound:
@@ -108,7 +117,7 @@ class Binding:
 
     def _spill(self, spec: Spec, bound: Bound) -> str:
         if not self._has_kwargs or _is_fused_extra(spec):
-            raise Unsupported(f"{self._label} has no parameter for {spec.name}")
+            raise Unwanted(f"{self._label} has no parameter for {spec.name}", spec.name)
         bound.into_kwargs.append(spec.name)
         return spec.name
 
@@ -144,9 +153,13 @@ def name_outputs(op: _core.Operator, expected: list[str], returned: Any) -> dict
     """Reads one array, a tuple in the operator's order, or a mapping by name. Leaves out what is None."""
     if isinstance(returned, Mapping):
         spellings = {output.name: (output.name, *output.aliases) for output in op.outputs}
-        found = {name: next((returned[s] for s in spellings[name] if s in returned), None) for name in expected}
+        found = {
+            name: next((returned[s] for s in spellings[name] if s in returned), None) for name in expected
+        }
     else:
-        found = dict(zip(expected, returned if isinstance(returned, tuple | list) else [returned], strict=False))
+        found = dict(
+            zip(expected, returned if isinstance(returned, tuple | list) else [returned], strict=False)
+        )
     return {name: value for name, value in found.items() if value is not None}
 
 

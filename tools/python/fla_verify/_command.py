@@ -21,25 +21,44 @@ from ._errors import InputError, Unavailable
 from ._kernel import Adapter
 
 # The settings that are flags of the program.
-FLAGS = ("convention", "extreme", "fail_fast", "jobs", "known", "laws", "laws_only", "model", "no_shrink", "timeout")
+FLAGS = (
+    "convention",
+    "extreme",
+    "fail_fast",
+    "jobs",
+    "known",
+    "laws",
+    "laws_only",
+    "model",
+    "no_shrink",
+    "timeout",
+)
 
 
 def _error_from(message: str, status: int) -> Exception:
     parts = re.search(r"error: (.*?)\n\s*cause:\s*(.*?)\n\s*fix:\s*(.*)", message, re.DOTALL)
     if status != 2:
         return Unavailable(message.removeprefix("not verified: ") or f"fla-verify ended with status {status}")
-    return InputError(*parts.groups()) if parts else InputError(message, "an argument is wrong.", "see docs/python.md.")
+    return (
+        InputError(*parts.groups())
+        if parts
+        else InputError(message, "an argument is wrong.", "see docs/python.md.")
+    )
 
 
 def run_command(words: list[str], serve: Callable[[int], None] | None = None) -> str:
     environment = {"FLA_VERIFY_PYTHON": sys.executable, **os.environ, "FLA_VERIFY_CALLER": "1"}
-    environment["PYTHONPATH"] = os.pathsep.join(os.path.abspath(folder) for folder in sys.path)  # for MODULE:FUNCTION
+    environment["PYTHONPATH"] = os.pathsep.join(
+        os.path.abspath(folder) for folder in sys.path
+    )  # for MODULE:FUNCTION
     ours, theirs = socket.socketpair()
     with ours, theirs, tempfile.TemporaryDirectory(prefix="fla-verify-") as folder:
         report, errors = Path(folder, "report.json"), Path(folder, "errors.txt")
         with errors.open("wb") as stderr:
             command = [_core.program(), *words, f"--json={report}"]
-            program = subprocess.Popen(command, stdin=theirs.fileno(), stdout=subprocess.DEVNULL, stderr=stderr, env=environment)
+            program = subprocess.Popen(
+                command, stdin=theirs.fileno(), stdout=subprocess.DEVNULL, stderr=stderr, env=environment
+            )
         try:
             theirs.close()
             ours.setblocking(True)
@@ -65,7 +84,9 @@ def _in_python(replay: str, op: str, function: str, declarations: dict[str, Any]
             settings["grads"] = False
         elif flag.startswith("--") and name in FLAGS:
             settings[name] = value.startswith("--") or value
-    rest = "".join(f", {name}={getattr(value, '__name__', None) or repr(value)}" for name, value in settings.items())
+    rest = "".join(
+        f", {name}={getattr(value, '__name__', None) or repr(value)}" for name, value in settings.items()
+    )
     return f"fla_verify.check({op!r}, {function}, cases={lines!r}{rest})"
 
 
@@ -77,7 +98,9 @@ def run_command_on(adapter: Adapter, words: list[str], declarations: dict[str, A
                 "it runs in this process, one case at a time.",
                 'pass its name, as "module:function", to have it run in workers.',
             )
-    report = json.loads(run_command([*words, "--impl=caller", "--jobs=1"], lambda fd: _core.serve_in_place(fd, adapter)))
+    report = json.loads(
+        run_command([*words, "--impl=caller", "--jobs=1"], lambda fd: _core.serve_in_place(fd, adapter))
+    )
     for case in report["cases"]:
         if case.get("replay"):
             case["replay"] = _in_python(case["replay"], adapter.variants[0][0], adapter.name, declarations)

@@ -21,7 +21,9 @@ _CHOICES = {
 def require_choice(what: str, value: object, choices: Sequence[str]) -> None:
     if value not in choices:
         raise InputError(
-            f"{what} has the value {value!r}.", "that is not one of its choices.", _core.suggest(str(value), choices)
+            f"{what} has the value {value!r}.",
+            "that is not one of its choices.",
+            _core.suggest(str(value), choices),
         )
 
 
@@ -41,11 +43,15 @@ class Declared:
     compiles_per_shape: bool | None = None
 
     def updated(self, changes: dict[str, Any]) -> "Declared":
-        checked = {}
+        checked: dict[str, Any] = {}
         for name, value in changes.items():
             require_choice("a declaration's name", name, DECLARATIONS)
             many = isinstance(getattr(self, name), tuple)
-            values = tuple(value) if many and isinstance(value, Iterable) and not isinstance(value, str) else (value,)
+            values = (
+                tuple(value)
+                if many and isinstance(value, Iterable) and not isinstance(value, str)
+                else (value,)
+            )
             for one in values if name in _CHOICES and value is not None else ():
                 require_choice(name, one, _CHOICES[name])
             checked[name] = values if many else value
@@ -56,7 +62,9 @@ class Declared:
         for name in self.omit:
             require_choice("omit", name, outputs + [f"d{i}" for i in inputs])
         for name in self.unsupported:
-            require_choice("unsupported", name, inputs + [o.name for o in op.options] + [f"d{o}" for o in outputs])
+            require_choice(
+                "unsupported", name, inputs + [o.name for o in op.options] + [f"d{o}" for o in outputs]
+            )
 
 
 DECLARATIONS = [field.name for field in fields(Declared)]

@@ -21,6 +21,14 @@ class Unsupported(Exception):
     """Raised by a kernel to have a case skipped. Any other exception fails the case."""
 
 
+class Unwanted(Unsupported):
+    """The kernel might serve the case without this tensor."""
+
+    def __init__(self, message: str, tensor: str) -> None:
+        super().__init__(message)
+        self.tensor = tensor
+
+
 class WrongResult(Exception):
     """A kernel returned something that cannot be compared with the oracle."""
 

@@ -16,7 +16,14 @@ from ._errors import Unsupported, WrongResult
 Arrays = dict[str, Any]
 Pullback = Callable[[Arrays], Arrays]  # cotangents by output, to gradients by input
 
-LONG_NAMES = {"fp64": "float64", "fp32": "float32", "fp16": "float16", "bf16": "bfloat16", "int32": "int32", "int64": "int64"}
+LONG_NAMES = {
+    "fp64": "float64",
+    "fp32": "float32",
+    "fp16": "float16",
+    "bf16": "bfloat16",
+    "int32": "int32",
+    "int64": "int64",
+}
 SHORT_NAMES = {long: short for short, long in LONG_NAMES.items()}
 
 
@@ -62,7 +69,7 @@ class Framework:
 
     def differentiate(self, function: Callable[[Arrays], Arrays], inputs: Arrays) -> tuple[Arrays, Pullback]:
         raise WrongResult(
-            "a NumPy function gives no gradients; pass --forward-only or grads=False, or declare its `backward`"
+            "a NumPy function gives no gradients; pass --forward-only or grads=False, or declare `backward`"
         )
 
     def verifying(self) -> contextlib.AbstractContextManager[None]:
@@ -111,7 +118,9 @@ class Jax(Framework):
 
         def pull_back(cotangents: Arrays) -> Arrays:
             given = {
-                name: cotangents[name].astype(output.dtype) if name in cotangents else self._jax.numpy.zeros_like(output)
+                name: cotangents[name].astype(output.dtype)
+                if name in cotangents
+                else self._jax.numpy.zeros_like(output)
                 for name, output in outputs.items()
             }
             return dict(vjp(given)[0])

@@ -7,7 +7,7 @@ from typing import Any
 from . import _core
 from ._binding import Binding, Neutral, TypeName, check_result, name_outputs
 from ._declared import PRECISIONS, Declared
-from ._errors import Unsupported, WrongResult
+from ._errors import Unsupported, Unwanted, WrongResult
 from ._frameworks import SHORT_NAMES, Arrays, Framework, Pullback, guess_framework, open_framework
 
 
@@ -48,7 +48,7 @@ class _Attempt:
         changed = {name for name, text in request.options.items() if text != defaults[name]}
         for name in declared.unsupported:
             if name in self._views or name in changed:
-                raise Unsupported(f"{name} is declared unsupported")
+                raise Unwanted(f"{name} is declared unsupported", name)
         main = self._views[next(spec.name for spec in self._op.inputs if spec.type == "dtype")].dtype
         if main not in declared.dtypes:
             raise Unsupported(f"{main} is not among its declared dtypes")
@@ -58,7 +58,7 @@ class _Attempt:
     def _refuse_idle_cotangents(self) -> None:
         for name in self.omitted:
             if name in self._outputs and f"d{name}" in self._views:
-                raise Unsupported(f"the case has a gradient on {name}, which it does not return")
+                raise Unwanted(f"the case has a gradient on {name}, which it does not return", name)
 
     def _convert(self, value: Any) -> Any:
         if isinstance(value, Neutral):
@@ -83,7 +83,9 @@ class _Attempt:
         if not self._backward or callable(self.form.declared.backward):
             return self._call({})
         wanted = [name[1:] for name in self._of_kind("gradient") if name not in self.omitted]
-        outputs, self._pull_back = self._framework.differentiate(self._call, {n: self._inputs[n] for n in wanted})
+        outputs, self._pull_back = self._framework.differentiate(
+            self._call, {n: self._inputs[n] for n in wanted}
+        )
         return outputs
 
     def compute_gradients(self) -> Arrays:
@@ -92,7 +94,9 @@ class _Attempt:
             return {f"d{name}": gradient for name, gradient in pull_back(self._cotangents).items()}
         backward = self.form.declared.backward
         assert callable(backward)
-        return dict(backward(**self._arguments(self._inputs), **{f"d{n}": c for n, c in self._cotangents.items()}))
+        return dict(
+            backward(**self._arguments(self._inputs), **{f"d{n}": c for n, c in self._cotangents.items()})
+        )
 
     def _store(self, name: str, array: Any) -> None:
         if not hasattr(array, "shape") or not hasattr(array, "dtype"):
@@ -115,7 +119,10 @@ class _Attempt:
                 self.omitted.append(name)
         self._refuse_idle_cotangents()
         spilled = ", ".join(self._bound.into_kwargs)
-        return spilled and f"{spilled} went into **kwargs. What the kernel ignores there, declare as unsupported=[...]."
+        return (
+            spilled
+            and f"{spilled} went into **kwargs. What the kernel ignores there, declare as unsupported=[...]."
+        )
 
     def backward(self) -> str:
         """A gradient that is None counts as zero, which the oracle accepts only where it is zero."""
@@ -124,8 +131,12 @@ class _Attempt:
         missing = [name for name in wanted if gradients.get(name) is None]
         for name in wanted:
             view = self._views[name]
-            self._store(name, self._framework.full(view.shape, view.dtype, 0) if name in missing else gradients[name])
-        return f"It gave no {', '.join(missing)}. If that is meant, declare omit={missing}." if missing else ""
+            self._store(
+                name, self._framework.full(view.shape, view.dtype, 0) if name in missing else gradients[name]
+            )
+        return (
+            f"It gave no {', '.join(missing)}. If that is meant, declare omit={missing}." if missing else ""
+        )
 
     def whole(self) -> Arrays:
         outputs = self.compute_outputs()
@@ -139,14 +150,18 @@ class Adapter:
 
     _attempt: _Attempt
 
-    def __init__(self, name: str, forms: Sequence[Form], index: int | None = None, versions: str = "") -> None:
+    def __init__(
+        self, name: str, forms: Sequence[Form], index: int | None = None, versions: str = ""
+    ) -> None:
         self._forms = {}
         for form in forms:
             op = _core.find_operator(form.op)
             form.declared.check_names(op)
             self._forms[op.name, form.variant] = form, Binding(op, form.function, name)
         declared = forms[0].declared
-        framework = open_framework(declared.framework or guess_framework(forms[0].function), declared.device, index)
+        framework = open_framework(
+            declared.framework or guess_framework(forms[0].function), declared.device, index
+        )
 
         self._framework = framework
         self.name, self.variants = name, list(self._forms)

@@ -27,7 +27,11 @@ def open_library(name: str) -> _core.Library:
 def _type_name(dtype: torch.dtype) -> str:
     long = str(dtype).removeprefix("torch.")
     if long not in SHORT_NAMES:
-        raise InputError(f"a tensor has type {long}.", "no kernel takes that type.", "cast it to bfloat16, float16 or float32.")
+        raise InputError(
+            f"a tensor has type {long}.",
+            "no kernel takes that type.",
+            "cast it to bfloat16, float16 or float32.",
+        )
     return SHORT_NAMES[long]
 
 
@@ -47,7 +51,9 @@ def _describe(tensors: Tensors, written: bool) -> list[Argument]:
 class Call:
     """Inputs and options by name, with what follows from their shapes. The sizes may be symbolic."""
 
-    def __init__(self, op: _core.Operator, inputs: Mapping[str, Tensor | None], options: Mapping[str, object]) -> None:
+    def __init__(
+        self, op: _core.Operator, inputs: Mapping[str, Tensor | None], options: Mapping[str, object]
+    ) -> None:
         self.op, self.inputs = op, {name: x for name, x in inputs.items() if x is not None}
         self.options = {o.name: o.default_text for o in op.options if o.default_text}
         self.options |= {name: _text(value) for name, value in options.items() if value is not None}
@@ -59,7 +65,9 @@ class Call:
         for name, x in self.inputs.items():
             if x.device != self.first.device:
                 raise InputError(
-                    f"{op.name}: {name} is on {x.device}.", f"the first input is on {self.first.device}.", "move it there."
+                    f"{op.name}: {name} is on {x.device}.",
+                    f"the first input is on {self.first.device}.",
+                    "move it there.",
                 )
 
     def _measure(self, spec: _core.Input) -> None:
@@ -70,7 +78,9 @@ class Call:
                 raise InputError(f"{self.op.name}: {spec.name} is missing.", expected, "pass it.")
             return
         if x.dim() != len(axes) and not (spec.channel_axis and x.dim() == len(axes) + 1):
-            raise InputError(f"{self.op.name}: {spec.name} has shape {list(x.shape)}.", expected, "reshape it.")
+            raise InputError(
+                f"{self.op.name}: {spec.name} has shape {list(x.shape)}.", expected, "reshape it."
+            )
         for axis, size in zip(axes, x.shape, strict=False):
             self.sizes.setdefault(axis, size)
 
@@ -91,12 +101,18 @@ class Call:
 
     def empty_outputs(self, device: str | None = None) -> Tensors:
         return {
-            o.name: self.first.new_empty([self.sizes[axis] for axis in o.axes], dtype=self._type_of(o), device=device)
+            o.name: self.first.new_empty(
+                [self.sizes[axis] for axis in o.axes], dtype=self._type_of(o), device=device
+            )
             for o in self.output_specs()
         }
 
     def empty_gradients(self, device: str | None = None) -> Tensors:
-        return {f"d{n}": x.new_empty(x.shape, device=device) for n, x in self.inputs.items() if x.is_floating_point()}
+        return {
+            f"d{n}": x.new_empty(x.shape, device=device)
+            for n, x in self.inputs.items()
+            if x.is_floating_point()
+        }
 
     def scratch(self, size: int) -> Tensor:
         return self.first.new_empty([size], dtype=torch.uint8)
@@ -120,17 +136,18 @@ class _Kernel:
     inputs: Tensors
     needs_backward: bool
 
-    def step(self, name: str, read: Tensors, written: Tensors, workspace: int = 0, saved: Tensor | None = None) -> _Answer:
+    def step(
+        self, name: str, read: Tensors, written: Tensors, workspace: int = 0, saved: Tensor | None = None
+    ) -> _Answer:
         call, device = self.call, self.call.first.device
         options = call.options
         if "scale" not in options and any(option.name == "scale" for option in call.op.options):
             options = options | {"scale": repr(1 / call.sizes["K"] ** 0.5)}
         stream = torch.cuda.current_stream(device).cuda_stream if device.type == "cuda" else 0
         scratch = call.scratch(workspace + _ALIGNED) if workspace else None
-        answer = _Answer(*self.library.call(
-            name, call.op.name, self.variant, _describe(self.inputs | read, False) + _describe(written, True), options,
-            self.needs_backward, device.index or 0, stream, _block(scratch), _block(saved),
-        ))  # fmt: skip
+        tensors = _describe(self.inputs | read, False) + _describe(written, True)
+        what = name, call.op.name, self.variant, tensors, options, self.needs_backward
+        answer = _Answer(*self.library.call(*what, device.index or 0, stream, _block(scratch), _block(saved)))
         if answer.status != _OK and name != "plan":
             raise RuntimeError(answer.message)
         return answer
@@ -155,8 +172,10 @@ def _layouts(inputs: Tensors) -> Iterator[Tensors]:
     yield {name: x.clone(memory_format=torch.contiguous_format) for name, x in inputs.items()}
 
 
-def _select(library: _core.Library, call: Call, variant: str, needs_backward: bool) -> tuple[_Kernel, _Answer]:
-    """The named variant if it can serve the call, else the first that can. Inputs are copied only if refused."""
+def _select(
+    library: _core.Library, call: Call, variant: str, needs_backward: bool
+) -> tuple[_Kernel, _Answer]:
+    """The named variant if it serves the call, else the first that does. Refused inputs are copied."""
     refusal = f"this build has no kernel for {call.op.name}"
     for name in sorted(library.variants(call.op.name), key=lambda name: name != variant):
         for inputs in _layouts(call.inputs):
@@ -179,14 +198,18 @@ def forward(library: _core.Library, call: Call, variant: str, keep: bool) -> tup
     except Refused:
         if not keep:
             raise
-        return forward(library, call, variant, False)  # the refusal can wait for a backward that may never come
+        return forward(
+            library, call, variant, False
+        )  # the refusal can wait for a backward that may never come
     outputs = call.empty_outputs()
     saved = call.scratch(plan.saved_bytes and plan.saved_bytes + _ALIGNED)
     kernel.step("forward", {}, outputs, plan.forward_bytes, saved)
     return outputs, saved if keep else call.scratch(0)
 
 
-def backward(library: _core.Library, call: Call, variant: str, outputs: Tensors, saved: Tensor, cotangents: Tensors) -> Tensors:
+def backward(
+    library: _core.Library, call: Call, variant: str, outputs: Tensors, saved: Tensor, cotangents: Tensors
+) -> Tensors:
     """Repeats the forward if that kept nothing and the kernel needs it to."""
     kernel, plan = _select(library, call, variant, True)
     if plan.saved_bytes and saved.numel() == 0:

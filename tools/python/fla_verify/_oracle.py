@@ -20,13 +20,17 @@ class _Oracle(torch.autograd.Function):
         return tuple(outputs.values())
 
     @staticmethod
-    @torch.autograd.function.once_differentiable  # type: ignore[untyped-decorator]
+    @torch.autograd.function.once_differentiable
     def backward(ctx: Any, *given: Tensor | None) -> tuple[Tensor | None, ...]:
         call: _library.Call = ctx.call
         names = [name for name, _ in zip(call.inputs, ctx.saved_tensors, strict=True)]
-        cotangents = {f"d{o.name}": x for o, x in zip(call.output_specs(), given, strict=True) if x is not None}
+        cotangents = {
+            f"d{o.name}": x for o, x in zip(call.output_specs(), given, strict=True) if x is not None
+        }
         library = _library.open_library("oracle")
-        gradients = _library.backward(library, call, "", {}, call.scratch(0), cotangents) if cotangents else {}
+        gradients = (
+            _library.backward(library, call, "", {}, call.scratch(0), cotangents) if cotangents else {}
+        )
         return None, *(gradients.get(f"d{name}") for name in names)
 
 
@@ -45,7 +49,9 @@ def _by_name(op: _core.Operator, positional: tuple[Any, ...], named: dict[str, A
         if not meant:
             require_choice(f"the name of an argument of {op.name}", name, [spec.name for spec in specs])
         if twice := set(meant) & set(arguments):
-            raise InputError(f"{op.name} got {twice.pop()} twice.", f"{name} also names it.", "leave one out.")
+            raise InputError(
+                f"{op.name} got {twice.pop()} twice.", f"{name} also names it.", "leave one out."
+            )
         arguments |= dict.fromkeys(meant, value)
     return arguments
 
@@ -53,7 +59,9 @@ def _by_name(op: _core.Operator, positional: tuple[Any, ...], named: dict[str, A
 def evaluate(op: _core.Operator, positional: tuple[Any, ...], named: dict[str, Any]) -> Any:
     options = {name: value for name, value in _by_name(op, positional, named).items() if value is not None}
     given = {spec.name: torch.as_tensor(options.pop(spec.name)) for spec in op.inputs if spec.name in options}
-    inputs = {name: x.to("cpu", torch.float64 if x.is_floating_point() else x.dtype) for name, x in given.items()}
+    inputs = {
+        name: x.to("cpu", torch.float64 if x.is_floating_point() else x.dtype) for name, x in given.items()
+    }
     call = _library.Call(op, {name: x.detach() for name, x in inputs.items()}, options)
     try:
         computed = _Oracle.apply(call, *inputs.values())  # type: ignore[no-untyped-call]

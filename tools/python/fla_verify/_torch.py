@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
+from torch.utils.dlpack import from_dlpack
 
 from . import _core
 from ._errors import Unavailable, WrongResult
@@ -26,7 +27,7 @@ class Torch(Framework):
         return f"PyTorch {torch.__version__}"
 
     def wrap(self, view: _core.View) -> Any:
-        return torch.from_dlpack(view.capsule())
+        return from_dlpack(view.capsule())
 
     def dtype(self, name: str) -> Any:
         return getattr(torch, LONG_NAMES[name])
@@ -45,7 +46,8 @@ class Torch(Framework):
         def pull_back(cotangents: Arrays) -> Arrays:
             if not any(output.requires_grad for output in outputs.values()):
                 raise WrongResult(
-                    "autograd cannot differentiate its outputs; if it has no backward, pass --forward-only or grads=False"
+                    "autograd cannot differentiate its outputs; "
+                    "if it has no backward, pass --forward-only or grads=False"
                 )
             names = [name for name in cotangents if outputs[name].requires_grad]
             if not names:
@@ -60,7 +62,10 @@ class Torch(Framework):
     @contextlib.contextmanager
     def verifying(self) -> Iterator[None]:
         """In deterministic mode, torch.empty returns NaN, which poisons what the kernel allocates itself."""
-        before = torch.are_deterministic_algorithms_enabled(), torch.is_deterministic_algorithms_warn_only_enabled()
+        before = (
+            torch.are_deterministic_algorithms_enabled(),
+            torch.is_deterministic_algorithms_warn_only_enabled(),
+        )
         torch.use_deterministic_algorithms(True, warn_only=True)
         try:
             with warnings.catch_warnings(), torch.inference_mode(False):

@@ -93,7 +93,9 @@ def _find_function(name: str) -> Callable[..., Any]:
             raise InputError(problem, f"{source} has no '{attribute}'.", _core.suggest(attribute, choices))
         found = getattr(found, attribute)
     if not callable(found):
-        raise InputError(problem, f"{attributes} is a {type(found).__name__}.", "name something that can be called.")
+        raise InputError(
+            problem, f"{attributes} is a {type(found).__name__}.", "name something that can be called."
+        )
     function: Callable[..., Any] = found
     return function
 
@@ -101,7 +103,9 @@ def _find_function(name: str) -> Callable[..., Any]:
 def _operator_named_in(name: str) -> str:
     """The operator with the longest name or alias that the function's name contains as whole words."""
     words = f"_{name.rpartition(':')[2].lower()}_"
-    matches = [(len(n), op.name) for op in _core.operators() for n in (op.name, *op.aliases) if f"_{n}_" in words]
+    matches = [
+        (len(n), op.name) for op in _core.operators() for n in (op.name, *op.aliases) if f"_{n}_" in words
+    ]
     if not matches:
         raise InputError(
             f"it is not known which operator {name} computes.",

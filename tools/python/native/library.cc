@@ -29,12 +29,14 @@ std::unique_ptr<Kernel> load(const std::string& name) {
   if (name != "cuda") return load_kernel(name);
   const std::filesystem::path path = installed_library(kKernelLibrary);
   if (!std::filesystem::exists(path)) {
-    throw Unavailable("this fla_verify was built without its CUDA kernels; reinstall it with nvcc on the PATH");
+    throw Unavailable(
+        "this fla_verify was built without its CUDA kernels; reinstall it with nvcc on the PATH");
   }
   return plugin_kernel(load_plugin(path), name);
 }
 
-// The kernels' own CUDA runtime works in whichever context is current, and a framework's threads may have none.
+// The kernels' own CUDA runtime works in whichever context is current, and a framework's threads may have
+// none.
 void select_gpu(int ordinal) {
   static std::mutex mutex;
   static auto* gpus = new std::map<int, Gpu>;  // never destroyed: the driver may shut down first
@@ -54,8 +56,9 @@ class Library {
     return names;
   }
 
-  Answer call(const std::string& step, const std::string& op, const std::string& variant, std::vector<Argument> arguments,
-              const Options& options, bool needs_backward, int device, uintptr_t stream, Block workspace, Block saved) {
+  Answer call(const std::string& step, const std::string& op, const std::string& variant,
+              std::vector<Argument> arguments, const Options& options, bool needs_backward, int device,
+              uintptr_t stream, Block workspace, Block saved) {
     if (kernel_->on_gpu()) select_gpu(device);
     std::vector<FlaTensor> tensors;
     for (auto& [name, address, dtype, shape, strides, written] : arguments) {
@@ -87,7 +90,8 @@ class Library {
     const int status = step == "plan"      ? kernel_->plan(call, plan)
                        : step == "forward" ? kernel_->forward(call)
                                            : kernel_->backward(call);
-    return {status, message.data(), plan.forward_workspace_bytes, plan.backward_workspace_bytes, plan.saved_bytes};
+    return {status, message.data(), plan.forward_workspace_bytes, plan.backward_workspace_bytes,
+            plan.saved_bytes};
   }
 
  private:

@@ -62,8 +62,11 @@ void bind_descriptions(nb::module_& module) {
       .def_ro("has_backward", &Operator::has_backward);
 
   module.def("operators", &operators, nb::rv_policy::reference);
-  module.def("find_operator", [](const std::string& name) { return &find_operator(name); }, nb::rv_policy::reference);
-  module.def("suggest", [](const std::string& name, const std::vector<std::string>& all) { return suggest(name, all); });
+  module.def(
+      "find_operator", [](const std::string& name) { return &find_operator(name); },
+      nb::rv_policy::reference);
+  module.def("suggest",
+             [](const std::string& name, const std::vector<std::string>& all) { return suggest(name, all); });
 }
 
 void bind_report(nb::module_& module) {
@@ -76,11 +79,14 @@ void bind_report(nb::module_& module) {
 }
 
 void translate(const std::exception_ptr& thrown, void* /*payload*/) {
-  const auto type = [](const char* name) { return nb::object(nb::module_::import_("fla_verify._errors").attr(name)); };
+  const auto type = [](const char* name) {
+    return nb::object(nb::module_::import_("fla_verify._errors").attr(name));
+  };
   try {
     std::rethrow_exception(thrown);
   } catch (const InputError& error) {
-    PyErr_SetObject(type("InputError").ptr(), nb::make_tuple(error.problem(), error.cause(), error.fix()).ptr());
+    PyErr_SetObject(type("InputError").ptr(),
+                    nb::make_tuple(error.problem(), error.cause(), error.fix()).ptr());
   } catch (const Unavailable& error) {
     PyErr_SetString(type("Unavailable").ptr(), error.what());
   } catch (Interrupted& interrupted) {

@@ -62,8 +62,8 @@ void store(View& view, const nb::ndarray<const double, nb::c_contig, nb::device:
 
 Request make_request(const Call& call, const FlaCall& step, const std::shared_ptr<const void>& memory) {
   constexpr const char* kKinds[] = {"input", "output", "cotangent", "gradient"};
-  Request request{&call.op(), step.variant, std::string(name_of(call.default_precision())), call.backward(), call.pooled(),
-                  call.options()};
+  Request request{&call.op(),      step.variant,  std::string(name_of(call.default_precision())),
+                  call.backward(), call.pooled(), call.options()};
   for (const OptionSpec& option : call.op().options) {
     const bool derived = option.default_of != nullptr && option.default_of(call) == call.number(option.name);
     request.defaults[option.name] = derived ? call.options().at(option.name) : option.default_text;
@@ -71,7 +71,8 @@ Request make_request(const Call& call, const FlaCall& step, const std::shared_pt
   request.sizes["N"] = std::ssize(call.sequences());
   for (const FlaTensor& entry : std::span(step.tensors, step.tensor_count)) {
     const Field& field = *call.find_field(entry.name);
-    for (std::size_t axis = 0; axis < field.axes.size(); ++axis) request.sizes.emplace(field.axes[axis], field.shape[axis]);
+    for (std::size_t axis = 0; axis < field.axes.size(); ++axis)
+      request.sizes.emplace(field.axes[axis], field.shape[axis]);
     request.tensors[entry.name] = {kKinds[static_cast<int>(field.kind)],
                                    std::string(name_of(field.dtype)),
                                    field.shape,
@@ -99,7 +100,8 @@ class PythonKernel : public Kernel {
              .device = text_of(adapter_.attr("device")),
              .versions = text_of(adapter_.attr("versions")),
              .compiles_per_shape = nb::cast<bool>(adapter_.attr("compiles_per_shape"))};
-    for (const auto& [op, name] : nb::cast<std::vector<std::pair<std::string, std::string>>>(adapter_.attr("variants"))) {
+    for (const auto& [op, name] :
+         nb::cast<std::vector<std::pair<std::string, std::string>>>(adapter_.attr("variants"))) {
       info_.variants.push_back({op, name});
     }
   }
@@ -119,19 +121,20 @@ class PythonKernel : public Kernel {
   }
 
   int plan(const FlaCall& call, FlaPlan& plan) override {
+    omitted_[0] = '\0';
+    plan.omitted = omitted_.data();
     return guarded(call, [&] {
       const auto [precision, deterministic] =
           nb::cast<std::pair<std::string, bool>>(adapter_.attr("plan")(make_request(*call_, call, memory_)));
       plan.precision = to_plugin_precision(parse_precision(precision).value());
       plan.nondeterministic = !deterministic;
-      plan.omitted = omitted_.data();
     });
   }
 
   int forward(const FlaCall& call) override {
     return guarded(call, [&] {
       reply_with(call, FLA_OK, text_of(adapter_.attr("forward")()));
-      omitted_[text_of(adapter_.attr("omitted")()).copy(omitted_.data(), omitted_.size() - 1)] = '\0';
+      set_omitted(adapter_.attr("omitted")());
     });
   }
 
@@ -148,6 +151,10 @@ class PythonKernel : public Kernel {
   }
 
  private:
+  void set_omitted(nb::handle names) {
+    omitted_[text_of(names).copy(omitted_.data(), omitted_.size() - 1)] = '\0';
+  }
+
   template <class Step>
   int guarded(const FlaCall& call, Step step) {
     const nb::gil_scoped_acquire lock;
@@ -155,9 +162,12 @@ class PythonKernel : public Kernel {
       step();
       return FLA_OK;
     } catch (nb::python_error& error) {
+      if (is_error(error, "Unwanted")) set_omitted(error.value().attr("tensor"));
       if (is_error(error, "Unsupported")) return reply_with(call, FLA_UNSUPPORTED, text_of(error.value()));
-      if (!error.matches(PyExc_Exception) && !error.matches(PyExc_SystemExit)) throw Interrupted{std::move(error)};
-      return reply_with(call, FLA_ERROR, text_of(nb::module_::import_("fla_verify._errors").attr("summarize")(error.value())));
+      if (!error.matches(PyExc_Exception) && !error.matches(PyExc_SystemExit))
+        throw Interrupted{std::move(error)};
+      return reply_with(call, FLA_ERROR,
+                        text_of(nb::module_::import_("fla_verify._errors").attr("summarize")(error.value())));
     }
   }
 
@@ -184,8 +194,8 @@ class PythonKernel : public Kernel {
 }
 
 void serve_child(int socket, const nb::object& adapter) {
-  const std::unique_ptr<Implementation> implementation =
-      run_in_process(std::make_unique<PythonKernel>(adapter), {.index = nb::cast<int>(adapter.attr("index"))});
+  const std::unique_ptr<Implementation> implementation = run_in_process(
+      std::make_unique<PythonKernel>(adapter), {.index = nb::cast<int>(adapter.attr("index"))});
   const nb::gil_scoped_release unlocked;
   serve_in_place(socket, *implementation);
 }
@@ -203,7 +213,8 @@ void bind_kernels(nb::module_& module) {
       .def("store", &store);
 
   nb::class_<Request>(module, "Request")
-      .def_prop_ro("op", [](const Request& request) { return request.op; }, nb::rv_policy::reference)
+      .def_prop_ro(
+          "op", [](const Request& request) { return request.op; }, nb::rv_policy::reference)
       .def_ro("variant", &Request::variant)
       .def_ro("precision", &Request::precision)
       .def_ro("backward", &Request::backward)

@@ -2,9 +2,8 @@ import subprocess
 import sys
 from pathlib import Path
 
-import pytest
-
 import fla_verify
+import pytest
 
 
 @pytest.fixture
@@ -14,7 +13,9 @@ def program():
     def run(*words, cwd=None):
         main = f"import sys; sys.path.insert(0, {str(Path(fla_verify.__file__).parents[1])!r}); "
         main += "from fla_verify.__main__ import main; main()"
-        return subprocess.run([sys.executable, "-c", main, *map(str, words)], capture_output=True, text=True, cwd=cwd)
+        return subprocess.run(
+            [sys.executable, "-c", main, *map(str, words)], capture_output=True, text=True, cwd=cwd
+        )
 
     return run
 

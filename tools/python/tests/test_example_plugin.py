@@ -2,9 +2,8 @@ import shutil
 import subprocess
 from pathlib import Path
 
-import pytest
-
 import fla_verify
+import pytest
 
 PLUGIN = Path(__file__).parents[3] / "verify/plugin"
 

@@ -1,6 +1,5 @@
-import pytest
-
 import fla_verify
+import pytest
 
 jax = pytest.importorskip("jax")
 jnp = jax.numpy

@@ -7,10 +7,9 @@ import subprocess
 import sys
 from pathlib import Path
 
+import fla_verify
 import numpy as np
 import pytest
-
-import fla_verify
 
 SMALL = "T=5 H=2 K=4 V=3"
 
@@ -28,7 +27,9 @@ def simple_gla(query, key, value, g, scale=None, h0=None):
 
 
 def check(kernel, keys="", **settings):
-    return fla_verify.check("simple_gla", kernel, cases=f"{SMALL} {keys}", **{"grads": False, "no_shrink": True} | settings)
+    return fla_verify.check(
+        "simple_gla", kernel, cases=f"{SMALL} {keys}", **{"grads": False, "no_shrink": True} | settings
+    )
 
 
 def statuses(report):
@@ -105,7 +106,9 @@ def test_a_bad_answer_is_named(change, message):
 
 
 def test_results_may_come_by_name():
-    assert check(lambda q, k, v, g, h0: dict(zip(("out", "ht"), simple_gla(q, k, v, g, h0=h0), strict=True))).ok
+    assert check(
+        lambda q, k, v, g, h0: dict(zip(("out", "ht"), simple_gla(q, k, v, g, h0=h0), strict=True))
+    ).ok
 
 
 def test_changing_an_input_fails():
@@ -166,7 +169,11 @@ def test_an_importable_name_is_found_as_the_caller_finds_it():
 
 @pytest.mark.parametrize(
     ("name", "message"),
-    [("absent.py:f", "there is no file"), ("math:sqr", "did you mean 'sqrt'"), ("math:sqrt", "which operator")],
+    [
+        ("absent.py:f", "there is no file"),
+        ("math:sqr", "did you mean 'sqrt'"),
+        ("math:sqrt", "which operator"),
+    ],
 )
 def test_a_bad_name_is_a_usage_error(program, name, message):
     done = program("check", "--impl", name)
@@ -176,4 +183,6 @@ def test_a_bad_name_is_a_usage_error(program, name, message):
 
 def test_importing_the_package_imports_no_framework():
     code = "import sys, fla_verify; sys.exit(bool({'torch', 'jax'} & set(sys.modules)))"
-    assert subprocess.run([sys.executable, "-c", code], cwd=Path(fla_verify.__file__).parents[1]).returncode == 0
+    assert (
+        subprocess.run([sys.executable, "-c", code], cwd=Path(fla_verify.__file__).parents[1]).returncode == 0
+    )

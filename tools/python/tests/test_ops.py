@@ -2,9 +2,8 @@
 
 import math
 
-import pytest
-
 import fla_verify
+import pytest
 
 torch = pytest.importorskip("torch")
 
@@ -22,11 +21,19 @@ def device(request, built, monkeypatch):
 
 def tensors(device, dtype=torch.bfloat16):
     torch.manual_seed(0)
-    q, k, v, w = (torch.nn.functional.normalize(torch.randn(1, 70, 2, 16, device=device), dim=-1) for _ in range(4))
+    q, k, v, w = (
+        torch.nn.functional.normalize(torch.randn(1, 70, 2, 16, device=device), dim=-1) for _ in range(4)
+    )
     beta, g = torch.rand(1, 70, 2, device=device), -torch.rand(1, 70, 2, device=device) / 16
     gv, state = -torch.rand_like(v) / 16, torch.randn(1, 2, 16, 16, device=device)
     named = {"q": q.to(dtype), "k": k.to(dtype), "v": v.to(dtype), "w": w, "beta": beta, "g": g, "gv": gv}
-    named |= {"initial_state": state, "A": torch.randn_like(w) / 8, "o": torch.randn_like(w), "L": beta + 1, "M": g * 1}
+    named |= {
+        "initial_state": state,
+        "A": torch.randn_like(w) / 8,
+        "o": torch.randn_like(w),
+        "L": beta + 1,
+        "M": g * 1,
+    }
     return named | {"w1": w.to(dtype), "w2": w.to(dtype) / 8}
 
 
@@ -41,7 +48,11 @@ def path_stage(q, k, v, o, g_cumsum, w1, w2, L, M, block_size, scale=None, cu_se
 
 
 def path(q, k, v, w, beta, g=None, cu_seqlens=None):
-    return dict(zip(("o", "k_cache"), ops.parallel_path_attn(q, k, v, w, beta, g, None, cu_seqlens, True), strict=True))
+    return dict(
+        zip(
+            ("o", "k_cache"), ops.parallel_path_attn(q, k, v, w, beta, g, None, cu_seqlens, True), strict=True
+        )
+    )
 
 
 @pytest.mark.parametrize(
@@ -57,7 +68,9 @@ def path(q, k, v, w, beta, g=None, cu_seqlens=None):
     ],
 )
 def test_each_function_passes_verification(device, line, function):
-    fla_verify.check(line.split()[0], function, cases=line, laws="none", no_shrink=True, device=device).assert_ok()
+    fla_verify.check(
+        line.split()[0], function, cases=line, laws="none", no_shrink=True, device=device
+    ).assert_ok()
 
 
 @pytest.mark.parametrize(
@@ -72,7 +85,11 @@ def test_each_function_passes_verification(device, line, function):
     ],
 )
 def test_opcheck(device, op, names):
-    given = {name: x.requires_grad_(op != "path_fwd_stage") for name, x in tensors(device).items() if name in names.split()}
+    given = {
+        name: x.requires_grad_(op != "path_fwd_stage")
+        for name, x in tensors(device).items()
+        if name in names.split()
+    }
     operator, parameters = _operators._SIGNATURES[op]
     torch.library.opcheck(operator, (*[given.get(name) for name in parameters], "chunk", False))
 
@@ -83,7 +100,9 @@ def step(q, k, v, gv, beta):
 
 
 def leaves(device):
-    return [x.requires_grad_() for name, x in tensors(device).items() if name in ("q", "k", "v", "gv")] + [None]
+    return [x.requires_grad_() for name, x in tensors(device).items() if name in ("q", "k", "v", "gv")] + [
+        None
+    ]
 
 
 def value_and_gradients(function, inputs):
@@ -92,9 +111,13 @@ def value_and_gradients(function, inputs):
 
 
 def test_compiled_code_matches_eager(device):
-    compiled = torch.compile(step, fullgraph=True, dynamic=True, backend="inductor" if device == "cuda" else "aot_eager")
+    compiled = torch.compile(
+        step, fullgraph=True, dynamic=True, backend="inductor" if device == "cuda" else "aot_eager"
+    )
     inputs = leaves(device)
-    torch.testing.assert_close(value_and_gradients(compiled, inputs), value_and_gradients(step, inputs), rtol=0.02, atol=0.02)
+    torch.testing.assert_close(
+        value_and_gradients(compiled, inputs), value_and_gradients(step, inputs), rtol=0.02, atol=0.02
+    )
 
 
 @needs_gpu
@@ -113,7 +136,9 @@ def test_a_cuda_graph_follows_its_inputs():
 
 def test_the_older_options_mean_what_they_did():
     q, k, v = (tensors("cpu", torch.float32)[name] for name in "qkv")
-    old = ops.parallel_based(*(x.transpose(1, 2) for x in (q, k, v)), use_scale=False, use_normalize=False, head_first=True)
+    old = ops.parallel_based(
+        *(x.transpose(1, 2) for x in (q, k, v)), use_scale=False, use_normalize=False, head_first=True
+    )
     torch.testing.assert_close(old.transpose(1, 2), ops.parallel_based(q, k, v, scale=1, use_norm=False))
     with pytest.raises(fla_verify.InputError, match="head_first=True"):
         ops.parallel_based(q, k, v, True, True)

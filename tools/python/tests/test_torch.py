@@ -1,15 +1,24 @@
-import pytest
-
 import fla_verify
+import pytest
 
 torch = pytest.importorskip("torch")
 
-DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU"))]
+DEVICES = [
+    "cpu",
+    pytest.param("cuda", marks=pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU")),
+]
 SMALL = "B=2 T=9 H=2 K=8 V=6"
 
 
 def loop(q, k, v, g, beta, initial_state):
-    q, k, v, beta, state, outputs = q.float() * q.shape[-1] ** -0.5, k.float(), v.float(), beta.float(), initial_state, []
+    q, k, v, beta, state, outputs = (
+        q.float() * q.shape[-1] ** -0.5,
+        k.float(),
+        v.float(),
+        beta.float(),
+        initial_state,
+        [],
+    )
     for t in range(q.shape[1]):
         state = state * g[:, t, :, None, None].exp()
         error = v[:, t] - (k[:, t, :, :, None] * state).sum(-2)
@@ -19,7 +28,9 @@ def loop(q, k, v, g, beta, initial_state):
 
 
 def check(kernel, keys="", **settings):
-    return fla_verify.check("gdn", kernel, cases=f"{SMALL} {keys}", **{"laws": "none", "no_shrink": True} | settings)
+    return fla_verify.check(
+        "gdn", kernel, cases=f"{SMALL} {keys}", **{"laws": "none", "no_shrink": True} | settings
+    )
 
 
 def failing(report):
@@ -29,7 +40,9 @@ def failing(report):
 @pytest.mark.parametrize("device", DEVICES)
 def test_a_loop_passes_in_every_layout(device):
     layouts = ["dense", "head_first", "fused", "padded", "offset", "broadcast cotangent=ones", "far"]
-    report = fla_verify.check("gdn", loop, cases=[f"{SMALL} layout={name}" for name in layouts], device=device)
+    report = fla_verify.check(
+        "gdn", loop, cases=[f"{SMALL} layout={name}" for name in layouts], device=device
+    )
     report.assert_ok()
     assert {tensor["status"] for case in report.cases for tensor in case["tensors"]} == {"pass"}
     assert not torch.are_deterministic_algorithms_enabled()
@@ -62,6 +75,15 @@ def test_a_missing_gradient_fails_unless_declared():
     assert "cannot differentiate" in str(check(torch.no_grad()(loop)))
 
 
+def test_a_kernel_without_states_still_has_its_gradients_checked():
+    def stateless(q, k, v, g, beta):
+        return loop(q, k, v, g, beta.detach(), 0)[0]
+
+    report = check(stateless)
+    assert "initial_state" in report.cases[0]["case"].partition("without=")[2]
+    assert failing(report) == {"dbeta"}
+
+
 def test_a_backward_that_is_not_implemented_fails():
     class Forward(torch.autograd.Function):
         @staticmethod
@@ -81,7 +103,9 @@ def test_the_oracle_passes_gradcheck():
     offsets = torch.tensor([0, 2, 5])
 
     def kda(q, k, v, g):
-        return fla_verify.oracle("kda", q, k, v, gk=-g.exp(), use_qk_l2norm_in_kernel=True, cu_seqlens=offsets)
+        return fla_verify.oracle(
+            "kda", q, k, v, gk=-g.exp(), use_qk_l2norm_in_kernel=True, cu_seqlens=offsets
+        )
 
     assert [x.shape for x in kda(q, k, v, g)] == [(1, 5, 2, 3), (2, 2, 3, 3)]
     assert torch.autograd.gradcheck(kda, (q, k, v, g), fast_mode=True)

@@ -49,11 +49,22 @@ typedef struct {
 } Problem;
 
 static Problem problem_of(const FlaCall* call) {
-  const DLTensor *q = fla_tensor(call, "q"), *v = fla_tensor(call, "v"), *offsets = fla_tensor(call, "cu_seqlens");
-  return (Problem){.call = call, .q = q, .k = fla_tensor(call, "k"), .v = v, .g = fla_tensor(call, "g"),
-                   .beta = fla_tensor(call, "beta"), .offsets = offsets,
-                   .B = q->shape[0], .T = q->shape[1], .H = q->shape[2], .HV = v->shape[2], .K = q->shape[3],
-                   .V = v->shape[3], .N = offsets ? offsets->shape[0] - 1 : q->shape[0],
+  const DLTensor *q = fla_tensor(call, "q"), *v = fla_tensor(call, "v"),
+                 *offsets = fla_tensor(call, "cu_seqlens");
+  return (Problem){.call = call,
+                   .q = q,
+                   .k = fla_tensor(call, "k"),
+                   .v = v,
+                   .g = fla_tensor(call, "g"),
+                   .beta = fla_tensor(call, "beta"),
+                   .offsets = offsets,
+                   .B = q->shape[0],
+                   .T = q->shape[1],
+                   .H = q->shape[2],
+                   .HV = v->shape[2],
+                   .K = q->shape[3],
+                   .V = v->shape[3],
+                   .N = offsets ? offsets->shape[0] - 1 : q->shape[0],
                    .scale = (float)fla_option(call, "scale")->number};
 }
 
@@ -65,7 +76,8 @@ static Sequence sequence_of(const Problem* p, int64_t n) {
   if (!p->offsets) return (Sequence){n, 0, p->T};
   const int32_t* narrow = p->offsets->data;
   const int64_t* wide = p->offsets->data;
-  return p->offsets->dtype.bits == 32 ? (Sequence){0, narrow[n], narrow[n + 1]} : (Sequence){0, wide[n], wide[n + 1]};
+  return p->offsets->dtype.bits == 32 ? (Sequence){0, narrow[n], narrow[n + 1]}
+                                      : (Sequence){0, wide[n], wide[n + 1]};
 }
 
 static float* saved_state(const Problem* p, int64_t b, int64_t t, int64_t h) {
@@ -162,7 +174,8 @@ static int forward(const FlaCall* call) {
 
 /* Step 3: the backward. dq and dk are summed over a group of heads in fp32, and rounded once. */
 
-static void backward_token(const Problem* p, int64_t b, int64_t t, int64_t h, float* dS, float* dq, float* dk) {
+static void backward_token(const Problem* p, int64_t b, int64_t t, int64_t h, float* dS, float* dq,
+                           float* dk) {
   const float* S = saved_state(p, b, t, h);
   const Token x = token_of(p, S, b, t, h);
   const DLTensor *cotangent = fla_tensor(p->call, "do"), *dv = fla_tensor(p->call, "dv");
@@ -217,8 +230,14 @@ static int backward(const FlaCall* call) {
 
 const FlaPlugin* fla_plugin_entry(void) {
   static const FlaVariant variants[] = {{"gated_delta_rule", "recurrent"}};
-  static const FlaPlugin plugin = {.size = sizeof(FlaPlugin), .version = FLA_PLUGIN_VERSION, .name = "example 1.0",
-                                   .device_type = kDLCPU, .variants = variants, .variant_count = 1,
-                                   .plan = plan, .forward = forward, .backward = backward};
+  static const FlaPlugin plugin = {.size = sizeof(FlaPlugin),
+                                   .version = FLA_PLUGIN_VERSION,
+                                   .name = "example 1.0",
+                                   .device_type = kDLCPU,
+                                   .variants = variants,
+                                   .variant_count = 1,
+                                   .plan = plan,
+                                   .forward = forward,
+                                   .backward = backward};
   return &plugin;
 }

@@ -19,7 +19,9 @@ namespace {
 
 constexpr std::size_t kWorkspaceBytes = 100, kSavedBytes = 8;
 
-float* elements(const FlaCall* call, const char* name) { return static_cast<float*>(fla_tensor(call, name)->data); }
+float* elements(const FlaCall* call, const char* name) {
+  return static_cast<float*>(fla_tensor(call, name)->data);
+}
 
 int64_t extent(const FlaCall* call, const char* name) {
   const DLTensor* t = fla_tensor(call, name);
@@ -63,9 +65,11 @@ const std::map<std::string, Misdeed> kAfterForward = {
     {"write-gap", [](const FlaCall* call) { elements(call, "o")[fla_tensor(call, "o")->shape[3]] = 1; }},
     {"change-input", [](const FlaCall* call) { elements(call, "k")[2] += 1; }},
     {"overrun-workspace", [](const FlaCall* call) { workspace(call)[kWorkspaceBytes] = 1; }},
-    {"overread", [](const FlaCall* call) { elements(call, "o")[0] = elements(call, "q")[extent(call, "q")]; }},
+    {"overread",
+     [](const FlaCall* call) { elements(call, "o")[0] = elements(call, "q")[extent(call, "q")]; }},
     {"wrap", read_with_32_bit_offset},
-    {"keep-workspace", [](const FlaCall* call) { workspace(call)[0] = *static_cast<unsigned char*>(call->saved) = 5; }},
+    {"keep-workspace",
+     [](const FlaCall* call) { workspace(call)[0] = *static_cast<unsigned char*>(call->saved) = 5; }},
 };
 
 bool provoked(const FlaCall* call, std::string_view variant) {
@@ -89,7 +93,8 @@ int forward(const FlaCall* call) {
 }
 
 int backward(const FlaCall* call) {
-  if (provoked(call, "keep-workspace")) std::printf("%d %d\n", workspace(call)[0], *static_cast<char*>(call->saved));
+  if (provoked(call, "keep-workspace"))
+    std::printf("%d %d\n", workspace(call)[0], *static_cast<char*>(call->saved));
   if (provoked(call, "change-output")) elements(call, "o")[0] += 1;
   return oracle_plugin()->backward(call);
 }
@@ -106,8 +111,8 @@ std::vector<FlaVariant> list_variants() {
 
 const FlaPlugin* fla_plugin_entry() {
   static const std::vector<FlaVariant> variants = fla_verify::list_variants();
-  static const FlaPlugin plugin = {sizeof(FlaPlugin), FLA_PLUGIN_VERSION, "misbehaving",       kDLCPU,
-                                   variants.data(),   variants.size(),    fla_verify::plan,    fla_verify::forward,
-                                   fla_verify::backward};
+  static const FlaPlugin plugin = {
+      sizeof(FlaPlugin), FLA_PLUGIN_VERSION,  "misbehaving",       kDLCPU, variants.data(), variants.size(),
+      fla_verify::plan,  fla_verify::forward, fla_verify::backward};
   return &plugin;
 }
