@@ -166,8 +166,8 @@ class _Entry:
 
 
 def _attention_and_stages(timed: bool) -> list[_Entry]:
-    # PaTH's backward has atomic sums, and every pass rounds `w` to fp16. Training leaves the cache out.
-    path = {"omit": "lse", "unsupported": "dk_cache", "deterministic": False, "precision": "fp16"}
+    # PaTH's backward has atomic sums. Training leaves the cache out.
+    path = {"omit": "lse", "unsupported": "dk_cache", "deterministic": False}
     stage = "path_attn.parallel_path_fwd.parallel_path_fwd_fn"
     no_z, forward = {"omit": "z"}, {"backward": False}
     return [

@@ -40,9 +40,13 @@ class _Operator:
         define(op.name, self._forward, "bool keep").register_fake(self._forward_shapes)
         self.forward = getattr(torch.ops.fla_verify, op.name).default
         if op.has_backward:
-            self._backward_op = define(f"{op.name}_backward", self._backward, "Tensor[] results, Tensor?[] cotangents")
+            self._backward_op = define(
+                f"{op.name}_backward", self._backward, "Tensor[] results, Tensor?[] cotangents"
+            )
             self._backward_op.register_fake(self._backward_shapes)
-            torch.library.register_autograd(f"fla_verify::{op.name}", self._differentiate, setup_context=self._remember)
+            torch.library.register_autograd(
+                f"fla_verify::{op.name}", self._differentiate, setup_context=self._remember
+            )
 
     def _call(self, arguments: tuple[Any, ...]) -> _library.Call:
         options = zip(self._options, arguments[len(self._inputs) :], strict=False)
@@ -50,7 +54,7 @@ class _Operator:
 
     def _forward(self, *arguments: Any) -> list[Tensor]:
         call, (variant, keep) = self._call(arguments), arguments[-2:]
-        with torch.cuda.device_of(call.first):
+        with torch.cuda.device(call.first.get_device()):  # -1, for the CPU, changes nothing
             outputs, saved = _library.forward(_library_for(call), call, variant, keep)
         return [*outputs.values(), saved]
 
@@ -64,8 +68,12 @@ class _Operator:
         names = [output.name for output in call.output_specs()]
         outputs = dict(zip(names, results, strict=False))
         cotangents = {f"d{name}": x for name, x in zip(names, given, strict=True) if x is not None}
-        with torch.cuda.device_of(call.first):
-            return list(_library.backward(_library_for(call), call, variant, outputs, results[-1], cotangents).values())
+        with torch.cuda.device(call.first.get_device()):
+            return list(
+                _library.backward(
+                    _library_for(call), call, variant, outputs, results[-1], cotangents
+                ).values()
+            )
 
     def _backward_shapes(self, *arguments: Any) -> list[Tensor]:
         return list(self._call(arguments).empty_gradients().values())
@@ -92,7 +100,9 @@ _SIGNATURES = {name: (operator.forward, tuple(operator.parameters)) for name, op
 def run(op: str, variant: str, **arguments: Any) -> list[Tensor]:
     """The operator's outputs. What is left out or None has its default."""
     forward, parameters = _SIGNATURES[op]
-    trained = torch.is_grad_enabled() and any(isinstance(x, Tensor) and x.requires_grad for x in arguments.values())
+    trained = torch.is_grad_enabled() and any(
+        isinstance(x, Tensor) and x.requires_grad for x in arguments.values()
+    )
     keep = trained and not torch.compiler.is_compiling()
     return list(forward(*[arguments.get(name) for name in parameters], variant, keep)[:-1])
 

@@ -71,7 +71,9 @@ def fused_chunk_based(
         )
     tensors = token_major(head_first, q=q, k=k, v=v)
     scale, use_norm = scale if use_scale else 1.0, use_norm if use_normalize is None else use_normalize
-    return as_given(head_first, run("based", "chunk", **tensors, cu_seqlens=cu_seqlens, scale=scale, use_norm=use_norm)[0])
+    return as_given(
+        head_first, run("based", "chunk", **tensors, cu_seqlens=cu_seqlens, scale=scale, use_norm=use_norm)[0]
+    )
 
 
 parallel_based = fused_chunk_based
@@ -116,7 +118,9 @@ def solve_tril(
 ) -> Tensor:
     """The inverse of I + A for each chunk. `output_dtype=None` means A's."""
     tensors, dtype = token_major(head_first, A=A), A.dtype if output_dtype is None else output_dtype
-    return as_given(head_first, run("solve_tril", "chunk", **tensors, cu_seqlens=cu_seqlens, output_dtype=dtype)[0])
+    return as_given(
+        head_first, run("solve_tril", "chunk", **tensors, cu_seqlens=cu_seqlens, output_dtype=dtype)[0]
+    )
 
 
 def parallel_path_fwd_fn(
