@@ -45,7 +45,7 @@ class Panel {
     q_ = round(in.at("q"));
     k_ = round(in.at("k"));
     v_ = round(in.at("v"));
-    w_ = round(in.at("w"));
+    w_ = in.at("w");
     beta_ = in.at("beta");
     if (head.has("g")) gate_.emplace(in.at("g"));
   }
@@ -76,8 +76,11 @@ class Panel {
 
   Factors prepare(const Chunk& chunk) {
     tape_.begin_chunk(chunk);
-    const Var K = rows_of(k_, chunk), W = rows_of(w_, chunk), beta = rows_of(beta_, chunk);
-    const Var T = round(unit_lower_inverse(matmul(W, transpose(W)) * beta) * transposed(beta));
+    const Var K = rows_of(k_, chunk), w = rows_of(w_, chunk), beta = rows_of(beta_, chunk);
+
+    // Kernels often form the inverse from another copy of w than the one it is applied to.
+    const Var W = round(w), gram = matmul(round(w), transpose(round(w)));
+    const Var T = round(unit_lower_inverse(gram * beta) * transposed(beta));
     const Var C = round(matmul(T, round(lower(matmul(W, transpose(K)), -1))));
     return {{chunk, round(K - matmul(transpose(C), W)), W, round(matmul(T, W))}, C};
   }
