@@ -123,6 +123,19 @@ TEST(Envelope, AllowsForRoundingWhereIntegersCancelInFp32) {
   EXPECT_EQ(trial.status(), Status::pass);
 }
 
+// At token 177 both q.k and do.v are exactly 0. The value is what a token-by-token fp32 kernel gives.
+TEST(Envelope, AllowsForRoundingWhereTwoFactorsCancel) {
+  Trial trial(
+      "gated_delta_rule lengths=200,3,16 K=3 V=8 use_q_l2norm=true use_k_l2norm=true beta_is_logit=true "
+      "allow_neg_eigval=true without=initial_state gate=steep values=integers seed=34587",
+      Rounding::Kind::none);
+  trial.answer.precision = Precision::fp32;
+  Tensor& dbeta = trial.answer.results.at("dbeta");
+  ASSERT_NEAR(dbeta.get(177), 8.2e-9, 1e-10);
+  dbeta.set(177, 2.643e-8);
+  EXPECT_EQ(trial.status(), Status::pass);
+}
+
 TEST(Envelope, AllowsForOneTermAddedManyTimesInFp32) {
   for (int seed = 0; seed < 20; ++seed) {
     const std::string line =

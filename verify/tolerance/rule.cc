@@ -5,6 +5,7 @@
 #include <cmath>
 #include <deque>
 #include <limits>
+#include <numeric>
 
 namespace fla_verify::tolerance {
 namespace {
@@ -62,14 +63,38 @@ void borrow_from_neighbours(std::span<double> variance) {
   }
 }
 
-std::vector<double> row_variance(const Evidence& evidence, double roundoff, double underflow) {
+// The errors that no noisy run need show.
+struct Floors {
+  Floors(const Evidence& evidence, Precision precision, const Format& stored) {
+    // Equal terms added to a large state round the same way each time, so this grows with their number.
+    const double sums = format_of(std::min(precision, Precision::fp32)).unit_roundoff;
+    const double roundings = accumulation(evidence.longest) + static_cast<double>(evidence.longest) / 2;
+    of_row = std::max(stored.unit_roundoff, sums * roundings);
+
+    // A scalar such as (q.k) (do.v) has only second-order noise where both factors are exactly 0. A kernel
+    // that forms it through the state keeps a first-order error, as large as its neighbours have.
+    of_segment = evidence.rows.width() == 1 ? 2 * sums : 0;
+
+    const auto half_step = [](const Format& format) { return format.unit_roundoff * format.smallest_normal; };
+    absolute = std::max({half_step(stored), half_step(format_of(precision)), kNegligible});
+    slope = precision >= Precision::tf32 ? kSlopeFloor : std::min(kSlopeFloor, of_row);
+  }
+
+  double of_row, of_segment;  // relative to their RMS
+  double absolute, slope;
+};
+
+std::vector<double> row_variance(const Evidence& evidence, const Floors& floors) {
   std::vector<double> variance = measured_variance(evidence.runs);
+  const std::vector<double>& power = evidence.signal.power;
   for (const Segment& segment : evidence.rows.segments()) {
-    if (evidence.rows.per_token()) {
-      borrow_from_neighbours(std::span(variance).subspan(segment.begin, segment.end - segment.begin));
-    }
+    const int64_t count = segment.end - segment.begin;
+    if (evidence.rows.per_token()) borrow_from_neighbours(std::span(variance).subspan(segment.begin, count));
+    const double mean_power =
+        std::accumulate(power.begin() + segment.begin, power.begin() + segment.end, 0.0) / count;
+    const double common = squared(floors.of_segment) * mean_power + squared(floors.absolute);
     for (int64_t row = segment.begin; row < segment.end; ++row) {
-      variance[row] += squared(roundoff / 2) * evidence.signal.power[row] + squared(underflow);
+      variance[row] += squared(floors.of_row / 2) * power[row] + common;
     }
   }
   return variance;
@@ -152,29 +177,13 @@ class SegmentTests {
   double power_;
 };
 
-// The relative error that a result has at least: that of its stored type, or of sums over the sequence.
-// Equal terms added to a large state round the same way each time, so part of it grows with their number.
-double least_roundoff(const Evidence& evidence, Precision precision, const Format& stored) {
-  const Precision sums = std::min(precision, Precision::fp32);
-  const double roundings = accumulation(evidence.longest) + static_cast<double>(evidence.longest) / 2;
-  return std::max(stored.unit_roundoff, format_of(sums).unit_roundoff * roundings);
-}
-
-// The absolute error that it has at least: half the smallest step of its stored type, or of its operands.
-double least_error(Precision precision, const Format& stored) {
-  const auto half_step = [](const Format& format) { return format.unit_roundoff * format.smallest_normal; };
-  return std::max({half_step(stored), half_step(format_of(precision)), kNegligible});
-}
-
 }  // namespace
 
 double accumulation(int64_t tokens) { return 4 * std::sqrt(1 + static_cast<double>(tokens) / 16); }
 
 Score score(const Evidence& evidence, const Moments& error, Precision precision, DType stored) {
-  const Format format = format_of(precision_of(stored));
-  const double roundoff = least_roundoff(evidence, precision, format);
-  const double slope_floor = precision >= Precision::tf32 ? kSlopeFloor : std::min(kSlopeFloor, roundoff);
-  const std::vector<double> variance = row_variance(evidence, roundoff, least_error(precision, format));
+  const Floors floors(evidence, precision, format_of(precision_of(stored)));
+  const std::vector<double> variance = row_variance(evidence, floors);
   Score result{.rows = std::vector<float>(evidence.rows.count())};
 
   double error_energy = 0, noise_energy = 0;
@@ -196,7 +205,7 @@ Score score(const Evidence& evidence, const Moments& error, Precision precision,
     if (worst.value <= 2) {
       const SegmentTests tests(evidence, segment, variance);
       keep_worse(worst, tests.rms_test(error));
-      keep_worse(worst, tests.slope_test(error, slope_floor));
+      keep_worse(worst, tests.slope_test(error, floors.slope));
     }
     result.segments.push_back(worst);
     keep_worse(result.worst, worst);
