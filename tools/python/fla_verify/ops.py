@@ -62,7 +62,10 @@ def fused_chunk_based(
     use_normalize: bool | None = None,
     cu_seqlens: Tensor | None = None,
 ) -> Tensor:
-    """Second-order Taylor linear attention. `use_scale=False` means `scale=1`; `use_normalize` is `use_norm`."""
+    """Second-order Taylor linear attention.
+
+    `use_scale=False` means `scale=1`, and `use_normalize` is `use_norm`.
+    """
     if isinstance(scale, bool):
         raise InputError(
             f"scale is {scale}.",
@@ -185,10 +188,17 @@ def fused_recurrent_gated_oja_rule(
 ) -> tuple[Tensor, Tensor | None]:
     """The gated Oja rule, token by token: the output and, on request, the final state."""
     return run_recurrence(
-        "gated_oja_rule", "recurrent", {"q": q, "k": k, "v": v, "gv": gv, "beta": beta}, head_first, initial_state,
-        scale=scale, output_final_state=output_final_state, cu_seqlens=cu_seqlens,
-        use_q_l2norm=use_q_l2norm or use_qk_l2norm_in_kernel, use_k_l2norm=use_k_l2norm or use_qk_l2norm_in_kernel,
-    )  # fmt: skip
+        "gated_oja_rule",
+        "recurrent",
+        {"q": q, "k": k, "v": v, "gv": gv, "beta": beta},
+        head_first,
+        initial_state,
+        scale=scale,
+        output_final_state=output_final_state,
+        cu_seqlens=cu_seqlens,
+        use_q_l2norm=use_q_l2norm or use_qk_l2norm_in_kernel,
+        use_k_l2norm=use_k_l2norm or use_qk_l2norm_in_kernel,
+    )
 
 
 def chunk_gated_oja_rule(
@@ -211,7 +221,14 @@ def chunk_gated_oja_rule(
 ) -> tuple[Tensor, Tensor | None]:
     """The gated Oja rule, in chunks: the output and, on request, the final state."""
     return run_recurrence(
-        "gated_oja_rule", "chunk", {"q": q, "k": k, "v": v, "gv": gv, "beta": beta}, head_first, initial_state,
-        scale=scale, output_final_state=output_final_state, cu_seqlens=cu_seqlens,
-        use_q_l2norm=use_q_l2norm or use_qk_l2norm_in_kernel, use_k_l2norm=use_k_l2norm or use_qk_l2norm_in_kernel,
-    )  # fmt: skip
+        "gated_oja_rule",
+        "chunk",
+        {"q": q, "k": k, "v": v, "gv": gv, "beta": beta},
+        head_first,
+        initial_state,
+        scale=scale,
+        output_final_state=output_final_state,
+        cu_seqlens=cu_seqlens,
+        use_q_l2norm=use_q_l2norm or use_qk_l2norm_in_kernel,
+        use_k_l2norm=use_k_l2norm or use_qk_l2norm_in_kernel,
+    )
