@@ -19,7 +19,9 @@ quietly() { "$@" >"$work/log" 2>&1 || { tail -n 100 "$work/log" >&2 && fail "$* 
 python=$(cached _Python_EXECUTABLE)
 python=${python:-python3}
 
-# With the main build's flags, in a folder as deep as build/, ccache has seen these compilations.
+# With the main build's compilers and flags, in a folder as deep as build/, ccache has seen these compilations.
+CC=$(cached CMAKE_C_COMPILER) CXX=$(cached CMAKE_CXX_COMPILER)
+export CC CXX
 pip_settings=(-C build-dir=build-wheel -C "cmake.define.FLA_VERIFY_CUDA=${CUDA:-OFF}"
   -C "cmake.define.FLA_VERIFY_WERROR=$(cached FLA_VERIFY_WERROR)")
 
