@@ -37,7 +37,7 @@ class Stop(Exception):
 
 @contextlib.contextmanager
 def no_api_server() -> Iterator[None]:
-    """Ray's API server asks cloud metadata addresses where it runs, even with dashboard and statistics off."""
+    """Ray's API server queries cloud metadata addresses, even with the dashboard and statistics off."""
     with mock.patch("ray._private.node.Node.start_api_server"):
         yield
 
@@ -96,7 +96,9 @@ def connect(address: str) -> Any:
             with no_api_server():
                 ray.init("local", include_dashboard=False, logging_level=logging.ERROR)
     except (OSError, ValueError, RuntimeError) as error:
-        raise Stop(f"not verified: Ray at '{address or 'local'}' cannot be used: {error}", NOT_VERIFIED) from None
+        raise Stop(
+            f"not verified: Ray at '{address or 'local'}' cannot be used: {error}", NOT_VERIFIED
+        ) from None
     return ray
 
 
@@ -154,7 +156,9 @@ def run(program: str, folder: str, address: str, count: str, missing: str, budge
             words += ["--jobs", "1"]
         task = ray.remote(**needs, max_retries=RETRIES, retry_exceptions=True)(run_shard)
         tasks = {
-            task.remote(program, [*words, "--shard", f"{shard}/{count}"], known, os.getcwd(), sys.executable): shard
+            task.remote(
+                program, [*words, "--shard", f"{shard}/{count}"], known, os.getcwd(), sys.executable
+            ): shard
             for shard in map(int, missing.split(","))
         }
         collect(ray, tasks, Path(folder), int(count), "--fail-fast" in words)

@@ -32,7 +32,9 @@ def start(built, tmp_path):
     def start(*words, **variables):
         environment = {**os.environ, "FLA_VERIFY_PYTHON": sys.executable, **variables}
         command = [built("bin/fla-verify"), *words]
-        started.append(subprocess.Popen(command, cwd=tmp_path, env=environment, stderr=subprocess.PIPE, text=True))
+        started.append(
+            subprocess.Popen(command, cwd=tmp_path, env=environment, stderr=subprocess.PIPE, text=True)
+        )
         return started[-1]
 
     yield start
@@ -81,7 +83,9 @@ def shard_running_on(node):
 
 def outcomes(path):
     cases = json.loads(path.read_text())["cases"]
-    return [(c["case"], c["status"], [t["name"] for t in c["tensors"] if t["status"] == "fail"]) for c in cases]
+    return [
+        (c["case"], c["status"], [t["name"] for t in c["tensors"] if t["status"] == "fail"]) for c in cases
+    ]
 
 
 def faults(path):
