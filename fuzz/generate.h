@@ -16,8 +16,8 @@ struct Space {
   bool few_shapes =
       false;  // keeps to a small pool of head counts and sizes, for kernels that compile per shape
   std::vector<std::pair<std::string, std::string>>
-      fixed;  // keys that every case has, where its operator does
-  std::string model;  // that those keys come from
+      fixed;            // keys that every case has, where its operator does
+  std::string model;    // that those keys come from
   int64_t longest = 0;  // if not 0, the most tokens in a sequence whose length is not fixed
 };
 

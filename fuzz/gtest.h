@@ -1,4 +1,5 @@
-// TEST(MyKernel, IsRight) { EXPECT_TRUE(fla_verify::passed(fla_verify::verify("gdn", *fla_plugin_entry()))); }
+// TEST(MyKernel, IsRight) { EXPECT_TRUE(fla_verify::passed(fla_verify::verify("gdn", *fla_plugin_entry())));
+// }
 #pragma once
 
 #include <gtest/gtest.h>

@@ -72,8 +72,8 @@ void check_shards(const std::vector<NamedReport>& parts, Problems& problems) {
     if (!sharded(part) || shard.count != count) continue;
     const auto [entry, fresh] = names.try_emplace(shard.index, part.name);
     if (fresh) continue;
-    problems.push_back(
-        fmt::format("shard {}/{} is given twice, in {} and {}", shard.index, count, entry->second, part.name));
+    problems.push_back(fmt::format("shard {}/{} is given twice, in {} and {}", shard.index, count,
+                                   entry->second, part.name));
   }
   const int64_t absent = count - std::ssize(names);
   if (names.empty() || absent == 0) return;
@@ -129,18 +129,20 @@ void gather_cases(std::vector<NamedReport>& parts, Report& merged) {
   }
   std::ranges::stable_sort(merged.cases, {}, [&](const CaseReport& c) {
     const auto op = std::ranges::find(merged.operators, c.op) - merged.operators.begin();
-    return c.index < 0 ? std::tuple<int64_t, int64_t, int64_t>(-1, 0, 0) : std::tuple(c.index / kBatchCases, op, c.index);
+    return c.index < 0 ? std::tuple<int64_t, int64_t, int64_t>(-1, 0, 0)
+                       : std::tuple(c.index / kBatchCases, op, c.index);
   });
 }
 
-// Each shard has looked into a fault by itself. Two are one if their signatures agree, or if they shrank to the
-// same case.
+// Each shard has looked into a fault by itself. Two are one if their signatures agree, or if they shrank to
+// the same case.
 void merge_faults(std::vector<CaseReport>& cases) {
   std::map<std::string, std::string> by_shrunk, renamed;
   for (CaseReport& c : cases) {
     if (!is_failure(c.status) || c.duplicate || c.signature.empty()) continue;
     const std::string shrunk = fmt::format("{}|{}|{}|{}", c.shrunk, c.variant, name_of(c.status), c.known);
-    const std::string same = !c.shrunk.empty() && by_shrunk.contains(shrunk) ? by_shrunk[shrunk] : c.signature;
+    const std::string same =
+        !c.shrunk.empty() && by_shrunk.contains(shrunk) ? by_shrunk[shrunk] : c.signature;
     const auto [entry, fresh] = renamed.try_emplace(c.signature, same);
     c.duplicate = !fresh || entry->second != c.signature;
     by_shrunk.try_emplace(shrunk, entry->second);
@@ -156,14 +158,17 @@ Report merge_reports(std::vector<NamedReport> parts) {
   for (const NamedReport& part : parts) {
     if (part.report.command == "fuzz" || part.report.command == "check") continue;
     throw InputError(fmt::format("{} is a report of '{}'", part.name, part.report.command),
-                     "only the reports of fuzz and check can be merged", "give the shards' own reports, and no others");
+                     "only the reports of fuzz and check can be merged",
+                     "give the shards' own reports, and no others");
   }
-  std::ranges::stable_sort(parts, {}, [](const NamedReport& part) { return std::pair(!sharded(part), shard_of(part).index); });
+  std::ranges::stable_sort(
+      parts, {}, [](const NamedReport& part) { return std::pair(!sharded(part), shard_of(part).index); });
 
   Report merged{.command = "merge", .implementation = parts.at(0).report.implementation};
   merged.environment = joined(parts, &Report::environment);
   merged.settings = joined(parts, &Report::settings);
-  if (merged.settings.erase("shard") > 0) merged.settings["shards"] = std::to_string(shard_of(parts.front()).count);
+  if (merged.settings.erase("shard") > 0)
+    merged.settings["shards"] = std::to_string(shard_of(parts.front()).count);
   merged.incomplete = why_incomplete(parts);
   for (const NamedReport& part : parts) {
     add_new(merged.operators, part.report.operators);

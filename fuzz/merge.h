@@ -14,8 +14,8 @@ struct NamedReport {
 };
 
 // The result is incomplete, and so no pass, unless the parts are every shard of one run, once each and
-// finished. Whole runs of one implementation, such as fuzzing with several seeds, may be joined too. No failure
-// is dropped either way. Throws InputError for a report of another command than `check` or `fuzz`.
+// finished. Whole runs of one implementation, such as fuzzing with several seeds, may be joined too. No
+// failure is dropped either way. Throws InputError for a report of another command than `check` or `fuzz`.
 Report merge_reports(std::vector<NamedReport> parts);
 
 }  // namespace fla_verify

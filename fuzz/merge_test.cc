@@ -12,8 +12,10 @@ using ::testing::HasSubstr;
 NamedReport shard(int index, int count = 3) {
   Report report{.command = "fuzz", .implementation = "cpu", .operators = {"based"}};
   report.settings = {{"seed", "1"}, {"shard", std::to_string(index) + "/" + std::to_string(count)}};
-  report.cases.push_back(
-      {.name = "based T=" + std::to_string(60 + 4 * index), .op = "based", .status = Status::pass, .index = 8L * index});
+  report.cases.push_back({.name = "based T=" + std::to_string(60 + 4 * index),
+                          .op = "based",
+                          .status = Status::pass,
+                          .index = 8L * index});
   return {"part" + std::to_string(index), report};
 }
 

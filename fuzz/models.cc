@@ -29,7 +29,8 @@ const Model& find_model(std::string name) {
 int64_t parse_ways(std::string_view text, const Model& model) {
   int64_t ways = 0;
   const auto [end, error] = std::from_chars(text.data(), text.data() + text.size(), ways);
-  if (error == std::errc() && end == text.data() + text.size() && ways > 0 && model.heads % ways == 0) return ways;
+  if (error == std::errc() && end == text.data() + text.size() && ways > 0 && model.heads % ways == 0)
+    return ways;
   throw InputError(fmt::format("the model is split '{}' ways", text),
                    fmt::format("tensor parallelism divides its {} key heads evenly", model.heads),
                    fmt::format("write it as in {}/2", model.names.front()));
@@ -59,9 +60,11 @@ void use_model(std::string_view text, RunPlan& plan) {
                                        model.key_size, model.value_size, model.regimes);
   for (const std::string& word : words_of(keys)) {
     const std::vector<std::string> pair = split(word, '=');
-    const bool fixed = std::ranges::any_of(plan.space.fixed, [&](const auto& entry) { return entry.first == pair[0]; });
+    const bool fixed =
+        std::ranges::any_of(plan.space.fixed, [&](const auto& entry) { return entry.first == pair[0]; });
     const auto has_key = [&](const Operator* op) { return find_key(*op, pair[0]) != nullptr; };
-    if (!fixed && std::ranges::any_of(plan.operators, has_key)) plan.space.fixed.emplace_back(pair[0], pair[1]);
+    if (!fixed && std::ranges::any_of(plan.operators, has_key))
+      plan.space.fixed.emplace_back(pair[0], pair[1]);
   }
   plan.space.model = text;
   plan.space.longest = std::max(kShortestCap, kTokensTimesHeads * ways / model.wide_heads);

@@ -60,7 +60,8 @@ Runner::Runner(const std::string& command, const Opener& open, const RunPlan& pl
   for (const Operator* op : operators_) report_.operators.push_back(op->name);
   for (const auto& [key, value] : space_.fixed) report_.settings[key] = value;
   if (!space_.model.empty()) report_.settings["model"] = space_.model;
-  if (const Convention& convention = plan.check.convention; convention.description() != Convention().description()) {
+  if (const Convention& convention = plan.check.convention;
+      convention.description() != Convention().description()) {
     report_.settings["convention"] = convention.description();
   }
   if (space_.extreme) report_.settings["extreme"] = "true";

@@ -16,7 +16,8 @@ namespace {
 class HostImplementation : public Implementation {
  public:
   HostImplementation(const Operator& op, HostKernel kernel)
-      : kernel_(std::move(kernel)), info_{.name = "a C++ function", .device = "CPU", .variants = {{op.name, "host"}}} {}
+      : kernel_(std::move(kernel)),
+        info_{.name = "a C++ function", .device = "CPU", .variants = {{op.name, "host"}}} {}
 
   const ImplementationInfo& info() override { return info_; }
   void restart() override {}
@@ -26,7 +27,8 @@ class HostImplementation : public Implementation {
     try {
       run.results = answer(call);
     } catch (const std::exception& error) {
-      run.outcome = dynamic_cast<const Unsupported*>(&error) != nullptr ? Run::Outcome::unsupported : Run::Outcome::error;
+      run.outcome = dynamic_cast<const Unsupported*>(&error) != nullptr ? Run::Outcome::unsupported
+                                                                        : Run::Outcome::error;
       run.message = error.what();
     }
     return run;
@@ -43,7 +45,8 @@ class HostImplementation : public Implementation {
       const auto found = given.find(field.name);
       if (found == given.end()) continue;
       if (found->second.shape() != field.shape) {
-        throw std::runtime_error(fmt::format("{} has shape {}, not {}", field.name, to_string(found->second.shape()), to_string(field.shape)));
+        throw std::runtime_error(fmt::format("{} has shape {}, not {}", field.name,
+                                             to_string(found->second.shape()), to_string(field.shape)));
       }
       results[field.name] = found->second.cast(field.dtype).clone();
     }
@@ -60,7 +63,9 @@ FuzzPlan plan_for(const std::string& op, const VerifySettings& settings) {
   plan.check = {.gradients = settings.gradients, .convention = Convention::parse(settings.convention)};
   for (const std::string& word : words_of(settings.keys)) {
     const std::vector<std::string> pair = split(word, '=');
-    if (pair.size() != 2) throw InputError(fmt::format("the keys have '{}'", word), "each is KEY=VALUE", "write it as in dtype=fp16");
+    if (pair.size() != 2)
+      throw InputError(fmt::format("the keys have '{}'", word), "each is KEY=VALUE",
+                       "write it as in dtype=fp16");
     plan.space.fixed.emplace_back(pair[0], pair[1]);
   }
   if (!settings.model.empty()) use_model(settings.model, plan);
@@ -70,7 +75,9 @@ FuzzPlan plan_for(const std::string& op, const VerifySettings& settings) {
   return plan;
 }
 
-Report run_plan(const Opener& open, const FuzzPlan& plan) { return plan.cases ? run_fuzz(open, plan) : run_check(open, plan); }
+Report run_plan(const Opener& open, const FuzzPlan& plan) {
+  return plan.cases ? run_fuzz(open, plan) : run_check(open, plan);
+}
 
 // No command can reach a kernel in this process, so the shrunk case stands in for a replay line.
 Report run_here(const std::shared_ptr<Implementation>& implementation, FuzzPlan plan) {

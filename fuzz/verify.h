@@ -29,8 +29,8 @@ class Unsupported : public std::runtime_error {
   using std::runtime_error::runtime_error;
 };
 
-// These throw InputError or Unavailable. The first takes an --impl value, and runs it in a worker, whose crash or
-// hang is a case's status. The others run in this process.
+// These throw InputError or Unavailable. The first takes an --impl value, and runs it in a worker, whose
+// crash or hang is a case's status. The others run in this process.
 Report verify(const std::string& op, const std::string& implementation, const VerifySettings& settings = {});
 Report verify(const std::string& op, const FlaPlugin& plugin, const VerifySettings& settings = {});
 Report verify(const std::string& op, const HostKernel& kernel, const VerifySettings& settings = {});

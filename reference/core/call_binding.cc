@@ -94,7 +94,8 @@ std::vector<Sequence> packed_sequences(const std::string& name, const Tensor& of
 }
 
 // Negative indices mark padding, and so does the neutral one where a description has it.
-void assign_slots(const InputSpec& spec, const Tensor& indices, int64_t slots, std::vector<Sequence>& sequences) {
+void assign_slots(const InputSpec& spec, const Tensor& indices, int64_t slots,
+                  std::vector<Sequence>& sequences) {
   const std::string& name = spec.name;
   if (indices.size() != std::ssize(sequences)) {
     throw InputError(

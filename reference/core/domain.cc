@@ -55,7 +55,8 @@ InputError explain(const Field& field, const Tensor& tensor, Role role, int64_t 
                 decays ? fmt::format("All {} values lie in [0, 1], so these look like the decays themselves.",
                                      tensor.size())
                        : "A positive value would make the state grow."),
-            fmt::format("pass log(decay), for example {} = logsigmoid(x) in place of sigmoid(x).{}", name, decays ? " If the kernel takes decays, pass --convention gate=linear." : "")};
+            fmt::format("pass log(decay), for example {} = logsigmoid(x) in place of sigmoid(x).{}", name,
+                        decays ? " If the kernel takes decays, pass --convention gate=linear." : "")};
   }
   if (role == Role::step) {
     return {fmt::format("{}, but {} must lie in [0, 2].", found, name),

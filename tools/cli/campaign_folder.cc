@@ -48,7 +48,8 @@ CampaignFolder::CampaignFolder(const fs::path& root, const std::string& identity
 
 CampaignFolder::~CampaignFolder() { close(lock_); }
 
-bool CampaignFolder::resume(const fs::path& folder, const std::string& identity, std::optional<int64_t> seed) {
+bool CampaignFolder::resume(const fs::path& folder, const std::string& identity,
+                            std::optional<int64_t> seed) {
   std::error_code ignored;
   if (!fs::is_regular_file(folder / kUnfinished, ignored)) return false;
   const std::string text = read_text(folder / kUnfinished);
@@ -65,7 +66,9 @@ bool CampaignFolder::lock(const fs::path& folder) {
   return flock(lock_, LOCK_EX | LOCK_NB) == 0 || errno != EWOULDBLOCK;
 }
 
-fs::path CampaignFolder::file_of(int64_t shard) const { return path_ / fmt::format("shard-{:04}.json", shard); }
+fs::path CampaignFolder::file_of(int64_t shard) const {
+  return path_ / fmt::format("shard-{:04}.json", shard);
+}
 
 CampaignFolder::Saved CampaignFolder::saved() const {
   Saved saved;
@@ -83,7 +86,9 @@ void CampaignFolder::mark_finished() const { fs::rename(path_ / kUnfinished, pat
 
 std::string code_stamp(const std::string& implementation) {
   std::set<fs::path> files = entries_of(installed_library(""));
-  std::erase_if(files, [](const fs::path& file) { return !file.filename().string().starts_with("libfla_") || file.extension() != ".so"; });
+  std::erase_if(files, [](const fs::path& file) {
+    return !file.filename().string().starts_with("libfla_") || file.extension() != ".so";
+  });
   files.insert({installed_program(), implementation, implementation.substr(0, implementation.rfind(':'))});
   std::string stamp;
   for (const fs::path& file : files) {

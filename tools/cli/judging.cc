@@ -67,8 +67,11 @@ void Judging::declare(Flags& flags) {
   flags.add("OP", operators_, "Operators; by default all that the implementation has.");
   flags.add("--impl", implementation_,
             "What to judge; see `list`. By default cuda if there is a GPU, else cpu.");
-  flags.add("--convention", convention_, "How the kernel spells its arguments: a preset, KEY=VALUE settings, or both; see `list conventions`.");
-  flags.add("--model", model_, "Use a model's shapes and gate range; see `list models`. NAME/8 takes an eighth of its heads.");
+  flags.add(
+      "--convention", convention_,
+      "How the kernel spells its arguments: a preset, KEY=VALUE settings, or both; see `list conventions`.");
+  flags.add("--model", model_,
+            "Use a model's shapes and gate range; see `list models`. NAME/8 takes an eighth of its heads.");
   flags.add("--forward-only", forward_only_, "Leave the gradients out.");
   flags.add("--precision", precision_,
             "The rounding that the kernel is allowed: fp64, fp32, tf32, fp16 or bf16.");
@@ -138,13 +141,19 @@ std::vector<std::string> Judging::replay_flags() const {
 std::vector<std::string> Judging::arguments() const {
   std::vector<std::string> words = operators_;
   std::ranges::copy(replay_flags(), std::back_inserter(words));
-  std::vector<std::pair<const char*, std::string>> values{{"--convention", convention_}, {"--model", model_}, {"--laws", laws_},
-      {"--known", known_}, {"--jobs", jobs_ ? std::to_string(*jobs_) : ""}};
+  std::vector<std::pair<const char*, std::string>> values{{"--convention", convention_},
+                                                          {"--model", model_},
+                                                          {"--laws", laws_},
+                                                          {"--known", known_},
+                                                          {"--jobs", jobs_ ? std::to_string(*jobs_) : ""}};
   for (const std::string& setting : fixed_) values.emplace_back("--set", setting);
   for (const auto& [flag, value] : values) {
     if (!value.empty()) words.insert(words.end(), {flag, value});
   }
-  for (const auto& [flag, given] : {std::pair{"--extreme", extreme_}, {"--laws-only", laws_only_}, {"--no-shrink", no_shrink_}, {"--fail-fast", fail_fast_}}) {
+  for (const auto& [flag, given] : {std::pair{"--extreme", extreme_},
+                                    {"--laws-only", laws_only_},
+                                    {"--no-shrink", no_shrink_},
+                                    {"--fail-fast", fail_fast_}}) {
     if (given) words.emplace_back(flag);
   }
   return words;

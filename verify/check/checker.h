@@ -19,7 +19,7 @@ struct CheckSettings {
   std::optional<Precision> precision;  // in place of what the implementation declares
   std::string variant;                 // only this one
   std::optional<std::vector<std::string>> laws;  // only these, of law_names()
-  Convention convention;  // that the kernel keeps
+  Convention convention;                         // that the kernel keeps
 };
 
 // The laws of laws(), and "repeatability", which also shows that no result depends on stray memory.

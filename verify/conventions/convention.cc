@@ -22,8 +22,8 @@ const Item& find_named(const std::vector<Item>& items, std::string Item::* name,
 }
 
 const ConventionSetting& setting_of(std::string_view word) {
-  return find_named(convention_settings(), &ConventionSetting::key, std::string(word.substr(0, word.find('='))),
-                    "no setting has that name");
+  return find_named(convention_settings(), &ConventionSetting::key,
+                    std::string(word.substr(0, word.find('='))), "no setting has that name");
 }
 
 }  // namespace
@@ -31,10 +31,13 @@ const ConventionSetting& setting_of(std::string_view word) {
 const std::vector<ConventionSetting>& convention_settings() {
   static const std::vector<ConventionSetting> all{
       {"state", {{"kv", "states are [N, heads, K, V]"}, {"vk", "states are [N, heads, V, K]"}}},
-      {"head_first", {{"false", "tensors are [B, T, heads, dim]"}, {"true", "tensors are [B, heads, T, dim]"}}},
+      {"head_first",
+       {{"false", "tensors are [B, T, heads, dim]"}, {"true", "tensors are [B, heads, T, dim]"}}},
       {"heads",
-       {{"grouped", "wide head h reads narrow head h / ratio"}, {"tiled", "wide head h reads narrow head h mod H"}}},
-      {"gate", {{"log", "the gate is the logarithm of the decay"}, {"linear", "the gate is the decay itself"}}},
+       {{"grouped", "wide head h reads narrow head h / ratio"},
+        {"tiled", "wide head h reads narrow head h mod H"}}},
+      {"gate",
+       {{"log", "the gate is the logarithm of the decay"}, {"linear", "the gate is the decay itself"}}},
       {"gate_sum",
        {{"none", "the gate is per token"},
         {"chunk", "the gate is summed from the start of each chunk"},
@@ -57,7 +60,8 @@ const std::vector<ConventionSetting>& convention_settings() {
 const std::vector<ConventionPreset>& convention_presets() {
   static const std::vector<ConventionPreset> all{
       {"fla", "", "flash-linear-attention bc3b101, chunk_gated_delta_rule"},
-      {"fla-naive", "head_first=true", "flash-linear-attention bc3b101, delta_rule_recurrence and naive_parallel_based"},
+      {"fla-naive", "head_first=true",
+       "flash-linear-attention bc3b101, delta_rule_recurrence and naive_parallel_based"},
       {"fla-kkt", "gate_sum=chunk,gate_base=2", "flash-linear-attention bc3b101, chunk_scaled_dot_kkt_fwd"},
       {"transformers", "scale=fixed", "transformers 5.27.1, torch_recurrent_gated_delta_rule"},
       {"vllm", "state=vk", "vLLM 728fac4, chunk_gated_delta_rule"},
@@ -72,7 +76,8 @@ const std::vector<ConventionPreset>& convention_presets() {
 
 Convention Convention::parse(std::string_view text) {
   std::vector<std::string> words;
-  for (const std::string& word : words_of(text)) std::ranges::copy(split(word, ','), std::back_inserter(words));
+  for (const std::string& word : words_of(text))
+    std::ranges::copy(split(word, ','), std::back_inserter(words));
   std::erase(words, "");
 
   Convention convention;
@@ -100,8 +105,8 @@ Convention Convention::parse(std::string_view text) {
 void Convention::set(std::string_view word) {
   const ConventionSetting& setting = setting_of(word);
   const ConventionSetting::Value& value =
-      find_named(setting.values, &ConventionSetting::Value::name, std::string(word.substr(setting.key.size() + 1)),
-                 setting.key + " has no such value");
+      find_named(setting.values, &ConventionSetting::Value::name,
+                 std::string(word.substr(setting.key.size() + 1)), setting.key + " has no such value");
   std::erase_if(settings_, [&](const std::string& other) { return &setting_of(other) == &setting; });
   if (&value != &setting.values.front()) settings_.emplace_back(word);
   std::ranges::sort(settings_, {}, [](const std::string& other) { return &setting_of(other); });
@@ -120,8 +125,8 @@ std::string Convention::text() const {
 std::string Convention::description() const {
   if (preset_ == nullptr) return text();
   const std::string settings = standard() ? "" : text() + "; ";
-  return fmt::format("{}{} ({}as in {})", preset_->name, *this == parse(preset_->name) ? "" : ", changed", settings,
-                     preset_->source);
+  return fmt::format("{}{} ({}as in {})", preset_->name, *this == parse(preset_->name) ? "" : ", changed",
+                     settings, preset_->source);
 }
 
 std::vector<Convention> Convention::neighbours() const {

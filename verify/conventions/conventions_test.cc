@@ -42,7 +42,8 @@ class Port {
   double decay(const Sequence& s, int64_t t, int64_t h) {
     double g = in_["g"].at(row(s, t, h, HV));
     if (c_.has("gate=linear")) return g;
-    const bool continues = c_.has("gate_sum=chunk") ? (t - s.begin) % 64 > 0 : c_.has("gate_sum=sequence") && t > s.begin;
+    const bool continues =
+        c_.has("gate_sum=chunk") ? (t - s.begin) % 64 > 0 : c_.has("gate_sum=sequence") && t > s.begin;
     if (continues) g -= in_["g"].at(row(s, t - 1, h, HV));
     return c_.has("gate_base=2") ? std::exp2(g) : std::exp(g);
   }
@@ -61,7 +62,8 @@ class Port {
   }
 
   void head(const Sequence& s, int64_t h, double* state, std::vector<double>& o) {
-    const double scale = c_.has("scale=folded") ? 1 : (c_.has("scale=fixed") ? 1 / std::sqrt(K) : call_.number("scale"));
+    const double scale =
+        c_.has("scale=folded") ? 1 : (c_.has("scale=fixed") ? 1 / std::sqrt(K) : call_.number("scale"));
     const int64_t along_k = c_.has("state=vk") ? 1 : V, along_v = c_.has("state=vk") ? K : 1;
     for (int64_t t = s.begin; t < s.end; ++t) {
       const std::vector<double> q = narrow_row("q", s, t, h), k = narrow_row("k", s, t, h);
@@ -71,7 +73,8 @@ class Port {
         double* column = state + j * along_v;
         double u = v[j];
         for (int64_t i = 0; i < K; ++i) u -= (column[i * along_k] *= a) * k[i];
-        for (int64_t i = 0; i < K; ++i) o[at * V + j] += scale * q[i] * (column[i * along_k] += beta * u * k[i]);
+        for (int64_t i = 0; i < K; ++i)
+          o[at * V + j] += scale * q[i] * (column[i * along_k] += beta * u * k[i]);
       }
     }
   }
@@ -112,7 +115,8 @@ class PortKernel : public Implementation {
 
 CaseReport check(std::string_view kept, std::string_view declared, const std::string& keys, bool gradients) {
   PortKernel kernel(kept);
-  const CheckSettings settings{.gradients = gradients, .causes = true, .convention = Convention::parse(declared)};
+  const CheckSettings settings{
+      .gradients = gradients, .causes = true, .convention = Convention::parse(declared)};
   return check_case(kernel, Case::parse("gdn " + keys), settings).front();
 }
 
@@ -125,25 +129,35 @@ std::vector<std::string> every_setting_and_preset() {
 
 TEST(Conventions, ACorrectPortPassesInItsOwn) {
   for (const std::string& convention : every_setting_and_preset()) {
-    for (const char* keys : {"lengths=70,0,3 T=80 H=2 HV=6 K=6 V=4 dtype=fp32 gate=weak",
-                             "T=70 B=2 K=6 V=4 use_q_l2norm=true use_k_l2norm=true values=fading gate=huge dtype=fp32",
-                             "lengths=1,2,1,1,1 K=6 V=4 with=state_indices pool=padded gate=steep"}) {
+    for (const char* keys :
+         {"lengths=70,0,3 T=80 H=2 HV=6 K=6 V=4 dtype=fp32 gate=weak",
+          "T=70 B=2 K=6 V=4 use_q_l2norm=true use_k_l2norm=true values=fading gate=huge dtype=fp32",
+          "lengths=1,2,1,1,1 K=6 V=4 with=state_indices pool=padded gate=steep"}) {
       const CaseReport report = check(convention, convention, keys, true);
-      EXPECT_EQ(report.status, Status::pass) << convention << ": " << keys << ": " << report.where << report.message;
+      EXPECT_EQ(report.status, Status::pass)
+          << convention << ": " << keys << ": " << report.where << report.message;
     }
   }
 }
 
 TEST(Conventions, AMismatchFailsAndNamesTheOneThatFits) {
-  const std::string plain = "T=70 H=2 HV=4 K=8 V=4 dtype=fp32", tiny = plain + " use_k_l2norm=true values=fading";
+  const std::string plain = "T=70 H=2 HV=4 K=8 V=4 dtype=fp32",
+                    tiny = plain + " use_k_l2norm=true values=fading";
   const std::pair<std::string, std::string> mismatches[] = {
-      {"state=vk", plain},          {"head_first=true", plain},
-      {"heads=tiled", plain},       {"gate=linear", plain},
-      {"gate_sum=chunk", plain},    {"gate_sum=sequence", plain},
-      {"gate_base=2", plain},       {"scale=folded", plain},
-      {"norm=mean", tiny},          {"norm=floor", tiny},
-      {"norm=outside", tiny},       {"padding=zero", "T=1 B=40 K=8 V=4 with=state_indices"},
-      {"state=vk,gate=linear", plain}, {"state=vk,heads=tiled,scale=fixed", plain}};
+      {"state=vk", plain},
+      {"head_first=true", plain},
+      {"heads=tiled", plain},
+      {"gate=linear", plain},
+      {"gate_sum=chunk", plain},
+      {"gate_sum=sequence", plain},
+      {"gate_base=2", plain},
+      {"scale=folded", plain},
+      {"norm=mean", tiny},
+      {"norm=floor", tiny},
+      {"norm=outside", tiny},
+      {"padding=zero", "T=1 B=40 K=8 V=4 with=state_indices"},
+      {"state=vk,gate=linear", plain},
+      {"state=vk,heads=tiled,scale=fixed", plain}};
   for (const auto& [kept, keys] : mismatches) {
     const CaseReport report = check(kept, "", keys, false);
     EXPECT_EQ(report.status, Status::fail) << kept;
@@ -153,7 +167,8 @@ TEST(Conventions, AMismatchFailsAndNamesTheOneThatFits) {
 }
 
 TEST(Conventions, AKernelThatWritesItsPaddingSlotFails) {
-  const CaseReport report = check("", "padding=zero", "T=1 B=3 K=8 V=4 with=state_indices pool=padded", false);
+  const CaseReport report =
+      check("", "padding=zero", "T=1 B=3 K=8 V=4 with=state_indices pool=padded", false);
   EXPECT_EQ(report.status, Status::fail);
   EXPECT_THAT(report.tensors.back().note, HasSubstr("slot 0"));
 }
@@ -164,8 +179,9 @@ TEST(Conventions, AFixedScaleSkipsOtherScales) {
 
 // A central difference of the port's own forward, along one direction in all of an input's elements.
 TEST(Conventions, GradientsFollowTheChainRule) {
-  const Call plain = build_call(Case::parse(
-      "gdn lengths=67,2 H=2 HV=4 K=3 V=2 dtype=fp64 gate_dtype=dtype use_q_l2norm=true use_k_l2norm=true values=tiny"));
+  const Call plain =
+      build_call(Case::parse("gdn lengths=67,2 H=2 HV=4 K=3 V=2 dtype=fp64 gate_dtype=dtype "
+                             "use_q_l2norm=true use_k_l2norm=true values=tiny"));
   for (const std::string& text : every_setting_and_preset()) {
     const Convention convention = Convention::parse(text);
     const Call call = expressible(plain, convention), spelled = spell_call(call, convention);
@@ -177,7 +193,8 @@ TEST(Conventions, GradientsFollowTheChainRule) {
         for (int64_t i = 0; i < moved.size(); ++i) moved.set(i, moved.get(i) + sign * step * std::sin(i));
         double sum = 0;
         for (const auto& [output, tensor] : Port(spelled.with({{name, moved}}), convention).run()) {
-          for (int64_t i = 0; i < tensor.size(); ++i) sum += tensor.get(i) * spelled.tensor("d" + output).get(i);
+          for (int64_t i = 0; i < tensor.size(); ++i)
+            sum += tensor.get(i) * spelled.tensor("d" + output).get(i);
         }
         return sum;
       };
@@ -189,7 +206,8 @@ TEST(Conventions, GradientsFollowTheChainRule) {
     const Tensors chunked = evaluate_chunked(call, {});
     const Tensors back = read_results(call, results, convention);
     for (const char* name : {"dk", "dg"}) {
-      EXPECT_THAT(back.at(name).values(), ::testing::Pointwise(::testing::DoubleNear(1e-8), chunked.at(name).values()))
+      EXPECT_THAT(back.at(name).values(),
+                  ::testing::Pointwise(::testing::DoubleNear(1e-8), chunked.at(name).values()))
           << text << ": " << name;
     }
   }
@@ -214,7 +232,8 @@ TEST(Conventions, ParsesPresetsAndSettings) {
   EXPECT_THAT(Convention::parse("ggml").description(), HasSubstr("d99724f"));
   EXPECT_THAT(Convention::parse("ggml,state=kv").description(), HasSubstr("changed"));
   EXPECT_TRUE(Convention::parse("").standard());
-  for (const char* bad : {"vlm", "state", "state=", "=vk", "state=kk", "colour=red", "state=vk,mlx", "mlx,gate_base=2"}) {
+  for (const char* bad :
+       {"vlm", "state", "state=", "=vk", "state=kk", "colour=red", "state=vk,mlx", "mlx,gate_base=2"}) {
     EXPECT_THROW(Convention::parse(bad), InputError) << bad;
   }
 }

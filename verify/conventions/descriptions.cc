@@ -25,9 +25,11 @@ Copies& copies() {
   return all;
 }
 
-const Operator& copy_of(const Operator& op, char kind, const std::string& settings, const std::function<void(Operator&)>& edit) {
+const Operator& copy_of(const Operator& op, char kind, const std::string& settings,
+                        const std::function<void(Operator&)>& edit) {
   const std::lock_guard lock(copies().mutex);
-  const auto [entry, fresh] = copies().by_key.try_emplace(fmt::format("{}{}{}", op.name, kind, settings), find_operator(op.name));
+  const auto [entry, fresh] =
+      copies().by_key.try_emplace(fmt::format("{}{}{}", op.name, kind, settings), find_operator(op.name));
   if (fresh) edit(entry->second);
   return entry->second;
 }
@@ -40,13 +42,15 @@ void reorder(std::vector<std::string>& axes, const Convention& convention) {
 }  // namespace
 
 const Operator& judged_description(const Operator& op, const Convention& convention) {
-  const std::pair<const char*, NormFormula> formulas[] = {
-      {"norm=mean", NormFormula::mean}, {"norm=floor", NormFormula::floor}, {"norm=outside", NormFormula::outside}};
+  const std::pair<const char*, NormFormula> formulas[] = {{"norm=mean", NormFormula::mean},
+                                                          {"norm=floor", NormFormula::floor},
+                                                          {"norm=outside", NormFormula::outside}};
   for (const auto& [setting, formula] : formulas) {
     if (!convention.has(setting)) continue;
     const std::string number = std::to_string(static_cast<int>(formula));
     return copy_of(op, kJudged, setting, [&](Operator& copy) {
-      copy.options.push_back({.name = kNormFormulaOption, .kind = OptionKind::integer, .default_text = number});
+      copy.options.push_back(
+          {.name = kNormFormulaOption, .kind = OptionKind::integer, .default_text = number});
     });
   }
   return find_operator(op.name);

@@ -1,5 +1,5 @@
-// Case files whose tensors are spelled in a convention. Their metadata names it; a CaseFile in memory is always
-// in the operators' own form.
+// Case files whose tensors are spelled in a convention. Their metadata names it; a CaseFile in memory is
+// always in the operators' own form.
 #pragma once
 
 #include "verify/conventions/convention.h"

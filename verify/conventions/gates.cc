@@ -45,7 +45,8 @@ Tensor scaled(const Tensor& tensor, double factor) {
 }
 
 // Edits the columns of each `span` tokens of each sequence.
-Tensor edited(const Call& call, const Tensor& tensor, int64_t span, const std::function<void(Column&)>& edit) {
+Tensor edited(const Call& call, const Tensor& tensor, int64_t span,
+              const std::function<void(Column&)>& edit) {
   std::vector<double> values = tensor.values();
   const int64_t width = element_count({tensor.shape().begin() + 2, tensor.shape().end()});
   for (const Sequence& sequence : call.sequences()) {
@@ -83,7 +84,8 @@ void undo_forward(Column& x) {
   });
 }
 
-Tensor along_spans(const Call& call, const Tensor& tensor, const Convention& convention, void (*edit)(Column&)) {
+Tensor along_spans(const Call& call, const Tensor& tensor, const Convention& convention,
+                   void (*edit)(Column&)) {
   return summed(convention) ? edited(call, tensor, span_of(call, convention), edit) : tensor;
 }
 
@@ -100,12 +102,14 @@ Tensor times_decay(const Tensor& gradient, const Tensor& gate, double power) {
 const Field* respelled_gate(const Call& call, const Convention& convention) {
   const InputSpec* gate = call.op().find_input(Role::gate);
   if (gate == nullptr || (!gate->raw_when.empty() && call.holds(gate->raw_when))) return nullptr;
-  return linear(convention) || summed(convention) || unit(convention) != 1 ? call.find_field(gate->name) : nullptr;
+  return linear(convention) || summed(convention) || unit(convention) != 1 ? call.find_field(gate->name)
+                                                                           : nullptr;
 }
 
 Tensor expressible_gate(const Call& call, const Tensor& gate, const Convention& convention) {
   if (summed(convention)) {
-    return scaled(edited(call, scaled(gate, 1 / unit(convention)), call.size("T"), put_on_grid), unit(convention));
+    return scaled(edited(call, scaled(gate, 1 / unit(convention)), call.size("T"), put_on_grid),
+                  unit(convention));
   }
   const bool finite = call.op().find_input(Role::gate)->finite;
   const double lowest = std::log(format_of(Precision::fp32).smallest_normal) + 1;
@@ -130,13 +134,15 @@ Tensor read_gate(const Call& call, const Tensor& spelled, const Convention& conv
 Tensor spell_gate_gradient(const Call& call, const Tensor& gate, const Tensor& gradient,
                            const Convention& convention) {
   if (linear(convention)) return times_decay(gradient, gate, -1);
-  return scaled(along_spans(call, gradient, convention, undo_backward), unit(convention)).cast(gradient.dtype());
+  return scaled(along_spans(call, gradient, convention, undo_backward), unit(convention))
+      .cast(gradient.dtype());
 }
 
 Tensor read_gate_gradient(const Call& call, const Tensor& gate, const Tensor& spelled,
                           const Convention& convention) {
   if (linear(convention)) return times_decay(spelled, gate, 1);
-  return scaled(along_spans(call, spelled, convention, sum_backward), 1 / unit(convention)).cast(spelled.dtype());
+  return scaled(along_spans(call, spelled, convention, sum_backward), 1 / unit(convention))
+      .cast(spelled.dtype());
 }
 
 }  // namespace fla_verify

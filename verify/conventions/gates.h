@@ -21,7 +21,9 @@ Tensor spell_gate(const Call& call, const Tensor& gate, const Convention& conven
 Tensor read_gate(const Call& call, const Tensor& spelled, const Convention& convention);  // in fp64
 
 // These keep the gradient's type. `gate` is in its own form.
-Tensor spell_gate_gradient(const Call& call, const Tensor& gate, const Tensor& gradient, const Convention& convention);
-Tensor read_gate_gradient(const Call& call, const Tensor& gate, const Tensor& spelled, const Convention& convention);
+Tensor spell_gate_gradient(const Call& call, const Tensor& gate, const Tensor& gradient,
+                           const Convention& convention);
+Tensor read_gate_gradient(const Call& call, const Tensor& gate, const Tensor& spelled,
+                          const Convention& convention);
 
 }  // namespace fla_verify

@@ -16,7 +16,8 @@ namespace fla_verify {
 namespace {
 
 constexpr int64_t kSquareTokens = 4;
-constexpr double kPlausibleError = 0.05;  // squared and relative; above it the envelope is not worth computing
+constexpr double kPlausibleError =
+    0.05;  // squared and relative; above it the envelope is not worth computing
 
 // The fewest settings first.
 std::vector<Convention> alternatives(const Convention& tried) {
@@ -36,8 +37,10 @@ bool plausible(const Call& call, const Tensors& results) {
   return std::ranges::all_of(results, [&](const auto& entry) {
     const tolerance::Rows rows(call, *call.find_field(entry.first));
     double excess = 0;
-    for (const double square : tolerance::error_moments(rows, entry.second, truth.at(entry.first)).square) excess += square;
-    for (const double power : tolerance::signal_of(rows, truth.at(entry.first)).power) excess -= kPlausibleError * power;
+    for (const double square : tolerance::error_moments(rows, entry.second, truth.at(entry.first)).square)
+      excess += square;
+    for (const double power : tolerance::signal_of(rows, truth.at(entry.first)).power)
+      excess -= kPlausibleError * power;
     return excess <= 0;
   });
 }
@@ -57,12 +60,13 @@ bool same_call(const Call& a, const Call& b) {
 
 bool normalises(const Call& call) {
   return std::ranges::any_of(call.op().inputs, [&](const InputSpec& input) {
-    return input.role != Role::gate && input.role != Role::step && !input.raw_when.empty() && call.holds(input.raw_when);
+    return input.role != Role::gate && input.role != Role::step && !input.raw_when.empty() &&
+           call.holds(input.raw_when);
   });
 }
 
-// Whether a kernel is given, or asked for, anything else in the one convention than in the other. A fault that
-// comes and goes would otherwise pass in a convention that changes nothing.
+// Whether a kernel is given, or asked for, anything else in the one convention than in the other. A fault
+// that comes and goes would otherwise pass in a convention that changes nothing.
 bool differs(const Call& call, const Convention& a, const Convention& b) {
   const Call in_a = expressible(call, a), in_b = expressible(call, b);
   const Tensors outputs = evaluate_oracle(in_a);
@@ -81,8 +85,9 @@ Case square_case(const Case& c) {
 
 }  // namespace
 
-std::optional<Convention> fitting_convention(Implementation& kernel, const std::string& variant, const Case& c,
-                                             const Convention& tried, std::optional<Precision> precision) {
+std::optional<Convention> fitting_convention(Implementation& kernel, const std::string& variant,
+                                             const Case& c, const Convention& tried,
+                                             std::optional<Precision> precision) {
   bool lost = false;  // after a crash or a hang, nothing more is tried
   const auto passes_in = [&](const Convention& convention, const Call& plain) {
     const Call call = expressible(plain, convention);
@@ -98,15 +103,16 @@ std::optional<Convention> fitting_convention(Implementation& kernel, const std::
     const bool turned = other.has("head_first=true") != tried.has("head_first=true");
     if (turned && !square_case(c).valid()) continue;
     const Call probe = turned ? build_call(square_case(c), false) : call;
-    const bool asked_the_same = same_call(spell_call(expressible(probe, tried), tried),
-                                          spell_call(expressible(probe, other), other));
+    const bool asked_the_same =
+        same_call(spell_call(expressible(probe, tried), tried), spell_call(expressible(probe, other), other));
     if (asked_the_same && !differs(probe, tried, other)) continue;
     if (passes_in(other, probe) && !passes_in(tried, probe)) return other;
   }
   return std::nullopt;
 }
 
-std::optional<Convention> fitting_convention(const Call& read, const Candidate& answer, const Convention& tried) {
+std::optional<Convention> fitting_convention(const Call& read, const Candidate& answer,
+                                             const Convention& tried) {
   const Call forward = spell_call(read.forward_only(), tried);
   Tensors outputs = answer.results;
   std::erase_if(outputs, [&](const auto& entry) { return forward.find_field(entry.first) == nullptr; });
@@ -122,7 +128,8 @@ std::optional<Convention> fitting_convention(const Call& read, const Candidate& 
       };
       if (!std::ranges::all_of(outputs, has_shape)) continue;
       const Call call = read_spelled_call(reread, other);
-      if (!domain_error(call) && passes(call, {read_results(call, outputs, other), answer.precision})) return other;
+      if (!domain_error(call) && passes(call, {read_results(call, outputs, other), answer.precision}))
+        return other;
     } catch (const InputError&) {
       continue;  // the shapes rule it out
     }

@@ -40,14 +40,17 @@ Call with_folded_scale(const Call& call) {
       .with_option(kScale, "1");
 }
 
-bool uses_slot_zero(const Call& call) { return std::ranges::count(call.sequences(), 0, &Sequence::state) > 0; }
+bool uses_slot_zero(const Call& call) {
+  return std::ranges::count(call.sequences(), 0, &Sequence::state) > 0;
+}
 
 // The new slot 0 repeats the old one, so that a kernel which takes it for live is seen to change it.
 Call with_spare_slot(const Call& call, const Field& slots) {
   const std::string& pool = call.op().find_input(Role::state)->name;
   const Tensor parts[] = {call.tensor(pool).slice(0, 0, 1), call.tensor(pool)};
-  return call.with({{pool, concatenate(parts, 0)},
-                    {slots.name, mapped(call.tensor(slots.name), [](double n) { return n < 0 ? n : n + 1; })}});
+  return call.with({{pool, concatenate(parts, 0)}, {slots.name, mapped(call.tensor(slots.name), [](double n) {
+                                                      return n < 0 ? n : n + 1;
+                                                    })}});
 }
 
 // The kernel's wide head j reads narrow head j mod H, as our wide head (j mod H) ratio + j / H does.
@@ -70,13 +73,15 @@ Tensor exchange_axes(const Tensor& tensor, int first) {
   Tensor result(tensor.dtype(), shape);
   for (int64_t from = 0; from * run < tensor.bytes().size(); ++from) {
     const int64_t block = from / (rows * columns), row = from / columns % rows, column = from % columns;
-    std::memcpy(&result.bytes()[((block * columns + column) * rows + row) * run], &tensor.bytes()[from * run], run);
+    std::memcpy(&result.bytes()[((block * columns + column) * rows + row) * run], &tensor.bytes()[from * run],
+                run);
   }
   return result;
 }
 
 // Exchanges the two neighbouring axes that the convention has the other way round, if there are any.
-Tensor reorder_axes(const Operator& op, const Field& field, const Tensor& tensor, const Convention& convention) {
+Tensor reorder_axes(const Operator& op, const Field& field, const Tensor& tensor,
+                    const Convention& convention) {
   const auto axes_in = [&](const Operator& description) -> const std::vector<std::string>& {
     return field.input != nullptr ? description.find_input(field.input->name)->axes
                                   : description.find_output(field.output->name)->axes;
@@ -121,10 +126,12 @@ Call expressible(const Call& given, const Convention& convention) {
 std::string obstacle(const Call& call, const Convention& convention) {
   if (const OptionSpec* scale = call.op().find_option(kScale)) {
     const double value = call.number(kScale);
-    if (convention.has("scale=fixed") && value != scale->default_of(call)) return "the convention fixes the scale";
+    if (convention.has("scale=fixed") && value != scale->default_of(call))
+      return "the convention fixes the scale";
     if (convention.has("scale=folded") && value != 1) return "the convention has no scale";
   }
-  return slots_of(call, convention) != nullptr && uses_slot_zero(call) ? "the convention reserves slot 0" : "";
+  return slots_of(call, convention) != nullptr && uses_slot_zero(call) ? "the convention reserves slot 0"
+                                                                       : "";
 }
 
 Call spell_call(const Call& call, const Convention& convention) {
@@ -135,19 +142,21 @@ Call spell_call(const Call& call, const Convention& convention) {
   if (const Field* slots = slots_of(call, convention)) {
     tensors[slots->name] = mapped(tensors[slots->name], [](double n) { return std::max(n, 0.0); });
   }
-  return described_by(kernel_description(call.op(), convention), rearranged(call, tensors, convention, Way::spell),
-                      call.options());
+  return described_by(kernel_description(call.op(), convention),
+                      rearranged(call, tensors, convention, Way::spell), call.options());
 }
 
 Call read_spelled_call(const Call& spelled, const Convention& convention) {
   Tensors tensors = spelled.tensors();
-  for (auto& [name, tensor] : tensors) tensor = reorder_axes(spelled.op(), *spelled.find_field(name), tensor, convention);
+  for (auto& [name, tensor] : tensors)
+    tensor = reorder_axes(spelled.op(), *spelled.find_field(name), tensor, convention);
   if (const Field* slots = slots_of(spelled, convention)) {
     tensors[slots->name] = mapped(tensors[slots->name], [](double n) { return n > 0 ? n : -1; });
   }
   const Call call = described_by(judged_description(spelled.op(), convention), tensors, spelled.options());
   for (auto& [name, tensor] : tensors) {
-    if (convention.has("heads=tiled")) tensor = reorder_heads(call, *call.find_field(name), tensor, Way::read);
+    if (convention.has("heads=tiled"))
+      tensor = reorder_heads(call, *call.find_field(name), tensor, Way::read);
   }
   if (const Field* gate = respelled_gate(call, convention)) {
     tensors[gate->name] = read_gate(call, tensors[gate->name], convention);

@@ -7,10 +7,12 @@
 
 namespace fla_verify {
 
-// A kernel that keeps a convention, as an implementation of the operators' own form. Give it expressible calls.
+// A kernel that keeps a convention, as an implementation of the operators' own form. Give it expressible
+// calls.
 class Translated : public Implementation {
  public:
-  Translated(Implementation& kernel, Convention convention) : kernel_(kernel), convention_(std::move(convention)) {}
+  Translated(Implementation& kernel, Convention convention)
+      : kernel_(kernel), convention_(std::move(convention)) {}
 
   const ImplementationInfo& info() override { return kernel_.info(); }
   Timing time_last_run() override { return kernel_.time_last_run(); }

@@ -26,7 +26,8 @@ constexpr int kBadInput = 2, kNotVerified = 3, kNoPython = 127;
 
 // The script runs apart from its package, whose compiled part it does not need.
 constexpr const char* kProgram =
-    "import runpy, sys; sys.path[:] = filter(None, sys.path); runpy.run_path(sys.argv.pop(1), run_name='__main__')";
+    "import runpy, sys; sys.path[:] = filter(None, sys.path); runpy.run_path(sys.argv.pop(1), "
+    "run_name='__main__')";
 
 // Returns the script's exit code. It stops when we are interrupted, and does not outlive us.
 int run_script(std::vector<std::string> words) {
@@ -50,7 +51,10 @@ int run_script(std::vector<std::string> words) {
     std::this_thread::sleep_for(std::chrono::milliseconds(50));
   }
   if (child < 0 || (WIFEXITED(status) && WEXITSTATUS(status) == kNoPython)) {
-    throw Unavailable(fmt::format("campaigns need Python with Ray, and '{}' does not start. Put python3 on the PATH, or name it in FLA_VERIFY_PYTHON", words[0]));
+    throw Unavailable(
+        fmt::format("campaigns need Python with Ray, and '{}' does not start. Put python3 on the PATH, or "
+                    "name it in FLA_VERIFY_PYTHON",
+                    words[0]));
   }
   return WIFEXITED(status) ? WEXITSTATUS(status) : kNotVerified;
 }
@@ -82,8 +86,8 @@ class Campaign : public Command {
     words.insert(words.end(), {"--seed", std::to_string(folder.seed())});
 
     const std::vector<int64_t> missing = folder.saved().missing;
-    fmt::print(stderr, "campaign in {}: seed {}, {} of {} to run\n", printable(folder.path().string()), folder.seed(),
-               with_commas(std::ssize(missing)), counted(shards, "shard"));
+    fmt::print(stderr, "campaign in {}: seed {}, {} of {} to run\n", printable(folder.path().string()),
+               folder.seed(), with_commas(std::ssize(missing)), counted(shards, "shard"));
     words.insert(words.begin(), {installed_program(), folder.path(), address_, std::to_string(shards),
                                  fmt::format("{}", fmt::join(missing, ",")), fmt::format("{}", seconds)});
     const int code = missing.empty() ? 0 : run_script(words);
@@ -93,8 +97,9 @@ class Campaign : public Command {
     Report report = merge_reports(std::move(saved.reports));
     report.command = "campaign";
     report.seconds = std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count();
-    report.notes.push_back(fmt::format("The shards' reports are in {}.{}", folder.path().string(),
-                                       saved.missing.empty() ? "" : " The same command resumes this campaign."));
+    report.notes.push_back(
+        fmt::format("The shards' reports are in {}.{}", folder.path().string(),
+                    saved.missing.empty() ? "" : " The same command resumes this campaign."));
     const int verdict = judging_.finish(std::move(report));
     if (saved.missing.empty()) folder.mark_finished();
     return verdict;

@@ -71,7 +71,8 @@ class Compare : public Command {
     }
     for (const InputError& error : errors) report_.notes.push_back("not read: " + error.problem());
     if (!errors.empty()) report_.incomplete = counted(std::ssize(errors), "file") + " could not be read";
-    if (!conventions_.empty()) report_.settings[kConventionKey] = fmt::format("{}", fmt::join(conventions_, "; "));
+    if (!conventions_.empty())
+      report_.settings[kConventionKey] = fmt::format("{}", fmt::join(conventions_, "; "));
     if (sources_.size() == 1) report_.settings["source"] = *sources_.begin();
   }
 

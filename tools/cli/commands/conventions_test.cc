@@ -10,8 +10,8 @@ namespace {
 
 using ::testing::AllOf;
 using ::testing::ElementsAre;
-using ::testing::HasSubstr;
 using testing::Finished;
+using ::testing::HasSubstr;
 
 class InScratch : public ::testing::Test {
  protected:
@@ -21,8 +21,9 @@ class InScratch : public ::testing::Test {
 
   // Exports one case, and stores the cpu implementation's results with it.
   TensorFile answer(const std::string& convention, const std::string& keys) const {
-    const Finished done = run("fla-verify export --out cases --convention " + convention + " --case 'gdn " + keys +
-                              "' && fla-verify run cases/*-000.safetensors --impl cpu -o answer.safetensors");
+    const Finished done =
+        run("fla-verify export --out cases --convention " + convention + " --case 'gdn " + keys +
+            "' && fla-verify run cases/*-000.safetensors --impl cpu -o answer.safetensors");
     EXPECT_EQ(done.code, 0) << done.out << done.err;
     return read_safetensors(scratch / "answer.safetensors");
   }
@@ -58,7 +59,9 @@ TEST_F(InScratch, AFileThatDoesNotStateItsConventionFailsAndIsToldWhichFits) {
 
 TEST_F(InScratch, AWrongPresetIsInTheReportAndTheReplayLine) {
   EXPECT_EQ(run("fla-verify check --impl cpu --convention flashinfer --no-shrink --laws none --json r.json "
-                "--case 'gdn T=9 K=8 V=4'").code, 1);
+                "--case 'gdn T=9 K=8 V=4'")
+                .code,
+            1);
   const Report report = read_report(scratch / "r.json");
   EXPECT_THAT(report.settings.at("convention"), AllOf(HasSubstr("flashinfer"), HasSubstr("5e07b58")));
   EXPECT_THAT(report.cases[0].cause, HasSubstr("--convention fla"));
@@ -67,7 +70,10 @@ TEST_F(InScratch, AWrongPresetIsInTheReportAndTheReplayLine) {
 }
 
 TEST_F(InScratch, AModelGivesItsShapesAndGates) {
-  EXPECT_EQ(run("fla-verify fuzz --impl cpu --model Qwen3.5-27B/16 --set T=3 --cases 2 --no-memory --json r.json").code, 0);
+  EXPECT_EQ(
+      run("fla-verify fuzz --impl cpu --model Qwen3.5-27B/16 --set T=3 --cases 2 --no-memory --json r.json")
+          .code,
+      0);
   const Report report = read_report(scratch / "r.json");
   EXPECT_THAT(report.operators, ElementsAre("gated_delta_rule"));
   EXPECT_THAT(report.cases[1].name, HasSubstr("HV=3 K=128 V=128"));
@@ -78,8 +84,10 @@ TEST_F(InScratch, AModelGivesItsShapesAndGates) {
 }
 
 TEST_F(InScratch, MergedShardsHaveTheCasesOfOneProcess) {
-  const std::string fuzz = "fla-verify fuzz kkt --impl cpu --set T=3 --cases 20 --seed 3 --no-memory -j1 --json ";
-  ASSERT_EQ(run(fuzz + "whole.json && " + fuzz + "0.json --shard 0/2 && " + fuzz + "1.json --shard 1/2").code, 0);
+  const std::string fuzz =
+      "fla-verify fuzz kkt --impl cpu --set T=3 --cases 20 --seed 3 --no-memory -j1 --json ";
+  ASSERT_EQ(run(fuzz + "whole.json && " + fuzz + "0.json --shard 0/2 && " + fuzz + "1.json --shard 1/2").code,
+            0);
   EXPECT_EQ(run("fla-verify merge 1.json 0.json --json merged.json").code, 0);
   const Report whole = read_report(scratch / "whole.json"), merged = read_report(scratch / "merged.json");
   ASSERT_EQ(merged.cases.size(), whole.cases.size());

@@ -59,7 +59,8 @@ class Export : public Command {
     const Convention convention = Convention::parse(convention_);
     std::vector<Case> cases = chosen_cases();
     std::erase_if(cases, [&](const Case& c) {
-      const std::string reason = convention.standard() ? "" : obstacle(expressible(build_call(c, false), convention), convention);
+      const std::string reason =
+          convention.standard() ? "" : obstacle(expressible(build_call(c, false), convention), convention);
       if (!reason.empty()) fmt::print("left out, since {}: {}\n", reason, c.line());
       return !reason.empty();
     });
@@ -72,7 +73,8 @@ class Export : public Command {
       require_no_results(paths.back(), c.op());
     }
     for (std::size_t i = 0; i < cases.size(); ++i) {
-      CaseFile file{.call = expressible(build_call(cases[i], !forward_only_), convention), .metadata = {{"case", cases[i].line()}}};
+      CaseFile file{.call = expressible(build_call(cases[i], !forward_only_), convention),
+                    .metadata = {{"case", cases[i].line()}}};
       if (!convention.standard()) file.metadata[kConventionKey] = convention.text();
       write_case_file(paths[i], file);
       fmt::print("{}  {}\n", printable(paths[i].string()), cases[i].line());
@@ -104,8 +106,8 @@ class Export : public Command {
     if (!lines_.empty()) return cases;
     for (const Operator* op : named.empty() ? operators() : named) {
       for (const Case& c : suite(*op, extreme_)) {
- if (fits_fixed_keys(c, plan.space)) add_case(with_fixed_keys(c, plan.space), cases);
-}
+        if (fits_fixed_keys(c, plan.space)) add_case(with_fixed_keys(c, plan.space), cases);
+      }
     }
     return cases;
   }

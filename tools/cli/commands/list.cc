@@ -67,10 +67,13 @@ Table convention_table() {
   Table table{"Conventions", "Presets come first. Of each setting, the first value is the default."};
   table.columns = {"--convention", "means"};
   for (const ConventionPreset& preset : convention_presets()) {
-    table.rows.push_back({preset.name, fmt::format("{}, as in {}", preset.settings.empty() ? "the defaults" : preset.settings, preset.source)});
+    table.rows.push_back(
+        {preset.name, fmt::format("{}, as in {}", preset.settings.empty() ? "the defaults" : preset.settings,
+                                  preset.source)});
   }
   for (const ConventionSetting& setting : convention_settings()) {
-    for (const auto& [value, meaning] : setting.values) table.rows.push_back({setting.key + "=" + value, meaning});
+    for (const auto& [value, meaning] : setting.values)
+      table.rows.push_back({setting.key + "=" + value, meaning});
   }
   return table;
 }
@@ -78,7 +81,9 @@ Table convention_table() {
 Table model_table() {
   Table table{"Models", "NAME/8 takes an eighth of the heads.", {"--model", "gives"}};
   for (const Model& model : models()) {
-    table.rows.push_back({joined(model.names), fmt::format("{} H={} HV={} K={} V={} {}", model.op, model.heads, model.wide_heads, model.key_size, model.value_size, model.regimes)});
+    table.rows.push_back({joined(model.names),
+                          fmt::format("{} H={} HV={} K={} V={} {}", model.op, model.heads, model.wide_heads,
+                                      model.key_size, model.value_size, model.regimes)});
   }
   return table;
 }
@@ -140,9 +145,9 @@ struct Topic {
 };
 
 const std::vector<Topic> kTopics{
-    {"operators", operator_table}, {"keys", key_overview},    {"implementations", implementation_table},
-    {"regimes", regime_table},     {"layouts", layout_table}, {"laws", law_table},
-    {"conventions", convention_table}, {"models", model_table}, {"mutants", mutant_table}};
+    {"operators", operator_table},     {"keys", key_overview},    {"implementations", implementation_table},
+    {"regimes", regime_table},         {"layouts", layout_table}, {"laws", law_table},
+    {"conventions", convention_table}, {"models", model_table},   {"mutants", mutant_table}};
 
 std::vector<Table> tables_about(const std::string& name) {
   std::vector<std::string> names;
