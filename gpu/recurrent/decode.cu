@@ -78,12 +78,14 @@ FLA_DEVICE float sum_parts(Shared& shared, const Run<kCount>& values, int part, 
                            int length) {
   *reinterpret_cast<Run<kCount>*>(shared.partial + part * (length + kPadding) + first) = values;
   sync_block();
-  float sum = 0.0F;
-  if (thread_index() < length) {
-#pragma unroll 8
-    for (int n = 0; n < parts; ++n) sum += shared.partial[n * (length + kPadding) + thread_index()];
+  if (thread_index() >= length) return 0.0F;
+  float sums[4] = {};
+#pragma unroll 4
+  for (int n = 0; n < parts; n += 4) {
+#pragma unroll
+    for (int i = 0; i < 4; ++i) sums[i] += shared.partial[(n + i) * (length + kPadding) + thread_index()];
   }
-  return sum;
+  return (sums[0] + sums[1]) + (sums[2] + sums[3]);
 }
 
 // A thread's patch is 4 wide along the axis that is contiguous in memory, and neighbours are neighbours along
@@ -125,7 +127,7 @@ struct Band {
 };
 
 template <bool kTransposed>
-__global__ void __launch_bounds__(kThreads, 3) decode_kernel(const __grid_constant__ Params p) {
+__global__ void __launch_bounds__(kThreads, 4) decode_kernel(const __grid_constant__ Params p) {
   auto& shared = shared_memory<Shared>();
   const auto [split, head, sequence] = Place(p.in, p.splits);
   const TokenRange tokens = p.in.sequences.sequence(sequence);
