@@ -109,16 +109,21 @@ void based(const BasedArgs& args, const Workspace& workspace, Stream stream) {
   zero_unowned_tokens(sweep.sequences, {args.o, args.z}, stream);
 }
 
-void based_backward(const BasedArgs& args, const BasedGradients& gradients, const Workspace& workspace,
-                    Stream stream) {
+void based_backward(const BasedArgs& args, const BasedGradients& gradients, const Workspace& saved,
+                    const Workspace& workspace, Stream stream) {
   check(args, gradients);
   Checker("based").workspace("the workspace", workspace, backward_workspace_bytes(args));
+  if (saved.data != nullptr) Checker("based").workspace("saved", saved, workspace_bytes(args));
   auto [sweep, spans, bytes] = lay_out(args, true, workspace);
   const Own queries{args.q, gradients.d_o, args.o, args.z, gradients.dz, gradients.dq, args.use_norm};
-  launch_states(args.q.dtype, sweep, spans, false, stream);
-  launch_segments(args.q.dtype, Pass::kQueryGradient, sweep, queries, stream);
+  Sweep forward = sweep;
+  if (saved.data != nullptr) {
+    forward.states = lay_out(args, false, saved).sweep.states;
+  } else {
+    launch_states(args.q.dtype, forward, spans, false, stream);
+  }
+  launch_segments(args.q.dtype, Pass::kQueryGradient, forward, queries, stream);
 
-  // The reverse states take the place of the forward ones.
   sweep.other = args.q;
   sweep.other_values = gradients.d_o;
   const Own keys{.x = args.k, .values = args.v, .o = gradients.dv, .dx = gradients.dk};

@@ -40,8 +40,9 @@ size_t backward_workspace_bytes(const BasedArgs& args);
 
 void based(const BasedArgs& args, const Workspace& workspace, Stream stream);
 
-// With use_norm, args.o and args.z must hold the forward's results. Nothing else is kept from it.
-void based_backward(const BasedArgs& args, const BasedGradients& gradients, const Workspace& workspace,
-                    Stream stream);
+// With use_norm, args.o and args.z must hold the forward's results. `saved` is the forward's workspace,
+// unchanged since; or it is empty, and the backward takes a little longer to find its contents again.
+void based_backward(const BasedArgs& args, const BasedGradients& gradients, const Workspace& saved,
+                    const Workspace& workspace, Stream stream);
 
 }  // namespace fla_verify::gpu

@@ -70,12 +70,43 @@ FLA_DEVICE Pieces<kPieces> multiply_elements(const Pieces<kPieces>& a, const Pie
   return split<kPieces>(product);
 }
 
-template <class T>
-FLA_DEVICE Pieces<kPiecesOf<T>> load_pieces(const GlobalMatrix& source, int row, int column) {
-  if constexpr (std::is_same_v<T, Bf16>) {
-    return {{load_operand<Bf16>(source, row, column)}};
+// A row of blocks. Where it lies inside the matrix's width, a lane needs only two addresses.
+template <class T, int kBlocks>
+FLA_DEVICE void load_operands(OperandA<T> (&a)[kBlocks], const GlobalMatrix& source, int row, int column) {
+  if (!source.vectorized || source.columns < column + 16 * kBlocks) {
+#pragma unroll
+    for (int n = 0; n < kBlocks; ++n) a[n] = load_operand<T>(source, row, column + 16 * n);
+    return;
+  }
+#pragma unroll
+  for (int half = 0; half < 2; ++half) {
+    const int r = row + lane_row(half);
+    const T* data =
+        reinterpret_cast<const T*>(source.data) + (r * source.row_stride + column + Accumulator::column(0));
+#pragma unroll
+    for (int i = 0; i < 2 * kBlocks; ++i)
+      a[i / 2].r[half + i % 2 * 2] = r < source.rows ? as_vector<uint32_t>(data + 8 * i) : 0;
+  }
+}
+
+// A row of blocks, from (row, column) on.
+template <class T, int kBlocks>
+FLA_DEVICE void load_pieces(Pieces<kPiecesOf<T>> (&a)[kBlocks], const GlobalMatrix& source, int row,
+                            int column) {
+  if constexpr (std::is_same_v<T, float>) {
+#pragma unroll
+    for (int n = 0; n < kBlocks; ++n) a[n] = split<3>(load_rows<T>(source, row, column + 16 * n));
   } else {
-    return split<kPiecesOf<T>>(load_rows<T>(source, row, column));
+    OperandA<T> stored[kBlocks];
+    load_operands(stored, source, row, column);
+#pragma unroll
+    for (int n = 0; n < kBlocks; ++n) {
+      if constexpr (std::is_same_v<T, Bf16>) {
+        a[n] = {{stored[n]}};
+      } else {
+        a[n] = split<2>(to_accumulator(stored[n]));
+      }
+    }
   }
 }
 
@@ -99,12 +130,10 @@ FLA_DEVICE void load_panels(Panel<Bf16, kRows> (&panels)[kPiecesOf<T>], const Gl
   } else {
 #pragma unroll 1
     for (int row = first_row + warp_index() % 4 * 16; row < first_row + rows; row += 64) {
-      Accumulator blocks[kPanelBlocks];
+      Pieces<kPiecesOf<T>> blocks[kPanelBlocks];
+      load_pieces<T>(blocks, source, row, 0);
 #pragma unroll
-      for (int n = 0; n < kPanelBlocks; ++n) blocks[n] = load_rows<T>(source, row, 16 * n);
-#pragma unroll
-      for (int n = 0; n < kPanelBlocks; ++n)
-        store_pieces<false>(panels, row, 16 * n, split<kPiecesOf<T>>(blocks[n]));
+      for (int n = 0; n < kPanelBlocks; ++n) store_pieces<false>(panels, row, 16 * n, blocks[n]);
     }
   }
 }

@@ -46,6 +46,12 @@ struct Job {
   FLA_DEVICE int stages() const { return steps * members; }
   FLA_DEVICE int segment(int step) const { return reverse ? segments - 1 - step : step; }
   FLA_DEVICE int boundary_after(int step) const { return reverse ? segment(step) : step + 1; }
+
+  FLA_DEVICE int head_of(int stage) const { return head * members + stage % members; }
+  template <class T>
+  FLA_DEVICE TokenRange tokens_of(int stage) const {
+    return whole.part(segment(first_step + stage / members) * kSegmentOf<T>, kSegmentOf<T>);
+  }
 };
 
 template <class T>
@@ -81,16 +87,15 @@ FLA_DEVICE void store_factor(Panel<Bf16, kFactorRows> (&factors)[kPieces], int r
 template <class T>
 FLA_DEVICE void load_stage(Stage<T>& stage, const Sweep& sweep, const Job& job, int index) {
   constexpr int kChunks = kSegmentOf<T> / kChunk;
-  const TokenRange range =
-      job.whole.part(job.segment(job.first_step + index / job.members) * kSegmentOf<T>, kSegmentOf<T>);
-  const int head = job.head * job.members + index % job.members, row = warp_index() % 4 * 16;
+  const TokenRange range = job.tokens_of<T>(index);
+  const int head = job.head_of(index), row = warp_index() % 4 * 16;
   const GlobalMatrix other = sweep.other.tokens(range, head);
 
-  Pieces<kPiecesOf<T>> y[kChunks];
+  Pieces<kPiecesOf<T>> y[kChunks][1];
   Weights weights[kChunks][2];
 #pragma unroll
   for (int c = 0; c < kChunks; ++c) {
-    y[c] = load_pieces<T>(other, c * kChunk + row, 0);
+    load_pieces<T>(y[c], other, c * kChunk + row, 0);
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       const int token = c * kChunk + row + lane_row(half);
@@ -104,8 +109,8 @@ FLA_DEVICE void load_stage(Stage<T>& stage, const Sweep& sweep, const Job& job, 
 
 #pragma unroll
   for (int c = 0; c < kChunks; ++c) {
-    store_pieces<true>(stage.factors[c], kRowsY, row, y[c]);
-    Accumulator weighted = join(y[c]);
+    store_pieces<true>(stage.factors[c], kRowsY, row, y[c][0]);
+    Accumulator weighted = join(y[c][0]);
     scale_rows(weighted, {weights[c][0].r, weights[c][1].r});
     store_pieces<true>(stage.factors[c], kRowsWeightedY, row, split<kPiecesOf<T>>(weighted));
     const int factor = kRowOne + lane_index() % 4;
@@ -115,16 +120,6 @@ FLA_DEVICE void load_stage(Stage<T>& stage, const Sweep& sweep, const Job& job, 
       store_factor(stage.factors[c], factor, row + lane_row(half), value);
     }
   }
-}
-
-// Asks L2 for a stage, so that memory stays busy while the loaders wait at the barrier.
-template <class T>
-FLA_DEVICE void prefetch_stage(const Sweep& sweep, const Job& job, int index) {
-  const TokenRange range =
-      job.whole.part(job.segment(job.first_step + index / job.members) * kSegmentOf<T>, kSegmentOf<T>);
-  const int head = job.head * job.members + index % job.members;
-  prefetch_rows(sweep.other.tokens(range, head));
-  prefetch_rows(sweep.other_values.tokens(range, head).from(0, job.tile * kPanelWidth));
 }
 
 // One warp's slot of the state.
@@ -148,16 +143,22 @@ class Slot {
     const bool constant = is_constant(slot, channel);
     const int first_row = constant ? kRowR : kRowsWeightedY + channel;
     const int second_row = constant || slot == 0 ? kRowOne : kRowsY + partner_channel(slot, channel);
-#pragma unroll 1
-    for (int c = 0; c < kSegmentOf<T> / kChunk; ++c) {
-      Pieces<kPieces> phi[kPanelBlocks];
+    constexpr int kSteps = kPieces == 1 ? 8 : 4;  // as many as fit in registers
+#pragma unroll kPieces == 1 ? 2 : 1
+    for (int first = 0; first < kSegmentOf<T>; first += 16 * kSteps) {
+      Pieces<kPieces> phi[kSteps];
+      float extra[4] = {};
 #pragma unroll
-      for (int step = 0; step < kPanelBlocks; ++step) {
-        phi[step] = multiply_elements(load_factor(stage.factors[c], first_row, 16 * step),
-                                      load_factor(stage.factors[c], second_row, 16 * step));
-        add_extra(phi[step], stage.factors[c], 16 * step);
+      for (int step = 0; step < kSteps; ++step) {
+        const Factors& factors = stage.factors[(first + 16 * step) / kChunk];
+        const int token = (first + 16 * step) % kChunk;
+        phi[step] = multiply_elements(load_factor(factors, first_row, token),
+                                      load_factor(factors, second_row, token));
+        add_extra(extra, phi[step], factors, token);
       }
-      multiply<Over::kRows, true>(values_, phi, stage.values, c * kChunk, 0);
+      multiply<Over::kRows, true>(values_, phi, stage.values, first, 0);
+      extra_[0] += extra[0];
+      extra_[1] += extra[2];
     }
   }
 
@@ -197,15 +198,19 @@ class Slot {
     return a;
   }
 
-  FLA_DEVICE void add_extra(const Pieces<kPieces>& phi, const Factors& factors, int token) {
+  // As in `multiply`, three pieces are summed from zero and then added.
+  static FLA_DEVICE void add_extra(float (&sum)[4], const Pieces<kPieces>& phi, const Factors& factors,
+                                   int token) {
     float part[4] = {};
     for_each_pair<kPieces>([&](int i, int j) {
-      mma_16x8x16<Bf16>(part, phi.piece[i].r,
+      mma_16x8x16<Bf16>(kPieces < 3 ? sum : part, phi.piece[i].r,
                         as_vector<uint32_t>(factors[j].at(kRowE, token + Accumulator::column(0))),
                         as_vector<uint32_t>(factors[j].at(kRowE, token + Accumulator::column(4))));
     });
-    extra_[0] += part[0];
-    extra_[1] += part[2];
+    if constexpr (kPieces == 3) {
+      sum[0] += part[0];
+      sum[2] += part[2];
+    }
   }
 
   Accumulator values_[kPanelBlocks] = {};
@@ -223,7 +228,6 @@ __global__ void __launch_bounds__(kThreads, 1) states_kernel(const __grid_consta
   if (warpgroup_index() == kSummers / kWarpgroupSize) {
     for (int i = 0; i < job.stages(); ++i) {
       load_stage(stages[i % 2], sweep, job, i);
-      if (i + 1 < job.stages()) prefetch_stage<T>(sweep, job, i + 1);
       wait_copies();
       publish_panels();
       sync_named(1, kThreads);
@@ -238,6 +242,7 @@ __global__ void __launch_bounds__(kThreads, 1) states_kernel(const __grid_consta
                Spans::kFloats;
   };
   Slot<T> slot;
+#pragma unroll 2
   for (int span = 0; span < (p.totals_only ? 0 : job.span); ++span) slot.add_total(total_of(span));
   for (int step = job.first_step, i = 0; step < job.first_step + job.steps; ++step) {
     for (int member = 0; member < job.members; ++member, ++i) {

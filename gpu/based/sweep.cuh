@@ -80,15 +80,6 @@ struct Own {
   bool use_norm;
 };
 
-// Asks L2 for the start of every row; one warpgroup calls it.
-FLA_DEVICE void prefetch_rows(const GlobalMatrix& matrix) {
-  if (matrix.columns <= 0) return;
-#pragma unroll 1
-  for (int row = thread_index() % kWarpgroupSize; row < matrix.rows; row += kWarpgroupSize) {
-    prefetch(matrix.data + matrix.offset(row, 0) * element_bytes(matrix.dtype));
-  }
-}
-
 enum class Pass { kOutput, kQueryGradient, kKeyGradients };
 
 void launch_states(DType dtype, const Sweep& sweep, const Spans& spans, bool reverse, Stream stream);

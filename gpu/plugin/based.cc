@@ -20,18 +20,26 @@ BasedGradients based_gradients(const Call& call) {
   return {call.tensor("do"), call.tensor("dz"), call.tensor("dq"), call.tensor("dk"), call.tensor("dv")};
 }
 
+// bf16's states are a quarter of the size of the call's tensors. The other types' are not worth their memory.
+bool keeps_states(const Call& call) {
+  return call.needs_backward() && call.tensor("q").dtype == DType::kBf16;
+}
+
 void plan(const Call& call, FlaPlan& plan) {
   const BasedArgs args = based_args(call);
-  plan.forward_workspace_bytes = workspace_bytes(args);
+  (keeps_states(call) ? plan.saved_bytes : plan.forward_workspace_bytes) = workspace_bytes(args);
   if (!call.needs_backward()) return;
   check(args, based_gradients(call));
   plan.backward_workspace_bytes = backward_workspace_bytes(args);
 }
 
-void forward(const Call& call) { based(based_args(call), call.workspace(), call.stream()); }
+void forward(const Call& call) {
+  based(based_args(call), keeps_states(call) ? call.saved() : call.workspace(), call.stream());
+}
 
 void backward(const Call& call) {
-  based_backward(based_args(call), based_gradients(call), call.workspace(), call.stream());
+  based_backward(based_args(call), based_gradients(call), keeps_states(call) ? call.saved() : Workspace{},
+                 call.workspace(), call.stream());
 }
 
 }  // namespace

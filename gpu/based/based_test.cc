@@ -1,0 +1,108 @@
+#include "gpu/based/based.h"
+
+#include <gmock/gmock.h>
+
+#include <numeric>
+
+#include "gpu/testing/device.h"
+
+namespace fla_verify::gpu::testing {
+namespace {
+
+using ::testing::HasSubstr;
+using BasedTest = DeviceTest;
+constexpr int64_t kKeySize = 16;
+
+// One head with one value column, in small integers.
+struct Problem {
+  int64_t tokens;
+  DType dtype;
+  DeviceTensor q = filled(kKeySize, 1), k = filled(kKeySize, 2), v = filled(1, 3), d_o = filled(1, 4);
+  DeviceTensor o = empty(1), dq = empty(kKeySize), dk = empty(kKeySize), dv = empty(1);
+  DeviceTensor z{DType::kFp32, {1, tokens, 1}};
+  BasedArgs args{.q = q.view(),
+                 .k = k.view(),
+                 .v = v.view(),
+                 .o = o.view(),
+                 .z = z.view(),
+                 .scale = 1,
+                 .use_norm = false};
+  BasedGradients gradients{.d_o = d_o.view(), .dq = dq.view(), .dk = dk.view(), .dv = dv.view()};
+
+  DeviceTensor empty(int64_t width) const { return {dtype, {1, tokens, 1, width}}; }
+  DeviceTensor filled(int64_t width, unsigned seed) const {
+    return {dtype, {1, tokens, 1, width}, small_values(tokens * width, seed)};
+  }
+  DeviceTensor scratch() const {
+    return {DType::kFp32, {static_cast<int64_t>(backward_workspace_bytes(args) / 4)}};
+  }
+};
+
+// 700 fp32 tokens are six segments, whose states three blocks sum.
+TEST_F(BasedTest, IsExactOnIntegersAcrossSpansInAGraph) {
+  const Problem p{700, DType::kFp32};
+  const DeviceTensor scratch = p.scratch();
+  capture([&](Stream stream) { based(p.args, scratch.workspace(), stream); })();
+
+  const std::vector<double> q = p.q.read(), k = p.k.read(), v = p.v.read();
+  std::vector<double> o(p.tokens), z(p.tokens);
+  for (int64_t i = 0; i < p.tokens; ++i) {
+    for (int64_t j = 0; j <= i; ++j) {
+      const double s =
+          std::inner_product(&q[i * kKeySize], &q[i * kKeySize] + kKeySize, &k[j * kKeySize], 0.0);
+      z[i] += 1 + s + s * s / 2;
+      o[i] += (1 + s + s * s / 2) * v[j];
+    }
+  }
+  EXPECT_EQ(p.z.read(), z);
+  EXPECT_EQ(p.o.read(), o);
+  EXPECT_TRUE(scratch.guards_intact());
+}
+
+TEST_F(BasedTest, GivesTheSameGradientsWithAndWithoutSavedStates) {
+  const Problem p{300, DType::kBf16};
+  const DeviceTensor saved = p.scratch(), scratch = p.scratch();
+  based(p.args, saved.workspace(), nullptr);
+  based_backward(p.args, p.gradients, saved.workspace(), scratch.workspace(), nullptr);
+  const std::vector<double> dq = p.dq.read();
+  based_backward(p.args, p.gradients, {}, scratch.workspace(), nullptr);
+  EXPECT_EQ(p.dq.read(), dq);
+}
+
+TEST_F(BasedTest, StaysInsideItsTensorsUnderBrokenOffsets) {
+  Problem p{300, DType::kBf16};
+  const DeviceTensor offsets(DType::kInt32, {5}, {-7, 290, 3, 9000, 20});
+  p.args.cu_seqlens = offsets.view();
+  const DeviceTensor scratch = p.scratch();
+  based(p.args, scratch.workspace(), nullptr);
+  based_backward(p.args, p.gradients, {}, scratch.workspace(), nullptr);
+  for (const DeviceTensor& tensor : {p.o, p.z, p.dq, p.dk, p.dv, scratch})
+    EXPECT_TRUE(tensor.guards_intact());
+}
+
+TEST_F(BasedTest, NamesTheWrongArgument) {
+  const Problem p{300, DType::kBf16};
+  const auto complaint = [&](Error::Kind kind,
+                             const std::function<void(BasedArgs&, BasedGradients&)>& spoil) {
+    BasedArgs args = p.args;
+    BasedGradients gradients = p.gradients;
+    spoil(args, gradients);
+    return error_of(kind, [&] { based_backward(args, gradients, {}, {}, nullptr); });
+  };
+  using enum Error::Kind;
+  EXPECT_THAT(complaint(kInvalid, [](auto& a, auto&) { a.k.shape[3] = 8; }),
+              HasSubstr("k has shape [1, 300, 1, 8], but must be [B=1, T=300, H, K=16]"));
+  EXPECT_THAT(complaint(kInvalid, [](auto& a, auto&) { a.k.shape[2] = 2; }),
+              HasSubstr("HQ=1 is not a positive multiple of H=2"));
+  EXPECT_THAT(complaint(kUnsupported, [](auto& a, auto&) { a.q.shape[3] = a.k.shape[3] = 17; }),
+              HasSubstr("K=17 is above 16"));
+  EXPECT_THAT(complaint(kUnsupported, [](auto& a, auto&) { a.v.dtype = DType::kFp16; }),
+              HasSubstr("v is fp16, but must be bf16"));
+  EXPECT_THAT(complaint(kInvalid, [](auto& a, auto&) { a.use_norm = true, a.z = {}; }),
+              HasSubstr("z is absent"));
+  EXPECT_THAT(complaint(kInvalid, [](auto&, auto& g) { g.dv = {}; }), HasSubstr("dv is absent"));
+  EXPECT_THAT(complaint(kInvalid, [](auto&, auto&) {}), HasSubstr("workspace has 0 bytes"));
+}
+
+}  // namespace
+}  // namespace fla_verify::gpu::testing
