@@ -55,6 +55,17 @@ struct Trace {
   Square* memories;  // [record, x panel, y panel]: M before the chunk or dM after it, as [y, x]
 };
 
+// How the scans cut each sequence: see segments.cu.
+struct Segments {
+  int count;
+  int chunks;              // in each, in the scan's direction; the last may have fewer, or none
+  GlobalTensor summaries;  // [sequence and segment, head, Y + X, X] in fp32; absent if there is one segment
+
+  FLA_DEVICE GlobalMatrix of(int sequence, int segment, int head) const {
+    return summaries.state(sequence * count + segment, head);
+  }
+};
+
 // A tensor whose heads each serve `group` of the problem's.
 struct Grouped {
   GlobalTensor tensor;
@@ -79,6 +90,7 @@ struct Problem {
   GlobalTensor first, last;            // M where a scan starts and ends, or dM
   GlobalTensor dx, dy, dgates, dbeta;  // for each of the problem's heads
 
+  Segments segments;
   Solver* solvers;
   TokenDecays* token_decays;  // null unless the gates are factored by token
   Addresses* addresses;       // [record, x panel]; null if they are

@@ -10,7 +10,7 @@
 
 #include <utility>
 
-#include "gpu/chunked/problem.cuh"
+#include "gpu/chunked/segments.cuh"
 #include "gpu/recurrences/inputs.cuh"
 #include "gpu/recurrent/activations.cuh"
 
@@ -88,6 +88,7 @@ struct Forward {
 
   void lay_out(Arena& arena, const RecurrenceArgs& args) {
     Problem& p = problem;
+    p.segments = plan_segments(arena, p);
     if (p.corrects) p.solvers = arena.take<Solver>(p.records());
     if (by_token) p.token_decays = arena.take<TokenDecays>(p.records());
     if (!by_token) p.addresses = arena.take<Addresses>(p.records() * p.x_panels);
@@ -112,6 +113,7 @@ struct Backward {
       dlog_decays = take_tensor(arena, args.g, p.heads, DType::kFp32);
       gate_partials = take_gate_partials(arena, args.g);
     }
+    p.segments = plan_segments(arena, p);
     p.reverse = take_trace(arena, p);
     (is_oja(args) ? p.x_weights : p.y_weights) = arena.take<Triangle>(p.records());
     if (is_oja(args)) p.decayed = arena.take<Square>(p.records() * p.x_panels);

@@ -14,7 +14,7 @@ using ::testing::HasSubstr;
 using enum Recurrence;
 using enum RecurrenceKernel;
 
-constexpr int64_t kTokens = 90, kHeads = 2, kKeys = 24, kValues = 40, kSequences = 3;
+constexpr int64_t kHeads = 2, kKeys = 24, kValues = 40, kSequences = 3;
 
 // A packed call with grouped heads and every gradient, and the memory that it uses.
 class Problem {
@@ -23,22 +23,22 @@ class Problem {
   RecurrenceGradients gradients;
   DeviceTensor offsets{DType::kInt64, {kSequences + 1}, {0, 70, 70, 85}};
 
-  Problem(Recurrence op, RecurrenceKernel kernel)
+  Problem(Recurrence op, RecurrenceKernel kernel, int64_t tokens = 90)
       : args{.op = op, .cu_seqlens = offsets.view(), .kernel = kernel} {
-    add(args.q, gradients.dq, DType::kBf16, {1, kTokens, 1, kKeys}, 0.25);
-    add(args.k, gradients.dk, DType::kBf16, {1, kTokens, 1, kKeys}, 0.0625);
-    add(args.v, gradients.dv, DType::kBf16, {1, kTokens, kHeads, kValues}, 0.0625);
+    add(args.q, gradients.dq, DType::kBf16, {1, tokens, 1, kKeys}, 0.25);
+    add(args.k, gradients.dk, DType::kBf16, {1, tokens, 1, kKeys}, 0.0625);
+    add(args.v, gradients.dv, DType::kBf16, {1, tokens, kHeads, kValues}, 0.0625);
     add(args.initial_state, gradients.dinitial_state, DType::kFp32, {kSequences, kHeads, kKeys, kValues},
         0.25);
     if (op != kSimpleGla && op != kGla)
-      add(args.beta, gradients.dbeta, DType::kFp32, {1, kTokens, kHeads}, 0.125, 0.5);
+      add(args.beta, gradients.dbeta, DType::kFp32, {1, tokens, kHeads}, 0.125, 0.5);
     if (op == kGatedDeltaRule || op == kSimpleGla) {
-      add(args.g, gradients.dg, DType::kFp32, {1, kTokens, kHeads}, 0.005, -0.02);
+      add(args.g, gradients.dg, DType::kFp32, {1, tokens, kHeads}, 0.005, -0.02);
     } else if (op != kDeltaRule) {
-      add(args.g, gradients.dg, DType::kFp32, {1, kTokens, kHeads, op == kGatedOjaRule ? kValues : kKeys},
+      add(args.g, gradients.dg, DType::kFp32, {1, tokens, kHeads, op == kGatedOjaRule ? kValues : kKeys},
           0.005, -0.02);
     }
-    add(gradients.d_o, args.o, DType::kBf16, {1, kTokens, kHeads, kValues}, 0.25);
+    add(gradients.d_o, args.o, DType::kBf16, {1, tokens, kHeads, kValues}, 0.25);
     add(gradients.dfinal_state, args.final_state, DType::kFp32, {kSequences, kHeads, kKeys, kValues}, 0.25);
     const RecurrencePlan sizes = plan(args);
     saved_ = take(sizes.forward_workspace_bytes);
@@ -91,15 +91,29 @@ double relative_difference(const std::vector<double>& a, const std::vector<doubl
   return std::sqrt(difference / size);
 }
 
-class EachRecurrence : public DeviceTest, public ::testing::WithParamInterface<Recurrence> {};
-
-TEST_P(EachRecurrence, TheTwoKernelsAgree) {
-  const Problem chunked(GetParam(), kChunk), recurrent(GetParam(), kRecurrent);
+void expect_agreement(const Problem& chunked, const Problem& recurrent) {
   chunked.run(nullptr);
   recurrent.run(nullptr);
   const auto got = chunked.results(), expected = recurrent.results();
-  for (size_t i = 0; i < got.size(); ++i)
+  for (size_t i = 0; i < got.size(); ++i) {
     EXPECT_LE(relative_difference(got[i], expected[i]), 0.02) << "result " << i;
+  }
+}
+
+using LongSequence = DeviceTest;
+
+// With so few heads the scans are cut into four segments: here a whole one, most of one, and two empty ones.
+TEST_F(LongSequence, SegmentsJoinUp) {
+  Problem chunked(kDeltaRule, kChunk, 2050), recurrent(kDeltaRule, kRecurrent, 2050);
+  chunked.offsets.write({0, 3, 3, 1100});
+  recurrent.offsets.write({0, 3, 3, 1100});
+  expect_agreement(chunked, recurrent);
+}
+
+class EachRecurrence : public DeviceTest, public ::testing::WithParamInterface<Recurrence> {};
+
+TEST_P(EachRecurrence, TheTwoKernelsAgree) {
+  expect_agreement({GetParam(), kChunk}, {GetParam(), kRecurrent});
 }
 
 TEST_P(EachRecurrence, AGraphReadsTheOffsetsWhenItIsReplayed) {

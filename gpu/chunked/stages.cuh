@@ -87,7 +87,7 @@ struct TokenStage : StageBase<T, kPanels> {
 #pragma unroll 1
     for (int panel = 0; panel < kPanels; ++panel) {
       load_tile<kScanThreads>(x[panel], all_x.from(0, kChunk * panel));
-      load_tile<kScanThreads>(a[panel], all_a.from(0, kChunk * panel));
+      if (p.x_weights != nullptr) load_tile<kScanThreads>(a[panel], all_a.from(0, kChunk * panel));
     }
   }
 
