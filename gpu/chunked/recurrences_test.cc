@@ -19,9 +19,9 @@ constexpr int64_t kHeads = 2, kKeys = 24, kValues = 40, kSequences = 3;
 // A packed call with grouped heads and every gradient, and the memory that it uses.
 class Problem {
  public:
+  DeviceTensor offsets{DType::kInt64, {kSequences + 1}, {0, 70, 70, 85}};
   RecurrenceArgs args;
   RecurrenceGradients gradients;
-  DeviceTensor offsets{DType::kInt64, {kSequences + 1}, {0, 70, 70, 85}};
 
   Problem(Recurrence op, RecurrenceKernel kernel, int64_t tokens = 90)
       : args{.op = op, .cu_seqlens = offsets.view(), .kernel = kernel} {

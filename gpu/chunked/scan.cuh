@@ -61,11 +61,12 @@ FLA_DEVICE void add_recall(Accumulator (&sums)[kSide], const OperandA<T>& memory
   for (int i = 0; i < kSide; ++i) mma(sums[i], memory, by_token<T>(panel, c % kSide, i));
 }
 
-// sum[y, c] += A[y, token] panel[c, token]
-template <class T, class Panel>
-FLA_DEVICE void add_outer(Accumulator& sum, const OperandA<T> (&a)[kSide], const Panel& panel, int c) {
+// sum[y, c] += A[y, token] panel[c, token], where A is from the stage's left() for the same span.
+template <class T, class Stage, class Panel>
+FLA_DEVICE void add_outer(Accumulator& sum, const OperandA<T> (&a)[kSide], const Stage& stage,
+                          const Panel& panel, Span span, int c) {
 #pragma unroll
-  for (int i = 0; i < kSide; ++i) mma(sum, a[i], by_channel<T>(panel, c % kSide, i));
+  for (int i = 0; i < kSide; ++i) mma(sum, a[i], stage.right(panel, span, c % kSide, i));
 }
 
 FLA_OUTLINED Accumulator load_state_block(GlobalMatrix state, int row, int column) {

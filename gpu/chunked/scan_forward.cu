@@ -29,7 +29,7 @@ FLA_DEVICE void correct(Accumulator (&u)[kSide], const Accumulator (&memory)[kBl
 #pragma unroll
   for (int i = 0; i < kSide; ++i) {
     Accumulator error = load_contents(stage, i);
-    add_product(error, stage.from_start(recalled[i], i), by_row(-1.0F, -1.0F));
+    add_product(error, stage.weighted(recalled[i], Span::kFromStart, i), by_row(-1.0F, -1.0F));
     errors[i] = to_a<T>(error * broadcast_columns(stage.solver.beta + 16 * i));
     u[i] = {};
     add_times_row(u[i], errors, stage.solver.inverse, i);
@@ -46,7 +46,7 @@ FLA_DEVICE void read(const GlobalMatrix& target, float scale, const OperandA<T> 
   auto& tile = stage.rows[warp_index()];
 #pragma unroll
   for (int i = 0; i < kSide; ++i) {
-    Accumulator sum = stage.from_start(sums[i], i);
+    Accumulator sum = stage.weighted(sums[i], Span::kFromStart, i);
     add_times_row(sum, u, stage.weights, i);
     store_block_transposed(tile, 16 * i, 0, to_a<T>(sum * scale));
   }
@@ -72,7 +72,7 @@ struct ForwardStep {
 #pragma unroll
     for (int i = 0; i < kSide; ++i) {
       rounded[i] = to_a<T>(u[i]);
-      written[i] = to_a<T>(stage.to_end(u[i], i));
+      written[i] = stage.left(u[i], Span::kToEnd, i);
       place.trace.put_tokens(i, rounded[i]);
     }
     if (p.x_weights != nullptr) {
@@ -83,7 +83,7 @@ struct ForwardStep {
     for (int c = 0; c < kBlocks; ++c) {
       place.trace.put_memory(c, to_a<T>(memory[c]));
       memory[c] = memory[c] * stage.decay(c);
-      add_outer(memory[c], written, stage.write(c / kSide), c);
+      add_outer(memory[c], written, stage, stage.write(c / kSide), Span::kToEnd, c);
     }
   }
 };

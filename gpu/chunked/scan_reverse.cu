@@ -35,18 +35,16 @@ struct ReverseStep {
 #pragma unroll
     for (int j = kSide - 1; j >= 0; --j) {
       b[j] = load_a_transposed(stage.rows[warp_index()], 16 * j, 0);
-      Accumulator sum = stage.to_end(sums[j], j);
+      Accumulator sum = stage.weighted(sums[j], Span::kToEnd, j);
       add_product(sum, times_column(b, stage.weights, j), by_row(p.scale, p.scale));
       d_u[j] = to_a<T>(sum);
     }
-    if constexpr (Stage::kByToken) {
 #pragma unroll
-      for (int i = 0; i < kSide; ++i) b[i] = to_a<T>(stage.from_start(to_accumulator(b[i]), i));
-    }
+    for (int i = 0; i < kSide; ++i) b[i] = stage.left(to_accumulator(b[i]), Span::kFromStart, i);
 #pragma unroll
     for (int c = 0; c < kBlocks; ++c) {
       Accumulator sum{};
-      add_outer(sum, b, stage.probes(c / kSide), c);
+      add_outer(sum, b, stage, stage.probes(c / kSide), Span::kFromStart, c);
       memory[c] = memory[c] * stage.decay(c);
       add_product(memory[c], sum, by_row(p.scale, p.scale));
     }
@@ -61,10 +59,12 @@ struct ReverseStep {
     for (int j = 0; j < kSide; ++j) {
       const Accumulator d = times_column(d_u, stage.solver.inverse, j);
       place.trace.put_tokens(j, to_a<T>(d));
-      erased[j] = to_a<T>(stage.from_start(d * -1.0F * broadcast_columns(stage.solver.beta + 16 * j), j));
+      erased[j] = stage.left(d * -1.0F * broadcast_columns(stage.solver.beta + 16 * j), Span::kFromStart, j);
     }
 #pragma unroll
-    for (int c = 0; c < kBlocks; ++c) add_outer(memory[c], erased, stage.read(c / kSide), c);
+    for (int c = 0; c < kBlocks; ++c) {
+      add_outer(memory[c], erased, stage, stage.read(c / kSide), Span::kFromStart, c);
+    }
   }
 };
 

@@ -11,22 +11,17 @@ namespace fla_verify::gpu::chunked {
 inline constexpr int kScanWarps = 8;
 inline constexpr int kScanThreads = kScanWarps * kWarpSize;
 
-// A block of a panel as a B operand whose outer index is the token, or the channel.
+// Which decay of a token is meant: exp(G), or exp(G_last - G).
+enum class Span { kFromStart, kToEnd };
+
+// A block of a panel as a B operand whose outer index is the token.
 template <class T>
 FLA_DEVICE OperandB<T> by_token(const Square& panel, int c, int i) {
   return panel.at[c][i].b_transposed<T>();
 }
 template <class T>
-FLA_DEVICE OperandB<T> by_channel(const Square& panel, int c, int i) {
-  return panel.at[c][i].b<T>();
-}
-template <class T>
 FLA_DEVICE OperandB<T> by_token(const Tile<T, kChunk, kChunk>& panel, int c, int i) {
   return load_b(panel, 16 * i, 16 * c);
-}
-template <class T>
-FLA_DEVICE OperandB<T> by_channel(const Tile<T, kChunk, kChunk>& panel, int c, int i) {
-  return load_b_transposed(panel, 16 * i, 16 * c);
 }
 
 template <class T, int kPanelCount>
@@ -40,8 +35,6 @@ struct StageBase {
 
 template <class T, int kPanels>
 struct ChannelStage : StageBase<T, kPanels> {
-  static constexpr bool kByToken = false;
-
   Addresses addresses[kPanels];
   Triangle weights;
   Square decayed[kPanels];
@@ -65,13 +58,23 @@ struct ChannelStage : StageBase<T, kPanels> {
   FLA_DEVICE Accumulator decay(int c) const {
     return broadcast_columns(addresses[c / kSide].decay + c % kSide * 16);
   }
-  FLA_DEVICE Accumulator from_start(const Accumulator& block, int /*i*/) const { return block; }
-  FLA_DEVICE Accumulator to_end(const Accumulator& block, int /*i*/) const { return block; }
+  FLA_DEVICE Accumulator weighted(const Accumulator& block, Span /*span*/, int /*i*/) const { return block; }
+
+  // The two operands of a sum over tokens, as [y, token] and [channel, token]. Between them they hold the
+  // decay.
+  FLA_DEVICE OperandA<T> left(const Accumulator& block, Span /*span*/, int /*i*/) const {
+    return to_a<T>(block);
+  }
+  FLA_DEVICE OperandB<T> right(const Square& panel, Span /*span*/, int c, int i) const {
+    return panel.at[c][i].b<T>();
+  }
 };
 
 template <class T, int kPanels>
 struct TokenStage : StageBase<T, kPanels> {
-  static constexpr bool kByToken = true;
+  // In a sum over tokens the decay must go on one of the rounded operands. The rows cost less, but in fp16
+  // small contents would then sink into the subnormals.
+  static constexpr bool kDecaysRows = std::is_same_v<T, Bf16>;
   using Panel = Tile<T, kChunk, kChunk>;
 
   TokenDecays decays;
@@ -97,11 +100,16 @@ struct TokenStage : StageBase<T, kPanels> {
   FLA_DEVICE Accumulator decay(int /*c*/) const {
     return by_row(decays.from_start[kChunk - 1], decays.from_start[kChunk - 1]);
   }
-  FLA_DEVICE Accumulator from_start(const Accumulator& block, int i) const {
-    return block * broadcast_columns(decays.from_start + 16 * i);
+  FLA_DEVICE Accumulator weighted(const Accumulator& block, Span span, int i) const {
+    return block * broadcast_columns((span == Span::kToEnd ? decays.to_end : decays.from_start) + 16 * i);
   }
-  FLA_DEVICE Accumulator to_end(const Accumulator& block, int i) const {
-    return block * broadcast_columns(decays.to_end + 16 * i);
+
+  FLA_DEVICE OperandA<T> left(const Accumulator& block, Span span, int i) const {
+    return to_a<T>(kDecaysRows ? weighted(block, span, i) : block);
+  }
+  FLA_DEVICE OperandB<T> right(const Panel& panel, Span span, int c, int i) const {
+    if (kDecaysRows) return load_b_transposed(panel, 16 * i, 16 * c);
+    return to_b(to_a<T>(weighted(to_accumulator(load_a_transposed(panel, 16 * i, 16 * c)), span, i)));
   }
 };
 
