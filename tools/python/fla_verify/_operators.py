@@ -17,6 +17,9 @@ from . import _core, _library
 # What serves tensors that are not on a GPU.
 host_library = "cpu"
 
+# Outputs that only decoding reads. The kernels refuse their cotangent, which compiled code fills with zeros.
+_DETACHED = {"k_cache"}
+
 _SCHEMA_TYPES = {"flag": "bool", "real": "float", "integer": "int", "dtype": "ScalarType"}
 
 
@@ -82,6 +85,10 @@ class _Operator:
         ctx.save_for_backward(*inputs[: len(self._inputs)], *output)
         ctx.settings = inputs[len(self._inputs) : -1]
         ctx.set_materialize_grads(False)
+        specs = self._call(inputs).output_specs()
+        ctx.mark_non_differentiable(
+            *[x for spec, x in zip(specs, output, strict=False) if spec.name in _DETACHED]
+        )
 
     def _differentiate(self, ctx: Any, cotangents: list[Tensor | None]) -> tuple[Tensor | None, ...]:
         kept = ctx.saved_tensors

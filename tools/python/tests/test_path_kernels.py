@@ -3,8 +3,8 @@
 import pytest
 
 
-# Five blocks are the fewest at which a transform above the leaves has a gradient. Small steps and weak gates keep
-# distant tokens in view.
+# Five blocks are the fewest at which a transform above the leaves has a gradient. Small steps and weak
+# gates keep distant tokens in view.
 @pytest.mark.parametrize(
     ("variant", "line"),
     [
@@ -17,5 +17,7 @@ import pytest
 )
 def test_emulated_kernels_pass(program, built, variant, line):
     plugin = built("lib/libfla_verify_emulated.so")
-    result = program("check", "--impl", f"{plugin}:{variant}", "--case", f"path_attn {line}", "--laws", "none")
+    result = program(
+        "check", "--impl", f"{plugin}:{variant}", "--case", f"path_attn {line}", "--laws", "none"
+    )
     assert result.returncode == 0, result.stdout + result.stderr
