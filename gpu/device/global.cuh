@@ -65,7 +65,7 @@ struct GlobalTensor {
   template <class Pointer>
   GlobalTensor(const TensorView<Pointer>& tensor) {
     if (!tensor) return;
-    data = static_cast<char*>(const_cast<void*>(tensor.data));
+    data = static_cast<char*>(const_cast<void*>(tensor.data));  // NOLINT(bugprone-casting-through-void)
     dtype = tensor.dtype;
     rows = tensor.rank > 2 ? static_cast<int>(tensor.shape[2]) : 1;
     columns = tensor.rank > 3 ? static_cast<int>(tensor.shape[3]) : 1;
