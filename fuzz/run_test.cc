@@ -141,6 +141,19 @@ TEST(Check, KeepsTheEarlierCallThatAFailureNeeds) {
             "fla-verify check --case '" + earlier + "' --case 'simple_gla T=1 H=1 K=1 V=1'");
 }
 
+TEST(Check, DoesNotShrinkAFailureUntilItBarelyShows) {
+  const auto growing = [](Fake& fake) {
+    fake.tamper = [](const Call& call, auto&, auto& run) {
+      spoil_token(run.results["o"], 0, 0.002 * static_cast<double>(call.size("T")));
+    };
+  };
+  const Report found =
+      run_check(fakes(growing), {}, {Case::parse("simple_gla T=400 K=1 V=1 without=do,dfinal_state")});
+  const Report replayed = run_check(fakes(growing), {}, {Case::parse(found.cases.at(0).shrunk)});
+  EXPECT_NE(replayed.cases.at(0).name, found.cases.at(0).name);
+  EXPECT_GE(replayed.cases.at(0).worst_tensor()->ratio.value(), 3);
+}
+
 TEST(CaseList, ReadsFilesAsPeopleSaveThemAndKeepsTheirComments) {
   const testing::ScratchDir scratch;
   write_file(scratch / "list",

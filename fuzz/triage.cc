@@ -3,6 +3,7 @@
 #include <fmt/format.h>
 
 #include <algorithm>
+#include <limits>
 #include <map>
 
 #include "fuzz/shrink.h"
@@ -16,6 +17,17 @@ using Clock = std::chrono::steady_clock;
 constexpr int64_t kFaultsPerKernel = 6;  // that are shrunk; later ones are grouped by their symptoms
 constexpr int kTries = 3;                // to see a failure again, which a race may not grant at once
 constexpr int kCompilingPatience = 5;    // times the time per fault, for kernels that compile per shape
+
+// A case shrunk until it barely fails would seem to need every detail. So it must stay this far over its
+// limit, or keep this share of the first one's ratio.
+constexpr double kClearRatio = 3, kKeptShare = 0.8;
+
+// Infinite for a failure that has no ratio.
+double failing_ratio(const CaseReport& report) {
+  const TensorVerdict* worst = report.worst_tensor();
+  const bool measured = worst != nullptr && worst->status == Status::fail && worst->ratio;
+  return measured ? *worst->ratio : std::numeric_limits<double>::infinity();
+}
 
 std::string signature_of(const CaseReport& report, const Needs& needs) {
   const std::string kernel = fmt::format("{}/{} {}", report.op, report.variant, name_of(report.status));
@@ -52,15 +64,21 @@ class Triage::Prober {
     return std::nullopt;
   }
 
-  Probed probe(const Case& c) {
-    const auto [entry, fresh] = seen_.try_emplace(c.line(), Probed::unknown);
+  struct Result {
+    Probed probed = Probed::unknown;
+    double ratio = 0;
+  };
+
+  Result probe(const Case& c) {
+    const auto [entry, fresh] = seen_.try_emplace(c.line());
     if (!fresh) return entry->second;
     if (careful) start_afresh();
     CheckSettings settings = settings_;
     settings.gradients &= careful || !shows_in_an_output(c.op());
     const CaseReport report = check_case(implementation_, c, settings).front();
-    if (symptom_.resembles(Symptom(report))) return entry->second = Probed::fails;
-    return entry->second = report.status == Status::pass ? Probed::passes : Probed::unknown;
+    if (symptom_.resembles(Symptom(report))) entry->second = {Probed::fails, failing_ratio(report)};
+    if (report.status == Status::pass) entry->second.probed = Probed::passes;
+    return entry->second;
   }
 
   void forget() { seen_.clear(); }
@@ -84,7 +102,7 @@ class Triage::Prober {
   Implementation& implementation_;
   Symptom symptom_;
   CheckSettings settings_;
-  std::map<std::string, Probed> seen_;
+  std::map<std::string, Result> seen_;
 };
 
 Triage::Triage(Implementation& implementation, CheckSettings check, TriageSettings settings)
@@ -128,7 +146,7 @@ const Triage::Fault* Triage::recognise(Case& c, const CaseReport& report, bool h
     const Case without = needs.front().remove(c);
     if (without == c || !without.valid()) continue;
     if (!prober) prober.emplace(*this, report);
-    const Probed result = prober->probe(without);
+    const Probed result = prober->probe(without).probed;
     if (result == Probed::fails) c = without;
     if (result == Probed::passes || (result == Probed::unknown && !fault.known)) return &fault;
   }
@@ -155,9 +173,12 @@ Needs Triage::investigate(const Case& c, const std::vector<Case>& history, CaseR
   const bool few_shapes = implementation_.info().compiles_per_shape;
   const auto deadline = Clock::now() + settings_.time_per_fault * (few_shapes ? kCompilingPatience : 1);
   const auto probe = [&](const Case& other) {
-    return Clock::now() > deadline || settings_.interrupted() ? Probed::unknown : prober.probe(other);
+    return Clock::now() > deadline || settings_.interrupted() ? Probed::unknown : prober.probe(other).probed;
   };
-  const auto fails = [&](const Case& other) { return probe(other) == Probed::fails; };
+  const auto fails = [&](const Case& other) {
+    if (probe(other) != Probed::fails) return false;
+    return prober.probe(other).ratio >= std::min(kClearRatio, kKeptShare * prober.probe(c).ratio);
+  };
   prober.careful = !prober.after.empty();
   Case shrunk = shrink(c, fails, few_shapes);
   if (shrunk != c && !prober.reproduce(shrunk)) {  // it leaned on what the worker had seen before
