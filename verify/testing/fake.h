@@ -22,6 +22,9 @@ class FakeImplementation : public Implementation {
   void restart() override { runs_since_restart = 0; }
 
   Run run(const Call& call, const RunSettings& settings) override {
+    if (&call.op() != &find_operator(call.op().name)) {
+      return {.outcome = Run::Outcome::unsupported, .message = "it knows no other convention"};
+    }
     ++runs_since_restart;
     const Tensors exact = evaluate_oracle(misread ? misread(call) : call);
     Run run;
