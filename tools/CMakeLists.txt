@@ -1,6 +1,7 @@
 fla_sources(sources cli)
 add_executable(fla-verify ${sources})
 fla_configure(fla-verify)
+fla_sanitize_unoptimised(${sources})
 target_compile_options(fla-verify PRIVATE -O1)
 target_compile_definitions(fla-verify PRIVATE FLA_VERIFY_VERSION="${PROJECT_VERSION}")
 target_link_libraries(fla-verify PRIVATE fla_verify fla_fuzz CLI11::CLI11

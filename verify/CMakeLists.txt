@@ -6,6 +6,8 @@ fla_sources(sources .)
 list(FILTER sources EXCLUDE REGEX "/(testing|example)/")
 add_library(fla_verify STATIC ${sources})
 fla_configure(fla_verify)
+list(FILTER sources EXCLUDE REGEX "/(cases|laws|memory|tolerance)/[^/]*$")
+fla_sanitize_unoptimised(${sources})
 target_compile_options(fla_verify PRIVATE ${FLA_VERIFY_OPTIMISATION})
 target_compile_definitions(fla_verify PRIVATE FLA_VERIFY_VERSION="${PROJECT_VERSION}")
 target_link_libraries(fla_verify

@@ -15,6 +15,13 @@ function(fla_configure target)
   target_compile_options(${target} PRIVATE $<$<COMPILE_LANGUAGE:C,CXX>:${FLA_VERIFY_WARNINGS} -ffp-contract=off>)
 endfunction()
 
+# Under the sanitizers, optimising takes most of the build's time. These sources do too little work to need it.
+function(fla_sanitize_unoptimised)
+  if(FLA_VERIFY_SANITIZE)
+    set_property(SOURCE ${ARGN} APPEND PROPERTY COMPILE_OPTIONS -O0)
+  endif()
+endfunction()
+
 # fla_tests(NAME FOLDERS folder... LINK library...) builds every *_test.cc under the folders into one
 # GoogleTest program, in tests/ of the build tree.
 function(fla_tests name)
