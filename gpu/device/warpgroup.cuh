@@ -194,7 +194,7 @@ FLA_DEVICE void load_panel(Panel<T, kRows>& panel, const GlobalMatrix& source, i
   T* target = panel.at(row, column);
   const T* data = reinterpret_cast<const T*>(source.data) + source.offset(row, column);
   const int end = first_row + rows, live_end = count > 0 ? min(end, source.rows) : 0;
-  const auto advance = [&] {
+  const auto advance = [&] {  // NOLINTBEGIN(bugprone-infinite-loop): this moves `row`
     row += kRowStep;
     target += kRowStep * kPanelWidth;
     data += kRowStep * source.row_stride;
@@ -211,7 +211,7 @@ FLA_DEVICE void load_panel(Panel<T, kRows>& panel, const GlobalMatrix& source, i
   }
 #pragma unroll 1
   for (; row < end; advance()) as_vector<uint4>(target) = uint4{0, 0, 0, 0};
-}
+}  // NOLINTEND(bugprone-infinite-loop)
 
 // Walks over blocks of rows that fill panels side by side, with one pointer for each thread of a warpgroup.
 // The matrix is vectorized, and exactly as wide as the panels.

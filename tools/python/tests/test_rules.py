@@ -17,7 +17,8 @@ EXAMPLES = Path(__file__).parents[1] / "examples"
 
 @pytest.fixture
 def kernels(built, monkeypatch):
-    monkeypatch.setattr(_operators, "host_library", str(built("lib/libfla_verify_emulated.so")))
+    if DEVICE == "cpu":
+        monkeypatch.setattr(_operators, "host_library", str(built("lib/libfla_verify_emulated.so")))
 
 
 def inputs(op):
