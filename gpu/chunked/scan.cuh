@@ -4,9 +4,9 @@
 // Ownership
 //   Block: one segment of one (sequence, head), and 32, 64 or 128 rows of M, whichever best fills the GPU.
 //          All 8 warps fetch.
-//   Warp:  16 rows, in fp32 accumulators. Each product's result is the next one's A operand, so the chain
-//   from
-//          chunk to chunk never leaves the warp's registers.
+//   Warp:  16 rows, in fp32 accumulators.
+//          Each product's result is the next one's A operand, so the chain from chunk to chunk never leaves
+//          the warp's registers.
 //
 // Shared memory: as many stages as fit, up to 3. At X = 128 a stage takes from 62 to 83 kB.
 //
