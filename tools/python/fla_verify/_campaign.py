@@ -95,7 +95,7 @@ def connect(address: str) -> Any:
         else:
             with no_api_server():
                 ray.init("local", include_dashboard=False, logging_level=logging.ERROR)
-    except (OSError, ValueError, RuntimeError) as error:
+    except Exception as error:  # Ray raises the base class too
         raise Stop(
             f"not verified: Ray at '{address or 'local'}' cannot be used: {error}", NOT_VERIFIED
         ) from None
