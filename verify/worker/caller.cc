@@ -25,7 +25,7 @@ class Caller : public Implementation {
   static Answer exchange(Parts&... request) {
     try {
       Channel(STDIN_FILENO, Channel::Direction::send)(request...).flush();
-      Reply ready{};
+      Reply ready = Reply::ready;
       Answer answer;
       Channel(STDIN_FILENO, Channel::Direction::receive)(ready, answer);
       return answer;

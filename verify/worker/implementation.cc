@@ -74,9 +74,10 @@ const FlaPlugin* load_mutants(const std::string& name, const std::string& kind, 
 std::vector<std::string> python_command(const WorkerSettings& settings) {
   const char* chosen = std::getenv("FLA_VERIFY_PYTHON");
   const std::string fallback = chosen != nullptr && *chosen != '\0' ? chosen : "python3";
-  return {settings.python.empty() ? fallback : settings.python, "-u", "-c",
-          "import sys; sys.path.insert(0, sys.argv.pop()); import fla_verify._worker as w; del sys.path[0]; "
-          "w.main()",
+  const std::string program =
+      "import sys; sys.path.insert(0, sys.argv.pop()); import fla_verify._worker as w; del sys.path[0]; "
+      "w.main()";
+  return {settings.python.empty() ? fallback : settings.python, "-u", "-c", program,
           python_package_parent().string()};
 }
 

@@ -45,7 +45,7 @@ nb::object to_capsule(const View& view) {
     View view;
     DLManagedTensor managed;
   };
-  auto* exported = new Exported{view};
+  auto* exported = new Exported{view, {view.tensor}};
   exported->managed = {exported->view.described(), exported,
                        [](DLManagedTensor* self) { delete static_cast<Exported*>(self->manager_ctx); }};
   return nb::steal(PyCapsule_New(&exported->managed, "dltensor", [](PyObject* capsule) {

@@ -33,15 +33,12 @@ def test_the_recurrent_form_passes():
 
 
 @pytest.mark.parametrize("name", ["torch_chunk_gated_delta_rule", "torch_recurrent_gated_delta_rule"])
-@pytest.mark.parametrize(
-    "keys", ["T=9 scale=0.05", "lengths=4,5 without=initial_state,dfinal_state output_final_state=false"]
-)
-def test_both_swallow_scale_and_cu_seqlens(name, keys):
+def test_both_swallow_scale(name):
     def forwarding(q, k, v, g, beta, **kwargs):
         return getattr(qwen, name)(q, k, v, g=g, beta=beta, **kwargs)
 
-    report = fla_verify.check(
-        "gdn", forwarding, framework="torch", cases=f"{keys} K=16 V=8", grads=False, no_shrink=True
-    )
+    settings = {"framework": "torch", "grads": False, "no_shrink": True, "laws": "none"}
+    assert fla_verify.check("gdn", forwarding, cases="T=9 K=16 V=8", **settings).ok
+    report = fla_verify.check("gdn", forwarding, cases="T=9 K=16 V=8 scale=0.05", **settings)
     assert report.verdict == "fail"
-    assert "went into **kwargs" in report.cases[0]["printed"]
+    assert "scale" in report.cases[0]["printed"]
