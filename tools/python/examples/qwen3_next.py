@@ -13,10 +13,9 @@ from typing import Any
 from unittest import mock
 
 import torch
+from fla_verify import ops
 from torch import Tensor
 from transformers.models.qwen3_next import modeling_qwen3_next
-
-from fla_verify import ops
 
 qwen: Any = modeling_qwen3_next
 LIMITS = {torch.float32: 1e-4, torch.bfloat16: 5e-2}  # on the relative errors

@@ -10,12 +10,11 @@ import argparse
 import sys
 from collections.abc import Callable
 
+import fla_verify
 import torch
+from fla_verify import ops
 from torch import Tensor, nn
 from torch.nn import functional
-
-import fla_verify
-from fla_verify import ops
 
 Rule = Callable[..., Tensor]
 VOCABULARY, TOKENS, BATCH, HEADS, SIZE, DELAY = 16, 80, 4, 2, 16, 3

@@ -3,9 +3,8 @@
 import runpy
 from pathlib import Path
 
-import pytest
-
 import fla_verify
+import pytest
 
 torch = pytest.importorskip("torch")
 
