@@ -23,7 +23,8 @@ from ._kernel import Adapter, Form
 Function = Callable[..., Any]
 Limit = Callable[[Arrays], str]  # why these arguments are refused, or nothing
 
-_TRITON_REFUSAL = "produces incorrect results"  # it declines some backwards on some releases of Triton
+# Limits that only some releases have, of the library or of Triton, are known by their errors.
+_REFUSALS = ("produces incorrect results", "does not support GVA")
 
 
 def _find(path: str) -> Function:
@@ -162,7 +163,7 @@ class _Entry:
         else:
             function = self.source()
         declared = common.updated(self.declarations)
-        return Form(self.op, self.variant, function, declared, self.prepare, _TRITON_REFUSAL)
+        return Form(self.op, self.variant, function, declared, self.prepare, _REFUSALS)
 
 
 def _attention_and_stages(timed: bool) -> list[_Entry]:

@@ -20,7 +20,7 @@ class Form:
     function: Callable[..., Any]
     declared: Declared
     prepare: Callable[[Arrays], Arrays] = dict  # brings the inputs into the function's domain; never timed
-    refusal: str = ""  # an error with this text is the function's way of declining a case
+    refusals: tuple[str, ...] = ()  # an error with such a text is the function's way of declining a case
 
 
 class _Attempt:
@@ -181,7 +181,7 @@ class Adapter:
             with self._framework.verifying():
                 return step()
         except Exception as error:
-            if self._attempt.form.refusal and self._attempt.form.refusal in str(error):
+            if any(text in str(error) for text in self._attempt.form.refusals):
                 raise Unsupported(str(error)) from None
             raise
 
