@@ -198,6 +198,9 @@ Case any_case(const Operator& op, const Space& space, Stratum stratum) {
     if (key.kind == Kind::type || key.kind == Kind::regime || key.kind == Kind::choice)
       draw_key(c, key, space);
   }
+  // Digits lost to cancellation show only under fp32's limit, and where large gradients come before small
+  // ones.
+  if (op.has_backward && c.text("dtype") == "fp32" && chance(35)) c.set("cotangent", "fading");
   keep_far_affordable(c);
   return tidied(without_unmet(with_needs(c)));
 }
