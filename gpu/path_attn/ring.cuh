@@ -33,7 +33,7 @@ class Ring {
 #ifdef FLA_WGMMA
     if (thread_index() < kMaxStages) {
       init_signal(signals.full[thread_index()], 1);
-      init_signal(signals.free[thread_index()], readers * kWarpgroupSize / kWarpSize);
+      init_signal(signals.free[thread_index()], readers * kWarpgroupSize);
     }
     sync_block();
 #else
@@ -83,11 +83,8 @@ class Ring {
     return stages_[advance(next_)];
   }
 
-  FLA_DEVICE void release() {
-    const int stage = advance(oldest_);
-    sync_warp();
-    if (lane_index() == 0) arrive_signal(signals_.free[stage]);
-  }
+  // Every thread arrives for its own reads; racecheck does not let one lane vouch for its warp's.
+  FLA_DEVICE void release() { arrive_signal(signals_.free[advance(oldest_)]); }
 #else
   FLA_DEVICE Stage& claim() {
     if (next_.lap > 0) sync_named(barrier(next_.stage, kMaxReaders), (readers_ + 1) * kWarpgroupSize);
