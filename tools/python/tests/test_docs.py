@@ -10,9 +10,8 @@ import subprocess
 import sys
 from pathlib import Path
 
-import pytest
-
 import fla_verify
+import pytest
 
 ROOT = Path(__file__).parents[3]
 BUILD = Path(fla_verify.__file__).parents[2]
