@@ -60,15 +60,26 @@ struct HeadScalars {
   float beta[2], gate[2];
 };
 
+// Two rows of a column that has at least one. Both loads start before either is converted: one after the
+// other, they would cost the block a second trip to memory.
+FLA_DEVICE void load_two(float (&values)[2], const GlobalMatrix& column, int first, int second) {
+  with_type(column.dtype, [&]<class T>(T) {
+    const T* data = reinterpret_cast<const T*>(column.data);
+    const T a = data[min(first, column.rows - 1) * column.row_stride];
+    const T b = data[min(second, column.rows - 1) * column.row_stride];
+    values[0] = to_float(a);
+    values[1] = to_float(b);
+  });
+  if (first >= column.rows) values[0] = 0.0F;
+  if (second >= column.rows) values[1] = 0.0F;
+}
+
 FLA_DEVICE HeadScalars load_scalars(const KktParams& p, const TokenRange& tokens, int head) {
-  const GlobalMatrix beta = p.beta.tokens(tokens, head);
   const int row = 16 * warp_index() + Accumulator::row(0);
-  HeadScalars scalars{.beta = {beta.load(row), beta.load(row + 8)}};
-  if (p.g.present() && warp_index() == 0) {
-    const GlobalMatrix g = p.g.tokens(tokens, head);
-    scalars.gate[0] = g.load(2 * lane_index());
-    scalars.gate[1] = g.load(2 * lane_index() + 1);
-  }
+  HeadScalars scalars{};
+  if (p.g.present() && warp_index() == 0)
+    load_two(scalars.gate, p.g.tokens(tokens, head), 2 * lane_index(), 2 * lane_index() + 1);
+  load_two(scalars.beta, p.beta.tokens(tokens, head), row, row + 8);
   return scalars;
 }
 
