@@ -143,22 +143,16 @@ class Slot {
     const bool constant = is_constant(slot, channel);
     const int first_row = constant ? kRowR : kRowsWeightedY + channel;
     const int second_row = constant || slot == 0 ? kRowOne : kRowsY + partner_channel(slot, channel);
-    constexpr int kSteps = kPieces == 1 ? 8 : 4;  // as many as fit in registers
-#pragma unroll kPieces == 1 ? 2 : 1
-    for (int first = 0; first < kSegmentOf<T>; first += 16 * kSteps) {
-      Pieces<kPieces> phi[kSteps];
-      float extra[4] = {};
+#pragma unroll 1
+    for (int c = 0; c < kSegmentOf<T> / kChunk; ++c) {
+      Pieces<kPieces> phi[kPanelBlocks];
 #pragma unroll
-      for (int step = 0; step < kSteps; ++step) {
-        const Factors& factors = stage.factors[(first + 16 * step) / kChunk];
-        const int token = (first + 16 * step) % kChunk;
-        phi[step] = multiply_elements(load_factor(factors, first_row, token),
-                                      load_factor(factors, second_row, token));
-        add_extra(extra, phi[step], factors, token);
+      for (int step = 0; step < kPanelBlocks; ++step) {
+        phi[step] = multiply_elements(load_factor(stage.factors[c], first_row, 16 * step),
+                                      load_factor(stage.factors[c], second_row, 16 * step));
+        add_extra(phi[step], stage.factors[c], 16 * step);
       }
-      multiply<Over::kRows, true>(values_, phi, stage.values, first, 0);
-      extra_[0] += extra[0];
-      extra_[1] += extra[2];
+      multiply<Over::kRows, true>(values_, phi, stage.values, c * kChunk, 0);
     }
   }
 
@@ -198,19 +192,15 @@ class Slot {
     return a;
   }
 
-  // As in `multiply`, three pieces are summed from zero and then added.
-  static FLA_DEVICE void add_extra(float (&sum)[4], const Pieces<kPieces>& phi, const Factors& factors,
-                                   int token) {
+  FLA_DEVICE void add_extra(const Pieces<kPieces>& phi, const Factors& factors, int token) {
     float part[4] = {};
     for_each_pair<kPieces>([&](int i, int j) {
-      mma_16x8x16<Bf16>(kPieces < 3 ? sum : part, phi.piece[i].r,
+      mma_16x8x16<Bf16>(part, phi.piece[i].r,
                         as_vector<uint32_t>(factors[j].at(kRowE, token + Accumulator::column(0))),
                         as_vector<uint32_t>(factors[j].at(kRowE, token + Accumulator::column(4))));
     });
-    if constexpr (kPieces == 3) {
-      sum[0] += part[0];
-      sum[2] += part[2];
-    }
+    extra_[0] += part[0];
+    extra_[1] += part[2];
   }
 
   Accumulator values_[kPanelBlocks] = {};
