@@ -1,28 +1,32 @@
 #include "reference/based/based.h"
+#include "reference/core/causal_tiles.h"
 
 namespace fla_verify::taylor {
 namespace {
 
+constexpr int kBlockTokens = 32;
+
 template <class Scalar>
-Vector<Scalar> weights(const Vector<Scalar>& s) {
+Matrix<Scalar> weights(const Matrix<Scalar>& s) {
   return 1.0 + s.array() + s.array().square() / 2.0;
 }
 
 template <class Scalar>
 Matrices<Scalar> forward(const Head<Scalar>& head) {
-  const Matrix<Scalar>&q = head["q"], &k = head["k"], &v = head["v"];
-  const double scale = head.call.number("scale");
-  const bool use_norm = head.call.holds("use_norm");
-  Matrix<Scalar> o(head.length, v.cols()), z(head.length, 1);
+  const Matrix<Scalar> q = head.call.number("scale") * head["q"], &k = head["k"], &v = head["v"];
+  Matrices<Scalar> results;
+  Matrix<Scalar>& o = results["o"].setZero(head.length, v.cols());
+  Matrix<Scalar>& z = results["z"].setZero(head.length, 1);
 
-  for (Index i = 0; i < head.length; ++i) {
-    const Vector<Scalar> s = scale * k.topRows(i + 1).lazyProduct(q.row(i).transpose());
-    const Vector<Scalar> a = weights(s);
-    z(i) = a.sum();
-    o.row(i) = a.transpose() * v.topRows(i + 1);
-    if (use_norm) o.row(i) /= z(i) + kEpsilon;
+  for (const Chunk& block : chunks_of(head.length, {.chunk = kBlockTokens})) {
+    for (const auto& [i, j] : causal_tiles(block, kBlockTokens)) {
+      const Matrix<Scalar> a = weights<Scalar>(rows_in(q, i) * rows_in(k, j).transpose());
+      rows_in(z, i) += a.rowwise().sum();
+      rows_in(o, i).noalias() += a * rows_in(v, j);
+    }
   }
-  return {{"o", o}, {"z", z}};
+  if (head.call.holds("use_norm")) o.array().colwise() /= z.col(0).array() + kEpsilon;
+  return results;
 }
 
 // With n_i = sum_j a_ij v_j the numerator, and r_i = 1 / (z_i + 1e-6) under use_norm:
@@ -31,23 +35,26 @@ Matrices<Scalar> forward(const Head<Scalar>& head) {
 //   da_ij = dn_i.v_j + dz_i          ds_ij = (1 + s_ij) da_ij
 void add_gradients(const Head<double>& head, Matrices<double>& results) {
   const Matrix<double>&q = head["q"], &k = head["k"], &v = head["v"], &o = results["o"], &z = results["z"];
-  const Matrix<double> d_o = head.get_or("do", head.length, v.cols(), 0);
-  const Matrix<double> d_z = head.get_or("dz", head.length, 1, 0);
   const double scale = head.call.number("scale");
-  const bool use_norm = head.call.holds("use_norm");
+  Matrix<double> dn = head.get_or("do", head.length, v.cols(), 0);
+  Vector<double> dz = head.get_or("dz", head.length, 1, 0);
+  if (head.call.holds("use_norm")) {
+    dn.array().colwise() /= z.col(0).array() + kEpsilon;
+    dz -= dn.cwiseProduct(o).rowwise().sum();
+  }
   Matrix<double>& dq = results["dq"].setZero(q.rows(), q.cols());
   Matrix<double>& dk = results["dk"].setZero(k.rows(), k.cols());
   Matrix<double>& dv = results["dv"].setZero(v.rows(), v.cols());
 
-  for (Index i = 0; i < head.length; ++i) {
-    const Vector<double> s = scale * k.topRows(i + 1) * q.row(i).transpose();
-    const Vector<double> dn = d_o.row(i) / (use_norm ? z(i) + kEpsilon : 1.0);
-    const double dz = d_z(i) - (use_norm ? dn.dot(o.row(i)) : 0.0);
-    const Vector<double> da = (v.topRows(i + 1) * dn).array() + dz;
-    const Vector<double> ds = (1 + s.array()) * da.array();
-    dq.row(i) = scale * ds.transpose() * k.topRows(i + 1);
-    dk.topRows(i + 1).noalias() += scale * ds * q.row(i);
-    dv.topRows(i + 1).noalias() += weights(s) * dn.transpose();
+  for (const Chunk& block : chunks_of(head.length, {.chunk = kBlockTokens})) {
+    for (const auto& [i, j] : causal_tiles(block, kBlockTokens)) {
+      const Matrix<double> s = scale * rows_in(q, i) * rows_in(k, j).transpose();
+      const Matrix<double> da = (rows_in(dn, i) * rows_in(v, j).transpose()).colwise() + rows_in(dz, i);
+      const Matrix<double> ds = scale * (1 + s.array()) * da.array();
+      rows_in(dq, i).noalias() += ds * rows_in(k, j);
+      rows_in(dk, j).noalias() += ds.transpose() * rows_in(q, i);
+      rows_in(dv, j).noalias() += weights(s).transpose() * rows_in(dn, i);
+    }
   }
 }
 

@@ -1,14 +1,20 @@
+// Vectors are carried through the tokens one reflection at a time. A block of them travels together, as the
+// rows of a matrix, so that a token is fetched once for all of them.
+#include <array>
+
+#include "reference/core/causal_tiles.h"
 #include "reference/path_attn/path_attn.h"
 
 namespace fla_verify::path {
 namespace {
 
-template <class Scalar>
-using Row = Eigen::Matrix<Scalar, 1, Eigen::Dynamic>;
+constexpr int kBlockTokens = 16;
 
 template <class Scalar>
-class Path {
- public:
+using Rows = Eigen::Ref<Matrix<Scalar>>;
+
+template <class Scalar>
+struct Path {
   explicit Path(const Head<Scalar>& head)
       : q(head["q"]),
         k(head["k"]),
@@ -16,73 +22,77 @@ class Path {
         w(head["w"]),
         beta(head["beta"]),
         g(head.get_or("g", head.length, 1, 0)),
-        scale(head.call.number("scale")),
-        x(head.length, q.cols()) {}
+        scale(head.call.number("scale")) {}
 
-  // Carries q_i back through the tokens, leaving x_j = H_{j+1} ... H_i q_i, and returns s_i0 ... s_ii.
-  Vector<Scalar> logits(Index i) {
-    Vector<Scalar> s(i + 1);
-    Scalar gate = 0;
-    x.row(i) = q.row(i);
-    for (Index j = i; j >= 0; --j) {
-      s(j) = scale * (k.row(j).cwiseProduct(x.row(j)).sum() + gate);
-      if (j > 0) reflect(j, j, j - 1);
-      gate += g(j);
-    }
-    return s;
-  }
-
-  // Carries k_j forward through the tokens, leaving x_t = H_t ... H_{j+1} k_j, and returns the last.
-  Row<Scalar> cached_key(Index j) {
-    x.row(j) = k.row(j);
-    for (Index t = j + 1; t < x.rows(); ++t) reflect(t, t - 1, t);
-    return x.bottomRows(1);
+  // x <- H_t x for each row.
+  [[gnu::flatten]] void reflect(Index t, Rows<Scalar> x) const {
+    for (auto row : x.rowwise()) row -= beta(t) * row.cwiseProduct(w.row(t)).sum() * w.row(t);
   }
 
   const Matrix<Scalar>&q, &k, &v, &w, &beta;
   const Matrix<Scalar> g;
   const double scale;
-  Matrix<Scalar> x;  // one vector's path through the tokens: all the memory that the backward needs
-
- private:
-  // x_to = H_t x_from
-  void reflect(Index t, Index from, Index to) {
-    const Scalar along = w.row(t).cwiseProduct(x.row(from)).sum();
-    x.row(to) = x.row(from) - beta(t) * along * w.row(t);
-  }
 };
 
+// The attention of a block of queries, a row each. Query i reaches key j as x_ij = H_{j+1} ... H_i q_i.
 template <class Scalar>
-struct Softmax {
-  explicit Softmax(const Vector<Scalar>& s) {
+struct Attention {
+  Attention(const Path<Scalar>& path, const Chunk& block)
+      : first(block.begin),
+        tiles(causal_tiles(block, kBlockTokens)),
+        arrivals(tiles.size()),
+        p(block.size, first + block.size),
+        lse(block.size) {
+    Matrix<Scalar> x = rows_in(path.q, block);
+    Vector<Scalar> gates = Vector<Scalar>::Zero(block.size);
+    for (Index n = std::ssize(tiles) - 1; n >= 0; --n) {
+      const auto& [queries, keys] = tiles[n];
+      auto carried = own_rows(x, queries);
+      auto gate = own_rows(gates, queries);
+      arrivals[n] = carried;
+      Matrix<Scalar> s(keys.size, queries.size);
+      for (Index j = keys.begin + keys.size - 1; j >= keys.begin; --j) {
+        s.row(j - keys.begin) = path.scale * (carried.lazyProduct(path.k.row(j).transpose()) + gate);
+        path.reflect(j, carried);
+        gate.array() += path.g(j);
+      }
+      part(p, tiles[n]) = s.transpose();
+    }
+    for (Index r = 0; r < block.size; ++r) softmax(r);
+  }
+
+  // Turns a row of logits into probabilities.
+  void softmax(Index r) {
+    auto s = p.row(r).head(first + r + 1).array();
     const double top = s.real().maxCoeff();
-    p = (s.array() - top).exp();
-    const Scalar total = p.sum();
-    p /= total;
-    lse = top + std::log(total);
+    s = (s - top).exp();
+    const Scalar total = s.sum();
+    s /= total;
+    lse(r) = top + std::log(total);
   }
 
-  Vector<Scalar> p;
-  Scalar lse;
+  // Of a matrix with a row for each of the block's queries.
+  auto own_rows(auto& matrix, const Chunk& queries) const {
+    return matrix.middleRows(queries.begin - first, queries.size);
+  }
+  auto part(auto& matrix, const CausalTile& tile) const {
+    return matrix.block(tile.queries.begin - first, tile.keys.begin, tile.queries.size, tile.keys.size);
+  }
+
+  Index first;
+  std::vector<CausalTile> tiles;
+  std::vector<Matrix<Scalar>>
+      arrivals;      // x at each tile's last key, from which the backward recomputes the rest
+  Matrix<Scalar> p;  // set for j <= i alone
+  Vector<Scalar> lse;
 };
-
-template <class Scalar>
-Matrices<Scalar> forward(const Head<Scalar>& head) {
-  Path<Scalar> path(head);
-  Matrix<Scalar> o(head.length, path.v.cols()), lse(head.length, 1), k_cache(head.length, path.k.cols());
-  for (Index i = 0; i < head.length; ++i) {
-    const Softmax<Scalar> softmax(path.logits(i));
-    o.row(i) = softmax.p.transpose() * path.v.topRows(i + 1);
-    lse(i) = softmax.lse;
-    k_cache.row(i) = path.cached_key(i);
-  }
-  return {{"o", o}, {"lse", lse}, {"k_cache", k_cache}};
-}
 
 class Backward {
  public:
   Backward(const Head<double>& head, Matrices<double>& results)
       : path_(head),
+        do_(head.get_or("do", head.length, path_.v.cols(), 0)),
+        dlse_(head.get_or("dlse", head.length, 1, 0)),
         dq_(results["dq"].setZero(head.length, path_.q.cols())),
         dk_(results["dk"].setZero(head.length, path_.k.cols())),
         dv_(results["dv"].setZero(head.length, path_.v.cols())),
@@ -90,64 +100,122 @@ class Backward {
         dbeta_(results["dbeta"].setZero(head.length, 1)),
         dg_(results["dg"].setZero(head.length, 1)) {}
 
-  // With dp_j = do.v_j, the logits get ds_j = p_j (dp_j - sum_m p_m dp_m + dlse). The query's path is then
-  // retraced from token 0 up to i, and g_t collects the ds_j of all j < t.
-  void through_query(Index i, const Row<double>& d_o, double dlse) {
-    const Vector<double> p = Softmax<double>(path_.logits(i)).p;
-    const Vector<double> dp = path_.v.topRows(i + 1) * d_o.transpose();
-    const Vector<double> ds = path_.scale * p.array() * (dp.array() - p.dot(dp) + dlse);
-    dv_.topRows(i + 1).noalias() += p * d_o;
-
-    Row<double> dx = Row<double>::Zero(path_.q.cols());
-    double earlier = 0;
-    for (Index j = 0; j <= i; ++j) {
-      through_reflection(j, j, dx);
-      dx += ds(j) * path_.k.row(j);
-      dk_.row(j) += ds(j) * path_.x.row(j);
-      dg_(j) += earlier;
-      earlier += ds(j);
+  // Each query's path is retraced from token 0 up to i, and g_t collects the ds_ij of all j < t.
+  void through_queries(const Attention<double>& attention) {
+    const Matrix<double> d_logits = through_softmax(attention);
+    Vector<double> earlier = Vector<double>::Zero(d_logits.rows());
+    for (size_t n = 0; n < attention.tiles.size(); ++n) {
+      const auto& [queries, keys] = attention.tiles[n];
+      const Matrix<double> ds = attention.part(d_logits, attention.tiles[n]).transpose();
+      x_[keys.size - 1] = attention.arrivals[n];
+      for (Index c = keys.size - 1; c > 0; --c) path_.reflect(keys.begin + c, x_[c - 1] = x_[c]);
+      for (Index c = 0; c < keys.size; ++c) {
+        const Index j = keys.begin + c;
+        through_reflection(j, x_[c], rows_in(dq_, queries));
+        through_logits(j, x_[c], ds.row(c), rows_in(dq_, queries));
+        dg_(j) += attention.own_rows(earlier, queries).sum();
+        attention.own_rows(earlier, queries) += ds.row(c).transpose();
+      }
     }
-    dq_.row(i) = dx;
   }
 
-  void through_cached_key(Index j, Row<double> dx) {
-    path_.cached_key(j);
-    for (Index t = path_.x.rows() - 1; t > j; --t) through_reflection(t, t - 1, dx);
-    dk_.row(j) += dx;
+  // With x_t = H_t ... H_{j+1} k_j.
+  void through_cached_keys(Matrix<double> d) {
+    Matrix<double> x(d.rows(), d.cols());
+    for (Index j = 0; j < x.rows(); ++j) {
+      x.row(j) = path_.k.row(j);
+      for (Index t = j + 1; t < x.rows(); ++t) path_.reflect(t, x.middleRows(t, 1) = x.row(t - 1));
+      for (Index t = x.rows() - 1; t > j; --t)
+        through_reflection(t, x.middleRows(t - 1, 1), d.middleRows(j, 1));
+    }
+    dk_ += d;
   }
 
  private:
-  // Turns the cotangent d of y = H_t x_from into that of x_from:
+  // With dp_j = do.v_j, a query's logits get ds_j = p_j (dp_j - sum_m p_m dp_m + dlse). Returns scale ds.
+  Matrix<double> through_softmax(const Attention<double>& attention) {
+    Matrix<double> d(attention.p.rows(), attention.p.cols());
+    for (const CausalTile& tile : attention.tiles) {
+      const auto d_o = rows_in(do_, tile.queries);
+      attention.part(d, tile).noalias() = d_o * rows_in(path_.v, tile.keys).transpose();
+      rows_in(dv_, tile.keys).noalias() += attention.part(attention.p, tile).transpose() * d_o;
+    }
+    for (Index r = 0; r < d.rows(); ++r) {
+      const Index i = attention.first + r;
+      const auto p = attention.p.row(r).head(i + 1).array();
+      auto dp = d.row(r).head(i + 1).array();
+      dp = path_.scale * p * (dp - (p * dp).sum() + dlse_(i));
+    }
+    return d;
+  }
+
+  // Of s = k_j.x for each row: dx += ds k_j, dk_j += ds x.
+  [[gnu::flatten]] void through_logits(Index j, const Matrix<double>& x,
+                                       const Eigen::Ref<const Eigen::RowVectorXd>& ds, Rows<double> dx) {
+    for (Index r = 0; r < x.rows(); ++r) {
+      dx.row(r) += ds(r) * path_.k.row(j);
+      dk_.row(j) += ds(r) * x.row(r);
+    }
+  }
+
+  // Turns the cotangent d of H_t x into that of x, for each row:
   //
   //   dbeta -= (w.d) (w.x)        dw -= beta ((w.x) d + (w.d) x)        d <- H_t d
-  void through_reflection(Index t, Index from, Row<double>& d) {
-    const double beta = path_.beta(t), w_x = path_.w.row(t).dot(path_.x.row(from)),
-                 w_d = path_.w.row(t).dot(d);
-    dbeta_(t) -= w_d * w_x;
-    dw_.row(t) -= beta * (w_x * d + w_d * path_.x.row(from));
-    d -= beta * w_d * path_.w.row(t);
+  [[gnu::flatten]] void through_reflection(Index t, const Rows<double>& x, Rows<double> d) {
+    const double beta = path_.beta(t);
+    const auto w = path_.w.row(t);
+    for (Index r = 0; r < x.rows(); ++r) {
+      const double w_x = w.dot(x.row(r)), w_d = w.dot(d.row(r));
+      dbeta_(t) -= w_d * w_x;
+      dw_.row(t) -= beta * w_x * d.row(r) + beta * w_d * x.row(r);
+      d.row(r) -= beta * w_d * w;
+    }
   }
 
   Path<double> path_;
+  const Matrix<double> do_, dlse_;
   Matrix<double>&dq_, &dk_, &dv_, &dw_, &dbeta_, &dg_;
+  std::array<Matrix<double>, kBlockTokens> x_;  // at each key of one tile
 };
+
+// Fills in the outputs, and shows each block's attention to `visit`.
+template <class Scalar>
+void forward(const Head<Scalar>& head, Matrices<Scalar>& results, const auto& visit) {
+  const Path<Scalar> path(head);
+  Matrix<Scalar>& o = results["o"].setZero(head.length, path.v.cols());
+  Matrix<Scalar>& lse = results["lse"].setZero(head.length, 1);
+  Matrix<Scalar>& k_cache = results["k_cache"] = path.k;
+  for (const Chunk& block : chunks_of(head.length, {.chunk = kBlockTokens})) {
+    const Attention<Scalar> attention(path, block);
+    for (const CausalTile& tile : attention.tiles) {
+      rows_in(o, tile.queries).noalias() += attention.part(attention.p, tile) * rows_in(path.v, tile.keys);
+    }
+    rows_in(lse, block) = attention.lse;
+    for (Index t = block.begin + 1; t < head.length; ++t) {
+      path.reflect(t, k_cache.middleRows(block.begin, std::min(block.size, t - block.begin)));
+    }
+    visit(attention);
+  }
+}
+
+template <class Scalar>
+Matrices<Scalar> outputs(const Head<Scalar>& head) {
+  Matrices<Scalar> results;
+  forward(head, results, [](const Attention<Scalar>&) {});
+  return results;
+}
 
 }  // namespace
 
 Matrices<double> oracle(const Head<double>& head) {
-  Matrices<double> results = forward(head);
-  if (!head.call.backward()) return results;
-
-  const Matrix<double> d_o = head.get_or("do", head.length, head["v"].cols(), 0);
-  const Matrix<double> dlse = head.get_or("dlse", head.length, 1, 0);
+  if (!head.call.backward()) return outputs(head);
+  Matrices<double> results;
   Backward backward(head, results);
-  for (Index i = 0; i < head.length; ++i) {
-    backward.through_query(i, d_o.row(i), dlse(i));
-    if (head.has("dk_cache")) backward.through_cached_key(i, head["dk_cache"].row(i));
-  }
+  forward(head, results, [&](const Attention<double>& attention) { backward.through_queries(attention); });
+  if (head.has("dk_cache")) backward.through_cached_keys(head["dk_cache"]);
   return results;
 }
 
-Matrices<Complex> complex_forward(const Head<Complex>& head) { return forward(head); }
+Matrices<Complex> complex_forward(const Head<Complex>& head) { return outputs(head); }
 
 }  // namespace fla_verify::path

@@ -11,33 +11,61 @@ namespace {
 // The backward is given M at the start of each span, and recomputes the rest.
 constexpr int kSpanTokens = 32;
 
-// A row whose operators work element by element.
+// No row of M depends on another, so a band of rows meets all of a span's tokens while it is in cache.
+constexpr int kBandRows = 16;
+
+template <class Scalar>
+using Band = Eigen::Array<Scalar, kBandRows, Eigen::Dynamic>;
+
+// Some rows of a matrix, and zeros after its last.
 template <class Rows>
-auto row_of(Rows& matrix, Index i) {
-  return Eigen::ArrayX<typename Rows::Scalar>::Map(matrix.data() + i * matrix.cols(), matrix.cols());
+Band<typename Rows::Scalar> band_of(const Rows& matrix, const Chunk& rows) {
+  Band<typename Rows::Scalar> band = Band<typename Rows::Scalar>::Zero(kBandRows, matrix.cols());
+  band.topRows(rows.size) = matrix.middleRows(rows.begin, rows.size);
+  return band;
 }
 
-// Advances the memory over the tokens, and returns what they read. Eigen's calls cost as much as a row's
+// Advances the memory over the tokens, and returns what they read. Eigen's calls cost as much as a column's
 // arithmetic unless they are inlined.
-template <class Scalar>
-[[gnu::flatten]] Matrix<Scalar> forward(Rule rule, const Tokens<Scalar>& in, Matrix<Scalar>& M) {
+template <Rule rule, class Scalar>
+[[gnu::flatten]] Matrix<Scalar> forward(const Tokens<Scalar>& in, Matrix<Scalar>& memory) {
+  using Column = Eigen::Array<Scalar, kBandRows, 1>;
+  const Index width = memory.cols();
   const Matrix<Scalar> decays = decays_of(in), betas = widened(in.beta, in.y.cols());
-  Matrix<Scalar> o = Matrix<Scalar>::Zero(in.x.rows(), rule == Rule::oja ? M.cols() : M.rows());
-  for (Index t = 0; t < o.rows(); ++t) {
-    const auto q = row_of(in.q, t), x = row_of(in.x, t), y = row_of(in.y, t);
-    const auto decay = row_of(decays, t), beta = row_of(betas, t);
-    for (Index r = 0; r < M.rows(); ++r) {  // no row of M depends on another
-      auto m = row_of(M, r);
-      const Scalar u = rule == Rule::linear ? y(r) : beta(r) * (y(r) - (m * decay * x).sum());
-      m = m * decay + u * x;
-      if (rule == Rule::oja) {
-        row_of(o, t) += q(r) * m;
-      } else {
-        o(t, r) = (m * q).sum();
+  const Matrix<Scalar> decayed_x = decays.cwiseProduct(in.x);
+  Matrix<Scalar> o = Matrix<Scalar>::Zero(in.x.rows(), rule == Rule::oja ? width : memory.rows());
+  for (const Chunk& rows : chunks_of(memory.rows(), {.chunk = kBandRows})) {
+    Band<Scalar> band = band_of(memory, rows), queries;
+    const Band<Scalar> y = band_of(in.y.transpose(), rows), beta = band_of(betas.transpose(), rows);
+    if constexpr (rule == Rule::oja) queries = band_of(in.q.transpose(), rows);
+    Eigen::Map<Band<Scalar>> M(band.data(), kBandRows, width);
+    for (Index t = 0; t < o.rows(); ++t) {
+      const Scalar *x = &in.x(t, 0), *decay = &decays(t, 0), *q = &in.q(t, 0);
+      Column u = y.col(t), read = Column::Zero();
+      if constexpr (rule != Rule::linear) {
+        for (Index c = 0; c < width; ++c) u -= M.col(c) * decayed_x(t, c);
+        u *= beta.col(t);
       }
+      for (Index c = 0; c < width; ++c) {
+        const Column m = M.col(c) * decay[c] + u * x[c];
+        if constexpr (rule == Rule::oja) {
+          o(t, c) += (m * queries.col(t)).sum();
+        } else {
+          read += m * q[c];
+        }
+        M.col(c) = m;
+      }
+      if constexpr (rule != Rule::oja) o.row(t).segment(rows.begin, rows.size) = Column(read).head(rows.size);
     }
+    memory.middleRows(rows.begin, rows.size) = M.topRows(rows.size);
   }
   return o;
+}
+
+template <class Scalar>
+Matrix<Scalar> forward(Rule rule, const Tokens<Scalar>& in, Matrix<Scalar>& M) {
+  if (rule == Rule::linear) return forward<Rule::linear>(in, M);
+  return rule == Rule::delta ? forward<Rule::delta>(in, M) : forward<Rule::oja>(in, M);
 }
 
 void add_gradients(Rule rule, const Head<double>& head, const std::vector<Chunk>& spans,

@@ -13,6 +13,8 @@
 
 #include <algorithm>
 #include <array>
+#include <cstring>
+#include <memory>
 #include <vector>
 
 namespace fla_verify::recurrences {
@@ -62,13 +64,27 @@ Column row_sums(const Tile& tile) {
   return sums;
 }
 
-// Calls f(a tile's number, the matrix's number) for each element of a band.
+// Calls f(numbers in a tile, the same in the matrix, their count) for each piece of a band.
 template <class Rows, class Function>
-void for_each_element(Tile* tiles, Rows& matrix, Index band, Function f) {
+void for_each_piece(Tile* tiles, Rows& matrix, Index band, Function f) {
+  const Index whole = matrix.cols() / kLanes, rest = matrix.cols() % kLanes;
   for (Index r = 0; r < kRows && band * kRows + r < matrix.rows(); ++r) {
-    for (Index c = 0; c < matrix.cols(); ++c)
-      f(reinterpret_cast<double*>(&tiles[c / kLanes][r])[c % kLanes], matrix(band * kRows + r, c));
+    auto* row = matrix.row(band * kRows + r).data();
+    for (Index c = 0; c < whole; ++c) f(&tiles[c][r], row + c * kLanes, kLanes);
+    if (rest > 0) f(&tiles[whole][r], row + whole * kLanes, rest);
   }
+}
+
+[[gnu::flatten]] void load_band(const Matrix<double>& matrix, Index band, Tile* tiles) {
+  for_each_piece(tiles, matrix, band, [](Lanes* to, const double* from, Index count) {
+    std::memcpy(to, from, count * sizeof(double));
+  });
+}
+
+[[gnu::flatten]] void store_band(Tile* tiles, Index band, Matrix<double>& matrix) {
+  for_each_piece(tiles, matrix, band, [](const Lanes* from, double* to, Index count) {
+    std::memcpy(to, from, count * sizeof(double));
+  });
 }
 
 class Backward {
@@ -89,20 +105,22 @@ class Backward {
         dy_(tokens_, in.y.cols()),
         dbeta_(dy_),
         dw_(dy_),
+        z_dot_x_(z_.matrix().cwiseProduct(in.x).rowwise().sum()),
         errors_(tokens_) {}
 
   Tokens<double> run(const Matrix<double>& memory, Matrix<double>& d_memory) {
     const Index width = x_.width();
-    std::vector<Tile> D(tokens_ * width), M, dM;
+    const auto D = std::make_unique_for_overwrite<Tile[]>(tokens_ * width);
+    std::vector<Tile> M, dM;
     for (Index band = 0; band < y_.width(); ++band) {
       M.assign(width, Tile{});
       dM = M;
-      for_each_element(M.data(), memory, band, [](double& tile, double whole) { tile = whole; });
-      for_each_element(dM.data(), d_memory, band, [](double& tile, double whole) { tile = whole; });
+      load_band(memory, band, M.data());
+      load_band(d_memory, band, dM.data());
       for (Index t = 0; t < tokens_; ++t)
         recompute(band, t, t == 0 ? M.data() : &D[(t - 1) * width], &D[t * width]);
       for (Index t = tokens_ - 1; t >= 0; --t) step_back(band, t, &D[t * width], dM.data());
-      for_each_element(dM.data(), d_memory, band, [](double tile, double& whole) { whole = tile; });
+      store_band(dM.data(), band, d_memory);
     }
     Tokens<double> d{.x = dx_.matrix(), .y = dy_.matrix(), .g = dg_.matrix(), .beta = dbeta_.matrix()};
     d.q = rule_ == Rule::oja ? dw_.matrix() : dz_.matrix();
@@ -127,25 +145,17 @@ class Backward {
     if (rule_ != Rule::linear) errors_[t] -= row_sums(recalled);
   }
 
-  // Returns du.
-  Column read_back(Index band, Index t, const Tile* D, const Column& u, Tile* dM) {
+  // Returns du. The read's share of dM' is not stored, but added wherever dM' is used.
+  Column read_back(Index band, Index t, const Tile* D, const Column& u, const Tile* dM) {
     const Column w = w_[t][band];
     const Lanes *xs = x_[t], *zs = z_[t];
     const Index width = x_.width();
     Tile du = Tile{};
-    for (Index c = 0; c < width; ++c) {
-      const Lanes x = xs[c], z = zs[c];
-      for_each_row([&](int r) {
-        const Lanes sum = dM[c][r] + w(r) * z;
-        du[r] += sum * x;
-        dM[c][r] = sum;
-      });
-    }
+    for (Index c = 0; c < width; ++c) for_each_row([&](int r) { du[r] += dM[c][r] * xs[c]; });
     if (rule_ == Rule::oja) {
       Tile dw = Tile{};
-      for (Index c = 0; c < width; ++c)
-        for_each_row([&](int r) { dw[r] += (D[c][r] + u(r) * xs[c]) * zs[c]; });
-      dw_[t][band] = row_sums(dw);
+      for (Index c = 0; c < width; ++c) for_each_row([&](int r) { dw[r] += D[c][r] * zs[c]; });
+      dw_[t][band] = row_sums(dw) + u * z_dot_x_(t);
     } else {
       const double overlap = (w * u).sum();
       Lanes* dzs = dz_[t];
@@ -155,7 +165,7 @@ class Backward {
         dzs[c] += dz;
       }
     }
-    return row_sums(du);
+    return row_sums(du) + w * z_dot_x_(t);
   }
 
   [[gnu::flatten]] void step_back(Index band, Index t, const Tile* D, Tile* dM) {
@@ -164,13 +174,14 @@ class Backward {
     dbeta_[t][band] = du * errors_[t];
     dy_[t][band] = beta_[t][band] * du;
     const Column de = rule_ == Rule::linear ? Column(Column::Zero()) : dy_[t][band];
-    const Lanes *xs = x_[t], *decays = decay_[t];
+    const Column w = w_[t][band];
+    const Lanes *xs = x_[t], *zs = z_[t], *decays = decay_[t];
     Lanes *dxs = dx_[t], *dgs = dg_[t];
     for (Index c = 0, width = x_.width(); c < width; ++c) {
-      const Lanes x = xs[c], decay = decays[c];
+      const Lanes x = xs[c], z = zs[c], decay = decays[c];
       Lanes as_written = dxs[c], as_read = {}, dg = dgs[c];
       for_each_row([&](int r) {
-        const Lanes decayed = D[c][r], after = dM[c][r], dD = after - de(r) * x;
+        const Lanes decayed = D[c][r], after = dM[c][r] + w(r) * z, dD = after - de(r) * x;
         as_written += u(r) * after;
         as_read -= de(r) * decayed;
         dg += dD * decayed;
@@ -185,6 +196,7 @@ class Backward {
   Index tokens_;
   Padded<Lanes> x_, decay_, z_, dx_, dg_, dz_;
   Padded<Column> y_, beta_, w_, dy_, dbeta_, dw_;
+  Vector<double> z_dot_x_;
   std::vector<Column> errors_;
 };
 

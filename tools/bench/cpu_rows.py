@@ -68,13 +68,19 @@ def token_loop(q: Any, k: Any, v: Any, beta: Any, g: Any = None, gv: Any = None)
 
 def measure_here(who: str, op: str, tokens: int, repeats: int) -> dict[str, float]:
     """Seconds for forward plus backward, and the MiB that they add to the process's peak."""
-    import fla_verify
     import torch
+    from fla_verify import _core, _library
 
     def step(inputs: dict[str, Any]) -> float:
+        cotangent = torch.ones_like(inputs["v"])
         start = time.perf_counter()
-        o = token_loop(**inputs) if who == "loop" else fla_verify.oracle(op, **inputs)[0]
-        torch.autograd.grad(o, list(inputs.values()), torch.ones_like(o))
+        if who == "loop":
+            torch.autograd.grad(token_loop(**inputs), list(inputs.values()), cotangent)
+        else:
+            # One call computes outputs and gradients, as in a verdict. Autograd would run the forward twice.
+            call = _library.Call(_core.find_operator(op), inputs, {})
+            oracle = _library.open_library("oracle")
+            _library.backward(oracle, call, "", {}, call.scratch(0), {"do": cotangent})
         return time.perf_counter() - start
 
     step(make_inputs(op, 2))
