@@ -17,7 +17,7 @@ using Kind = CaseKey::Kind;
 constexpr int64_t kChunk = 64;
 
 template <class Edit>
-Need need(std::string aspect, std::string text, Edit edit) {
+Need need(std::string aspect, std::string text, const Edit& edit) {
   return {std::move(aspect), std::move(text), [edit](Case c) {
             edit(c);
             return without_unmet(c);

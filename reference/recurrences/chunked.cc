@@ -88,7 +88,8 @@ Var corrections(Rule rule, const Activated& in, const Addresses& x, Var start) {
 
 Var outputs(Rule rule, Var q, const Addresses& x, Var sum, Var start, Var U) {
   if (rule == Rule::oja) {
-    const Var earlier = round(matmul(round(q), start) * x.from_start);
+    // The backward contracts over the gated axis, so it must decay `do` before it rounds it.
+    const Var earlier = round_value(round_cotangent(matmul(round(q), start)) * x.from_start);
     const Var weights = round(lower(matmul(round(q), transpose(U))));
     return gauge(earlier + round(mix(x.decay, weights, round(x.write))), sum, 1);
   }

@@ -78,6 +78,18 @@ TEST_F(Program, ShrinksAHang) {
   EXPECT_EQ(first_failure().shrunk, "gated_delta_rule T=5 H=1 K=1 V=1");
 }
 
+TEST_F(Program, TheEmulatedKernelsPassTheCasesThatOnceFailed) {
+  const std::filesystem::path plugin = testing::build_dir() / "lib/libfla_verify_emulated.so";
+  if (!std::filesystem::exists(plugin)) GTEST_SKIP() << "this build has no emulation";
+  std::vector<std::string> arguments{"check", "--impl", plugin.string() + ":chunk", "--laws", "none"};
+  for (const std::string& line :
+       split_lines(read_text(testing::source_dir() / "gpu/testing/regressions.txt"))) {
+    if (!line.starts_with('#')) arguments.insert(arguments.end(), {"--case", line});
+  }
+  EXPECT_EQ(run(arguments), 0);
+  for (const CaseReport& c : report.cases) EXPECT_EQ(c.status, Status::pass) << c.name;
+}
+
 TEST_F(Program, NothingVerifiedIsNoPass) {
   EXPECT_EQ(run({"check", "--impl", misbehaving("refuse"), "--case", "gdn T=5"}), 3);
   EXPECT_EQ(run({"check", "based", "--impl", misbehaving("honest")}), 3);
