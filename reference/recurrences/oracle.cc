@@ -12,7 +12,7 @@ namespace {
 constexpr int kSpanTokens = 32;
 
 // No row of M depends on another, so a band of rows meets all of a span's tokens while it is in cache.
-constexpr int kBandRows = 16;
+constexpr int kBandRows = 32;
 
 template <class Scalar>
 using Band = Eigen::Array<Scalar, kBandRows, Eigen::Dynamic>;
