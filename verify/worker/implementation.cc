@@ -17,6 +17,12 @@
 namespace fla_verify {
 namespace {
 
+#ifdef __SANITIZE_ADDRESS__
+constexpr double kBuildSlowness = 20;
+#else
+constexpr double kBuildSlowness = 1;
+#endif
+
 namespace fs = std::filesystem;
 
 // "cuda:chunk" is {"cuda", "chunk"}.
@@ -136,7 +142,7 @@ std::unique_ptr<Implementation> open_implementation(const std::string& name, con
     const std::vector<std::string> prefix = sanitizer_command(settings.sanitizer);
     launch.command.insert(launch.command.begin(), prefix.begin(), prefix.end());
   }
-  const double slowness = (python ? 10 : 1) * (settings.sanitizer.empty() ? 1 : 20);
+  const double slowness = kBuildSlowness * (python ? 10 : 1) * (settings.sanitizer.empty() ? 1 : 20);
   std::unique_ptr<Implementation> worker = start_worker(std::move(launch), name, settings, slowness);
   if (!settings.sanitizer.empty() && worker->info().device == "CPU") {
     throw InputError(fmt::format("cannot sanitize {}", name),
