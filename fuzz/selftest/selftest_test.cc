@@ -71,7 +71,7 @@ TEST(Selftest, FuzzCatchesASliceOfTheKinds) {
       "narrow-intermediate", "empty-sequence", "head-mapping", "index-overflow", "split-reduction"};
   const Report report = run_selftest(plan);
   EXPECT_EQ(report.verdict(), Verdict::pass) << to_terminal(report, false);
-  EXPECT_THAT(report.headline, HasSubstr("fuzz caught 5 of 5 kinds"));
+  EXPECT_THAT(report.headline, HasSubstr("fuzz caught 10 of 10 kinds"));
 }
 
 TEST(Selftest, FuzzCatchesTheCudaKinds) {

@@ -31,7 +31,7 @@ FLA_DEVICE Factor<T, kTransposed> as_factor(Factor<T, kTransposed> factor) {
 
 template <class T>
 FLA_DEVICE const Operand<T>& as_factor(const Operand<T>& operand) {
-  return operand;
+  return operand;  // NOLINT(bugprone-return-const-ref-from-parameter): temporaries are refused below
 }
 
 template <class T>
