@@ -29,9 +29,9 @@ double failing_ratio(const CaseReport& report) {
   return measured ? *worst->ratio : std::numeric_limits<double>::infinity();
 }
 
+// The cause stays out of it: which mistakes fit depends on the case that happened to find the fault.
 std::string signature_of(const CaseReport& report, const Needs& needs) {
   const std::string kernel = fmt::format("{}/{} {}", report.op, report.variant, name_of(report.status));
-  if (report.cause.starts_with("it matches")) return kernel + ": " + report.cause;
   const Symptom symptom(report);
   const auto first = std::ranges::find(report.tensors, Status::fail, &TensorVerdict::status);
   std::string signature = kernel;

@@ -60,5 +60,6 @@ def test_commands_use_flags_that_exist_and_links_lead_somewhere(page, tmp_path):
             usage = shell(f"fla-verify {command} --help", tmp_path)
             assert usage.returncode == 0, command
             assert set(re.findall(r" (--[a-z-]+)", rest)) <= set(re.findall(r"--[a-z-]+", usage.stdout)), rest
-    links = re.findall(r"\]\((?!https?:|#)([^)#\s]+)", page.read_text())
+    prose = re.sub(r"^```.*?^```", "", page.read_text(), flags=re.DOTALL | re.MULTILINE)
+    links = re.findall(r"\]\((?!https?:|#)([^)#\s]+)", prose)
     assert [link for link in links if not (page.parent / link).exists()] == []
