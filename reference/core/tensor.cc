@@ -1,6 +1,7 @@
 #include "reference/core/tensor.h"
 
 #include <fmt/format.h>
+#include <sys/mman.h>
 
 #include <Eigen/Core>
 #include <algorithm>
@@ -34,6 +35,14 @@ void with_storage(DType dtype, const F& f) {
   }
 }
 
+// One head's rows lie a page or more apart, so with small pages a long sequence misses the TLB on every row.
+void prefer_huge_pages(void* memory, size_t bytes) {
+  constexpr size_t kHugePage = size_t{2} << 20;
+  if (bytes >= 2 * kHugePage && std::align(kHugePage, kHugePage, memory, bytes) != nullptr) {
+    madvise(memory, bytes / kHugePage * kHugePage, MADV_HUGEPAGE);
+  }
+}
+
 // The bytes in one index of `axis`, and how often that axis repeats.
 std::pair<int64_t, int64_t> blocks_along(const Tensor& tensor, int axis) {
   const Shape& shape = tensor.shape();
@@ -54,6 +63,7 @@ Tensor::Tensor(DType dtype, Shape shape)
   // calloc leaves a large tensor's pages untouched until they are written.
   void* memory = std::calloc(std::max<int64_t>(size_, 1), size_of(dtype));
   if (memory == nullptr) throw std::bad_alloc();
+  prefer_huge_pages(memory, size_ * size_of(dtype));
   data_.reset(static_cast<std::byte*>(memory), std::free);
 }
 

@@ -6,9 +6,9 @@ Every figure comes from a fresh process, so that peak memory is its own. Needs P
 """
 
 import argparse
+import ctypes
 import json
 import os
-import resource
 import statistics
 import subprocess
 import sys
@@ -66,6 +66,10 @@ def token_loop(q: Any, k: Any, v: Any, beta: Any, g: Any = None, gv: Any = None)
     return torch.cat(outputs, 2).transpose(1, 2) * q.shape[3] ** -0.5
 
 
+def peak_mib() -> float:
+    return int(Path("/proc/self/status").read_text().partition("VmHWM:")[2].split()[0]) / 1024
+
+
 def measure_here(who: str, op: str, tokens: int, repeats: int) -> dict[str, float]:
     """Seconds for forward plus backward, and the MiB that they add to the process's peak."""
     import torch
@@ -85,9 +89,11 @@ def measure_here(who: str, op: str, tokens: int, repeats: int) -> dict[str, floa
 
     step(make_inputs(op, 2))
     inputs = make_inputs(op, tokens)
-    before = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
-    seconds = statistics.median(step(inputs) for _ in range(repeats))
-    return {"seconds": seconds, "mib": (resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before) / 1024}
+    ctypes.CDLL(None).malloc_trim(0)  # memory that imports left free would hide a small case's
+    Path("/proc/self/clear_refs").write_text("5")  # restarts the peak
+    before = peak_mib()
+    first, mib = step(inputs), peak_mib() - before
+    return {"seconds": statistics.median([first, *(step(inputs) for _ in range(repeats - 1))]), "mib": mib}
 
 
 def with_threads(threads: int) -> dict[str, str]:
