@@ -125,7 +125,10 @@ def test_inputs_stay_readable_after_the_run():
     assert kept[0].tobytes()
 
 
-def test_ctrl_c_ends_the_run():
+def test_ctrl_c_ends_the_run(request):
+    # A process started in the background inherits an ignored SIGINT, and Python then installs no handler.
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    request.addfinalizer(lambda: signal.signal(signal.SIGINT, before))
     with pytest.raises(KeyboardInterrupt):
         check(lambda q, k, v, g, h0: os.kill(os.getpid(), signal.SIGINT))
 
