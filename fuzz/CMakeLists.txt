@@ -6,10 +6,7 @@ fla_sanitize_unoptimised(${sources})
 target_compile_options(fla_fuzz PRIVATE -O1)
 target_link_libraries(fla_fuzz PUBLIC fla_verify PRIVATE rapidcheck OpenMP::OpenMP_CXX Threads::Threads)
 
-foreach(plugin mutants controls)
-  if(EXISTS ${CMAKE_CURRENT_SOURCE_DIR}/${plugin}/CMakeLists.txt)
-    add_subdirectory(${plugin})
-  endif()
-endforeach()
+add_subdirectory(mutants)
+add_subdirectory(controls)
 
 fla_tests(fuzz_test FOLDERS . LINK fla_fuzz nlohmann_json::nlohmann_json)
