@@ -13,17 +13,10 @@
 #include "verify/cases/random.h"
 #include "verify/cases/text.h"
 #include "verify/files/io.h"
+#include "verify/report/text.h"
 
 namespace fla_verify {
 namespace {
-
-// Lines may end in LF, CRLF or CR.
-std::vector<std::string> lines_of(std::string text) {
-  for (size_t at = text.find('\r'); at != std::string::npos; at = text.find('\r', at)) {
-    text.replace(at, 1, text.compare(at, 2, "\r\n") == 0 ? " " : "\n");
-  }
-  return split(text, '\n');
-}
 
 // Keeps other runs out of a folder, so that two of them do not lose each other's lines.
 class FolderLock {
@@ -53,7 +46,7 @@ std::string Entry::line() const {
 std::vector<Entry> read_case_list(const std::filesystem::path& path) {
   std::vector<Entry> entries;
   int number = 0;
-  for (const std::string& line : lines_of(read_text(path))) {
+  for (const std::string& line : split_lines(read_text(path))) {
     Entry entry{{}, fmt::format("{}:{}", path.string(), ++number)};
     try {
       for (const std::string& part : split(line.substr(0, line.find('#')), ';')) {

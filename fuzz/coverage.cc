@@ -7,18 +7,19 @@
 #include "verify/cases/edits.h"
 #include "verify/cases/keys.h"
 #include "verify/cases/regimes.h"
+#include "verify/cases/chunk.h"
 
 namespace fla_verify {
 namespace {
 
-constexpr int64_t kChunk = 64, kLong = 512;
+constexpr int64_t kLong = 512;
 
 std::string length_class(const Case& c) {
   const int64_t length = longest_length(c);
   if (length <= 1) return "one token";
-  if (length <= kChunk) return "one chunk";
+  if (length <= kUsualChunk) return "one chunk";
   if (length > kLong) return "above 512";
-  return length % kChunk == 0 ? "whole chunks" : "ragged chunks";
+  return length % kUsualChunk == 0 ? "whole chunks" : "ragged chunks";
 }
 
 std::string packing_class(const Case& c) {

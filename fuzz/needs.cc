@@ -8,13 +8,13 @@
 #include "verify/cases/keys.h"
 #include "verify/cases/text.h"
 #include "verify/report/text.h"
+#include "verify/cases/chunk.h"
 
 namespace fla_verify {
 namespace {
 
 using Kind = CaseKey::Kind;
 
-constexpr int64_t kChunk = 64;
 
 template <class Edit>
 Need need(std::string aspect, std::string text, const Edit& edit) {
@@ -61,9 +61,9 @@ void add_structure_suspects(const Case& s, std::vector<Need>& suspects) {
 
 void add_shape_suspects(const Case& s, const std::vector<std::string>& sizes, bool few_shapes,
                         std::vector<Need>& suspects) {
-  suspects.push_back(need("ragged", fmt::format("a length that is no multiple of {}", kChunk), [](Case& c) {
+  suspects.push_back(need("ragged", fmt::format("a length that is no multiple of {}", kUsualChunk), [](Case& c) {
     std::vector<int64_t> lengths = c.lengths();
-    for (int64_t& length : lengths) length = (length + kChunk - 1) / kChunk * kChunk;
+    for (int64_t& length : lengths) length = (length + kUsualChunk - 1) / kUsualChunk * kUsualChunk;
     set_sequences(c, lengths);
   }));
   if (const int64_t cap = longest_length(s) - 1; cap > 0) {

@@ -8,6 +8,7 @@
 #include "fuzz/coverage.h"
 #include "reference/core/error.h"
 #include "verify/cases/keys.h"
+#include "verify/diagnose/rerun.h"
 
 namespace fla_verify {
 namespace {
@@ -54,9 +55,7 @@ Runner::Runner(const std::string& command, const Opener& open, const RunPlan& pl
       info.name == "cpu" || info.name == "oracle" || info.name == "cuda" || info.name.starts_with("cuda:");
   check_fixed_keys(space_, operators_);
 
-  report_.implementation = info.name;
-  report_.environment["device"] = info.device;
-  if (!info.versions.empty()) report_.environment["versions"] = info.versions;
+  describe_implementation(*implementation_, report_);
   for (const Operator* op : operators_) report_.operators.push_back(op->name);
   for (const auto& [key, value] : space_.fixed) report_.settings[key] = value;
   if (!space_.model.empty()) report_.settings["model"] = space_.model;

@@ -84,7 +84,7 @@ TEST_P(Faulty, RecordingFailsOnItsWrongTensorsAlone) {
 
 TEST(Recordings, AnOverflowingIntermediateIsNamedAsTheCause) {
   const CaseFile file = read("recorded/fail", "based-chunk-fp16-large");
-  EXPECT_THAT(judge(file.call, {file.results, file.allowed_precision()}).front().note,
+  EXPECT_THAT(judge(file.call, {file.results, file.allowed_precision()}).front().cause,
               HasSubstr("fp16 overflow"));
 }
 

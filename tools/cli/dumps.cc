@@ -8,6 +8,7 @@
 #include "verify/conventions/files.h"
 #include "verify/files/names.h"
 #include "verify/report/text.h"
+#include "tools/cli/kernel_flags.h"
 
 namespace fla_verify::cli {
 namespace {
@@ -35,8 +36,7 @@ void DumpFlags::declare(Flags& flags) {
   flags.add("--op", op_, "The operator, where the file names none or another.");
   flags.add("--set", set_, "KEY=VALUE: an option, or head_first or state_v_first. May be repeated.");
   flags.add("--map", map_, "NAME=STORED: which stored tensor is which, as in q=args.0,do=grad_out.");
-  flags.add("--precision", precision_,
-            "The rounding that the kernel is allowed: fp64, fp32, tf32, fp16 or bf16.");
+  declare_precision(flags, precision_);
   flags.add("--convention", convention_, "How the stored tensors are spelled, where the file does not say.");
   flags.add("--forward-only", forward_only_, "Leave out cotangents and gradients.");
 }

@@ -3,8 +3,6 @@
 #include <fmt/format.h>
 
 #include <algorithm>
-#include <charconv>
-#include <cmath>
 
 #include "fuzz/models.h"
 #include "reference/core/error.h"
@@ -13,15 +11,6 @@
 
 namespace fla_verify::cli {
 namespace {
-
-constexpr int64_t kMostJobs = 1024;
-
-void require_choice(const std::string& flag, const std::string& given,
-                    const std::vector<std::string>& choices) {
-  if (std::ranges::count(choices, given) > 0) return;
-  throw InputError(fmt::format("{} has the value '{}'.", flag, given), "that is not one of its choices.",
-                   suggest(given, choices));
-}
 
 std::vector<std::string> parse_laws(const std::string& text) {
   std::vector<std::string> choices = law_names(), laws = split(text, ',');
@@ -47,34 +36,15 @@ std::vector<std::pair<std::string, std::string>> parse_fixed(const std::vector<s
 
 }  // namespace
 
-std::chrono::duration<double> parse_duration(const std::string& flag, const std::string& text) {
-  constexpr double kLongest = 1e8;  // seconds; clocks cannot add much more
-  double number = 0;
-  const auto [end, error] = std::from_chars(text.data(), text.data() + text.size(), number);
-  const std::vector<std::string> unit = words_of({end, text.data() + text.size()});
-  const std::pair<std::string_view, double> units[] = {{"", 1},   {"s", 1},    {"ms", 1e-3},
-                                                       {"m", 60}, {"min", 60}, {"h", 3600}};
-  for (const auto& [name, seconds] : units) {
-    if (error != std::errc() || !(number > 0) || unit.size() > 1 || name != (unit.empty() ? "" : unit[0]))
-      continue;
-    return std::chrono::duration<double>(std::min(number * seconds, kLongest));
-  }
-  throw InputError(fmt::format("{} is '{}'.", flag, text), flag + " takes a positive time, in ms, s, m or h.",
-                   fmt::format("write it as in {} 90s.", flag));
-}
-
 void Judging::declare(Flags& flags) {
   flags.add("OP", operators_, "Operators; by default all that the implementation has.");
-  flags.add("--impl", implementation_,
-            "What to judge; see `list`. By default cuda if there is a GPU, else cpu.");
+  kernel_.declare(flags);
   flags.add(
       "--convention", convention_,
       "How the kernel spells its arguments: a preset, KEY=VALUE settings, or both; see `list conventions`.");
   flags.add("--model", model_,
             "Use a model's shapes and gate range; see `list models`. NAME/8 takes an eighth of its heads.");
   flags.add("--forward-only", forward_only_, "Leave the gradients out.");
-  flags.add("--precision", precision_,
-            "The rounding that the kernel is allowed: fp64, fp32, tf32, fp16 or bf16.");
   flags.add("--set", fixed_, "KEY=VALUE that every case gets, such as dtype=fp16.");
   flags.add("--extreme", extreme_, "Include gates down to -inf, and junk in elements that must not be read.");
   flags.add("--laws", laws_, "Only these laws, separated by commas, or none.");
@@ -84,8 +54,6 @@ void Judging::declare(Flags& flags) {
   flags.add("--fail-fast", fail_fast_, "Stop at the first failure.");
   flags.add("-j,--jobs", jobs_,
             "Workers at once, spread over the GPUs; 0 for one a core. By default at most 8.");
-  flags.add("--timeout", timeout_,
-            "When one call counts as a hang, such as 30s. By default it follows the size.");
   flags.add("--sanitize", sanitize_, "Run the worker under compute-sanitizer.");
   flags.add("--sanitizer-tool", sanitizer_tool_,
             "Its tool: memcheck (the default), racecheck, synccheck or initcheck.");
@@ -97,10 +65,7 @@ Opener Judging::prepare(RunPlan& plan) const {
     const Operator* op = &find_operator(name);
     if (std::ranges::count(plan.operators, op) == 0) plan.operators.push_back(op);
   }
-  plan.check = {.gradients = !forward_only_, .oracle = !laws_only_, .precision = parse_precision(precision_)};
-  if (!precision_.empty() && !plan.check.precision) {
-    require_choice("--precision", precision_, {"fp64", "fp32", "tf32", "fp16", "bf16"});
-  }
+  plan.check = {.gradients = !forward_only_, .oracle = !laws_only_, .precision = kernel_.precision()};
   if (!laws_.empty()) plan.check.laws = parse_laws(laws_);
   plan.space = {.extreme = extreme_, .fixed = parse_fixed(fixed_)};
   plan.check.convention = Convention::parse(convention_);
@@ -112,27 +77,20 @@ Opener Judging::prepare(RunPlan& plan) const {
   output_.check(known_.empty() ? std::vector<std::filesystem::path>()
                                : std::vector<std::filesystem::path>{known_});
 
-  WorkerSettings worker;
+  WorkerSettings worker = kernel_.worker();
   for (const Operator* op : plan.operators) worker.operators.push_back(op->name);
-  if (!timeout_.empty()) worker.timeout = parse_duration("--timeout", timeout_);
   if (sanitize_ || !sanitizer_tool_.empty()) {
     worker.sanitizer = sanitizer_tool_.empty() ? "memcheck" : sanitizer_tool_;
     require_choice("--sanitizer-tool", worker.sanitizer, {"memcheck", "racecheck", "synccheck", "initcheck"});
   }
   plan.on_case = Progress();
   catch_interrupts();
-  return opener_of(implementation_, worker);
+  return opener_of(kernel_.implementation(), worker);
 }
 
 std::vector<std::string> Judging::replay_flags() const {
-  std::vector<std::string> words;
-  const std::pair<const char*, const std::string&> values[] = {{"--impl", implementation_},
-                                                               {"--precision", precision_},
-                                                               {"--timeout", timeout_},
-                                                               {"--sanitizer-tool", sanitizer_tool_}};
-  for (const auto& [flag, value] : values) {
-    if (!value.empty()) words.insert(words.end(), {flag, value});
-  }
+  std::vector<std::string> words = kernel_.arguments();
+  if (!sanitizer_tool_.empty()) words.insert(words.end(), {"--sanitizer-tool", sanitizer_tool_});
   if (forward_only_) words.emplace_back("--forward-only");
   if (sanitize_) words.emplace_back("--sanitize");
   return words;
@@ -161,7 +119,7 @@ std::vector<std::string> Judging::arguments() const {
 
 int Judging::finish(Report report) const {
   Progress::clear();
-  if (implementation_.empty() && report.implementation == "cpu") {
+  if (kernel_.implementation().empty() && report.implementation == "cpu") {
     report.notes.emplace_back(
         "No CUDA kernel ran: there is no supported GPU, or this build has no kernels. "
         "The cpu implementation was judged in their place.");

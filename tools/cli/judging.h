@@ -1,7 +1,6 @@
 // The arguments that `check` and `fuzz` share, and what they do around a run: progress and Ctrl-C.
 #pragma once
 
-#include <chrono>
 #include <optional>
 #include <string>
 #include <vector>
@@ -9,11 +8,9 @@
 #include "fuzz/run.h"
 #include "tools/cli/command.h"
 #include "tools/cli/output.h"
+#include "tools/cli/kernel_flags.h"
 
 namespace fla_verify::cli {
-
-// "90s", "1.5m", "2h", "500ms", or a number of seconds. Throws InputError.
-std::chrono::duration<double> parse_duration(const std::string& flag, const std::string& text);
 
 class Judging {
  public:
@@ -31,10 +28,11 @@ class Judging {
   std::vector<std::string> replay_flags() const;
 
   std::vector<std::string> operators_, fixed_;
-  std::string implementation_, precision_, timeout_, known_, laws_, sanitizer_tool_, convention_, model_;
+  std::string known_, laws_, sanitizer_tool_, convention_, model_;
   bool forward_only_ = false, laws_only_ = false, extreme_ = false, no_shrink_ = false, sanitize_ = false;
   bool fail_fast_ = false;
   std::optional<int64_t> jobs_;
+  KernelFlags kernel_;
   Output output_;
 };
 

@@ -75,7 +75,7 @@ std::string find_cause(const Call& full, const Candidate& candidate,
     const bool output = full.find_field(verdict.name)->kind == Field::Kind::output;
     forward |= output;
     if (forward && !output) continue;
-    if (verdict.test == "finite") return verdict.note.find("cause") == std::string::npos ? "" : verdict.note;
+    if (verdict.test == "finite") return verdict.cause.empty() ? "" : verdict.note;
     if (first.empty()) first = verdict.name;
     wrong.results[verdict.name] = candidate.results.at(verdict.name);
   }

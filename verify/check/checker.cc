@@ -14,8 +14,6 @@
 namespace fla_verify {
 namespace {
 
-constexpr std::string_view kRepeatability = "repeatability";
-
 // One variant's way through a case.
 struct Attempt {
   Answered answered;
@@ -133,7 +131,7 @@ void look_for_convention(Implementation& kernel, const Case& c, const CheckSetti
 }  // namespace
 
 std::vector<std::string> law_names() {
-  std::vector<std::string> names{std::string(kRepeatability)};
+  std::vector<std::string> names{kRepeatability};
   for (const Law& law : laws()) names.push_back(law.name);
   return names;
 }

@@ -112,11 +112,11 @@ void check_repeatability(const Answered& answered, Fill fill, CaseReport& report
   RunSettings settings = answered.settings;
   settings.fill = fill;
   const Run second = answered.implementation.run(call, settings);
-  note_check(report, "repeatability");
+  note_check(report, kRepeatability);
   if (!record_outcome(call, second, report, condition)) return;
   if (!answered.run.deterministic) {
     if (is_failure(report.status)) return;
-    settle(answered, second.results, {{call, {second.results, answered.run.precision}}}, "repeatability",
+    settle(answered, second.results, {{call, {second.results, answered.run.precision}}}, kRepeatability,
            condition, report);
     return;
   }
@@ -133,7 +133,7 @@ void check_repeatability(const Answered& answered, Fill fill, CaseReport& report
                             ? Finding{"memory", name,
                                       "it depends on what lies around the inputs, or on what the outputs and "
                                       "the workspace held before the call"}
-                            : Finding{"repeatability", name, "it changes from one run to the next"});
+                            : Finding{kRepeatability, name, "it changes from one run to the next"});
   }
 }
 

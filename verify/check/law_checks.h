@@ -11,6 +11,9 @@
 
 namespace fla_verify {
 
+// The law that check_repeatability() tests. It is not among laws(), since it restates nothing.
+inline constexpr const char* kRepeatability = "repeatability";
+
 // A call that a kernel has answered.
 struct Answered {
   Implementation& implementation;

@@ -6,11 +6,11 @@
 #include <cmath>
 
 #include "verify/report/text.h"
+#include "verify/cases/chunk.h"
 
 namespace fla_verify {
 namespace {
 
-constexpr int64_t kChunk = 64;
 constexpr int64_t kLookBack = 8;  // cells before the first failing one
 constexpr double kJump = 3;       // times the worst of those
 constexpr size_t kListedHeads = 6;
@@ -67,7 +67,7 @@ std::string describe_where(const Call& call, const std::vector<TensorVerdict>& v
   if (first.row >= 0) parts.push_back(span_text("row", first.row, last.row));
   if (first.token >= 0) parts.push_back(span_text("token", first.token, last.token));
   if (first.token > 0)
-    parts.push_back(fmt::format("from place {} of its {}-token chunk", first.token % kChunk, kChunk));
+    parts.push_back(fmt::format("from place {} of its {}-token chunk", first.token % kUsualChunk, kUsualChunk));
   return fmt::format("{}: {}{}{}", verdict->name, fmt::join(parts, ", "),
                      first.token > 0 ? trend(call, *verdict) : "", clean_heads(call, *verdict));
 }

@@ -7,12 +7,13 @@
 #include <numbers>
 #include <numeric>
 
+#include "verify/cases/chunk.h"
+
 namespace fla_verify {
 namespace {
 
 using Column = std::vector<double>;  // one channel of one head, over some tokens
 
-constexpr int64_t kUsualChunk = 64;
 constexpr double kLowestSummedGate = -100;  // clears the state as -inf does, but leaves later sums finite
 
 bool linear(const Convention& convention) { return convention.has("gate=linear"); }

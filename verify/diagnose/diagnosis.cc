@@ -16,12 +16,12 @@
 #include "verify/diagnose/traces.h"
 #include "verify/report/summary.h"
 #include "verify/report/text.h"
+#include "verify/cases/chunk.h"
 
 namespace fla_verify {
 namespace {
 
 constexpr double kRuined = 0.1;  // RMS error over RMS value, of one head's output
-constexpr int64_t kChunk = 64;
 
 constexpr std::array<std::array<std::string_view, 2>, 5> kCulprits = {{
     {"bad_inputs", "the inputs were already bad"},
@@ -69,9 +69,9 @@ Call head_call(const Call& call, const Location& at) {
 // The commonest reason for a NaN from a chunked kernel, if the chunk of `at` allows it.
 std::string steep_gates(const Call& call, const Location& at) {
   const Trace gates = log_decays(head_call(call, at), at.head % call.group_size());
-  const int64_t begin = std::min(std::max<int64_t>(at.token, 0) / kChunk * kChunk, std::ssize(gates));
+  const int64_t begin = std::min(std::max<int64_t>(at.token, 0) / kUsualChunk * kUsualChunk, std::ssize(gates));
   const double sum = std::accumulate(gates.begin() + begin,
-                                     gates.begin() + std::min(begin + kChunk, std::ssize(gates)), 0.0);
+                                     gates.begin() + std::min(begin + kUsualChunk, std::ssize(gates)), 0.0);
   if (-sum < std::log(format_of(Precision::fp32).largest)) return "";
   return fmt::format(
       "; that chunk's steepest gates sum to {:.0f}, so an exponential of a difference of gate sums overflows "
@@ -259,12 +259,12 @@ std::vector<std::function<CaseFile()>> cuts_of(const CaseFile& group, const Diag
   std::vector<std::function<CaseFile()>> cuts;
   if (at.sequence >= 0) {
     const int64_t tokens = group.call.sequences().at(at.sequence).length();
-    const int64_t first = std::max<int64_t>(at.token, 0) / kChunk * kChunk;
-    const int64_t last = std::max(first, diagnosis.plain_by / kChunk * kChunk);
+    const int64_t first = std::max<int64_t>(at.token, 0) / kUsualChunk * kUsualChunk;
+    const int64_t last = std::max(first, diagnosis.plain_by / kUsualChunk * kUsualChunk);
     for (const auto& [before, after] :
          {std::pair<int64_t, int64_t>(0, 1), {1, 2}, {4, 8}, {tokens, 2}, {tokens, tokens}}) {
-      const int64_t begin = std::max<int64_t>(first - before * kChunk, 0),
-                    end = std::min(last + after * kChunk, tokens);
+      const int64_t begin = std::max<int64_t>(first - before * kUsualChunk, 0),
+                    end = std::min(last + after * kUsualChunk, tokens);
       cuts.emplace_back([=] {
         CaseFile part = cut_tokens(cut_sequence(group, at.sequence), begin, end);
         part.metadata["cut"] +=

@@ -12,11 +12,12 @@
 #include "reference/core/evaluate.h"
 #include "verify/diagnose/cut.h"
 #include "verify/diagnose/traces.h"
+#include "verify/cases/chunk.h"
 
 namespace fla_verify {
 namespace {
 
-constexpr int64_t kChunk = 64, kSmallChunk = 16, kChunksAround = 2, kPlotPoints = 400;
+constexpr int64_t kSmallChunk = 16, kChunksAround = 2, kPlotPoints = 400;
 constexpr double kAccurate = 0.02;
 
 using Values = std::span<const double>;
@@ -89,7 +90,7 @@ class Profiler {
         {"to", "beta", beta, largest},
         {fmt::format("beta|{}|²", key), fmt::format("beta |{}|², which is stable up to 2", key),
          write_gains(call_, head_), largest, largest, false, 2},
-        {"|state|", "Norm of the exact state", state_norms(call_, head_, std::min(step_, kChunk)), last,
+        {"|state|", "Norm of the exact state", state_norms(call_, head_, std::min(step_, kUsualChunk)), last,
          largest, true},
         {fmt::format("|{}|", output_.name), fmt::format("Norm of the exact {}", output_.name),
          row_norms(output_, exact_, head_), largest, largest, true}};
@@ -113,14 +114,14 @@ class Profiler {
                        "mean |cosine| of neighbouring keys.",
                    .columns = {"tokens"}};
     for (const Quantity& q : all) table.columns.push_back(q.column);
-    const int64_t tokens = call_.size("T"), middle = std::max<int64_t>(at_.token, 0) / kChunk;
-    for (int64_t chunk = 0; chunk * kChunk < tokens; ++chunk) {
-      if (std::abs(chunk - middle) > kChunksAround && (chunk + 1) * kChunk < tokens) continue;
-      const int64_t begin = chunk * kChunk;
+    const int64_t tokens = call_.size("T"), middle = std::max<int64_t>(at_.token, 0) / kUsualChunk;
+    for (int64_t chunk = 0; chunk * kUsualChunk < tokens; ++chunk) {
+      if (std::abs(chunk - middle) > kChunksAround && (chunk + 1) * kUsualChunk < tokens) continue;
+      const int64_t begin = chunk * kUsualChunk;
       std::vector<std::string>& row = table.rows.emplace_back();
-      row.push_back(fmt::format("{}–{}{}", begin, std::min(begin + kChunk, tokens) - 1,
+      row.push_back(fmt::format("{}–{}{}", begin, std::min(begin + kUsualChunk, tokens) - 1,
                                 chunk == middle && at_.token >= 0 ? " ←" : ""));
-      for (const Quantity& q : all) row.push_back(shown(q.per_chunk(window(q.trace, begin, kChunk))));
+      for (const Quantity& q : all) row.push_back(shown(q.per_chunk(window(q.trace, begin, kUsualChunk))));
     }
     return table;
   }
@@ -158,7 +159,7 @@ class Profiler {
         return errors(
             evaluate_chunked(call_, {Rounding::Kind::nearest, precision, chunk}, &peak).at(output_.name));
       };
-      const Trace small = replay(kSmallChunk), usual = replay(kChunk);
+      const Trace small = replay(kSmallChunk), usual = replay(kUsualChunk);
       const bool overflows = !(std::max(peak, reach) <= format_of(precision).largest);
       table.rows.push_back(
           {std::string(name_of(precision)), shown(rms(usual)), shown(rms(small)),

@@ -9,6 +9,7 @@
 #include <span>
 
 #include "verify/report/text.h"
+#include "verify/cases/chunk.h"
 
 namespace fla_verify::svg {
 namespace {
@@ -16,7 +17,7 @@ namespace {
 constexpr double kWidth = 960, kLeft = 64, kRight = 944;
 constexpr double kAxisHeight = 38;
 constexpr double kClosestEdges = 9, kThinnestFailure = 3;  // pixels
-constexpr int64_t kChunk = 64, kMostRows = 64;
+constexpr int64_t kMostRows = 64;
 constexpr double kInfinity = std::numeric_limits<double>::infinity();
 
 // A cell's level is the first of these bounds that its ratio does not exceed; past them it is not finite.
@@ -204,7 +205,7 @@ std::string error_figure(const ErrorMap& map, const std::vector<int64_t>& sequen
   const std::vector<float> worst = worst_of(map, 0, map.heads);
   const Scale y(0.01, finite_range(worst, true, {1, 2}).second, bottom, top, /*logarithmic=*/true);
 
-  int64_t spacing = kChunk;
+  int64_t spacing = kUsualChunk;
   while (spacing < map.positions && x(static_cast<double>(spacing)) - kLeft < 3 * kClosestEdges) spacing *= 2;
   std::string axis = "row of the result";
   if (!sequence_starts.empty()) {

@@ -20,7 +20,7 @@ std::string printable(std::string_view text, bool keep_newlines = false);
 std::string escape_markup(std::string_view text);
 
 std::size_t display_width(std::string_view text);               // in characters
-std::vector<std::string> split_lines(std::string_view text);    // with no empty last line
+std::vector<std::string> split_lines(std::string_view text);    // at LF, CRLF or CR; no empty last line
 std::string join_words(const std::vector<std::string>& words);  // "a, b and c"
 std::string with_commas(int64_t number);                        // "12,500"
 std::string counted(int64_t count, std::string_view noun);      // "1 case", "2,000 cases"

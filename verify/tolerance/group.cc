@@ -35,6 +35,16 @@ constexpr double kFits = 0.9;
 
 double sum(const std::vector<double>& values) { return std::accumulate(values.begin(), values.end(), 0.0); }
 
+// Empty unless an intermediate of this size may overflow.
+std::string fp16_overflow(double peak) {
+  const double largest = format_of(Precision::fp16).largest;
+  if (!(peak > largest / 2)) return {};
+  return fmt::format(
+      "fp16 overflow of an intermediate, which reaches {:.3g} here while fp16 ends at {}. Keep it in fp32, or "
+      "scale it",
+      peak, largest);
+}
+
 // What one candidate gave for one result.
 struct Answer {
   DType stored = DType::fp32;
@@ -76,7 +86,10 @@ class Group {
       verdict.note = overflow;
     } else if (!finite) {
       verdict.status = Status::fail;
-      verdict.note = explain_non_finite(result, precision, noise.peak());
+      verdict.note =
+          fmt::format("not finite, although the exact result is at most {:.3g}", signals_[result].peak);
+      if (precision == Precision::fp16) verdict.cause = fp16_overflow(noise.peak());
+      if (!verdict.cause.empty()) verdict.note += "; likely cause: " + verdict.cause;
     } else if (lost || !verdict.score.noise_finite) {
       verdict.status = Status::inconclusive;
       verdict.note =
@@ -136,19 +149,6 @@ class Group {
       }
     }
     return {};
-  }
-
-  std::string explain_non_finite(std::size_t result, Precision precision, double peak) const {
-    std::string note =
-        fmt::format("not finite, although the exact result is at most {:.3g}", signals_[result].peak);
-    const double largest = format_of(precision).largest;
-    if (precision == Precision::fp16 && peak > largest / 2) {
-      note += fmt::format(
-          "; likely cause: fp16 overflow of an intermediate, which reaches {:.3g} here while fp16 "
-          "ends at {}. Keep it in fp32, or scale it",
-          peak, largest);
-    }
-    return note;
   }
 
   Call call_;

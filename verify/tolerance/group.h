@@ -13,7 +13,7 @@ namespace fla_verify::tolerance {
 // One result of one candidate, in one head group.
 struct GroupVerdict {
   Status status = Status::skipped;
-  std::string note;
+  std::string note, cause;
   Score score;
   double error_energy = 0, signal_energy = 0;  // sums over the rows of their mean squares
 };

@@ -87,7 +87,7 @@ const GroupVerdict& decisive(std::span<const GroupVerdict> groups) {
 
 TensorVerdict summarize(const Call& call, const Field& field, std::span<const GroupVerdict> groups) {
   const GroupVerdict& worst = decisive(groups);
-  TensorVerdict verdict{.name = field.name, .status = worst.status, .note = worst.note};
+  TensorVerdict verdict{.name = field.name, .status = worst.status, .note = worst.note, .cause = worst.cause};
   const Ratio& ratio = worst.score.worst;
   if (std::isfinite(ratio.value)) verdict.ratio = ratio.value;
   verdict.test = verdict.ratio ? ratio.test : "finite";

@@ -48,6 +48,7 @@ struct TensorVerdict {
   double blind_share = 0;     // of the rows that are not exactly zero, those that could be zeroed unnoticed
   double relative_error = 0;  // RMS error over RMS value, for the whole tensor: the usual test
   ErrorMap map;
+  std::string cause;  // of a failure, where the noisy runs show one; the note tells it too
 };
 
 }  // namespace fla_verify

@@ -3,12 +3,12 @@
 #include <algorithm>
 #include <chrono>
 
-#include "reference/core/error.h"
 #include "tools/cli/command.h"
-#include "tools/cli/judging.h"
+#include "tools/cli/kernel_flags.h"
 #include "tools/cli/output.h"
 #include "tools/cli/progress.h"
 #include "verify/report/text.h"
+#include "verify/diagnose/rerun.h"
 
 namespace fla_verify::cli {
 namespace {
@@ -18,36 +18,23 @@ class Gradcheck : public Command {
   void declare(Flags& flags) override {
     flags.add("OP", operators_,
               "Operators; by default all that the implementation has and that have a backward.");
-    flags.add("--impl", implementation_,
-              "What to judge; see `list`. By default cuda if there is a GPU, else cpu.");
+    kernel_.declare(flags);
     flags.add("--case", lines_, "A case line to use in place of the built-in ones.");
-    flags.add("--precision", precision_,
-              "The rounding that the kernel is allowed: fp64, fp32, tf32, fp16 or bf16.");
-    flags.add("--timeout", timeout_,
-              "When one call counts as a hang, such as 30s. By default it follows the size.");
     output_.declare(flags);
   }
 
   int run() override {
     const auto start = std::chrono::steady_clock::now();
-    const CheckSettings settings{.precision = parse_precision(precision_)};
-    if (!precision_.empty() && !settings.precision) {
-      throw InputError("--precision has the value '" + precision_ + "'.", "no precision has that name.",
-                       suggest(precision_, {"fp64", "fp32", "tf32", "fp16", "bf16"}));
-    }
-    WorkerSettings worker;
-    if (!timeout_.empty()) worker.timeout = parse_duration("--timeout", timeout_);
+    const CheckSettings settings{.precision = kernel_.precision()};
+    WorkerSettings worker = kernel_.worker();
     std::vector<Case> cases = asked_cases();
     for (const Case& c : cases) worker.operators.push_back(c.op().name);
     output_.check();
 
-    const std::unique_ptr<Implementation> implementation = open_implementation(implementation_, worker);
-    const ImplementationInfo& info = implementation->info();
-    if (cases.empty()) cases = supported_cases(info);
+    const std::unique_ptr<Implementation> implementation = open_implementation(kernel_.implementation(), worker);
+    if (cases.empty()) cases = supported_cases(implementation->info());
     Report report = start_report("gradcheck");
-    report.implementation = info.name;
-    report.environment["device"] = info.device;
-    if (!info.versions.empty()) report.environment["versions"] = info.versions;
+    describe_implementation(*implementation, report);
 
     catch_interrupts();
     for (const Operator* op : operators()) {
@@ -96,15 +83,13 @@ class Gradcheck : public Command {
 
   std::string replay_of(const CaseReport& c) const {
     std::vector<std::string> words{"fla-verify", "gradcheck"};
-    if (!implementation_.empty()) words.insert(words.end(), {"--impl", implementation_});
-    if (!precision_.empty()) words.insert(words.end(), {"--precision", precision_});
-    if (!timeout_.empty()) words.insert(words.end(), {"--timeout", timeout_});
+    std::ranges::copy(kernel_.arguments(), std::back_inserter(words));
     words.insert(words.end(), {"--case", c.name});
     return shell_command(words);
   }
 
   std::vector<std::string> operators_, lines_;
-  std::string implementation_, precision_, timeout_;
+  KernelFlags kernel_;
   Output output_;
 };
 

@@ -11,6 +11,7 @@
 #include "verify/laws/laws.h"
 #include "verify/report/terminal.h"
 #include "verify/worker/implementation.h"
+#include "verify/check/law_checks.h"
 
 namespace fla_verify::cli {
 namespace {
@@ -58,7 +59,7 @@ Table layout_table() {
 
 Table law_table() {
   Table table{"Laws", "", {"--laws", "no result changes when"}};
-  table.rows.push_back({"repeatability", "the call is repeated amid other memory contents"});
+  table.rows.push_back({kRepeatability, "the call is repeated amid other memory contents"});
   for (const Law& law : laws()) table.rows.push_back({law.name, law.condition});
   return table;
 }

@@ -12,11 +12,12 @@
 #include "verify/cases/text.h"
 #include "verify/device/gpu.h"
 #include "verify/worker/implementation.h"
+#include "tools/cli/kernel_flags.h"
 
 namespace fla_verify::cli {
 namespace {
 
-constexpr int64_t kMostJobs = 1024, kMostSeeds = 1000, kMostCases = 1'000'000;
+constexpr int64_t kMostSeeds = 1000, kMostCases = 1'000'000;
 
 // A list separated by commas, without repeats. "none" is the empty list.
 std::vector<std::string> names_in(const std::string& text) {
