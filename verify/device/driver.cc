@@ -42,6 +42,10 @@ Driver load() {
   bind(d.free, "cuMemFree_v2");
   bind(d.upload, "cuMemcpyHtoD_v2");
   bind(d.download, "cuMemcpyDtoH_v2");
+  bind(d.allocate_pinned, "cuMemHostAlloc");
+  bind(d.free_pinned, "cuMemFreeHost");
+  bind(d.queue_upload, "cuMemcpyHtoDAsync_v2");
+  bind(d.queue_download, "cuMemcpyDtoHAsync_v2");
   bind(d.fill, "cuMemsetD8Async");
   bind(d.copy, "cuMemcpyDtoDAsync_v2");
   bind(d.granularity, "cuMemGetAllocationGranularity");

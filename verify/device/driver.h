@@ -53,6 +53,10 @@ struct Driver {
   int (*free)(Address);
   int (*upload)(Address, const void*, size_t);
   int (*download)(void*, Address, size_t);
+  int (*allocate_pinned)(void**, size_t, unsigned);
+  int (*free_pinned)(void*);
+  int (*queue_upload)(Address, const void*, size_t, Handle);
+  int (*queue_download)(void*, Address, size_t, Handle);
   int (*fill)(Address, unsigned char, size_t, Handle);
   int (*copy)(Address, Address, size_t, Handle);
 

@@ -1,6 +1,8 @@
 #include "verify/memory/arena.h"
 
 #include <algorithm>
+#include <tuple>
+#include <utility>
 
 namespace fla_verify {
 namespace {
@@ -27,8 +29,9 @@ std::string updated_in_place(const Call& call, const Field& result) {
 void Arena::lay_out(const Call& call, Layout layout) {
   buffers_.clear();
   buffer_of_.clear();
-  far_regions_.clear();
+  std::vector<FarRegion> earlier = std::exchange(far_regions_, {});
   if (exact_) regions_.clear();
+  if (exact_ || layout != Layout::far) earlier.clear();
 
   const auto add = [&](const Field& field, const Tensor* values) {
     buffer_of_[field.name] = buffers_.size();
@@ -52,7 +55,7 @@ void Arena::lay_out(const Call& call, Layout layout) {
       far_groups[{buffer.slices(), size_of(buffer.field().dtype)}].push_back(&buffer);
     }
   }
-  for (const auto& [key, group] : far_groups) locate_far(group);
+  for (const auto& [key, group] : far_groups) locate_far(group, earlier);
 }
 
 std::shared_ptr<const void> Arena::lease() const {
@@ -67,11 +70,15 @@ void Arena::load(const Call& call, Fill fill) {
     for (int64_t i = 0; i < far.slices; ++i)
       far.region->commit(far.region->begin() + i * far.pitch, far.width);
   }
-  for (Buffer& buffer : buffers_) {
-    const Field::Kind kind = buffer.field().kind;
-    const bool given = kind == Field::Kind::input || kind == Field::Kind::cotangent;
-    buffer.load(given ? &call.tensor(buffer.field().name) : nullptr, fill_byte(fill));
-  }
+  for (Buffer& buffer : buffers_) buffer.poison(fill_byte(fill));
+  for (const Field& field : call.arguments()) buffer(field.name).load(call.tensor(field.name));
+}
+
+void Arena::read_ahead(const std::vector<Field>& fields, const std::vector<Scratch>& blocks) {
+  std::vector<Range> ranges;
+  for (const Scratch& block : blocks) ranges.insert(ranges.end(), {block.guards.before(), block.guards.after()});
+  for (const Field& field : fields) std::ranges::copy(buffer(field.name).ranges(), std::back_inserter(ranges));
+  space_->read_ahead(ranges);
 }
 
 Scratch Arena::scratch(const std::string& name, std::size_t bytes, Fill fill) {
@@ -101,15 +108,21 @@ void Arena::locate_near(Buffer& buffer) {
 
 // Tensors with as many slices and the same element size lie side by side in one sparse region, because a
 // GPU maps 2 MiB at the least. An offset that wrapped to a negative one lands in forbidden addresses.
-void Arena::locate_far(const std::vector<Buffer*>& group) {
+// Mapping is slow, so a region of the last call that has just the same shape serves again.
+void Arena::locate_far(const std::vector<Buffer*>& group, const std::vector<FarRegion>& earlier) {
   const int64_t slices = group.front()->slices();
   const auto element_bytes = static_cast<int64_t>(size_of(group.front()->field().dtype));
   int64_t width = 0;
   for (const Buffer* buffer : group) width += buffer->slice_bytes() + 2 * kAlignment;
   const int64_t pitch = std::max(width, far_stride(slices) * element_bytes);
 
-  far_regions_.push_back(
-      {space_->reserve(slices * pitch, kFarElement * element_bytes), slices, pitch, width});
+  const auto same = std::ranges::find_if(earlier, [&](const FarRegion& far) {
+    return std::tie(far.slices, far.width, far.element_bytes) == std::tie(slices, width, element_bytes);
+  });
+  far_regions_.push_back(same != earlier.end()
+                             ? *same
+                             : FarRegion{space_->reserve(slices * pitch, kFarElement * element_bytes), slices,
+                                         pitch, width, element_bytes});
   Address column = far_regions_.back().region->begin();
   for (Buffer* buffer : group) {
     buffer->locate(column + kAlignment, pitch, kAlignment, kAlignment);

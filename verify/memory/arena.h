@@ -37,15 +37,18 @@ class Arena {
   // A poisoned block with guard bands.
   Scratch scratch(const std::string& name, std::size_t bytes, Fill fill);
 
- private:
-  Address acquire(const std::string& name, std::size_t bytes);
-  void locate_near(Buffer& buffer);
-  void locate_far(const std::vector<Buffer*>& group);
+  // Space::read_ahead() for these tensors and the guards of these blocks.
+  void read_ahead(const std::vector<Field>& fields, const std::vector<Scratch>& blocks);
 
+ private:
   struct FarRegion {
     std::shared_ptr<Region> region;
-    int64_t slices = 0, pitch = 0, width = 0;
+    int64_t slices = 0, pitch = 0, width = 0, element_bytes = 0;
   };
+
+  Address acquire(const std::string& name, std::size_t bytes);
+  void locate_near(Buffer& buffer);
+  void locate_far(const std::vector<Buffer*>& group, const std::vector<FarRegion>& earlier);
 
   std::unique_ptr<Space> space_;
   bool exact_;

@@ -65,6 +65,18 @@ TEST(Layouts, ReachPastElement2To31WhenFar) {
   EXPECT_THAT(arena.buffer("cu_seqlens").strides(), ElementsAre(1));
 }
 
+TEST(Layouts, KeepFarMemoryForACallOfTheSameShape) {
+  Arena arena(host_space(), false);
+  const auto address_for = [&](const char* keys) {
+    arena.lay_out(call_of(keys), Layout::far);
+    return arena.buffer("q").data();
+  };
+  const Address first = address_for("B=2 T=5");
+  const std::shared_ptr<const void> lease = arena.lease();
+  EXPECT_EQ(address_for("B=2 T=5 seed=1"), first);
+  EXPECT_NE(address_for("B=2 T=6"), first);
+}
+
 // Arguments come back as they went in, results are poisoned, and a write past a tensor is seen.
 void expect_round_trip(std::unique_ptr<Space> owned, const Call& call) {
   Space& space = *owned;
@@ -73,6 +85,7 @@ void expect_round_trip(std::unique_ptr<Space> owned, const Call& call) {
     SCOPED_TRACE(layout.name);
     arena.lay_out(call, layout.layout);
     arena.load(call, Fill::nan);
+    arena.read_ahead(call.results(), {});
     std::vector<MemoryFault> faults;
     for (const auto& [name, tensor] : call.tensors())
       EXPECT_TRUE(arena.buffer(name).unload(faults).identical(tensor));
@@ -85,6 +98,11 @@ void expect_round_trip(std::unique_ptr<Space> owned, const Call& call) {
     space.fill(o.data() + 2 * strided_extent(o.field().shape, o.strides()), 2, std::byte{0});
     o.unload(faults);
     EXPECT_EQ(faults.size(), 1);
+
+    arena.read_ahead(call.arguments(), {});
+    arena.read_ahead(call.results(), {});
+    o.unload(faults);
+    EXPECT_EQ(faults.size(), 2);
   }
 }
 

@@ -39,11 +39,6 @@ std::byte fill_byte(Fill fill) {
   return fill == Fill::nan ? std::byte{0xff} : std::byte{0x7b};
 }
 
-void Guards::set(std::byte value) const {
-  space_->fill(first_ - before_, before_, value);
-  space_->fill(end_, after_, value);
-}
-
 void Guards::check(const std::string& name, std::byte value, std::size_t unit_bytes,
                    std::vector<MemoryFault>& faults) const {
   thread_local std::vector<std::byte> storage;
@@ -77,19 +72,28 @@ void Buffer::locate(Address data, int64_t pitch, int64_t guard_before, int64_t g
   guards_ = Guards(*space_, data, data + (slices() - 1) * pitch + slice_bytes_, guard_before, guard_after);
 }
 
-void Buffer::load(const Tensor* values, std::byte fill) {
+std::vector<Range> Buffer::ranges() const {
+  const Range before = guards_.before(), after = guards_.after();
+  std::vector<Range> all;
+  for (int64_t i = 0; i < slices(); ++i) {
+    const Address first = i == 0 ? before.first : data_ + i * pitch_;
+    const Address end = data_ + i * pitch_ + slice_bytes_ + (i + 1 == slices() ? after.bytes : 0);
+    all.push_back({first, end - first});
+  }
+  return all;
+}
+
+void Buffer::poison(std::byte fill) {
   fill_ = fill;
-  guards_.set(fill);
-  if (values == nullptr) {
-    for (int64_t i = 0; i < slices(); ++i) space_->fill(data_ + i * pitch_, slice_bytes_, fill);
-  } else if (contiguous_) {
-    space_->write(data_, values->bytes());
-  } else {
-    std::vector<std::byte> image(slices() * slice_bytes_, fill);
-    scatter(*values, image.data(), placement_.strides);
-    for (int64_t i = 0; i < slices(); ++i) {
-      space_->write(data_ + i * pitch_, std::span(image).subspan(i * slice_bytes_, slice_bytes_));
-    }
+  for (const auto& [first, bytes] : ranges()) space_->fill(first, bytes, fill);
+}
+
+void Buffer::load(const Tensor& values) {
+  if (contiguous_) return space_->write(data_, values.bytes());
+  std::vector<std::byte> image(slices() * slice_bytes_, fill_);
+  scatter(values, image.data(), placement_.strides);
+  for (int64_t i = 0; i < slices(); ++i) {
+    space_->write(data_ + i * pitch_, std::span(image).subspan(i * slice_bytes_, slice_bytes_));
   }
 }
 

@@ -24,7 +24,8 @@ class Guards {
   Guards(Space& space, Address first, Address end, int64_t bytes_before, int64_t bytes_after)
       : space_(&space), first_(first), end_(end), before_(bytes_before), after_(bytes_after) {}
 
-  void set(std::byte value) const;
+  Range before() const { return {first_ - before_, static_cast<std::size_t>(before_)}; }
+  Range after() const { return {end_, static_cast<std::size_t>(after_)}; }
 
   // Adds a fault for each band that no longer holds `value`, counted in units of `unit_bytes`.
   void check(const std::string& name, std::byte value, std::size_t unit_bytes,
@@ -52,8 +53,12 @@ class Buffer {
   // Puts the first element at `data`, and further slices `pitch` bytes apart.
   void locate(Address data, int64_t pitch, int64_t guard_before, int64_t guard_after);
 
-  // Sets the guards and gaps, and the elements too if `values` is null.
-  void load(const Tensor* values, std::byte fill);
+  // Where the guards, the gaps and the elements lie.
+  std::vector<Range> ranges() const;
+
+  // Sets all of those to `fill`; load() then sets the elements.
+  void poison(std::byte fill);
+  void load(const Tensor& values);
 
   // Returns the elements, and adds a fault for each kind of write outside them.
   Tensor unload(std::vector<MemoryFault>& faults) const;

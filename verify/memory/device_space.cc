@@ -1,6 +1,9 @@
 #include <fmt/core.h>
 
+#include <algorithm>
+#include <map>
 #include <set>
+#include <utility>
 
 #include "verify/device/gpu.h"
 #include "verify/memory/space.h"
@@ -37,6 +40,7 @@ class SparseDeviceRegion : public Region {
   }
 
   ~SparseDeviceRegion() override {
+    driver().synchronize();  // unmapping does not wait for queued copies
     for (const Address page : mapped_) driver().unmap(page, page_);
     driver().unreserve(begin_ - before_, before_ + size_);
   }
@@ -64,10 +68,19 @@ class SparseDeviceRegion : public Region {
   std::set<Address> mapped_;
 };
 
-// Everything is ordered on the default stream.
+// Everything is ordered on the default stream. Workers that share a GPU take turns on it, so a wait costs far
+// more than a small copy. Copies are therefore queued, by way of pinned memory, as far as they fit in that.
 class DeviceSpace : public Space {
  public:
-  explicit DeviceSpace(int ordinal) : ordinal_(ordinal) {}
+  explicit DeviceSpace(int ordinal) : ordinal_(ordinal) {
+    void* memory = nullptr;
+    if (driver().allocate_pinned(&memory, kPinnedBytes, 0) == 0)
+      pinned_ = {static_cast<std::byte*>(memory), kPinnedBytes};
+  }
+
+  ~DeviceSpace() override {
+    if (!pinned_.empty()) driver().free_pinned(pinned_.data());
+  }
 
   std::unique_ptr<Region> allocate(std::size_t bytes) override {
     return std::make_unique<DeviceRegion>(bytes);
@@ -78,20 +91,62 @@ class DeviceSpace : public Space {
   }
 
   void fill(Address to, std::size_t bytes, std::byte value) override {
+    fetched_.clear();
     if (bytes == 0) return;
     check_driver(driver().fill(to, static_cast<unsigned char>(value), bytes, nullptr), "filling GPU memory");
   }
 
   void write(Address to, std::span<const std::byte> from) override {
-    if (!from.empty()) check_driver(driver().upload(to, from.data(), from.size()), "copying to the GPU");
+    fetched_.clear();
+    if (from.empty()) return;
+    if (std::byte* copy = stage(from.size())) {
+      std::ranges::copy(from, copy);
+      check_driver(driver().queue_upload(to, copy, from.size(), nullptr), "copying to the GPU");
+    } else {
+      check_driver(driver().upload(to, from.data(), from.size()), "copying to the GPU");
+    }
   }
 
   void read(Address from, std::span<std::byte> to) override {
-    if (!to.empty()) check_driver(driver().download(to.data(), from, to.size()), "copying from the GPU");
+    if (to.empty()) return;
+    if (const auto later = fetched_.upper_bound(from); later != fetched_.begin()) {
+      const auto& [first, copy] = *std::prev(later);
+      if (from - first + to.size() <= copy.size()) {
+        std::ranges::copy(copy.subspan(from - first, to.size()), to.begin());
+        return;
+      }
+    }
+    check_driver(driver().download(to.data(), from, to.size()), "copying from the GPU");
+  }
+
+  // The downloads may reuse the uploads' pinned memory, since they follow them on the stream.
+  void read_ahead(std::span<const Range> ranges) override {
+    fetched_.clear();
+    staged_ = 0;
+    for (const auto& [first, bytes] : ranges) {
+      std::byte* copy = bytes == 0 ? nullptr : stage(bytes);
+      if (copy == nullptr) continue;
+      check_driver(driver().queue_download(copy, first, bytes, nullptr), "copying from the GPU");
+      fetched_[first] = {copy, bytes};
+    }
+    check_driver(driver().synchronize(), "copying from the GPU");
+    staged_ = 0;
   }
 
  private:
+  static constexpr std::size_t kPinnedBytes = 16 << 20;
+
+  // Pinned memory that no queued copy uses, or null.
+  std::byte* stage(std::size_t bytes) {
+    constexpr int64_t kAlignment = 256;
+    if (staged_ + bytes > pinned_.size()) return nullptr;
+    return pinned_.data() + std::exchange(staged_, round_up(staged_ + bytes, kAlignment));
+  }
+
   int ordinal_;
+  std::span<std::byte> pinned_;
+  std::size_t staged_ = 0;
+  std::map<Address, std::span<const std::byte>> fetched_;
 };
 
 }  // namespace

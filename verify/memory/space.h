@@ -37,6 +37,12 @@ class Region {
   std::size_t size_ = 0;
 };
 
+struct Range {
+  Address first = 0;
+  std::size_t bytes = 0;
+};
+
+// Fills and writes take effect in order, but on a GPU only by its next synchronisation.
 class Space {
  public:
   virtual ~Space() = default;
@@ -49,6 +55,10 @@ class Space {
   virtual void fill(Address to, std::size_t bytes, std::byte value) = 0;
   virtual void write(Address to, std::span<const std::byte> from) = 0;
   virtual void read(Address from, std::span<std::byte> to) = 0;
+
+  // Announces reads, so that a GPU is waited for once and not for each. Until the next fill, write or
+  // announcement, a read within one of these ranges may give what it holds now.
+  virtual void read_ahead(std::span<const Range> /*ranges*/) {}
 };
 
 std::unique_ptr<Space> host_space();

@@ -205,6 +205,15 @@ class InProcess : public Implementation {
     expect_ok(invoke(name, call), arguments, name);
     if (!arguments.message().empty()) run.printed += arguments.message() + "\n";
 
+    // After the last step, check_the_rest() reads the arguments too.
+    std::vector<Field> fields = call_->results();
+    if (forward && call_->backward()) {
+      std::erase_if(fields, [](const Field& field) { return field.kind != Field::Kind::output; });
+    } else {
+      std::ranges::copy(call_->arguments(), std::back_inserter(fields));
+    }
+    arena_.read_ahead(fields, {workspace, saved_});
+
     workspace.guards.check("workspace", fill_byte(fill), 1, run.memory_faults);
     for (const Field& result : call_->results()) {
       if ((result.kind == Field::Kind::output) != forward) continue;
