@@ -76,6 +76,7 @@ class Tape {
   virtual Var affine(Var x, double factor, double offset) = 0;
   virtual Var at_least(Var x, double bound) = 0;
   virtual Var hook(Hook hook, Var x) = 0;
+  virtual Var underflow(Var x, Var factor) = 0;
   virtual Var product(Var a, bool transpose_a, Var b, bool transpose_b) = 0;
   virtual Var transposed(Var x) = 0;
   virtual Var lower(Var x, Index diagonal, double fill) = 0;
@@ -119,6 +120,10 @@ inline Var round_cotangent(Var x) { return x.tape->hook(Tape::Hook::cotangent, x
 
 // Adds the error of a few fp32 operations, whatever the precision: for values that an exponential magnifies.
 inline Var with_fp32_error(Var x) { return x.tape->hook(Tape::Hook::fp32_error, x); }
+
+// x, less what fp16 would lose to underflow if x were rounded after it is multiplied by the constant factor.
+// Only noise in fp16 has this effect: the other precisions have float's range.
+inline Var with_underflow(Var x, Var factor) { return x.tape->underflow(x, factor); }
 
 // A running sum of gates as a constant.
 inline Var held_gate_sum(Var G) { return with_fp32_error(detach(G)); }

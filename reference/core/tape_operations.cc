@@ -103,6 +103,19 @@ class TapeOf final : public TapeRecord<Real> {
                   [=, this](Array d) { give(x, hook == Hook::value ? d : rounded(d, d, backward)); });
   }
 
+  Var underflow(Var x, Var factor) override {
+    require(repeats_to(factor, x.rows, x.columns));
+    if (!is_random(this->rounding()) || this->rounding().precision != Precision::fp16) return x;
+    const Real normal = format_of(Precision::fp16).smallest_normal;
+    const Array scaled = fresh_like(at(x)), y = fresh_like(at(x));
+    combine(scaled, at(x), at(factor), std::multiplies());
+    rounded(y, scaled, next_key());
+    combine(y, y, scaled, [normal](Real r, Real s) { return std::abs(s) < normal ? r - s : 0; });
+    combine(y, y, at(factor), [](Real error, Real f) { return error == 0 ? 0 : error / f; });
+    y.flat() += at(x).flat();
+    return record(y, varies(x), [=, this](Array d) { give(x, d); });
+  }
+
   Var product(Var a, bool transpose_a, Var b, bool transpose_b) override {
     require((transpose_a ? a.rows : a.columns) == (transpose_b ? b.columns : b.rows));
     const Array y = zeros(transpose_a ? a.columns : a.rows, transpose_b ? b.rows : b.columns);

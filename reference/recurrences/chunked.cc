@@ -99,15 +99,21 @@ Var outputs(Rule rule, Var q, const Addresses& x, Var sum, Var start, Var U) {
   return earlier + round(matmul(weights, U));
 }
 
+// A kernel may put a head's decay on U in place of X. That errs as much, except where the product underflows.
+Var written(const Addresses& x, Var U, Var to_end) {
+  if (to_end.columns == 1) U = with_underflow(U, to_end);
+  return round_cotangent(matmul(transpose(U), round(x.write * to_end)));
+}
+
 ChunkResult chunk_forward(Rule rule, const Activated& in, Var memory) {
   const Var sum = clamped_gate_sum(in.g), G = held_gate_sum(sum);
   const Var G_last = rows_of(G, G.rows - 1, 1);
   const Addresses x{gauge(in.x, sum, 1), gauge(in.x, sum, -1), exp(G), decay_of(G)};
   const Var start = round(memory);
   const Var U = corrections(rule, in, x, start);
-  const Var written = round_cotangent(matmul(transpose(U), round(x.write * exp(G_last - G))));
+  const Var added = written(x, U, exp(G_last - G));
   return {outputs(rule, in.q, x, sum, start, U),
-          gauge(memory * exp(G_last) + written, rows_of(sum, G.rows - 1, 1), 1)};
+          gauge(memory * exp(G_last) + added, rows_of(sum, G.rows - 1, 1), 1)};
 }
 
 bool is_parameter(const InputSpec& input) {

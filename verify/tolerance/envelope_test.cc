@@ -152,6 +152,40 @@ TEST(Envelope, AllowsForOneTermAddedManyTimesInFp32) {
   }
 }
 
+// simple_gla's final state, from a kernel that rounds the decayed values, and not the keys, to fp16.
+Tensor state_from_decayed_values(const Call& call) {
+  const int64_t T = call.size("T"), HV = call.size("HV"), K = call.size("K"), V = call.size("V");
+  const std::vector<double> k = call.tensor("k").values(), v = call.tensor("v").values(),
+                            g = call.tensor("g").values();
+  std::vector<double> state = call.tensor("initial_state").values();
+  for (int64_t h = 0; h < HV; ++h) {
+    const std::span S(&state[h * K * V], K * V);
+    for (int64_t begin = 0; begin < T; begin += 64) {
+      std::vector<double> added(K * V);
+      double to_end = 1;
+      for (int64_t t = std::min(begin + 64, T) - 1; t >= begin; to_end *= std::exp(g[t-- * HV + h])) {
+        const double* key = &k[(t * HV + h) / call.group_size() * K];
+        for (int64_t j = 0; j < V; ++j) {
+          const double value = round_to(Precision::fp16, v[(t * HV + h) * V + j] * to_end);
+          for (int64_t i = 0; i < K; ++i) added[i * V + j] += key[i] * value;
+        }
+      }
+      for (int64_t i = 0; i < K * V; ++i) S[i] = S[i] * to_end + added[i];
+    }
+  }
+  return {DType::fp32, {1, HV, K, V}, state};
+}
+
+TEST(Envelope, AllowsForAHeadsDecayOnTinyValuesInFp16) {
+  Trial trial(
+      "simple_gla T=127 H=2 HV=16 K=64 V=49 dtype=fp16 gate_dtype=dtype scale=0.05 gate=steep values=fading "
+      "without=do,dfinal_state seed=7502");
+  trial.answer.results["final_state"] = state_from_decayed_values(trial.call);
+  EXPECT_EQ(trial.status(), Status::pass);
+  trial.scale("final_state", 1.01);
+  EXPECT_EQ(trial.status(), Status::fail);
+}
+
 TEST(Envelope, HoldsAKernelToThePrecisionItDeclares) {
   Trial rounded("gated_oja_rule T=40 K=16 V=16"),
       exact("gated_oja_rule T=40 K=16 V=16", Rounding::Kind::none);
