@@ -4,10 +4,10 @@
 #include <bit>
 #include <map>
 
+#include "verify/cases/chunk.h"
 #include "verify/cases/edits.h"
 #include "verify/cases/keys.h"
 #include "verify/cases/regimes.h"
-#include "verify/cases/chunk.h"
 
 namespace fla_verify {
 namespace {

@@ -4,17 +4,16 @@
 
 #include <algorithm>
 
+#include "verify/cases/chunk.h"
 #include "verify/cases/edits.h"
 #include "verify/cases/keys.h"
 #include "verify/cases/text.h"
 #include "verify/report/text.h"
-#include "verify/cases/chunk.h"
 
 namespace fla_verify {
 namespace {
 
 using Kind = CaseKey::Kind;
-
 
 template <class Edit>
 Need need(std::string aspect, std::string text, const Edit& edit) {
@@ -61,11 +60,12 @@ void add_structure_suspects(const Case& s, std::vector<Need>& suspects) {
 
 void add_shape_suspects(const Case& s, const std::vector<std::string>& sizes, bool few_shapes,
                         std::vector<Need>& suspects) {
-  suspects.push_back(need("ragged", fmt::format("a length that is no multiple of {}", kUsualChunk), [](Case& c) {
-    std::vector<int64_t> lengths = c.lengths();
-    for (int64_t& length : lengths) length = (length + kUsualChunk - 1) / kUsualChunk * kUsualChunk;
-    set_sequences(c, lengths);
-  }));
+  suspects.push_back(
+      need("ragged", fmt::format("a length that is no multiple of {}", kUsualChunk), [](Case& c) {
+        std::vector<int64_t> lengths = c.lengths();
+        for (int64_t& length : lengths) length = (length + kUsualChunk - 1) / kUsualChunk * kUsualChunk;
+        set_sequences(c, lengths);
+      }));
   if (const int64_t cap = longest_length(s) - 1; cap > 0) {
     suspects.push_back(need("T", fmt::format("T > {}", cap), [cap](Case& c) { c = capped_lengths(c, cap); }));
   }

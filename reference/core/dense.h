@@ -13,6 +13,9 @@ struct Dense {
   Real* data = nullptr;
   Index rows = 0, columns = 0, stride = 0;
 
+  // Only j <= i matters. Products skip the rest, which is zero in a factor and left unfinished in a result.
+  bool lower = false;
+
   static Dense allocate(MatrixArena& arena, Index rows, Index columns) {
     return {arena.allocate<Real>(rows * columns), rows, columns, columns};
   }
@@ -24,6 +27,8 @@ struct Dense {
   }
   Dense row_range(Index first, Index count) const { return block(first, 0, count, columns); }
 
+  Dense as_lower(bool is_lower = true) const { return {data, rows, columns, stride, is_lower}; }
+
   Eigen::Map<Matrix<Real>, 0, Eigen::OuterStride<>> matrix() const {
     return {data, rows, columns, Eigen::OuterStride<>(stride)};
   }
@@ -34,6 +39,12 @@ struct Dense {
 // out_ij = f(a_ij, b_ij), where b may be one row, one column or one number, and out may be a.
 template <class Real, class Function>
 void combine(Dense<Real> out, Dense<Real> a, Dense<Real> b, Function f) {
+  if (b.size() == 1 || (b.rows == out.rows && b.columns == out.columns)) {
+    const auto is_flat = [](Dense<Real> x) { return x.stride == x.columns; };
+    if (is_flat(out) && is_flat(a) && is_flat(b)) {  // one long row is faster than many short ones
+      for (Dense<Real>* x : {&out, &a, &b}) *x = {x->data, 1, x->size(), x->size()};
+    }
+  }
   for (Index i = 0; i < out.rows; ++i) {
     Real* z = out.row(i);
     const Real *x = a.row(i), *y = b.row(b.rows == 1 ? 0 : i);
@@ -89,6 +100,7 @@ class DecayWeights {
   void cover(Dense<Real> G, Index first, Index count);
   Side side(Dense<Real> G, Index first, Index count, Dense<Real> reference, Real sign);
   Dense<Real> weighted(Dense<Real> x, const Side& side, Real* memory) const;
+  static Dense<Real> part_of(Dense<Real> pairs, const Tile& tile);
 
   MatrixArena* arena_;
   Dense<Real> pairs_;  // for one gate per token

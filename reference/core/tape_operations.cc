@@ -135,7 +135,7 @@ class TapeOf final : public TapeRecord<Real> {
   Var lower(Var x, Index diagonal, double fill) override {
     const Array y = copy_of(at(x));
     fill_upper<Real>(y, diagonal, fill);
-    return record(y, varies(x), [=, this](Array d) {
+    return record(y.as_lower(diagonal <= 0 && fill == 0), varies(x), [=, this](Array d) {
       fill_upper<Real>(d, diagonal, 0);
       give(x, d);
     });
@@ -171,18 +171,19 @@ class TapeOf final : public TapeRecord<Real> {
     });
   }
 
-  // T = (I + a)^-1 has da = -T^T dT T^T. Rounding T's unit diagonal would hide a kernel's wrong scale.
+  // T = (I + a)^-1 has da = -T^T dT T^T, whose lower part needs only that of dT. Rounding T's unit diagonal
+  // would hide a kernel's wrong scale.
   Var inverse(Var unrounded) override {
     require(unrounded.rows == unrounded.columns);
     const Var a = round(lower(unrounded, -1, 0));
-    const Array T = fresh_like(at(a));
+    const Array T = fresh_like(at(a)).as_lower();
     invert_unit_lower(T, at(a));
     T.matrix().diagonal().setZero();
     T.flat() *= lost_factor(next_key());
     rounded(T, T, next_key()).matrix().diagonal().setOnes();
     const NoiseKey outer = next_key(), inner = next_key();
     return record(T, varies(a), [=, this](Array d) {
-      const Array half = zeros(T.rows, T.rows);
+      const Array half = zeros(T.rows, T.rows).as_lower();
       d.flat() = -d.flat();
       add_product(half, T, true, rounded(d, d, outer), false);
       add_product(cotangent_of(a), rounded(half, half, inner), false, T, true);

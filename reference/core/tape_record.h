@@ -41,24 +41,29 @@ class TapeRecord : public Tape {
 
   Var constant(const Values& values) override {
     const Array copy = fresh(values.rows(), values.cols());
-    copy.matrix() = values.template cast<Real>();
+    if (values.outerStride() == values.cols()) {
+      std::copy_n(values.data(), values.size(), copy.data);
+    } else {
+      copy.matrix() = values.template cast<Real>();
+    }
     return record(copy, false, nullptr);
   }
 
-  Matrix<double> value(Var x) const override { return at(x).matrix().template cast<double>(); }
+  Matrix<double> value(Var x) const override { return widened(at(x)); }
 
   void add_cotangent(Var x, const Values& cotangent) override { give(x, at(constant(cotangent))); }
 
   void backward() override {
     for (auto node = nodes_.rbegin(); node != nodes_.rend(); ++node) {
-      if (node->backward && node->cotangent.data != nullptr) node->backward(node->cotangent);
+      if (node->backward && node->cotangent.data != nullptr)
+        node->backward(node->cotangent.as_lower(node->value.lower));
     }
   }
 
   Matrix<double> gradient(Var x) const override {
     const Array& sum = nodes_[x.id].cotangent;
     if (sum.data == nullptr) return Matrix<double>::Zero(x.rows, x.columns);
-    return sum.matrix().template cast<double>();
+    return widened(sum);
   }
 
   void clear() override {
@@ -98,23 +103,27 @@ class TapeRecord : public Tape {
 
   Array copy_of(Array x) {
     const Array copy = fresh_like(x);
-    copy.matrix() = x.matrix();
+    combine(copy, x, x, [](Real a, Real) { return a; });
     return copy;
   }
 
-  // x's cotangent so far, to add to.
+  // x's cotangent so far, to add to. Where x is zero by construction, it does not matter.
   Array cotangent_of(Var x) {
     Array& sum = nodes_[x.id].cotangent;
     if (sum.data == nullptr) sum = zeros(x.rows, x.columns);
-    return sum;
+    return sum.as_lower(at(x).lower);
   }
 
   // Adds to x's cotangent, summing over the axes along which x was repeated. `term` stays the caller's.
   void add(Var x, Array term) {
     if (!varies(x)) return;
     Array& sum = nodes_[x.id].cotangent;
-    if (x.rows == term.rows && x.columns == term.columns && sum.data == nullptr) {
-      sum = copy_of(term);
+    if (x.rows == term.rows && x.columns == term.columns) {
+      if (sum.data == nullptr) {
+        sum = copy_of(term);
+      } else {
+        combine(sum, sum, term, std::plus());
+      }
       return;
     }
     const Array target = cotangent_of(x);
@@ -147,10 +156,16 @@ class TapeRecord : public Tape {
   Array rounded(Array out, Array x, NoiseKey key) {
     if (track_peak_ && x.size() > 0) peak_ = std::max<double>(peak_, x.flat().abs().maxCoeff());
     apply_rounding<Real>(rounding_, key, std::span(x.data, x.size()), out.data);
-    return out;
+    return out.as_lower(x.lower);
   }
 
  private:
+  static Matrix<double> widened(Array x) {
+    Matrix<double> wide(x.rows, x.columns);
+    std::copy_n(x.data, x.size(), wide.data());
+    return wide;
+  }
+
   struct Node {
     Array value, cotangent;
     bool varies = false;  // with some variable

@@ -41,6 +41,22 @@ TEST(Tensor, RoundsOnceOnTheWayToSixteenBits) {
   EXPECT_EQ(tensor.get(0), 1 + 0x1p-7);
 }
 
+TEST(Tensor, StoresWhatRoundToGives) {
+  std::vector<double> values{0.0, -0.0, kInfinity, -kInfinity, 65519, 65520, 0x1.fefp127, 0x1.ffp127, 1e300};
+  for (int exponent = -140; exponent < 20; ++exponent) {
+    for (const double x : {1.0, -1.5, 1 + 0x1p-8, -1 - 0x3p-11, 1.2345678912345, -1.9999999})
+      values.push_back(std::ldexp(x, exponent));
+  }
+  for (const DType dtype : {DType::fp16, DType::bf16}) {
+    const std::vector<double> stored = Tensor(dtype, {std::ssize(values)}, values).values();
+    for (size_t i = 0; i < values.size(); ++i) {
+      const double rounded = round_to(precision_of(dtype), values[i]);
+      EXPECT_EQ(std::pair(stored[i], std::signbit(stored[i])), std::pair(rounded, std::signbit(rounded)));
+    }
+    EXPECT_TRUE(std::isnan(Tensor(dtype, {1}, std::vector{std::nan("")}).get(0)));
+  }
+}
+
 TEST(Tensor, TakesAndJoinsAlongAnyAxis) {
   const Tensor tensor(DType::fp16, {2, 3}, std::vector<double>{0, 1, 2, 3, 4, 5});
   EXPECT_THAT(tensor.take(1, std::vector<int64_t>{2, 0}).values(), ElementsAre(2, 0, 5, 3));

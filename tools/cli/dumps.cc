@@ -4,11 +4,11 @@
 
 #include "reference/core/domain.h"
 #include "reference/core/error.h"
+#include "tools/cli/kernel_flags.h"
 #include "tools/cli/torch_files.h"
 #include "verify/conventions/files.h"
 #include "verify/files/names.h"
 #include "verify/report/text.h"
-#include "tools/cli/kernel_flags.h"
 
 namespace fla_verify::cli {
 namespace {

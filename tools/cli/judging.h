@@ -7,8 +7,8 @@
 
 #include "fuzz/run.h"
 #include "tools/cli/command.h"
-#include "tools/cli/output.h"
 #include "tools/cli/kernel_flags.h"
+#include "tools/cli/output.h"
 
 namespace fla_verify::cli {
 

@@ -5,8 +5,8 @@
 #include <algorithm>
 #include <cmath>
 
-#include "verify/report/text.h"
 #include "verify/cases/chunk.h"
+#include "verify/report/text.h"
 
 namespace fla_verify {
 namespace {
@@ -67,7 +67,8 @@ std::string describe_where(const Call& call, const std::vector<TensorVerdict>& v
   if (first.row >= 0) parts.push_back(span_text("row", first.row, last.row));
   if (first.token >= 0) parts.push_back(span_text("token", first.token, last.token));
   if (first.token > 0)
-    parts.push_back(fmt::format("from place {} of its {}-token chunk", first.token % kUsualChunk, kUsualChunk));
+    parts.push_back(
+        fmt::format("from place {} of its {}-token chunk", first.token % kUsualChunk, kUsualChunk));
   return fmt::format("{}: {}{}{}", verdict->name, fmt::join(parts, ", "),
                      first.token > 0 ? trend(call, *verdict) : "", clean_heads(call, *verdict));
 }

@@ -10,13 +10,13 @@
 #include <span>
 
 #include "reference/core/domain.h"
+#include "verify/cases/chunk.h"
 #include "verify/diagnose/compare.h"
 #include "verify/diagnose/cut.h"
 #include "verify/diagnose/survey.h"
 #include "verify/diagnose/traces.h"
 #include "verify/report/summary.h"
 #include "verify/report/text.h"
-#include "verify/cases/chunk.h"
 
 namespace fla_verify {
 namespace {
@@ -69,7 +69,8 @@ Call head_call(const Call& call, const Location& at) {
 // The commonest reason for a NaN from a chunked kernel, if the chunk of `at` allows it.
 std::string steep_gates(const Call& call, const Location& at) {
   const Trace gates = log_decays(head_call(call, at), at.head % call.group_size());
-  const int64_t begin = std::min(std::max<int64_t>(at.token, 0) / kUsualChunk * kUsualChunk, std::ssize(gates));
+  const int64_t begin =
+      std::min(std::max<int64_t>(at.token, 0) / kUsualChunk * kUsualChunk, std::ssize(gates));
   const double sum = std::accumulate(gates.begin() + begin,
                                      gates.begin() + std::min(begin + kUsualChunk, std::ssize(gates)), 0.0);
   if (-sum < std::log(format_of(Precision::fp32).largest)) return "";

@@ -10,9 +10,9 @@
 #include <span>
 
 #include "reference/core/evaluate.h"
+#include "verify/cases/chunk.h"
 #include "verify/diagnose/cut.h"
 #include "verify/diagnose/traces.h"
-#include "verify/cases/chunk.h"
 
 namespace fla_verify {
 namespace {

@@ -76,8 +76,10 @@ void Arena::load(const Call& call, Fill fill) {
 
 void Arena::read_ahead(const std::vector<Field>& fields, const std::vector<Scratch>& blocks) {
   std::vector<Range> ranges;
-  for (const Scratch& block : blocks) ranges.insert(ranges.end(), {block.guards.before(), block.guards.after()});
-  for (const Field& field : fields) std::ranges::copy(buffer(field.name).ranges(), std::back_inserter(ranges));
+  for (const Scratch& block : blocks)
+    ranges.insert(ranges.end(), {block.guards.before(), block.guards.after()});
+  for (const Field& field : fields)
+    std::ranges::copy(buffer(field.name).ranges(), std::back_inserter(ranges));
   space_->read_ahead(ranges);
 }
 

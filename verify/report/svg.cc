@@ -8,8 +8,8 @@
 #include <limits>
 #include <span>
 
-#include "verify/report/text.h"
 #include "verify/cases/chunk.h"
+#include "verify/report/text.h"
 
 namespace fla_verify::svg {
 namespace {

@@ -40,7 +40,8 @@ std::string fp16_overflow(double peak) {
   const double largest = format_of(Precision::fp16).largest;
   if (!(peak > largest / 2)) return {};
   return fmt::format(
-      "fp16 overflow of an intermediate, which reaches {:.3g} here while fp16 ends at {}. Keep it in fp32, or "
+      "fp16 overflow of an intermediate, which reaches {:.3g} here while fp16 ends at {}. Keep it in fp32, "
+      "or "
       "scale it",
       peak, largest);
 }

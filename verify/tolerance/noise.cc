@@ -62,23 +62,32 @@ std::span<const Moments> NoisyRuns::errors(std::size_t result, int first, int la
   return std::span(errors_[result]).subspan(first, last - first);
 }
 
+double NoisyRuns::peak() {
+  if (!peak_) {
+    std::array<double, kFamilies> peaks{};
+    parallel_for(kFamilies, threads_, [&](int64_t run) {
+      evaluate_chunked(call_, rounding_of(static_cast<int>(run), precision_), &peaks[run]);
+    });
+    peak_ = std::ranges::max(peaks);
+  }
+  return *peak_;
+}
+
 void NoisyRuns::extend_to(int count) {
   const int done = static_cast<int>(errors_.front().size());
   if (count <= done) return;
   for (std::vector<Moments>& runs : errors_) runs.resize(count);
 
   const double factor = magnification(precision_, longest_sequence(call_));
-  std::vector<double> peaks(count - done);
   parallel_for(count - done, threads_, [&](int64_t i) {
     const int run = done + static_cast<int>(i);
-    const Tensors noisy = evaluate_chunked(call_, rounding_of(run, precision_), &peaks[i]);
+    const Tensors noisy = evaluate_chunked(call_, rounding_of(run, precision_));
     for (std::size_t result = 0; result < rows_.size(); ++result) {
       const std::string& name = call_.results()[result].name;
       errors_[result][run] = error_moments(rows_[result], noisy.at(name), clean_.at(name));
       if (factor != 1) magnify(errors_[result][run], factor);
     }
   });
-  peak_ = std::max(peak_, std::ranges::max(peaks));
 }
 
 }  // namespace fla_verify::tolerance

@@ -1,6 +1,7 @@
 // Measures how far honest rounding moves each result, by running the chunked form with random rounding.
 #pragma once
 
+#include <optional>
 #include <vector>
 
 #include "reference/core/call.h"
@@ -18,8 +19,8 @@ class NoisyRuns {
   // The errors of one result in runs [first, last).
   std::span<const Moments> errors(std::size_t result, int first, int last);
 
-  // The largest value that any run so far had to round.
-  double peak() const { return peak_; }
+  // The largest value that the first run of any family has to round. It costs those runs again.
+  double peak();
 
  private:
   void extend_to(int count);
@@ -30,7 +31,7 @@ class NoisyRuns {
   Precision precision_;
   int threads_;
   std::vector<std::vector<Moments>> errors_;  // [result][run]
-  double peak_ = 0;
+  std::optional<double> peak_;
 };
 
 }  // namespace fla_verify::tolerance

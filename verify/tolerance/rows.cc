@@ -4,7 +4,7 @@
 #include <bit>
 #include <cmath>
 #include <limits>
-#include <span>
+#include <utility>
 
 namespace fla_verify::tolerance {
 namespace {
@@ -16,6 +16,23 @@ void for_each_row(const Rows& rows, Visit visit) {
   }
 }
 
+// A tensor's rows as doubles, which are copied only if they are stored as something else.
+class RowReader {
+ public:
+  RowReader(const Tensor& tensor, int64_t width)
+      : tensor_(tensor), copy_(tensor.dtype() == DType::fp64 ? 0 : width) {}
+
+  const double* at(int64_t first) {
+    if (copy_.empty()) return reinterpret_cast<const double*>(tensor_.bytes().data()) + first;
+    tensor_.read(first, copy_);
+    return copy_.data();
+  }
+
+ private:
+  const Tensor& tensor_;
+  std::vector<double> copy_;
+};
+
 // The part of `value - truth` that rounding to `format` cannot explain. NaN stays NaN.
 double beyond_storage(double value, double truth, const Format& format) {
   const double error = value - truth;
@@ -24,6 +41,19 @@ double beyond_storage(double value, double truth, const Format& format) {
   const auto bits = std::bit_cast<uint64_t>(std::max(std::abs(value), format.smallest_normal));
   const double half_step = format.unit_roundoff * std::bit_cast<double>(bits & kExponent);
   return error - std::clamp(error, -half_step, half_step);
+}
+
+// The sums of e^2 and of e x.
+template <class Error>
+std::pair<double, double> sums_of(const double* x, int64_t count, Error error) {
+  double square = 0, product = 0;
+#pragma omp simd reduction(+ : square, product)
+  for (int64_t i = 0; i < count; ++i) {
+    const double e = error(i);
+    square += e * e;
+    product += e * x[i];
+  }
+  return {square, product};
 }
 
 }  // namespace
@@ -85,23 +115,14 @@ Moments error_moments(const Rows& rows, const Tensor& values, const Tensor& trut
   Moments moments{std::vector<double>(rows.count()), std::vector<double>(rows.count())};
   const Format stored = format_of(precision_of(values.dtype()));
   const int64_t width = rows.width();
-  std::vector<double> errors(width), want(width);
+  RowReader given(values, width), exact(truth, width);
 
   for_each_row(rows, [&](int64_t row, int64_t first) {
-    values.read(first, errors);
-    truth.read(first, want);
-    double square = 0, product = 0;
-    if (forgive_storage) {
-      for (int64_t i = 0; i < width; ++i) errors[i] = beyond_storage(errors[i], want[i], stored);
-    } else {
-#pragma omp simd
-      for (int64_t i = 0; i < width; ++i) errors[i] -= want[i];
-    }
-#pragma omp simd reduction(+ : square, product)
-    for (int64_t i = 0; i < width; ++i) {
-      square += errors[i] * errors[i];
-      product += errors[i] * want[i];
-    }
+    const double *got = given.at(first), *want = exact.at(first);
+    const auto [square, product] =
+        forgive_storage
+            ? sums_of(want, width, [&](int64_t i) { return beyond_storage(got[i], want[i], stored); })
+            : sums_of(want, width, [&](int64_t i) { return got[i] - want[i]; });
     moments.square[row] = square / width;
     moments.product[row] = product / width;
   });
@@ -110,15 +131,17 @@ Moments error_moments(const Rows& rows, const Tensor& values, const Tensor& trut
 
 Signal signal_of(const Rows& rows, const Tensor& truth) {
   Signal signal{std::vector<double>(rows.count())};
-  std::vector<double> want(rows.width());
+  RowReader exact(truth, rows.width());
 
   for_each_row(rows, [&](int64_t row, int64_t first) {
-    truth.read(first, want);
-    double square = 0;
-    for (const double x : want) {
-      square += x * x;
-      signal.peak = std::max(signal.peak, std::abs(x));
+    const double* x = exact.at(first);
+    double square = 0, peak = 0;
+#pragma omp simd reduction(+ : square) reduction(max : peak)
+    for (int64_t i = 0; i < rows.width(); ++i) {
+      square += x[i] * x[i];
+      peak = std::abs(x[i]) > peak ? std::abs(x[i]) : peak;
     }
+    signal.peak = std::max(signal.peak, peak);
     signal.power[row] = square / rows.width();
     if (!std::isfinite(square)) signal.peak = std::numeric_limits<double>::infinity();
   });

@@ -7,8 +7,8 @@
 #include "tools/cli/kernel_flags.h"
 #include "tools/cli/output.h"
 #include "tools/cli/progress.h"
-#include "verify/report/text.h"
 #include "verify/diagnose/rerun.h"
+#include "verify/report/text.h"
 
 namespace fla_verify::cli {
 namespace {
@@ -31,7 +31,8 @@ class Gradcheck : public Command {
     for (const Case& c : cases) worker.operators.push_back(c.op().name);
     output_.check();
 
-    const std::unique_ptr<Implementation> implementation = open_implementation(kernel_.implementation(), worker);
+    const std::unique_ptr<Implementation> implementation =
+        open_implementation(kernel_.implementation(), worker);
     if (cases.empty()) cases = supported_cases(implementation->info());
     Report report = start_report("gradcheck");
     describe_implementation(*implementation, report);

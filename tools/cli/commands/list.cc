@@ -7,11 +7,11 @@
 #include "tools/cli/command.h"
 #include "verify/cases/keys.h"
 #include "verify/cases/regimes.h"
+#include "verify/check/law_checks.h"
 #include "verify/conventions/convention.h"
 #include "verify/laws/laws.h"
 #include "verify/report/terminal.h"
 #include "verify/worker/implementation.h"
-#include "verify/check/law_checks.h"
 
 namespace fla_verify::cli {
 namespace {

@@ -7,12 +7,12 @@
 
 #include "reference/core/error.h"
 #include "tools/cli/command.h"
+#include "tools/cli/kernel_flags.h"
 #include "tools/cli/output.h"
 #include "tools/cli/progress.h"
 #include "verify/cases/text.h"
 #include "verify/device/gpu.h"
 #include "verify/worker/implementation.h"
-#include "tools/cli/kernel_flags.h"
 
 namespace fla_verify::cli {
 namespace {
