@@ -1,8 +1,31 @@
 #include "tools/cli/bench_rows.h"
 
 #include "reference/core/operator.h"
+#include "verify/cases/keys.h"
 
 namespace fla_verify::cli {
+namespace {
+
+// A batch's entries give tokens to their neighbours. One entry loses two short sequences.
+std::vector<int64_t> ragged_lengths(int64_t batch, int64_t tokens) {
+  if (batch == 1) return {tokens / 128 + 1, tokens - tokens / 128 - 2, 1};
+  std::vector<int64_t> lengths(batch, tokens);
+  for (int64_t n = 0; n + 1 < batch; n += 2) {
+    const int64_t moved = tokens * (n + 1) / (2 * batch) + 1;
+    lengths[n] += moved;
+    lengths[n + 1] -= moved;
+  }
+  return lengths;
+}
+
+bool has_key(const Case& c, std::string_view key) { return find_key(c.op(), key) != nullptr; }
+
+bool has_gates(const Case& c) {
+  const InputSpec* gate = c.op().find_input(Role::gate);
+  return has_key(c, "gate") && (gate == nullptr || c.present(gate->name));
+}
+
+}  // namespace
 
 // Training passes a gradient through the output alone.
 std::vector<BenchRow> bench_rows(bool gpu) {
@@ -27,12 +50,35 @@ std::vector<BenchRow> bench_rows(bool gpu) {
         {"kda", "kda B=8 T=2048 H=32 K=128 V=128 without=dfinal_state", true, "chunk"},
         {"kda-long", "kda T=16384 H=32 K=128 V=128 without=dfinal_state", true, "chunk"},
         {"kda-decode", "kda B=256 T=1 H=32 K=128 V=128", false, "recurrent"},
+        {"gla", "gla B=8 T=2048 H=32 K=128 V=128 without=dfinal_state", true, "chunk"},
+        {"gla-long", "gla T=16384 H=32 K=128 V=128 without=dfinal_state", true, "chunk"},
+        {"simple-gla", "simple_gla B=8 T=2048 H=32 K=128 V=128 without=dfinal_state", true, "chunk"},
+        {"simple-gla-long", "simple_gla T=16384 H=32 K=128 V=128 without=dfinal_state", true, "chunk"},
+        {"delta", "delta_rule B=8 T=2048 H=32 K=128 V=128 without=dfinal_state", true, "chunk"},
     };
   }
   std::vector<BenchRow> rows;
   for (const Operator* op : operators())
     rows.push_back({op->name, op->name + " T=256 H=2", op->has_backward});
   return rows;
+}
+
+std::vector<HardCase> hard_cases(const Case& plain) {
+  std::vector<HardCase> cases(2, {"", plain});
+  const auto note = [](HardCase& hard, const std::string& what) -> Case& {
+    hard.inputs += (hard.inputs.empty() ? "" : ", ") + what;
+    return hard.c;
+  };
+  if (has_gates(plain)) {
+    note(cases[0], "steep gates").set("gate", "steep");
+    note(cases[1], "no decay").set("gate", "none");
+  }
+  if (has_key(plain, "lengths") && !plain.packed() && plain.size("T") > 2) {
+    note(cases[0], "ragged").set_lengths(ragged_lengths(plain.size("B"), plain.size("T")));
+  }
+  if (has_key(plain, "keys")) note(cases[1], "near-parallel keys").set("keys", "parallel");
+  std::erase_if(cases, [&](const HardCase& hard) { return hard.c == plain; });
+  return cases;
 }
 
 }  // namespace fla_verify::cli

@@ -36,6 +36,16 @@ int64_t heads_per_group(const Call& call, const Field& field) {
   return field.shape[field.head_axis()] / call.size("H");
 }
 
+// Along the axis T, the first `tokens` of each sequence.
+std::vector<int64_t> first_tokens(const Call& call, int64_t tokens) {
+  if (!call.packed()) return count_to(tokens);
+  std::vector<int64_t> indices;
+  for (const Sequence& sequence : call.sequences()) {
+    for (int64_t t = 0; t < std::min(sequence.length(), tokens); ++t) indices.push_back(sequence.begin + t);
+  }
+  return indices;
+}
+
 // The size of the tensor if there is none.
 int64_t first_non_finite(const Tensor& tensor) {
   constexpr int64_t kBlock = 4096;
@@ -65,7 +75,7 @@ Tensor cut(const Call& call, const Sample& sample, const Field& field, Tensor te
     tensor = tensor.take(batch_axis(field), sample.batches);
   }
   return field.axis("T") >= 0 && sample.tokens < call.size("T")
-             ? tensor.slice(field.axis("T"), 0, sample.tokens)
+             ? tensor.take(field.axis("T"), first_tokens(call, sample.tokens))
              : tensor;
 }
 
@@ -75,20 +85,20 @@ bool survives(const Call& call, const Sample& sample, const Field& result) {
   return result.kind != Field::Kind::output || result.output->causal || sample.tokens == call.size("T");
 }
 
-void locate_in_whole(const Call& call, const Sample& sample, TensorVerdict& verdict) {
-  const Field& field = *call.find_field(verdict.name);
-  const int64_t width = field.head_axis() < 0 ? 1 : heads_per_group(call, field);
-  const auto head_in_whole = [&](int64_t h) {
-    return h < 0 ? h : sample.groups[h / width] * width + h % width;
-  };
-  for (std::optional<Location>* place : {&verdict.first, &verdict.last, &verdict.worst}) {
-    if (!place->has_value()) continue;
-    Location& location = **place;
-    location.head = head_in_whole(location.head);
-    if (rectangular(call) && location.sequence >= 0) location.sequence = sample.batches[location.sequence];
+Call cut(const Call& call, const Sample& sample) {
+  Tensors arguments;
+  for (const Field& field : call.arguments()) {
+    arguments.emplace(field.name, cut(call, sample, field, call.tensor(field.name)));
   }
-  for (int64_t& head : verdict.failing_heads) head = head_in_whole(head);
-  verdict.map = {};
+  if (call.packed() && sample.tokens < call.size("T")) {
+    std::vector<double> ends = {0};
+    for (const Sequence& sequence : call.sequences()) {
+      ends.push_back(ends.back() + static_cast<double>(std::min(sequence.length(), sample.tokens)));
+    }
+    Tensor& offsets = arguments.at(call.op().find_input(Role::offsets)->name);
+    offsets = Tensor(offsets.dtype(), offsets.shape(), ends);
+  }
+  return {call.op(), arguments, call.options()};
 }
 
 }  // namespace
@@ -103,11 +113,11 @@ Sample Sample::affordable(const Call& call) {
   Sample sample = whole(call);
   if (call.size("B") * call.size("T") * call.wide_heads() <= kSmallRows) return sample;
   sample.groups = first_and_last(call.size("H"));
-  if (!rectangular(call)) return sample;
-  sample.batches = first_and_last(call.size("B"));
-  if (call.op().quadratic) {
+  if (rectangular(call)) sample.batches = first_and_last(call.size("B"));
+  if (call.op().quadratic && !call.pooled()) {
     const auto tokens = static_cast<int64_t>(std::sqrt(kAffordablePairs / call.group_size()));
-    sample.tokens = std::min(sample.tokens, tokens);
+    const auto too_long = [&](const Sequence& sequence) { return sequence.length() > tokens; };
+    if (std::ranges::any_of(call.sequences(), too_long)) sample.tokens = tokens;
   }
   return sample;
 }
@@ -121,7 +131,10 @@ void Sample::include_non_finite(const Call& call, const Tensors& results) {
     if (field.head_axis() >= 0)
       insert_sorted(groups, along(field.head_axis()) / heads_per_group(call, field));
     if (batch_axis(field) >= 0 && rectangular(call)) insert_sorted(batches, along(batch_axis(field)));
-    if (field.axis("T") < 0 || along(field.axis("T")) >= tokens) tokens = call.size("T");
+    if (field.axis("T") < 0 ||
+        !std::ranges::binary_search(first_tokens(call, tokens), along(field.axis("T")))) {
+      tokens = call.size("T");
+    }
   }
 }
 
@@ -132,11 +145,12 @@ std::string Sample::describe(const Call& call) const {
   };
   add(std::ssize(groups), "H", "head groups");
   add(std::ssize(batches), "B", "batch entries");
-  add(tokens, "T", "tokens");
+  if (tokens < call.size("T")) add(std::ssize(first_tokens(call, tokens)), "T", "tokens");
   return parts.empty() ? "all" : fmt::format("{}", fmt::join(parts, ", "));
 }
 
 Call silenced_after(const Call& call, int64_t tokens) {
+  const std::vector<int64_t> kept = first_tokens(call, tokens);
   Tensors cotangents;
   for (const Field& field : call.arguments()) {
     if (field.kind != Field::Kind::cotangent) continue;
@@ -145,7 +159,10 @@ Call silenced_after(const Call& call, int64_t tokens) {
       const std::size_t token_bytes = dense_strides(field.shape)[axis] * size_of(field.dtype);
       const std::span<const std::byte> given = call.tensor(field.name).bytes();
       for (std::size_t first = 0; first < given.size(); first += token_bytes * field.shape[axis]) {
-        std::copy_n(&given[first], token_bytes * tokens, &silenced.bytes()[first]);
+        for (const int64_t token : kept) {
+          const std::size_t at = first + token * token_bytes;
+          std::copy_n(&given[at], token_bytes, &silenced.bytes()[at]);
+        }
       }
     }
     cotangents.emplace(field.name, silenced);
@@ -153,28 +170,45 @@ Call silenced_after(const Call& call, int64_t tokens) {
   return call.with(cotangents);
 }
 
-std::vector<std::vector<TensorVerdict>> judge_sample(const Call& call, const Sample& sample,
-                                                     std::span<const Candidate> candidates) {
-  Tensors arguments;
-  for (const Field& field : call.arguments()) {
-    arguments.emplace(field.name, cut(call, sample, field, call.tensor(field.name)));
-  }
-  std::vector<Candidate> parts;
+Excerpt::Excerpt(const Call& whole, Sample sample, std::span<const Candidate> candidates)
+    : sample_(std::move(sample)), call_(cut(whole, sample_)) {
   for (const Candidate& candidate : candidates) {
-    Candidate& part = parts.emplace_back(Tensors{}, candidate.precision);
+    Candidate& part = parts_.emplace_back(Tensors{}, candidate.precision);
+    std::set<std::string>& names = given_.emplace_back();
     for (const auto& [name, tensor] : candidate.results) {
-      const Field& field = *call.find_field(name);
-      if (survives(call, sample, field)) part.results.emplace(name, cut(call, sample, field, tensor));
+      const Field& field = *whole.find_field(name);
+      names.insert(name);
+      if (survives(whole, sample_, field)) part.results.emplace(name, cut(whole, sample_, field, tensor));
     }
   }
-  std::vector<std::vector<TensorVerdict>> verdicts = judge(Call(call.op(), arguments, call.options()), parts);
-  for (std::vector<TensorVerdict>& of_candidate : verdicts) {
-    for (TensorVerdict& verdict : of_candidate) {
-      locate_in_whole(call, sample, verdict);
-      if (!survives(call, sample, *call.find_field(verdict.name))) verdict.note = "a sample cannot show it";
+}
+
+std::vector<std::vector<TensorVerdict>> Excerpt::judge() const {
+  std::vector<std::vector<TensorVerdict>> verdicts = fla_verify::judge(call_, parts_);
+  for (std::size_t i = 0; i < verdicts.size(); ++i) {
+    std::erase_if(verdicts[i], [&](const TensorVerdict& v) { return !given_[i].contains(v.name); });
+    for (TensorVerdict& verdict : verdicts[i]) {
+      locate_in_whole(verdict);
+      if (!parts_[i].results.contains(verdict.name)) verdict.note = "a sample cannot show it";
     }
   }
   return verdicts;
+}
+
+void Excerpt::locate_in_whole(TensorVerdict& verdict) const {
+  const Field& field = *call_.find_field(verdict.name);
+  const int64_t width = field.head_axis() < 0 ? 1 : heads_per_group(call_, field);
+  const auto head_in_whole = [&](int64_t h) {
+    return h < 0 ? h : sample_.groups[h / width] * width + h % width;
+  };
+  for (std::optional<Location>* place : {&verdict.first, &verdict.last, &verdict.worst}) {
+    if (!place->has_value()) continue;
+    Location& location = **place;
+    location.head = head_in_whole(location.head);
+    if (rectangular(call_) && location.sequence >= 0) location.sequence = sample_.batches[location.sequence];
+  }
+  for (int64_t& head : verdict.failing_heads) head = head_in_whole(head);
+  verdict.map = {};
 }
 
 }  // namespace fla_verify

@@ -2,6 +2,7 @@
 // are independent, so a few of them are a call of their own, with the same results.
 #pragma once
 
+#include <set>
 #include <span>
 #include <string>
 #include <vector>
@@ -12,7 +13,7 @@ namespace fla_verify {
 
 struct Sample {
   std::vector<int64_t> groups, batches;
-  int64_t tokens = 0;  // the first so many
+  int64_t tokens = 0;  // the first so many of each sequence
 
   static Sample whole(const Call& call);
 
@@ -28,12 +29,27 @@ struct Sample {
 };
 
 // The call with no cotangent on anything that a later token affects. Its gradients on the first `tokens`
-// are those of the call cut there.
+// of each sequence are those of the call cut there.
 Call silenced_after(const Call& call, int64_t tokens);
 
-// As judge(), on the sample alone. Locations refer to the whole call. If the sample cuts tokens, gradients
-// must be answers to silenced_after().
-std::vector<std::vector<TensorVerdict>> judge_sample(const Call& call, const Sample& sample,
-                                                     std::span<const Candidate> candidates);
+// A copy of the sampled part of a call and of its answers, which lets the rest be freed. If the sample cuts
+// tokens, gradients must be answers to silenced_after().
+class Excerpt {
+ public:
+  Excerpt(const Call& whole, Sample sample, std::span<const Candidate> candidates);
+
+  const Call& call() const { return call_; }
+
+  // For each candidate, a verdict on each result that it gave. Locations refer to the whole call.
+  std::vector<std::vector<TensorVerdict>> judge() const;
+
+ private:
+  void locate_in_whole(TensorVerdict& verdict) const;
+
+  Sample sample_;
+  Call call_;
+  std::vector<Candidate> parts_;
+  std::vector<std::set<std::string>> given_;  // by candidate, with the results that a sample cannot show
+};
 
 }  // namespace fla_verify

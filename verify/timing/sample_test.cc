@@ -16,7 +16,7 @@ using ::testing::ElementsAre;
 
 std::vector<TensorVerdict> verdicts_on(const Call& call, const Sample& sample, const Tensors& results) {
   const Candidate candidate{results, Precision::fp32};
-  return judge_sample(call, sample, {&candidate, 1}).front();
+  return Excerpt(call, sample, {&candidate, 1}).judge().front();
 }
 
 TEST(Sample, OfRightResultsPassesForEveryOperator) {
@@ -26,6 +26,24 @@ TEST(Sample, OfRightResultsPassesForEveryOperator) {
         verdicts_on(call, {.groups = {2}, .batches = {1}, .tokens = 9}, evaluate_oracle(call));
     EXPECT_EQ(combined_status(verdicts), Status::pass) << op->name;
   }
+}
+
+TEST(Sample, OfPackedAttentionHasTheStartOfEachSequence) {
+  const Call call = silenced_after(build_call(Case::parse("based lengths=12,0,4,30 H=2 V=4 dtype=fp32")), 9);
+  const Sample sample{.groups = {1}, .batches = {0}, .tokens = 9};
+  Tensors results = evaluate_oracle(call);
+  EXPECT_EQ(sample.describe(call), "1 of 2 head groups, 22 of 46 tokens");
+  EXPECT_EQ(combined_status(verdicts_on(call, sample, results)), Status::pass);
+
+  const int64_t sequence = 3, token = 8;
+  results.at("o").set(((16 + token) * 2 + 1) * 4, 100);
+  const Location first = verdicts_on(call, sample, results).front().first.value();
+  EXPECT_EQ(std::tie(first.sequence, first.token), std::tie(sequence, token));
+
+  Sample widened = sample;
+  results.at("o").set((16 + token + 1) * 2 * 4, NAN);
+  widened.include_non_finite(call, results);
+  EXPECT_EQ(widened.describe(call), "all");
 }
 
 TEST(Sample, LocatesAnErrorInTheWholeCall) {

@@ -1,5 +1,7 @@
 #include "verify/timing/timing.h"
 
+#include <malloc.h>
+
 #include <algorithm>
 #include <chrono>
 #include <memory>
@@ -25,6 +27,15 @@ Timing measure(const Sampler& sample, int warm_up, int least) {
   const double estimate = std::max(sample(warm_up).back(), 1e-3);
   const int count = static_cast<int>(std::clamp<double>(kBudgetMilliseconds / estimate, least, kMost));
   return {.milliseconds = median(sample(count)), .repetitions = count};
+}
+
+// A worker that is timed passes gigabytes through its host memory in every run, and in a virtual machine
+// fresh pages cost more than all the copying. No GPU time depends on this.
+void keep_freed_memory() {
+#ifdef __GLIBC__
+  mallopt(M_MMAP_MAX, 0);
+  mallopt(M_TRIM_THRESHOLD, -1);
+#endif
 }
 
 using Event = std::unique_ptr<void, int (*)(void*)>;
@@ -53,6 +64,7 @@ Timing time_on_host(const std::function<void()>& call) {
 // All calls are queued before any is waited for. The host thus runs ahead during the flush, and its launch
 // overhead counts only where it starves the GPU.
 Timing time_on_gpu(const Gpu& gpu, void* stream, const std::function<void()>& call) {
+  keep_freed_memory();
   const auto flush = device_space(gpu)->allocate(std::max<std::size_t>(256 << 20, 4 * gpu.cache_bytes()));
   const auto sample = [&](int count) {
     std::vector<Event> events;

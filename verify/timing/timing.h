@@ -20,7 +20,8 @@ struct Timing {
 // By the wall clock.
 Timing time_on_host(const std::function<void()>& call);
 
-// By a pair of events on `stream`, with the L2 cache flushed before each call. Throws DeviceError.
+// By a pair of events on `stream`, with the L2 cache flushed before each call. From then on the process
+// keeps the host memory that it frees. Throws DeviceError.
 Timing time_on_gpu(const Gpu& gpu, void* stream, const std::function<void()>& call);
 double copy_bandwidth(const Gpu& gpu);
 

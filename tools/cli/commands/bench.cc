@@ -1,20 +1,24 @@
 // Verifies, then times.
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include <algorithm>
 #include <chrono>
 #include <cstdio>
+#include <thread>
 
 #include "reference/core/error.h"
 #include "tools/cli/bench_rows.h"
 #include "tools/cli/command.h"
 #include "tools/cli/output.h"
+#include "tools/cli/progress.h"
 #include "verify/report/text.h"
 #include "verify/timing/benchmark.h"
 
 namespace fla_verify::cli {
 namespace {
+
+constexpr const char *kForward = "forward", *kBoth = "with backward";
 
 std::vector<std::string> variants_of(Implementation& implementation, const Operator& op) {
   std::vector<std::string> names;
@@ -91,6 +95,12 @@ class Bench : public Command {
     flags.add("--rows", rows_, "Only these standard rows, separated by commas.");
     flags.add("--forward-only", forward_only_, "Do not time the backward.");
     flags.add("--whole", whole_, "Judge all of a large case, not a sample of it. This is slow.");
+    flags.add("--hard", hard_,
+              "Also time each row on steep gates, ragged packing, no decay and near-parallel keys.");
+    flags.add("-j,--jobs", jobs_,
+              "Cases to judge at once; above 1, other untimed work overlaps too. By default half the cores, "
+              "at most 8.",
+              1);
     output_.declare(flags);
   }
 
@@ -100,18 +110,38 @@ class Bench : public Command {
     for (std::string& name : operators_) name = find_operator(name).name;
     WorkerSettings settings{.operators = operators_, .timed = true};
     for (const std::string& line : lines_) settings.operators.push_back(Case::parse(line).op().name);
-    const std::unique_ptr<Implementation> ours = open_implementation(implementation_, settings);
-    const std::vector<BenchRow> rows = choose_rows(*ours);
+    ours_.push_back(open_implementation(implementation_, settings));
+    const std::vector<BenchRow> rows = choose_rows(*ours_.front());
+    const int jobs = choose_jobs();
+    while (hard_ && jobs > 1 && ours_.size() < 3)
+      ours_.push_back(open_implementation(implementation_, settings));
     const auto opponent = against_.empty() ? nullptr : open_implementation(against_, settings);
 
-    begin_report(ours->info(), opponent.get());
-    for (const BenchRow& row : rows) time_row(row, *ours, opponent.get());
+    begin_report(ours_.front()->info(), opponent.get());
+    std::vector<Heat> heats;
+    heats.reserve(rows.size());
+    for (const BenchRow& row : rows) heats.push_back(heat_of(row, opponent.get()));
+    catch_interrupts();
+    std::size_t entered = 0;
+    const Phases phases = benchmark(heats, {whole_, jobs, interrupted},
+                                    [&](auto outcomes) { enter_row(rows[entered++], outcomes); });
+    if (entered < rows.size()) report_.incomplete = "interrupted";
     report_.tables = {cases_, times_};
+    if (hard_) report_.tables.push_back(hard_times_);
+    report_.notes.push_back(fmt::format(
+        "Wall time: {:.1f} s making tensors, {:.1f} s in first runs, {:.1f} s timing, {:.1f} s judging.",
+        phases.making, phases.running, phases.timing, phases.judging));
     report_.seconds = std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count();
     return output_.emit(std::move(report_));
   }
 
  private:
+  int choose_jobs() const {
+    constexpr int64_t kMost = 1024;
+    const int64_t half_the_cores = std::clamp<int64_t>(std::thread::hardware_concurrency() / 2, 1, 8);
+    return static_cast<int>(std::min(jobs_.value_or(half_the_cores), kMost));
+  }
+
   std::vector<BenchRow> named_rows(const std::vector<BenchRow>& standard) const {
     std::vector<std::string> names(standard.size());
     std::ranges::transform(standard, names.begin(), &BenchRow::name);
@@ -160,29 +190,56 @@ class Bench : public Command {
     times_.columns.insert(times_.columns.end(), {"against", "its ms", "its MiB", "speed-up"});
   }
 
-  void time_row(const BenchRow& row, Implementation& ours, Implementation* opponent) {
+  // The row's own race comes first, then those of its hard cases.
+  Heat heat_of(const BenchRow& row, Implementation* opponent) {
     const Case c = Case::parse(row.line);
     if (std::ranges::count(report_.operators, c.op().name) == 0) report_.operators.push_back(c.op().name);
-    const Benchmark result =
-        benchmark(c, line_up(ours, opponent, c.op(), row.form), row.backward && !forward_only_, whole_);
-    cases_.rows.push_back({row.name, c.line(), result.judged});
-    enter(row.name, "forward", result.forward);
-    if (!result.both.empty()) enter(row.name, "with backward", result.both);
+    const bool gradients = row.backward && !forward_only_;
+    Heat heat = {{c, line_up(*ours_.front(), opponent, c.op(), row.form), gradients}};
+    if (!hard_) return heat;
+    for (const HardCase& hard : hard_cases(c)) {
+      heat.push_back(
+          {hard.c, line_up(*ours_[heat.size() % ours_.size()], nullptr, c.op(), row.form), gradients});
+    }
+    return heat;
   }
 
-  // The opponent's failures are noted, but are no part of the verdict.
-  void enter(const std::string& row, const std::string& pass, const std::vector<Measurement>& all) {
-    const std::vector<std::string>& cells = times_.rows.emplace_back(table_row(row, pass, all));
-    std::string progress;
-    for (const std::string& cell : cells) progress += cell + "  ";
-    std::fprintf(stderr, "%s\n", printable(progress).c_str());
+  void enter_row(const BenchRow& row, std::span<const Benchmark> outcomes) {
+    const Case c = Case::parse(row.line);
+    const Benchmark& plain = outcomes.front();
+    cases_.rows.push_back({row.name, c.line(), plain.judged});
+    enter(row.name, kForward, plain.forward);
+    if (!plain.both.empty()) enter(row.name, kBoth, plain.both);
+    for (std::size_t i = 1; i < outcomes.size(); ++i) {
+      const HardCase hard = hard_cases(c)[i - 1];
+      cases_.rows.push_back({row.name + ": " + hard.inputs, hard.c.line(), outcomes[i].judged});
+      enter_hard({row.name, hard.inputs, kForward}, outcomes[i].forward.front(), plain.forward.front());
+      if (plain.both.empty()) continue;
+      enter_hard({row.name, hard.inputs, kBoth}, outcomes[i].both.front(), plain.both.front());
+    }
+  }
 
-    CaseReport ours = all.front().report;
+  void enter_ours(Table& table, std::vector<std::string> cells, CaseReport ours) {
+    std::fprintf(stderr, "%s\n", printable(fmt::format("{}", fmt::join(cells, "  "))).c_str());
+    table.rows.push_back(std::move(cells));
     if (is_failure(ours.status)) {
       ours.replay =
           shell_command({"fla-verify", "check", "--impl", report_.implementation, "--case", ours.name});
     }
     report_.add(std::move(ours));
+  }
+
+  void enter_hard(std::vector<std::string> cells, const Measurement& hard, const Measurement& plain) {
+    std::ranges::copy(cells_of(hard, false), std::back_inserter(cells));
+    cells.push_back(hard.verified() && plain.verified()
+                        ? fmt::format("{:.2f}", hard.timing->milliseconds / plain.timing->milliseconds)
+                        : "");
+    enter_ours(hard_times_, std::move(cells), hard.report);
+  }
+
+  // The opponent's failures are noted, but are no part of the verdict.
+  void enter(const std::string& row, const std::string& pass, const std::vector<Measurement>& all) {
+    enter_ours(times_, table_row(row, pass, all), all.front().report);
     for (const Measurement& other : std::span(all).subspan(1)) {
       if (other.verified()) continue;
       report_.notes.push_back(fmt::format("{}, {}: {} {} is not verified: {}", row, pass, against_,
@@ -196,8 +253,11 @@ class Bench : public Command {
 
   std::vector<std::string> operators_, lines_;
   std::string implementation_, against_, rows_;
-  bool forward_only_ = false, whole_ = false;
+  bool forward_only_ = false, whole_ = false, hard_ = false;
+  std::optional<int64_t> jobs_;
   Output output_;
+
+  std::vector<std::unique_ptr<Implementation>> ours_;  // more workers let hard cases run beside their row
 
   Report report_ = start_report("bench");
   Table cases_ = {"Cases", "Each kernel ran the whole case.", {"row", "case", "judged by the oracle"}};
@@ -206,6 +266,9 @@ class Bench : public Command {
       "The median of the whole call. MiB is the peak beyond the arguments. 'Of copy' is the rate at which "
       "arguments and results move, as a share of a plain copy's.",
       {"row", "pass", "kernel", "ms", "MiB", "of copy"}};
+  Table hard_times_ = {"Hard inputs",
+                       "The row's tokens and kernel on other inputs, timed straight after it.",
+                       {"row", "inputs", "pass", "kernel", "ms", "MiB", "over the row"}};
 };
 
 const Registration<Bench> registration("bench", 70, "Verify kernels, then time them.");

@@ -8,6 +8,7 @@ namespace fla_verify::testing {
 namespace {
 
 using ::testing::_;
+using ::testing::ContainsRegex;
 using ::testing::ElementsAre;
 using ::testing::HasSubstr;
 using ::testing::MatchesRegex;
@@ -45,6 +46,39 @@ TEST(Bench, DoesNotFailForItsOpponent) {
       bench({"--impl", "cpu", "--against", misbehaving("overread"), "--forward-only", "--case", kCase}, 0);
   EXPECT_THAT(report.tables.at(1).rows.at(0).at(7), HasSubstr("(fail)"));
   EXPECT_THAT(report.notes, ::testing::Contains(HasSubstr("it is wrong in o")));
+}
+
+TEST(Bench, TimesHardInputsAgainstTheirRow) {
+  const Report report = bench({"--impl", "cpu", "--hard", "--forward-only", "--case", kCase + " B=2",
+                               "--case", "scaled_dot_kkt T=9 K=4 without=g"},
+                              0);
+  EXPECT_THAT(
+      report.tables.at(0).rows,
+      ElementsAre(_,
+                  ElementsAre("case 1: steep gates, ragged", ContainsRegex("lengths=12,6 .*gate=steep"), _),
+                  ElementsAre(_, HasSubstr("gate=none keys=parallel"), _), _,
+                  ElementsAre("case 2: ragged", HasSubstr("lengths=1,7,1"), _),
+                  ElementsAre("case 2: near-parallel keys", _, _)));
+  const std::vector<std::string>& hard = report.tables.at(2).rows.at(0);
+  EXPECT_NEAR(std::stod(hard.at(6)), std::stod(hard.at(4)) / std::stod(report.tables.at(1).rows.at(0).at(3)),
+              0.02);
+  EXPECT_EQ(report.cases.size(), 6);
+}
+
+TEST(Bench, JudgesAlikeWithSeveralJobs) {
+  const auto verdicts = [](const std::string& jobs) {
+    std::vector<std::pair<std::string, std::optional<double>>> found;
+    const Report report = bench({"--impl", "cpu", "--against", "oracle", "--hard", "--jobs", jobs, "--case",
+                                 kCase, "--case", "based T=9 V=4", "--case", "path_fwd_stage T=70 K=4 V=4"},
+                                0);
+    for (const CaseReport& c : report.cases) {
+      for (const TensorVerdict& tensor : c.tensors) found.emplace_back(c.name + tensor.name, tensor.ratio);
+    }
+    return found;
+  };
+  const auto alone = verdicts("1");
+  EXPECT_GT(alone.size(), 40);
+  EXPECT_EQ(verdicts("4"), alone);
 }
 
 TEST(Bench, NamesTheRows) {
