@@ -1,34 +1,110 @@
 #!/usr/bin/env bash
-# What a change under gpu/ must pass, on a GPU: the library's own tests, the fixed suite, fuzzing, and
-# compute-sanitizer on small ragged cases. Reports go to the folder OUT.
-#
-#   tools/gpu-gate.sh OUT [CASES [OP...]]        CASES for each operator, 3000 by default
+# What a change under gpu/ must pass, on a GPU. A step that could not use one fails.
 set -uo pipefail
 root=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
 build=${FLA_VERIFY_BUILD:-$root/build}
-out=${1:?usage: tools/gpu-gate.sh OUT [CASES [OP...]]}
-cases=${2:-3000}
-operators=("${@:3}")
-mkdir -p "$out"
+program=$build/bin/fla-verify
+STEPS=(check library regressions fuzz models python memcheck racecheck)
 
-failed=0
-step() {
-  echo "== $1"
-  "${@:2}" >"$out/$1.log" 2>&1 || { failed=1 && echo "FAILED: see $out/$1.log"; }
-  tail -n 1 "$out/$1.log"
+usage() {
+  [ $# -eq 0 ] || echo "error: $1"
+  cat <<EOF
+usage: tools/gpu-gate.sh [--steps STEP,...] [--seed N] [--impl I] OUT [CASES [OP...]]
+
+  OUT      the folder for each step's log and report
+  CASES    fuzz cases for each operator; 3000 by default
+  OP       only these operators, in all steps but library and python
+  --seed   of the fuzz run; a fresh one by default
+  --impl   cuda by default; any other only tries this script out
+
+  check        the fixed suite
+  library      the kernel library's tests, and the verifier's that need a GPU
+  regressions  the cases in gpu/testing/regressions.txt
+  fuzz         random cases
+  models       the fixed suite at the shapes of each --model
+  python       fla_verify.ops and the PyTorch adapter, with the python3 on the PATH; it needs pytest
+  memcheck, racecheck   compute-sanitizer on the cases in gpu/testing/ragged/
+
+FLA_VERIFY_BUILD names the build folder.
+EOF
 }
-verify() { step "$1" "$build/bin/fla-verify" "${@:2}" --impl cuda --json "$out/$1.json"; }
+refuse() { usage "$1" >&2 && exit 2; }
+among() { [[ " ${*:2} " == *" $1 "* ]]; }
 
-verify check check "${operators[@]}" --jobs 0
-step library "$build/tests/gpu_cuda_test"
-verify fuzz fuzz "${operators[@]}" --cases "$cases" --jobs 0 --no-memory
-
-ragged=()
-while read -r line; do
-  [ ${#operators[@]} -eq 0 ] || [[ " ${operators[*]} " == *" ${line%% *} "* ]] || continue
-  ragged+=(--case "$line")
-done < <(grep -hv '^#\|^$' "$root"/gpu/testing/ragged/*.txt)
-for tool in memcheck racecheck; do
-  verify $tool check --sanitizer-tool $tool --laws none --no-shrink "${ragged[@]}"
+steps=("${STEPS[@]}") seed=() implementation=cuda
+while [[ ${1:-} == -* ]]; do
+  among "$1" -h --help && usage && exit 0
+  among "$1" --steps --seed --impl || refuse "there is no option $1."
+  [ -n "${2:-}" ] || refuse "$1 needs a value."
+  case $1 in
+    --steps) IFS=, read -ra steps <<<"$2" ;;
+    --seed) seed=(--seed "$2") ;;
+    --impl) implementation=$2 ;;
+  esac
+  shift 2
 done
-exit $failed
+[ $# -gt 0 ] || refuse "OUT is missing."
+out=$1 cases=${2:-3000} operators=("${@:3}")
+[[ $cases =~ ^[0-9]+$ ]] || refuse "CASES is '$cases', not a number. Options go before OUT."
+for step in "${steps[@]}"; do among "$step" "${STEPS[@]}" || refuse "there is no step '$step'."; done
+known=$(grep -ho '^[a-z_]\+' "$root"/gpu/testing/ragged/*.txt | sort -u | xargs)
+for op in "${operators[@]}"; do among "$op" "$known" || refuse "OP is '$op'. Choose from: $known."; done
+mkdir -p "$out" || exit 2
+
+failed=()
+run() {
+  local log=$out/$1.log start=$SECONDS verdict=ok
+  if ! "${@:2}" >"$log" 2>&1 || grep -q 'no GPU$' "$log"; then verdict=FAILED && failed+=("$1"); fi
+  echo "$verdict  $1 ($((SECONDS - start)) s): $(tail -n 1 "$log")"
+}
+verify() { run "$1" "$program" "${@:2}" --impl "$implementation" --json "$out/$1.json"; }
+wanted() { [ ${#operators[@]} -eq 0 ] || among "$1" "${operators[@]}"; }
+
+# check_lines NAME FLAGS FILE...
+check_lines() {
+  local line flags lines=()
+  read -ra flags <<<"$2"
+  while read -r line; do
+    ! wanted "${line%% *}" || lines+=(--case "$line")
+  done < <(grep -hv '^#\|^$' "${@:3}")
+  if [ ${#lines[@]} -gt 0 ]; then verify "$1" check "${flags[@]}" "${lines[@]}"; else echo "none  $1: no case"; fi
+}
+
+step_library() {
+  run library "$build/tests/gpu_cuda_test"
+  run memory "$build/tests/verify_memory_test" --gtest_filter='*Gpu*'
+  run timing "$build/tests/verify_timing_test" --gtest_filter='*Gpu*'
+  run mutants "$build/tests/fuzz_test" --gtest_filter='*Cuda*'
+}
+
+# One name for each different set of shapes.
+step_models() {
+  local models name op
+  models=$("$program" list models | sed -nE 's/^ +([^ ,]+)(, [^ ]+)* +([a-z_]+ H=.*)/\1 \3/p' | sort -u -k 2)
+  [ -n "$models" ] || run models false
+  while read -r name op _; do
+    [ -z "$name" ] || ! wanted "$op" || verify "model-$name" check --model "$name" </dev/null
+  done <<<"$models"
+}
+
+step_python() {
+  local parallel=()
+  ! python3 -c 'import xdist' 2>/dev/null || parallel=(-n 4)
+  run python python3 -m pytest -q -p no:cacheprovider -o "pythonpath=$(realpath "$build")/python" "${parallel[@]}" \
+    "$root"/tools/python/tests/test_{ops,rules,torch}.py -k 'not emulated and (cuda or not test_torch)'
+  if grep -q '^SKIPPED' "$out/python.log" && ! among python "${failed[@]}"; then
+    echo "FAILED  python: tests were skipped" && failed+=(python)
+  fi
+}
+
+for step in "${steps[@]}"; do
+  case $step in
+    check) verify check check "${operators[@]}" --jobs 0 ;;
+    regressions) check_lines regressions "" "$root/gpu/testing/regressions.txt" ;;
+    fuzz) verify fuzz fuzz "${operators[@]}" --cases "$cases" "${seed[@]}" --jobs 0 --no-memory ;;
+    *check) check_lines "$step" "--sanitizer-tool $step --laws none --no-shrink" "$root"/gpu/testing/ragged/*.txt ;;
+    *) "step_$step" ;;
+  esac
+done
+[ ${#failed[@]} -eq 0 ] || { echo "FAILED: ${failed[*]}. The logs are in $out." && exit 1; }
+echo "Passed on $implementation: ${steps[*]}."

@@ -29,6 +29,7 @@ def tensors(device, dtype=torch.bfloat16):
     named = {"q": q.to(dtype), "k": k.to(dtype), "v": v.to(dtype), "w": w, "beta": beta, "g": g, "gv": gv}
     named |= {
         "initial_state": state,
+        "gk": gv.clone(),
         "A": torch.randn_like(w) / 8,
         "o": torch.randn_like(w),
         "L": beta + 1,
@@ -82,11 +83,16 @@ def test_each_function_passes_verification(device, line, function):
         ("path_fwd_stage", "q k v o w1 w2 L M"),
         ("path_attn", "q k v w beta g"),
         ("gated_oja_rule", "q k v gv beta initial_state"),
+        ("delta_rule", "q k v beta"),
+        ("gated_delta_rule", "q k v g beta initial_state"),
+        ("kda", "q k v gk beta"),
+        ("simple_gla", "q k v g"),
+        ("gla", "q k v gk initial_state"),
     ],
 )
 def test_opcheck(device, op, names):
     given = {
-        name: x.requires_grad_(op != "path_fwd_stage")
+        "g" if name == "gk" else name: x.requires_grad_(op != "path_fwd_stage")
         for name, x in tensors(device).items()
         if name in names.split()
     }
