@@ -73,9 +73,18 @@ void launch_kernel(const void* kernel, const Grid& grid, Stream stream, const vo
   }
   if (grid.shared_bytes > kDefaultSharedBytes) allow_shared_memory(kernel, grid.shared_bytes);
   void* arguments[] = {const_cast<void*>(params)};
-  require(cudaLaunchKernel(kernel, dim3(static_cast<unsigned>(grid.blocks)), dim3(grid.threads), arguments,
-                           grid.shared_bytes, stream),
-          "Launching a kernel");
+  cudaLaunchAttribute overlap{.id = cudaLaunchAttributeProgrammaticStreamSerialization};
+  overlap.val.programmaticStreamSerializationAllowed = 1;
+  // Graphs can capture such a launch from CUDA 12.3 on.
+  const bool overlaps =
+      grid.starts_early && CUDART_VERSION >= 12030 && attribute(cudaDevAttrComputeCapabilityMajor) >= 9;
+  const cudaLaunchConfig_t configuration{.gridDim = dim3(static_cast<unsigned>(grid.blocks)),
+                                         .blockDim = dim3(grid.threads),
+                                         .dynamicSmemBytes = grid.shared_bytes,
+                                         .stream = stream,
+                                         .attrs = &overlap,
+                                         .numAttrs = overlaps ? 1U : 0U};
+  require(cudaLaunchKernelExC(&configuration, kernel, arguments), "Launching a kernel");
 }
 
 }  // namespace fla_verify::gpu

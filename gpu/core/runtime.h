@@ -11,7 +11,15 @@ struct Grid {
   int64_t blocks;
   int threads;
   size_t shared_bytes = 0;
+  bool starts_early = false;
 };
+
+// Lets the launch overlap the end of the kernel before it. The kernel must begin with
+// await_earlier_kernels().
+inline Grid early(Grid grid) {
+  grid.starts_early = true;
+  return grid;
+}
 
 struct DeviceLimits {
   int multiprocessors;
