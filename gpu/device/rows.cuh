@@ -86,6 +86,19 @@ FLA_DEVICE uint4 transpose_quad(uint32_t a, uint32_t b, uint32_t c, uint32_t d) 
   return {a, b, c, d};
 }
 
+// One 16-byte store to global memory. The compiler may split an assignment, to share code with a narrower
+// one.
+template <class T>
+FLA_DEVICE void store_vector(T* global, const uint4& vector) {
+#ifdef FLA_EMULATED
+  as_vector<uint4>(global) = vector;
+#else
+  asm volatile("st.global.v4.b32 [%0], {%1, %2, %3, %4};" ::"l"(global), "r"(vector.x), "r"(vector.y),
+               "r"(vector.z), "r"(vector.w)
+               : "memory");
+#endif
+}
+
 // Two neighbouring blocks, in stores of 16 bytes. The target is vectorized and its width a multiple of 8.
 template <class T>
 FLA_DEVICE void store_operands(const GlobalMatrix& target, int row, int column, const OperandA<T>& left,
@@ -95,7 +108,7 @@ FLA_DEVICE void store_operands(const GlobalMatrix& target, int row, int column, 
     const uint4 vector = transpose_quad(left.r[half], left.r[half + 2], right.r[half], right.r[half + 2]);
     const int r = row + lane_row(half), c = column + lane_index() % 4 * 8;
     if (target.contains(r, c))
-      as_vector<uint4>(reinterpret_cast<T*>(target.data) + r * target.row_stride + c) = vector;
+      store_vector(reinterpret_cast<T*>(target.data) + r * target.row_stride + c, vector);
   }
 }
 
