@@ -4,7 +4,7 @@
 #include <algorithm>
 #include <cmath>
 
-#include "gpu/based/sweep.cuh"
+#include "gpu/based/shares.cuh"
 #include "gpu/core/check.h"
 #include "gpu/core/runtime.h"
 
@@ -18,8 +18,36 @@ constexpr int kMaxValueSize = 256;
 struct Layout {
   Sweep sweep;
   Spans spans;
+  Shares shares;
   size_t bytes;
 };
+
+// The cut that takes the fewest steps of one chunk. A cut inside a sequence costs a first launch that sums
+// the totals, and each share then reads those before it.
+Shares plan_shares(const Sweep& sweep, Arena& arena) {
+  constexpr double kStart = 6, kTotalsStep = 0.6;
+  const Sequences& sequences = sweep.sequences;
+  const int columns = sweep.heads * sweep.group * sweep.tiles, processors = device_limits().multiprocessors;
+  const int slots = static_cast<int>(sequences.chunk_slots(kChunk)),
+            longest = ceil_div(sequences.tokens, kChunk);
+  if (slots == 0 || columns == 0 || longest == 0) return {};
+  const auto cuts = [&](int length) {
+    return length < slots && (sequences.packed() || length % longest != 0);
+  };
+  const auto steps = [&](int length) {
+    const auto waves = static_cast<double>(ceil_div(int64_t{ceil_div(slots, length)} * columns, processors));
+    return waves * (kStart + length + (cuts(length) ? kStart + kTotalsStep * length + longest / length : 0));
+  };
+  int best = slots;
+  for (int count = 2; count <= std::min(slots, 4 * processors / columns); ++count) {
+    const int length = ceil_div(slots, count);
+    for (const int candidate : {round_up(length, longest), length}) {
+      if (steps(candidate) < steps(best)) best = candidate;
+    }
+  }
+  const int count = ceil_div(slots, best);
+  return {columns, count, best, cuts(best) ? arena.take<ShareTotal>(int64_t{count - 1} * columns) : nullptr};
+}
 
 // Spans are as long as leaves every multiprocessor one. Splitting costs a second launch, and each span reads
 // the totals of all before it, so a sequence is split only into three or more, and never very finely.
@@ -47,14 +75,28 @@ Layout lay_out(const BasedArgs& args, bool backward, const Workspace& workspace)
   };
   Arena arena(workspace);
   Spans spans{};
+  const Shares shares = can_fuse(args.q.dtype, Pass::kOutput, sweep) ? plan_shares(sweep, arena) : Shares{};
   with_type(args.q.dtype, [&]<class T>(T) {
+    if (can_fuse(args.q.dtype, backward ? Pass::kKeyGradients : Pass::kOutput, sweep)) return;
     sweep.states = arena.take<State<kPiecesOf<T>>>(boundaries(kSegmentOf<T>));
     spans.segments = span_segments(sweep, batch, kSegmentOf<T>);
     const int64_t totals = boundaries(int64_t{spans.segments} * kSegmentOf<T>);
     if (totals > 0) spans.totals = arena.take<float>(totals * Spans::kFloats);
   });
   if (backward) sweep.weights = arena.take<Weights>(batch * tokens * args.q.shape[2]);
-  return {sweep, spans, arena.bytes()};
+  return {sweep, spans, shares, arena.bytes()};
+}
+
+// `summed` says that the layout already holds this direction's states or totals.
+void run_pass(DType dtype, Pass pass, const Layout& layout, const Own& own, bool summed, Stream stream) {
+  const bool reverse = pass == Pass::kKeyGradients;
+  if (can_fuse(dtype, pass, layout.sweep)) {
+    if (!summed) launch_totals(reverse, layout.sweep, layout.shares, stream);
+    launch_fused(pass, layout.sweep, layout.shares, own, stream);
+  } else {
+    if (!summed) launch_states(dtype, layout.sweep, layout.spans, reverse, stream);
+    launch_segments(dtype, pass, layout.sweep, own, stream);
+  }
 }
 
 }  // namespace
@@ -102,11 +144,10 @@ size_t backward_workspace_bytes(const BasedArgs& args) {
 
 void based(const BasedArgs& args, const Workspace& workspace, Stream stream) {
   Checker("based").workspace("the workspace", workspace, workspace_bytes(args));
-  const auto [sweep, spans, bytes] = lay_out(args, false, workspace);
-  launch_states(args.q.dtype, sweep, spans, false, stream);
-  launch_segments(args.q.dtype, Pass::kOutput, sweep,
-                  {.x = args.q, .o = args.o, .z = args.z, .use_norm = args.use_norm}, stream);
-  zero_unowned_tokens(sweep.sequences, {args.o, args.z}, stream);
+  const Layout layout = lay_out(args, false, workspace);
+  run_pass(args.q.dtype, Pass::kOutput, layout,
+           {.x = args.q, .o = args.o, .z = args.z, .use_norm = args.use_norm}, false, stream);
+  zero_unowned_tokens(layout.sweep.sequences, {args.o, args.z}, stream);
 }
 
 void based_backward(const BasedArgs& args, const BasedGradients& gradients, const Workspace& saved,
@@ -114,22 +155,21 @@ void based_backward(const BasedArgs& args, const BasedGradients& gradients, cons
   check(args, gradients);
   Checker("based").workspace("the workspace", workspace, backward_workspace_bytes(args));
   if (saved.data != nullptr) Checker("based").workspace("saved", saved, workspace_bytes(args));
-  auto [sweep, spans, bytes] = lay_out(args, true, workspace);
-  const Own queries{args.q, gradients.d_o, args.o, args.z, gradients.dz, gradients.dq, args.use_norm};
-  Sweep forward = sweep;
-  if (saved.data != nullptr) {
-    forward.states = lay_out(args, false, saved).sweep.states;
-  } else {
-    launch_states(args.q.dtype, forward, spans, false, stream);
-  }
-  launch_segments(args.q.dtype, Pass::kQueryGradient, forward, queries, stream);
+  const DType dtype = args.q.dtype;
+  Layout layout = lay_out(args, true, workspace);
+  const bool summed = saved.data != nullptr && can_fuse(dtype, Pass::kOutput, layout.sweep) ==
+                                                   can_fuse(dtype, Pass::kQueryGradient, layout.sweep);
+  Layout forward = summed ? lay_out(args, false, saved) : layout;
+  forward.sweep.weights = layout.sweep.weights;
+  run_pass(dtype, Pass::kQueryGradient, forward,
+           {args.q, gradients.d_o, args.o, args.z, gradients.dz, gradients.dq, args.use_norm}, summed,
+           stream);
 
-  sweep.other = args.q;
-  sweep.other_values = gradients.d_o;
-  const Own keys{.x = args.k, .values = args.v, .o = gradients.dv, .dx = gradients.dk};
-  launch_states(args.q.dtype, sweep, spans, true, stream);
-  launch_segments(args.q.dtype, Pass::kKeyGradients, sweep, keys, stream);
-  zero_unowned_tokens(sweep.sequences, {gradients.dq, gradients.dk, gradients.dv}, stream);
+  layout.sweep.other = args.q;
+  layout.sweep.other_values = gradients.d_o;
+  run_pass(dtype, Pass::kKeyGradients, layout,
+           {.x = args.k, .values = args.v, .o = gradients.dv, .dx = gradients.dk}, false, stream);
+  zero_unowned_tokens(layout.sweep.sequences, {gradients.dq, gradients.dk, gradients.dv}, stream);
 }
 
 }  // namespace fla_verify::gpu

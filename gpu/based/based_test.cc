@@ -59,25 +59,29 @@ TEST_F(BasedTest, IsExactOnIntegersAcrossSpansInAGraph) {
   EXPECT_TRUE(scratch.guards_intact());
 }
 
+// Both are long enough for the forward to leave something: totals of shares, and states of segments.
 TEST_F(BasedTest, GivesTheSameGradientsWithAndWithoutSavedStates) {
-  const Problem p{300, DType::kBf16};
-  const DeviceTensor saved = p.scratch(), scratch = p.scratch();
-  based(p.args, saved.workspace(), nullptr);
-  based_backward(p.args, p.gradients, saved.workspace(), scratch.workspace(), nullptr);
-  const std::vector<double> dq = p.dq.read();
-  based_backward(p.args, p.gradients, {}, scratch.workspace(), nullptr);
-  EXPECT_EQ(p.dq.read(), dq);
+  for (const Problem& p : {Problem{2000, DType::kBf16}, Problem{300, DType::kFp32}}) {
+    ASSERT_GT(workspace_bytes(p.args), 0U);
+    const DeviceTensor saved = p.scratch(), scratch = p.scratch();
+    based(p.args, saved.workspace(), nullptr);
+    based_backward(p.args, p.gradients, saved.workspace(), scratch.workspace(), nullptr);
+    const std::vector<double> dq = p.dq.read();
+    capture([&](Stream stream) { based_backward(p.args, p.gradients, {}, scratch.workspace(), stream); })();
+    EXPECT_EQ(p.dq.read(), dq);
+  }
 }
 
 TEST_F(BasedTest, StaysInsideItsTensorsUnderBrokenOffsets) {
-  Problem p{300, DType::kBf16};
-  const DeviceTensor offsets(DType::kInt32, {5}, {-7, 290, 3, 9000, 20});
-  p.args.cu_seqlens = offsets.view();
-  const DeviceTensor scratch = p.scratch();
-  based(p.args, scratch.workspace(), nullptr);
-  based_backward(p.args, p.gradients, {}, scratch.workspace(), nullptr);
-  for (const DeviceTensor& tensor : {p.o, p.z, p.dq, p.dk, p.dv, scratch})
-    EXPECT_TRUE(tensor.guards_intact());
+  for (Problem p : {Problem{2000, DType::kBf16}, Problem{300, DType::kFp32}}) {
+    const DeviceTensor offsets(DType::kInt32, {5}, {-7, static_cast<double>(p.tokens - 10), 3, 9000, 20});
+    p.args.cu_seqlens = offsets.view();
+    const DeviceTensor scratch = p.scratch();
+    based(p.args, scratch.workspace(), nullptr);
+    based_backward(p.args, p.gradients, {}, scratch.workspace(), nullptr);
+    for (const DeviceTensor& tensor : {p.o, p.z, p.dq, p.dk, p.dv, scratch})
+      EXPECT_TRUE(tensor.guards_intact());
+  }
 }
 
 TEST_F(BasedTest, NamesTheWrongArgument) {

@@ -17,7 +17,7 @@
 // So features and their gradients are formed in registers, with a few shuffles for each token.
 #pragma once
 
-#include "gpu/device/rows.cuh"
+#include "gpu/based/pieces.cuh"
 
 namespace fla_verify::gpu::taylor {
 
@@ -52,7 +52,8 @@ FLA_DEVICE constexpr int partner_index(int slot, int i) {
   return element % 2 + (i & 2) + element / 2 * 4;
 }
 
-FLA_DEVICE float from_quad_lane(float value, int distance) {
+template <class Word>
+FLA_DEVICE Word from_quad_lane(Word value, int distance) {
   return shuffle(value, (lane_index() & ~3) | ((lane_index() + distance) & 3));
 }
 
@@ -88,6 +89,65 @@ class Features {
 
  private:
   Accumulator x_[kNeighbours];
+};
+
+// The same, rounded for the tensor cores.
+template <int kPieces>
+class RoundedFeatures {
+ public:
+  FLA_DEVICE explicit RoundedFeatures(const Pieces<kPieces>& x) : features_(join(x)) {}
+  FLA_DEVICE Pieces<kPieces> slot(int slot) const { return split<kPieces>(features_.slot(slot)); }
+
+ private:
+  Features features_;
+};
+
+// One piece is multiplied as it is, two elements at a time.
+template <>
+class RoundedFeatures<1> {
+ public:
+  FLA_DEVICE explicit RoundedFeatures(const Pieces<1>& x) : first_(x) {
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      pairs_[kOwn][i] = x.piece[0].r[i];
+      pairs_[kNext][i] = from_quad_lane(x.piece[0].r[i], 1);
+      pairs_[kOpposite][i] = from_quad_lane(x.piece[0].r[i], 2);
+    }
+#pragma unroll
+    for (int i = 0; i < 4; ++i)
+      pairs_[kTurned][i] = (lane_index() & 2) != 0 ? pairs_[kOpposite][i ^ 2] : pairs_[kOpposite][i];
+    constant_[0] = constant_[1] = pack<Bf16>(1.0F, 1.0F);
+  }
+
+  // Multiplies the features of the lane's two tokens by their weights, by way of the first factor.
+  FLA_DEVICE void weigh(const float (&weight)[2]) {
+    Accumulator first = join(first_);
+    scale_rows(first, weight);
+    first_ = split<1>(first);
+#pragma unroll
+    for (int half = 0; half < 2; ++half) constant_[half] = pack<Bf16>(weight[half], weight[half]);
+  }
+
+  FLA_DEVICE Pieces<1> slot(int slot) const {
+    if (slot == 0) return first_;
+    Pieces<1> partners;
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      const uint32_t* pairs = pairs_[neighbour_of(slot)];
+      const int low = partner_index(slot, 2 * i), high = partner_index(slot, 2 * i + 1);
+      partners.piece[0].r[i] = low % 2 == 0 ? pairs[low / 2] : pairs[low / 2] >> 16 | pairs[high / 2] << 16;
+    }
+    Pieces<1> phi = multiply_elements(first_, partners);
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      if (is_constant(slot, i * 4)) phi.piece[0].r[i] = constant_[i % 2];
+    }
+    return phi;
+  }
+
+ private:
+  Pieces<1> first_;
+  uint32_t pairs_[kNeighbours][4], constant_[2];
 };
 
 // Pulls the features' gradients back to the channels, a slot at a time.

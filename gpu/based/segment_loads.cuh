@@ -7,11 +7,9 @@ namespace fla_verify::gpu::taylor {
 
 template <class T>
 struct SegmentShared {
-  Panel<Bf16, kSegmentOf<T>> w[kPiecesOf<T>];
   Panel<Bf16, kFeatures> state[kPiecesOf<T>];
-  Panel<Bf16, kSegmentOf<T> / kChunk * kChannels> y[kPiecesOf<T>];  // transposed; 16 rows for each chunk
-  float extra[kFeatures];
-  float r[kSegmentOf<T>], e[kSegmentOf<T>];  // in reverse
+  Others<kPiecesOf<T>, kSegmentOf<T> / kChunk> others;
+  Moments moments;
 };
 
 struct SegmentParams {
@@ -21,9 +19,7 @@ struct SegmentParams {
   int splits;  // blocks for each (segment, head): tiles in the output pass, else 1 or the segment's chunks
 };
 
-// kPlain says that K = 16 and V = 64, that every row is vectorized, and that nothing is summed over heads.
-// Without that knowledge, addresses and edge checks take more instructions than the arithmetic does.
-template <class T, Pass kPass, bool kPlain>
+template <class T, Pass kPass>
 class Place {
  public:
   static constexpr bool kReverse = kPass == Pass::kKeyGradients;
@@ -34,7 +30,7 @@ class Place {
   bool has_state;
 
   FLA_DEVICE explicit Place(const SegmentParams& p) : p_(p) {
-    const int splits = kPlain ? 1 : p.splits, split = block_index() % splits, item = block_index() / splits;
+    const int splits = p.splits, split = block_index() % splits, item = block_index() / splits;
     head = item % p.heads;
     segment = p.sweep.sequences.chunk(item / p.heads, kSegmentOf<T>);
     const int chunks = ceil_div(segment.tokens.length, kChunk);
@@ -42,23 +38,10 @@ class Place {
     first_chunk = one_chunk ? split : 0;
     end_chunk = one_chunk ? min(split + 1, chunks) : chunks;
     first_tile = kPulls ? 0 : split;
-    end_tile = kPulls && !kPlain ? p.sweep.tiles : first_tile + 1;
-    members = kReverse && !kPlain ? p.sweep.group : 1;
+    end_tile = kPulls ? p.sweep.tiles : first_tile + 1;
+    members = kReverse ? p.sweep.group : 1;
     has_state =
         kReverse ? segment.index + 1 < ceil_div(segment.whole.length, kSegmentOf<T>) : segment.index > 0;
-  }
-
-  // The segment's tokens of one head, in a tensor of K channels, of V channels, or of one fp32 number.
-  FLA_DEVICE GlobalMatrix keys(const GlobalTensor& tensor, int of_head) const {
-    return view(tensor, of_head, kChannels);
-  }
-  FLA_DEVICE GlobalMatrix values(const GlobalTensor& tensor, int of_head) const {
-    return view(tensor, of_head, kPanelWidth);
-  }
-  FLA_DEVICE GlobalMatrix scalars(const GlobalTensor& tensor) const {
-    GlobalMatrix matrix = tensor.tokens(segment.tokens, head);
-    matrix.dtype = DType::kFp32;
-    return matrix;
   }
 
   // The chunks of the other side that a chunk is paired with.
@@ -76,7 +59,7 @@ class Place {
     Weights weights[kSegmentOf<T> / kWarpgroupSize] = {};
 #pragma unroll
     for (int c = 0; c < kChunks; ++c)
-      load_pieces<T>(y[c], keys(p_.sweep.other, other_head(member)), c * kChunk + row, 0);
+      load_pieces<T>(y[c], other(p_.sweep.other, member), c * kChunk + row, 0);
 #pragma unroll
     for (int token = 0; kReverse && token < kSegmentOf<T>; token += kWarpgroupSize) {
       if (token + thread_index() >= segment.tokens.length) continue;
@@ -84,17 +67,17 @@ class Place {
           p_.sweep.weights_of(segment.tokens, other_head(member))[token + thread_index()];
     }
 
-    if (!kPlain) sync_block();
+    sync_block();
     if (has_state && member == 0) load_state(shared, tile);
-    load_panels<T>(shared.w, values(p_.sweep.other_values, other_head(member)).from(0, tile * kPanelWidth),
+    load_panels<T>(shared.others.w, other(p_.sweep.other_values, member).from(0, tile * kPanelWidth),
                    first * kChunk, (end - first) * kChunk);
     commit_copies();
 #pragma unroll
-    for (int c = 0; c < kChunks; ++c) store_pieces<true>(shared.y, c * kChannels, row, y[c][0]);
+    for (int c = 0; c < kChunks; ++c) store_pieces<true>(shared.others.y, c * kChannels, row, y[c][0]);
 #pragma unroll
     for (int token = 0; kReverse && token < kSegmentOf<T>; token += kWarpgroupSize) {
-      shared.r[token + thread_index()] = weights[token / kWarpgroupSize].r;
-      shared.e[token + thread_index()] = weights[token / kWarpgroupSize].e;
+      shared.others.r[token + thread_index()] = weights[token / kWarpgroupSize].r;
+      shared.others.e[token + thread_index()] = weights[token / kWarpgroupSize].e;
     }
     wait_copies();
     publish_panels();
@@ -106,15 +89,8 @@ class Place {
     return kReverse ? head * p_.sweep.group + member : head / p_.sweep.group;
   }
 
-  FLA_DEVICE GlobalMatrix view(const GlobalTensor& tensor, int of_head, int plain_width) const {
-    GlobalTensor known = tensor;
-    known.dtype = kDTypeOf<T>;
-    if constexpr (kPlain) {
-      known.vectorized = true;
-      known.strides[3] = 1;
-      known.columns = plain_width;
-    }
-    return known.tokens(segment.tokens, of_head);
+  FLA_DEVICE GlobalMatrix other(const GlobalTensor& tensor, int member) const {
+    return tokens_as<T>(tensor, segment.tokens, other_head(member));
   }
 
   FLA_DEVICE const State<kPiecesOf<T>>& state(int tile) const {
@@ -129,8 +105,11 @@ class Place {
       PanelStream<Bf16>(dense_matrix(source.values[p], kFeatures, kPanelWidth, kPanelWidth))
           .load(reinterpret_cast<Panel<Bf16, kFeatures>(&)[1]>(shared.state[p]), 0);
     }
-    if (4 * thread_index() < kFeatures)
-      copy_async(shared.extra + 4 * thread_index(), source.extra + 4 * thread_index());
+    const int byte = 16 * thread_index();
+    if (byte < int{sizeof(Moments)}) {
+      copy_async(reinterpret_cast<char*>(&shared.moments) + byte,
+                 reinterpret_cast<const char*>(&source.moments) + byte);
+    }
   }
 
   const SegmentParams& p_;

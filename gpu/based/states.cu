@@ -10,7 +10,7 @@
 //
 // Shared memory: two stages of one segment, 104 KB (bf16, fp16) or 156 KB (fp32).
 //
-// Rounding, to the type's pieces: r y; the features; e; the stored copy of the state, but not its `extra`.
+// Rounding, to the type's pieces: r y; the features; e; the stored copy of the state, but not its moments.
 #include "gpu/based/sweep.cuh"
 #include "gpu/core/runtime.h"
 
@@ -173,8 +173,7 @@ class Slot {
     }
     if (lane_index() % 4 != 0) return;
 #pragma unroll
-    for (int half = 0; half < 2; ++half)
-      state.extra[16 * slot + lane_row(half)] = extra_[half] * weight[half];
+    for (int half = 0; half < 2; ++half) state.moments.set(slot, lane_row(half), extra_[half]);
   }
 
  private:

@@ -7,18 +7,21 @@
 //   ds_ij = scale (1 + s_ij) r_i (do_i.v_j + e_i)
 //   r_i = 1 / (z_i + eps),  e_i = dz_i / r_i - do_i.o_i;   without use_norm,  r_i = 1,  e_i = dz_i.
 //
-// Sequences are cut into segments. Pairs inside a segment are evaluated directly (segments.cu). All the other
-// segments on one side reach it through a state, the sum of their features times their values (states.cu).
+// Near pairs are evaluated directly. All the other tokens on one side act through a state, the sum of their
+// features times their values. fused.cu does both in one kernel where it can. Otherwise states.cu stores the
+// state at the edge of every segment, and segments.cu goes on from there.
 #pragma once
 
-#include "gpu/based/features.cuh"
-#include "gpu/based/pieces.cuh"
+#include "gpu/based/moments.cuh"
 #include "gpu/device/sequences.cuh"
 
 namespace fla_verify::gpu::taylor {
 
 inline constexpr int kChunk = 64;
 inline constexpr float kEpsilon = 1e-6F;
+
+// Of a chunk's tokens, the first of the 16 that this warp has.
+FLA_DEVICE int first_row() { return warp_index() % 4 * 16; }
 
 template <class T>
 inline constexpr int kSegmentOf = kPiecesOf<T> == 1 ? 256 : 128;
@@ -27,12 +30,22 @@ inline constexpr int kSegmentOf = kPiecesOf<T> == 1 ? 256 : 128;
 template <int kPieces>
 struct State {
   Bf16 values[kPieces][kFeatures * kPanelWidth];  // sum of phi(k) v,  or of r phi(q) do
-  float extra[kFeatures];                         // sum of phi(k),    or of r phi(q) e
+  Moments moments;
 };
 
 struct Weights {
   float r, e;
 };
+
+// Chunks of the other side, in shared memory.
+template <int kPieces, int kChunks>
+struct Others {
+  Panel<Bf16, kChunks * kChunk> w[kPieces];
+  Panel<Bf16, kChunks * kChannels> y[kPieces];     // transposed; 16 rows for each chunk
+  float r[kChunks * kChunk], e[kChunks * kChunk];  // in reverse
+};
+
+enum class Pass { kOutput, kQueryGradient, kKeyGradients };
 
 // One direction of the sums. The other side is (k, v) going forward, and (q, do) in reverse.
 struct Sweep {
@@ -44,6 +57,11 @@ struct Sweep {
   float scale;
   Weights* weights;  // [B, HQ, T]; the backward's only
   void* states;      // [boundary, H, tile]
+
+  // Whether a result of this pass is a sum over several tiles of values or several heads.
+  bool sums_blocks(Pass pass) const {
+    return pass != Pass::kOutput && tiles * (pass == Pass::kKeyGradients ? group : 1) > 1;
+  }
 
   FLA_DEVICE Weights* weights_of(const TokenRange& range, int query_head) const {
     return weights + (int64_t{range.batch} * heads * group + query_head) * sequences.tokens + range.begin;
@@ -80,7 +98,12 @@ struct Own {
   bool use_norm;
 };
 
-enum class Pass { kOutput, kQueryGradient, kKeyGradients };
+// The tokens of one head, in a tensor whose type is known.
+template <class T>
+FLA_DEVICE GlobalMatrix tokens_as(GlobalTensor tensor, const TokenRange& range, int head) {
+  tensor.dtype = kDTypeOf<T>;
+  return tensor.tokens(range, head);
+}
 
 void launch_states(DType dtype, const Sweep& sweep, const Spans& spans, bool reverse, Stream stream);
 void launch_segments(DType dtype, Pass pass, const Sweep& sweep, const Own& own, Stream stream);

@@ -58,7 +58,7 @@ struct Barrier {
 };
 
 struct Block {
-  alignas(128) unsigned char shared[kSharedBytes + kGuardBytes];
+  alignas(1024) unsigned char shared[kSharedBytes + kGuardBytes];
   size_t shared_bytes = 0;
   Thread threads[kMaxThreads];
   Warp warps[kMaxThreads / 32];

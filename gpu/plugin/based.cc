@@ -20,7 +20,7 @@ BasedGradients based_gradients(const Call& call) {
   return {call.tensor("do"), call.tensor("dz"), call.tensor("dq"), call.tensor("dk"), call.tensor("dv")};
 }
 
-// bf16's states are a quarter of the size of the call's tensors. The other types' are not worth their memory.
+// bf16's states are small beside the call's tensors. The other types' are not worth their memory.
 bool keeps_states(const Call& call) {
   return call.needs_backward() && call.tensor("q").dtype == DType::kBf16;
 }

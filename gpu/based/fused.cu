@@ -1,0 +1,350 @@
+// A whole pass in one kernel, for bf16: the state never leaves the multiprocessor. Each chunk gets the state
+// of all before it, and the pairs within itself. results.cuh has those sums and their rounding.
+//
+// Ownership
+//   Block: one share of one column (shares.cuh); it visits the chunks in order. Its warpgroups form a
+//   pipeline:
+//     loader    fetches the other side, and writes its features
+//     keeper    holds the state, transposed, in fp32; before adding a chunk it gives a copy to a reader
+//     readers   two, which take the chunks in turn, fetch their own side and write the results
+//   A first launch with no readers sums the states that cross from one share to the next.
+//   Every result has one writer, and sums have a fixed order. Past a sequence's end everything loads as zero.
+//
+// Shared memory: two feature buffers of 22 KB, six stages of 14 KB, and for each reader a copy of the state
+// and its own side, 41 KB: 211 KB.
+//
+// Rounding to bf16: r y; the features; e y; the copy of the state.
+#include "gpu/based/results.cuh"
+#include "gpu/based/shares.cuh"
+#include "gpu/based/warp_rows.cuh"
+#include "gpu/core/runtime.h"
+#include "gpu/device/order.cuh"
+
+namespace fla_verify::gpu::taylor {
+namespace {
+
+constexpr int kReaders = 2;
+constexpr int kAhead = 2;  // chunks that the loader has in flight
+constexpr int kStages = kAhead + 2 * kReaders;
+
+enum Role { kLoader, kKeeper, kFirstReader };
+
+// Named barriers. They come in pairs, for even and odd steps. When the keeper has added step i,
+// the readers have finished step i - 2, so kAdded frees the loader's stages as well as its features.
+enum Barrier { kLoaded = 1, kAdded = 3, kCopied = 5, kRead = 7 };
+
+FLA_DEVICE void signal(Barrier barrier, int step) { arrive_named(barrier + (step & 1), 2 * kWarpgroupSize); }
+FLA_DEVICE void await(Barrier barrier, int step) { sync_named(barrier + (step & 1), 2 * kWarpgroupSize); }
+
+// Takes the signals of the last two steps, so that none is left over.
+FLA_DEVICE void drain(Barrier barrier, int steps) {
+  for (int step = max(steps - 2, 0); step < steps; ++step) await(barrier, step);
+}
+
+using KeyTile = Tile<Bf16, kChunk, kChannels>;
+
+struct alignas(1024) Stage {
+  Others<1, 1> others;
+  KeyTile y;
+};
+
+struct alignas(1024) OwnSide {
+  Panel<Bf16, kChunk> u, o;  // o is read by the query gradient, and written by the other passes
+  KeyTile x;
+  float z[kChunk], dz[kChunk];
+};
+
+struct Shared {
+  FeaturePanel features[2][1];
+  Panel<Bf16, kFeatures> copies[kReaders][1];
+  Stage stages[kStages];
+  OwnSide own[kReaders];
+  Moments moments[kReaders];  // beside the copies
+};
+
+struct Params {
+  Sweep sweep;
+  Shares shares;
+  Own own;
+};
+
+// What a block's column stands for. In reverse the group is 1.
+struct Column {
+  int tile, own_head, other_head;
+
+  FLA_DEVICE explicit Column(const Params& p)
+      : tile(pinned(p.shares.column() % p.sweep.tiles)),
+        own_head(pinned(p.shares.column() / p.sweep.tiles)),
+        other_head(pinned(own_head / p.sweep.group)) {}
+};
+
+template <bool kReverse, bool kTotals>
+class Loader {
+ public:
+  FLA_DEVICE Loader(const Params& p, const Walk<kReverse>& walk) : p_(p), walk_(walk), ahead_(walk) {}
+
+  FLA_DEVICE void run() {
+#pragma unroll 1
+    for (int step = 0; step < kAhead; ++step) start_stage(step);
+    int step = 0;
+#pragma unroll 1
+    for (; !walk_.done(); walk_.advance(), ++step) {
+      if (step >= 2) await(kAdded, step);
+      start_stage(step + kAhead);
+      wait_copies<kAhead>();
+      sync_warp();
+      prepare(step);
+    }
+    drain(kAdded, step);
+  }
+
+ private:
+  FLA_DEVICE void start_stage(int step) {
+    if (!ahead_.done()) {
+      Stage& stage = shared_.stages[step % kStages];
+      const TokenRange tokens = ahead_.tokens();
+      const int head = column_.other_head;
+      start_rows<kChannels>(stage.y, tokens_as<Bf16>(p_.sweep.other, tokens, head));
+      start_rows<kPanelWidth>(
+          stage.others.w[0],
+          tokens_as<Bf16>(p_.sweep.other_values, tokens, head).from(0, column_.tile * kPanelWidth));
+      if constexpr (kReverse) {
+        const Weights* weights = p_.sweep.weights_of(tokens, head);
+        start_numbers(stage.others.r, dense_matrix(&weights->r, tokens.length, 1, 2));
+        start_numbers(stage.others.e, dense_matrix(&weights->e, tokens.length, 1, 2));
+      }
+      ahead_.advance();
+    }
+    commit_copies();
+  }
+
+  FLA_DEVICE void prepare(int step) {
+    Stage& stage = shared_.stages[step % kStages];
+    const Pieces<1> y{{load_a(stage.y, first_row(), 0)}};
+    if (!kTotals) store_pieces<true>(stage.others.y, 0, first_row(), y);
+    if (walk_.remaining() > 0) store_features(shared_.features[step & 1], y, stage.others);
+    signal(kLoaded, step);
+  }
+
+  static FLA_DEVICE void store_features(FeaturePanel (&panel)[1], const Pieces<1>& y,
+                                        const Others<1, 1>& others) {
+    const int upper = first_row() + lane_row(0), lower = first_row() + lane_row(1);
+    RoundedFeatures<1> features(y);
+    if constexpr (kReverse) {
+      features.weigh({others.r[upper], others.r[lower]});
+      Accumulator weighted = join(y);
+      scale_rows(weighted, {others.e[upper], others.e[lower]});
+      store_pieces<true>(panel, kFeatures, first_row(), split<1>(weighted));
+    }
+#pragma unroll
+    for (int slot = 0; slot < kSlots; ++slot)
+      store_pieces<true>(panel, 16 * slot, first_row(), features.slot(slot));
+  }
+
+  const Params& p_;
+  Shared& shared_ = panel_memory<Shared>();
+  const Column column_{p_};
+  Walk<kReverse> walk_, ahead_;
+};
+
+template <bool kReverse, bool kTotals>
+class Keeper {
+ public:
+  FLA_DEVICE Keeper(const Params& p, const Walk<kReverse>& walk) : p_(p), walk_(walk) {}
+
+  FLA_DEVICE void run() {
+    if (!kTotals) add_earlier_totals();
+    int step = 0;
+#pragma unroll 1
+    for (; !walk_.done(); walk_.advance(), ++step) {
+      if constexpr (!kTotals) {
+        if (step >= 2) await(kRead, step);
+        if (walk_.passed() > 0)
+          state_.copy_to(shared_.copies[step & 1], shared_.moments[step & 1], p_.sweep.scale);
+      }
+      await(kLoaded, step);
+      publish_panels();
+      if (!kTotals) signal(kCopied, step);
+      if (walk_.remaining() > 0) {
+        state_.add<kReverse>(shared_.stages[step % kStages].others.w[0], shared_.features[step & 1][0],
+                             walk_.passed() == 0);
+      }
+      signal(kAdded, step);
+    }
+    if constexpr (kTotals) {
+      state_.store(p_.shares.total(p_.shares.own()));
+    } else {
+      drain(kRead, step);
+    }
+  }
+
+ private:
+  // Of the shares that hold an earlier part of the sequence with which this one begins.
+  FLA_DEVICE void add_earlier_totals() {
+    const Shares& shares = p_.shares;
+    if (shares.totals == nullptr || walk_.done() || walk_.passed() == 0) return;
+#pragma unroll 1
+    for (int share = max(walk_.position() - walk_.passed(), 0) / shares.length; share < shares.own(); ++share)
+      state_.add(shares.total(share));
+  }
+
+  const Params& p_;
+  Shared& shared_ = panel_memory<Shared>();
+  Walk<kReverse> walk_;
+  RunningState state_;
+};
+
+template <Pass kPass>
+class Reader {
+ public:
+  using Rows = Results<Bf16, kPass>;
+
+  FLA_DEVICE Reader(const Params& p, const Walk<Rows::kReverse>& walk, int reader)
+      : p_(p), side_(shared_.own[reader]), walk_(walk), step_(reader) {}
+
+  FLA_DEVICE void run() {
+    skip(step_);
+    start_own_side();
+#pragma unroll 1
+    for (; !walk_.done(); step_ += kReaders) {
+      const TokenRange tokens = walk_.tokens();
+      const int passed = walk_.passed();
+      Rows rows(p_.sweep.scale);
+      take_own_side(rows, tokens);
+      skip(kReaders);
+      start_own_side();
+
+      const Stage& stage = shared_.stages[step_ % kStages];
+      await(kCopied, step_);
+      if (passed > 0) rows.pull_state(shared_.copies[step_ & 1]);
+      rows.clear_output();  // only now, when its registers are free
+      rows.add_pairs(stage.others, 0, true, true);
+      if (passed > 0) {
+        rows.read_state(shared_.copies[step_ & 1]);
+        rows.add_moments(shared_.moments[step_ & 1]);
+      }
+      signal(kRead, step_);
+      store(rows, tokens, passed * kChunk);
+    }
+  }
+
+ private:
+  template <class Element = Bf16>
+  FLA_DEVICE GlobalMatrix own(const GlobalTensor& tensor, const TokenRange& tokens) const {
+    return tokens_as<Element>(tensor, tokens, column_.own_head);
+  }
+
+  FLA_DEVICE void skip(int chunks) {
+#pragma unroll 1
+    for (int chunk = 0; chunk < chunks && !walk_.done(); ++chunk) walk_.advance();
+  }
+
+  FLA_DEVICE void start_own_side() {
+    if (walk_.done()) return;
+    const TokenRange tokens = walk_.tokens();
+    start_rows<kChannels>(side_.x, own(p_.own.x, tokens));
+    if constexpr (Rows::kPulls) start_rows<kPanelWidth>(side_.u, own(p_.own.values, tokens));
+    if constexpr (kPass == Pass::kQueryGradient) {
+      if (p_.own.use_norm) start_rows<kPanelWidth>(side_.o, own(p_.own.o, tokens));
+      start_numbers(side_.z, own<float>(p_.own.z, tokens));
+      start_numbers(side_.dz, own<float>(p_.own.dz, tokens));
+    }
+    commit_copies();
+  }
+
+  FLA_DEVICE void take_own_side(Rows& rows, const TokenRange& tokens) {
+    wait_copies();
+    sync_warp();
+    rows.x[0] = {{load_a(side_.x, first_row(), 0)}};
+    if constexpr (Rows::kPulls) read_rows(rows.u, side_.u);
+    if constexpr (kPass == Pass::kQueryGradient) {
+      float dot[2] = {};
+      if (p_.own.use_norm) {
+        Pieces<1> o[kPanelBlocks];
+        read_rows(o, side_.o);
+        Rows::add_dots(dot, rows.u, o);
+      }
+      const int upper = first_row() + lane_row(0), lower = first_row() + lane_row(1);
+      rows.find_weights({side_.z[upper], side_.z[lower]}, {side_.dz[upper], side_.dz[lower]}, dot,
+                        p_.own.use_norm, p_.sweep.weights_of(tokens, column_.own_head), tokens.length);
+    }
+    sync_warp();
+  }
+
+  FLA_DEVICE void store(Rows& rows, const TokenRange& tokens, int earlier) const {
+    if constexpr (kPass == Pass::kOutput)
+      rows.normalize(own<float>(p_.own.z, tokens).from(0, column_.tile * kPanelWidth), earlier, earlier,
+                     p_.own.use_norm);
+    if constexpr (Rows::kReads)
+      write_rows(own(p_.own.o, tokens).from(0, column_.tile * kPanelWidth), rows.output(), side_.o);
+    if constexpr (Rows::kPulls) rows.store_gradient(own(p_.own.dx, tokens));
+  }
+
+  const Params& p_;
+  Shared& shared_ = panel_memory<Shared>();
+  const Column column_{p_};
+  OwnSide& side_;
+  Walk<Rows::kReverse> walk_;
+  int step_;
+};
+
+constexpr int kThreads = (kFirstReader + kReaders) * kWarpgroupSize;
+constexpr int kTotalThreads = kFirstReader * kWarpgroupSize;
+
+template <Pass kPass>
+__global__ void __launch_bounds__(kThreads, 1) fused_kernel(const __grid_constant__ Params p) {
+  await_earlier_kernels();
+  constexpr bool kReverse = kPass == Pass::kKeyGradients;
+  // Made in each role, or its values would be spilled across the change of registers.
+  const auto walk = [&] {
+    return Walk<kReverse>(p.sweep.sequences, pinned(p.shares.own()) * p.shares.length, p.shares.length);
+  };
+  const int role = warpgroup_index();
+  if (role == kLoader) {
+    shrink_registers<64>();
+    Loader<kReverse, false>(p, walk()).run();
+  } else if (role == kKeeper) {
+    Keeper<kReverse, false>(p, walk()).run();
+  } else {
+    grow_registers<160>();
+    Reader<kPass>(p, walk(), role - kFirstReader).run();
+  }
+}
+
+template <bool kReverse>
+__global__ void __launch_bounds__(kTotalThreads, 1) totals_kernel(const __grid_constant__ Params p) {
+  await_earlier_kernels();
+  const int end = (p.shares.own() + 1) * p.shares.length;
+  const Walk<kReverse> next(p.sweep.sequences, end, 1);
+  if (next.done() || next.passed() == 0) return;
+  const int chunks = min(next.passed(), p.shares.length);
+  const Walk<kReverse> walk(p.sweep.sequences, end - chunks, chunks);
+  if (warpgroup_index() == kLoader) {
+    Loader<kReverse, true>(p, walk).run();
+  } else {
+    Keeper<kReverse, true>(p, walk).run();
+  }
+}
+
+}  // namespace
+
+bool can_fuse(DType dtype, Pass pass, const Sweep& sweep) {
+  return dtype == DType::kBf16 && !sweep.sums_blocks(pass) && sizeof(Shared) <= device_limits().shared_bytes;
+}
+
+void launch_totals(bool reverse, const Sweep& sweep, const Shares& shares, Stream stream) {
+  if (shares.totals == nullptr) return;
+  launch(reverse ? totals_kernel<true> : totals_kernel<false>,
+         early({int64_t{shares.count - 1} * shares.columns, kTotalThreads, sizeof(Shared)}), stream,
+         Params{sweep, shares});
+}
+
+void launch_fused(Pass pass, const Sweep& sweep, const Shares& shares, const Own& own, Stream stream) {
+  launch(pass == Pass::kOutput          ? fused_kernel<Pass::kOutput>
+         : pass == Pass::kQueryGradient ? fused_kernel<Pass::kQueryGradient>
+                                        : fused_kernel<Pass::kKeyGradients>,
+         early({int64_t{shares.count} * shares.columns, kThreads, sizeof(Shared)}), stream,
+         Params{sweep, shares, own});
+}
+
+}  // namespace fla_verify::gpu::taylor

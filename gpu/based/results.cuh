@@ -1,0 +1,206 @@
+// A warp's 16 tokens of the own side, and the sums that make their results. sweep.cuh has the algebra. x and
+// u are the own side's (q, do) or (k, v); y and w are the other side's.
+//
+//   out += phi(x) State + a W                      o, or dv
+//   dx  += phi'(x) (State [u, e]) + ds Y           dq, or dk
+//
+// The four warps of a warpgroup hold one chunk, and call each step together.
+//
+// Rounding, to the type's pieces: phi(x); a, times r in reverse; ds. z, r and e stay in fp32.
+#pragma once
+
+#include "gpu/based/sweep.cuh"
+
+namespace fla_verify::gpu::taylor {
+
+template <class T, Pass kPass>
+class Results {
+ public:
+  static constexpr int kPieces = kPiecesOf<T>;
+  static constexpr bool kReverse = kPass == Pass::kKeyGradients;
+  static constexpr bool kReads = kPass != Pass::kQueryGradient;
+  static constexpr bool kPulls = kPass != Pass::kOutput;
+  using Operand = Pieces<kPieces>;
+  using StatePanels = Panel<Bf16, kFeatures>[kPieces];
+
+  Operand x[1], u[kPanelBlocks];  // the caller loads them
+
+  FLA_DEVICE explicit Results(float scale) : scale_(scale) {}
+
+  // Adds the lane's share of do.o.
+  template <int kBlocks>
+  static FLA_DEVICE void add_dots(float (&dot)[2], const Operand (&d_o)[kBlocks],
+                                  const Operand (&o)[kBlocks]) {
+#pragma unroll
+    for (int n = 0; n < kBlocks; ++n) {
+      const Accumulator a = join(d_o[n]), b = join(o[n]);
+#pragma unroll
+      for (int i = 0; i < Accumulator::kSize; ++i) dot[row_half(i)] += a.x[i] * b.x[i];
+    }
+  }
+
+  // The query gradient starts with r and e, and leaves them in `kept` for the reverse sweep.
+  FLA_DEVICE void find_weights(const float (&z)[2], const float (&dz)[2], const float (&dot)[2],
+                               bool use_norm, Weights* kept, int tokens) {
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      const int token = first_row() + lane_row(half);
+      const float divisor = use_norm ? z[half] + kEpsilon : 1.0F;
+      r_[half] = fast_reciprocal(divisor);
+      e_[half] = dz[half] * divisor - warp_sum<4>(dot[half]);
+      if (lane_index() % 4 == 0 && token < tokens) kept[token] = {r_[half], e_[half]};
+    }
+  }
+
+  FLA_DEVICE void clear_output() {
+#pragma unroll
+    for (int n = 0; n < kPanelBlocks; ++n) out_[n] = {};
+    z_[0] = z_[1] = 0.0F;
+  }
+
+  FLA_DEVICE void pull_state(const StatePanels& state) {
+    if constexpr (kPulls) {
+      const Features features(join(x[0]));
+      FeatureGradient gradient;
+      pull_slots<0, 4>(gradient, features, state);
+      pull_slots<4, 4>(gradient, features, state);
+      pull_slots<8, 2>(gradient, features, state);
+      gradient.add_total_to(dx_[0]);
+    }
+  }
+
+  FLA_DEVICE void read_state(const StatePanels& state) {
+    if constexpr (kReads) {
+      const RoundedFeatures<kPieces> features(x[0]);
+      read_slots<0, kSlots / 2>(features, state);
+      read_slots<kSlots / 2, kSlots / 2>(features, state);
+    }
+  }
+
+  // The moments, and `with_extra` below, count for one tile of values only.
+  FLA_DEVICE void add_moments(const Moments& moments) {
+    const Accumulator slope = moments.slope(x[0], scale_, kPulls ? 1.0F : 0.5F), own = join(x[0]);
+#pragma unroll
+    for (int i = 0; i < Accumulator::kSize; ++i) {
+      if constexpr (kPulls) {
+        dx_[0].x[i] += kReverse ? slope.x[i] : slope.x[i] * e_[row_half(i)];
+      } else {
+        z_[row_half(i)] += slope.x[i] * own.x[i];
+      }
+    }
+  }
+
+  // The pairs with one chunk of the other side, which is `diagonal` if it has the same tokens.
+  template <int kChunks>
+  FLA_DEVICE void add_pairs(const Others<kPieces, kChunks>& others, int chunk, bool diagonal,
+                            bool with_extra) {
+    Square dots;
+    multiply<Over::kRows, false>(dots, x, others.y, chunk * kChannels, 0);
+    Operand operands[kPanelBlocks];
+    if constexpr (kPulls) {
+      Square ds;
+      start_from_extra(ds, others.e + chunk * kChunk, with_extra);
+      multiply<Over::kColumns, true>(ds, u, others.w, chunk * kChunk, 0);
+      for_each_pair_of_tokens(
+          [&](int n, int i) { ds[n].x[i] *= fmaf(dots[n].x[i], scale_ * scale_, scale_); });
+      weigh(operands, ds, others.r + chunk * kChunk, diagonal);
+      multiply<Over::kColumns, true>(dx_, operands, others.y, chunk * kChannels, 0);
+    }
+    if constexpr (kReads) {
+      for_each_pair_of_tokens([&](int n, int i) {
+        dots[n].x[i] = fmaf(dots[n].x[i], fmaf(dots[n].x[i], 0.5F * scale_ * scale_, scale_), 1.0F);
+      });
+      weigh(operands, dots, others.r + chunk * kChunk, diagonal);
+      if constexpr (!kReverse)
+        for_each_pair_of_tokens([&](int n, int i) { z_[row_half(i)] += dots[n].x[i]; });
+      multiply<Over::kRows, true>(out_, operands, others.w, chunk * kChunk, 0);
+    }
+  }
+
+  // Divides the output by z, and stores that. The state stood for `summed` tokens of the `earlier` ones that
+  // the sequence has before this chunk.
+  FLA_DEVICE void normalize(const GlobalMatrix& z, int summed, int earlier, bool use_norm) {
+    float factor[2];
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      // Every a is at least 1/2. Rounded terms that cancel must not take z below that, or to zero.
+      const int token = first_row() + lane_row(half);
+      const float least = 0.5F * static_cast<float>(earlier + token + 1);
+      const float sum = warp_sum<4>(z_[half]) + static_cast<float>(summed), total = sum < least ? least : sum;
+      if (lane_index() % 4 == 0 && z.contains(token, 0))
+        reinterpret_cast<float*>(z.data)[z.offset(token, 0)] = total;
+      factor[half] = use_norm ? fast_reciprocal(total + kEpsilon) : 1.0F;
+    }
+    scale_rows(out_, factor);
+  }
+
+  FLA_DEVICE const auto& output() const { return out_; }
+
+  FLA_DEVICE void store_gradient(const GlobalMatrix& chunk) {
+    if constexpr (!kReverse) scale_rows(dx_, r_);
+    store_rows<T>(chunk, pinned(first_row()), 0, dx_[0]);
+  }
+
+ private:
+  using Square = Accumulator[kPanelBlocks];
+
+  template <class Visit>
+  static FLA_DEVICE void for_each_pair_of_tokens(Visit visit) {
+#pragma unroll
+    for (int n = 0; n < kPanelBlocks; ++n) {
+#pragma unroll
+      for (int i = 0; i < Accumulator::kSize; ++i) visit(n, i);
+    }
+  }
+
+  template <int kFirst, int kCount>
+  FLA_DEVICE void read_slots(const RoundedFeatures<kPieces>& features, const StatePanels& state) {
+    Operand phi[kCount];
+#pragma unroll
+    for (int n = 0; n < kCount; ++n) phi[n] = features.slot(kFirst + n);
+    multiply<Over::kRows, true>(out_, phi, state, 16 * kFirst, 0);
+  }
+
+  template <int kFirst, int kCount>
+  FLA_DEVICE void pull_slots(FeatureGradient& gradient, const Features& features, const StatePanels& state) {
+    Accumulator dphi[kCount];
+    multiply<Over::kColumns, false>(dphi, u, state, 16 * kFirst, 0);
+#pragma unroll
+    for (int n = 0; n < kCount; ++n) gradient.add(features, kFirst + n, dphi[n]);
+  }
+
+  // Each pair's e, which is that of its query.
+  FLA_DEVICE void start_from_extra(Square& ds, const float* others_e, bool with_extra) const {
+#pragma unroll
+    for (int n = 0; kReverse && n < kPanelBlocks; ++n) ds[n] = broadcast_columns(others_e + 16 * n);
+    for_each_pair_of_tokens([&](int n, int i) {
+      ds[n].x[i] = !with_extra ? 0.0F : kReverse ? ds[n].x[i] : e_[row_half(i)];
+    });
+  }
+
+  // Applies causality and, in reverse, each query's r; then rounds.
+  static FLA_DEVICE void weigh(Operand (&rounded)[kPanelBlocks], Square& square, const float* others_r,
+                               bool diagonal) {
+    if constexpr (kReverse) {
+      for_each_pair_of_tokens(
+          [&](int n, int i) { square[n].x[i] *= broadcast_columns(others_r + 16 * n).x[i]; });
+    }
+    if (diagonal) {
+      const int lead = first_row() + Accumulator::row(0) - Accumulator::column(0);
+      for_each_pair_of_tokens([&](int n, int i) {
+        const int ahead = 16 * n + i % 2 + i / 4 * 8 - row_half(i) * 8;  // column - row, given lead = 0
+        if (kReverse ? ahead < lead : ahead > lead) square[n].x[i] = 0.0F;
+      });
+    }
+#pragma unroll
+    for (int n = 0; n < kPanelBlocks; ++n) rounded[n] = split<kPieces>(square[n]);
+  }
+
+  const float scale_;
+  float r_[2], e_[2];  // the queries' weights, in the query gradient
+  Square out_;
+  float z_[2];
+  Accumulator dx_[1] = {};
+};
+
+}  // namespace fla_verify::gpu::taylor
