@@ -73,6 +73,19 @@ FLA_DEVICE void normalize_rows(HeadRows<kPanels>& x, float (&undo)[2]) {
   scale_rows(x, factor);
 }
 
+// logits_ij = row_scale_i dots_ij + column_bias_j
+template <int kBlocks>
+FLA_DEVICE void find_logits(Accumulator (&logits)[kBlocks], const Accumulator (&dots)[kBlocks],
+                            const float (&row_scale)[2], const float* column_bias) {
+#pragma unroll
+  for (int n = 0; n < kBlocks; ++n) {
+    const Accumulator bias = broadcast_columns(column_bias + 16 * n);
+#pragma unroll
+    for (int i = 0; i < Accumulator::kSize; ++i)
+      logits[n].x[i] = fmaf(dots[n].x[i], row_scale[row_half(i)], bias.x[i]);
+  }
+}
+
 // An online softmax in base 2. A lane has two rows, and its own share of their totals.
 template <int kPanels>
 struct Softmax {
@@ -85,17 +98,21 @@ struct Softmax {
   template <int kBlocks>
   FLA_DEVICE void weigh(Accumulator (&dots)[kBlocks], const float (&row_scale)[2], const float (&row_bias)[2],
                         const float* column_bias) {
-    float top[2] = {-INFINITY, -INFINITY};
+    float keep[2];
+    find_logits(dots, dots, row_scale, column_bias);
+    exponentiate(dots, row_bias, keep);
+    rescale(keep);
+  }
+
+  // The part of `weigh` that leaves `sum` alone. `rescale` must follow, with the factors given in `keep`.
+  template <int kBlocks>
+  FLA_DEVICE void exponentiate(Accumulator (&dots)[kBlocks], const float (&row_bias)[2], float (&keep)[2]) {
+    float top[2] = {-INFINITY, -INFINITY}, shift[2];
 #pragma unroll
     for (int n = 0; n < kBlocks; ++n) {
-      const Accumulator bias = broadcast_columns(column_bias + 16 * n);
 #pragma unroll
-      for (int i = 0; i < Accumulator::kSize; ++i) {
-        dots[n].x[i] = fmaf(dots[n].x[i], row_scale[row_half(i)], bias.x[i]);
-        top[row_half(i)] = fmaxf(top[row_half(i)], dots[n].x[i]);
-      }
+      for (int i = 0; i < Accumulator::kSize; ++i) top[row_half(i)] = fmaxf(top[row_half(i)], dots[n].x[i]);
     }
-    float shift[2], keep[2];
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       const float raised = fmaxf(maximum[half], warp_max<4>(top[half]) + row_bias[half]);
@@ -114,6 +131,9 @@ struct Softmax {
     }
 #pragma unroll
     for (int half = 0; half < 2; ++half) total[half] = fmaf(total[half], keep[half], added[half]);
+  }
+
+  FLA_DEVICE void rescale(const float (&keep)[2]) {
     if (ballot(keep[0] != 1.0F || keep[1] != 1.0F) != 0) scale_rows(sum, keep);
   }
 

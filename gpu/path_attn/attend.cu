@@ -6,7 +6,7 @@
 //   Block: 128 queries of one head, and a loader.
 //   Warpgroup: 64 of them. The two share every node but the first one's own block.
 //
-// Shared memory: four stages of keys and values, 68 KB (132 KB for wide heads); three for wide fp32 heads.
+// Shared memory: up to six stages of keys and values, of 17 KB (33 KB for wide heads; twice that in fp32).
 //
 // Rounding to the inputs' type: Y; the queries at their block's edge and after each node; the softmax
 // weights.
@@ -55,7 +55,11 @@ class Attention {
 #pragma unroll 1
     for (int rest = at.block + reader; rest != 0;) {
       const int blocks = rest & -rest;
-      visit_blocks<true>(ring_, blocks, blocks > 1 && ring_.readers() > 1, *this);
+      if constexpr (kOverlapsItems<T, kPanels>) {
+        visit_overlapped(blocks);
+      } else {
+        visit_blocks<true>(ring_, blocks, blocks > 1 && ring_.readers() > 1, *this);
+      }
       rest -= blocks;
       if (rest != 0) carry_queries(x_, ring_);
     }
@@ -67,13 +71,13 @@ class Attention {
     Products<T>::begin(x_);
     start_head_dots<kPanels>(scores_, x_, item.heads[0]);
     Products<T>::commit();
-    between_ = static_cast<float>(before_ - item.gates.through);
   }
 
   FLA_DEVICE void wait_for_scores() { Products<T>::wait(scores_); }
 
   FLA_DEVICE void weigh(const Item<T, kPanels>& item) {
-    softmax_.weigh(scores_, {p_.logit_scale, p_.logit_scale}, {since_[0] + between_, since_[1] + between_},
+    const float between = before_ - item.gates.through;
+    softmax_.weigh(scores_, {p_.logit_scale, p_.logit_scale}, {since_[0] + between, since_[1] + between},
                    item.gates.after);
     assign(weights_, scores_);
   }
@@ -87,6 +91,46 @@ class Attention {
   FLA_DEVICE void wait_for_mix() { Products<T>::wait(softmax_.sum, weights_); }
 
  private:
+  // As visit_blocks, but an item's softmax runs under the previous one's mix and the next one's scores.
+  FLA_DEVICE void visit_overlapped(int count) {
+    const Item<T, kPanels>*previous = nullptr, *item = &ring_.acquire();
+    const auto visit = [&](auto has_previous, auto has_next) {
+      const float between = before_ - item->gates.through;
+      Strip logits;
+      float keep[2];
+      find_logits(logits, scores_, {p_.logit_scale, p_.logit_scale}, item->gates.after);
+      pin(logits);
+      const Item<T, kPanels>* next = has_next ? &ring_.acquire() : nullptr;
+      if constexpr (has_previous) start_mix(*previous);
+      if constexpr (has_next) start_scores(*next);
+      pin(logits);
+      softmax_.exponentiate(logits, {since_[0] + between, since_[1] + between}, keep);
+      pin(logits);
+      if constexpr (has_next) wait_for_scores();
+      if constexpr (has_previous) {
+        wait_for_mix();
+        ring_.release();
+      }
+      softmax_.rescale(keep);
+      assign(weights_, logits);
+      previous = item;
+      item = next;
+    };
+    start_scores(*item);
+    wait_for_scores();
+    if (count == 1) {
+      visit(std::false_type{}, std::false_type{});
+    } else {
+      visit(std::false_type{}, std::true_type{});
+#pragma unroll 1
+      for (int rest = count - 2; rest > 0; --rest) visit(std::true_type{}, std::true_type{});
+      visit(std::true_type{}, std::false_type{});
+    }
+    start_mix(*previous);
+    wait_for_mix();
+    ring_.release();
+  }
+
   // The readers' items alternate.
   FLA_DEVICE void attend_own_block(int reader) {
     const int others = ring_.readers() - 1;
@@ -140,12 +184,13 @@ class Attention {
   Operand<T> x_[kPanels], weights_;
   Strip scores_;
   Softmax<kPanels> softmax_;
-  float since_[2], between_;
-  double before_;
+  float since_[2];
+  LongSum before_;
 };
 
 template <class T, int kPanels>
 __global__ void __launch_bounds__(kRingThreads, 1) attend_kernel(const __grid_constant__ Walk walk) {
+  await_earlier_kernels();
   const Problem& p = walk.p;
   const int index = static_cast<int>(gridDim.x) - 1 - block_index();  // the longest walks start first
   const Place at = p.place(index / p.group, kMaxReaders);

@@ -145,6 +145,7 @@ class FactorGradients {
 
 template <class T>
 __global__ void __launch_bounds__(kWarpgroupSize) factor_gradient_kernel(const __grid_constant__ Problem p) {
+  await_earlier_kernels();
   const Place at = p.place(block_index());
   if (!at.idle()) FactorGradients<T>(p, at).run();
 }
@@ -153,7 +154,8 @@ __global__ void __launch_bounds__(kWarpgroupSize) factor_gradient_kernel(const _
 
 void factor_gradients(const Problem& p, Stream stream) {
   with_type(p.q.dtype, [&]<class T>(T) {
-    launch(factor_gradient_kernel<T>, {p.places(), kWarpgroupSize, Factors<T>::bytes(p.panels)}, stream, p);
+    launch(factor_gradient_kernel<T>, early({p.places(), kWarpgroupSize, Factors<T>::bytes(p.panels)}),
+           stream, p);
   });
 }
 

@@ -69,6 +69,7 @@ struct GatedHead {
 };
 
 __global__ void __launch_bounds__(kMaxWarps* kWarpSize) gate_kernel(const __grid_constant__ Problem p) {
+  await_earlier_kernels();
   const GatedHead own(p);
   const GlobalMatrix g = p.g.tokens(own.whole, own.head);
   const auto value = [&](int block, int i) {
@@ -82,14 +83,15 @@ __global__ void __launch_bounds__(kMaxWarps* kWarpSize) gate_kernel(const __grid
     terms.excess[i] = static_cast<float>(rounded - since);
     terms.after[i] = static_cast<float>(total - since);
     if (i > 0) return;
-    terms.before = before;
-    terms.through = before + total;
+    terms.before = LongSum::of(before);
+    terms.through = LongSum::of(before + total);
   });
 }
 
 // dg_t is the sum of dG_i over i >= t.
 __global__ void __launch_bounds__(kMaxWarps* kWarpSize)
     gate_gradient_kernel(const __grid_constant__ Problem p) {
+  await_earlier_kernels();
   const GatedHead own(p);
   const GlobalMatrix dg = p.dg.tokens(own.whole, own.head);
   const float* sums = p.d_gate_sums + own.first_entry * kBlock;
@@ -108,10 +110,10 @@ Grid scan_grid(const Problem& p) {
 
 }  // namespace
 
-void sum_gates(const Problem& p, Stream stream) { launch(gate_kernel, scan_grid(p), stream, p); }
+void sum_gates(const Problem& p, Stream stream) { launch(gate_kernel, early(scan_grid(p)), stream, p); }
 
 void gate_gradients(const Problem& p, Stream stream) {
-  if (p.dg.present()) launch(gate_gradient_kernel, scan_grid(p), stream, p);
+  if (p.dg.present()) launch(gate_gradient_kernel, early(scan_grid(p)), stream, p);
 }
 
 }  // namespace fla_verify::gpu::path

@@ -20,6 +20,7 @@ FLA_DEVICE void narrow(Sheet<T>& target, const Sheet<From>& source) {
 
 template <class T>
 __global__ void __launch_bounds__(kWarpgroupSize) factor_kernel(const __grid_constant__ Problem p) {
+  await_earlier_kernels();
   const Place at = p.place(block_index());
   if (at.idle()) return;
   const int64_t entry = p.key_entry(at, at.block);
@@ -53,6 +54,7 @@ __global__ void __launch_bounds__(kWarpgroupSize) factor_kernel(const __grid_con
 // P = P_right P_left
 template <class F>
 __global__ void __launch_bounds__(kWarpgroupSize) join_kernel(const __grid_constant__ Walk walk) {
+  await_earlier_kernels();
   const Problem& p = walk.p;
   const TransformPart part(p, 1 << walk.level);
   const Place& at = part.at;
@@ -90,6 +92,7 @@ struct TransformRows {
 
 template <class T, int kPanels>
 __global__ void __launch_bounds__(kWarpgroupSize) carry_keys_kernel(const __grid_constant__ Problem p) {
+  await_earlier_kernels();
   const Place at = p.place(block_index());
   if (at.idle()) return;
   Strip keys[kPanels];
@@ -118,11 +121,12 @@ __global__ void __launch_bounds__(kWarpgroupSize) carry_keys_kernel(const __grid
 void prepare_keys(const Problem& p, Stream stream) {
   with_tiling(p, [&]<class T, int kPanels>(T, std::integral_constant<int, kPanels>) {
     constexpr size_t kSheetBytes = sizeof(Sheet<Fine<T>>);
-    launch(factor_kernel<T>, {p.places(), kWarpgroupSize, Factors<T>::bytes(kPanels)}, stream, p);
+    launch(factor_kernel<T>, early({p.places(), kWarpgroupSize, Factors<T>::bytes(kPanels)}), stream, p);
     for (int level = 1; level < p.levels; ++level) {
       launch(join_kernel<Fine<T>>, TransformPart::grid<Fine<T>>(p, 1 << level), stream, Walk{p, level, 0});
     }
-    launch(carry_keys_kernel<T, kPanels>, {p.places(), kWarpgroupSize, kPanels * kSheetBytes}, stream, p);
+    launch(carry_keys_kernel<T, kPanels>, early({p.places(), kWarpgroupSize, kPanels * kSheetBytes}), stream,
+           p);
   });
 }
 

@@ -67,7 +67,7 @@ class KeyGradients {
     start_head_dots<kPanels>(weights_, k_, item.heads[0]);
     start_head_dots<kPanels>(d_weights_, v_, item.heads[1]);
     Products<T>::commit();
-    between_ = static_cast<float>(item.queries.before - through_);
+    between_ = item.queries.before - through_;
   }
 
   FLA_DEVICE void wait_for_scores() { Products<T>::wait(weights_, d_weights_); }
@@ -140,7 +140,7 @@ class KeyGradients {
   Strip dk_[kPanels], dv_[kPanels], weights_, d_weights_;
   Operand<T> rounded_weights_, d_scores_;
   float after_[2], d_gate_[2], between_;
-  double through_;
+  LongSum through_;
 };
 
 template <class T, int kPanels>
@@ -161,6 +161,7 @@ FLA_DEVICE void send_queries(ItemRing<T, kPanels>& ring, const Problem& p, const
 
 template <class T, int kPanels>
 __global__ void __launch_bounds__(kRingThreads, 1) key_gradient_kernel(const __grid_constant__ Walk walk) {
+  await_earlier_kernels();
   const Problem& p = walk.p;
   const int level = walk.level;
   const Place at = p.place(block_index(), kMaxReaders);

@@ -24,6 +24,7 @@ struct EdgeFactors {
 // Once for each block of queries: its terms, its rows at the block's edge, and its `do` as sheets.
 template <class T, int kPanels>
 __global__ void __launch_bounds__(kWarpgroupSize) prepare_queries_kernel(const __grid_constant__ Problem p) {
+  await_earlier_kernels();
   const Place at = p.place(block_index() / p.group);
   if (at.idle()) return;
   const int head = at.head * p.group + block_index() % p.group;
@@ -116,7 +117,7 @@ class QueryGradients {
     start_head_dots<kPanels>(weights_, x_, item.heads[0]);
     start_head_dots<kPanels>(d_weights_, d_o_, item.heads[1]);
     Products<T>::commit();
-    between_ = static_cast<float>(before_ - item.gates.through);
+    between_ = before_ - item.gates.through;
   }
 
   FLA_DEVICE void wait_for_scores() { Products<T>::wait(weights_, d_weights_); }
@@ -148,12 +149,13 @@ class QueryGradients {
   Operand<T> x_[kPanels], d_o_[kPanels], d_scores_;
   Strip dx_[kPanels], weights_, d_weights_;
   float shift_[2], offset_[2], d_gate_[2], between_;
-  double before_;
+  LongSum before_;
 };
 
 // The grid counts only the blocks of right nodes, which are at most half of all.
 template <class T, int kPanels>
 __global__ void __launch_bounds__(kRingThreads, 1) query_gradient_kernel(const __grid_constant__ Walk walk) {
+  await_earlier_kernels();
   const Problem& p = walk.p;
   const int level = walk.level;
   Place at = p.place(block_index() / p.group, 2 * readers_at(level));
@@ -180,7 +182,7 @@ __global__ void __launch_bounds__(kRingThreads, 1) query_gradient_kernel(const _
 void prepare_queries(const Problem& p, Stream stream) {
   with_tiling(p, [&]<class T, int kPanels>(T, std::integral_constant<int, kPanels>) {
     launch(prepare_queries_kernel<T, kPanels>,
-           {p.places() * p.group, kWarpgroupSize, sizeof(EdgeFactors<T, kPanels>)}, stream, p);
+           early({p.places() * p.group, kWarpgroupSize, sizeof(EdgeFactors<T, kPanels>)}), stream, p);
   });
 }
 

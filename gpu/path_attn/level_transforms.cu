@@ -10,35 +10,54 @@
 namespace fla_verify::gpu::path {
 namespace {
 
-FLA_HOST_DEVICE int share_blocks(int level) { return level < 2 ? 1 << level : 4; }
+constexpr int kShareStages = 3;
+
+template <class T>
+using ShareStages = Sheet<T>[kShareStages][2];
+
+FLA_HOST_DEVICE int share_blocks(int level) { return level < 1 ? 1 : 2; }
 
 template <class T>
 __global__ void __launch_bounds__(kWarpgroupSize) share_kernel(const __grid_constant__ Walk walk) {
+  await_earlier_kernels();
   const Problem& p = walk.p;
   const TransformPart part(p, share_blocks(walk.level));
   const Place& at = part.at;
   if (at.idle() || !at.crossed(walk.level, sibling(walk.level, at.block))) return;
   const bool queries = in_right_node(walk.level, at.block);
   const int blocks = min(share_blocks(walk.level), at.blocks - at.block);
+  const int terms = blocks * (queries ? p.group : 1);
+  auto& stages = panel_memory<ShareStages<T>>();
+  const auto start_term = [&](int term) {
+    if (term < terms) {
+      const int block = at.block + term % blocks;
+      const int64_t entry = p.level_entry(at, at.head * p.group + term / blocks, walk.level, block);
+      const Sheet<T>* left =
+          queries ? p.level_queries.at<T>(entry) : p.d_passed_keys.at<T>(p.key_entry(at, block));
+      const Sheet<T>* right = queries ? p.d_passed_queries.at<T>(entry)
+                                      : p.carried_keys.at<T>(p.carried_entry(at, walk.level, block));
+      start_copy(&stages[term % kShareStages][0], left + part.row);
+      start_copy(&stages[term % kShareStages][1], right + part.column);
+    }
+    commit_copies();
+  };
+#pragma unroll 1
+  for (int term = 0; term < kShareStages - 1; ++term) start_term(term);
   Strip sum = {};
 #pragma unroll 1
-  for (int member = 0; member < (queries ? p.group : 1); ++member) {
-    const int64_t entry = p.level_entry(at, at.head * p.group + member, walk.level, at.block);
-    const Sheet<T>* left =
-        queries ? p.level_queries.at<T>(entry) : p.d_passed_keys.at<T>(p.key_entry(at, at.block));
-    const Sheet<T>* right = queries ? p.d_passed_queries.at<T>(entry)
-                                    : p.carried_keys.at<T>(p.carried_entry(at, walk.level, at.block));
-#pragma unroll 1
-    for (int block = 0; block < blocks; ++block) {
-      add_stored_product<true, false>(sum, left[block * p.panels + part.row],
-                                      right[block * p.panels + part.column]);
-    }
+  for (int term = 0; term < terms; ++term) {
+    wait_copies<kShareStages - 2>();
+    publish_panels();
+    sync_block();
+    start_term(term + kShareStages - 1);
+    add_product(sum, transpose(stages[term % kShareStages][0]), stages[term % kShareStages][1]);
   }
   p.d_transform_shares.at(p.key_entry(at, at.block))[part.index].store(sum);
 }
 
 template <class F>
 __global__ void __launch_bounds__(kWarpgroupSize) node_kernel(const __grid_constant__ Walk walk) {
+  await_earlier_kernels();
   const Problem& p = walk.p;
   const int level = walk.level;
   const TransformPart part(p, 1 << level);
@@ -75,7 +94,8 @@ __global__ void __launch_bounds__(kWarpgroupSize) node_kernel(const __grid_const
 void level_transform_gradients(const Problem& p, int level, Stream stream) {
   if (level + 1 == p.levels) return;  // the root's children each touch an end
   with_type(p.q.dtype, [&]<class T>(T) {
-    launch(share_kernel<T>, TransformPart::grid<T>(p, share_blocks(level)), stream, Walk{p, level, 0});
+    launch(share_kernel<T>, TransformPart::grid<T>(p, share_blocks(level), kShareStages), stream,
+           Walk{p, level, 0});
     launch(node_kernel<Fine<T>>, TransformPart::grid<Fine<T>>(p, 1 << level), stream, Walk{p, level, 0});
   });
 }

@@ -38,19 +38,22 @@ class OwnBlock {
   FLA_DEVICE void add_head(int member) {
     const int head = at_.head * p_.group + member;
     const int64_t entry = p_.query_entry(at_, head, at_.block);
-    load_queries(head, entry);
+    Strip dq;
+    load_queries(head, entry, dq);
     if (member + 1 < p_.group) prefetch_queries(head + 1);
+    float* d_gate_sum = p_.d_gate_sums + entry * kBlock + thread_index() % kBlock;
+    const float d_gate = *d_gate_sum;
     find_score_gradients();
-    add_gate_gradients(entry);
+    if (p_.dg.present() && thread_index() < kBlock) *d_gate_sum = d_gate + own_gate_gradient();
 #pragma unroll 1
     for (int panel = 0; panel < p_.panels; ++panel) {
-      write_query_gradients(head, entry, panel);
+      if (panel > 0) p_.d_queries.at(entry)[panel].load(dq, at_.block > 0);
+      write_query_gradients(head, panel, dq);
       add_key_gradients(member, panel);
     }
-    Strip dc;
-    p_.d_c.at(entry_)->load(dc, member > 0);
+    Strip dc = {};
     add_product(dc, transpose(shared_.y), shared_.ds);
-    p_.d_c.at(entry_)->store(dc);
+    p_.d_c.at(entry_)->add(dc, member > 0);
   }
 
  private:
@@ -75,15 +78,14 @@ class OwnBlock {
     }
   }
 
-  FLA_DEVICE void load_queries(int head, int64_t entry) {
+  // Leaves the first panel of dX in `dx`.
+  FLA_DEVICE void load_queries(int head, int64_t entry, Strip& dx) {
     sync_block();
     start_copy(&shared_.gates, p_.gates + entry);
     start_copy(&shared_.terms, p_.query_terms + entry);
-    prefetch_items(p_.d_gate_sums + entry * kBlock, kBlock);
     start_copy(d_o_, p_.d_outputs.at<T>(entry), p_.panels);
 #pragma unroll 1
-    for (int panel = 0; panel < p_.panels; ++panel) {
-      Strip dx;
+    for (int panel = p_.panels - 1; panel >= 0; --panel) {
       Operand<T> q;
       p_.d_queries.at(entry)[panel].load(dx, at_.block > 0);
       read_panel(q, p_.q.tokens(at_.tokens(at_.block), head), panel);
@@ -159,17 +161,14 @@ class OwnBlock {
     }
   }
 
-  FLA_DEVICE void add_gate_gradients(int64_t entry) {
-    if (!p_.dg.present() || thread_index() >= kBlock) return;
+  FLA_DEVICE float own_gate_gradient() const {
     float sum = 0.0F;
 #pragma unroll
     for (const auto& share : shared_.d_gate_shares) sum += share[thread_index()];
-    p_.d_gate_sums[entry * kBlock + thread_index()] += sum;
+    return sum;
   }
 
-  FLA_DEVICE void write_query_gradients(int head, int64_t entry, int panel) {
-    Strip dq;
-    p_.d_queries.at(entry)[panel].load(dq, at_.block > 0);
+  FLA_DEVICE void write_query_gradients(int head, int panel, Strip& dq) {
     Products<T>::begin(dq);
     start_product(dq, shared_.ds, k_[panel]);
     start_product(dq, shared_.dy, w_[panel]);
@@ -178,22 +177,20 @@ class OwnBlock {
   }
 
   FLA_DEVICE void add_key_gradients(int member, int panel) {
+    const bool last = member + 1 == p_.group, dv_written = member > 0 || at_.block + 1 < at_.blocks;
     Strip dv, dk, dw, du;
-    p_.d_values.at(entry_)[panel].load(dv, member > 0 || at_.block + 1 < at_.blocks);
-    p_.d_keys.at(entry_)[panel].load(dk, member > 0);
-    p_.d_w.at(entry_)[panel].load(dw, member > 0);
-    p_.d_u.at(entry_)[panel].load(du, member > 0);
-    Products<T>::begin(dv, dk, dw, du);
-    start_product(dv, transpose(shared_.weights), d_o_[panel]);
-    start_product(dk, transpose(shared_.ds), q_[panel]);
-    start_product(dw, transpose(shared_.dy), q_[panel]);
-    start_product(du, transpose(shared_.y), dx_[panel]);
-    Products<T>::finish(dv, dk, dw, du);
-    p_.d_keys.at(entry_)[panel].store(dk);
-    p_.d_w.at(entry_)[panel].store(dw);
-    p_.d_u.at(entry_)[panel].store(du);
-    if (member + 1 < p_.group) {
-      p_.d_values.at(entry_)[panel].store(dv);
+    p_.d_values.at(entry_)[panel].load(dv, last && dv_written);
+    Products<T>::begin();
+    start_product(dk, transpose(shared_.ds), q_[panel], false);
+    start_product(dw, transpose(shared_.dy), q_[panel], false);
+    start_product(du, transpose(shared_.y), dx_[panel], false);
+    Products<T>::finish(dk, dw, du);
+    p_.d_keys.at(entry_)[panel].add(dk, member > 0);
+    p_.d_w.at(entry_)[panel].add(dw, member > 0);
+    p_.d_u.at(entry_)[panel].add(du, member > 0);
+    add_product(dv, transpose(shared_.weights), d_o_[panel]);
+    if (!last) {
+      p_.d_values.at(entry_)[panel].add(dv, dv_written);
     } else {
       write_panel<T>(p_.dv.tokens(at_.tokens(at_.block), at_.head), panel, dv);
     }
@@ -209,6 +206,7 @@ class OwnBlock {
 
 template <class T>
 __global__ void __launch_bounds__(kWarpgroupSize) own_block_kernel(const __grid_constant__ Problem p) {
+  await_earlier_kernels();
   const Place at = p.place(block_index());
   if (at.idle()) return;
   OwnBlock<T> block(p, at);
@@ -220,7 +218,8 @@ __global__ void __launch_bounds__(kWarpgroupSize) own_block_kernel(const __grid_
 
 void own_block_gradients(const Problem& p, Stream stream) {
   with_type(p.q.dtype, [&]<class T>(T) {
-    launch(own_block_kernel<T>, {p.places(), kWarpgroupSize, OwnBlock<T>::shared_bytes(p.panels)}, stream, p);
+    launch(own_block_kernel<T>, early({p.places(), kWarpgroupSize, OwnBlock<T>::shared_bytes(p.panels)}),
+           stream, p);
   });
 }
 

@@ -7,18 +7,35 @@
 #pragma once
 
 #include "gpu/core/runtime.h"
+#include "gpu/device/order.cuh"
 #include "gpu/device/sequences.cuh"
 #include "gpu/path_attn/transfer.cuh"
 
 namespace fla_verify::gpu::path {
 
+// A running sum of gates, in parts whose differences are exact in fp32. The attention loops cannot use fp64,
+// which waits for the tensor cores.
+struct alignas(16) LongSum {
+  float high, middle, low;  // a multiple of 2^24, an integer, and the rest
+
+  static FLA_DEVICE LongSum of(double x) {
+    const auto high = static_cast<float>(rint(x * 0x1p-24) * 0x1p24);
+    const auto middle = static_cast<float>(rint(x - high));
+    return {high, middle, static_cast<float>(x - high - middle)};
+  }
+
+  FLA_DEVICE float operator-(const LongSum& other) const {
+    return ((high - other.high) + (middle - other.middle)) + (low - other.low);
+  }
+};
+
 // A block's gates for one query head, as terms of base-2 logits. No logit takes a difference of large fp32
 // sums.
 struct alignas(16) GateTerms {
-  float since[kBlock];     // the sum from the block's start to this token
-  float excess[kBlock];    // by how much rounding raised `since`
-  float after[kBlock];     // the sum over the block's later tokens
-  double before, through;  // the sums from the sequence's start to the block's start and to its end
+  float since[kBlock];      // the sum from the block's start to this token
+  float excess[kBlock];     // by how much rounding raised `since`
+  float after[kBlock];      // the sum over the block's later tokens
+  LongSum before, through;  // the sums from the sequence's start to the block's start and to its end
 };
 
 // What the backward needs of a block of queries.
@@ -26,7 +43,7 @@ struct alignas(16) QueryTerms {
   float log_total[kBlock];  // lse in base 2; +inf past the sequence's end
   float shift[kBlock];      // since - log_total
   float offset[kBlock];     // scale (dlse - do.o)
-  double before;
+  LongSum before;
 };
 
 // An array in the workspace with `width` sheets or sums in each entry.
@@ -102,6 +119,14 @@ struct Problem {
   int64_t places(int span = 1) const { return sequences.chunk_slots(span * kBlock) * heads; }
 
   FLA_DEVICE Place place(int index, int span = 1) const {
+    if (!sequences.packed()) {  // the same with fewer divisions; every block's work waits for this
+      const int blocks = ceil_div(sequences.tokens, kBlock);
+      const unsigned per_row = ceil_div<unsigned>(blocks, span), row = index / per_row;
+      const auto head = static_cast<int>(row / sequences.count),
+                 n = static_cast<int>(row) - head * sequences.count;
+      return {sequences.sequence(n), static_cast<int>(index - row * per_row) * span, blocks, head,
+              n * blocks};
+    }
     const auto count = static_cast<int>(sequences.chunk_slots(span * kBlock));
     const Chunk chunk = sequences.chunk(index % count, span * kBlock);
     const int blocks = ceil_div(chunk.whole.length, kBlock);

@@ -4,8 +4,8 @@
 //   reader   stage = acquire();  use it;  release();  or skip()
 //
 // Each reader sees every item, and releases items in the order in which it acquired them. On sm_90a the
-// loader is one thread that starts bulk copies; elsewhere it is a warpgroup, with named barriers and two
-// stages.
+// loader is one thread that starts bulk copies; elsewhere it is a warpgroup, with named barriers and only
+// kFewestStages stages.
 #pragma once
 
 #include "gpu/device/bulk.cuh"
@@ -13,8 +13,7 @@
 
 namespace fla_verify::gpu::path {
 
-inline constexpr int kFewestStages = 2;
-inline constexpr int kMaxStages = 4;
+inline constexpr int kMaxStages = 6;
 inline constexpr int kMaxReaders = 2;
 inline constexpr int kRingThreads = (kMaxReaders + 1) * kWarpgroupSize;
 inline constexpr int kSheetAlignment = 1024;
@@ -24,7 +23,7 @@ struct RingSignals {
   char keeps_sheets_aligned[kSheetAlignment - sizeof(uint64_t) * 2 * kMaxStages];
 };
 
-template <class Stage>
+template <class Stage, int kFewestStages>
 class Ring {
  public:
   // Every thread of the block constructs it.

@@ -17,6 +17,24 @@ struct alignas(16) Sums {
     }
   }
 
+  // Stores if nothing has been `written` here yet. Hopper adds in the cache, which spares the wait for a
+  // load; each sum still has one writer, and so a fixed order.
+  FLA_DEVICE void add(const Strip& strip, bool written) {
+    if (!written) return store(strip);
+#pragma unroll
+    for (int v = 0; v < 2 * kPanelBlocks; ++v) {
+      const float* x = strip[v / 2].x + v % 2 * 4;
+      float4& sum = vectors[v][group_thread()];
+#if defined(FLA_WGMMA) && CUDART_VERSION >= 12010
+      asm volatile("red.global.add.v4.f32 [%0], {%1, %2, %3, %4};" ::"l"(&sum), "f"(x[0]), "f"(x[1]),
+                   "f"(x[2]), "f"(x[3])
+                   : "memory");
+#else
+      sum = {sum.x + x[0], sum.y + x[1], sum.z + x[2], sum.w + x[3]};
+#endif
+    }
+  }
+
   // Zeros if nothing has been `written` here yet.
   FLA_DEVICE void load(Strip& strip, bool written = true) const {
 #pragma unroll

@@ -23,8 +23,15 @@ struct Item {
   };
 };
 
+// Whether the forward works on three items at once. Only narrow 16-bit heads leave the registers for it.
 template <class T, int kPanels>
-using ItemRing = Ring<Item<T, kPanels>>;
+inline constexpr bool kOverlapsItems = sizeof(T) == 2 && kPanels == 1;
+
+template <class T, int kPanels>
+inline constexpr int kFewestStages = kOverlapsItems<T, kPanels> ? 3 : 2;
+
+template <class T, int kPanels>
+using ItemRing = Ring<Item<T, kPanels>, kFewestStages<T, kPanels>>;
 
 // fp32 products are function calls, across which registers cannot be moved.
 template <class T>
@@ -42,8 +49,8 @@ void launch_walk(void (*kernel)(Walk), int64_t blocks, const Problem& p, int lev
   if (blocks == 0) return;
   constexpr size_t kStage = sizeof(Item<T, kPanels>);
   const size_t fixed = sizeof(RingSignals) + reserved, limit = std::max(device_limits().shared_bytes, fixed);
-  const size_t stages = std::clamp<size_t>((limit - fixed) / kStage, kFewestStages, kMaxStages);
-  launch(kernel, {blocks, kRingThreads, fixed + stages * kStage}, stream,
+  const size_t stages = std::clamp<size_t>((limit - fixed) / kStage, kFewestStages<T, kPanels>, kMaxStages);
+  launch(kernel, early({blocks, kRingThreads, fixed + stages * kStage}), stream,
          Walk{p, level, static_cast<int>(stages)});
 }
 
@@ -200,10 +207,10 @@ struct TransformPart {
         column(index % p.panels),
         at(p.place(block_index() / (p.panels * p.panels), span)) {}
 
-  // With room for add_stored_product.
+  // With room for add_stored_product, or for several such pairs of sheets.
   template <class T>
-  static Grid grid(const Problem& p, int span) {
-    return {p.places(span) * p.panels * p.panels, kWarpgroupSize, 2 * sizeof(Sheet<T>)};
+  static Grid grid(const Problem& p, int span, int pairs = 1) {
+    return early({p.places(span) * p.panels * p.panels, kWarpgroupSize, 2 * sizeof(Sheet<T>) * pairs});
   }
 };
 
