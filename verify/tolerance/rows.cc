@@ -75,8 +75,10 @@ Rows::Rows(const Call& call, const Field& field) {
     positions_ = call.size("B") * call.size("T");
   } else if (field.axis("N") >= 0) {
     kind_ = Kind::state;
-    run_ = field.shape[head_axis + 1];
-    width_ = field.shape.back();
+    if (std::ssize(field.shape) > head_axis + 2) {  // else a state is a single row
+      run_ = element_count(Shape(field.shape.begin() + head_axis + 1, field.shape.end() - 1));
+      width_ = field.shape.back();
+    }
     positions_ = field.shape[field.axis("N")] * run_;
   } else {
     add(-1, 0, 1);
