@@ -86,7 +86,8 @@ TEST(Selftest, ControlsRaiseNoAlarm) {
   const Report report =
       run_selftest({.controls = {"fp32", "unmutated"}, .first_seed = 1, .control_cases = 5, .jobs = 1});
   EXPECT_EQ(report.verdict(), Verdict::pass) << to_terminal(report, false);
-  EXPECT_EQ(report.cases.size(), operators().size() + 2);
+  const auto fp32 = open_implementation(installed_library("libfla_verify_controls.so"));
+  EXPECT_EQ(report.cases.size(), fp32->info().variants.size() + 2);
 }
 
 TEST(Selftest, AMissIsAFailure) {

@@ -136,7 +136,7 @@ TEST(Cut, ExactResultsStayExactInEveryPart) {
     const CaseFile file = answered(inputs_of(op->name + " lengths=5,150 H=2 dtype=fp32", true));
     const CaseFile part = cut_tokens(cut_sequence(cut_group(file, file.call.wide_heads() - 1), 1), 64, 128);
     EXPECT_EQ(part.call.size("T"), carried_state(*op) != nullptr ? 64 : 128);
-    EXPECT_EQ(part.results.contains("dk"), carried_state(*op) != nullptr);
+    EXPECT_EQ(part.results.contains("d" + op->inputs.front().name), carried_state(*op) != nullptr);
     EXPECT_EQ(compare_results(part, "").status, Status::pass) << op->name;
   }
 }
