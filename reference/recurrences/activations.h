@@ -27,7 +27,7 @@ Matrix<Scalar> widened(Matrix<Scalar> values, Index columns) {
 // exp g, for every column of M.
 template <class Scalar>
 Matrix<Scalar> decays_of(const Tokens<Scalar>& tokens) {
-  return widened<Scalar>(tokens.g.unaryExpr([](Scalar g) { return std::exp(g); }), tokens.x.cols());
+  return widened<Scalar>(tokens.g.array().exp(), tokens.x.cols());
 }
 
 template <class Scalar>

@@ -1,12 +1,20 @@
 #pragma once
 
 #include "reference/recurrences/activations.h"
+#include "reference/recurrences/bands.h"
 
 namespace fla_verify::recurrences {
 
-// The gradients of some tokens, given the memory M before them and the cotangent of what they read. dM enters
-// as the cotangent of the memory after them, and leaves as that of M.
-Tokens<double> backward(Rule rule, const Tokens<double>& tokens, const Matrix<double>& M,
-                        const Matrix<double>& d_o, Matrix<double>& dM);
+// What the forward keeps of a span of tokens. The backward recomputes the rest.
+template <class Scalar>
+struct Checkpoint {
+  Bands<Scalar> M;           // before its first token
+  AlongRows<Scalar> errors;  // y - M x after forgetting, or y under the linear rule
+};
+
+// The gradients of a span's tokens. dM arrives as the cotangent of the memory after them, and leaves as that
+// of the memory before.
+Tokens<double> backward(Rule rule, const Tokens<double>& tokens, Checkpoint<double> kept,
+                        const Matrix<double>& d_o, Bands<double>& dM);
 
 }  // namespace fla_verify::recurrences

@@ -13,6 +13,7 @@
 // So a gate per channel always acts on M's columns, and a beta per channel on its rows.
 #pragma once
 
+#include <algorithm>
 #include <string>
 
 #include "reference/core/head.h"
@@ -29,13 +30,23 @@ inline std::string gate_name(Rule rule) { return rule == Rule::oja ? "gv" : "g";
 template <class Scalar>
 Matrix<Scalar> oriented(Rule rule, const Matrix<Scalar>& state) {
   if (rule == Rule::oja) return state;
-  return state.transpose();
+  constexpr Index kStrip = 8;  // rows at a time, so that both matrices are visited in whole cache lines
+  Matrix<Scalar> turned(state.cols(), state.rows());
+  for (Index first = 0; first < state.rows(); first += kStrip) {
+    const Index last = std::min(first + kStrip, state.rows());
+    for (Index j = 0; j < state.cols(); ++j) {
+      for (Index i = first; i < last; ++i) turned(j, i) = state(i, j);
+    }
+  }
+  return turned;
 }
 
 // M from the named state, or zero if that is absent.
 template <class Scalar>
 Matrix<Scalar> memory_from(Rule rule, const Head<Scalar>& head, const std::string& state) {
-  return oriented(rule, head.get_or(state, head.call.size("K"), head.call.size("V"), 0));
+  if (head.has(state)) return oriented(rule, head[state]);
+  const Index K = head.call.size("K"), V = head.call.size("V");
+  return rule == Rule::oja ? Matrix<Scalar>::Zero(K, V) : Matrix<Scalar>::Zero(V, K);
 }
 
 // Room for `o` and for the gradients of all inputs but the state, filled with zeros.
