@@ -6,6 +6,7 @@
 #include <algorithm>
 #include <exception>
 #include <functional>
+#include <optional>
 #include <stdexcept>
 
 #include "reference/core/denormals.h"
@@ -28,26 +29,60 @@ struct Window {
   int64_t first = 0, rows = 1, columns = 1, row_stride = 0;
 };
 
-bool on_narrow_heads(const Call& call, const Field& field) {
-  return field.shape[field.head_axis()] != call.wide_heads();
-}
-
-Window window_of(const Call& call, const Field& field, const Task& task) {
-  const int axis = field.head_axis();
-  const int64_t heads = field.shape[axis];
-  const int64_t head = task.head / (call.wide_heads() / heads);
-  const int64_t width = element_count(Shape(field.shape.begin() + axis + 1, field.shape.end()));
-  if (const int tokens = field.axis("T"); tokens >= 0) {
-    const int64_t token = task.sequence.batch * field.shape[tokens] + task.sequence.begin;
-    return {(token * heads + head) * width, task.sequence.length(), width, heads * width};
+// How a field is cut into heads. It is worked out once, since a call may have 100,000 of them.
+class Cut {
+ public:
+  Cut(const Call& call, const Field& field) : field_(&field), has_states_(field.axis("N") >= 0) {
+    const int axis = field.head_axis();
+    heads_ = field.shape[axis];
+    sharers_ = call.wide_heads() / heads_;
+    width_ = element_count(Shape(field.shape.begin() + axis + 1, field.shape.end()));
+    columns_ = axis + 1 < std::ssize(field.shape) ? field.shape.back() : 1;
+    if (field.axis("T") >= 0) tokens_ = field.shape[field.axis("T")];
   }
-  const int64_t state = field.axis("N") >= 0 ? task.sequence.state : 0;
-  const int64_t columns = axis + 1 < std::ssize(field.shape) ? field.shape.back() : 1;
-  return {(state * heads + head) * width, width / columns, columns, columns};
+
+  const std::string& name() const { return field_->name; }
+
+  Window window(const Task& task) const {
+    const int64_t head = task.head / sharers_;
+    if (tokens_) {
+      const int64_t token = task.sequence.batch * *tokens_ + task.sequence.begin;
+      return {(token * heads_ + head) * width_, task.sequence.length(), width_, heads_ * width_};
+    }
+    const int64_t state = has_states_ ? task.sequence.state : 0;
+    return {(state * heads_ + head) * width_, width_ / columns_, columns_, columns_};
+  }
+
+  // Every head of a group gives the same output on narrow heads; the first speaks for them.
+  bool is_repeat(const Task& task) const { return field_->output != nullptr && task.head % sharers_ != 0; }
+
+  // Whether several tasks add to the same elements: a shared head's gradient, or a parameter's.
+  bool is_summed() const {
+    return field_->kind == Field::Kind::gradient && (sharers_ > 1 || (!tokens_ && !has_states_));
+  }
+
+ private:
+  const Field* field_;
+  bool has_states_;
+  std::optional<int64_t> tokens_;  // in a batch entry
+  int64_t heads_, sharers_, width_, columns_;
+};
+
+// Of the floating fields.
+std::vector<Cut> cuts_of(const Call& call, const std::vector<Field>& fields) {
+  std::vector<Cut> cuts;
+  for (const Field& field : fields) {
+    if (is_floating(field.dtype)) cuts.emplace_back(call, field);
+  }
+  return cuts;
 }
 
 Matrix<double> gather(const Tensor& tensor, const Window& window) {
   Matrix<double> matrix(window.rows, window.columns);
+  if (window.row_stride == window.columns) {
+    tensor.read(window.first, std::span(matrix.data(), matrix.size()));
+    return matrix;
+  }
   for (int64_t row = 0; row < window.rows; ++row) {
     tensor.read(window.first + row * window.row_stride, std::span(&matrix(row, 0), window.columns));
   }
@@ -68,22 +103,11 @@ void scatter(const Matrix<double>& matrix, const Window& window, bool add, Tenso
   }
 }
 
-// Every head of a group gives the same output on narrow heads; the first speaks for them.
-bool is_repeat(const Call& call, const Field& field, const Task& task) {
-  return field.output != nullptr && on_narrow_heads(call, field) && task.head % call.group_size() != 0;
-}
-
-// Whether several tasks add to the same elements: a shared head's gradient, or a parameter's.
-bool is_summed(const Call& call, const Field& field) {
-  if (field.kind != Field::Kind::gradient) return false;
-  return on_narrow_heads(call, field) || (field.axis("T") < 0 && field.axis("N") < 0);
-}
-
-Head<double> head_of(const Call& call, const Task& task) {
+Head<double> head_of(const Call& call, const std::vector<Cut>& arguments, const Task& task) {
   Head<double> head{call, task.sequence.length(), {}};
-  for (const Field& field : call.arguments()) {
-    if (!is_floating(field.dtype) || is_repeat(call, field, task)) continue;
-    head.tensors[field.name] = gather(call.tensor(field.name), window_of(call, field, task));
+  for (const Cut& cut : arguments) {
+    if (!cut.is_repeat(task))
+      head.tensors.emplace(cut.name(), gather(call.tensor(cut.name()), cut.window(task)));
   }
   return head;
 }
@@ -123,13 +147,12 @@ Tensors blank_results(const Call& call, const Tensors& inputs) {
   return results;
 }
 
-void store(const Call& call, const Task& task, const Matrices<double>& matrices, bool summed,
+void store(const std::vector<Cut>& cuts, const Task& task, const Matrices<double>& matrices, bool summed,
            Tensors& results) {
-  for (const Field& field : call.results()) {
-    const auto matrix = matrices.find(field.name);
-    if (matrix == matrices.end() || is_summed(call, field) != summed || is_repeat(call, field, task))
-      continue;
-    scatter(matrix->second, window_of(call, field, task), summed, results.at(field.name));
+  for (const Cut& cut : cuts) {
+    if (cut.is_summed() != summed || cut.is_repeat(task)) continue;
+    if (const auto matrix = matrices.find(cut.name()); matrix != matrices.end())
+      scatter(matrix->second, cut.window(task), summed, results.at(cut.name()));
   }
 }
 
@@ -140,7 +163,8 @@ int threads_for(const Call& call, int64_t tasks) {
 }
 
 Tensors for_each_head(const Call& call, Tensors results,
-                      const std::function<Matrices<double>(const Task&)>& evaluate) {
+                      const std::function<Matrices<double>(const Task&, const Head<double>&)>& evaluate) {
+  const std::vector<Cut> inputs = cuts_of(call, call.arguments()), outputs = cuts_of(call, call.results());
   const std::vector<Task> tasks = tasks_of(call);
   std::exception_ptr failure;
   const auto guarded = [&failure](const auto& work) {
@@ -156,11 +180,11 @@ Tensors for_each_head(const Call& call, Tensors results,
     Matrices<double> matrices;
     guarded([&] {
       const FlushDenormals flush;
-      matrices = evaluate(tasks[i]);
-      store(call, tasks[i], matrices, false, results);
+      matrices = evaluate(tasks[i], head_of(call, inputs, tasks[i]));
+      store(outputs, tasks[i], matrices, false, results);
     });
 #pragma omp ordered
-    guarded([&] { store(call, tasks[i], matrices, true, results); });
+    guarded([&] { store(outputs, tasks[i], matrices, true, results); });
   }
   if (failure) std::rethrow_exception(failure);
   return results;
@@ -182,8 +206,7 @@ void round_results(const Call& call, const Task& task, const Rounding& run, Matr
 }  // namespace
 
 Tensors evaluate_oracle(const Call& call) {
-  return for_each_head(call, blank_results(call, call.tensors()), [&](const Task& task) {
-    const Head<double> head = head_of(call, task);
+  return for_each_head(call, blank_results(call, call.tensors()), [&](const Task&, const Head<double>& head) {
     return head.length == 0 ? pass_states(head) : call.op().head->oracle(head);
   });
 }
@@ -193,18 +216,19 @@ Tensors evaluate_chunked(const Call& call, const Rounding& rounding, double* pea
     throw std::invalid_argument("evaluate_chunked needs 0 <= phase < chunk");
   }
   if (peak != nullptr) *peak = 0;
-  return for_each_head(call, blank_results(call, call.tensors()), [&](const Task& task) {
-    const Head<double> head = head_of(call, task);
-    const std::unique_ptr<Tape> tape = Tape::make(rounding, call.backward(), peak != nullptr);
-    tape->begin_head(task.index);
-    Matrices<double> matrices = head.length == 0 ? pass_states(head) : call.op().head->chunked(head, *tape);
-    if (is_random(rounding)) round_results(call, task, rounding, matrices);
-    if (peak != nullptr) {
+  return for_each_head(
+      call, blank_results(call, call.tensors()), [&](const Task& task, const Head<double>& head) {
+        const std::unique_ptr<Tape> tape = Tape::make(rounding, call.backward(), peak != nullptr);
+        tape->begin_head(task.index);
+        Matrices<double> matrices =
+            head.length == 0 ? pass_states(head) : call.op().head->chunked(head, *tape);
+        if (is_random(rounding)) round_results(call, task, rounding, matrices);
+        if (peak != nullptr) {
 #pragma omp critical(fla_verify_evaluate_peak)
-      *peak = std::max(*peak, tape->peak());
-    }
-    return matrices;
-  });
+          *peak = std::max(*peak, tape->peak());
+        }
+        return matrices;
+      });
 }
 
 Tensors directional_derivative(const Call& call, const Tensors& direction) {
@@ -215,24 +239,25 @@ Tensors directional_derivative(const Call& call, const Tensors& direction) {
       throw std::invalid_argument("the direction for " + name + " does not have that input's shape");
     }
   }
-  return for_each_head(forward, blank_results(forward, direction), [&](const Task& task) {
-    Head<double> tangent{forward, task.sequence.length(), {}};
-    for (const auto& [name, tensor] : direction) {
-      tangent.tensors[name] = gather(tensor, window_of(forward, *forward.find_field(name), task));
-    }
-    if (tangent.length == 0) return pass_states(tangent);
+  return for_each_head(
+      forward, blank_results(forward, direction), [&](const Task& task, const Head<double>& head) {
+        Head<double> tangent{forward, task.sequence.length(), {}};
+        for (const auto& [name, tensor] : direction) {
+          tangent.tensors[name] = gather(tensor, Cut(forward, *forward.find_field(name)).window(task));
+        }
+        if (tangent.length == 0) return pass_states(tangent);
 
-    Head<Complex> moved{forward, tangent.length, {}};
-    for (const auto& [name, matrix] : head_of(forward, task).tensors) {
-      moved.tensors[name] = matrix.cast<Complex>();
-      if (tangent.has(name)) moved.tensors[name].imag() = kStep * tangent[name];
-    }
-    Matrices<double> derivatives;
-    for (const auto& [name, output] : forward.op().head->complex_forward(moved)) {
-      derivatives[name] = output.imag() / kStep;
-    }
-    return derivatives;
-  });
+        Head<Complex> moved{forward, tangent.length, {}};
+        for (const auto& [name, matrix] : head.tensors) {
+          moved.tensors[name] = matrix.cast<Complex>();
+          if (tangent.has(name)) moved.tensors[name].imag() = kStep * tangent[name];
+        }
+        Matrices<double> derivatives;
+        for (const auto& [name, output] : forward.op().head->complex_forward(moved)) {
+          derivatives[name] = output.imag() / kStep;
+        }
+        return derivatives;
+      });
 }
 
 }  // namespace fla_verify

@@ -31,7 +31,7 @@ class TapeOf final : public TapeRecord<Real> {
   using Base::Base;
 
   Var unary(Unary operation, Var x) override {
-    if (operation == Unary::detach) return record(at(x), false, nullptr);
+    if (operation == Unary::detach) return record(at(x));
     if (operation == Unary::sigmoid) return sigmoid(x);
     if (operation == Unary::running_sum) return running_sum(x);
     if (operation == Unary::row_sums || operation == Unary::row_maxima) return reduce_rows(operation, x);
@@ -155,8 +155,7 @@ class TapeOf final : public TapeRecord<Real> {
       require(vertically ? part.columns == parts[0].columns : part.rows == parts[0].rows);
       length += vertically ? part.rows : part.columns;
     }
-    const auto for_each_part = [vertically, parts = std::vector(parts.begin(), parts.end())](Array whole,
-                                                                                             auto visit) {
+    const auto for_each_part = [vertically, parts = this->kept(parts)](Array whole, auto visit) {
       Index i = 0, j = 0;
       for (const Var& part : parts) {
         visit(part, whole.block(i, j, part.rows, part.columns));

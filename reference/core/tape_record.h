@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <cmath>
 #include <functional>
+#include <memory>
 #include <utility>
 #include <vector>
 
@@ -18,7 +19,9 @@ template <class Real>
 class TapeRecord : public Tape {
  public:
   TapeRecord(const Rounding& rounding, bool gradients, bool track_peak)
-      : rounding_(rounding), gradients_(gradients), track_peak_(track_peak) {}
+      : rounding_(rounding), gradients_(gradients), track_peak_(track_peak) {
+    nodes_.reserve(kUsualNodes);
+  }
 
   const Rounding& rounding() const override { return rounding_; }
   double peak() const override { return peak_; }
@@ -46,7 +49,7 @@ class TapeRecord : public Tape {
     } else {
       copy.matrix() = values.template cast<Real>();
     }
-    return record(copy, false, nullptr);
+    return record(copy);
   }
 
   Matrix<double> value(Var x) const override { return widened(at(x)); }
@@ -55,8 +58,8 @@ class TapeRecord : public Tape {
 
   void backward() override {
     for (auto node = nodes_.rbegin(); node != nodes_.rend(); ++node) {
-      if (node->backward && node->cotangent.data != nullptr)
-        node->backward(node->cotangent.as_lower(node->value.lower));
+      if (node->run != nullptr && node->cotangent.data != nullptr)
+        node->run(node->step, node->cotangent.as_lower(node->value.lower));
     }
   }
 
@@ -81,11 +84,27 @@ class TapeRecord : public Tape {
   using Array = Dense<Real>;
 
   // A step of the backward owns the cotangent that it is handed: it may change it, and give it away once.
-  using Step = std::function<void(Array cotangent)>;
+  template <class Step>
+  Var record(Array value, bool varies, const Step& backward) {
+    const Var x = record(value);
+    if (!varies) return x;
+    Node& node = nodes_.back();
+    node.varies = true;
+    node.step = new (arena_.allocate<Step>(1)) Step(backward);  // never destroyed, so it must own nothing
+    node.run = [](const void* step, Array cotangent) { (*static_cast<const Step*>(step))(cotangent); };
+    return x;
+  }
 
-  Var record(Array value, bool varies, Step backward) {
-    nodes_.push_back({value, {}, varies, varies ? std::move(backward) : nullptr});
+  // A constant.
+  Var record(Array value) {
+    nodes_.push_back({.value = value});
     return {this, static_cast<int>(nodes_.size()) - 1, value.rows, value.columns};
+  }
+
+  // A copy that lasts as long as the tape's contents.
+  std::span<const Var> kept(std::span<const Var> vars) {
+    Var* copy = arena_.allocate<Var>(vars.size());
+    return {copy, std::uninitialized_copy(vars.begin(), vars.end(), copy)};
   }
 
   Array at(Var x) const { return nodes_[x.id].value; }
@@ -160,6 +179,8 @@ class TapeRecord : public Tape {
   }
 
  private:
+  static constexpr size_t kUsualNodes = 256;
+
   static Matrix<double> widened(Array x) {
     Matrix<double> wide(x.rows, x.columns);
     std::copy_n(x.data, x.size(), wide.data());
@@ -169,7 +190,8 @@ class TapeRecord : public Tape {
   struct Node {
     Array value, cotangent;
     bool varies = false;  // with some variable
-    Step backward;
+    const void* step = nullptr;
+    void (*run)(const void* step, Array cotangent) = nullptr;
   };
 
   Rounding rounding_;

@@ -1,3 +1,5 @@
+#include <malloc.h>
+
 #include <cstdio>
 #include <exception>
 #include <new>
@@ -17,9 +19,18 @@ int complain(int exit_code, const char* prefix, const char* message) {
   return exit_code;
 }
 
+// Each run of a case frees a few MiB and asks for them again, and fresh pages are slow to fault in.
+void keep_freed_memory() {
+#ifdef M_TRIM_THRESHOLD
+  mallopt(M_MMAP_THRESHOLD, 8 << 20);
+  mallopt(M_TRIM_THRESHOLD, 64 << 20);
+#endif
+}
+
 }  // namespace
 
 int main(int argc, char** argv) {
+  keep_freed_memory();
   try {
     return fla_verify::cli::dispatch(argc, argv);
   } catch (const fla_verify::InputError& error) {
