@@ -1,7 +1,7 @@
 """A plugin's kernels on PyTorch's tensors, allocator and stream. Nothing here waits for the GPU."""
 
 import functools
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -24,6 +24,7 @@ def open_library(name: str) -> _core.Library:
     return _core.Library(name)
 
 
+@functools.cache
 def _type_name(dtype: torch.dtype) -> str:
     long = str(dtype).removeprefix("torch.")
     if long not in SHORT_NAMES:
@@ -126,6 +127,11 @@ class _Answer(NamedTuple):
     saved_bytes: int
 
 
+_Choice = tuple[str, bool, _Answer]  # the variant, whether it needs dense copies, and its plan
+_choices: dict[tuple[object, ...], _Choice] = {}
+_MOST_CHOICES = 4096  # packed training has a new length at every step
+
+
 @dataclass
 class _Kernel:
     """One variant, and the inputs as it takes them."""
@@ -167,24 +173,37 @@ def _block(buffer: Tensor | None) -> tuple[int, int]:
     return buffer.data_ptr() + -buffer.data_ptr() % _ALIGNED, buffer.numel() - _ALIGNED
 
 
-def _layouts(inputs: Tensors) -> Iterator[Tensors]:
-    yield inputs
-    yield {name: x.clone(memory_format=torch.contiguous_format) for name, x in inputs.items()}
+def _kernel(library: _core.Library, call: Call, variant: str, copied: bool, needs_backward: bool) -> _Kernel:
+    inputs = call.inputs
+    if copied:
+        inputs = {name: x.clone(memory_format=torch.contiguous_format) for name, x in inputs.items()}
+    return _Kernel(library, call, variant, inputs, needs_backward)
+
+
+def _choose(library: _core.Library, call: Call, variant: str, needs_backward: bool) -> _Choice:
+    """The named variant if it serves the call, else the first that does. Refused inputs are copied."""
+    refusal = f"this build has no kernel for {call.op.name}"
+    for name in sorted(library.variants(call.op.name), key=lambda name: name != variant):
+        for copied in (False, True):
+            plan = _kernel(library, call, name, copied, needs_backward).plan()
+            if plan.status == _OK:
+                return name, copied, plan
+            refusal = plan.message
+    raise Refused(refusal)
 
 
 def _select(
     library: _core.Library, call: Call, variant: str, needs_backward: bool
 ) -> tuple[_Kernel, _Answer]:
-    """The named variant if it serves the call, else the first that does. Refused inputs are copied."""
-    refusal = f"this build has no kernel for {call.op.name}"
-    for name in sorted(library.variants(call.op.name), key=lambda name: name != variant):
-        for inputs in _layouts(call.inputs):
-            kernel = _Kernel(library, call, name, inputs, needs_backward)
-            plan = kernel.plan()
-            if plan.status == _OK:
-                return kernel, plan
-            refusal = plan.message
-    raise Refused(refusal)
+    """Choosing takes longer than a small kernel runs, so it is done once for all that a plan can see."""
+    layouts = [(n, x.dtype, x.shape, x.stride(), x.data_ptr() % _ALIGNED) for n, x in call.inputs.items()]
+    key = library, call.op.name, variant, needs_backward, call.first.device, *call.options.items(), *layouts
+    if (choice := _choices.get(key)) is None:
+        if len(_choices) >= _MOST_CHOICES:
+            _choices.clear()
+        choice = _choices[key] = _choose(library, call, variant, needs_backward)
+    name, copied, plan = choice
+    return _kernel(library, call, name, copied, needs_backward), plan
 
 
 class Refused(ValueError):

@@ -29,7 +29,7 @@ def _library_for(call: _library.Call) -> _core.Library:
 
 class _Operator:
     def __init__(self, op: _core.Operator) -> None:
-        self._op = op
+        self._op, self._detaches = op, any(output.name in _DETACHED for output in op.outputs)
         inputs = [spec for spec in op.inputs if not spec.is_slots]  # a pool is updated in place
         self._inputs, self._options = [spec.name for spec in inputs], [option.name for option in op.options]
         shared = [f"Tensor{'' if spec.required else '?'} {spec.name}" for spec in inputs]
@@ -85,10 +85,11 @@ class _Operator:
         ctx.save_for_backward(*inputs[: len(self._inputs)], *output)
         ctx.settings = inputs[len(self._inputs) : -1]
         ctx.set_materialize_grads(False)
-        specs = self._call(inputs).output_specs()
-        ctx.mark_non_differentiable(
-            *[x for spec, x in zip(specs, output, strict=False) if spec.name in _DETACHED]
-        )
+        if self._detaches:
+            specs = self._call(inputs).output_specs()
+            ctx.mark_non_differentiable(
+                *[x for spec, x in zip(specs, output, strict=False) if spec.name in _DETACHED]
+            )
 
     def _differentiate(self, ctx: Any, cotangents: list[Tensor | None]) -> tuple[Tensor | None, ...]:
         kept = ctx.saved_tensors

@@ -1,13 +1,14 @@
 """fla_verify.ops: on a GPU where there is one, and on the CPU emulation of the same kernels."""
 
 import math
+from unittest import mock
 
 import fla_verify
 import pytest
 
 torch = pytest.importorskip("torch")
 
-from fla_verify import _operators, ops  # noqa: E402
+from fla_verify import _library, _operators, ops  # noqa: E402
 
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU")
 
@@ -138,6 +139,20 @@ def test_a_cuda_graph_follows_its_inputs():
     inputs[0].detach().mul_(2)
     graph.replay()
     torch.testing.assert_close(captured, value_and_gradients(step, inputs), rtol=0, atol=0)
+
+
+def test_a_plan_is_reused_only_for_the_same_layouts_and_options(device, monkeypatch):
+    choose = mock.Mock(wraps=_library._choose)
+    monkeypatch.setattr(_library, "_choose", choose)
+    monkeypatch.setattr(_library, "_choices", {})
+    q, k, v = (tensors(device)[name] for name in "qkv")
+    shifted = torch.cat([v.flatten()[:1], v.flatten()])[1:].view_as(v)
+    expected = ops.parallel_based(q, k, v)
+    for values in (v, shifted, v.mT.contiguous().mT, v):
+        torch.testing.assert_close(ops.parallel_based(q, k, values), expected)
+    ops.parallel_based(q, k, v, use_norm=False)
+    ops.parallel_based(q[:, :9], k[:, :9], v[:, :9])
+    assert choose.call_count == 5
 
 
 def test_the_older_options_mean_what_they_did():
