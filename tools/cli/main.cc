@@ -21,10 +21,8 @@ int complain(int exit_code, const char* prefix, const char* message) {
 
 // Each run of a case frees a few MiB and asks for them again, and fresh pages are slow to fault in.
 void keep_freed_memory() {
-#ifdef M_TRIM_THRESHOLD
   mallopt(M_MMAP_THRESHOLD, 8 << 20);
-  mallopt(M_TRIM_THRESHOLD, 64 << 20);
-#endif
+  mallopt(M_TRIM_THRESHOLD, 16 << 20);
 }
 
 }  // namespace

@@ -83,6 +83,13 @@ void Arena::read_ahead(const std::vector<Field>& fields, const std::vector<Scrat
   space_->read_ahead(ranges);
 }
 
+void Arena::discard() {
+  for (const auto& [name, region] : regions_) {
+    if (region != nullptr) region->discard();
+  }
+  for (const FarRegion& far : far_regions_) far.region->discard();
+}
+
 Scratch Arena::scratch(const std::string& name, std::size_t bytes, Fill fill) {
   constexpr std::size_t kAbsurd = std::size_t{1} << 46;
   if (bytes > kAbsurd) throw OutOfMemory("the plan asks for " + std::to_string(bytes) + " bytes of " + name);

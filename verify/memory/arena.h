@@ -34,6 +34,9 @@ class Arena {
   // Fills the arguments, and poisons the results, the guards and the gaps.
   void load(const Call& call, Fill fill);
 
+  // Region::discard() for every buffer and block.
+  void discard();
+
   // A poisoned block with guard bands.
   Scratch scratch(const std::string& name, std::size_t bytes, Fill fill);
 

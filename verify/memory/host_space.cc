@@ -29,6 +29,8 @@ class HostRegion : public Region {
   }
   ~HostRegion() override { munmap(mapping_, mapped_bytes_); }
 
+  void discard() override { madvise(mapping_, mapped_bytes_, MADV_DONTNEED); }
+
  private:
   void* mapping_ = nullptr;
   std::size_t mapped_bytes_ = 0;

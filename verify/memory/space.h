@@ -32,6 +32,9 @@ class Region {
   // Backs part of a sparse region with memory.
   virtual void commit(Address /*first*/, std::size_t /*bytes*/) {}
 
+  // Keeps the addresses, but need not keep the contents or the memory behind them.
+  virtual void discard() {}
+
  protected:
   Address begin_ = 0;
   std::size_t size_ = 0;

@@ -1,7 +1,6 @@
 #include "verify/tolerance/envelope.h"
 
 #include <fmt/format.h>
-#include <omp.h>
 
 #include <algorithm>
 
@@ -14,18 +13,7 @@ namespace {
 
 using tolerance::GroupVerdict;
 
-// How many head groups, or runs of one, may be worked on at once.
-int affordable_threads(const Call& call) {
-  constexpr double kBudget = 1.15e9;
-  constexpr double kBytesPerElement = 32;      // of results: clean and noisy in fp64, and the work between
-  constexpr double kTapeBytesPerToken = 80e3;  // where a token reaches all earlier ones
-  double elements = 1;
-  for (const Field& field : call.results()) elements += static_cast<double>(element_count(field.shape));
-  double group_bytes = kBytesPerElement * elements / static_cast<double>(call.size("H"));
-  if (call.op().quadratic)
-    group_bytes += kTapeBytesPerToken * static_cast<double>(tolerance::longest_sequence(call));
-  return static_cast<int>(std::clamp<double>(kBudget / group_bytes, 1, omp_get_max_threads()));
-}
+constexpr double kMemoryBytes = 1.15e9;
 
 void check_results(const Call& call, const Candidate& candidate) {
   for (const Field& field : call.results()) {
@@ -48,7 +36,7 @@ std::vector<std::vector<TensorVerdict>> judge(const Call& call, std::span<const 
 
   // With few groups, the threads are better spent on the noisy runs of each.
   const int64_t groups = call.size("H");
-  const int threads = affordable_threads(call);
+  const int threads = tolerance::affordable_threads(call, kMemoryBytes);
   const bool across_groups = groups >= std::min(threads, tolerance::kFamilies);
   std::vector<std::vector<std::vector<GroupVerdict>>> found(groups);  // [group][candidate][result]
   tolerance::parallel_for(groups, across_groups ? threads : 1, [&](int64_t h) {

@@ -4,7 +4,12 @@
 #include <cstdint>
 #include <exception>
 
+#include "reference/core/call.h"
+
 namespace fla_verify::tolerance {
+
+// How many of the call's head groups, or runs of one, may be worked on at once in this much memory.
+int affordable_threads(const Call& call, double bytes);
 
 // Calls work(0) ... work(count - 1) on at most `threads` threads, and passes an exception on to the caller.
 // With one thread or one item, parallel loops inside `work` still get every core.

@@ -4,6 +4,7 @@
 //   the gradients, and check that nothing else changed.
 
 #include <fmt/core.h>
+#include <malloc.h>
 
 #include <algorithm>
 #include <cstring>
@@ -68,13 +69,21 @@ std::unique_ptr<Gpu> open_gpu(const Kernel& kernel, int index) {
   }
 }
 
+bool is_large(const Call& call) {
+  constexpr std::size_t kLargeBytes = 64 << 20;
+  std::size_t bytes = 0;
+  for (const auto& [name, tensor] : call.tensors()) bytes += tensor.bytes().size();
+  return bytes >= kLargeBytes;
+}
+
 class InProcess : public Implementation {
  public:
   InProcess(std::unique_ptr<Kernel> kernel, const WorkerSettings& settings)
       : gpu_(open_gpu(*kernel, settings.index)),
         arena_(gpu_ ? device_space(*gpu_) : host_space(), !settings.sanitizer.empty()),
         kernel_(std::move(kernel)),
-        info_(kernel_->info()) {
+        info_(kernel_->info()),
+        timed_(settings.timed) {
     if (info_.device.empty()) info_.device = gpu_ ? gpu_->name() : "CPU";
     if (gpu_) info_.versions += (info_.versions.empty() ? "" : ", ") + gpu_->driver_version();
   }
@@ -91,6 +100,7 @@ class InProcess : public Implementation {
     };
     try {
       attempt(call, settings, run);
+      if (!timed_ && is_large(call)) return_memory();
       return run;
     } catch (const Stop& early) {
       Run stopped = stop(early.outcome, early.what());
@@ -117,6 +127,13 @@ class InProcess : public Implementation {
   }
 
  private:
+  // The verifier needs it, to judge the results.
+  void return_memory() {
+    call_.reset();
+    arena_.discard();
+    malloc_trim(0);
+  }
+
   Frame frame(Step step) {
     const DLDevice device = gpu_ ? DLDevice{kDLCUDA, gpu_->ordinal()} : DLDevice{kDLCPU, 0};
     return {*call_, variant_, step, arena_, device, gpu_ ? gpu_->stream() : nullptr};
@@ -274,6 +291,7 @@ class InProcess : public Implementation {
   Arena arena_;
   std::unique_ptr<Kernel> kernel_;  // destroyed first: it may still hold views of the arena
   ImplementationInfo info_;
+  bool timed_;
   std::optional<double> bandwidth_;
 
   // Of the current or the last run.

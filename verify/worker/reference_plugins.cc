@@ -1,9 +1,11 @@
 #include "verify/worker/reference_plugins.h"
 
+#include <span>
 #include <vector>
 
 #include "reference/core/evaluate.h"
 #include "verify/plugin/host_call.h"
+#include "verify/tolerance/parallel.h"
 
 namespace fla_verify {
 namespace {
@@ -12,10 +14,39 @@ Tensors evaluate_rounded(const Call& call) {
   return evaluate_chunked(call, {.kind = Rounding::Kind::nearest, .precision = call.default_precision()});
 }
 
+// Writes the results of narrow head `h` to their part of the buffers.
+void write_group(const Call& whole, int64_t h, const Tensors& results, const FlaCall& call) {
+  for (const FlaTensor& entry : std::span(call.tensors, call.tensor_count)) {
+    const auto result = results.find(entry.name);
+    if ((entry.access & FLA_WRITE) == 0 || result == results.end()) continue;
+    const Field& field = *whole.find_field(entry.name);
+    const int axis = field.head_axis();
+    DLTensor part = entry.tensor;
+    Shape shape(part.shape, part.shape + part.ndim);
+    shape.at(axis) /= whole.size("H");
+    part.shape = shape.data();
+    part.data =
+        static_cast<std::byte*>(part.data) + h * shape[axis] * part.strides[axis] * (part.dtype.bits / 8);
+    write_tensor(result->second, part);
+  }
+}
+
+// A large call goes group by group, so that its results never all exist in float64.
 template <Tensors (*evaluate)(const Call&)>
 int step(const FlaCall* call) {
+  constexpr int64_t kLargeElements = 1 << 24;
+  constexpr double kMemoryBytes = 0.55e9;
   try {
-    write_results(evaluate(read_call(*call)), *call);
+    const Call whole = read_call(*call);
+    int64_t elements = 0;
+    for (const Field& field : whole.results()) elements += element_count(field.shape);
+    const int threads = tolerance::affordable_threads(whole, kMemoryBytes);
+    if (elements < kLargeElements || whole.size("H") < threads) {
+      write_results(evaluate(whole), *call);
+    } else {
+      tolerance::parallel_for(whole.size("H"), threads,
+                              [&](int64_t h) { write_group(whole, h, evaluate(whole.group(h)), *call); });
+    }
     return FLA_OK;
   } catch (const std::exception& error) {
     return reply_with(*call, FLA_ERROR, error.what());

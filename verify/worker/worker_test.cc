@@ -66,6 +66,14 @@ bool ends_soon(pid_t id) {
   return false;
 }
 
+TEST(Worker, AnswersALargeCallGroupByGroupAndThenASmallOne) {
+  const auto oracle = open_implementation("oracle", {.threads = 2});
+  for (const char* keys : {"B=4 T=2 H=16 HV=32 K=256 V=256", "T=3"}) {
+    const Call call = build_call(Case::parse(std::string("gla ") + keys));
+    expect_oracle(call, oracle->run(call, {.layout = Layout::head_first}));
+  }
+}
+
 TEST(Worker, GivesTheSameResultsInEveryLayout) {
   const auto oracle = open_implementation("oracle", {.threads = 1});
   for (const char* keys : {"B=3 T=7", "B=1 T=1", "lengths=3,0,9"}) {
