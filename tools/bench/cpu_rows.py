@@ -1,4 +1,4 @@
-"""Measures the oracle and the verifier on the CPU, for the table in docs/benchmarking.md.
+"""Measures the oracle and the verifier on the CPU, for the table in docs/benchmarks.md.
 
     PYTHONPATH=build/python python3 tools/bench/cpu_rows.py [ROW...]
 
@@ -6,20 +6,24 @@ Every figure comes from a fresh process, so that peak memory is its own. Needs P
 """
 
 import argparse
+import contextlib
 import ctypes
 import json
 import os
+import resource
 import statistics
 import subprocess
 import sys
 import tempfile
 import time
 from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 RECURRENCES = ("gated_oja_rule", "gated_delta_rule")
 SHAPE = {"T": 512, "H": 4, "D": 128}
+FUZZ_CASES = 168  # one round of the generator, which has each kind of case in its due share
 CORES = len(os.sched_getaffinity(0))
 
 
@@ -108,16 +112,39 @@ def measure(
     return found["seconds"], found["mib"]
 
 
-def run_program(words: list[str], threads: int) -> tuple[dict[str, Any], float]:
-    """The report of a run that passed, and the peak MiB of its largest process."""
+def resident_mib(pid: int) -> float:
+    """Of a process and its children."""
+    pages = 0
+    for stat in Path("/proc").glob("[0-9]*/stat"):
+        with contextlib.suppress(FileNotFoundError, ProcessLookupError):  # it has just ended
+            fields = stat.read_text().rpartition(")")[2].split()  # proc(5)'s, from the third on
+            if pid in (int(stat.parent.name), int(fields[1])):
+                pages += int(fields[21])
+    return pages * resource.getpagesize() / 2**20
+
+
+@dataclass
+class Finished:
+    report: dict[str, Any]
+    peak_mib: float  # of all its processes together, sampled every 20 ms
+    cpu_seconds: float  # likewise of all
+
+
+def run_program(words: list[str], threads: int) -> Finished:
+    """Runs a command of fla-verify that must pass."""
     with tempfile.TemporaryDirectory() as folder:
         report = Path(folder, "report.json")
         command = [sys.executable, "-m", "fla_verify", *words, "--json", str(report)]
+        before, peak = os.times(), 0.0
         process = subprocess.Popen(command, env=with_threads(threads), stdout=subprocess.DEVNULL)
-        _, status, usage = os.wait4(process.pid, 0)
-        if status != 0:
+        while process.poll() is None:
+            peak = max(peak, resident_mib(process.pid))
+            time.sleep(0.02)
+        if process.returncode != 0:
             sys.exit(f"{' '.join(command)} did not pass")
-        return json.loads(report.read_text()), usage.ru_maxrss / 1024
+        after = os.times()
+        cpu = after.children_user + after.children_system - before.children_user - before.children_system
+        return Finished(json.loads(report.read_text()), peak, cpu)
 
 
 def against_loop() -> Iterator[str]:
@@ -145,16 +172,22 @@ def ten_times() -> Iterator[str]:
 
 def verdict() -> Iterator[str]:
     line = "gated_oja_rule T=4096 H=16 HV=32 K=128 V=128"
-    report, mib = run_program(["check", "--impl", "cpu", "--laws", "none", "--case", line], CORES)
-    yield f"{line}: {report['seconds']:.1f} s on {CORES} cores, `cpu` included; peak {mib:.0f} MiB"
+    # Memory grows with the threads, so it is measured for 16 even where they must share fewer cores.
+    for count in sorted({min(CORES, 16), 16}):
+        run = run_program(["check", "--impl", "cpu", "--laws", "none", "--case", line], count)
+        yield (
+            f"{line}: {run.report['seconds']:.1f} s with {count} threads on {CORES} cores, `cpu` included; "
+            f"peak {run.peak_mib:.0f} MiB in all processes"
+        )
 
 
 def fuzzing() -> Iterator[str]:
     for op in RECURRENCES:
-        report, _ = run_program(
-            ["fuzz", op, "--impl", "cpu", "--cases", "100", "--seed", "1", "-j1", "--no-memory"], 1
+        run = run_program(
+            ["fuzz", op, "--impl", "cpu", "--cases", str(FUZZ_CASES), "--seed", "1", "-j1", "--no-memory"], 1
         )
-        yield f"{op}: {len(report['cases']) / report['seconds']:.1f} cases a second on one core"
+        rate = len(run.report["cases"]) / run.cpu_seconds
+        yield f"{op}: {rate:.1f} cases a second of CPU time, `cpu` included"
 
 
 ROWS: dict[str, Callable[[], Iterator[str]]] = {
