@@ -189,6 +189,17 @@ Case many_copies(const Operator& op, const Space& space) {
   return without_states(c);
 }
 
+// Digits lost to cancellation show only under fp32's limit, and where large gradients come before small ones.
+// A large initial state makes the first ones larger still, and a final state's cotangent would lift the last.
+void make_gradients_fade(Case& c) {
+  c.set("cotangent", "fading");
+  for (const OutputSpec& output : c.op().outputs) {
+    if (output.resumes.empty() || !chance(70)) continue;
+    c.set_present("d" + output.name, false).set_present("d" + c.op().outputs.front().name, true);
+    c.set_present(output.resumes, true).set("state", "large");
+  }
+}
+
 Case any_case(const Operator& op, const Space& space, Stratum stratum) {
   Case c(op);
   draw_sequences(c, stratum);
@@ -198,9 +209,7 @@ Case any_case(const Operator& op, const Space& space, Stratum stratum) {
     if (key.kind == Kind::type || key.kind == Kind::regime || key.kind == Kind::choice)
       draw_key(c, key, space);
   }
-  // Digits lost to cancellation show only under fp32's limit, and where large gradients come before small
-  // ones.
-  if (op.has_backward && c.text("dtype") == "fp32" && chance(35)) c.set("cotangent", "fading");
+  if (op.has_backward && c.text("dtype") == "fp32" && chance(45)) make_gradients_fade(c);
   keep_far_affordable(c);
   return tidied(without_unmet(with_needs(c)));
 }

@@ -74,6 +74,14 @@ TEST(Selftest, FuzzCatchesASliceOfTheKinds) {
   EXPECT_THAT(report.headline, HasSubstr("fuzz caught 10 of 10 kinds"));
 }
 
+TEST(Selftest, FuzzSoonCatchesCancellationInAHeadsGate) {
+  SelftestPlan plan = quick_plan("gated_delta_rule");
+  plan.kinds = {"sum-cancellation"};
+  plan.cases = 100;
+  const Report report = run_selftest(plan);
+  EXPECT_EQ(report.verdict(), Verdict::pass) << to_terminal(report, false);
+}
+
 TEST(Selftest, FuzzCatchesTheCudaKinds) {
   if (gpu_count() == 0) GTEST_SKIP() << "no GPU";
   SelftestPlan plan = quick_plan("gated_oja_rule");
