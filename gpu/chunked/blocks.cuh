@@ -1,8 +1,8 @@
 // The 16-bit format in which the chunked kernels hand matrices to one another.
 //
-// A 16x16 block is stored as its four 8x8 quarters, in the order of an OperandA's registers. A warp then
-// writes one straight from its registers in whole cache lines; a copy to shared memory is linear, with no
-// edges or padding; and load_matrices reads it either way round without bank conflicts.
+// Each 8x8 quarter of a 16x16 block is stored in one piece. A warp then writes a block straight from its
+// registers in whole cache lines; a copy to shared memory is linear, with no edges or padding; and both
+// load_matrices and wgmma read it either way round without bank conflicts.
 #pragma once
 
 #include "gpu/device/mma.cuh"
@@ -12,21 +12,26 @@ namespace fla_verify::gpu::chunked {
 inline constexpr int kChunk = 64;  // tokens in a chunk, and channels in a panel
 inline constexpr int kSide = 4;    // blocks along either
 inline constexpr int kChunkThreads = kSide * kWarpSize;
+inline constexpr int kQuarterWords = kWarpSize;
 
-struct alignas(128) Block {
-  uint32_t words[4 * kWarpSize];
+// A view of a 16x16 block, whose lower quarters lie kDown words after its upper ones.
+template <int kDown>
+struct Block {
+  uint32_t* words;
 
   // Stores and loads by each lane of its own registers, in global or shared memory.
   template <class T>
-  FLA_DEVICE void put(const OperandA<T>& a) {
+  FLA_DEVICE void put(const OperandA<T>& a) const {
 #pragma unroll
-    for (int m = 0; m < 4; ++m) words[m * kWarpSize + lane_index()] = a.r[m];
+    for (int m = 0; m < 4; ++m) quarter(m % 2, m / 2)[lane_index()] = a.r[m];
   }
 
   template <class T>
   FLA_DEVICE OperandA<T> get() const {
-    const uint32_t* own = words + lane_index();
-    return {{own[0], own[kWarpSize], own[2 * kWarpSize], own[3 * kWarpSize]}};
+    OperandA<T> a;
+#pragma unroll
+    for (int m = 0; m < 4; ++m) a.r[m] = quarter(m % 2, m / 2)[lane_index()];
+    return a;
   }
 
   // In shared memory, as the loads of mma.cuh.
@@ -47,35 +52,49 @@ struct alignas(128) Block {
   template <class T>
   FLA_DEVICE OperandB<T> b_transposed() const {
     OperandB<T> b;
-    load_matrices<true>(b.r, words + 4 * lane_index());
+    load_matrices<true>(b.r, down());
     return b;
   }
 
+  FLA_DEVICE uint32_t* quarter(int lower, int right) const {
+    return words + (lower * kDown + right * kQuarterWords);
+  }
+  FLA_DEVICE const uint32_t* down() const {
+    const int lane = lane_index();
+    return quarter(lane >> 3 & 1, lane >> 4) + (lane & 7) * 4;
+  }
   FLA_DEVICE const uint32_t* across() const {
     const int lane = lane_index();
-    return words + 4 * ((lane & 7) + (lane & 8) * 2 + (lane & 16) / 2);
+    return quarter(lane >> 4, lane >> 3 & 1) + (lane & 7) * 4;
   }
 };
 
-// 64 x 64, as at[row][column].
-struct Square {
-  Block at[kSide][kSide];
+// 64 x 64, with its quarters row by row.
+struct alignas(128) Square {
+  static constexpr int kDown = 2 * kSide * kQuarterWords;
+  uint32_t words[2 * kSide * kDown];
+
+  FLA_DEVICE Block<kDown> at(int row, int column) const {
+    return {const_cast<uint32_t*>(words) + 2 * (row * kDown + column * kQuarterWords)};
+  }
 };
 
-// The blocks of a 64 x 64 matrix on and below its diagonal.
-struct Triangle {
-  Block blocks[kSide * (kSide + 1) / 2];
+// The blocks of a 64 x 64 matrix on and below its diagonal, one after another.
+struct alignas(128) Triangle {
+  static constexpr int kDown = 2 * kQuarterWords;
+  uint32_t words[kSide * (kSide + 1) * kDown];
 
-  FLA_DEVICE Block& at(int row, int column) { return blocks[row * (row + 1) / 2 + column]; }
-  FLA_DEVICE const Block& at(int row, int column) const { return blocks[row * (row + 1) / 2 + column]; }
+  FLA_DEVICE Block<kDown> at(int row, int column) const {
+    return {const_cast<uint32_t*>(words) + 2 * kDown * (row * (row + 1) / 2 + column)};
+  }
 };
 
 // Starts copying an object, or its first `bytes`, from global to shared memory.
 template <int kThreads, class Object>
 FLA_DEVICE void fetch(Object& shared, const Object& global, int bytes = sizeof(Object)) {
   static_assert(sizeof(Object) % 16 == 0);
-  char* target = reinterpret_cast<char*>(&shared) + 16 * thread_index();
-  const char* source = reinterpret_cast<const char*>(&global) + 16 * thread_index();
+  char* target = reinterpret_cast<char*>(&shared) + 16 * pinned(thread_index());
+  const char* source = reinterpret_cast<const char*>(&global) + 16 * pinned(thread_index());
 #pragma unroll
   for (int step = 0; step < int{sizeof(Object)}; step += 16 * kThreads) {
     if (step + 16 * (thread_index() % kThreads) < bytes) copy_async(target + step, source + step);
@@ -84,7 +103,7 @@ FLA_DEVICE void fetch(Object& shared, const Object& global, int bytes = sizeof(O
 
 // The first `rows` rows of blocks.
 FLA_DEVICE void fetch_rows(Square& shared, const Square& global, int rows) {
-  fetch<kChunkThreads>(shared, global, rows * int{sizeof(Block[kSide])});
+  fetch<kChunkThreads>(shared, global, rows * int{sizeof(Square) / kSide});
 }
 
 // Waits for everything that the block has fetched.

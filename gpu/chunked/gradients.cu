@@ -27,10 +27,6 @@
 namespace fla_verify::gpu::chunked {
 namespace {
 
-// Below this a decay is zero in fp32, and so is its gate's gradient; the sums would give their rounding
-// noise.
-constexpr float kDeadGate = -87.0F;
-
 template <class T>
 struct ContentTiles {
   Square u, d, memory, dmemory;
@@ -60,12 +56,12 @@ struct ContentSums {
   float carried[2] = {};            // this lane's share of colsum(M dM)
 
   FLA_DEVICE void add(const ContentTiles<T>& tiles, int k, bool corrects, bool with_weights) {
-    const OperandA<T> memory = tiles.memory.at[k][warp_index()].template a_transposed<T>();
-    const OperandA<T> dmemory = tiles.dmemory.at[k][warp_index()].template a_transposed<T>();
-    const auto d = [&](int i) { return tiles.d.at[k][i].template b_transposed<T>(); };
-    if (corrects) read.add(d, memory, tiles.u.at[k], with_weights);
+    const OperandA<T> memory = tiles.memory.at(k, warp_index()).template a_transposed<T>();
+    const OperandA<T> dmemory = tiles.dmemory.at(k, warp_index()).template a_transposed<T>();
+    const auto d = [&](int i) { return tiles.d.at(k, i).template b_transposed<T>(); };
+    if (corrects) read.add(d, memory, tiles.u, k, with_weights);
 #pragma unroll
-    for (int i = 0; i < kSide; ++i) mma(written[i], dmemory, tiles.u.at[k][i].template b_transposed<T>());
+    for (int i = 0; i < kSide; ++i) mma(written[i], dmemory, tiles.u.at(k, i).template b_transposed<T>());
     const Accumulator products = to_accumulator(memory) * to_accumulator(dmemory);
 #pragma unroll
     for (int e = 0; e < Accumulator::kSize; ++e) carried[row_half(e)] += products.x[e];
@@ -78,7 +74,7 @@ FLA_DEVICE void content_gradient(GradientShared<T>& shared, int blocks) {
   const int warp = warp_index(), row = 16 * warp + Accumulator::row(0);
   float dots[2] = {};
   for (int k = 0; k < blocks; ++k) {
-    const Accumulator d = to_accumulator(shared.contents.d.at[k][warp].template a_transposed<T>());
+    const Accumulator d = to_accumulator(shared.contents.d.at(k, warp).template a_transposed<T>());
     const Accumulator products = d * load_block(shared.contents.y, 16 * warp, 16 * k);
 #pragma unroll
     for (int e = 0; e < Accumulator::kSize; ++e) dots[row_half(e)] += products.x[e];
@@ -250,16 +246,6 @@ FLA_DEVICE void address_gradients(ContentSums<T>& sums, GradientShared<T>& share
   finish_gate_gradient(tiles.gates, constant, dead);
 }
 
-FLA_DEVICE float row_sum(const GateTile& tile, int row) {
-  float sum = 0.0F;
-#pragma unroll 4
-  for (int c = 0; c < kChunk; c += 4) {
-    const float4 quad = as_vector<float4>(tile.at(row, c));
-    sum += (quad.x + quad.y) + (quad.z + quad.w);
-  }
-  return sum;
-}
-
 template <class T>
 __global__ void __launch_bounds__(kChunkThreads, 2) gradient_kernel(const __grid_constant__ Problem p) {
   auto& shared = shared_memory<GradientShared<T>>();
@@ -272,7 +258,6 @@ __global__ void __launch_bounds__(kChunkThreads, 2) gradient_kernel(const __grid
   as_vector<float2>(shared.dbeta[warp_index()] + 2 * lane_index()) = {0.0F, 0.0F};
 
   fetch_contents(shared.contents, p, record, 0, 0);
-  float head_gate_gradient = 0.0F;
 #pragma unroll 1
   for (int panel = 0; panel < p.x_panels; ++panel) {
     AddressTiles<T>& tiles = shared.addresses;
@@ -285,18 +270,15 @@ __global__ void __launch_bounds__(kChunkThreads, 2) gradient_kernel(const __grid
     address_gradients(sums, shared, p.corrects);
     sync_block();
     store_tile<kChunkThreads>(record.of(p.dx, panel), tiles.o, pinned(token));
-    if (p.dgates.columns > 1)
-      store_tile<kChunkThreads>(record.of(p.dgates, panel), tiles.gates, pinned(token));
-    if (p.dgates.columns == 1 && token < kChunk) head_gate_gradient += row_sum(tiles.gates, token);
+    if (p.dgates.present()) store_tile<kChunkThreads>(record.of(p.dgates, panel), tiles.gates, pinned(token));
     sync_block();
   }
 
   if (token >= kChunk) return;
-  if (p.dgates.columns == 1) record.of(p.dgates).store(token, 0, head_gate_gradient);
   float dbeta = 0.0F;
 #pragma unroll
   for (int warp = 0; warp < kSide; ++warp) dbeta += shared.dbeta[warp][token];
-  if (p.beta_rule.is_logit) dbeta *= p.beta_rule.slope(record.of(p.beta).load(token));
+  if (p.beta_rule.is_logit) dbeta *= p.beta_rule.slope(record.of(p.beta).load(pinned(token)));
   record.of(p.dbeta).store(token, 0, dbeta);
 }
 

@@ -18,7 +18,7 @@ namespace fla_verify::gpu::chunked {
 
 using GateTile = Tile<float, kChunk, kChunk>;  // [token, channel]
 
-// Starts loading a panel of the gates. One gate for a whole head, or none, is repeated for every channel.
+// Starts loading a panel of the gates. A single gate, or none, is repeated for every channel.
 FLA_DEVICE void load_gates(GateTile& tile, const Problem& p, const Record& record, int panel) {
   const int thread = pinned(thread_index());
   if (p.gates.columns > 1) {

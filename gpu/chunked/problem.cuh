@@ -27,9 +27,14 @@
 #pragma once
 
 #include "gpu/chunked/blocks.cuh"
+#include "gpu/device/decay.cuh"
 #include "gpu/recurrent/tokens.cuh"
 
 namespace fla_verify::gpu::chunked {
+
+// Below this a decay is zero in fp32, and so is its gate's gradient; the sums would give their rounding
+// noise.
+inline constexpr float kDeadGate = -87.0F;
 
 struct Solver {
   Triangle inverse;  // T
@@ -49,21 +54,42 @@ struct TokenDecays {
   float to_end[kChunk];      // exp(G_last - G)
 };
 
+// What the gradients need of such gates, and of beta.
+struct alignas(16) TokenGates {
+  GateSums gates;
+  float beta[kChunk];
+  float beta_slope[kChunk];  // with respect to what the caller gave
+
+  // Clamped, as in the sums.
+  FLA_DEVICE float gate(int i) const {
+    const float2 before = i == 0 ? float2{0.0F, 0.0F} : gates.sums[i - 1];
+    return (gates.sums[i].x - before.x) + (gates.sums[i].y - before.y);
+  }
+
+  // A block of the decays from token to token, with zeros above the diagonal.
+  FLA_DEVICE Accumulator decays(int row, int column) const {
+    Accumulator block;
+#pragma unroll
+    for (int e = 0; e < Accumulator::kSize; ++e) {
+      const int i = 16 * row + Accumulator::row(e), j = 16 * column + Accumulator::column(e);
+      const float decay = gates.decay(i, j);
+      block.x[e] = j <= i ? decay : 0.0F;
+    }
+    return block;
+  }
+};
+
 // What a scan leaves for each chunk.
 struct Trace {
   Square* tokens;    // [record, y panel]: U or D, as [y, token]
   Square* memories;  // [record, x panel, y panel]: M before the chunk or dM after it, as [y, x]
 };
 
-// How the scans cut each sequence: see segments.cu.
+// How the scans cut long sequences: see segments.cuh.
 struct Segments {
-  int count;
-  int chunks;              // in each, in the scan's direction; the last may have fewer, or none
-  GlobalTensor summaries;  // [sequence and segment, head, Y + X, X] in fp32; absent if there is one segment
-
-  FLA_DEVICE GlobalMatrix of(int sequence, int segment, int head) const {
-    return summaries.state(sequence * count + segment, head);
-  }
+  int length;              // in tokens, a whole number of chunks
+  int cuts;                // the most that there can be, in all sequences together
+  GlobalTensor summaries;  // [segment, head, Y + X, X] in fp32; absent if there are no cuts
 };
 
 // A tensor whose heads each serve `group` of the problem's.
@@ -77,9 +103,9 @@ struct Problem {
   Sequences sequences;
   StateSlots slots;
   int heads;
-  int x_panels;  // of 64 channels: 1, 2 or 4
+  int x_panels;  // of 64 channels
   int y_panels;
-  int y_blocks;   // of 16 channels; those beyond it in the last panel are never written
+  int y_blocks;   // of 16 channels
   bool corrects;  // false in a linear rule, which has no T and no beta
   float scale;
   BetaRule beta_rule;
@@ -88,11 +114,13 @@ struct Problem {
   GlobalTensor gates, beta;
   GlobalTensor along_x, along_y;       // the readings, scale M a and scale M^T b
   GlobalTensor first, last;            // M where a scan starts and ends, or dM
-  GlobalTensor dx, dy, dgates, dbeta;  // for each of the problem's heads
+  GlobalTensor dx, dy, dgates, dbeta;  // by token, dx and along_y are summed over x's group
 
   Segments segments;
   Solver* solvers;
   TokenDecays* token_decays;  // null unless the gates are factored by token
+  TokenGates* token_gates;    // likewise, and null if no backward follows
+  float2* token_partials;     // [record, token]: dg and dbeta between the passes over a wide x
   Addresses* addresses;       // [record, x panel]; null if they are
   Square* decayed;            // Z as [channel, token], likewise
   Triangle* x_weights;        // W
@@ -100,7 +128,9 @@ struct Problem {
   Trace forward, reverse;     // the forward's may be null if nothing reads it
 
   int64_t records() const { return sequences.chunk_slots(kChunk) * heads; }
+  int64_t record_groups() const { return records() / x.group; }
   bool is_bf16() const { return x.tensor.dtype == DType::kBf16; }
+  FLA_HOST_DEVICE int x_heads() const { return heads / x.group; }
   FLA_DEVICE int blocks_in(int y_panel) const { return min(y_blocks - kSide * y_panel, int{kSide}); }
 };
 
@@ -115,22 +145,47 @@ struct Record {
 
   FLA_DEVICE bool idle() const { return chunk.tokens.length == 0; }
 
-  // This chunk of a tensor, from one panel on.
+  // This chunk of a tensor, from one panel on. Pinned, or every tensor's address would wait in registers.
   FLA_DEVICE GlobalMatrix of(const GlobalTensor& tensor, int panel = 0, int group = 1) const {
-    return tensor.tokens(chunk.tokens, group == 1 ? head : head / group).from(0, kChunk * panel);
+    const TokenRange tokens{pinned(chunk.tokens.batch), pinned(chunk.tokens.begin), chunk.tokens.length};
+    return tensor.tokens(tokens, pinned(group == 1 ? head : head / group)).from(0, kChunk * panel);
   }
   FLA_DEVICE GlobalMatrix of(const Grouped& grouped, int panel = 0) const {
     return of(grouped.tensor, panel, grouped.group);
   }
 };
 
-void factor_addresses(const Problem& problem, Stream stream);  // T, X+ and X~
-void factor_probes(const Problem& problem, Stream stream);     // W and Z
-void factor_by_token(const Problem& problem, Stream stream);   // T, W and the token decays
-void scan_forward(const Problem& problem, Stream stream);      // also along_x, if W is there by then
+// With gates by token, the records of one chunk whose heads share their x and a.
+struct RecordGroup {
+  int slot, x_head;
+  TokenRange tokens;
+
+  FLA_DEVICE RecordGroup(const Problem& p, int number)
+      : slot(number / p.x_heads()),
+        x_head(number % p.x_heads()),
+        tokens(p.sequences.chunk(slot, kChunk).tokens) {}
+
+  FLA_DEVICE bool idle() const { return tokens.length == 0; }
+  FLA_DEVICE int head(const Problem& p, int member) const { return x_head * p.x.group + member; }
+  FLA_DEVICE int64_t record(const Problem& p, int member) const {
+    return int64_t{slot} * p.heads + head(p, member);
+  }
+
+  // This chunk of a tensor with x's heads, from one panel on.
+  FLA_DEVICE GlobalMatrix of(const GlobalTensor& tensor, int panel) const {
+    return tensor.tokens(tokens, x_head).from(0, kChunk * panel);
+  }
+};
+
+void factor_addresses(const Problem& problem, Stream stream);   // T, X+ and X~
+void factor_probes(const Problem& problem, Stream stream);      // W and Z
+void factor_by_channel(const Problem& problem, Stream stream);  // both of those
+void factor_by_token(const Problem& problem, Stream stream);    // T, W and the token decays
+void scan_forward(const Problem& problem, Stream stream);       // also along_x, if W is there by then
 void scan_reverse(const Problem& problem, Stream stream);
 void read_along_x(const Problem& problem, Stream stream);
 void read_along_y(const Problem& problem, Stream stream);  // also P
 void find_gradients(const Problem& problem, Stream stream);
+void find_gradients_by_token(const Problem& problem, Stream stream);  // also along_y
 
 }  // namespace fla_verify::gpu::chunked

@@ -24,7 +24,7 @@ template <class T>
 FLA_DEVICE void get_row(OperandB<T> (&operands)[kSide], const Square& square, bool written) {
 #pragma unroll
   for (int c = 0; c < kSide; ++c)
-    operands[c] = written ? to_b(square.at[warp_index()][c].get<T>()) : OperandB<T>{};
+    operands[c] = written ? to_b(square.at(warp_index(), c).get<T>()) : OperandB<T>{};
 }
 
 template <class T>
@@ -48,7 +48,7 @@ __global__ void __launch_bounds__(kChunkThreads, 5) read_x_kernel(const __grid_c
     finish_fetches();
 #pragma unroll
     for (int c = 0; c < kSide * kSide; ++c) {
-      mma(sums[c % kSide], decayed.at[c / kSide][c % kSide].template a_transposed<T>(), memory[c / kSide]);
+      mma(sums[c % kSide], decayed.at(c / kSide, c % kSide).template a_transposed<T>(), memory[c / kSide]);
     }
   }
   sync_block();

@@ -50,8 +50,7 @@ __global__ void __launch_bounds__(kChunkThreads, 4) read_y_kernel(const __grid_c
       finish_fetches();
       for (int k = 0; k < p.blocks_in(y_panel); ++k) {
         readout.add([&](int i) { return load_b(shared.b, 16 * i, 16 * k); },
-                    shared.memory.at[k][warp].template a_transposed<T>(), shared.corrections.at[k],
-                    panel == 0);
+                    shared.memory.at(k, warp).template a_transposed<T>(), shared.corrections, k, panel == 0);
       }
       const bool last = y_panel + 1 == p.y_panels;
       if (last && panel == 0) readout.store_weights(shared.weights, scale, true);

@@ -15,9 +15,9 @@ struct Readout {
   Accumulator sums[kSide] = {};
   Accumulator weights[kSide] = {};  // (B U^T)^T, for this warp's block of j
 
-  // Sixteen more channels of Y: probes(i) gives block i of B, and the rows of blocks are M's and U's.
+  // Block k of a panel of Y's channels: probes(i) gives block i of B.
   template <class Probes>
-  FLA_DEVICE void add(Probes probes, const OperandA<T>& memory, const Block (&u)[kSide], bool with_weights) {
+  FLA_DEVICE void add(Probes probes, const OperandA<T>& memory, const Square& u, int k, bool with_weights) {
     OperandB<T> b[kSide];
 #pragma unroll
     for (int i = 0; i < kSide; ++i) {
@@ -25,7 +25,7 @@ struct Readout {
       mma(sums[i], memory, b[i]);
     }
     if (!with_weights) return;
-    const OperandA<T> own = u[warp_index()].a_transposed<T>();
+    const OperandA<T> own = u.at(k, warp_index()).a_transposed<T>();
 #pragma unroll
     for (int i = 0; i < kSide; ++i) {
       if (i >= warp_index()) mma(weights[i], own, b[i]);

@@ -2,10 +2,11 @@
 //
 //                  forward                               backward
 //   Oja            addresses, scan, along y              probes, along x, reverse scan, gradients
-//   channel gates  addresses, probes, scan and along x   along y, reverse scan, gradients
-//   head gates     token factors, scan and along x       the same
+//   channel gates  both factors, scan and along x        along y, reverse scan, gradients
+//   head gates     token factors, scan and along x       reverse scan, gradients and along y
 //
-// l2 norms, raw gates and the sums over a group of heads are passes of their own, before and after.
+// l2 norms and raw gates are passes of their own, before and after. So are the sums over a group of heads,
+// except with head gates.
 #include "gpu/chunked/recurrences.h"
 
 #include <utility>
@@ -78,7 +79,7 @@ struct Forward {
     p.sequences = in.sequences;
     p.slots = in.slots;
     p.heads = in.heads;
-    p.x_panels = p.x.tensor.columns > 2 * kChunk ? 4 : ceil_div(p.x.tensor.columns, kChunk);
+    p.x_panels = ceil_div(p.x.tensor.columns, kChunk);
     p.y_panels = ceil_div(p.y.tensor.columns, kChunk);
     p.y_blocks = ceil_div(p.y.tensor.columns, 16);
     p.corrects = args.op != Recurrence::kSimpleGla && args.op != Recurrence::kGla;
@@ -91,6 +92,7 @@ struct Forward {
     p.segments = plan_segments(arena, p);
     if (p.corrects) p.solvers = arena.take<Solver>(p.records());
     if (by_token) p.token_decays = arena.take<TokenDecays>(p.records());
+    if (by_token && !args.forward_only) p.token_gates = arena.take<TokenGates>(p.records());
     if (!by_token) p.addresses = arena.take<Addresses>(p.records() * p.x_panels);
     if (!by_token && !is_oja(args)) p.decayed = arena.take<Square>(p.records() * p.x_panels);
     (is_oja(args) ? p.y_weights : p.x_weights) = arena.take<Triangle>(p.records());
@@ -100,22 +102,27 @@ struct Forward {
 
 // The backward's problem: the forward's, with the other probe and reading, and more scratch memory.
 struct Backward {
-  Output dq, dk, dlog_decays;  // each absent if the kernels can write the caller's gradient themselves
+  Output dq, dk, dlog_decays;  // what a last pass turns into the caller's gradient; absent if none is needed
   float2* gate_partials = nullptr;
   Problem problem;
 
   Backward(Arena& arena, const RecurrenceArgs& args, const RecurrenceGradients& d, const Forward& forward)
       : problem(forward.problem) {
     Problem& p = problem;
-    if (forward.in.group > 1 || args.use_q_l2norm) dq = take_tensor(arena, args.q, p.heads, args.q.dtype);
-    if (forward.in.group > 1 || args.use_k_l2norm) dk = take_tensor(arena, args.k, p.heads, args.k.dtype);
+    const auto before_last_pass = [&](const Input& x, bool normalized, const Output& dx) {
+      if (forward.by_token || forward.in.group == 1) return normalized ? dx : Output{};
+      return take_tensor(arena, x, p.heads, x.dtype);
+    };
+    dq = before_last_pass(args.q, args.use_q_l2norm, d.dq);
+    dk = before_last_pass(args.k, args.use_k_l2norm, d.dk);
     if (args.A_log) {
       dlog_decays = take_tensor(arena, args.g, p.heads, DType::kFp32);
       gate_partials = take_gate_partials(arena, args.g);
     }
     p.segments = plan_segments(arena, p);
     p.reverse = take_trace(arena, p);
-    (is_oja(args) ? p.x_weights : p.y_weights) = arena.take<Triangle>(p.records());
+    if (forward.by_token && p.x_panels > 2) p.token_partials = arena.take<float2>(p.records() * kChunk);
+    if (!forward.by_token) (is_oja(args) ? p.x_weights : p.y_weights) = arena.take<Triangle>(p.records());
     if (is_oja(args)) p.decayed = arena.take<Square>(p.records() * p.x_panels);
 
     (is_oja(args) ? p.a : p.b) = {d.d_o};
@@ -149,8 +156,7 @@ void chunked_forward(const RecurrenceArgs& args, const Workspace& workspace, Str
   if (forward.unit_k) normalize_rows(args.k, forward.unit_k, stream);
   if (forward.log_decays) activate_gates(args.g, forward.in.gate_rule, forward.log_decays, stream);
 
-  (forward.by_token ? factor_by_token : factor_addresses)(p, stream);
-  if (!forward.by_token && !is_oja(args)) factor_probes(p, stream);
+  (forward.by_token ? factor_by_token : is_oja(args) ? factor_addresses : factor_by_channel)(p, stream);
   scan_forward(p, stream);
   if (is_oja(args)) read_along_y(p, stream);
   zero_unowned_tokens(p.sequences, {args.o}, stream);
@@ -163,9 +169,9 @@ void chunked_backward(const RecurrenceArgs& args, const RecurrenceGradients& d, 
   const Backward backward(arena, args, d, forward);
   const Problem& p = backward.problem;
   if (is_oja(args)) factor_probes(p, stream);
-  (is_oja(args) ? read_along_x : read_along_y)(p, stream);
+  if (!forward.by_token) (is_oja(args) ? read_along_x : read_along_y)(p, stream);
   scan_reverse(p, stream);
-  find_gradients(p, stream);
+  (forward.by_token ? find_gradients_by_token : find_gradients)(p, stream);
 
   if (backward.dq) key_gradient(args.q, args.use_q_l2norm, backward.dq, d.dq, stream);
   if (backward.dk) key_gradient(args.k, args.use_k_l2norm, backward.dk, d.dk, stream);

@@ -102,12 +102,20 @@ void expect_agreement(const Problem& chunked, const Problem& recurrent) {
 
 using LongSequence = DeviceTest;
 
-// With so few heads the scans are cut into four segments: here a whole one, most of one, and two empty ones.
+// With so few heads, segments are 512 tokens long. The first and the last sequence are cut into four each,
+// and the one between them stays whole.
 TEST_F(LongSequence, SegmentsJoinUp) {
-  Problem chunked(kDeltaRule, kChunk, 2050), recurrent(kDeltaRule, kRecurrent, 2050);
-  chunked.offsets.write({0, 3, 3, 1100});
-  recurrent.offsets.write({0, 3, 3, 1100});
+  Problem chunked(kDeltaRule, kChunk, 3200), recurrent(kDeltaRule, kRecurrent, 3200);
+  chunked.offsets.write({0, 1540, 1543, 3190});
+  recurrent.offsets.write({0, 1540, 1543, 3190});
   expect_agreement(chunked, recurrent);
+}
+
+TEST_F(LongSequence, BrokenOffsetsWriteNothingOutside) {
+  Problem problem(kDeltaRule, kChunk, 1600);
+  problem.offsets.write({-7, 0x1p40, 30, 5000});
+  problem.run(nullptr);
+  EXPECT_TRUE(problem.guards_intact());
 }
 
 class EachRecurrence : public DeviceTest, public ::testing::WithParamInterface<Recurrence> {};

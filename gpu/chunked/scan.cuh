@@ -2,16 +2,15 @@
 // scan_reverse.cu each give it a step.
 //
 // Ownership
-//   Block: one segment of one (sequence, head), and 32, 64 or 128 rows of M, whichever best fills the GPU.
-//          All 8 warps fetch.
-//   Warp:  16 rows, in fp32 accumulators.
-//          Each product's result is the next one's A operand, so the chain from chunk to chunk never leaves
-//          the warp's registers.
+//   Block:  one segment of one (sequence, head), and 128 rows of M, or 64 if that leaves no multiprocessor
+//   idle. Loader: a warpgroup that fills the stages, and writes out the readings that are left in them.
+//   Reader: a warpgroup with 64 rows, in fp32 accumulators. Each product's result is the next one's left
+//           factor, so the chain from chunk to chunk never leaves the registers, and readers never meet.
 //
-// Shared memory: as many stages as fit, up to 3. At X = 128 a stage takes from 62 to 83 kB.
+// Shared memory: as many stages as fit, up to 3. At X = 128 a stage takes from 54 to 75 kB.
 //
-// Rounding to 16 bits: the copy of M that is multiplied and stored (the carried M stays fp32), the operand of
-// T, and T's product.
+// Rounding to 16 bits: the copy of M that is multiplied and stored (the carried M stays fp32), and each
+// product's left factor.
 #pragma once
 
 #include <algorithm>
@@ -23,212 +22,327 @@
 namespace fla_verify::gpu::chunked {
 
 struct ScanParams {
+  ScanMaps maps;
   Problem problem;
   bool summarize;  // find each segment's summary, not the results
-  int row_blocks;
-  int warps;   // that hold rows, in each block
-  int splits;  // blocks for each segment
+  int row_panels;
+  int readers;  // in each block
+  int splits;   // blocks for each segment
   int stages, stage_bytes;
 };
 
-// Where a warp leaves its rows of one chunk's trace.
+// Where a lane leaves its words of a chunk's trace.
 struct TraceRows {
-  Square *tokens, *memories;  // null if there is no trace; `memories` is of the first x panel
-  int row, y_panels;
+  uint32_t *tokens, *memories;  // in a Square; `memories` is of the first x panel
+  int y_panels;
+  bool wanted;
 
   template <class T>
-  FLA_DEVICE void put_tokens(int i, const OperandA<T>& block) const {
-    if (tokens != nullptr) tokens->at[row][i].put(block);
+  FLA_DEVICE void put_tokens(const Rounded<T>& strip) const {
+    put(tokens, strip);
   }
   template <class T>
-  FLA_DEVICE void put_memory(int c, const OperandA<T>& block) const {
-    if (tokens != nullptr) memories[c / kSide * y_panels].at[row][c % kSide].put(block);
+  FLA_DEVICE void put_memory(int panel, const Rounded<T>& strip) const {
+    put(memories + panel * y_panels * (sizeof(Square) / sizeof(uint32_t)), strip);
+  }
+
+  // As Block::put, with every address a constant away from the lane's first.
+  template <class T>
+  FLA_DEVICE void put(uint32_t* words, const Rounded<T>& strip) const {
+    if (!wanted) return;
+#pragma unroll
+    for (int m = 0; m < 4 * kSide; ++m)
+      words[m % 2 * Square::kDown + m / 2 * kQuarterWords] = strip[m / 4].r[m % 4];
   }
 };
 
-// What a step needs to know of its chunk, besides the stage.
-struct ScanPlace {
-  TraceRows trace;
-  TokenRange tokens;
-  int head, first_row;
-  bool padding;  // the sequence has no slot in the pool
+// A reader's rows of the memory, and what both steps do with them.
+template <class Stage>
+struct Memory {
+  using T = typename Stage::Element;
+  static constexpr int kPanels = Stage::kPanels;
+  // A wide memory leaves registers for only one rounded panel at a time.
+  static constexpr bool kWide = kPanels > 2;
+
+  Strip panels[kPanels];
+  Rounded<T> rounded[kWide ? 1 : kPanels];
+
+  // Each `start` is called as start(rounded, panel) for every panel, and its products are committed as one
+  // group. Meanwhile the memory goes to the trace.
+  template <class... Start>
+  FLA_DEVICE void recall(const TraceRows& trace, Start... start) {
+    if constexpr (kWide) {
+#pragma unroll
+      for (int panel = 0; panel < kPanels; ++panel) {
+        pin(panels[panel]);  // or it would be rounded early
+        round_strip(rounded[0], panels[panel]);
+        begin_products();
+        (start(rounded[0], panel), ...);
+        commit_products();
+        trace.put_memory(panel, rounded[0]);
+        wait_products();
+      }
+    } else {
+      const auto start_group = [&](auto start_panel) {
+#pragma unroll
+        for (int panel = 0; panel < kPanels; ++panel) start_panel(rounded[panel], panel);
+        commit_products();
+      };
+#pragma unroll
+      for (int panel = 0; panel < kPanels; ++panel) round_strip(rounded[panel], panels[panel]);
+      begin_products();
+      (start_group(start), ...);
+#pragma unroll
+      for (int panel = 0; panel < kPanels; ++panel) trace.put_memory(panel, rounded[panel]);
+    }
+  }
+
+  FLA_DEVICE void decay(const Stage& stage) {
+#pragma unroll
+    for (int c = 0; c < kPanels * kSide; ++c) {
+      panels[c / kSide][c % kSide] = panels[c / kSide][c % kSide] * stage.decay(c / kSide, c % kSide);
+    }
+  }
+
+  // Starts and commits M[y, c] += rows[y, token] columns(panel)[c, token].
+  template <class Columns>
+  FLA_DEVICE void add_outer(const Rounded<T>& rows, Columns columns) {
+    begin_products(panels);
+#pragma unroll
+    for (int panel = 0; panel < kPanels; ++panel)
+      start_product<Stage::kOverTokens>(panels[panel], rows, columns(panel), true);
+    commit_products();
+  }
+
+  // The same for rows that a decay or the scale may have made small. It rounds them into `rounded_rows`.
+  template <class Columns>
+  FLA_DEVICE void add_small_outer(Strip& rows, Rounded<T>& rounded_rows, Columns columns) {
+    if constexpr (std::is_same_v<T, Fp16>) {
+      float peaks[2] = {};
+#pragma unroll
+      for (int e = 0; e < kSide * Accumulator::kSize; ++e) {
+        peaks[row_half(e)] =
+            fmaxf(peaks[row_half(e)], fabsf(rows[e / Accumulator::kSize].x[e % Accumulator::kSize]));
+      }
+      const Lift upper = Lift::to_top(warp_max<4>(peaks[0])), lower = Lift::to_top(warp_max<4>(peaks[1]));
+      scale_rows(rows, {upper.up, lower.up});
+      scale_rows(panels, {upper.up, lower.up});
+      round_strip(rounded_rows, rows);
+      add_outer(rounded_rows, columns);
+      wait_products(panels);
+      scale_rows(panels, {upper.down, lower.down});
+    } else {
+      round_strip(rounded_rows, rows);
+      add_outer(rounded_rows, columns);
+    }
+  }
+
+  // Calls visit(element, pointer, inside) for each of the lane's elements, with its place in the warp's rows
+  // of a state.
+  template <class Visit>
+  FLA_DEVICE void for_each_element(const GlobalMatrix& state, Visit visit) {
+    const int row = lane_row(0), column = Accumulator::column(0);
+    const int live[] = {row < state.rows ? state.columns - column : 0,
+                        row + 8 < state.rows ? state.columns - column : 0};
+    float* pair = reinterpret_cast<float*>(state.data) + state.offset(row, column);
+#pragma unroll
+    for (int c = 0; c < kPanels * kChunk; c += 8, pair += 8 * state.column_stride) {
+#pragma unroll
+      for (int e = 0; e < 4; ++e) {
+        visit(panels[c / kChunk][c / 16 % kSide].x[c % 16 / 2 + e], pair + state.offset(e / 2 * 8, e % 2),
+              c + e % 2 < live[e / 2]);
+      }
+    }
+  }
+
+  // Puts ones in the warp's rows, on the diagonal of this block of columns if there is one.
+  FLA_DEVICE void put_identity(int block) {
+    const int apart = Accumulator::row(0) - Accumulator::column(0);
+#pragma unroll
+    for (int c = 0; c < kPanels * kSide; ++c) {
+      float* x = panels[c / kSide][c % kSide].x;
+      if (c == block && apart == 0) x[0] = x[6] = 1.0F;
+      if (c == block && apart == 1) x[1] = x[7] = 1.0F;
+    }
+  }
 };
 
-// sums[y, token] += M[y, c] panel[c, token], for block c of the channels.
-template <class T, class Panel>
-FLA_DEVICE void add_recall(Accumulator (&sums)[kSide], const OperandA<T>& memory, const Panel& panel, int c) {
-#pragma unroll
-  for (int i = 0; i < kSide; ++i) mma(sums[i], memory, by_token<T>(panel, c % kSide, i));
-}
-
-// sum[y, c] += A[y, token] panel[c, token], where A is from the stage's left() for the same span.
-template <class T, class Stage, class Panel>
-FLA_DEVICE void add_outer(Accumulator& sum, const OperandA<T> (&a)[kSide], const Stage& stage,
-                          const Panel& panel, Span span, int c) {
-#pragma unroll
-  for (int i = 0; i < kSide; ++i) mma(sum, a[i], stage.right(panel, span, c % kSide, i));
-}
-
-FLA_OUTLINED Accumulator load_state_block(GlobalMatrix state, int row, int column) {
-  return load_rows<float>(state, row, column);
-}
-
-FLA_OUTLINED void store_state_block(GlobalMatrix state, int row, int column, Accumulator block) {
-  store_rows<float>(state, row, column, block);
-}
-
-// The part of a scan that falls to this block and warp.
+// The part of a scan that falls to this block.
 template <bool kReverse>
 struct ScanShare {
-  int sequence, head, segment, y_block;
-  bool holds_rows;
-  int64_t slot;
-  TokenRange tokens;
+  Segment segment;
+  bool idle;
+  int head, first_panel, readers;
   int first_chunk, steps;
   int64_t first_record;
 
-  explicit FLA_DEVICE ScanShare(const ScanParams& launch) {
+  // The segments that follow a cut come first, since they are long.
+  static FLA_DEVICE Segment find(const Problem& p, int number) {
+    return number < p.segments.cuts ? Segment::after_cut(p, number) : Segment(p, number - p.segments.cuts);
+  }
+
+  explicit FLA_DEVICE ScanShare(const ScanParams& launch)
+      : segment(find(launch.problem, block_index() / launch.splits / launch.problem.heads)),
+        idle(!segment.exists()) {
     const Problem& p = launch.problem;
-    const int index = block_index() / launch.splits;
-    segment = index % p.segments.count;
-    head = index / p.segments.count % p.heads;
-    sequence = index / p.segments.count / p.heads;
-    y_block = block_index() % launch.splits * launch.warps + warp_index();
-    holds_rows = warp_index() < launch.warps && y_block < launch.row_blocks;
-    slot = p.slots.of(sequence);
-    tokens = p.sequences.sequence(sequence);
-    const int chunks = ceil_div(tokens.length, kChunk), done = min(segment * p.segments.chunks, chunks);
+    if (launch.summarize) --segment.index;
+    head = block_index() / launch.splits % p.heads;
+    first_panel = block_index() % launch.splits * launch.readers;
+    readers = min(launch.readers, launch.row_panels - first_panel);
+    const int chunks = ceil_div(segment.tokens.length, kChunk);
+    const int most = segment.count > 1 ? p.segments.length / kChunk : chunks, done = segment.index * most;
     first_chunk = kReverse ? chunks - 1 - done : done;
-    steps = min(p.segments.chunks, chunks - done);
-    first_record = p.sequences.first_slot(sequence, kChunk) * p.heads + head;
+    steps = min(most, chunks - done);
+    first_record = p.sequences.first_slot(segment.sequence, kChunk) * p.heads + head;
   }
 
   FLA_DEVICE int chunk_at(int step) const { return kReverse ? first_chunk - step : first_chunk + step; }
-  FLA_DEVICE TokenRange tokens_at(int step) const { return tokens.part(kChunk * chunk_at(step), kChunk); }
+  FLA_DEVICE TokenRange tokens_at(int step) const {
+    return segment.tokens.part(kChunk * chunk_at(step), kChunk);
+  }
   FLA_DEVICE int64_t record_at(const Problem& p, int step) const {
     return first_record + int64_t{chunk_at(step)} * p.heads;
   }
 
-  template <int kBlocks>
-  FLA_DEVICE void load(Accumulator (&memory)[kBlocks], const ScanParams& launch) const {
-    const Problem& p = launch.problem;
-    if (launch.summarize) {
-#pragma unroll
-      for (int i = 0; i < kBlocks * Accumulator::kSize; ++i) {
-        const int c = i / Accumulator::kSize, e = i % Accumulator::kSize;
-        if (c == y_block - p.y_blocks && Accumulator::row(e) == Accumulator::column(e)) memory[c].x[e] = 1.0F;
-      }
-    } else if (p.segments.count > 1 || (slot >= 0 && p.first.present())) {
-      const GlobalMatrix start =
-          p.segments.count > 1 ? p.segments.of(sequence, segment, head) : p.first.state(slot, head);
-#pragma unroll
-      for (int c = 0; c < kBlocks; ++c) memory[c] = load_state_block(start, 16 * y_block, 16 * c);
-    }
-  }
-
-  template <int kBlocks>
-  FLA_DEVICE void store(const Accumulator (&memory)[kBlocks], const ScanParams& launch) const {
-    const Problem& p = launch.problem;
-    if (!launch.summarize && (segment + 1 < p.segments.count || slot < 0 || !p.last.present())) return;
-    const GlobalMatrix end =
-        launch.summarize ? p.segments.of(sequence, segment, head) : p.last.state(slot, head);
-#pragma unroll
-    for (int c = 0; c < kBlocks; ++c) store_state_block(end, 16 * y_block, 16 * c, memory[c]);
-  }
-
-  template <class Stage>
-  FLA_DEVICE void fetch_into(Stage& stage, const Problem& p, int step) const {
+  FLA_DEVICE TraceRows trace_at(const Problem& p, int step, int y_panel) const {
+    const Trace& trace = kReverse ? p.reverse : p.forward;
     const int64_t record = record_at(p, step);
-    if (p.corrects) fetch<kScanThreads>(stage.solver, p.solvers[record]);
-    if (p.x_weights != nullptr) fetch<kScanThreads>(stage.weights, p.x_weights[record]);
-    stage.fetch_panels(p, record, tokens_at(step), head);
-    if (!holds_rows) return;
-    const Grouped& rows = kReverse ? p.b : p.y;
-    load_tile<kWarpSize>(stage.rows[warp_index()],
-                         rows.tensor.tokens(tokens_at(step), head / rows.group).from(0, 16 * y_block),
-                         lane_index());
+    const auto own = [](Square* squares, int64_t index) {
+      return reinterpret_cast<uint32_t*>(squares + index) +
+             (2 * Square::kDown * warp_in_group() + lane_index());
+    };
+    return {own(trace.tokens, record * p.y_panels + y_panel),
+            own(trace.memories, record * p.x_panels * p.y_panels + y_panel), p.y_panels,
+            trace.tokens != nullptr};
   }
 
-  FLA_DEVICE ScanPlace place_at(const Problem& p, int step) const {
-    ScanPlace place{
-        {nullptr, nullptr, y_block % kSide, p.y_panels}, tokens_at(step), head, 16 * y_block, slot < 0};
-    if (const Trace& trace = kReverse ? p.reverse : p.forward; trace.tokens != nullptr) {
-      place.trace.tokens = trace.tokens + (record_at(p, step) * p.y_panels + y_block / kSide);
-      place.trace.memories =
-          trace.memories + (record_at(p, step) * p.x_panels * p.y_panels + y_block / kSide);
-    }
-    return place;
+  // The memory at the segment's two ends. Either is empty if there is none to read or write.
+  FLA_DEVICE GlobalMatrix start(const ScanParams& launch, int64_t slot) const {
+    if (launch.summarize) return {};
+    if (segment.count == 1) return slot < 0 ? GlobalMatrix{} : launch.problem.first.state(slot, head);
+    GlobalMatrix chained = segment.summary(launch.problem, segment.index, head);
+    chained.rows = 16 * launch.problem.y_blocks;
+    return chained;
+  }
+  FLA_DEVICE GlobalMatrix end(const ScanParams& launch, int64_t slot) const {
+    if (launch.summarize) return segment.summary(launch.problem, segment.index, head);
+    return slot < 0 || segment.index + 1 < segment.count ? GlobalMatrix{}
+                                                         : launch.problem.last.state(slot, head);
   }
 };
 
-// Step has kReverse, and run(memory, stage, problem, place).
-template <class Stage, class Step>
-__global__ void __launch_bounds__(kScanThreads, 1) scan_kernel(const __grid_constant__ ScanParams launch) {
+template <class Stage, bool kReverse>
+FLA_DEVICE void load_stages(Relay<Stage>& relay, const ScanShare<kReverse>& share, const ScanParams& launch) {
   const Problem& p = launch.problem;
-  const ScanShare<Step::kReverse> share(launch);
-  if (launch.summarize && share.segment + 1 == p.segments.count) return;
-  const auto stage_at = [&](int index) -> Stage& {
-    return *reinterpret_cast<Stage*>(&shared_memory<char>() + index * launch.stage_bytes);
-  };
-  Accumulator memory[kSide * Stage::kPanels] = {};
-  if (share.holds_rows) share.load(memory, launch);
-
-  // Each turn fetches a chunk `ahead` steps on, into the stage that the last turn finished with.
-  const int ahead = launch.stages - 1;
+  const Grouped& rows = kReverse ? p.b : p.y;
+  const int x_head = share.head / p.x.group, rows_head = share.head / rows.group;
 #pragma unroll 1
-  for (int step = -ahead, free = 0; step < share.steps; ++step) {
-    if (step >= 0) {
-      if (ahead == 2) wait_copies<1>();
-      if (ahead == 1) wait_copies();
-      sync_block();
+  for (int step = 0; step < share.steps + launch.stages; ++step) {
+    const bool fills = step < share.steps;
+    const bool stores = !kReverse && p.along_x.present() && step >= launch.stages;
+    Stage& stage = relay.claim();
+    if (stores) {
+      relay.store(stage.rows, p.along_x, launch.maps.reading,
+                  {share.tokens_at(step - launch.stages), share.head, share.first_panel}, share.readers);
     }
-    if (step + ahead < share.steps) share.fetch_into(stage_at(free), p, step + ahead);
-    commit_copies();
-    free = free == ahead ? 0 : free + 1;
-    if (ahead == 0) finish_fetches();
-    if (step >= 0 && share.holds_rows) Step::run(memory, stage_at(free), p, share.place_at(p, step));
+    if (fills) {
+      const int64_t record = share.record_at(p, step);
+      if (p.corrects) relay.copy(&stage.solver, p.solvers + record);
+      if (p.x_weights != nullptr) relay.copy(&stage.weights, p.x_weights + record);
+      stage.fetch_panels(relay, p, record, launch.maps, {share.tokens_at(step), x_head, 0});
+    }
+    if (stores) relay.finish_stores();
+    if (fills) {
+      relay.load(stage.rows, rows.tensor, launch.maps.rows,
+                 {share.tokens_at(step), rows_head, share.first_panel}, share.readers);
+      relay.send();
+    } else {
+      relay.retire();
+    }
   }
-  if (share.holds_rows) share.store(memory, launch);
+}
+
+template <class Stage, class Step>
+FLA_DEVICE void carry_rows(Relay<Stage>& relay, const ScanShare<Step::kReverse>& share,
+                           const ScanParams& launch, int reader) {
+  const Problem& p = launch.problem;
+  const int y_panel = share.first_panel + reader, first_row = kChunk * y_panel + 16 * warp_in_group();
+  const int64_t slot = p.slots.of(share.segment.sequence);
+  const float scale = slot < 0 ? 0.0F : p.scale;
+
+  Memory<Stage> memory;
+  memory.for_each_element(
+      share.start(launch, slot).from(first_row),
+      [](float& element, const float* stored, bool inside) { element = inside ? *stored : 0.0F; });
+  if (launch.summarize) memory.put_identity(first_row / 16 - p.y_blocks);
+
+  Step::choose(p, [&](auto step_kind) {
+#pragma unroll 1
+    for (int step = 0; step < share.steps; ++step) {
+      Stage& stage = relay.acquire();
+      step_kind.run(memory, stage, stage.rows[reader], share.trace_at(p, step, y_panel), scale);
+      relay.release();
+    }
+  });
+
+  memory.for_each_element(share.end(launch, slot).from(first_row),
+                          [](float element, float* stored, bool inside) {
+                            if (inside) *stored = element;
+                          });
+}
+
+// Step has kReverse, and choose(problem, use), which calls use with an object that has run(). A step is
+// compiled for each case, since a branch among its products would make them wait for one another.
+template <class Stage, class Step>
+__global__ void __launch_bounds__(kRelayThreads, 1) scan_kernel(const __grid_constant__ ScanParams launch) {
+  const ScanShare<Step::kReverse> share(launch);
+  if (share.idle) return;
+  char* const shared = &panel_memory<char>();
+  Relay<Stage> relay(*reinterpret_cast<RelaySignals*>(shared), shared + kPanelAlignment, launch.stage_bytes,
+                     launch.stages, share.readers, 1);
+  // The widest memory needs every register that the loader can spare.
+  run_roles<Stage::kPanels == 4 ? 240 : 232>(
+      share.readers, [&] { load_stages(relay, share, launch); },
+      [&](int reader) { carry_rows<Stage, Step>(relay, share, launch, reader); });
 }
 
 template <class Stage, class Step>
 void launch_scan(const Problem& p, bool summarize, Stream stream) {
-  constexpr int kMaxStages = 3;
   const DeviceLimits limits = device_limits();
-  const int64_t segments = int64_t{p.sequences.count} * p.heads * p.segments.count;
-  const int row_blocks = summarize ? p.segments.summaries.rows / 16 : p.y_blocks;
-  int warps = kScanWarps;
-  while (warps > 2 && segments * ceil_div(row_blocks, warps / 2) <= limits.multiprocessors) warps /= 2;
-  const int splits = ceil_div(row_blocks, warps);
-  const size_t bytes = Stage::bytes(p.x_weights != nullptr);
-  const int stages = std::clamp(static_cast<int>(limits.shared_bytes / bytes), 1, kMaxStages);
-  launch(scan_kernel<Stage, Step>, {segments * splits, kScanThreads, stages * bytes}, stream,
-         {p, summarize, row_blocks, warps, splits, stages, static_cast<int>(bytes)});
+  const int64_t segments = (int64_t{p.segments.cuts} + (summarize ? 0 : p.sequences.count)) * p.heads;
+  const int row_panels = summarize ? ceil_div(p.segments.summaries.rows, kChunk) : p.y_panels;
+  const int readers = segments * row_panels <= limits.multiprocessors ? 1 : kMostReaders;
+  const int splits = ceil_div(row_panels, readers);
+  const size_t bytes = round_up(Stage::bytes(p.x_weights != nullptr), kPanelAlignment);
+  const int stages =
+      std::clamp(static_cast<int>((limits.shared_bytes - kPanelAlignment) / bytes), 1, kMostStages);
+  ScanMaps maps{.rows = map_panels((Step::kReverse ? p.b : p.y).tensor, p.sequences)};
+  if (Stage::kByToken) {
+    maps.x = map_panels(p.x.tensor, p.sequences);
+    maps.a = map_panels(p.a.tensor, p.sequences);
+  }
+  if (!Step::kReverse) maps.reading = map_panels(p.along_x, p.sequences);
+  launch(scan_kernel<Stage, Step>, {segments * splits, kRelayThreads, kPanelAlignment + stages * bytes},
+         stream, {maps, p, summarize, row_panels, readers, splits, stages, static_cast<int>(bytes)});
 }
 
-template <class Step, class T, int kPanels>
-auto launcher_of_width(const Problem& p) {
+template <class Step, class T, int kPanels = 1>
+auto launcher_of_type(const Problem& p) {
+  if constexpr (kPanels * kChunk < kMaxHeadSize) {
+    if (p.x_panels > kPanels) return launcher_of_type<Step, T, kPanels + 1>(p);
+  }
   return p.token_decays != nullptr ? launch_scan<TokenStage<T, kPanels>, Step>
                                    : launch_scan<ChannelStage<T, kPanels>, Step>;
-}
-
-template <class Step, class T>
-auto launcher_of_type(const Problem& p) {
-  return p.x_panels == 1   ? launcher_of_width<Step, T, 1>(p)
-         : p.x_panels == 2 ? launcher_of_width<Step, T, 2>(p)
-                           : launcher_of_width<Step, T, 4>(p);
 }
 
 template <class Step>
 void scan(const Problem& p, Stream stream) {
   const auto launcher = p.is_bf16() ? launcher_of_type<Step, Bf16>(p) : launcher_of_type<Step, Fp16>(p);
-  if (p.segments.count > 1) {
+  if (p.segments.cuts > 0) {
     Problem bare = p;  // with no trace and no reading
     bare.forward = bare.reverse = {};
-    if (!Step::kReverse) {
-      bare.x_weights = nullptr;
-      bare.decayed = nullptr;
-    }
+    bare.along_x = {};
+    if (!Step::kReverse && p.corrects) bare.x_weights = nullptr;
     launcher(bare, true, stream);
     chain_segments(p, stream);
   }

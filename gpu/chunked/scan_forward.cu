@@ -1,89 +1,172 @@
-// The forward scan's step, for one warp's rows of the memory. Everything is transposed, as [y, token]:
+// The forward scan's step, for one reader's rows of the memory. Everything is transposed, as [y, token]:
 //
 //   U = T beta (Y - X+ M^T)        along x = scale (Z M^T + W U)        M <- M exp(G_last) + U^T X~
+//
+// The next chunk waits for the first and the last. The reading's products fill the gaps in that chain.
 #include "gpu/chunked/scan.cuh"
 
 namespace fla_verify::gpu::chunked {
 namespace {
 
-// Block i of A[y, j] L[i, j].
-template <class T>
-FLA_DEVICE void add_times_row(Accumulator& sum, const OperandA<T> (&a)[kSide], const Triangle& lower, int i) {
-#pragma unroll
-  for (int j = 0; j <= i; ++j) mma(sum, a[j], lower.at(i, j).b<T>());
-}
+// The parts of one step. Those named start_ commit one group of products, and leave the wait to their caller.
+template <class Stage, class T>
+struct ForwardParts {
+  Memory<Stage>& memory;
+  const Stage& stage;
+  TokenPanel<T>& rows;  // Y, which the reading replaces
+  Strip u, reading;
+  Rounded<T> rounded, written;
 
-template <class Stage>
-FLA_DEVICE Accumulator load_contents(const Stage& stage, int i) {
-  return to_accumulator(load_a_transposed(stage.rows[warp_index()], 16 * i, 0));
-}
+  FLA_DEVICE ForwardParts(Memory<Stage>& rows_of_memory, const Stage& chunk, TokenPanel<T>& contents)
+      : memory(rows_of_memory), stage(chunk), rows(contents) {}
 
-// Finds U.
-template <class Stage, int kBlocks>
-FLA_DEVICE void correct(Accumulator (&u)[kSide], const Accumulator (&memory)[kBlocks], const Stage& stage) {
-  using T = typename Stage::Element;
-  Accumulator recalled[kSide] = {};
-#pragma unroll
-  for (int c = 0; c < kBlocks; ++c) add_recall(recalled, to_a<T>(memory[c]), stage.read(c / kSide), c);
-  OperandA<T> errors[kSide];
-#pragma unroll
-  for (int i = 0; i < kSide; ++i) {
-    Accumulator error = load_contents(stage, i);
-    add_product(error, stage.weighted(recalled[i], Span::kFromStart, i), by_row(-1.0F, -1.0F));
-    errors[i] = to_a<T>(error * broadcast_columns(stage.solver.beta + 16 * i));
-    u[i] = {};
-    add_times_row(u[i], errors, stage.solver.inverse, i);
+  // For Memory::recall: M X+^T in `u`, and M Z^T in `reading`.
+  template <bool kWanted>
+  FLA_DEVICE auto recall_contents() {
+    return [this](const Rounded<T>& m, int panel) {
+      if constexpr (kWanted) start_product<Stage::kOverChannels>(u, m, stage.read(panel), panel > 0);
+    };
   }
-}
-
-// The reading leaves through the warp's tile of Y, which is spent.
-template <class T, class Stage, int kBlocks>
-FLA_DEVICE void read(const GlobalMatrix& target, float scale, const OperandA<T> (&u)[kSide],
-                     const Accumulator (&memory)[kBlocks], Stage& stage) {
-  Accumulator sums[kSide] = {};
-#pragma unroll
-  for (int c = 0; c < kBlocks; ++c) add_recall(sums, to_a<T>(memory[c]), stage.probes(c / kSide), c);
-  auto& tile = stage.rows[warp_index()];
-#pragma unroll
-  for (int i = 0; i < kSide; ++i) {
-    Accumulator sum = stage.weighted(sums[i], Span::kFromStart, i);
-    add_times_row(sum, u, stage.weights, i);
-    store_block_transposed(tile, 16 * i, 0, to_a<T>(sum * scale));
+  template <bool kWanted>
+  FLA_DEVICE auto recall_reading() {
+    return [this](const Rounded<T>& m, int panel) {
+      if constexpr (kWanted) start_product<Stage::kOverChannels>(reading, m, stage.probes(panel), panel > 0);
+    };
   }
-  sync_warp();
-  store_tile<kWarpSize>(target, tile, lane_index());
-}
+
+  FLA_DEVICE void load_contents() {
+#pragma unroll
+    for (int i = 0; i < kSide; ++i) rounded[i] = get_block<true>(rows, i, warp_in_group());
+  }
+
+  // From Y in `rounded` and M X+^T in `u` to U in `u`.
+  FLA_DEVICE void start_correction() {
+#pragma unroll
+    for (int i = 0; i < kSide; ++i) {
+      Accumulator error = to_accumulator(rounded[i]);
+      add_product(error, u[i], stage.weighted(by_row(-1.0F, -1.0F), Span::kFromStart, i));
+      rounded[i] = to_a<T>(error * broadcast_columns(stage.solver.beta + 16 * i));
+    }
+    begin_products(rounded);
+    start_product<Over::kColumns>(u, rounded, stage.solver.inverse, false);
+    commit_products();
+  }
+
+  FLA_DEVICE void decay_reading() {
+#pragma unroll
+    for (int i = 0; i < kSide; ++i) reading[i] = stage.weighted(reading[i], Span::kFromStart, i);
+    pin(reading);
+  }
+
+  // Where W U is summed. The compiler lets narrow products go on from the sums of wide ones only if those
+  // were scaled in between.
+  FLA_DEVICE Strip& within() { return Stage::kByToken ? reading : u; }
+
+  FLA_DEVICE void start_within() {
+    begin_products();
+    start_product<Over::kColumns>(within(), rounded, stage.weights, Stage::kByToken);
+    commit_products();
+  }
+
+  FLA_DEVICE void finish_reading(float scale) {
+#pragma unroll
+    for (int i = 0; i < kSide; ++i) {
+      if constexpr (!Stage::kByToken) add_product(reading[i], u[i], by_row(1.0F, 1.0F));
+      put_block<true>(rows, i, warp_in_group(), to_a<T>(reading[i] * scale));
+    }
+  }
+
+  // U is in `rounded`, and with kInSums also in `u`.
+  template <bool kInSums>
+  FLA_DEVICE void start_write() {
+    const auto addresses = [&](int panel) -> auto& { return stage.write(panel); };
+    if constexpr (Stage::kByToken) {
+#pragma unroll
+      for (int i = 0; i < kSide; ++i)
+        u[i] = stage.weighted(kInSums ? u[i] : to_accumulator(rounded[i]), Span::kToEnd, i);
+      memory.add_small_outer(u, written, addresses);
+    } else {
+      memory.add_outer(rounded, addresses);
+    }
+  }
+};
+
+template <bool kCorrects, bool kReads>
+struct ForwardCase {
+  template <class Stage, class T>
+    requires(!Memory<Stage>::kWide)
+  static FLA_DEVICE void run(Memory<Stage>& memory, const Stage& stage, TokenPanel<T>& rows,
+                             const TraceRows& trace, float scale) {
+    ForwardParts<Stage, T> step(memory, stage, rows);
+    memory.recall(trace, step.template recall_contents<kCorrects>(), step.template recall_reading<kReads>());
+    step.load_contents();
+    if constexpr (kCorrects) {
+      wait_products<1>(step.u);
+      step.start_correction();
+    } else {
+      wait_products(step.reading);
+    }
+    memory.decay(stage);
+    if constexpr (kReads) {
+      wait_products<1>(step.reading);
+      step.decay_reading();
+    }
+    if constexpr (kCorrects) {
+      wait_products(step.u);
+      round_strip(step.rounded, step.u);
+    }
+    if constexpr (kReads) step.start_within();
+    step.template start_write<kCorrects>();
+    trace.put_tokens(step.rounded);
+    if constexpr (kReads) {
+      wait_products<1>(step.within());
+      step.finish_reading(scale);
+    }
+    wait_products(memory.panels);
+  }
+
+  // A wide memory leaves registers for only one part at a time.
+  template <class Stage, class T>
+    requires Memory<Stage>::kWide
+  static FLA_DEVICE void run(Memory<Stage>& memory, const Stage& stage, TokenPanel<T>& rows,
+                             const TraceRows& trace, float scale) {
+    ForwardParts<Stage, T> step(memory, stage, rows);
+    memory.recall(trace, step.template recall_contents<kCorrects>(), step.template recall_reading<kReads>());
+    if constexpr (kReads) {
+      wait_products(step.reading);
+      step.decay_reading();
+    }
+    step.load_contents();
+    if constexpr (kCorrects) {
+      wait_products(step.u);
+      step.start_correction();
+      wait_products(step.u);
+      round_strip(step.rounded, step.u);
+    }
+    trace.put_tokens(step.rounded);
+    if constexpr (kReads) {
+      step.start_within();
+      wait_products(step.within());
+      step.finish_reading(scale);
+    }
+    memory.decay(stage);
+    step.template start_write<false>();
+    wait_products(memory.panels);
+  }
+};
 
 struct ForwardStep {
   static constexpr bool kReverse = false;
 
-  template <class Stage, int kBlocks>
-  static FLA_DEVICE void run(Accumulator (&memory)[kBlocks], Stage& stage, const Problem& p,
-                             const ScanPlace& place) {
-    using T = typename Stage::Element;
-    Accumulator u[kSide];
-    if (p.corrects) {
-      correct(u, memory, stage);
+  // A linear rule always reads.
+  template <class Use>
+  static FLA_DEVICE void choose(const Problem& p, Use use) {
+    if (!p.corrects) {
+      use(ForwardCase<false, true>{});
+    } else if (p.x_weights != nullptr) {
+      use(ForwardCase<true, true>{});
     } else {
-#pragma unroll
-      for (int i = 0; i < kSide; ++i) u[i] = load_contents(stage, i);
-    }
-    OperandA<T> rounded[kSide], written[kSide];
-#pragma unroll
-    for (int i = 0; i < kSide; ++i) {
-      rounded[i] = to_a<T>(u[i]);
-      written[i] = stage.left(u[i], Span::kToEnd, i);
-      place.trace.put_tokens(i, rounded[i]);
-    }
-    if (p.x_weights != nullptr) {
-      read(p.along_x.tokens(place.tokens, place.head).from(0, place.first_row),
-           place.padding ? 0.0F : p.scale, rounded, memory, stage);
-    }
-#pragma unroll
-    for (int c = 0; c < kBlocks; ++c) {
-      place.trace.put_memory(c, to_a<T>(memory[c]));
-      memory[c] = memory[c] * stage.decay(c);
-      add_outer(memory[c], written, stage, stage.write(c / kSide), Span::kToEnd, c);
+      use(ForwardCase<true, false>{});
     }
   }
 };

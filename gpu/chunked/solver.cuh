@@ -18,12 +18,14 @@ FLA_DEVICE void store_scores(gpu::Square& matrix, const float* beta, int row, in
 template <class T>
 FLA_DEVICE void solve(Solver& solver, gpu::Square& matrix, const float* beta) {
   if (thread_index() < kChunk) solver.beta[thread_index()] = beta[thread_index()];
+  // The warp that had the most blocks to store now gets the fewest to find.
+  const int row = kSide - 1 - warp_index();
   BlockRow inverse;
   sync_warp();
-  invert_block_row<std::is_same_v<T, Fp16>>(inverse, matrix, 0, [] { sync_block(); });
+  invert_block_row<std::is_same_v<T, Fp16>>(inverse, matrix, 0, [] { sync_block(); }, row);
 #pragma unroll
   for (int j = 0; j < kSide; ++j) {
-    if (j <= warp_index()) solver.inverse.at(warp_index(), j).put(to_a<T>(inverse[j]));
+    if (j <= row) solver.inverse.at(row, j).put(to_a<T>(inverse[j]));
   }
 }
 

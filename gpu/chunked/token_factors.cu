@@ -2,92 +2,153 @@
 // tokens is then one number, which scales their product after the tensor cores have formed it.
 //
 // Ownership
-//   Block: one chunk of one head, 64 channels at a time.
-//   Warp:  16 tokens, and their row of blocks of X X^T, A X^T and T.
+//   Block: one chunk of the heads that share an x, so that X X^T and A X^T are found once for them all.
+//   Warp:  16 tokens, and their row of blocks of each matrix. Also the gates of every fourth head.
 //
-// Shared memory: 19 kB. Rounding to 16 bits: T and W.
+// Shared memory: 39 kB. Rounding to 16 bits: T and W.
+#include "gpu/chunked/products.cuh"
 #include "gpu/chunked/solver.cuh"
 #include "gpu/core/runtime.h"
-#include "gpu/device/decay.cuh"
 
 namespace fla_verify::gpu::chunked {
 namespace {
 
+constexpr int kPanelsAtOnce = 2;
+
 template <class T>
 struct TokenShared {
   union {
-    Tile<T, kChunk, kChunk> operands[2];  // X and A
-    gpu::Square matrix;
+    TokenPanel<T> operands[2][kPanelsAtOnce];  // X and A
+    gpu::Square matrices[2];                   // for even and odd heads
   };
-  GateSums gates;
-  float beta[kChunk];
+  TokenGates heads[kSide];
 };
 
-// The lower part of the decays from block `column` of tokens to the warp's.
-FLA_DEVICE Accumulator decays_from(const GateSums& gates, int column) {
-  Accumulator block;
+// Two tokens' values as they are stored. Converting each as it is loaded would wait for one load at a time.
+class StoredPair {
+ public:
+  FLA_DEVICE StoredPair(const GlobalMatrix& source, int first) {
 #pragma unroll
-  for (int e = 0; e < Accumulator::kSize; ++e) {
-    const int i = 16 * warp_index() + Accumulator::row(e), j = 16 * column + Accumulator::column(e);
-    block.x[e] = j <= i ? gates.decay(i, j) : 0.0F;
+    for (int i = 0; i < 2; ++i) {
+      const int64_t index = (first + i) * source.row_stride;
+      const bool inside = source.contains(first + i, 0), wide = source.dtype == DType::kFp32;
+      wide_[i] = inside && wide ? reinterpret_cast<const float*>(source.data)[index] : 0.0F;
+      narrow_[i] = inside && !wide ? reinterpret_cast<const uint16_t*>(source.data)[index] : 0;
+    }
   }
-  return block;
+
+  FLA_DEVICE float get(int i, DType dtype) const {
+    return dtype == DType::kFp32   ? wide_[i]
+           : dtype == DType::kBf16 ? unpack<Bf16>(narrow_[i]).x
+                                   : unpack<Fp16>(narrow_[i]).x;
+  }
+
+ private:
+  float wide_[2];
+  uint32_t narrow_[2];
+};
+
+// A lane's share of one head's gates and beta; nothing if the group has no such head.
+struct HeadInputs {
+  StoredPair gates, beta;
+
+  FLA_DEVICE HeadInputs(const Problem& p, const RecordGroup& group, int member)
+      : gates(of(p.gates, p, group, member), 2 * lane_index()),
+        beta(of(p.beta, p, group, member), 2 * lane_index()) {}
+
+  static FLA_DEVICE GlobalMatrix of(const GlobalTensor& tensor, const Problem& p, const RecordGroup& group,
+                                    int member) {
+    return tensor.tokens(group.tokens.part(0, member < p.x.group ? kChunk : 0), group.head(p, member));
+  }
+};
+
+// One warp writes out what follows from a head's gates and beta alone.
+FLA_DEVICE void prepare_head(TokenGates& own, const HeadInputs& in, const Problem& p,
+                             const RecordGroup& group, int member) {
+  if (member >= p.x.group) return;
+  const int token = 2 * lane_index();
+  const float given[] = {in.beta.get(0, p.beta.dtype), in.beta.get(1, p.beta.dtype)};
+  own.gates.fill(in.gates.get(0, p.gates.dtype), in.gates.get(1, p.gates.dtype));
+#pragma unroll
+  for (int i = 0; i < 2; ++i) {
+    own.beta[token + i] = p.beta_rule(given[i]);
+    own.beta_slope[token + i] = p.beta_rule.is_logit ? p.beta_rule.slope(given[i]) : 1.0F;
+  }
+  sync_warp();
+  TokenDecays& decays = p.token_decays[group.record(p, member)];
+  as_vector<float2>(decays.from_start + token) = {own.gates.decay_through(token),
+                                                  own.gates.decay_through(token + 1)};
+  as_vector<float2>(decays.to_end + token) = {own.gates.decay(kChunk - 1, token),
+                                              own.gates.decay(kChunk - 1, token + 1)};
+  if (p.token_gates == nullptr) return;
+#pragma unroll
+  for (int i = 0; i < int{sizeof(TokenGates) / sizeof(uint4)}; i += kWarpSize) {
+    reinterpret_cast<uint4*>(p.token_gates + group.record(p, member))[i + lane_index()] =
+        reinterpret_cast<const uint4*>(&own)[i + lane_index()];
+  }
 }
 
 template <class T>
 __global__ void __launch_bounds__(kChunkThreads, 4) token_factor_kernel(const __grid_constant__ Problem p) {
-  auto& shared = shared_memory<TokenShared<T>>();
-  const Record record(p);
-  if (record.idle()) return;
-  const int warp = warp_index(), thread = thread_index();
+  auto& shared = panel_memory<TokenShared<T>>();
+  const RecordGroup group(p, block_index());
+  if (group.idle()) return;
+  const int warp = warp_index();
 
-  Accumulator gram[kSide] = {}, weights[kSide] = {};
+  auto& [x, a] = shared.operands;
+  const auto fetch_panels = [&](int first) {
+    load_panels(x, group.of(p.x.tensor, first), min(int{kPanelsAtOnce}, p.x_panels - first));
+    load_panels(a, group.of(p.a.tensor, first), min(int{kPanelsAtOnce}, p.x_panels - first));
+    commit_copies();
+  };
+  const HeadInputs inputs(p, group, warp);
+  fetch_panels(0);
+  prepare_head(shared.heads[warp], inputs, p, group, warp);
+
+  Strip gram = {}, weights = {};
 #pragma unroll 1
-  for (int panel = 0; panel < p.x_panels; ++panel) {
-    load_tile<kChunkThreads>(shared.operands[0], record.of(p.x, panel), pinned(thread));
-    load_tile<kChunkThreads>(shared.operands[1], record.of(p.a, panel), pinned(thread));
-    if (panel == 0 && warp == 0) {
-      shared.gates.fill(record.of(p.gates).load(2 * thread), record.of(p.gates).load(2 * thread + 1));
-    } else if (panel == 0 && thread >= kChunk) {
-      shared.beta[thread - kChunk] = p.beta_rule(record.of(p.beta).load(thread - kChunk));
-    }
-    finish_fetches();
-#pragma unroll
-    for (int c = 0; c < kChunk; c += 16) {
-      const OperandA<T> x = load_a(shared.operands[0], 16 * warp, c),
-                        a = load_a(shared.operands[1], 16 * warp, c);
-#pragma unroll
-      for (int j = 0; j < kSide; ++j) {
-        if (j > warp) continue;
-        const OperandB<T> earlier = load_b(shared.operands[0], 16 * j, c);
-        mma(gram[j], x, earlier);
-        mma(weights[j], a, earlier);
-      }
+  for (int first = 0; first < p.x_panels; first += kPanelsAtOnce) {
+    if (first > 0) fetch_panels(first);
+    wait_copies();
+    publish_panels();
+    sync_block();
+#pragma unroll 1
+    for (int n = 0; n < min(int{kPanelsAtOnce}, p.x_panels - first); ++n) {
+      begin_products(gram, weights);
+      start_product<T, Over::kColumns, Over::kColumns>(gram, x[n], x[n], true);
+      start_product<T, Over::kColumns, Over::kColumns>(weights, a[n], x[n], true);
+      commit_products();
+      wait_products(gram, weights);
     }
     sync_block();
   }
 
-  TokenDecays& decays = p.token_decays[record.index];
-  if (thread < kChunk) {
-    decays.from_start[thread] = shared.gates.decay_through(thread);
-  } else {
-    decays.to_end[thread - kChunk] = shared.gates.decay(kChunk - 1, thread - kChunk);
-  }
+#pragma unroll 1
+  for (int member = 0; member < p.x.group; ++member) {
+    if (member > 0 && member % kSide == 0) {
+      sync_block();
+      prepare_head(shared.heads[warp], HeadInputs(p, group, member + warp), p, group, member + warp);
+      sync_block();
+    }
+    const TokenGates& head = shared.heads[member % kSide];
+    gpu::Square& matrix = shared.matrices[member % 2];
+    const int64_t record = group.record(p, member);
 #pragma unroll
-  for (int j = 0; j < kSide; ++j) {
-    if (j > warp) continue;
-    const Accumulator decay = decays_from(shared.gates, j);
-    p.x_weights[record.index].at(warp, j).put(to_a<T>(weights[j] * decay));
-    store_scores(shared.matrix, shared.beta, warp, j, gram[j] * decay);
+    for (int j = 0; j < kSide; ++j) {
+      if (j > warp) continue;
+      const Accumulator decay = head.decays(warp, j);
+      p.x_weights[record].at(warp, j).put(to_a<T>(weights[j] * decay));
+      if (p.corrects) store_scores(matrix, head.beta, warp, j, gram[j] * decay);
+    }
+    if (p.corrects) solve<T>(p.solvers[record], matrix, head.beta);
   }
-  if (p.corrects) solve<T>(p.solvers[record.index], shared.matrix, shared.beta);
 }
 
 }  // namespace
 
 void factor_by_token(const Problem& problem, Stream stream) {
   launch(problem.is_bf16() ? token_factor_kernel<Bf16> : token_factor_kernel<Fp16>,
-         {problem.records(), kChunkThreads, sizeof(TokenShared<Bf16>)}, stream, problem);
+         {problem.record_groups(), kChunkThreads, sizeof(TokenShared<Bf16>)}, stream, problem);
 }
 
 }  // namespace fla_verify::gpu::chunked

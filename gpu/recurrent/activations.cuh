@@ -12,6 +12,7 @@ namespace fla_verify::gpu {
 void normalize_rows(const Input& x, const Output& unit, Stream stream);
 
 // The gradient of x [B, T, H, D], from that of each of the HV heads that use it, normalized or as it is.
+// If HV is H, `per_head` may be `dx` itself.
 void key_gradient(const Input& x, bool normalized, const Input& per_head, const Output& dx, Stream stream);
 
 // Log decays [B, T, HV] or [B, T, HV, D] from raw gates.

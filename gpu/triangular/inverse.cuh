@@ -50,17 +50,17 @@ FLA_DEVICE void invert_diagonal_block(TileType& tile) {
   for (int i = 0; i < 16; ++i) tile(corner + i, corner + column) = x[i];
 }
 
-// The warp's block row of T, in registers, with zeros right of the diagonal. The tile may hold several chunks
+// Block row `own` of T, in registers, with zeros right of the diagonal. The tile may hold several chunks
 // along its diagonal; the warp's starts at block `first`, and it gets zeros to the left of that too.
 //
 // On entry each warp must see its own rows of A. `sync` is a barrier for the four warps. On return the tile's
 // diagonal blocks are overwritten, and other warps may still be reading it.
 template <bool kExact, class TileType, class Sync>
-FLA_DEVICE void invert_block_row(BlockRow& row, TileType& tile, int first, Sync sync) {
+FLA_DEVICE void invert_block_row(BlockRow& row, TileType& tile, int first, Sync sync,
+                                 int own = block_row_index()) {
   using Operand = Tf32Operand<kExact>;
   invert_diagonal_block(tile);
   sync();
-  const int own = block_row_index();
 #pragma unroll
   for (int k = 0; k < kSquareBlocks; ++k) row[k] = {};
 #pragma unroll

@@ -1,0 +1,169 @@
+// A warpgroup's products over 64 indices. The result is a strip of 64 x 64, in which each warp has 16 rows.
+// A factor in shared memory is a TokenPanel, a Square or a Triangle, summed over its rows or its columns. The
+// left factor may also be a rounded strip in registers. Products are ordered as device/warpgroup.cuh says.
+#pragma once
+
+#include "gpu/chunked/panels.cuh"
+#include "gpu/device/panel_mma.cuh"
+#include "gpu/device/rows.cuh"
+
+namespace fla_verify::gpu::chunked {
+
+using Strip = Accumulator[kSide];
+template <class T>
+using Rounded = OperandA<T>[kSide];
+
+// The result is ready for any begin_products that follows.
+template <class T>
+FLA_DEVICE void round_strip(Rounded<T>& rounded, const Strip& strip) {
+#pragma unroll
+  for (int i = 0; i < kSide; ++i) rounded[i] = to_a<T>(strip[i]);
+  pin(rounded);
+}
+
+// fp16 has little range, so an operand with a decay in it is first multiplied by a power of two: the one that
+// takes its largest magnitude to just under 2^15. The sums that it joins are multiplied and divided likewise.
+struct Lift {
+  float up = 1.0F, down = 1.0F;
+
+  static FLA_DEVICE Lift to_top(float peak) {
+    constexpr int kBias = 127, kTop = 14, kMost = 30;
+    const int exponent = static_cast<int>(__float_as_uint(peak) >> 23) - kBias;
+    const int shift = max(-kMost, min(kTop - exponent, kMost));
+    return {__uint_as_float((kBias + shift) << 23), __uint_as_float((kBias - shift) << 23)};
+  }
+};
+
+namespace detail {
+
+// The 16 indices of a factor from block `k` on, and its other index from block `n` on. On sm_90a that is a
+// descriptor; elsewhere, the one block as [other index, summed index].
+#ifdef FLA_WGMMA
+
+template <Over kOver, class T, int kDown>
+FLA_DEVICE uint64_t describe(Block<kDown> corner) {
+  // In units of 16 bytes: the address, then the distance between quarters along each index. No swizzle.
+  constexpr uint32_t kAcross = kQuarterWords / 4, kBelow = kDown / 4;
+  constexpr uint32_t kSummed = kOver == Over::kRows ? kBelow : kAcross, kOther = kAcross + kBelow - kSummed;
+  return (shared_address(corner.words) / 16 + (kSummed << 16)) | uint64_t{kOther} << 32;
+}
+
+template <Over kOver, class T>
+FLA_DEVICE uint64_t slice(const TokenPanel<T>& panel, int k, int /*n, which is 0*/) {
+  return slice_descriptor<kOver>(panel, 16 * k);
+}
+
+template <Over kOver, class T, class Blocks>
+FLA_DEVICE uint64_t slice(const Blocks& matrix, int k, int n) {
+  constexpr int kRight = 2 * kQuarterWords / 4, kLower = 2 * Blocks::kDown / 4;
+  const uint64_t first = describe<kOver, T>(matrix.at(0, 0));
+  const int row = kOver == Over::kRows ? k : n, column = k + n - row;
+  const int offset = std::is_same_v<Blocks, Triangle> ? (row * (row + 1) / 2 + column) * kLower
+                                                      : row * kLower + column * kRight;
+  return (static_cast<uint32_t>(first) + offset) | (first >> 32 << 32);
+}
+
+// clang-format off
+#define FLA_ISSUE_SHARED(type, n, rest, adds, use)                                                         \
+  asm volatile("wgmma.mma_async.sync.aligned.m64n" #n "k16.f32." type "." type " {" FLA_SUMS_##n "}, "     \
+               rest(adds) ";"                                                                              \
+               : FLA_BLOCKS_##n(use)                                                                       \
+               : "l"(a), "l"(b), "n"(int{kOverA == Over::kRows}), "n"(int{kOverB == Over::kRows}))
+#define FLA_REST_32(adds) "%16, %17, " adds ", 1, 1, %18, %19"
+#define FLA_REST_64(adds) "%32, %33, " adds ", 1, 1, %34, %35"
+#define FLA_ISSUE_SHARED_WIDTH(n)                                    \
+  if constexpr (std::is_same_v<T, Bf16>) {                           \
+    if (add) FLA_ISSUE_SHARED("bf16", n, FLA_REST_##n, "1", "+f");   \
+    if (!add) FLA_ISSUE_SHARED("bf16", n, FLA_REST_##n, "0", "=f");  \
+  } else {                                                           \
+    if (add) FLA_ISSUE_SHARED("f16", n, FLA_REST_##n, "1", "+f");    \
+    if (!add) FLA_ISSUE_SHARED("f16", n, FLA_REST_##n, "0", "=f");   \
+  }
+// clang-format on
+
+template <class T, Over kOverA, Over kOverB, int kBlocks>
+FLA_DEVICE void issue(Accumulator* c, uint64_t a, uint64_t b, bool add) {
+  static_assert(kBlocks == 2 || kBlocks == kSide);
+  if constexpr (kBlocks == 2) {
+    FLA_ISSUE_SHARED_WIDTH(32)
+  } else {
+    FLA_ISSUE_SHARED_WIDTH(64)
+  }
+}
+
+#else
+
+template <Over kOver, class T>
+FLA_DEVICE OperandA<T> slice(const TokenPanel<T>& panel, int k, int n) {
+  return kOver == Over::kRows ? get_block<true>(panel, k, n) : get_block(panel, n, k);
+}
+
+template <Over kOver, class T, class Blocks>
+FLA_DEVICE OperandA<T> slice(const Blocks& matrix, int k, int n) {
+  return kOver == Over::kRows ? matrix.at(k, n).template a_transposed<T>()
+                              : matrix.at(n, k).template get<T>();
+}
+
+#endif
+
+// kBlocks blocks of the result, from block `first` on, over block `k` of the summed index.
+template <Over kOver, int kBlocks, class T, class Right>
+FLA_DEVICE void multiply(Accumulator* c, const OperandA<T>& a, const Right& b, int k, int first, bool add) {
+#ifdef FLA_WGMMA
+  static_assert(kBlocks == 1 || kBlocks == kSide);
+  const uint64_t descriptor = slice<kOver, T>(b, k, first);
+  if constexpr (kBlocks == 1) {
+    FLA_ISSUE_WIDTH(16, "{%8, %9, %10, %11}, %12", "%13")
+  } else {
+    FLA_ISSUE_WIDTH(64, "{%32, %33, %34, %35}, %36", "%37")
+  }
+#else
+#pragma unroll
+  for (int n = 0; n < kBlocks; ++n) {
+    if (!add) c[n] = {};
+    mma(c[n], a, to_b(slice<kOver, T>(b, k, first + n)));
+  }
+#endif
+}
+
+}  // namespace detail
+
+// Starts c = a b or c += a b.
+template <Over kOver, class T, class Right>
+FLA_DEVICE void start_product(Strip& c, const Rounded<T>& a, const Right& b, bool add) {
+#pragma unroll
+  for (int k = 0; k < kSide; ++k) detail::multiply<kOver, kSide>(c, a[k], b, k, 0, add || k > 0);
+}
+
+template <Over kOver, class T>
+FLA_DEVICE void start_product(Strip& c, const Rounded<T>& a, const Triangle& b, bool add) {
+#pragma unroll
+  for (int turn = 0; turn < kSide; ++turn) {
+    const int k = kOver == Over::kRows ? kSide - 1 - turn : turn;
+#pragma unroll
+    for (int n = 0; n < kSide; ++n) {
+      if (kOver == Over::kRows ? n <= k : n >= k)
+        detail::multiply<kOver, 1>(c + n, a[k], b, k, n, add || turn > 0);
+    }
+  }
+}
+
+// The same with both factors in shared memory. If b is a Square, c may be half a strip, from block `first`
+// on.
+template <class T, Over kOverA, Over kOverB, int kBlocks, class Left, class Right>
+FLA_DEVICE void start_product(Accumulator (&c)[kBlocks], const Left& a, const Right& b, bool add,
+                              int first = 0) {
+  static_assert(kBlocks == kSide || std::is_same_v<Right, Square>);
+#pragma unroll
+  for (int k = 0; k < kSide; ++k) {
+#ifdef FLA_WGMMA
+    detail::issue<T, kOverA, kOverB, kBlocks>(c, detail::slice<kOverA, T>(a, k, 0),
+                                              detail::slice<kOverB, T>(b, k, first), add || k > 0);
+#else
+    detail::multiply<kOverB, kBlocks>(c, detail::slice<kOverA, T>(a, k, warp_in_group()), b, k, first,
+                                      add || k > 0);
+#endif
+  }
+}
+
+}  // namespace fla_verify::gpu::chunked

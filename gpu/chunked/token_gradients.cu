@@ -1,0 +1,463 @@
+// All the gradients of one chunk whose head has one gate for each token, from the traces of both scans. The
+// formulas are those of gradients.cu and readout.cuh. With decays that are single numbers they become plain
+// products, given L_ij = exp(G_i - G_j):
+//
+//   P = scale lower(B U^T L)            N = strict_lower(D U^T L)            elementwise in L
+//   O = scale exp(G) B M + P X          R = exp(G) D M + N X                 F = exp(G_last - G) U dM
+//   E = F + P^T A - (beta N)^T X
+//
+// Ownership
+//   Block:  every so-manyth group of records. For each it takes 128 channels of X in a pass, within a pass
+//           every head of the group, and within a head 64 channels of Y in a stage.
+//   Loader: a warpgroup that keeps two relays full, of X and A and of the stages, and writes out O, dx and
+//   dy. Reader: a warpgroup with 64 channels of X, of which each warp has 16 tokens. It sums O and dx over
+//   the
+//           group in fp32. It also makes half the columns of P and N, and dy of every other stage.
+//
+// Shared memory: 220 kB. A smaller GPU gets 99 kB: relays of one stage, in which P and N replace U, D and M.
+//
+// Rounding to 16 bits: P, N, beta N and the results.
+#include <algorithm>
+
+#include "gpu/chunked/problem.cuh"
+#include "gpu/chunked/products.cuh"
+#include "gpu/chunked/relay.cuh"
+#include "gpu/core/runtime.h"
+#include "gpu/triangular/inverse.cuh"
+
+namespace fla_verify::gpu::chunked {
+namespace {
+
+constexpr int kReaders = kMostReaders;
+constexpr int kHalf = kSide / kReaders;  // blocks of columns of P and N for each reader
+constexpr int kReaderBarrier = 1;
+
+struct GradientParams {
+  PanelMap x, a, b, y, o, dx, dy;
+  Problem problem;
+  int groups, stages;
+};
+
+template <class T>
+struct AddressStage {
+  TokenPanel<T> x[kReaders], a[kReaders];  // become dx and O
+};
+
+template <class T>
+struct ContentStage {
+  TokenPanel<T> b[1], y[1];  // y becomes dy
+  Square u, d, memory[kReaders], dmemory[kReaders];
+  TokenGates head;
+};
+
+// What a content stage holds. The loader says so, which spares the readers the arithmetic and the registers.
+struct Label {
+  PanelPlace place;
+  bool first_pass;
+  int64_t record;
+};
+
+struct Weights {
+  Square p, n, erasing;  // the last is -beta N
+};
+
+// The two relays' stages follow it, and then the weights if there is room.
+struct GradientShared {
+  float gate_terms[kReaders][kChunk], dbeta[kReaders][kChunk];
+  float constants[kReaders * kSide], peaks[kReaders * kSide];  // of each warp
+  RelaySignals signals[2];
+  PanelPlace address_places[kMostStages];
+  Label labels[kMostStages], heads[kReaders * kSide];  // of each stage, and of each warp's last
+};
+
+constexpr size_t kFixedBytes = round_up(sizeof(GradientShared), kPanelAlignment);
+constexpr size_t kStageBytes = sizeof(AddressStage<Bf16>) + sizeof(ContentStage<Bf16>);
+constexpr int kStages = 2;
+constexpr size_t kRoomyBytes = kFixedBytes + kStages * kStageBytes + sizeof(Weights),
+                 kTightBytes = kFixedBytes + kStageBytes;
+static_assert(sizeof(ContentStage<Bf16>) % kPanelAlignment == 0 && kTightBytes <= size_t{99} << 10);
+
+FLA_DEVICE void sync_readers() { sync_named(kReaderBarrier, kReaders * kWarpgroupSize); }
+
+// Calls visit(group, first x panel) for each of the block's passes.
+template <class Visit>
+FLA_DEVICE void for_each_pass(const GradientParams& launch, Visit visit) {
+#pragma unroll 1
+  for (int64_t number = block_index(); number < launch.groups; number += gridDim.x) {
+    const RecordGroup group(launch.problem, static_cast<int>(number));
+    if (launch.problem.sequences.packed() && group.idle()) continue;
+#pragma unroll 1
+    for (int panel = 0; panel < launch.problem.x_panels; panel += kReaders) visit(group, panel);
+  }
+}
+
+// The loader's two relays. It writes out what the readers have left in a stage before it fills it again.
+template <class T, bool kCorrects>
+struct Loader {
+  const GradientParams& launch;
+  GradientShared& shared;
+  Relay<AddressStage<T>>& addresses;
+  Relay<ContentStage<T>>& contents;
+
+  // X and A are needed only at the end of a head, so they follow the first head's stages.
+  FLA_DEVICE void run() const {
+    const Problem& p = launch.problem;
+    for_each_pass(launch, [&](const RecordGroup& group, int first_panel) {
+#pragma unroll 1
+      for (int member = 0; member < p.x.group; ++member) {
+#pragma unroll 1
+        for (int n = 0; n < p.y_panels; ++n)
+          load_contents(group.record(p, member), first_panel, {group.tokens, group.head(p, member), n});
+        if (member == 0) load_addresses({group.tokens, group.x_head, first_panel});
+      }
+    });
+#pragma unroll 1
+    for (int stage = 0; stage < launch.stages; ++stage) {
+      claim_contents();
+      contents.finish_stores();
+      contents.retire();
+      claim_addresses();
+      addresses.retire();
+    }
+  }
+
+  FLA_DEVICE ContentStage<T>& claim_contents() const {
+    ContentStage<T>& stage = contents.claim();
+    const Label& label = shared.labels[contents.index()];
+    if (contents.is_used() && label.first_pass)
+      contents.store(stage.y, launch.problem.dy, launch.dy, label.place, 1);
+    return stage;
+  }
+
+  FLA_DEVICE void load_contents(int64_t record, int first_panel, const PanelPlace& place) const {
+    const Problem& p = launch.problem;
+    ContentStage<T>& stage = claim_contents();
+    const int64_t tokens = record * p.y_panels + place.panel;
+    contents.copy(&stage.u, p.forward.tokens + tokens);
+    if (kCorrects || first_panel == 0) contents.copy(&stage.d, p.reverse.tokens + tokens);
+#pragma unroll 1
+    for (int n = 0; n < min(int{kReaders}, p.x_panels - first_panel); ++n) {
+      const int64_t memory = (record * p.x_panels + first_panel + n) * p.y_panels + place.panel;
+      contents.copy(stage.memory + n, p.forward.memories + memory);
+      contents.copy(stage.dmemory + n, p.reverse.memories + memory);
+    }
+    contents.copy(&stage.head, p.token_gates + record);
+    contents.load(stage.b, p.b.tensor, launch.b, place);
+    contents.finish_stores();
+    if (kCorrects && first_panel == 0) contents.load(stage.y, p.y.tensor, launch.y, place);
+    if (thread_in_group() == 0) shared.labels[contents.index()] = {place, first_panel == 0, record};
+    contents.send();
+  }
+
+  FLA_DEVICE AddressStage<T>& claim_addresses() const {
+    const Problem& p = launch.problem;
+    AddressStage<T>& stage = addresses.claim();
+    if (addresses.is_used()) {
+      const PanelPlace place = shared.address_places[addresses.index()];
+      const int count = min(int{kReaders}, p.x_panels - place.panel);
+      addresses.store(stage.x, p.dx, launch.dx, place, count);
+      addresses.store(stage.a, p.along_y, launch.o, place, count);
+      addresses.finish_stores();
+    }
+    return stage;
+  }
+
+  FLA_DEVICE void load_addresses(const PanelPlace& place) const {
+    AddressStage<T>& stage = claim_addresses();
+    addresses.load(stage.x, launch.problem.x.tensor, launch.x, place);
+    addresses.load(stage.a, launch.problem.a.tensor, launch.a, place);
+    if (thread_in_group() == 0) shared.address_places[addresses.index()] = place;
+    addresses.send();
+  }
+};
+
+// Adds the diagonal of a b^T, which holds the dot products of their rows, to the lane's shares.
+FLA_DEVICE void add_diagonal(float (&sums)[2], const Accumulator& product) {
+  const int apart = Accumulator::row(0) - Accumulator::column(0);
+#pragma unroll
+  for (int half = 0; half < 2; ++half)
+    sums[half] += apart == 0 ? product.x[6 * half] : apart == 1 ? product.x[6 * half + 1] : 0.0F;
+}
+
+// Adds the lane's share of each row's dot product.
+FLA_DEVICE void add_dots(float (&sums)[2], const Accumulator& a, const Accumulator& b) {
+#pragma unroll
+  for (int e = 0; e < Accumulator::kSize; ++e) sums[row_half(e)] = fmaf(a.x[e], b.x[e], sums[row_half(e)]);
+}
+
+// One reader's work on one head.
+template <class T, bool kCorrects>
+class HeadGradients {
+ public:
+  FLA_DEVICE HeadGradients(GradientShared& shared, const Problem& p, int first_panel, int reader)
+      : shared_(shared), p_(p), first_panel_(first_panel), reader_(reader) {}
+
+  // Sums over one panel of Y.
+  FLA_DEVICE void add(ContentStage<T>& stage, int y_panel) {
+    constexpr Over kRows = Over::kRows, kColumns = Over::kColumns;
+    const int own = has_channels() ? reader_ : 0, first = kHalf * reader_;
+    begin_products(o_, r_, e_, p_half_, n_half_);
+    start_product<T, kColumns, kRows>(o_, stage.b[0], stage.memory[own], true);
+    start_product<T, kRows, kRows>(e_, stage.u, stage.dmemory[own], true);
+    if constexpr (kCorrects) start_product<T, kRows, kRows>(r_, stage.d, stage.memory[own], true);
+    start_product<T, kColumns, kRows>(p_half_, stage.b[0], stage.u, true, first);
+    if constexpr (kCorrects) start_product<T, kRows, kRows>(n_half_, stage.d, stage.u, true, first);
+    commit_products();
+    add_carried(stage.memory[own], stage.dmemory[own]);
+    if (first_panel_ == 0 && y_panel % kReaders == reader_) make_dy(stage);
+    wait_products(o_, r_, e_, p_half_, n_half_);
+  }
+
+  // Applies the decays, and leaves P, N and -beta N in shared memory.
+  FLA_DEVICE void weigh(Weights& weights, const TokenGates& head, const Label& label) {
+    if (lane_index() == 0) shared_.heads[warp_index()] = label;
+    float from_start[2], to_end[2];
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      beta_[half] = head.beta[token(half)];
+      from_start[half] = head.gates.decay_through(token(half));
+      to_end[half] = head.gates.decay(kChunk - 1, token(half));
+    }
+    carried_ *= head.gates.decay_through(kChunk - 1);
+    last_factor_ = reader_ == 0 ? (head.gate(thread_in_group() % kChunk) < kDeadGate ? 0.0F : 1.0F)
+                                : head.beta_slope[thread_in_group() % kChunk];
+#pragma unroll
+    for (int j = 0; j < kHalf; ++j) {
+      const int column = kHalf * reader_ + j;
+      const Accumulator decay = head.decays(warp_in_group(), column);
+      p_half_[j] = p_half_[j] * decay * p_.scale;
+      n_half_[j] = n_half_[j] * decay;
+      if (column == warp_in_group()) keep_strictly_lower(n_half_[j]);
+    }
+    if constexpr (std::is_same_v<T, Fp16>) lift_ = find_lift();
+#pragma unroll
+    for (int j = 0; j < kHalf; ++j) {
+      const int row = warp_in_group(), column = kHalf * reader_ + j;
+      weights.p.at(row, column).put(to_a<T>(p_half_[j] * lift_.up));
+      if constexpr (kCorrects) {
+        weights.n.at(row, column).put(to_a<T>(n_half_[j] * lift_.up));
+        weights.erasing.at(row, column)
+            .put(to_a<T>(n_half_[j] * by_row(-beta_[0] * lift_.up, -beta_[1] * lift_.up)));
+      }
+    }
+    scale_rows(o_, {from_start[0] * p_.scale * lift_.up, from_start[1] * p_.scale * lift_.up});
+    scale_rows(r_, {from_start[0] * lift_.up, from_start[1] * lift_.up});
+    scale_rows(e_, {to_end[0] * lift_.up, to_end[1] * lift_.up});
+  }
+
+  // Adds this head's O and dx to the group's, and writes dg and dbeta.
+  FLA_DEVICE void finish(const Weights& weights, const TokenPanel<T>& x, const TokenPanel<T>& a, Strip& all_o,
+                         Strip& all_dx) {
+    constexpr Over kRows = Over::kRows, kColumns = Over::kColumns;
+    const auto own = [](const TokenPanel<T>& panel, int c) {
+      return to_accumulator(get_block(panel, warp_in_group(), c));
+    };
+    float written[2] = {}, terms[2] = {}, read[2] = {}, as_address[2] = {};
+    publish_panels();
+#pragma unroll
+    for (int c = 0; c < kSide; ++c) add_dots(written, own(x, c), e_[c]);
+    sync_readers();
+    begin_products(o_, r_, e_);
+    start_product<T, kColumns, kRows>(o_, weights.p, x, true);
+    commit_products();
+    start_product<T, kRows, kRows>(e_, weights.p, a, true);
+    if constexpr (kCorrects) {
+      start_product<T, kRows, kRows>(e_, weights.erasing, x, true);
+      start_product<T, kColumns, kRows>(r_, weights.n, x, true);
+    }
+    commit_products();
+    const Accumulator down = by_row(lift_.down, lift_.down);
+    wait_products<1>(o_);
+#pragma unroll
+    for (int c = 0; c < kSide; ++c) {
+      add_dots(terms, own(a, c), o_[c]);
+      add_product(all_o[c], o_[c], down);
+    }
+    wait_products(r_, e_);
+#pragma unroll
+    for (int c = 0; c < kSide; ++c) {
+      const Accumulator address = own(x, c);
+      add_dots(as_address, address, e_[c]);
+      add_product(all_dx[c], e_[c], down);
+      if constexpr (kCorrects) {
+        add_dots(read, address, r_[c]);
+        add_product(all_dx[c], r_[c], by_row(-beta_[0] * lift_.down, -beta_[1] * lift_.down));
+      }
+    }
+
+    // A reader with no channels has zeros for X and A, so only `carried_` needs leaving out.
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      const float term = warp_sum<4>(terms[half] - beta_[half] * read[half] - as_address[half]) * lift_.down;
+      const float dbeta = warp_sum<4>(dbeta_[half] - read[half] * lift_.down);
+      if (lane_index() % 4 != 0) continue;
+      shared_.gate_terms[reader_][token(half)] = term;
+      shared_.dbeta[reader_][token(half)] = dbeta;
+    }
+    const float constant =
+        warp_sum((written[0] + written[1]) * lift_.down + (has_channels() ? carried_ : 0.0F));
+    if (lane_index() == 0) shared_.constants[warp_index()] = constant;
+    sync_readers();
+    if (thread_in_group() < kChunk) write_token_gradient();
+    sync_warp();
+  }
+
+ private:
+  static FLA_DEVICE int token(int half) {
+    return 16 * warp_in_group() + thread_in_group() % kWarpSize / 4 + 8 * half;
+  }
+  FLA_DEVICE bool has_channels() const { return first_panel_ + reader_ < p_.x_panels; }
+
+  // The sum of M dM, elementwise.
+  FLA_DEVICE void add_carried(const Square& memory, const Square& dmemory) {
+    const int warp = warp_in_group();
+    Accumulator product{};
+#pragma unroll
+    for (int c = 0; c < kSide; ++c)
+      mma(product, memory.at(warp, c).a_transposed<T>(), dmemory.at(warp, c).b_transposed<T>());
+    float sums[2] = {};
+    add_diagonal(sums, product);
+    carried_ += sums[0] + sums[1];
+  }
+
+  // Replaces Y by dy, and adds D . Y to dbeta.
+  FLA_DEVICE void make_dy(ContentStage<T>& stage) {
+    const int warp = warp_in_group();
+    const Accumulator beta = by_row(stage.head.beta[token(0)], stage.head.beta[token(1)]);
+    Accumulator product{};
+#pragma unroll
+    for (int c = 0; c < kSide; ++c) {
+      const OperandA<T> d = stage.d.at(c, warp).template a_transposed<T>();
+      if constexpr (kCorrects) mma(product, d, to_b(get_block(stage.y[0], warp, c)));
+      put_block(stage.y[0], warp, c, kCorrects ? to_a<T>(to_accumulator(d) * beta) : d);
+    }
+    add_diagonal(dbeta_, product);
+  }
+
+  // One lift for all three matrices, since their products share sums.
+  FLA_DEVICE Lift find_lift() {
+    float peak = 0.0F;
+#pragma unroll
+    for (int i = 0; i < kHalf * Accumulator::kSize; ++i) {
+      const int j = i / Accumulator::kSize, e = i % Accumulator::kSize;
+      peak = fmaxf(peak, fmaxf(fabsf(p_half_[j].x[e]),
+                               fabsf(n_half_[j].x[e]) * fmaxf(1.0F, fabsf(beta_[row_half(e)]))));
+    }
+    peak = warp_max(peak);
+    if (lane_index() == 0) shared_.peaks[warp_index()] = peak;
+    sync_readers();
+    return Lift::to_top(warp_max<kReaders * kSide>(shared_.peaks[lane_index() % (kReaders * kSide)]));
+  }
+
+  // The first reader's thread t writes dg of token t, and the second's dbeta.
+  FLA_DEVICE void write_token_gradient() const {
+    const int t = thread_in_group();
+    const Label& label = shared_.heads[warp_index()];
+    float sum = shared_.dbeta[0][t] + shared_.dbeta[1][t];
+    if (reader_ == 0) {
+      const auto term = [&](int i) { return shared_.gate_terms[0][i] + shared_.gate_terms[1][i]; };
+      const int lane = lane_index(), last = kWarpSize - 1;
+      const float later = (t < kWarpSize ? term(t + kWarpSize) : 0.0F) +
+                          (lane < kReaders * kSide ? shared_.constants[lane] : 0.0F);
+      sum = shuffle(warp_prefix_sum(term(t ^ last)), lane ^ last) + warp_sum(later);
+    }
+    if (p_.x_panels > kReaders) {
+      float2& both = p_.token_partials[label.record * kChunk + t];
+      float& partial = reader_ == 0 ? both.x : both.y;
+      if (first_panel_ == 0) {
+        partial = sum;
+        return;
+      }
+      sum += partial;
+    }
+    (reader_ == 0 ? p_.dgates : p_.dbeta)
+        .tokens(label.place.tokens, label.place.head)
+        .store(t, 0, last_factor_ == 0.0F ? 0.0F : sum * last_factor_);
+  }
+
+  GradientShared& shared_;
+  const Problem& p_;
+  int first_panel_, reader_;
+  Strip o_ = {}, r_ = {}, e_ = {};
+  Accumulator p_half_[kHalf] = {}, n_half_[kHalf] = {};
+  float dbeta_[2] = {}, beta_[2] = {};
+  float carried_ = 0.0F;      // the lane's share of the sum of M dM
+  float last_factor_ = 0.0F;  // of write_token_gradient: whether the gate is live, or beta's slope
+  Lift lift_;
+};
+
+// Into the reader's panel, which every warp's products have finished with.
+template <class T>
+FLA_DEVICE void put_result(TokenPanel<T>& panel, const Strip& result) {
+#pragma unroll
+  for (int c = 0; c < kSide; ++c) put_block(panel, warp_in_group(), c, to_a<T>(result[c]));
+}
+
+template <class T, bool kCorrects>
+__global__ void __launch_bounds__(kRelayThreads, 1)
+    token_gradient_kernel(const __grid_constant__ GradientParams launch) {
+  const Problem& p = launch.problem;
+  auto& shared = panel_memory<GradientShared>();
+  char* const stages = &panel_memory<char>() + kFixedBytes;
+  Relay<AddressStage<T>> addresses(shared.signals[0], stages, sizeof(AddressStage<T>), launch.stages,
+                                   kReaders, kReaderBarrier + 1);
+  Relay<ContentStage<T>> contents(shared.signals[1], stages + launch.stages * sizeof(AddressStage<T>),
+                                  sizeof(ContentStage<T>), launch.stages, kReaders,
+                                  kReaderBarrier + 1 + addresses.kBarriers);
+
+#ifdef FLA_WGMMA
+  constexpr bool tight = false;
+#else
+  const bool tight = launch.stages == 1;
+#endif
+  auto& weights = *reinterpret_cast<Weights*>(tight ? reinterpret_cast<char*>(&contents.current().u)
+                                                    : stages + kStages * kStageBytes);
+
+  const auto read = [&](int reader) {
+    for_each_pass(launch, [&](const RecordGroup& /*group*/, int first_panel) {
+      Strip all_o = {}, all_dx = {};
+#pragma unroll 1
+      for (int member = 0; member < p.x.group; ++member) {
+        HeadGradients<T, kCorrects> head(shared, p, first_panel, reader);
+#pragma unroll 1
+        for (int n = 0; n < p.y_panels; ++n) {
+          if (n > 0) contents.release();
+          head.add(contents.acquire(), n);
+        }
+        if (tight) sync_readers();
+        head.weigh(weights, contents.current().head, shared.labels[contents.index()]);
+        if (!tight) contents.release();
+        if (member == 0) addresses.acquire();
+        head.finish(weights, addresses.current().x[reader], addresses.current().a[reader], all_o, all_dx);
+        if (tight) contents.release();
+      }
+      put_result(addresses.current().a[reader], all_o);
+      put_result(addresses.current().x[reader], all_dx);
+      addresses.release();
+    });
+  };
+  run_roles(kReaders, [&] { Loader<T, kCorrects>{launch, shared, addresses, contents}.run(); }, read);
+}
+
+template <class T>
+auto kernel_of_type(const Problem& p) {
+  return p.corrects ? token_gradient_kernel<T, true> : token_gradient_kernel<T, false>;
+}
+
+}  // namespace
+
+void find_gradients_by_token(const Problem& problem, Stream stream) {
+  const DeviceLimits limits = device_limits();
+  const bool roomy = kRoomyBytes <= limits.shared_bytes;
+  const auto map = [&](const GlobalTensor& tensor) { return map_panels(tensor, problem.sequences); };
+  const int64_t groups = problem.record_groups();
+  launch(
+      problem.is_bf16() ? kernel_of_type<Bf16>(problem) : kernel_of_type<Fp16>(problem),
+      {std::min<int64_t>(groups, limits.multiprocessors), kRelayThreads, roomy ? kRoomyBytes : kTightBytes},
+      stream,
+      {map(problem.x.tensor), map(problem.a.tensor), map(problem.b.tensor), map(problem.y.tensor),
+       map(problem.along_y), map(problem.dx), map(problem.dy), problem, static_cast<int>(groups),
+       roomy ? kStages : 1});
+}
+
+}  // namespace fla_verify::gpu::chunked
