@@ -149,40 +149,45 @@ FLA_DEVICE void for_each_pair(Multiply multiply) {
 }
 
 // c = a B or, with kAdd, c += a B, where B's corner is (row, column) of the panels. Returns with the result.
-//
-// Tensor cores truncate their sums. That bias would show at fp32 accuracy, so with three pieces each step of
-// 16 starts from zero and is added by an ordinary, rounded addition.
 template <Over kOver, bool kAdd, int kBlocks, int kPieces, int kSteps, int kRows>
 FLA_DEVICE void multiply(Accumulator (&c)[kBlocks], Pieces<kPieces> (&a)[kSteps],
                          const Panel<Bf16, kRows> (&b)[kPieces], int row, int column) {
-  const auto issue = [&](Accumulator(&sum)[kBlocks], int step, bool add) {
+  if constexpr (kAdd) gpu::pin(c);
+  begin_products(a);
+#pragma unroll
+  for (int step = 0; step < kSteps; ++step) {
+    bool add = kAdd || step > 0;
     for_each_pair<kPieces>([&](int i, int j) {
-      warpgroup_mma<kOver>(sum, a[step].piece[i], b[j], row + (kOver == Over::kRows ? 16 * step : 0),
+      warpgroup_mma<kOver>(c, a[step].piece[i], b[j], row + (kOver == Over::kRows ? 16 * step : 0),
                            column + (kOver == Over::kRows ? 0 : 16 * step), add);
       add = true;
     });
-  };
-  if constexpr (kPieces < 3) {
-    if constexpr (kAdd) gpu::pin(c);
-    begin_products(a);
+  }
+  commit_products();
+  wait_products(c);
+}
+
+// Tensor cores truncate their sums. That bias would show at fp32 accuracy, so with three pieces each step of
+// 16 starts from zero and is added by an ordinary, rounded addition. Each warp goes block by block, since the
+// registers do not hold a warpgroup's product beside its sum.
+template <Over kOver, bool kAdd, int kBlocks, int kSteps, int kRows>
+FLA_DEVICE void multiply(Accumulator (&c)[kBlocks], Pieces<3> (&a)[kSteps], const Panel<Bf16, kRows> (&b)[3],
+                         int row, int column) {
 #pragma unroll
-    for (int step = 0; step < kSteps; ++step) issue(c, step, kAdd || step > 0);
-    commit_products();
-    wait_products(c);
-  } else {
+  for (int step = 0; step < kSteps; ++step) {
 #pragma unroll
-    for (int step = 0; step < kSteps; ++step) {
-      Accumulator part[kBlocks];
-      begin_products(a[step]);
-      issue(part, step, false);
-      commit_products();
-      wait_products(part);
+    for (int n = 0; n < kBlocks; ++n) {
+      OperandB<Bf16> block[3];
 #pragma unroll
-      for (int n = 0; n < kBlocks; ++n) {
-#pragma unroll
-        for (int i = 0; i < Accumulator::kSize; ++i)
-          c[n].x[i] = kAdd || step > 0 ? c[n].x[i] + part[n].x[i] : part[n].x[i];
+      for (int p = 0; p < 3; ++p) {
+        block[p] = kOver == Over::kRows ? load_panel_block<kOver>(b[p], row + 16 * step, column + 16 * n)
+                                        : load_panel_block<kOver>(b[p], row + 16 * n, column + 16 * step);
       }
+      Accumulator part = {};
+      for_each_pair<3>([&](int i, int j) { mma(part, a[step].piece[i], block[j]); });
+#pragma unroll
+      for (int i = 0; i < Accumulator::kSize; ++i)
+        c[n].x[i] = kAdd || step > 0 ? c[n].x[i] + part.x[i] : part.x[i];
     }
   }
 }

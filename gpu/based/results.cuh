@@ -62,9 +62,7 @@ class Results {
     if constexpr (kPulls) {
       const Features features(join(x[0]));
       FeatureGradient gradient;
-      pull_slots<0, 4>(gradient, features, state);
-      pull_slots<4, 4>(gradient, features, state);
-      pull_slots<8, 2>(gradient, features, state);
+      pull_slots<0>(gradient, features, state);
       gradient.add_total_to(dx_[0]);
     }
   }
@@ -72,8 +70,7 @@ class Results {
   FLA_DEVICE void read_state(const StatePanels& state) {
     if constexpr (kReads) {
       const RoundedFeatures<kPieces> features(x[0]);
-      read_slots<0, kSlots / 2>(features, state);
-      read_slots<kSlots / 2, kSlots / 2>(features, state);
+      read_slots<0>(features, state);
     }
   }
 
@@ -153,20 +150,25 @@ class Results {
     }
   }
 
-  template <int kFirst, int kCount>
+  // These take the slots from kFirst on, as many at a time as the registers hold.
+  template <int kFirst>
   FLA_DEVICE void read_slots(const RoundedFeatures<kPieces>& features, const StatePanels& state) {
+    constexpr int kCount = kPieces < 3 ? kSlots / 2 : 1;
     Operand phi[kCount];
 #pragma unroll
     for (int n = 0; n < kCount; ++n) phi[n] = features.slot(kFirst + n);
     multiply<Over::kRows, true>(out_, phi, state, 16 * kFirst, 0);
+    if constexpr (kFirst + kCount < kSlots) read_slots<kFirst + kCount>(features, state);
   }
 
-  template <int kFirst, int kCount>
+  template <int kFirst>
   FLA_DEVICE void pull_slots(FeatureGradient& gradient, const Features& features, const StatePanels& state) {
+    constexpr int kCount = kPieces < 3 && kFirst + 4 <= kSlots ? 4 : 2;
     Accumulator dphi[kCount];
     multiply<Over::kColumns, false>(dphi, u, state, 16 * kFirst, 0);
 #pragma unroll
     for (int n = 0; n < kCount; ++n) gradient.add(features, kFirst + n, dphi[n]);
+    if constexpr (kFirst + kCount < kSlots) pull_slots<kFirst + kCount>(gradient, features, state);
   }
 
   // Each pair's e, which is that of its query.

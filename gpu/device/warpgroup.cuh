@@ -62,6 +62,19 @@ FLA_DEVICE void grow_registers() {
 // Which index of the panel a product sums over.
 enum class Over { kColumns, kRows };
 
+// The block at (row, column), as the right factor of one warp's product.
+template <Over kOver, class T, int kRows>
+FLA_DEVICE OperandB<T> load_panel_block(const Panel<T, kRows>& panel, int row, int column) {
+  const int lane = lane_index();
+  OperandB<T> block;
+  if constexpr (kOver == Over::kRows) {
+    load_matrices<true>(block.r, panel.at(row + lane % 16, column + lane / 16 * 8));
+  } else {
+    load_matrices(block.r, panel.at(row + lane % 8 + lane / 16 * 8, column + (lane & 8)));
+  }
+  return block;
+}
+
 #ifdef FLA_WGMMA
 
 // The instruction's text depends on the type and the width, and its constraints on whether it adds.
@@ -113,17 +126,12 @@ FLA_DEVICE void warpgroup_mma(Accumulator (&c)[kBlocks], const OperandA<T>& a, c
     FLA_ISSUE_WIDTH(64, "{%32, %33, %34, %35}, %36", "%37")
   }
 #else
-  const int lane = lane_index();
 #pragma unroll
   for (int n = 0; n < kBlocks; ++n) {
-    OperandB<T> block;
-    if constexpr (kOver == Over::kRows) {
-      load_matrices<true>(block.r, b.at(row + lane % 16, column + 16 * n + lane / 16 * 8));
-    } else {
-      load_matrices(block.r, b.at(row + 16 * n + lane % 8 + lane / 16 * 8, column + (lane & 8)));
-    }
     if (!add) c[n] = {};
-    mma(c[n], a, block);
+    mma(c[n], a,
+        load_panel_block<kOver>(b, row + (kOver == Over::kRows ? 0 : 16 * n),
+                                column + (kOver == Over::kRows ? 16 * n : 0)));
   }
 #endif
 }
