@@ -5,12 +5,16 @@
 
 `saved` is what the forward keeps for the backward. Its size is the kernel's business and unknown while
 tracing, so compiled code keeps nothing, and a backward that needs it repeats the forward.
+
+The dispatcher costs more than a small kernel takes, so calls that nothing watches go around it.
 """
 
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, cast
 
 import torch
 from torch import Tensor
+from torch.autograd.function import once_differentiable
 
 from . import _core, _library
 
@@ -21,6 +25,7 @@ host_library = "cpu"
 _DETACHED = {"k_cache"}
 
 _SCHEMA_TYPES = {"flag": "bool", "real": "float", "integer": "int", "dtype": "ScalarType"}
+_TYPES = {"flag": bool, "real": float, "integer": int, "dtype": torch.dtype}
 
 
 def _library_for(call: _library.Call) -> _core.Library:
@@ -34,6 +39,9 @@ class _Operator:
         self._inputs, self._options = [spec.name for spec in inputs], [option.name for option in op.options]
         shared = [f"Tensor{'' if spec.required else '?'} {spec.name}" for spec in inputs]
         shared += [f"{_SCHEMA_TYPES[option.kind]}? {option.name}" for option in op.options] + ["str variant"]
+        self._types: list[tuple[type, ...]] = [(Tensor, torch.nn.Parameter)] * len(inputs) + [
+            (_TYPES[o.kind],) for o in op.options
+        ]
         self.parameters = [*self._inputs, *self._options]
 
         def define(name: str, function: Any, own: str) -> Any:
@@ -48,8 +56,34 @@ class _Operator:
             )
             self._backward_op.register_fake(self._backward_shapes)
             torch.library.register_autograd(
-                f"fla_verify::{op.name}", self._differentiate, setup_context=self._remember
+                f"fla_verify::{op.name}",
+                lambda ctx, cotangents: self._differentiate(ctx, cotangents, self._backward_op),
+                setup_context=self._remember,
             )
+
+        self._direct = self._autograd_function()
+
+    def _autograd_function(self) -> Callable[..., tuple[Tensor, ...]]:
+        def forward(ctx: Any, *arguments: Any) -> tuple[Tensor, ...]:
+            output = self._forward(*arguments)
+            self._remember(ctx, arguments, output)
+            return tuple(output)
+
+        def backward(ctx: Any, *cotangents: Tensor | None) -> tuple[Tensor | None, ...]:
+            return self._differentiate(ctx, cotangents, self._backward)
+
+        steps = {"forward": staticmethod(forward), "backward": staticmethod(once_differentiable(backward))}
+        function: Any = type(self._op.name, (torch.autograd.Function,), steps)
+        return cast("Callable[..., tuple[Tensor, ...]]", function.apply)
+
+    def takes(self, arguments: Sequence[Any]) -> bool:
+        """Whether these have the schema's very types. The dispatcher converts or refuses others."""
+        return all(x is None or type(x) in types for x, types in zip(arguments, self._types, strict=True))
+
+    def call_directly(self, arguments: Sequence[Any], variant: str, trained: bool) -> Sequence[Tensor]:
+        if trained and not self._op.has_backward:
+            return cast("list[Tensor]", self.forward(*arguments, variant, trained))  # its backward raises
+        return (self._direct if trained else self._forward)(*arguments, variant, trained)
 
     def _call(self, arguments: tuple[Any, ...]) -> _library.Call:
         options = zip(self._options, arguments[len(self._inputs) :], strict=False)
@@ -91,12 +125,14 @@ class _Operator:
                 *[x for spec, x in zip(specs, output, strict=False) if spec.name in _DETACHED]
             )
 
-    def _differentiate(self, ctx: Any, cotangents: list[Tensor | None]) -> tuple[Tensor | None, ...]:
+    def _differentiate(
+        self, ctx: Any, cotangents: Sequence[Tensor | None], backward: Callable[..., list[Tensor]]
+    ) -> tuple[Tensor | None, ...]:
         kept = ctx.saved_tensors
         inputs, results = kept[: len(self._inputs)], kept[len(self._inputs) :]
         if all(cotangent is None for cotangent in cotangents[:-1]):
             return (None,) * (len(self.parameters) + 2)
-        gradients = iter(self._backward_op(*inputs, *ctx.settings, list(results), list(cotangents[:-1])))
+        gradients = iter(backward(*inputs, *ctx.settings, list(results), list(cotangents[:-1])))
         of_inputs = [next(gradients) if x is not None and x.is_floating_point() else None for x in inputs]
         return *of_inputs, *[None] * (len(ctx.settings) + 1)
 
@@ -105,14 +141,27 @@ _OPERATORS = {op.name: _Operator(op) for op in _core.operators()}
 _SIGNATURES = {name: (operator.forward, tuple(operator.parameters)) for name, operator in _OPERATORS.items()}
 
 
+def _is_plain(tensors: list[Tensor]) -> bool:
+    """Whether these hold real values, and no compiler, tracer, mode or transform is watching."""
+    return not (
+        torch.compiler.is_compiling()
+        or torch._C._get_tracing_state()
+        or torch._C._len_torch_dispatch_stack()
+        or torch._C._is_torch_function_mode_enabled()
+        or torch._C._are_functorch_transforms_active()
+        or any(x.is_meta or x.is_neg() for x in tensors)
+    )
+
+
 def run(op: str, variant: str, **arguments: Any) -> list[Tensor]:
     """The operator's outputs. What is left out or None has its default."""
     forward, parameters = _SIGNATURES[op]
-    trained = torch.is_grad_enabled() and any(
-        isinstance(x, Tensor) and x.requires_grad for x in arguments.values()
-    )
-    keep = trained and not torch.compiler.is_compiling()
-    return list(forward(*[arguments.get(name) for name in parameters], variant, keep)[:-1])
+    given = [arguments.get(name) for name in parameters]
+    tensors = [x for x in given if isinstance(x, Tensor)]
+    trained = torch.is_grad_enabled() and any(x.requires_grad for x in tensors)
+    if _is_plain(tensors) and _OPERATORS[op].takes(given):
+        return list(_OPERATORS[op].call_directly(given, variant, trained)[:-1])
+    return list(forward(*given, variant, trained and not torch.compiler.is_compiling())[:-1])
 
 
 def token_major(head_first: bool, **tensors: Tensor | None) -> dict[str, Tensor | None]:
