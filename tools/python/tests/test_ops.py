@@ -9,6 +9,7 @@ import pytest
 torch = pytest.importorskip("torch")
 
 from fla_verify import _library, _operators, ops  # noqa: E402
+from torch.utils._python_dispatch import TorchDispatchMode  # noqa: E402
 
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU")
 
@@ -169,3 +170,18 @@ def test_a_refusal_is_the_kernels_own(device):
     wide = torch.ones(1, 4, 1, 32, dtype=torch.bfloat16, device=device)
     with pytest.raises(ValueError, match="32"):
         ops.fused_chunk_based(wide, wide, wide)
+
+
+def test_a_mode_sees_the_operators_and_changes_no_result(device):
+    seen = []
+
+    class Watcher(TorchDispatchMode):
+        def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+            seen.append(function.name())
+            return function(*args, **kwargs or {})
+
+    inputs = leaves(device)
+    with Watcher():
+        watched = value_and_gradients(step, inputs)
+    assert {"fla_verify::based", "fla_verify::gated_oja_rule_backward"} <= set(seen)
+    torch.testing.assert_close(watched, value_and_gradients(step, inputs), rtol=0, atol=0)
