@@ -25,7 +25,7 @@ struct Layout {
 // The cut that takes the fewest steps of one chunk. A cut inside a sequence costs a first launch that sums
 // the totals, and each share then reads those before it.
 Shares plan_shares(const Sweep& sweep, Arena& arena) {
-  constexpr double kStart = 6, kTotalsStep = 0.6;
+  constexpr double kStart = 6, kTotalsStep = 0.45;
   const Sequences& sequences = sweep.sequences;
   const int columns = sweep.heads * sweep.group * sweep.tiles, processors = device_limits().multiprocessors;
   const int slots = static_cast<int>(sequences.chunk_slots(kChunk)),
@@ -75,7 +75,7 @@ Layout lay_out(const BasedArgs& args, bool backward, const Workspace& workspace)
   };
   Arena arena(workspace);
   Spans spans{};
-  const Shares shares = can_fuse(args.q.dtype, Pass::kOutput, sweep) ? plan_shares(sweep, arena) : Shares{};
+  Shares shares = can_fuse(args.q.dtype, Pass::kOutput, sweep) ? plan_shares(sweep, arena) : Shares{};
   with_type(args.q.dtype, [&]<class T>(T) {
     if (can_fuse(args.q.dtype, backward ? Pass::kKeyGradients : Pass::kOutput, sweep)) return;
     sweep.states = arena.take<State<kPiecesOf<T>>>(boundaries(kSegmentOf<T>));
@@ -83,7 +83,12 @@ Layout lay_out(const BasedArgs& args, bool backward, const Workspace& workspace)
     const int64_t totals = boundaries(int64_t{spans.segments} * kSegmentOf<T>);
     if (totals > 0) spans.totals = arena.take<float>(totals * Spans::kFloats);
   });
-  if (backward) sweep.weights = arena.take<Weights>(batch * tokens * args.q.shape[2]);
+  if (backward) {
+    const bool by_tile = sweep.tiles > 1 && can_fuse(args.q.dtype, Pass::kKeyGradients, sweep);
+    const int64_t rows = batch * tokens * args.q.shape[2] * (by_tile ? sweep.tiles : 1);
+    sweep.weights = arena.take<Weights>(rows);
+    if (by_tile) shares.parts = arena.take<float>(rows * kChannels);
+  }
   return {sweep, spans, shares, arena.bytes()};
 }
 
@@ -161,6 +166,7 @@ void based_backward(const BasedArgs& args, const BasedGradients& gradients, cons
                                                    can_fuse(dtype, Pass::kQueryGradient, layout.sweep);
   Layout forward = summed ? lay_out(args, false, saved) : layout;
   forward.sweep.weights = layout.sweep.weights;
+  forward.shares.parts = layout.shares.parts;
   run_pass(dtype, Pass::kQueryGradient, forward,
            {args.q, gradients.d_o, args.o, args.z, gradients.dz, gradients.dq, args.use_norm}, summed,
            stream);

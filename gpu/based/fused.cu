@@ -8,6 +8,8 @@
 //     keeper    holds the state, transposed, in fp32; before adding a chunk it gives a copy to a reader
 //     readers   two, which take the chunks in turn, fetch their own side and write the results
 //   A first launch with no readers sums the states that cross from one share to the next.
+//   The gradients are linear in do and e, so each tile of values is a problem of its own, with its part of e.
+//   A last launch then adds the tiles' dq or dk.
 //   Every result has one writer, and sums have a fixed order. Past a sequence's end everything loads as zero.
 //
 // Shared memory: two feature buffers of 22 KB, six stages of 14 KB, and for each reader a copy of the state
@@ -70,11 +72,12 @@ struct Params {
 
 // What a block's column stands for. In reverse the group is 1.
 struct Column {
-  int tile, own_head, other_head;
+  int index, tile, own_head, other_head;
 
   FLA_DEVICE explicit Column(const Params& p)
-      : tile(pinned(p.shares.column() % p.sweep.tiles)),
-        own_head(pinned(p.shares.column() / p.sweep.tiles)),
+      : index(pinned(p.shares.column())),
+        tile(pinned(index % p.sweep.tiles)),
+        own_head(pinned(index / p.sweep.tiles)),
         other_head(pinned(own_head / p.sweep.group)) {}
 };
 
@@ -109,7 +112,7 @@ class Loader {
           stage.others.w[0],
           tokens_as<Bf16>(p_.sweep.other_values, tokens, head).from(0, column_.tile * kPanelWidth));
       if constexpr (kReverse) {
-        const Weights* weights = p_.sweep.weights_of(tokens, head);
+        const Weights* weights = p_.sweep.weights_of(tokens, head, column_.tile);
         start_numbers(stage.others.r, dense_matrix(&weights->r, tokens.length, 1, 2));
         start_numbers(stage.others.e, dense_matrix(&weights->e, tokens.length, 1, 2));
       }
@@ -234,6 +237,12 @@ class Reader {
     return tokens_as<Element>(tensor, tokens, column_.own_head);
   }
 
+  // The columns of this tile. Of z and dz, which have one, the later tiles get nothing.
+  template <class Element = Bf16>
+  FLA_DEVICE GlobalMatrix own_tile(const GlobalTensor& tensor, const TokenRange& tokens) const {
+    return own<Element>(tensor, tokens).from(0, column_.tile * kPanelWidth);
+  }
+
   FLA_DEVICE void skip(int chunks) {
 #pragma unroll 1
     for (int chunk = 0; chunk < chunks && !walk_.done(); ++chunk) walk_.advance();
@@ -243,11 +252,11 @@ class Reader {
     if (walk_.done()) return;
     const TokenRange tokens = walk_.tokens();
     start_rows<kChannels>(side_.x, own(p_.own.x, tokens));
-    if constexpr (Rows::kPulls) start_rows<kPanelWidth>(side_.u, own(p_.own.values, tokens));
+    if constexpr (Rows::kPulls) start_rows<kPanelWidth>(side_.u, own_tile(p_.own.values, tokens));
     if constexpr (kPass == Pass::kQueryGradient) {
-      if (p_.own.use_norm) start_rows<kPanelWidth>(side_.o, own(p_.own.o, tokens));
+      if (p_.own.use_norm) start_rows<kPanelWidth>(side_.o, own_tile(p_.own.o, tokens));
       start_numbers(side_.z, own<float>(p_.own.z, tokens));
-      start_numbers(side_.dz, own<float>(p_.own.dz, tokens));
+      start_numbers(side_.dz, own_tile<float>(p_.own.dz, tokens));
     }
     commit_copies();
   }
@@ -266,18 +275,23 @@ class Reader {
       }
       const int upper = first_row() + lane_row(0), lower = first_row() + lane_row(1);
       rows.find_weights({side_.z[upper], side_.z[lower]}, {side_.dz[upper], side_.dz[lower]}, dot,
-                        p_.own.use_norm, p_.sweep.weights_of(tokens, column_.own_head), tokens.length);
+                        p_.own.use_norm, p_.sweep.weights_of(tokens, column_.own_head, column_.tile),
+                        tokens.length);
     }
     sync_warp();
   }
 
   FLA_DEVICE void store(Rows& rows, const TokenRange& tokens, int earlier) const {
     if constexpr (kPass == Pass::kOutput)
-      rows.normalize(own<float>(p_.own.z, tokens).from(0, column_.tile * kPanelWidth), earlier, earlier,
-                     p_.own.use_norm);
-    if constexpr (Rows::kReads)
-      write_rows(own(p_.own.o, tokens).from(0, column_.tile * kPanelWidth), rows.output(), side_.o);
-    if constexpr (Rows::kPulls) rows.store_gradient(own(p_.own.dx, tokens));
+      rows.normalize(own_tile<float>(p_.own.z, tokens), earlier, earlier, p_.own.use_norm);
+    if constexpr (Rows::kReads) write_rows(own_tile(p_.own.o, tokens), rows.output(), side_.o);
+    if (Rows::kPulls && p_.sweep.tiles == 1) rows.store_gradient(own(p_.own.dx, tokens));
+    if (Rows::kPulls && p_.sweep.tiles > 1) {
+      const int64_t token = int64_t{tokens.batch} * p_.sweep.sequences.tokens + tokens.begin;
+      const float* part = p_.shares.parts + (token * p_.shares.columns + column_.index) * kChannels;
+      rows.template store_gradient<float>(
+          dense_matrix(part, tokens.length, kChannels, p_.shares.columns * kChannels));
+    }
   }
 
   const Params& p_;
@@ -326,10 +340,42 @@ __global__ void __launch_bounds__(kTotalThreads, 1) totals_kernel(const __grid_c
   }
 }
 
+constexpr int kSumThreads = 256, kLanesInRow = kChannels / 4;
+
+struct PartSums {
+  const float* parts;
+  GlobalTensor dx;
+  int64_t rows;  // B T H
+  int tokens, tiles;
+};
+
+__global__ void __launch_bounds__(kSumThreads) add_parts_kernel(const __grid_constant__ PartSums p) {
+  await_earlier_kernels();
+  const int64_t row = (int64_t{block_index()} * kSumThreads + thread_index()) / kLanesInRow,
+                token = row / p.dx.rows;
+  if (row >= p.rows) return;
+  const int channel = thread_index() % kLanesInRow * 4;
+  float sum[4] = {};
+  for (int tile = 0; tile < p.tiles; ++tile) {
+    const float4 part = as_vector<float4>(p.parts + (row * p.tiles + tile) * kChannels + channel);
+    sum[0] += part.x;
+    sum[1] += part.y;
+    sum[2] += part.z;
+    sum[3] += part.w;
+  }
+  const TokenRange range{static_cast<int>(token / p.tokens), static_cast<int>(token % p.tokens), 1};
+  const GlobalMatrix dx = tokens_as<Bf16>(p.dx, range, static_cast<int>(row % p.dx.rows));
+#pragma unroll
+  for (int i = 0; i < 4; ++i) dx.store(0, channel + i, sum[i]);
+}
+
 }  // namespace
 
 bool can_fuse(DType dtype, Pass pass, const Sweep& sweep) {
-  return dtype == DType::kBf16 && !sweep.sums_blocks(pass) && sizeof(Shared) <= device_limits().shared_bytes;
+  // Key gradients are not summed over a group here, and the segment kernels then want e whole.
+  const bool served =
+      pass == Pass::kOutput || sweep.group == 1 || (pass == Pass::kQueryGradient && sweep.tiles == 1);
+  return served && dtype == DType::kBf16 && sizeof(Shared) <= device_limits().shared_bytes;
 }
 
 void launch_totals(bool reverse, const Sweep& sweep, const Shares& shares, Stream stream) {
@@ -345,6 +391,10 @@ void launch_fused(Pass pass, const Sweep& sweep, const Shares& shares, const Own
                                         : fused_kernel<Pass::kKeyGradients>,
          early({int64_t{shares.count} * shares.columns, kThreads, sizeof(Shared)}), stream,
          Params{sweep, shares, own});
+  if (pass == Pass::kOutput || shares.parts == nullptr) return;
+  const int64_t rows = sweep.batch() * sweep.sequences.tokens * own.dx.rows;
+  launch(add_parts_kernel, early({ceil_div(rows * kLanesInRow, kSumThreads), kSumThreads}), stream,
+         PartSums{shares.parts, own.dx, rows, sweep.sequences.tokens, sweep.tiles});
 }
 
 }  // namespace fla_verify::gpu::taylor

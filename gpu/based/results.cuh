@@ -133,9 +133,10 @@ class Results {
 
   FLA_DEVICE const auto& output() const { return out_; }
 
+  template <class Element = T>
   FLA_DEVICE void store_gradient(const GlobalMatrix& chunk) {
     if constexpr (!kReverse) scale_rows(dx_, r_);
-    store_rows<T>(chunk, pinned(first_row()), 0, dx_[0]);
+    store_rows<Element>(chunk, pinned(first_row()), 0, dx_[0]);
   }
 
  private:

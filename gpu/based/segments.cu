@@ -106,9 +106,8 @@ __global__ void __launch_bounds__(kWarpgroupSize, kResidentOf<T>)
 template <class T, Pass kPass>
 void launch_pass(const Sweep& sweep, const Own& own, Stream stream) {
   constexpr bool kReverse = kPass == Pass::kKeyGradients;
-  const int splits = kPass == Pass::kOutput     ? sweep.tiles
-                     : sweep.sums_blocks(kPass) ? kSegmentOf<T> / kChunk
-                                                : 1;
+  const bool streams = sweep.tiles * (kReverse ? sweep.group : 1) > 1;
+  const int splits = kPass == Pass::kOutput ? sweep.tiles : streams ? kSegmentOf<T> / kChunk : 1;
   const SegmentParams params{sweep, own, sweep.heads * (kReverse ? 1 : sweep.group), splits};
   const Grid grid{sweep.sequences.chunk_slots(kSegmentOf<T>) * params.heads * params.splits, kWarpgroupSize,
                   sizeof(SegmentShared<T>)};

@@ -13,6 +13,7 @@ struct Shares {
   int columns;
   int count, length;   // for each column; in slots of one chunk
   ShareTotal* totals;  // [share, column]; null if no sequence can cross a share's end
+  float* parts;        // [B, T, column, kChannels]: each tile's dq or dk, if there are several
 
   FLA_DEVICE int own() const { return block_index() / columns; }
   FLA_DEVICE int column() const { return block_index() % columns; }

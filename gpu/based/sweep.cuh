@@ -55,16 +55,14 @@ struct Sweep {
   int group;  // HQ / H
   int tiles;  // of value columns
   float scale;
-  Weights* weights;  // [B, HQ, T]; the backward's only
+  Weights* weights;  // [tile, B, HQ, T], for the backward; the segment kernels use one tile
   void* states;      // [boundary, H, tile]
 
-  // Whether a result of this pass is a sum over several tiles of values or several heads.
-  bool sums_blocks(Pass pass) const {
-    return pass != Pass::kOutput && tiles * (pass == Pass::kKeyGradients ? group : 1) > 1;
-  }
+  FLA_HOST_DEVICE int64_t batch() const { return sequences.packed() ? 1 : sequences.count; }
 
-  FLA_DEVICE Weights* weights_of(const TokenRange& range, int query_head) const {
-    return weights + (int64_t{range.batch} * heads * group + query_head) * sequences.tokens + range.begin;
+  FLA_DEVICE Weights* weights_of(const TokenRange& range, int query_head, int tile = 0) const {
+    const int64_t row = tile * batch() + range.batch;
+    return weights + (row * heads * group + query_head) * sequences.tokens + range.begin;
   }
 
   // Numbers the points `offset` tokens into a sequence, a positive multiple of `spacing`. They are at least
