@@ -26,7 +26,14 @@ class Walk {
  public:
   FLA_DEVICE Walk(const Sequences& sequences, int first, int count)
       : sequences_(sequences), position_(first), end_(min(first + count, slots())) {
-    seek();
+#pragma unroll 1
+    for (; !done(); ++position_) {
+      const Chunk chunk = sequences.chunk(turned(position_), kChunk);
+      if (chunk.tokens.length == 0) continue;
+      enter(chunk.sequence);
+      index_ = chunk.index;
+      break;
+    }
   }
 
   FLA_DEVICE bool done() const { return position_ >= end_; }
@@ -38,33 +45,42 @@ class Walk {
   FLA_DEVICE int remaining() const { return kReverse ? index_ : later(); }
 
   FLA_DEVICE void advance() {
-    ++position_;
     if (remaining() > 0) {
-      index_ += kReverse ? -1 : 1;
-    } else {
-      seek();
+      ++position_;
+      index_ += kStep;
+      return;
     }
+#pragma unroll 1
+    do {
+      if (sequence_ == (kReverse ? 0 : sequences_.count - 1)) {
+        position_ = end_;
+        return;
+      }
+      enter(sequence_ + kStep);
+      index_ = kReverse ? last_ : 0;
+      position_ = turned(static_cast<int>(sequences_.first_slot(sequence_, kChunk)) + index_);
+    } while (whole_.length == 0 && !done());
   }
 
  private:
+  static constexpr int kStep = kReverse ? -1 : 1;
+
   FLA_DEVICE int slots() const { return static_cast<int>(sequences_.chunk_slots(kChunk)); }
   FLA_DEVICE int later() const { return last_ - index_; }
 
-  FLA_DEVICE void seek() {
-#pragma unroll 1
-    for (; !done(); ++position_) {
-      const Chunk chunk = sequences_.chunk(kReverse ? slots() - 1 - position_ : position_, kChunk);
-      whole_ = chunk.whole;
-      index_ = chunk.index;
-      last_ = (whole_.length - 1) / kChunk;
-      if (chunk.tokens.length > 0) return;
-    }
+  // A slot's position, or a position's slot.
+  FLA_DEVICE int turned(int number) const { return kReverse ? slots() - 1 - number : number; }
+
+  FLA_DEVICE void enter(int sequence) {
+    sequence_ = sequence;
+    whole_ = sequences_.sequence(sequence);
+    last_ = (whole_.length - 1) / kChunk;
   }
 
   const Sequences& sequences_;
   int position_, end_;
   TokenRange whole_ = {};
-  int index_ = 0, last_ = 0;
+  int sequence_ = 0, index_ = 0, last_ = 0;
 };
 
 // Whether this GPU and these kernels can take the pass.
