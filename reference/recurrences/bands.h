@@ -5,10 +5,12 @@
 #include <algorithm>
 #include <array>
 #include <cstring>
+#include <memory>
 #include <span>
 #include <type_traits>
 #include <vector>
 
+#include "reference/core/arena.h"
 #include "reference/core/head.h"
 
 namespace fla_verify::recurrences {
@@ -32,6 +34,7 @@ using Column = Eigen::Array<Scalar, kRows, 1>;
 template <class Scalar, class Piece>
 class Padded {
  public:
+  // NOLINTNEXTLINE(bugprone-sizeof-expression): a piece may be one scalar
   static constexpr int kSize = sizeof(Piece) / sizeof(Scalar);
 
   Padded(Index rows, Index columns)
@@ -74,6 +77,12 @@ class Bands {
   Index count() const { return (rows_ + kRows - 1) / kRows; }
   Index width() const { return (columns_ + kLanes - 1) / kLanes; }
   Band<Scalar> operator[](Index band) { return std::span(tiles_).subspan(band * width(), width()); }
+
+  // All bands, one after another.
+  std::span<Tile<Scalar>> copy_in(MatrixArena& arena) const {
+    Tile<Scalar>* copy = arena.allocate<Tile<Scalar>>(tiles_.size());
+    return {copy, std::uninitialized_copy(tiles_.begin(), tiles_.end(), copy)};
+  }
 
   Matrix<Scalar> matrix() {
     Matrix<Scalar> M(rows_, columns_);

@@ -61,11 +61,12 @@ Matrices<Scalar> oracle(Rule rule, const Head<Scalar>& head) {
   const std::vector<Chunk> spans = chunks_of(head.length, {.chunk = kSpanTokens});
   Matrices<Scalar> results = zero_results(head);
   Bands<Scalar> M(memory_from(rule, head, "initial_state"));
+  MatrixArena arena;
   std::vector<Checkpoint<Scalar>> checkpoints;
   for (const Chunk& span : spans) {
     const Tokens<Scalar> tokens = activate(rule, head, span);
     AlongRows<Scalar> errors(tokens.y);
-    if (head.call.backward()) checkpoints.push_back({M, {0, 0}});
+    if (head.call.backward()) checkpoints.push_back({M.copy_in(arena), {0, 0}});
     results["o"].middleRows(span.begin, span.size) = forward(rule, tokens, M, errors);
     if (head.call.backward()) checkpoints.back().errors = std::move(errors);
   }

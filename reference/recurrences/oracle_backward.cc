@@ -35,12 +35,12 @@ class Backward {
         dw_(dy_),
         z_dot_x_(z_.matrix().cwiseProduct(in.x).rowwise().sum()) {}
 
-  Tokens<double> run(Bands<double>& start, Bands<double>& dM) {
-    const Index width = start.width();
+  Tokens<double> run(std::span<Tile<double>> start, Bands<double>& dM) {
+    const Index width = dM.width();
     const auto later = std::make_unique_for_overwrite<Tile<double>[]>(tokens_ * width);
-    for (Index band = 0; band < start.count(); ++band) {
+    for (Index band = 0; band < dM.count(); ++band) {
       const auto before = [&](Index t) {
-        return t == 0 ? start[band] : Band<double>(&later[(t - 1) * width], width);
+        return t == 0 ? start.subspan(band * width, width) : Band<double>(&later[(t - 1) * width], width);
       };
       for (Index t = 0; t < tokens_; ++t) recompute(band, t, before(t), before(t + 1));
       for (Index t = tokens_ - 1; t >= 0; --t) step_back(band, t, before(t), dM[band]);

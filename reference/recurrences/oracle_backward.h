@@ -8,8 +8,8 @@ namespace fla_verify::recurrences {
 // What the forward keeps of a span of tokens. The backward recomputes the rest.
 template <class Scalar>
 struct Checkpoint {
-  Bands<Scalar> M;           // before its first token
-  AlongRows<Scalar> errors;  // y - M x after forgetting, or y under the linear rule
+  std::span<Tile<Scalar>> M;  // its bands before the first token
+  AlongRows<Scalar> errors;   // y - M x after forgetting, or y under the linear rule
 };
 
 // The gradients of a span's tokens. dM arrives as the cotangent of the memory after them, and leaves as that
