@@ -105,7 +105,7 @@ def with_threads(threads: int) -> dict[str, str]:
 
 
 def measure(
-    who: str, op: str, tokens: int = SHAPE["T"], threads: int = 1, repeats: int = 5
+    who: str, op: str, tokens: int = SHAPE["T"], threads: int = 1, repeats: int = 15
 ) -> tuple[float, float]:
     command = [sys.executable, __file__, "--measure", who, op, str(tokens), str(repeats)]
     found = json.loads(subprocess.check_output(command, env=with_threads(threads)))
@@ -155,9 +155,9 @@ def against_loop() -> Iterator[str]:
 
 def threads() -> Iterator[str]:
     for op in RECURRENCES:
-        one = measure("oracle", op, repeats=15)[0]
+        one = measure("oracle", op)[0]
         for count in sorted({2, min(CORES, 4), min(CORES, 16)} - {1}):
-            many = measure("oracle", op, threads=count, repeats=15)[0]
+            many = measure("oracle", op, threads=count)[0]
             yield f"{op}: {count} threads are {one / many:.2f}x as fast as one"
 
 
