@@ -3,9 +3,11 @@ import weakref
 
 import fla_verify
 import pytest
-import torch
 from program import report_of
-from safetensors.torch import load_file
+
+torch = pytest.importorskip("torch")
+
+from safetensors.torch import load_file  # noqa: E402
 
 
 class Spoil(torch.autograd.Function):

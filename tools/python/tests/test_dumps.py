@@ -12,9 +12,11 @@ import zipfile
 import ml_dtypes
 import numpy as np
 import pytest
-import torch
 from program import RECORDED, report_of, run
-from safetensors.torch import load_file, save_file
+
+torch = pytest.importorskip("torch")
+
+from safetensors.torch import load_file, save_file  # noqa: E402
 
 CASE = RECORDED / "fail/oja-chunk-steep-40.safetensors"  # dv and dgv fail; six results pass
 OP = "gated_oja_rule"

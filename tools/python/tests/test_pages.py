@@ -8,8 +8,8 @@ from pathlib import Path
 
 import pytest
 from program import HOSTILE, RECORDED, hostile_folder, report_of, run
-from safetensors.torch import load_file, save_file
 
+safetensors = pytest.importorskip("safetensors.torch", exc_type=ImportError)
 playwright = pytest.importorskip("playwright.sync_api")
 CHROMIUM = shutil.which("chromium") or shutil.which("google-chrome")
 pytestmark = pytest.mark.skipif(not CHROMIUM, reason="Chromium is not installed")
@@ -95,9 +95,9 @@ def test_a_sequence_of_65536_tokens(show, page, tmp_path):
     path = tmp_path / "simple_gla-000.safetensors"
     run("export", "--out", tmp_path, "--forward-only", "--case", "simple_gla T=65536 H=2 HV=2 K=2 V=2")
     run("run", path, "-o", path, "--impl", "oracle")
-    tensors = load_file(path)
+    tensors = safetensors.load_file(path)
     tensors["o"][0, 40_000, 1] = float("nan")
-    save_file(tensors, path)
+    safetensors.save_file(tensors, path)
     assert show("compare", path, "--op", "simple_gla", code=1).startswith("FAIL")
     figure = page.locator("figure").first
     spot, whole = figure.locator(".level6").first.bounding_box(), figure.locator(".limit").bounding_box()
