@@ -7,6 +7,7 @@ inputs, which use the tensor cores, they must agree to bf16 rounding. Without a 
 stands in for them.
 """
 
+import inspect
 import sys
 from collections.abc import Callable
 from typing import Any
@@ -80,14 +81,19 @@ def main() -> int:
     torch.backends.cudnn.allow_tf32 = False
     model = small_model(device)
     tokens = torch.randint(64, (2, 150)).to(device)
-    expected = results(model, tokens)
+    names = "torch_chunk_gated_delta_rule", "torch_recurrent_gated_delta_rule"
+
+    def results_with(kernels: list[Callable[..., Any]], dtype: torch.dtype) -> dict[str, Tensor]:
+        rules: dict[str, Any] = {
+            name: adapted(kernel, dtype) for name, kernel in zip(names, kernels, strict=True)
+        }
+        with mock.patch.multiple(qwen, **rules):
+            return results(model, tokens)
+
+    # Unwrapped, these are plain PyTorch even where flash-linear-attention is installed.
+    expected = results_with([inspect.unwrap(getattr(qwen, name)) for name in names], torch.float32)
     for dtype, limit in LIMITS.items():
-        with mock.patch.multiple(
-            qwen,
-            torch_chunk_gated_delta_rule=adapted(ops.chunk_gated_delta_rule, dtype),
-            torch_recurrent_gated_delta_rule=adapted(ops.fused_recurrent_gated_delta_rule, dtype),
-        ):
-            got = results(model, tokens)
+        got = results_with([ops.chunk_gated_delta_rule, ops.fused_recurrent_gated_delta_rule], dtype)
         errors = {name: float((got[name] - x).norm() / x.norm()) for name, x in expected.items()}
         listed = ", ".join(f"{name} {error:.1e}" for name, error in errors.items())
         print(f"{device}, {dtype}: {listed}; the limit is {limit:.0e}")
