@@ -12,6 +12,7 @@
 #include <algorithm>
 #include <vector>
 
+#include "reference/core/noise.h"
 #include "reference/core/tape.h"
 #include "reference/recurrences/norm.h"
 #include "reference/recurrences/recurrence.h"
@@ -105,6 +106,17 @@ Var written(const Addresses& x, Var U, Var to_end) {
   return round_cotangent(matmul(transpose(U), round(x.write * to_end)));
 }
 
+// An fp32 kernel may go token by token, and read a token's own write back from the rounded memory. Each
+// channel of the reading then errs by the size of its terms, however well those cancel.
+Var with_own_write_error(Rule rule, Var o, const Activated& in, Var U) {
+  constexpr double kRootOfZero = 1e-37;
+  const Rounding& rounding = o.tape->rounding();
+  if (rounding.precision != Precision::fp32 || !is_random(rounding)) return o;
+  const Var terms = in.q * (rule == Rule::oja ? U : in.x);
+  const Var reading = sqrt(row_sums(terms * terms) + kRootOfZero) * (rule == Rule::oja ? in.x : U);
+  return o + (round(reading) - reading);
+}
+
 ChunkResult chunk_forward(Rule rule, const Activated& in, Var memory) {
   const Var sum = clamped_gate_sum(in.g), G = held_gate_sum(sum);
   const Var G_last = rows_of(G, G.rows - 1, 1);
@@ -112,7 +124,7 @@ ChunkResult chunk_forward(Rule rule, const Activated& in, Var memory) {
   const Var start = round(memory);
   const Var U = corrections(rule, in, x, start);
   const Var added = written(x, U, exp(G_last - G));
-  return {outputs(rule, in.q, x, sum, start, U),
+  return {with_own_write_error(rule, outputs(rule, in.q, x, sum, start, U), in, U),
           gauge(memory * exp(G_last) + added, rows_of(sum, G.rows - 1, 1), 1)};
 }
 

@@ -136,6 +136,21 @@ TEST(Envelope, AllowsForRoundingWhereTwoFactorsCancel) {
   EXPECT_EQ(trial.status(), Status::pass);
 }
 
+// The same in a sequence of one token, which has no neighbours: both factors are nearly 0.
+TEST(Envelope, AllowsForATokensOwnWriteReadBackInFp32) {
+  Trial trial(
+      "gated_delta_rule lengths=1,1,1 H=2 K=128 V=95 use_q_l2norm=true use_k_l2norm=true "
+      "output_final_state=false gate=mamba seed=8788",
+      Rounding::Kind::none);
+  trial.answer.precision = Precision::fp32;
+  Tensor& dbeta = trial.answer.results.at("dbeta");
+  ASSERT_NEAR(dbeta.get(5), 3.368e-6, 1e-9);
+  dbeta.set(5, 3.338e-6);
+  EXPECT_EQ(trial.status(), Status::pass);
+  dbeta.set(5, 5e-6);
+  EXPECT_EQ(trial.status(), Status::fail);
+}
+
 TEST(Envelope, AllowsForOneTermAddedManyTimesInFp32) {
   for (int seed = 0; seed < 20; ++seed) {
     const std::string line =
