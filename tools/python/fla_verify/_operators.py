@@ -76,13 +76,13 @@ class _Operator:
         function: Any = type(self._op.name, (torch.autograd.Function,), steps)
         return cast("Callable[..., tuple[Tensor, ...]]", function.apply)
 
-    def takes(self, arguments: Sequence[Any]) -> bool:
-        """Whether these have the schema's very types. The dispatcher converts or refuses others."""
+    def takes(self, arguments: Sequence[Any], trained: bool) -> bool:
+        """Whether the dispatcher has nothing to add: no type to convert or refuse, no backward to deny."""
+        if trained and not self._op.has_backward:
+            return False
         return all(x is None or type(x) in types for x, types in zip(arguments, self._types, strict=True))
 
     def call_directly(self, arguments: Sequence[Any], variant: str, trained: bool) -> Sequence[Tensor]:
-        if trained and not self._op.has_backward:
-            return cast("list[Tensor]", self.forward(*arguments, variant, trained))  # its backward raises
         return (self._direct if trained else self._forward)(*arguments, variant, trained)
 
     def _call(self, arguments: tuple[Any, ...]) -> _library.Call:
@@ -159,7 +159,7 @@ def run(op: str, variant: str, **arguments: Any) -> list[Tensor]:
     given = [arguments.get(name) for name in parameters]
     tensors = [x for x in given if isinstance(x, Tensor)]
     trained = torch.is_grad_enabled() and any(x.requires_grad for x in tensors)
-    if _is_plain(tensors) and _OPERATORS[op].takes(given):
+    if _is_plain(tensors) and _OPERATORS[op].takes(given, trained):
         return list(_OPERATORS[op].call_directly(given, variant, trained)[:-1])
     return list(forward(*given, variant, trained and not torch.compiler.is_compiling())[:-1])
 
