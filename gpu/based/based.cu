@@ -25,27 +25,27 @@ struct Layout {
 // The cut that takes the fewest steps of one chunk. A cut inside a sequence costs a first launch that sums
 // the totals, and each share then reads those before it.
 Shares plan_shares(const Sweep& sweep, Arena& arena) {
-  constexpr double kStart = 6, kTotalsStep = 0.45;
+  constexpr double kStart = 6, kTotalsStep = 0.3;
   const Sequences& sequences = sweep.sequences;
   const int columns = sweep.heads * sweep.group * sweep.tiles, processors = device_limits().multiprocessors;
-  const int slots = static_cast<int>(sequences.chunk_slots(kChunk)),
-            longest = ceil_div(sequences.tokens, kChunk);
-  if (slots == 0 || columns == 0 || longest == 0) return {};
+  const int positions = count_positions(sequences), longest = ceil_div(sequences.tokens, kChunk);
+  if (positions == 0 || columns == 0 || longest == 0) return {};
   const auto cuts = [&](int length) {
-    return length < slots && (sequences.packed() || length % longest != 0);
+    return length < positions && (sequences.packed() || length % longest != 0);
   };
   const auto steps = [&](int length) {
-    const auto waves = static_cast<double>(ceil_div(int64_t{ceil_div(slots, length)} * columns, processors));
+    const auto waves =
+        static_cast<double>(ceil_div(int64_t{ceil_div(positions, length)} * columns, processors));
     return waves * (kStart + length + (cuts(length) ? kStart + kTotalsStep * length + longest / length : 0));
   };
-  int best = slots;
-  for (int count = 2; count <= std::min(slots, 4 * processors / columns); ++count) {
-    const int length = ceil_div(slots, count);
+  int best = positions;
+  for (int count = 2; count <= std::min(positions, 4 * processors / columns); ++count) {
+    const int length = ceil_div(positions, count);
     for (const int candidate : {round_up(length, longest), length}) {
       if (steps(candidate) < steps(best)) best = candidate;
     }
   }
-  const int count = ceil_div(slots, best);
+  const int count = ceil_div(positions, best);
   return {columns, count, best, cuts(best) ? arena.take<ShareTotal>(int64_t{count - 1} * columns) : nullptr};
 }
 
@@ -96,8 +96,8 @@ Layout lay_out(const BasedArgs& args, bool backward, const Workspace& workspace)
 void run_pass(DType dtype, Pass pass, const Layout& layout, const Own& own, bool summed, Stream stream) {
   const bool reverse = pass == Pass::kKeyGradients;
   if (can_fuse(dtype, pass, layout.sweep)) {
-    if (!summed) launch_totals(reverse, layout.sweep, layout.shares, stream);
-    launch_fused(pass, layout.sweep, layout.shares, own, stream);
+    if (!summed) launch_totals(dtype, reverse, layout.sweep, layout.shares, stream);
+    launch_fused(dtype, pass, layout.sweep, layout.shares, own, stream);
   } else {
     if (!summed) launch_states(dtype, layout.sweep, layout.spans, reverse, stream);
     launch_segments(dtype, pass, layout.sweep, own, stream);

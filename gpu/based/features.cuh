@@ -18,6 +18,7 @@
 #pragma once
 
 #include "gpu/based/pieces.cuh"
+#include "gpu/based/units.cuh"
 
 namespace fla_verify::gpu::taylor {
 
@@ -33,6 +34,9 @@ FLA_DEVICE constexpr int neighbour_of(int slot) {
 }
 FLA_DEVICE constexpr int shift_of(int slot) { return slot < 4 ? slot - 1 : slot < 8 ? slot - 4 : 9 - slot; }
 FLA_DEVICE constexpr bool is_constant(int slot, int channel) { return slot == 3 && channel >= 8; }
+FLA_DEVICE constexpr Part degree_of(int slot, int channel) {
+  return slot == 0 ? kLinear : is_constant(slot, channel) ? kConstant : kQuadratic;
+}
 
 FLA_DEVICE float feature_weight(int slot, int channel, float scale) {
   return slot == 0 ? scale : is_constant(slot, channel) ? 0.125F : scale * scale * (slot == 1 ? 0.5F : 1.0F);
@@ -92,7 +96,7 @@ class Features {
 };
 
 // The same, rounded for the tensor cores.
-template <int kPieces>
+template <int kPieces, class Piece = Bf16>
 class RoundedFeatures {
  public:
   FLA_DEVICE explicit RoundedFeatures(const Pieces<kPieces>& x) : features_(join(x)) {}
@@ -103,10 +107,57 @@ class RoundedFeatures {
 };
 
 // One piece is multiplied as it is, two elements at a time.
-template <>
-class RoundedFeatures<1> {
+template <class Piece>
+class RoundedFeatures<1, Piece> {
  public:
-  FLA_DEVICE explicit RoundedFeatures(const Pieces<1>& x) : first_(x) {
+  using Operand = Pieces<1, Piece>;
+
+  FLA_DEVICE explicit RoundedFeatures(const Operand& x) : linear_(x), first_(x) {
+    find_partners(x);
+    constant_[0] = constant_[1] = pack<Piece>(1.0F, 1.0F);
+  }
+
+  // The features of the lane's two tokens times their weights, which act on the first factor.
+  FLA_DEVICE RoundedFeatures(const Operand& x, const float (&weight)[2])
+      : linear_(weighted(join(x), weight)), first_(linear_) {
+    find_partners(x);
+    set_constant(weight);
+  }
+
+  // With a weight for each degree. A product's factors share its size, so that both stay in range.
+  FLA_DEVICE RoundedFeatures(const Accumulator& x, const float (&largest)[2],
+                             const float (&weight)[kDegrees][2])
+      : linear_(weighted(x, weight[kLinear])) {
+    const float unit[2] = {unit_for(largest[0] * 0x1p7F, 0x1p-31F), unit_for(largest[1] * 0x1p7F, 0x1p-31F)};
+    find_partners(weighted(x, {inverse(unit[0]), inverse(unit[1])}));
+    first_ = weighted(x, {weight[kQuadratic][0] * unit[0], weight[kQuadratic][1] * unit[1]});
+    set_constant(weight[kConstant]);
+  }
+
+  FLA_DEVICE Operand slot(int slot) const {
+    if (slot == 0) return linear_;
+    Operand partners;
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      const uint32_t* pairs = pairs_[neighbour_of(slot)];
+      const int low = partner_index(slot, 2 * i), high = partner_index(slot, 2 * i + 1);
+      partners.piece[0].r[i] = low % 2 == 0 ? pairs[low / 2] : pairs[low / 2] >> 16 | pairs[high / 2] << 16;
+    }
+    Operand phi = multiply_elements(first_, partners);
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      if (is_constant(slot, i * 4)) phi.piece[0].r[i] = constant_[i % 2];
+    }
+    return phi;
+  }
+
+ private:
+  static FLA_DEVICE Operand weighted(Accumulator x, const float (&weight)[2]) {
+    scale_rows(x, weight);
+    return split<1, Piece>(x);
+  }
+
+  FLA_DEVICE void find_partners(const Operand& x) {
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
       pairs_[kOwn][i] = x.piece[0].r[i];
@@ -116,48 +167,26 @@ class RoundedFeatures<1> {
 #pragma unroll
     for (int i = 0; i < 4; ++i)
       pairs_[kTurned][i] = (lane_index() & 2) != 0 ? pairs_[kOpposite][i ^ 2] : pairs_[kOpposite][i];
-    constant_[0] = constant_[1] = pack<Bf16>(1.0F, 1.0F);
   }
 
-  // Multiplies the features of the lane's two tokens by their weights, by way of the first factor.
-  FLA_DEVICE void weigh(const float (&weight)[2]) {
-    Accumulator first = join(first_);
-    scale_rows(first, weight);
-    first_ = split<1>(first);
+  FLA_DEVICE void set_constant(const float (&weight)[2]) {
 #pragma unroll
-    for (int half = 0; half < 2; ++half) constant_[half] = pack<Bf16>(weight[half], weight[half]);
+    for (int half = 0; half < 2; ++half) constant_[half] = pack<Piece>(weight[half], weight[half]);
   }
 
-  FLA_DEVICE Pieces<1> slot(int slot) const {
-    if (slot == 0) return first_;
-    Pieces<1> partners;
-#pragma unroll
-    for (int i = 0; i < 4; ++i) {
-      const uint32_t* pairs = pairs_[neighbour_of(slot)];
-      const int low = partner_index(slot, 2 * i), high = partner_index(slot, 2 * i + 1);
-      partners.piece[0].r[i] = low % 2 == 0 ? pairs[low / 2] : pairs[low / 2] >> 16 | pairs[high / 2] << 16;
-    }
-    Pieces<1> phi = multiply_elements(first_, partners);
-#pragma unroll
-    for (int i = 0; i < 4; ++i) {
-      if (is_constant(slot, i * 4)) phi.piece[0].r[i] = constant_[i % 2];
-    }
-    return phi;
-  }
-
- private:
-  Pieces<1> first_;
+  Operand linear_, first_;
   uint32_t pairs_[kNeighbours][4], constant_[2];
 };
 
 // Pulls the features' gradients back to the channels, a slot at a time.
 class FeatureGradient {
  public:
-  FLA_DEVICE void add(const Features& features, int slot, const Accumulator& dphi) {
+  // Slot 0's gradient is in units of `linear_unit`.
+  FLA_DEVICE void add(const Features& features, int slot, const Accumulator& dphi, float linear_unit) {
 #pragma unroll
     for (int i = 0; i < Accumulator::kSize; ++i) {
       if (slot == 0) {
-        dx_[kOwn].x[i] += dphi.x[i];
+        dx_[kOwn].x[i] += dphi.x[i] * linear_unit;
       } else if (!is_constant(slot, i * 2)) {
         dx_[kOwn].x[i] += dphi.x[i] * features.partner(slot, i);
         dx_[neighbour_of(slot)].x[partner_index(slot, i)] += dphi.x[i] * features.own(i);

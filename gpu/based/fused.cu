@@ -1,5 +1,5 @@
-// A whole pass in one kernel, for bf16: the state never leaves the multiprocessor. Each chunk gets the state
-// of all before it, and the pairs within itself. results.cuh has those sums and their rounding.
+// A whole pass in one kernel, for 16-bit types: the state never leaves the multiprocessor. Each chunk gets
+// the state of all before it, and the pairs within itself. results.cuh has those sums and their rounding.
 //
 // Ownership
 //   Block: one share of one column (shares.cuh); it visits the chunks in order. Its warpgroups form a
@@ -7,15 +7,16 @@
 //     loader    fetches the other side, and writes its features
 //     keeper    holds the state, transposed, in fp32; before adding a chunk it gives a copy to a reader
 //     readers   two, which take the chunks in turn, fetch their own side and write the results
-//   A first launch with no readers sums the states that cross from one share to the next.
-//   The gradients are linear in do and e, so each tile of values is a problem of its own, with its part of e.
-//   A last launch then adds the tiles' dq or dk.
-//   Every result has one writer, and sums have a fixed order. Past a sequence's end everything loads as zero.
+//   A first launch, with two loaders that take turns and no readers, sums the states that cross from one
+//   share to the next. The gradients are linear in do and e, so each tile of values is a problem of its own,
+//   with its part of e. A last launch then adds the tiles' dq or dk. Every result has one writer, and sums
+//   have a fixed order. Past a sequence's end everything loads as zero.
 //
-// Shared memory: two feature buffers of 22 KB, six stages of 14 KB, and for each reader a copy of the state
-// and its own side, 41 KB: 211 KB.
+// Shared memory: two feature buffers of 24 KB, six stages of 14 KB, and for each reader a copy of the state
+// and its own side, 42 KB: 217 KB.
 //
-// Rounding to bf16: r y; the features; e y; the copy of the state.
+// Rounding to the input type: r y; the features; r e and r e y; the copy of the state. For fp16 each is first
+// divided by a unit (units.cuh), which is chosen anew for every chunk.
 #include "gpu/based/results.cuh"
 #include "gpu/based/shares.cuh"
 #include "gpu/based/warp_rows.cuh"
@@ -33,35 +34,43 @@ enum Role { kLoader, kKeeper, kFirstReader };
 
 // Named barriers. They come in pairs, for even and odd steps. When the keeper has added step i,
 // the readers have finished step i - 2, so kAdded frees the loader's stages as well as its features.
-enum Barrier { kLoaded = 1, kAdded = 3, kCopied = 5, kRead = 7 };
+enum Barrier { kLoaded = 1, kAdded = 3, kCopied = 5, kRead = 7, kLoaderMaxima = 9, kKeeperMaxima = 11 };
 
 FLA_DEVICE void signal(Barrier barrier, int step) { arrive_named(barrier + (step & 1), 2 * kWarpgroupSize); }
 FLA_DEVICE void await(Barrier barrier, int step) { sync_named(barrier + (step & 1), 2 * kWarpgroupSize); }
 
-// Takes the signals of the last two steps, so that none is left over.
-FLA_DEVICE void drain(Barrier barrier, int steps) {
-  for (int step = max(steps - 2, 0); step < steps; ++step) await(barrier, step);
+// Takes the signals of the last two steps, or with a stride of 2 of one, so that none is left over.
+FLA_DEVICE void drain(Barrier barrier, int steps, int stride = 1) {
+  for (int step = steps - 2; step < steps; step += stride) {
+    if (step >= 0) await(barrier, step);
+  }
 }
 
-using KeyTile = Tile<Bf16, kChunk, kChannels>;
+template <class T>
+using KeyTile = Tile<T, kChunk, kChannels>;
 
+template <class T>
 struct alignas(1024) Stage {
-  Others<1, 1> others;
-  KeyTile y;
+  Others<1, 1, T> others;
+  KeyTile<T> y;
+  Maxima maxima;
+  Units units;  // of its features
 };
 
+template <class T>
 struct alignas(1024) OwnSide {
-  Panel<Bf16, kChunk> u, o;  // o is read by the query gradient, and written by the other passes
-  KeyTile x;
+  Panel<T, kChunk> u, o;  // o is read by the query gradient, and written by the other passes
+  KeyTile<T> x;
   float z[kChunk], dz[kChunk];
 };
 
+template <class T>
 struct Shared {
-  FeaturePanel features[2][1];
-  Panel<Bf16, kFeatures> copies[kReaders][1];
-  Stage stages[kStages];
-  OwnSide own[kReaders];
-  Moments moments[kReaders];  // beside the copies
+  FeaturePanel<T> features[2][1];
+  StateCopy<T> copies[kReaders];
+  Stage<T> stages[kStages];
+  OwnSide<T> own[kReaders];
+  Maxima maxima;  // of the state
 };
 
 struct Params {
@@ -81,76 +90,73 @@ struct Column {
         other_head(pinned(own_head / p.sweep.group)) {}
 };
 
-template <bool kReverse, bool kTotals>
+// One of kLoaders, which take the chunks in turn.
+template <class T, bool kReverse, int kLoaders>
 class Loader {
  public:
   FLA_DEVICE Loader(const Params& p, const Walk<kReverse>& walk) : p_(p), walk_(walk), ahead_(walk) {}
 
-  FLA_DEVICE void run() {
+  FLA_DEVICE void run(int step) {
+    walk_.skip(step);
+    ahead_.skip(step);
 #pragma unroll 1
-    for (int step = 0; step < kAhead; ++step) start_stage(step);
-    int step = 0;
+    for (int i = 0; i < kAhead; ++i) start_stage(step + i * kLoaders);
 #pragma unroll 1
-    for (; !walk_.done(); walk_.advance(), ++step) {
+    for (; !walk_.done(); pass_on(walk_), step += kLoaders) {
       if (step >= 2) await(kAdded, step);
-      start_stage(step + kAhead);
+      start_stage(step + kAhead * kLoaders);
       wait_copies<kAhead>();
       sync_warp();
       prepare(step);
     }
-    drain(kAdded, step);
+    drain(kAdded, step, kLoaders);
   }
 
  private:
+  using Operand = Pieces<1, T>;
+
+  static FLA_DEVICE void pass_on(Walk<kReverse>& walk) {
+    walk.advance();
+    walk.skip(kLoaders - 1);
+  }
+
   FLA_DEVICE void start_stage(int step) {
     if (!ahead_.done()) {
-      Stage& stage = shared_.stages[step % kStages];
+      Stage<T>& stage = shared_.stages[step % kStages];
       const TokenRange tokens = ahead_.tokens();
       const int head = column_.other_head;
-      start_rows<kChannels>(stage.y, tokens_as<Bf16>(p_.sweep.other, tokens, head));
-      start_rows<kPanelWidth>(
+      start_rows<T, kChannels>(stage.y, tokens_as<T>(p_.sweep.other, tokens, head));
+      start_rows<T, kPanelWidth>(
           stage.others.w[0],
-          tokens_as<Bf16>(p_.sweep.other_values, tokens, head).from(0, column_.tile * kPanelWidth));
+          tokens_as<T>(p_.sweep.other_values, tokens, head).from(0, column_.tile * kPanelWidth));
       if constexpr (kReverse) {
         const Weights* weights = p_.sweep.weights_of(tokens, head, column_.tile);
         start_numbers(stage.others.r, dense_matrix(&weights->r, tokens.length, 1, 2));
         start_numbers(stage.others.e, dense_matrix(&weights->e, tokens.length, 1, 2));
       }
-      ahead_.advance();
+      pass_on(ahead_);
     }
     commit_copies();
   }
 
   FLA_DEVICE void prepare(int step) {
-    Stage& stage = shared_.stages[step % kStages];
-    const Pieces<1> y{{load_a(stage.y, first_row(), 0)}};
-    if (!kTotals) store_pieces<true>(stage.others.y, 0, first_row(), y);
-    if (walk_.remaining() > 0) store_features(shared_.features[step & 1], y, stage.others);
+    Stage<T>& stage = shared_.stages[step % kStages];
+    const Operand y{{load_a(stage.y, first_row(), 0)}};
+    store_pieces<true>(stage.others.y, 0, first_row(), y);
+    if (walk_.remaining() > 0) {
+      store_features<kReverse>(shared_.features[step & 1], stage.units, y, stage.others, stage.maxima,
+                               kLoaderMaxima + (step & 1));
+    }
     signal(kLoaded, step);
   }
 
-  static FLA_DEVICE void store_features(FeaturePanel (&panel)[1], const Pieces<1>& y,
-                                        const Others<1, 1>& others) {
-    const int upper = first_row() + lane_row(0), lower = first_row() + lane_row(1);
-    RoundedFeatures<1> features(y);
-    if constexpr (kReverse) {
-      features.weigh({others.r[upper], others.r[lower]});
-      Accumulator weighted = join(y);
-      scale_rows(weighted, {others.e[upper], others.e[lower]});
-      store_pieces<true>(panel, kFeatures, first_row(), split<1>(weighted));
-    }
-#pragma unroll
-    for (int slot = 0; slot < kSlots; ++slot)
-      store_pieces<true>(panel, 16 * slot, first_row(), features.slot(slot));
-  }
-
   const Params& p_;
-  Shared& shared_ = panel_memory<Shared>();
+  Shared<T>& shared_ = panel_memory<Shared<T>>();
   const Column column_{p_};
   Walk<kReverse> walk_, ahead_;
 };
 
-template <bool kReverse, bool kTotals>
+template <class T, bool kReverse, bool kTotals>
 class Keeper {
  public:
   FLA_DEVICE Keeper(const Params& p, const Walk<kReverse>& walk) : p_(p), walk_(walk) {}
@@ -161,16 +167,19 @@ class Keeper {
 #pragma unroll 1
     for (; !walk_.done(); walk_.advance(), ++step) {
       if constexpr (!kTotals) {
+        const bool copies = walk_.passed() > 0;
+        const float unit = kNeedsUnits<T> && copies
+                               ? state_.unit_for_copy(shared_.maxima, kKeeperMaxima, p_.sweep.scale)
+                               : 1.0F;
         if (step >= 2) await(kRead, step);
-        if (walk_.passed() > 0)
-          state_.copy_to(shared_.copies[step & 1], shared_.moments[step & 1], p_.sweep.scale);
+        if (copies) state_.copy_to(shared_.copies[step & 1], p_.sweep.scale, unit);
       }
       await(kLoaded, step);
       publish_panels();
       if (!kTotals) signal(kCopied, step);
       if (walk_.remaining() > 0) {
-        state_.add<kReverse>(shared_.stages[step % kStages].others.w[0], shared_.features[step & 1][0],
-                             walk_.passed() == 0);
+        const Stage<T>& stage = shared_.stages[step % kStages];
+        state_.add(stage.others, shared_.features[step & 1][0], stage.units, walk_.passed() == 0);
       }
       signal(kAdded, step);
     }
@@ -192,21 +201,21 @@ class Keeper {
   }
 
   const Params& p_;
-  Shared& shared_ = panel_memory<Shared>();
+  Shared<T>& shared_ = panel_memory<Shared<T>>();
   Walk<kReverse> walk_;
-  RunningState state_;
+  RunningState<T, kReverse> state_;
 };
 
-template <Pass kPass>
+template <class T, Pass kPass>
 class Reader {
  public:
-  using Rows = Results<Bf16, kPass>;
+  using Rows = Results<T, kPass, T>;
 
   FLA_DEVICE Reader(const Params& p, const Walk<Rows::kReverse>& walk, int reader)
       : p_(p), side_(shared_.own[reader]), walk_(walk), step_(reader) {}
 
   FLA_DEVICE void run() {
-    skip(step_);
+    walk_.skip(step_);
     start_own_side();
 #pragma unroll 1
     for (; !walk_.done(); step_ += kReaders) {
@@ -214,17 +223,18 @@ class Reader {
       const int passed = walk_.passed();
       Rows rows(p_.sweep.scale);
       take_own_side(rows, tokens);
-      skip(kReaders);
+      walk_.skip(kReaders);
       start_own_side();
 
-      const Stage& stage = shared_.stages[step_ % kStages];
+      const Stage<T>& stage = shared_.stages[step_ % kStages];
+      const StateCopy<T>& copy = shared_.copies[step_ & 1];
       await(kCopied, step_);
-      if (passed > 0) rows.pull_state(shared_.copies[step_ & 1]);
+      if (passed > 0) rows.pull_state(copy.values, copy.units);
       rows.clear_output();  // only now, when its registers are free
       rows.add_pairs(stage.others, 0, true, true);
       if (passed > 0) {
-        rows.read_state(shared_.copies[step_ & 1]);
-        rows.add_moments(shared_.moments[step_ & 1]);
+        rows.read_state(copy.values, copy.units);
+        rows.add_moments(copy.moments);
       }
       signal(kRead, step_);
       store(rows, tokens, passed * kChunk);
@@ -232,29 +242,24 @@ class Reader {
   }
 
  private:
-  template <class Element = Bf16>
+  template <class Element = T>
   FLA_DEVICE GlobalMatrix own(const GlobalTensor& tensor, const TokenRange& tokens) const {
     return tokens_as<Element>(tensor, tokens, column_.own_head);
   }
 
   // The columns of this tile. Of z and dz, which have one, the later tiles get nothing.
-  template <class Element = Bf16>
+  template <class Element = T>
   FLA_DEVICE GlobalMatrix own_tile(const GlobalTensor& tensor, const TokenRange& tokens) const {
     return own<Element>(tensor, tokens).from(0, column_.tile * kPanelWidth);
-  }
-
-  FLA_DEVICE void skip(int chunks) {
-#pragma unroll 1
-    for (int chunk = 0; chunk < chunks && !walk_.done(); ++chunk) walk_.advance();
   }
 
   FLA_DEVICE void start_own_side() {
     if (walk_.done()) return;
     const TokenRange tokens = walk_.tokens();
-    start_rows<kChannels>(side_.x, own(p_.own.x, tokens));
-    if constexpr (Rows::kPulls) start_rows<kPanelWidth>(side_.u, own_tile(p_.own.values, tokens));
+    start_rows<T, kChannels>(side_.x, own(p_.own.x, tokens));
+    if constexpr (Rows::kPulls) start_rows<T, kPanelWidth>(side_.u, own_tile(p_.own.values, tokens));
     if constexpr (kPass == Pass::kQueryGradient) {
-      if (p_.own.use_norm) start_rows<kPanelWidth>(side_.o, own_tile(p_.own.o, tokens));
+      if (p_.own.use_norm) start_rows<T, kPanelWidth>(side_.o, own_tile(p_.own.o, tokens));
       start_numbers(side_.z, own<float>(p_.own.z, tokens));
       start_numbers(side_.dz, own_tile<float>(p_.own.dz, tokens));
     }
@@ -269,7 +274,7 @@ class Reader {
     if constexpr (kPass == Pass::kQueryGradient) {
       float dot[2] = {};
       if (p_.own.use_norm) {
-        Pieces<1> o[kPanelBlocks];
+        Pieces<1, T> o[kPanelBlocks];
         read_rows(o, side_.o);
         Rows::add_dots(dot, rows.u, o);
       }
@@ -295,17 +300,17 @@ class Reader {
   }
 
   const Params& p_;
-  Shared& shared_ = panel_memory<Shared>();
+  Shared<T>& shared_ = panel_memory<Shared<T>>();
   const Column column_{p_};
-  OwnSide& side_;
+  OwnSide<T>& side_;
   Walk<Rows::kReverse> walk_;
   int step_;
 };
 
 constexpr int kThreads = (kFirstReader + kReaders) * kWarpgroupSize;
-constexpr int kTotalThreads = kFirstReader * kWarpgroupSize;
+constexpr int kTotalLoaders = 2, kTotalThreads = (kTotalLoaders + 1) * kWarpgroupSize;
 
-template <Pass kPass>
+template <class T, Pass kPass>
 __global__ void __launch_bounds__(kThreads, 1) fused_kernel(const __grid_constant__ Params p) {
   await_earlier_kernels();
   constexpr bool kReverse = kPass == Pass::kKeyGradients;
@@ -316,16 +321,16 @@ __global__ void __launch_bounds__(kThreads, 1) fused_kernel(const __grid_constan
   const int role = warpgroup_index();
   if (role == kLoader) {
     shrink_registers<64>();
-    Loader<kReverse, false>(p, walk()).run();
+    Loader<T, kReverse, 1>(p, walk()).run(0);
   } else if (role == kKeeper) {
-    Keeper<kReverse, false>(p, walk()).run();
+    Keeper<T, kReverse, false>(p, walk()).run();
   } else {
     grow_registers<160>();
-    Reader<kPass>(p, walk(), role - kFirstReader).run();
+    Reader<T, kPass>(p, walk(), role - kFirstReader).run();
   }
 }
 
-template <bool kReverse>
+template <class T, bool kReverse>
 __global__ void __launch_bounds__(kTotalThreads, 1) totals_kernel(const __grid_constant__ Params p) {
   await_earlier_kernels();
   const int end = (p.shares.own() + 1) * p.shares.length;
@@ -333,10 +338,10 @@ __global__ void __launch_bounds__(kTotalThreads, 1) totals_kernel(const __grid_c
   if (next.done() || next.passed() == 0) return;
   const int chunks = min(next.passed(), p.shares.length);
   const Walk<kReverse> walk(p.sweep.sequences, end - chunks, chunks);
-  if (warpgroup_index() == kLoader) {
-    Loader<kReverse, true>(p, walk).run();
+  if (const int role = warpgroup_index(); role < kTotalLoaders) {
+    Loader<T, kReverse, kTotalLoaders>(p, walk).run(role);
   } else {
-    Keeper<kReverse, true>(p, walk).run();
+    Keeper<T, kReverse, true>(p, walk).run();
   }
 }
 
@@ -364,9 +369,25 @@ __global__ void __launch_bounds__(kSumThreads) add_parts_kernel(const __grid_con
     sum[3] += part.w;
   }
   const TokenRange range{static_cast<int>(token / p.tokens), static_cast<int>(token % p.tokens), 1};
-  const GlobalMatrix dx = tokens_as<Bf16>(p.dx, range, static_cast<int>(row % p.dx.rows));
+  const GlobalMatrix dx = p.dx.tokens(range, static_cast<int>(row % p.dx.rows));
 #pragma unroll
   for (int i = 0; i < 4; ++i) dx.store(0, channel + i, sum[i]);
+}
+
+constexpr size_t kSharedBytes = sizeof(Shared<Bf16>);
+
+using Kernel = void (*)(Params);
+
+template <class T>
+Kernel totals_kernel_for(bool reverse) {
+  return reverse ? totals_kernel<T, true> : totals_kernel<T, false>;
+}
+
+template <class T>
+Kernel fused_kernel_for(Pass pass) {
+  return pass == Pass::kOutput          ? fused_kernel<T, Pass::kOutput>
+         : pass == Pass::kQueryGradient ? fused_kernel<T, Pass::kQueryGradient>
+                                        : fused_kernel<T, Pass::kKeyGradients>;
 }
 
 }  // namespace
@@ -375,21 +396,20 @@ bool can_fuse(DType dtype, Pass pass, const Sweep& sweep) {
   // Key gradients are not summed over a group here, and the segment kernels then want e whole.
   const bool served =
       pass == Pass::kOutput || sweep.group == 1 || (pass == Pass::kQueryGradient && sweep.tiles == 1);
-  return served && dtype == DType::kBf16 && sizeof(Shared) <= device_limits().shared_bytes;
+  return served && dtype != DType::kFp32 && kSharedBytes <= device_limits().shared_bytes;
 }
 
-void launch_totals(bool reverse, const Sweep& sweep, const Shares& shares, Stream stream) {
+void launch_totals(DType dtype, bool reverse, const Sweep& sweep, const Shares& shares, Stream stream) {
   if (shares.totals == nullptr) return;
-  launch(reverse ? totals_kernel<true> : totals_kernel<false>,
-         early({int64_t{shares.count - 1} * shares.columns, kTotalThreads, sizeof(Shared)}), stream,
+  launch(dtype == DType::kBf16 ? totals_kernel_for<Bf16>(reverse) : totals_kernel_for<Fp16>(reverse),
+         early({int64_t{shares.count - 1} * shares.columns, kTotalThreads, kSharedBytes}), stream,
          Params{sweep, shares});
 }
 
-void launch_fused(Pass pass, const Sweep& sweep, const Shares& shares, const Own& own, Stream stream) {
-  launch(pass == Pass::kOutput          ? fused_kernel<Pass::kOutput>
-         : pass == Pass::kQueryGradient ? fused_kernel<Pass::kQueryGradient>
-                                        : fused_kernel<Pass::kKeyGradients>,
-         early({int64_t{shares.count} * shares.columns, kThreads, sizeof(Shared)}), stream,
+void launch_fused(DType dtype, Pass pass, const Sweep& sweep, const Shares& shares, const Own& own,
+                  Stream stream) {
+  launch(dtype == DType::kBf16 ? fused_kernel_for<Bf16>(pass) : fused_kernel_for<Fp16>(pass),
+         early({int64_t{shares.count} * shares.columns, kThreads, kSharedBytes}), stream,
          Params{sweep, shares, own});
   if (pass == Pass::kOutput || shares.parts == nullptr) return;
   const int64_t rows = sweep.batch() * sweep.sequences.tokens * own.dx.rows;

@@ -27,6 +27,10 @@ struct alignas(16) Moments {
 
   // scale first + factor scale^2 x second. With factor = 1 it is the form's gradient, and with 1/2 its
   // product with x is the form's value.
+  FLA_DEVICE Accumulator slope(const Pieces<1, Fp16>& x, float scale, float factor) const {
+    return slope(split<2>(join(x)), scale, factor);
+  }
+
   template <int kPieces>
   FLA_DEVICE Accumulator slope(const Pieces<kPieces>& x, float scale, float factor) const {
     constexpr int kOwnPieces = kPieces > 2 ? kPieces : 2;

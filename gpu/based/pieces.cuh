@@ -2,6 +2,7 @@
 //
 // bf16 inputs take one piece, fp16 two and fp32 three, so an input is always held exactly, and no
 // intermediate meets fp16's narrow range. A product of P pieces costs P (P + 1) / 2 tensor-core products.
+// The fused kernels give fp16 inputs one fp16 piece instead, which units.cuh keeps in range.
 #pragma once
 
 #include "gpu/device/rows.cuh"
@@ -14,22 +15,22 @@ inline constexpr int kPiecesOf = std::is_same_v<T, Bf16>   ? 1
                                  : std::is_same_v<T, Fp16> ? 2
                                                            : 3;
 
-template <int kPieces>
+template <int kPieces, class Piece = Bf16>
 struct Pieces {
-  OperandA<Bf16> piece[kPieces];
+  OperandA<Piece> piece[kPieces];
 };
 
-template <int kPieces>
-FLA_DEVICE void pin(Pieces<kPieces>& a) {
+template <int kPieces, class Piece>
+FLA_DEVICE void pin(Pieces<kPieces, Piece>& a) {
   gpu::pin(a.piece);
 }
 
-template <int kPieces>
-FLA_DEVICE Pieces<kPieces> split(Accumulator block) {
-  Pieces<kPieces> a;
+template <int kPieces, class Piece = Bf16>
+FLA_DEVICE Pieces<kPieces, Piece> split(Accumulator block) {
+  Pieces<kPieces, Piece> a;
 #pragma unroll
   for (int p = 0; p < kPieces; ++p) {
-    a.piece[p] = to_a<Bf16>(block);
+    a.piece[p] = to_a<Piece>(block);
     const Accumulator taken = to_accumulator(a.piece[p]);
 #pragma unroll
     for (int i = 0; i < Accumulator::kSize; ++i) block.x[i] -= taken.x[i];
@@ -37,8 +38,8 @@ FLA_DEVICE Pieces<kPieces> split(Accumulator block) {
   return a;
 }
 
-template <int kPieces>
-FLA_DEVICE Accumulator join(const Pieces<kPieces>& a) {
+template <int kPieces, class Piece>
+FLA_DEVICE Accumulator join(const Pieces<kPieces, Piece>& a) {
   Accumulator block = to_accumulator(a.piece[0]);
 #pragma unroll
   for (int p = 1; p < kPieces; ++p) {
@@ -49,16 +50,20 @@ FLA_DEVICE Accumulator join(const Pieces<kPieces>& a) {
   return block;
 }
 
-template <int kPieces>
-FLA_DEVICE Pieces<kPieces> multiply_elements(const Pieces<kPieces>& a, const Pieces<kPieces>& b) {
+template <int kPieces, class Piece>
+FLA_DEVICE Pieces<kPieces, Piece> multiply_elements(const Pieces<kPieces, Piece>& a,
+                                                    const Pieces<kPieces, Piece>& b) {
 #if defined(__CUDA_ARCH__) && __CUDA_ARCH__ >= 900
   if constexpr (kPieces == 1) {
-    Pieces<1> product;
+    Pieces<1, Piece> product;
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
-      asm("mul.rn.bf16x2 %0, %1, %2;"
-          : "=r"(product.piece[0].r[i])
-          : "r"(a.piece[0].r[i]), "r"(b.piece[0].r[i]));
+      const uint32_t left = a.piece[0].r[i], right = b.piece[0].r[i];
+      if constexpr (std::is_same_v<Piece, Bf16>) {
+        asm("mul.rn.bf16x2 %0, %1, %2;" : "=r"(product.piece[0].r[i]) : "r"(left), "r"(right));
+      } else {
+        asm("mul.rn.f16x2 %0, %1, %2;" : "=r"(product.piece[0].r[i]) : "r"(left), "r"(right));
+      }
     }
     return product;
   }
@@ -67,7 +72,7 @@ FLA_DEVICE Pieces<kPieces> multiply_elements(const Pieces<kPieces>& a, const Pie
   const Accumulator factor = join(b);
 #pragma unroll
   for (int i = 0; i < Accumulator::kSize; ++i) product.x[i] *= factor.x[i];
-  return split<kPieces>(product);
+  return split<kPieces, Piece>(product);
 }
 
 // A row of blocks. Where it lies inside the matrix's width, a lane needs only two addresses.
@@ -111,9 +116,9 @@ FLA_DEVICE void load_pieces(Pieces<kPiecesOf<T>> (&a)[kBlocks], const GlobalMatr
 }
 
 // Writes a block to (row, column) of the panels, one for each piece; with kTranspose, its transpose.
-template <bool kTranspose, int kPieces, int kRows>
-FLA_DEVICE void store_pieces(Panel<Bf16, kRows> (&panels)[kPieces], int row, int column,
-                             const Pieces<kPieces>& a) {
+template <bool kTranspose, int kPieces, class Piece, int kRows>
+FLA_DEVICE void store_pieces(Panel<Piece, kRows> (&panels)[kPieces], int row, int column,
+                             const Pieces<kPieces, Piece>& a) {
   const int lane = lane_index();
   const int r = row + (kTranspose ? lane % 8 + lane / 16 * 8 : lane % 16);
   const int c = column + (kTranspose ? lane & 8 : lane / 16 * 8);
@@ -149,9 +154,9 @@ FLA_DEVICE void for_each_pair(Multiply multiply) {
 }
 
 // c = a B or, with kAdd, c += a B, where B's corner is (row, column) of the panels. Returns with the result.
-template <Over kOver, bool kAdd, int kBlocks, int kPieces, int kSteps, int kRows>
-FLA_DEVICE void multiply(Accumulator (&c)[kBlocks], Pieces<kPieces> (&a)[kSteps],
-                         const Panel<Bf16, kRows> (&b)[kPieces], int row, int column) {
+template <Over kOver, bool kAdd, int kBlocks, int kPieces, class Piece, int kSteps, int kRows>
+FLA_DEVICE void multiply(Accumulator (&c)[kBlocks], Pieces<kPieces, Piece> (&a)[kSteps],
+                         const Panel<Piece, kRows> (&b)[kPieces], int row, int column) {
   if constexpr (kAdd) gpu::pin(c);
   begin_products(a);
 #pragma unroll

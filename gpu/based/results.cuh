@@ -6,22 +6,24 @@
 //
 // The four warps of a warpgroup hold one chunk, and call each step together.
 //
-// Rounding, to the type's pieces: phi(x); a, times r in reverse; ds. z, r and e stay in fp32.
+// Rounding, to the type's pieces: phi(x); a, times r in reverse; ds. z, r and e stay in fp32. With an
+// fp16 piece each of these has a unit for every row, and add_pairs is called once, before read_state.
 #pragma once
 
 #include "gpu/based/sweep.cuh"
 
 namespace fla_verify::gpu::taylor {
 
-template <class T, Pass kPass>
+template <class T, Pass kPass, class Piece = Bf16>
 class Results {
  public:
-  static constexpr int kPieces = kPiecesOf<T>;
+  static constexpr bool kHasUnits = kNeedsUnits<Piece>;
+  static constexpr int kPieces = kHasUnits ? 1 : kPiecesOf<T>;
   static constexpr bool kReverse = kPass == Pass::kKeyGradients;
   static constexpr bool kReads = kPass != Pass::kQueryGradient;
   static constexpr bool kPulls = kPass != Pass::kOutput;
-  using Operand = Pieces<kPieces>;
-  using StatePanels = Panel<Bf16, kFeatures>[kPieces];
+  using Operand = Pieces<kPieces, Piece>;
+  using StatePanels = Panel<Piece, kFeatures>[kPieces];
 
   Operand x[1], u[kPanelBlocks];  // the caller loads them
 
@@ -58,20 +60,21 @@ class Results {
     z_[0] = z_[1] = 0.0F;
   }
 
-  FLA_DEVICE void pull_state(const StatePanels& state) {
+  // `units` are those of an fp16 state.
+  FLA_DEVICE void pull_state(const StatePanels& state, const Units& units = {}) {
     if constexpr (kPulls) {
-      const Features features(join(x[0]));
+      Accumulator own = join(x[0]);
+      if constexpr (kHasUnits) scale_rows(own, {units.of[kQuadratic], units.of[kQuadratic]});
+      const Features features(own);
       FeatureGradient gradient;
-      pull_slots<0>(gradient, features, state);
+      pull_slots<0>(gradient, features, state, kHasUnits ? units.of[kLinear] : 1.0F);
       gradient.add_total_to(dx_[0]);
     }
   }
 
-  FLA_DEVICE void read_state(const StatePanels& state) {
-    if constexpr (kReads) {
-      const RoundedFeatures<kPieces> features(x[0]);
-      read_slots<0>(features, state);
-    }
+  FLA_DEVICE void read_state(const StatePanels& state, const Units& units = {}) {
+    if constexpr (kReads && kHasUnits) read_slots<0>(features_in_range(units), state);
+    if constexpr (kReads && !kHasUnits) read_slots<0>(OwnFeatures(x[0]), state);
   }
 
   // The moments, and `with_extra` below, count for one tile of values only.
@@ -89,7 +92,7 @@ class Results {
 
   // The pairs with one chunk of the other side, which is `diagonal` if it has the same tokens.
   template <int kChunks>
-  FLA_DEVICE void add_pairs(const Others<kPieces, kChunks>& others, int chunk, bool diagonal,
+  FLA_DEVICE void add_pairs(const Others<kPieces, kChunks, Piece>& others, int chunk, bool diagonal,
                             bool with_extra) {
     Square dots;
     multiply<Over::kRows, false>(dots, x, others.y, chunk * kChannels, 0);
@@ -100,16 +103,25 @@ class Results {
       multiply<Over::kColumns, true>(ds, u, others.w, chunk * kChunk, 0);
       for_each_pair_of_tokens(
           [&](int n, int i) { ds[n].x[i] *= fmaf(dots[n].x[i], scale_ * scale_, scale_); });
-      weigh(operands, ds, others.r + chunk * kChunk, diagonal);
-      multiply<Over::kColumns, true>(dx_, operands, others.y, chunk * kChannels, 0);
+      weigh(ds, others.r + chunk * kChunk, diagonal);
+      round(operands, ds);
+      if constexpr (kHasUnits) {
+        Accumulator part[1];
+        multiply<Over::kColumns, false>(part, operands, others.y, chunk * kChannels, 0);
+#pragma unroll
+        for (int i = 0; i < Accumulator::kSize; ++i) dx_[0].x[i] += part[0].x[i] * unit_[row_half(i)];
+      } else {
+        multiply<Over::kColumns, true>(dx_, operands, others.y, chunk * kChannels, 0);
+      }
     }
     if constexpr (kReads) {
       for_each_pair_of_tokens([&](int n, int i) {
         dots[n].x[i] = fmaf(dots[n].x[i], fmaf(dots[n].x[i], 0.5F * scale_ * scale_, scale_), 1.0F);
       });
-      weigh(operands, dots, others.r + chunk * kChunk, diagonal);
+      weigh(dots, others.r + chunk * kChunk, diagonal);
       if constexpr (!kReverse)
         for_each_pair_of_tokens([&](int n, int i) { z_[row_half(i)] += dots[n].x[i]; });
+      round(operands, dots);
       multiply<Over::kRows, true>(out_, operands, others.w, chunk * kChunk, 0);
     }
   }
@@ -127,11 +139,16 @@ class Results {
       if (lane_index() % 4 == 0 && z.contains(token, 0))
         reinterpret_cast<float*>(z.data)[z.offset(token, 0)] = total;
       factor[half] = use_norm ? fast_reciprocal(total + kEpsilon) : 1.0F;
+      if constexpr (kHasUnits) factor[half] *= unit_[half];
     }
     scale_rows(out_, factor);
   }
 
-  FLA_DEVICE const auto& output() const { return out_; }
+  // Call it once.
+  FLA_DEVICE const auto& output() {
+    if constexpr (kHasUnits && kReverse) scale_rows(out_, unit_);
+    return out_;
+  }
 
   template <class Element = T>
   FLA_DEVICE void store_gradient(const GlobalMatrix& chunk) {
@@ -141,6 +158,7 @@ class Results {
 
  private:
   using Square = Accumulator[kPanelBlocks];
+  using OwnFeatures = RoundedFeatures<kPieces, Piece>;
 
   template <class Visit>
   static FLA_DEVICE void for_each_pair_of_tokens(Visit visit) {
@@ -151,9 +169,30 @@ class Results {
     }
   }
 
+  // The features take over the state's units, less one for each row, to which the output is converted.
+  FLA_DEVICE OwnFeatures features_in_range(const Units& units) {
+    const Accumulator own = join(x[0]);
+    const float largest[2] = {row_largest(own, 0), row_largest(own, 1)};
+    float weight[kDegrees][2], conversion[2];
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      const float size = fmaxf(largest[half], 0x1p-24F);
+      const float bound =
+          fmaxf(units.of[kConstant], size * fmaxf(units.of[kLinear], size * units.of[kQuadratic]));
+      const float unit = unit_for(fmaxf(bound, unit_[half] * 0x1p-50F));
+#pragma unroll
+      for (int degree = 0; degree < kDegrees; ++degree)
+        weight[degree][half] = units.of[degree] * inverse(unit);
+      conversion[half] = unit_[half] * inverse(unit);
+      unit_[half] = unit;
+    }
+    scale_rows(out_, conversion);
+    return {own, largest, weight};
+  }
+
   // These take the slots from kFirst on, as many at a time as the registers hold.
   template <int kFirst>
-  FLA_DEVICE void read_slots(const RoundedFeatures<kPieces>& features, const StatePanels& state) {
+  FLA_DEVICE void read_slots(const OwnFeatures& features, const StatePanels& state) {
     constexpr int kCount = kPieces < 3 ? kSlots / 2 : 1;
     Operand phi[kCount];
 #pragma unroll
@@ -163,13 +202,15 @@ class Results {
   }
 
   template <int kFirst>
-  FLA_DEVICE void pull_slots(FeatureGradient& gradient, const Features& features, const StatePanels& state) {
+  FLA_DEVICE void pull_slots(FeatureGradient& gradient, const Features& features, const StatePanels& state,
+                             float linear_unit) {
     constexpr int kCount = kPieces < 3 && kFirst + 4 <= kSlots ? 4 : 2;
     Accumulator dphi[kCount];
     multiply<Over::kColumns, false>(dphi, u, state, 16 * kFirst, 0);
 #pragma unroll
-    for (int n = 0; n < kCount; ++n) gradient.add(features, kFirst + n, dphi[n]);
-    if constexpr (kFirst + kCount < kSlots) pull_slots<kFirst + kCount>(gradient, features, state);
+    for (int n = 0; n < kCount; ++n) gradient.add(features, kFirst + n, dphi[n], linear_unit);
+    if constexpr (kFirst + kCount < kSlots)
+      pull_slots<kFirst + kCount>(gradient, features, state, linear_unit);
   }
 
   // Each pair's e, which is that of its query.
@@ -181,9 +222,8 @@ class Results {
     });
   }
 
-  // Applies causality and, in reverse, each query's r; then rounds.
-  static FLA_DEVICE void weigh(Operand (&rounded)[kPanelBlocks], Square& square, const float* others_r,
-                               bool diagonal) {
+  // Applies causality and, in reverse, each query's r.
+  static FLA_DEVICE void weigh(Square& square, const float* others_r, bool diagonal) {
     if constexpr (kReverse) {
       for_each_pair_of_tokens(
           [&](int n, int i) { square[n].x[i] *= broadcast_columns(others_r + 16 * n).x[i]; });
@@ -195,14 +235,25 @@ class Results {
         if (kReverse ? ahead < lead : ahead > lead) square[n].x[i] = 0.0F;
       });
     }
+  }
+
+  FLA_DEVICE void round(Operand (&rounded)[kPanelBlocks], Square& square) {
+    if constexpr (kHasUnits) {
+      // Going forward every a is positive, and their sum is at hand.
 #pragma unroll
-    for (int n = 0; n < kPanelBlocks; ++n) rounded[n] = split<kPieces>(square[n]);
+      for (int half = 0; half < 2; ++half)
+        unit_[half] = unit_for(kPulls ? row_largest(square, half) : warp_max<4>(z_[half]));
+      scale_rows(square, {inverse(unit_[0]), inverse(unit_[1])});
+    }
+#pragma unroll
+    for (int n = 0; n < kPanelBlocks; ++n) rounded[n] = split<kPieces, Piece>(square[n]);
   }
 
   const float scale_;
   float r_[2], e_[2];  // the queries' weights, in the query gradient
   Square out_;
   float z_[2];
+  float unit_[2];  // of the latest rounded rows, and so of out_
   Accumulator dx_[1] = {};
 };
 

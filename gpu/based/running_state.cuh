@@ -1,39 +1,48 @@
 // A state in one warpgroup's registers, transposed: a warp has 16 value columns as its rows, and a block for
 // each slot of features.
 //
-// One more block holds the moments. It is the first 64 features times e y: the rows of slot 0, which is r y,
-// give the second moment, and a row of the constant feature gives the first.
+// One more block holds the moments: 64 rows of the feature panel times y. The rows of c y give the second
+// moment, and a row of c gives the first. Going forward c is 1, so these are among the features.
+//
+// With fp16 the sums are in the units of the latest chunk's features, and are converted for each new chunk.
 #pragma once
 
-#include "gpu/based/sweep.cuh"
+#include "gpu/based/feature_panel.cuh"
 #include "gpu/device/panel_mma.cuh"
 
 namespace fla_verify::gpu::taylor {
 
-// A column for each token of a chunk: r phi(y), and below it in reverse e y.
-using FeaturePanel = Panel<Bf16, kFeatures + kChannels>;
+// In the form that Results reads: a row for each feature, weighted and rounded.
+template <class T>
+struct alignas(1024) StateCopy {
+  Panel<T, kFeatures> values[1];
+  Moments moments;
+  Units units;
+};
 
+// Each thread's registers, parked in the workspace.
+struct StoredState {
+  static constexpr int kBlocks = kSlots + 1;
+  float4 vectors[2 * kBlocks][kWarpgroupSize];
+};
+
+template <class T, bool kReverse>
 class RunningState {
  public:
-  static constexpr int kBlocks = kSlots + 1;
-
-  // Each thread's registers, parked in the workspace.
-  struct Stored {
-    float4 vectors[2 * kBlocks][kWarpgroupSize];
-  };
-
-  // Adds a chunk whose values are w; or with `restart`, begins with it.
-  template <bool kReverse>
-  FLA_DEVICE void add(const Panel<Bf16, kChunk>& w, const FeaturePanel& phi, bool restart) {
+  // Adds a chunk; or with `restart`, begins with it.
+  FLA_DEVICE void add(const Others<1, 1, T>& chunk, const FeaturePanel<T>& phi, const Units& units,
+                      bool restart) {
+    convert(units);
     begin_products(blocks_);
 #pragma unroll
     for (int token = 0; token < kChunk; token += 16)
-      start_products(blocks_, w, phi, kReverse ? kFeatures : 0, token, token > 0 || !restart);
+      start_products(blocks_, chunk, phi, token, token > 0 || !restart);
     commit_products();
     wait_products(blocks_);
   }
 
-  FLA_DEVICE void add(const Stored& stored) {
+  // Only before the first chunk.
+  FLA_DEVICE void add(const StoredState& stored) {
 #pragma unroll
     for (int i = 0; i < 2 * kBlocks; ++i) {
       const float4 vector = stored.vectors[i][thread_index() % kWarpgroupSize];
@@ -45,7 +54,8 @@ class RunningState {
     }
   }
 
-  FLA_DEVICE void store(Stored& stored) const {
+  FLA_DEVICE void store(StoredState& stored) {
+    convert(plain_units());
 #pragma unroll
     for (int i = 0; i < 2 * kBlocks; ++i) {
       const float* x = blocks_[i / 2].x + i % 2 * 4;
@@ -53,68 +63,125 @@ class RunningState {
     }
   }
 
-  // In the form that Results reads: a row for each feature, weighted and rounded.
-  FLA_DEVICE void copy_to(Panel<Bf16, kFeatures> (&copy)[1], Moments& moments, float scale) const {
+  // The units of a copy, each lane its own part's.
+  FLA_DEVICE float unit_for_copy(Maxima& maxima, int barrier, float scale) const {
+    Units largest = {};
+#pragma unroll
+    for (int slot = 0; slot < kSlots; ++slot) {
+#pragma unroll
+      for (int i = 0; i < Accumulator::kSize; i += 4) {
+        const float* x = blocks_[slot].x + i;
+        float& most = largest.of[degree_of(slot, i * 2)];
+        most = fmaxf(most, fmaxf(fmaxf(fabsf(x[0]), fabsf(x[1])), fmaxf(fabsf(x[2]), fabsf(x[3]))));
+      }
+    }
+    const Units weights = {{feature_weight(3, 8, scale), fabsf(scale), scale * scale}};
+#pragma unroll
+    for (int degree = 0; degree < kDegrees; ++degree) {
+      largest.of[degree] =
+          fmaxf(warp_max<4>(largest.of[degree]), 0x1p-100F) * (unit(Part(degree)) * weights.of[degree]);
+    }
+    return unit_for(maxima.find(largest, barrier));
+  }
+
+  FLA_DEVICE void copy_to(StateCopy<T>& copy, float scale, float own_unit) const {
+    Units factors = plain_units();
+    if constexpr (kNeedsUnits<T>) {
+      if (thread_index() % kWarpgroupSize < kParts) copy.units.of[lane_index()] = own_unit;
+      factors = Maxima::all_parts(inverse(own_unit));
+    }
 #pragma unroll
     for (int slot = 0; slot < kSlots; ++slot) {
       Accumulator block = blocks_[slot];
 #pragma unroll
-      for (int i = 0; i < Accumulator::kSize; ++i) block.x[i] *= feature_weight(slot, i * 2, scale);
-      store_pieces<true>(copy, 16 * slot, first_row(), split<1>(block));
+      for (int i = 0; i < Accumulator::kSize; ++i) {
+        const Part degree = degree_of(slot, i * 2);
+        block.x[i] *= feature_weight(slot, i * 2, scale) * unit(degree) * factors.of[degree];
+      }
+      store_pieces<true>(copy.values, 16 * slot, first_row(), split<1, T>(block));
     }
-    const Accumulator& sums = blocks_[kSlots];
-    if (first_row() == 0) store_block(moments.second, 0, 0, sums);
+    Accumulator sums = blocks_[kSlots];
+    scale_rows(sums, {unit(kMoments), unit(kMoments)});
+    if (kMomentRows + first_row() == (kReverse ? kRowsCY : 0)) store_block(copy.moments.second, 0, 0, sums);
     if (is_constant(first_row() / 16, lane_row(1)) && lane_index() < 4) {
-      as_vector<float2>(moments.first + Accumulator::column(2)) = {sums.x[2], sums.x[3]};
-      as_vector<float2>(moments.first + Accumulator::column(6)) = {sums.x[6], sums.x[7]};
+      as_vector<float2>(copy.moments.first + Accumulator::column(2)) = {sums.x[2], sums.x[3]};
+      as_vector<float2>(copy.moments.first + Accumulator::column(6)) = {sums.x[6], sums.x[7]};
     }
   }
 
  private:
-#ifdef FLA_WGMMA
-  static FLA_DEVICE uint64_t descriptor(const FeaturePanel& phi, int row, int token) {
-    return slice_descriptor<Over::kColumns>(
-        reinterpret_cast<const Panel<Bf16, kPanelWidth>&>(*phi.at(row, 0)), token);
+  static constexpr int kBlocks = StoredState::kBlocks;
+  static constexpr int kMomentRows = kReverse ? kFeatureRows - kPanelWidth : 0;
+
+  FLA_DEVICE float unit(Part part) const { return has_unit<T, kReverse>(part) ? units_.of[part] : 1.0F; }
+
+  FLA_DEVICE void convert(const Units& units) {
+    if constexpr (kNeedsUnits<T>) {
+#pragma unroll
+      for (int n = 0; n < kBlocks; ++n) {
+#pragma unroll
+        for (int i = 0; i < Accumulator::kSize; ++i) {
+          const Part part = n < kSlots ? degree_of(n, i * 2) : kMoments;
+          if (has_unit<T, kReverse>(part)) blocks_[n].x[i] *= units_.of[part] * inverse(units.of[part]);
+        }
+      }
+      units_ = units;
+    }
   }
+
+#ifdef FLA_WGMMA
+  template <int kRows>
+  static FLA_DEVICE uint64_t descriptor(const Panel<T, kRows>& panel, int row, int token) {
+    return slice_descriptor<Over::kColumns>(reinterpret_cast<const Panel<T, kPanelWidth>&>(*panel.at(row, 0)),
+                                            token);
+  }
+
+  // clang-format off
+#define FLA_ISSUE_STATE(type)                                                                               \
+  asm volatile(                                                                                             \
+      "{\n.reg .pred add;\nsetp.ne.b32 add, %82, 0;\n"                                                      \
+      "wgmma.mma_async.sync.aligned.m64n160k16.f32." type "." type " {" FLA_SUMS_64 ", "                    \
+      "%32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47, "                    \
+      "%48, %49, %50, %51, %52, %53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63, "                    \
+      "%64, %65, %66, %67, %68, %69, %70, %71, %72, %73, %74, %75, %76, %77, %78, %79}, "                   \
+      "%80, %81, add, 1, 1, 1, 0;\n}"                                                                       \
+      : FLA_BLOCKS_64("+f"), FLA_BLOCK("+f", 4), FLA_BLOCK("+f", 5), FLA_BLOCK("+f", 6), FLA_BLOCK("+f", 7), \
+        FLA_BLOCK("+f", 8), FLA_BLOCK("+f", 9)                                                              \
+      : "l"(slice_descriptor<Over::kRows>(chunk.w[0], first)), "l"(descriptor(phi, 0, first)),              \
+        "r"(int{add}));                                                                                     \
+  asm volatile(                                                                                             \
+      "{\n.reg .pred add;\nsetp.ne.b32 add, %10, 0;\n"                                                      \
+      "wgmma.mma_async.sync.aligned.m64n16k16.f32." type "." type " {" FLA_SUMS_16 "}, "                    \
+      "%8, %9, add, 1, 1, 0, 0;\n}"                                                                         \
+      : FLA_BLOCK("+f", kSlots)                                                                             \
+      : "l"(descriptor(phi, kMomentRows, first)), "l"(descriptor(chunk.y[0], 0, first)), "r"(int{add}))
+// clang-format on
 #endif
 
-  // Over the 16 tokens from `first` on. e y starts at `factor_row` of phi.
-  static FLA_DEVICE void start_products(Accumulator (&c)[kBlocks], const Panel<Bf16, kChunk>& w,
-                                        const FeaturePanel& phi, int factor_row, int first, bool add) {
+  // Over the 16 tokens from `first` on.
+  static FLA_DEVICE void start_products(Accumulator (&c)[kBlocks], const Others<1, 1, T>& chunk,
+                                        const FeaturePanel<T>& phi, int first, bool add) {
 #ifdef FLA_WGMMA
-    // clang-format off
-  asm volatile(
-      "{\n.reg .pred add;\nsetp.ne.b32 add, %82, 0;\n"
-      "wgmma.mma_async.sync.aligned.m64n160k16.f32.bf16.bf16 {" FLA_SUMS_64 ", "
-      "%32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47, "
-      "%48, %49, %50, %51, %52, %53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63, "
-      "%64, %65, %66, %67, %68, %69, %70, %71, %72, %73, %74, %75, %76, %77, %78, %79}, "
-      "%80, %81, add, 1, 1, 1, 0;\n}"
-      : FLA_BLOCKS_64("+f"), FLA_BLOCK("+f", 4), FLA_BLOCK("+f", 5), FLA_BLOCK("+f", 6), FLA_BLOCK("+f", 7),
-        FLA_BLOCK("+f", 8), FLA_BLOCK("+f", 9)
-      : "l"(slice_descriptor<Over::kRows>(w, first)), "l"(descriptor(phi, 0, first)),
-        "r"(int{add}));
-  asm volatile(
-      "{\n.reg .pred add;\nsetp.ne.b32 add, %10, 0;\n"
-      "wgmma.mma_async.sync.aligned.m64n16k16.f32.bf16.bf16 {" FLA_SUMS_16 "}, %8, %9, add, 1, 1, 0, 0;\n}"
-      : FLA_BLOCK("+f", kSlots)
-      : "l"(descriptor(phi, 0, first)), "l"(descriptor(phi, factor_row, first)), "r"(int{add}));
-    // clang-format on
+    if constexpr (std::is_same_v<T, Bf16>) {
+      FLA_ISSUE_STATE("bf16");
+    } else {
+      FLA_ISSUE_STATE("f16");
+    }
 #else
     const int lane = lane_index();
-    OperandA<Bf16> columns, features;
-    load_matrices<true>(columns.r, w.at(first + lane % 8 + lane / 16 * 8, first_row() + (lane & 8)));
-    load_matrices(features.r, phi.at(first_row() + lane % 16, first + lane / 16 * 8));
+    OperandA<T> columns, factors;
+    load_matrices<true>(columns.r, chunk.w[0].at(first + lane % 8 + lane / 16 * 8, first_row() + (lane & 8)));
+    load_matrices(factors.r, phi.at(kMomentRows + first_row() + lane % 16, first + lane / 16 * 8));
+    const auto block = [&](int n) -> Accumulator(&)[1] { return reinterpret_cast<Accumulator(&)[1]>(c[n]); };
 #pragma unroll
-    for (int n = 0; n < kBlocks; ++n) {
-      warpgroup_mma<Over::kColumns>(reinterpret_cast<Accumulator(&)[1]>(c[n]),
-                                    n < kSlots ? columns : features, phi, n < kSlots ? 16 * n : factor_row,
-                                    first, add);
-    }
+    for (int n = 0; n < kSlots; ++n)
+      warpgroup_mma<Over::kColumns>(block(n), columns, phi, 16 * n, first, add);
+    warpgroup_mma<Over::kColumns>(block(kSlots), factors, chunk.y[0], 0, first, add);
 #endif
   }
 
   Accumulator blocks_[kBlocks] = {};
+  Units units_ = plain_units();
 };
 
 }  // namespace fla_verify::gpu::taylor

@@ -1,5 +1,9 @@
 // How the fused kernels divide their work. A column is one head and tile of values. The chunks of all its
 // sequences, in the order of the sweep, are cut into equal shares, whatever the sequences' lengths.
+//
+// Chunks are placed without a table. Packed sequence n starts at position begin_n / 64 + n / 2, since a
+// sequence's last chunk is half empty on average. Its chunks follow one by one, and the last may share its
+// position with the sequences after it.
 #pragma once
 
 #include "gpu/based/running_state.cuh"
@@ -7,11 +11,11 @@
 namespace fla_verify::gpu::taylor {
 
 // The state of the sequence that goes on past a share's end, over that share's part of it.
-using ShareTotal = RunningState::Stored;
+using ShareTotal = StoredState;
 
 struct Shares {
   int columns;
-  int count, length;   // for each column; in slots of one chunk
+  int count, length;   // for each column; in positions
   ShareTotal* totals;  // [share, column]; null if no sequence can cross a share's end
   float* parts;        // [B, T, column, kChannels]: each tile's dq or dk, if there are several
 
@@ -20,20 +24,31 @@ struct Shares {
   FLA_DEVICE ShareTotal& total(int share) const { return totals[int64_t{share} * columns + column()]; }
 };
 
-// Visits the chunks of a range of positions, which count slots in the order of the sweep.
+FLA_HOST_DEVICE int count_positions(const Sequences& sequences) {
+  return sequences.packed() ? sequences.tokens / kChunk + ceil_div(sequences.count, 2)
+                            : static_cast<int>(sequences.chunk_slots(kChunk));
+}
+
+// Visits the chunks of a range of positions. In reverse these count from the end.
 template <bool kReverse>
 class Walk {
  public:
   FLA_DEVICE Walk(const Sequences& sequences, int first, int count)
-      : sequences_(sequences), position_(first), end_(min(first + count, slots())) {
+      : sequences_(sequences), position_(first), end_(min(first + count, count_positions(sequences))) {
+    if (done()) return;
+    // The last sequence that starts before the range or, in reverse, not after it.
+    const int target = turned(first), latest = kReverse ? target : target - 1;
+    int sequence = sequences.packed() ? 0 : target / ceil_div(sequences.tokens, kChunk);
 #pragma unroll 1
-    for (; !done(); ++position_) {
-      const Chunk chunk = sequences.chunk(turned(position_), kChunk);
-      if (chunk.tokens.length == 0) continue;
-      enter(chunk.sequence);
-      index_ = chunk.index;
-      break;
+    for (int past = sequences.count; sequences.packed() && past - sequence > 1;) {
+      const int middle = sequence + (past - sequence) / 2;
+      (start_of(middle) <= latest ? sequence : past) = middle;
     }
+    enter(sequence);
+    const int index = target - start_of(sequence);
+    index_ = kReverse ? min(index, last_) : max(index, 0);
+    position_ = turned(start_of(sequence) + index_);
+    if (index_ < 0 || index_ > last_) next_sequence();
   }
 
   FLA_DEVICE bool done() const { return position_ >= end_; }
@@ -48,8 +63,38 @@ class Walk {
     if (remaining() > 0) {
       ++position_;
       index_ += kStep;
-      return;
+    } else {
+      next_sequence();
     }
+  }
+
+  FLA_DEVICE void skip(int chunks) {
+#pragma unroll 1
+    for (int chunk = 0; chunk < chunks && !done(); ++chunk) advance();
+  }
+
+ private:
+  static constexpr int kStep = kReverse ? -1 : 1;
+
+  FLA_DEVICE int later() const { return last_ - index_; }
+
+  // Between a position from the start and one in the order of the sweep.
+  FLA_DEVICE int turned(int number) const {
+    return kReverse ? count_positions(sequences_) - 1 - number : number;
+  }
+
+  FLA_DEVICE int start_of(int sequence) const {
+    return sequences_.packed() ? sequences_.offset(sequence) / kChunk + sequence / 2
+                               : ceil_div(sequences_.tokens, kChunk) * sequence;
+  }
+
+  FLA_DEVICE void enter(int sequence) {
+    sequence_ = sequence;
+    whole_ = sequences_.sequence(sequence);
+    last_ = ceil_div(whole_.length, kChunk) - 1;
+  }
+
+  FLA_DEVICE void next_sequence() {
 #pragma unroll 1
     do {
       if (sequence_ == (kReverse ? 0 : sequences_.count - 1)) {
@@ -57,24 +102,9 @@ class Walk {
         return;
       }
       enter(sequence_ + kStep);
-      index_ = kReverse ? last_ : 0;
-      position_ = turned(static_cast<int>(sequences_.first_slot(sequence_, kChunk)) + index_);
+      index_ = kReverse ? max(last_, 0) : 0;
+      position_ = turned(start_of(sequence_) + index_);
     } while (whole_.length == 0 && !done());
-  }
-
- private:
-  static constexpr int kStep = kReverse ? -1 : 1;
-
-  FLA_DEVICE int slots() const { return static_cast<int>(sequences_.chunk_slots(kChunk)); }
-  FLA_DEVICE int later() const { return last_ - index_; }
-
-  // A slot's position, or a position's slot.
-  FLA_DEVICE int turned(int number) const { return kReverse ? slots() - 1 - number : number; }
-
-  FLA_DEVICE void enter(int sequence) {
-    sequence_ = sequence;
-    whole_ = sequences_.sequence(sequence);
-    last_ = (whole_.length - 1) / kChunk;
   }
 
   const Sequences& sequences_;
@@ -86,7 +116,8 @@ class Walk {
 // Whether this GPU and these kernels can take the pass.
 bool can_fuse(DType dtype, Pass pass, const Sweep& sweep);
 
-void launch_totals(bool reverse, const Sweep& sweep, const Shares& shares, Stream stream);
-void launch_fused(Pass pass, const Sweep& sweep, const Shares& shares, const Own& own, Stream stream);
+void launch_totals(DType dtype, bool reverse, const Sweep& sweep, const Shares& shares, Stream stream);
+void launch_fused(DType dtype, Pass pass, const Sweep& sweep, const Shares& shares, const Own& own,
+                  Stream stream);
 
 }  // namespace fla_verify::gpu::taylor

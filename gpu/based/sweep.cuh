@@ -38,10 +38,10 @@ struct Weights {
 };
 
 // Chunks of the other side, in shared memory.
-template <int kPieces, int kChunks>
+template <int kPieces, int kChunks, class Piece = Bf16>
 struct Others {
-  Panel<Bf16, kChunks * kChunk> w[kPieces];
-  Panel<Bf16, kChunks * kChannels> y[kPieces];     // transposed; 16 rows for each chunk
+  Panel<Piece, kChunks * kChunk> w[kPieces];
+  Panel<Piece, kChunks * kChannels> y[kPieces];    // transposed; 16 rows for each chunk
   float r[kChunks * kChunk], e[kChunks * kChunk];  // in reverse
 };
 

@@ -1,5 +1,5 @@
-// Moves a warp's 16 tokens of a bf16 chunk between global memory, shared memory and registers. No other warp
-// is involved, so sync_warp is the only barrier that these need. Any strides work.
+// Moves a warp's 16 tokens of a 16-bit chunk between global memory, shared memory and registers. No other
+// warp is involved, so sync_warp is the only barrier that these need. Any strides work.
 #pragma once
 
 #include "gpu/based/sweep.cuh"
@@ -7,11 +7,11 @@
 namespace fla_verify::gpu::taylor {
 
 // A warp starts filling its 16 rows of a tile or a panel, with zeros beyond the source's edges.
-template <int kColumns, class Target>
+template <class T, int kColumns, class Target>
 FLA_DEVICE void start_rows(Target& target, const GlobalMatrix& source) {
   constexpr int kPerRow = kColumns / 8, kRowStep = kWarpSize / kPerRow;
   const int row = pinned(first_row() + lane_index() / kPerRow), column = pinned(lane_index() % kPerRow * 8);
-  const Bf16* data = reinterpret_cast<const Bf16*>(source.data) + row * source.row_stride;
+  const T* data = reinterpret_cast<const T*>(source.data) + row * source.row_stride;
   if (source.vectorized && source.columns % 8 == 0) {
 #pragma unroll
     for (int i = 0; i < 16; i += kRowStep)
@@ -21,10 +21,10 @@ FLA_DEVICE void start_rows(Target& target, const GlobalMatrix& source) {
   }
 #pragma unroll 1
   for (int i = 0; i < 16; i += kRowStep, data += kRowStep * source.row_stride) {
-    Bf16* vector = target.at(row + i, column);
+    T* vector = target.at(row + i, column);
 #pragma unroll 1
     for (int j = 0; j < 8; ++j)
-      vector[j] = source.contains(row + i, column + j) ? data[(column + j) * source.column_stride] : Bf16{0};
+      vector[j] = source.contains(row + i, column + j) ? data[(column + j) * source.column_stride] : T{0};
   }
 }
 
@@ -37,7 +37,8 @@ FLA_DEVICE void start_numbers(float (&target)[kChunk], const GlobalMatrix& sourc
 }
 
 // The warp's rows of a panel, as operands.
-FLA_DEVICE void read_rows(Pieces<1> (&blocks)[kPanelBlocks], const Panel<Bf16, kChunk>& panel) {
+template <class T>
+FLA_DEVICE void read_rows(Pieces<1, T> (&blocks)[kPanelBlocks], const Panel<T, kChunk>& panel) {
 #pragma unroll
   for (int n = 0; n < kPanelBlocks; ++n)
     load_matrices(blocks[n].piece[0].r,
@@ -45,16 +46,17 @@ FLA_DEVICE void read_rows(Pieces<1> (&blocks)[kPanelBlocks], const Panel<Bf16, k
 }
 
 // Rounds and stores the warp's rows by way of a panel, so that each store fills whole lines.
+template <class T>
 FLA_DEVICE void write_rows(const GlobalMatrix& target, const Accumulator (&blocks)[kPanelBlocks],
-                           Panel<Bf16, kChunk>& panel) {
+                           Panel<T, kChunk>& panel) {
   constexpr int kPerRow = kPanelWidth / 8, kRowStep = kWarpSize / kPerRow;
 #pragma unroll
   for (int n = 0; n < kPanelBlocks; ++n)
     store_matrices(panel.at(first_row() + lane_index() % 16, 16 * n + lane_index() / 16 * 8),
-                   to_a<Bf16>(blocks[n]).r);
+                   to_a<T>(blocks[n]).r);
   sync_warp();
   const int row = pinned(first_row() + lane_index() / kPerRow), column = pinned(lane_index() % kPerRow * 8);
-  Bf16* data = reinterpret_cast<Bf16*>(target.data) + row * target.row_stride;
+  T* data = reinterpret_cast<T*>(target.data) + row * target.row_stride;
   if (target.vectorized && target.columns % 8 == 0) {
     uint4 vectors[16 / kRowStep];
 #pragma unroll

@@ -20,9 +20,9 @@ BasedGradients based_gradients(const Call& call) {
   return {call.tensor("do"), call.tensor("dz"), call.tensor("dq"), call.tensor("dk"), call.tensor("dv")};
 }
 
-// bf16's states are small beside the call's tensors. The other types' are not worth their memory.
+// What the 16-bit types leave is small beside the call's tensors. fp32's states are not worth their memory.
 bool keeps_states(const Call& call) {
-  return call.needs_backward() && call.tensor("q").dtype == DType::kBf16;
+  return call.needs_backward() && call.tensor("q").dtype != DType::kFp32;
 }
 
 void plan(const Call& call, FlaPlan& plan) {

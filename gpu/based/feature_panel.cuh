@@ -1,0 +1,79 @@
+// What one chunk of the other side adds to a running state, as a factor for the tensor cores.
+#pragma once
+
+#include "gpu/based/sweep.cuh"
+
+namespace fla_verify::gpu::taylor {
+
+// A column for each token: r phi(y), and below it in reverse c y and c, with c = r e.
+enum FeatureRow { kRowsCY = kFeatures, kRowsC = kRowsCY + kChannels, kFeatureRows = kRowsC + kChannels };
+
+template <class T>
+using FeaturePanel = Panel<T, kFeatureRows>;
+
+// Going forward r and c are 1, and y is in range as it is.
+template <class T, bool kReverse>
+FLA_DEVICE constexpr bool has_unit(Part part) {
+  return kNeedsUnits<T> && (kReverse || part == kQuadratic);
+}
+
+// Leaves the chunk's units in `units`, and returns their inverses. The floors keep a state of 2^31 tokens
+// finite in any chunk's units; what they flush is too small for any fp16 result.
+FLA_DEVICE Units choose_units(Units& units, const float (&r)[2], const float (&c)[2], const float (&size)[2],
+                              Maxima& maxima, int barrier) {
+  Units largest = {};
+#pragma unroll
+  for (int half = 0; half < 2; ++half) {
+    const float weight = fabsf(r[half]), y = size[half];
+    const Units own = {{weight, weight * y, weight * y * y, fabsf(c[half]) * fmaxf(y, 1.0F)}};
+#pragma unroll
+    for (int part = 0; part < kParts; ++part) largest.of[part] = fmaxf(largest.of[part], own.of[part]);
+  }
+  const float unit =
+      unit_for(maxima.find(largest, barrier), Maxima::own_part({{0x1p-78F, 0x1p-62F, 0x1p-46F, 0x1p-46F}}));
+  if (thread_index() % kWarpgroupSize < kParts) units.of[lane_index()] = unit;
+  return Maxima::all_parts(inverse(unit));
+}
+
+template <class T>
+FLA_DEVICE void store_slots(FeaturePanel<T> (&panel)[1], const RoundedFeatures<1, T>& features) {
+#pragma unroll
+  for (int slot = 0; slot < kSlots; ++slot)
+    store_pieces<true>(panel, 16 * slot, first_row(), features.slot(slot));
+}
+
+// By a warpgroup, of which each warp has the y of its 16 tokens. Only fp16 uses the units and the barrier.
+template <bool kReverse, class T>
+FLA_DEVICE void store_features(FeaturePanel<T> (&panel)[1], Units& units, const Pieces<1, T>& y,
+                               const Others<1, 1, T>& others, Maxima& maxima, int barrier) {
+  Accumulator values = join(y);
+  float r[2], c[2];
+#pragma unroll
+  for (int half = 0; half < 2; ++half) {
+    r[half] = kReverse ? others.r[first_row() + lane_row(half)] : 1.0F;
+    c[half] = kReverse ? r[half] * others.e[first_row() + lane_row(half)] : 0.0F;
+  }
+  if constexpr (kNeedsUnits<T>) {
+    const float size[2] = {row_largest(values, 0), row_largest(values, 1)};
+    const Units factors = choose_units(units, r, c, size, maxima, barrier);
+    float weight[kDegrees][2];
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+#pragma unroll
+      for (int degree = 0; degree < kDegrees; ++degree)
+        weight[degree][half] = has_unit<T, kReverse>(Part(degree)) ? r[half] * factors.of[degree] : 1.0F;
+      c[half] *= factors.of[kMoments];
+    }
+    store_slots(panel, RoundedFeatures<1, T>(values, size, weight));
+  } else {
+    store_slots(panel, kReverse ? RoundedFeatures<1, T>(y, r) : RoundedFeatures<1, T>(y));
+  }
+  if constexpr (kReverse) {
+    scale_rows(values, c);
+    store_pieces<true>(panel, kRowsCY, first_row(), split<1, T>(values));
+    const uint32_t upper = pack<T>(c[0], c[0]), lower = pack<T>(c[1], c[1]);
+    store_pieces<true>(panel, kRowsC, first_row(), Pieces<1, T>{{{{upper, lower, upper, lower}}}});
+  }
+}
+
+}  // namespace fla_verify::gpu::taylor

@@ -1,0 +1,81 @@
+// Keeps operands inside fp16's range. A block of them is divided by its unit, a power of two that puts the
+// largest just below 2^15, and the product's fp32 sums are multiplied by it again. That is exact, and leaves
+// all 11 bits to every element that is at least 2^-28 of the largest.
+//
+// Features of degree 0, 1 and 2 differ by the size of a key, so each degree has a unit of its own.
+#pragma once
+
+#include "gpu/device/warpgroup.cuh"
+
+namespace fla_verify::gpu::taylor {
+
+template <class Piece>
+inline constexpr bool kNeedsUnits = std::is_same_v<Piece, Fp16>;
+
+// What has a unit: the features of each degree, and the factors of the moments.
+enum Part { kConstant, kLinear, kQuadratic, kMoments, kParts };
+inline constexpr int kDegrees = kMoments;
+
+struct alignas(16) Units {
+  float of[kParts];
+};
+
+FLA_DEVICE Units plain_units() { return {{1.0F, 1.0F, 1.0F, 1.0F}}; }
+
+inline constexpr float kLeastUnit = 0x1p-120F;
+
+// For values up to `largest`, which is not negative.
+FLA_DEVICE float unit_for(float largest, float least = kLeastUnit) {
+  return fmaxf(__uint_as_float(__float_as_uint(largest) & 0x7f800000U) * 0x1p-14F, least);
+}
+
+FLA_DEVICE float inverse(float unit) { return __uint_as_float(0x7f000000U - __float_as_uint(unit)); }
+
+// The largest magnitude among the lane's elements of one of its rows.
+FLA_DEVICE float lane_largest(const Accumulator& block, int half) {
+  const float* x = block.x + 2 * half;
+  return fmaxf(fmaxf(fabsf(x[0]), fabsf(x[1])), fmaxf(fabsf(x[4]), fabsf(x[5])));
+}
+
+// The same for the whole row.
+FLA_DEVICE float row_largest(const Accumulator& block, int half) {
+  return warp_max<4>(lane_largest(block, half));
+}
+
+template <int kBlocks>
+FLA_DEVICE float row_largest(const Accumulator (&blocks)[kBlocks], int half) {
+  float largest = lane_largest(blocks[0], half);
+#pragma unroll
+  for (int n = 1; n < kBlocks; ++n) largest = fmaxf(largest, lane_largest(blocks[n], half));
+  return warp_max<4>(largest);
+}
+
+// Finds the largest value of each part in a warpgroup, by way of shared memory. Lane t of a quad looks after
+// part t.
+class alignas(16) Maxima {
+ public:
+  static FLA_DEVICE float own_part(const Units& values) {
+    const int part = lane_index() % kParts;
+    return part < 2 ? (part == 0 ? values.of[0] : values.of[1]) : (part == 2 ? values.of[2] : values.of[3]);
+  }
+
+  static FLA_DEVICE Units all_parts(float own) {
+    return {{shuffle(own, 0), shuffle(own, 1), shuffle(own, 2), shuffle(own, 3)}};
+  }
+
+  // A quad's lanes give the same values. A barrier of the warpgroup must lie between two calls.
+  FLA_DEVICE float find(const Units& values, int barrier) {
+    float largest = own_part(values);
+#pragma unroll
+    for (int mask = kParts; mask < kWarpSize; mask *= 2) largest = fmaxf(largest, shuffle_xor(largest, mask));
+    if (lane_index() < kParts) by_warp_[lane_index()][warp_index() % 4] = largest;
+    sync_named(barrier, kWarpgroupSize);
+    const float4 warps = as_vector<float4>(by_warp_[lane_index() % kParts]);
+    return fmaxf(fmaxf(warps.x, warps.y), fmaxf(warps.z, warps.w));
+  }
+
+ private:
+  float by_warp_[kParts][4];
+};
+
+}  // namespace fla_verify::gpu::taylor
