@@ -29,8 +29,8 @@ FLA_DEVICE Units choose_units(Units& units, const float (&r)[2], const float (&c
 #pragma unroll
     for (int part = 0; part < kParts; ++part) largest.of[part] = fmaxf(largest.of[part], own.of[part]);
   }
-  const float unit =
-      unit_for(maxima.find(largest, barrier), Maxima::own_part({{0x1p-78F, 0x1p-62F, 0x1p-46F, 0x1p-46F}}));
+  const float unit = coarse_unit_for(maxima.find(largest, barrier),
+                                     Maxima::own_part({{0x1p-78F, 0x1p-62F, 0x1p-46F, 0x1p-46F}}));
   if (thread_index() % kWarpgroupSize < kParts) units.of[lane_index()] = unit;
   return Maxima::all_parts(inverse(unit));
 }

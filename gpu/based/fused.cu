@@ -4,7 +4,7 @@
 // Ownership
 //   Block: one share of one column (shares.cuh); it visits the chunks in order. Its warpgroups form a
 //   pipeline:
-//     loader    fetches the other side, and writes its features
+//     loader    finds the chunks (steps.cuh), fetches the other side, and writes its features
 //     keeper    holds the state, transposed, in fp32; before adding a chunk it gives a copy to a reader
 //     readers   two, which take the chunks in turn, fetch their own side and write the results
 //   A first launch, with two loaders that take turns and no readers, sums the states that cross from one
@@ -18,13 +18,15 @@
 // Rounding to the input type: r y; the features; r e and r e y; the copy of the state. For fp16 each is first
 // divided by a unit (units.cuh), which is chosen anew for every chunk.
 #include "gpu/based/results.cuh"
-#include "gpu/based/shares.cuh"
-#include "gpu/based/warp_rows.cuh"
+#include "gpu/based/steps.cuh"
 #include "gpu/core/runtime.h"
 #include "gpu/device/order.cuh"
 
 namespace fla_verify::gpu::taylor {
 namespace {
+#ifndef LOADER_REGS
+#define LOADER_REGS 80
+#endif
 
 constexpr int kReaders = 2;
 constexpr int kAhead = 2;  // chunks that the loader has in flight
@@ -34,7 +36,18 @@ enum Role { kLoader, kKeeper, kFirstReader };
 
 // Named barriers. They come in pairs, for even and odd steps. When the keeper has added step i,
 // the readers have finished step i - 2, so kAdded frees the loader's stages as well as its features.
-enum Barrier { kLoaded = 1, kAdded = 3, kCopied = 5, kRead = 7, kLoaderMaxima = 9, kKeeperMaxima = 11 };
+enum Barrier {
+  kLoaded = 1,
+  kAdded = 3,
+  kCopied = 5,
+  kRead = 7,
+  kLoaderMaxima = 9,
+  kKeeperMaxima = 11,
+  kStarted = 12
+};
+
+// Provably the same in all lanes, which keeps descriptors and branches in uniform registers.
+FLA_DEVICE int uniform(int value) { return shuffle(value, 0); }
 
 FLA_DEVICE void signal(Barrier barrier, int step) { arrive_named(barrier + (step & 1), 2 * kWarpgroupSize); }
 FLA_DEVICE void await(Barrier barrier, int step) { sync_named(barrier + (step & 1), 2 * kWarpgroupSize); }
@@ -70,39 +83,36 @@ struct Shared {
   StateCopy<T> copies[kReaders];
   Stage<T> stages[kStages];
   OwnSide<T> own[kReaders];
+  Steps steps;
   Maxima maxima;  // of the state
 };
 
 struct Params {
   Sweep sweep;
   Shares shares;
-  Own own;
+  Arguments arguments;
+  bool use_norm;
+
+  FLA_DEVICE int tile() const { return uniform(shares.column() % sweep.tiles); }
 };
 
-// What a block's column stands for. In reverse the group is 1.
-struct Column {
-  int index, tile, own_head, other_head;
-
-  FLA_DEVICE explicit Column(const Params& p)
-      : index(pinned(p.shares.column())),
-        tile(pinned(index % p.sweep.tiles)),
-        own_head(pinned(index / p.sweep.tiles)),
-        other_head(pinned(own_head / p.sweep.group)) {}
-};
+constexpr int kThreads = (kFirstReader + kReaders) * kWarpgroupSize;
+constexpr int kTotalLoaders = 2, kTotalThreads = (kTotalLoaders + 1) * kWarpgroupSize;
 
 // One of kLoaders, which take the chunks in turn.
 template <class T, bool kReverse, int kLoaders>
 class Loader {
  public:
-  FLA_DEVICE Loader(const Params& p, const Walk<kReverse>& walk) : p_(p), walk_(walk), ahead_(walk) {}
+  FLA_DEVICE Loader(const Params& p, const Walk<kReverse>& walk)
+      : p_(p), writer_(p.arguments, p.sweep, p.shares.column(), walk) {}
 
   FLA_DEVICE void run(int step) {
-    walk_.skip(step);
-    ahead_.skip(step);
+    writer_.skip(step);
 #pragma unroll 1
     for (int i = 0; i < kAhead; ++i) start_stage(step + i * kLoaders);
+    arrive_named(kStarted, kLoaders == 1 ? kThreads : kTotalThreads);
 #pragma unroll 1
-    for (; !walk_.done(); pass_on(walk_), step += kLoaders) {
+    for (; uniform(shared_.steps[step].tokens) > 0; step += kLoaders) {
       if (step >= 2) await(kAdded, step);
       start_stage(step + kAhead * kLoaders);
       wait_copies<kAhead>();
@@ -113,37 +123,27 @@ class Loader {
   }
 
  private:
-  using Operand = Pieces<1, T>;
-
-  static FLA_DEVICE void pass_on(Walk<kReverse>& walk) {
-    walk.advance();
-    walk.skip(kLoaders - 1);
-  }
-
   FLA_DEVICE void start_stage(int step) {
-    if (!ahead_.done()) {
+    writer_.post_next(shared_.steps[step]);
+    writer_.skip(kLoaders - 1);
+    if (const Step& chunk = shared_.steps[step]; uniform(chunk.tokens) > 0) {
       Stage<T>& stage = shared_.stages[step % kStages];
-      const TokenRange tokens = ahead_.tokens();
-      const int head = column_.other_head;
-      start_rows<T, kChannels>(stage.y, tokens_as<T>(p_.sweep.other, tokens, head));
-      start_rows<T, kPanelWidth>(
-          stage.others.w[0],
-          tokens_as<T>(p_.sweep.other_values, tokens, head).from(0, column_.tile * kPanelWidth));
+      start_rows<T, kChannels>(stage.y, chunk_of<T>(p_.arguments, kY, chunk, 0));
+      start_rows<T, kPanelWidth>(stage.others.w[0], chunk_of<T>(p_.arguments, kW, chunk, tile_));
       if constexpr (kReverse) {
-        const Weights* weights = p_.sweep.weights_of(tokens, head, column_.tile);
-        start_numbers(stage.others.r, dense_matrix(&weights->r, tokens.length, 1, 2));
-        start_numbers(stage.others.e, dense_matrix(&weights->e, tokens.length, 1, 2));
+        const auto* weights = reinterpret_cast<const Weights*>(chunk.chunks[kWeights]);
+        start_numbers(stage.others.r, dense_matrix(&weights->r, chunk.tokens, 1, 2));
+        start_numbers(stage.others.e, dense_matrix(&weights->e, chunk.tokens, 1, 2));
       }
-      pass_on(ahead_);
     }
     commit_copies();
   }
 
   FLA_DEVICE void prepare(int step) {
     Stage<T>& stage = shared_.stages[step % kStages];
-    const Operand y{{load_a(stage.y, first_row(), 0)}};
+    const Pieces<1, T> y{{load_a(stage.y, first_row(), 0)}};
     store_pieces<true>(stage.others.y, 0, first_row(), y);
-    if (walk_.remaining() > 0) {
+    if (uniform(shared_.steps[step].remaining) > 0) {
       store_features<kReverse>(shared_.features[step & 1], stage.units, y, stage.others, stage.maxima,
                                kLoaderMaxima + (step & 1));
     }
@@ -152,34 +152,36 @@ class Loader {
 
   const Params& p_;
   Shared<T>& shared_ = panel_memory<Shared<T>>();
-  const Column column_{p_};
-  Walk<kReverse> walk_, ahead_;
+  const int tile_ = p_.tile();
+  StepWriter<kReverse> writer_;
 };
 
 template <class T, bool kReverse, bool kTotals>
 class Keeper {
  public:
-  FLA_DEVICE Keeper(const Params& p, const Walk<kReverse>& walk) : p_(p), walk_(walk) {}
+  FLA_DEVICE explicit Keeper(const Params& p) : p_(p) {}
 
   FLA_DEVICE void run() {
-    if (!kTotals) add_earlier_totals();
+    sync_named(kStarted, kTotals ? kTotalThreads : kThreads);
+    if (!kTotals) add_earlier_totals(shared_.steps[0]);
     int step = 0;
 #pragma unroll 1
-    for (; !walk_.done(); walk_.advance(), ++step) {
+    for (; uniform(shared_.steps[step].tokens) > 0; ++step) {
+      const int passed = uniform(shared_.steps[step].passed),
+                remaining = uniform(shared_.steps[step].remaining);
       if constexpr (!kTotals) {
-        const bool copies = walk_.passed() > 0;
-        const float unit = kNeedsUnits<T> && copies
+        const float unit = kNeedsUnits<T> && passed > 0
                                ? state_.unit_for_copy(shared_.maxima, kKeeperMaxima, p_.sweep.scale)
                                : 1.0F;
         if (step >= 2) await(kRead, step);
-        if (copies) state_.copy_to(shared_.copies[step & 1], p_.sweep.scale, unit);
+        if (passed > 0) state_.copy_to(shared_.copies[step & 1], p_.sweep.scale, unit);
       }
       await(kLoaded, step);
       publish_panels();
       if (!kTotals) signal(kCopied, step);
-      if (walk_.remaining() > 0) {
+      if (remaining > 0) {
         const Stage<T>& stage = shared_.stages[step % kStages];
-        state_.add(stage.others, shared_.features[step & 1][0], stage.units, walk_.passed() == 0);
+        state_.add(stage.others, shared_.features[step & 1][0], stage.units, passed == 0);
       }
       signal(kAdded, step);
     }
@@ -192,17 +194,17 @@ class Keeper {
 
  private:
   // Of the shares that hold an earlier part of the sequence with which this one begins.
-  FLA_DEVICE void add_earlier_totals() {
+  FLA_DEVICE void add_earlier_totals(const Step& first) {
     const Shares& shares = p_.shares;
-    if (shares.totals == nullptr || walk_.done() || walk_.passed() == 0) return;
+    if (shares.totals == nullptr || uniform(first.tokens) == 0) return;
 #pragma unroll 1
-    for (int share = max(walk_.position() - walk_.passed(), 0) / shares.length; share < shares.own(); ++share)
+    for (int share = max(shares.own() - ceil_div(uniform(first.passed), shares.length), 0);
+         share < shares.own(); ++share)
       state_.add(shares.total(share));
   }
 
   const Params& p_;
   Shared<T>& shared_ = panel_memory<Shared<T>>();
-  Walk<kReverse> walk_;
   RunningState<T, kReverse> state_;
 };
 
@@ -211,122 +213,101 @@ class Reader {
  public:
   using Rows = Results<T, kPass, T>;
 
-  FLA_DEVICE Reader(const Params& p, const Walk<Rows::kReverse>& walk, int reader)
-      : p_(p), side_(shared_.own[reader]), walk_(walk), step_(reader) {}
+  FLA_DEVICE Reader(const Params& p, int reader) : p_(p), side_(shared_.own[reader]) {}
 
-  FLA_DEVICE void run() {
-    walk_.skip(step_);
-    start_own_side();
+  FLA_DEVICE void run(int step) {
+    sync_named(kStarted, kThreads);
+    start_own_side(shared_.steps[step]);
 #pragma unroll 1
-    for (; !walk_.done(); step_ += kReaders) {
-      const TokenRange tokens = walk_.tokens();
-      const int passed = walk_.passed();
+    for (; uniform(shared_.steps[step].tokens) > 0; step += kReaders) {
+      const Step& chunk = shared_.steps[step];
+      const int passed = uniform(chunk.passed);
       Rows rows(p_.sweep.scale);
-      take_own_side(rows, tokens);
-      walk_.skip(kReaders);
-      start_own_side();
+      take_own_side(rows, chunk);
+      await(kCopied, step);
+      start_own_side(shared_.steps[step + kReaders]);
 
-      const Stage<T>& stage = shared_.stages[step_ % kStages];
-      const StateCopy<T>& copy = shared_.copies[step_ & 1];
-      await(kCopied, step_);
+      const StateCopy<T>& copy = shared_.copies[step & 1];
       if (passed > 0) rows.pull_state(copy.values, copy.units);
       rows.clear_output();  // only now, when its registers are free
-      rows.add_pairs(stage.others, 0, true, true);
+      rows.add_pairs(shared_.stages[step % kStages].others, 0, true, true);
       if (passed > 0) {
         rows.read_state(copy.values, copy.units);
         rows.add_moments(copy.moments);
       }
-      signal(kRead, step_);
-      store(rows, tokens, passed * kChunk);
+      signal(kRead, step);
+      store(rows, chunk);
     }
   }
 
  private:
   template <class Element = T>
-  FLA_DEVICE GlobalMatrix own(const GlobalTensor& tensor, const TokenRange& tokens) const {
-    return tokens_as<Element>(tensor, tokens, column_.own_head);
+  FLA_DEVICE GlobalMatrix own(Argument argument, const Step& chunk) const {
+    return chunk_of<Element>(p_.arguments, argument, chunk, argument == kX || argument == kDx ? 0 : tile_);
   }
 
-  // The columns of this tile. Of z and dz, which have one, the later tiles get nothing.
-  template <class Element = T>
-  FLA_DEVICE GlobalMatrix own_tile(const GlobalTensor& tensor, const TokenRange& tokens) const {
-    return own<Element>(tensor, tokens).from(0, column_.tile * kPanelWidth);
-  }
-
-  FLA_DEVICE void start_own_side() {
-    if (walk_.done()) return;
-    const TokenRange tokens = walk_.tokens();
-    start_rows<T, kChannels>(side_.x, own(p_.own.x, tokens));
-    if constexpr (Rows::kPulls) start_rows<T, kPanelWidth>(side_.u, own_tile(p_.own.values, tokens));
+  FLA_DEVICE void start_own_side(const Step& chunk) {
+    if (uniform(chunk.tokens) == 0) return;
+    start_rows<T, kChannels>(side_.x, own(kX, chunk));
+    if constexpr (Rows::kPulls) start_rows<T, kPanelWidth>(side_.u, own(kU, chunk));
     if constexpr (kPass == Pass::kQueryGradient) {
-      if (p_.own.use_norm) start_rows<T, kPanelWidth>(side_.o, own_tile(p_.own.o, tokens));
-      start_numbers(side_.z, own<float>(p_.own.z, tokens));
-      start_numbers(side_.dz, own_tile<float>(p_.own.dz, tokens));
+      if (p_.use_norm) start_rows<T, kPanelWidth>(side_.o, own(kO, chunk));
+      start_numbers(side_.z, own<float>(kZ, chunk));
+      start_numbers(side_.dz, own<float>(kDz, chunk));
     }
     commit_copies();
   }
 
-  FLA_DEVICE void take_own_side(Rows& rows, const TokenRange& tokens) {
+  FLA_DEVICE void take_own_side(Rows& rows, const Step& chunk) {
     wait_copies();
     sync_warp();
     rows.x[0] = {{load_a(side_.x, first_row(), 0)}};
     if constexpr (Rows::kPulls) read_rows(rows.u, side_.u);
     if constexpr (kPass == Pass::kQueryGradient) {
       float dot[2] = {};
-      if (p_.own.use_norm) {
+      if (p_.use_norm) {
         Pieces<1, T> o[kPanelBlocks];
         read_rows(o, side_.o);
         Rows::add_dots(dot, rows.u, o);
       }
       const int upper = first_row() + lane_row(0), lower = first_row() + lane_row(1);
       rows.find_weights({side_.z[upper], side_.z[lower]}, {side_.dz[upper], side_.dz[lower]}, dot,
-                        p_.own.use_norm, p_.sweep.weights_of(tokens, column_.own_head, column_.tile),
-                        tokens.length);
+                        p_.use_norm, reinterpret_cast<Weights*>(in_global_memory(chunk.chunks[kWeights])),
+                        chunk.tokens);
     }
-    sync_warp();
   }
 
-  FLA_DEVICE void store(Rows& rows, const TokenRange& tokens, int earlier) const {
+  FLA_DEVICE void store(Rows& rows, const Step& chunk) const {
     if constexpr (kPass == Pass::kOutput)
-      rows.normalize(own_tile<float>(p_.own.z, tokens), earlier, earlier, p_.own.use_norm);
-    if constexpr (Rows::kReads) write_rows(own_tile(p_.own.o, tokens), rows.output(), side_.o);
-    if (Rows::kPulls && p_.sweep.tiles == 1) rows.store_gradient(own(p_.own.dx, tokens));
-    if (Rows::kPulls && p_.sweep.tiles > 1) {
-      const int64_t token = int64_t{tokens.batch} * p_.sweep.sequences.tokens + tokens.begin;
-      const float* part = p_.shares.parts + (token * p_.shares.columns + column_.index) * kChannels;
-      rows.template store_gradient<float>(
-          dense_matrix(part, tokens.length, kChannels, p_.shares.columns * kChannels));
+      rows.normalize(own<float>(kZ, chunk), chunk.passed * kChunk, chunk.passed * kChunk, p_.use_norm);
+    if constexpr (Rows::kReads) write_rows(own(kO, chunk), rows.output(), side_.o);
+    if constexpr (Rows::kPulls) {
+      const Accumulator& gradient = rows.gradient();
+      if (p_.sweep.tiles == 1) write_block<T>(own(kDx, chunk), gradient);
+      if (p_.sweep.tiles > 1) write_block<float>(own<float>(kDx, chunk), gradient);
     }
   }
 
   const Params& p_;
   Shared<T>& shared_ = panel_memory<Shared<T>>();
-  const Column column_{p_};
+  const int tile_ = p_.tile();
   OwnSide<T>& side_;
-  Walk<Rows::kReverse> walk_;
-  int step_;
 };
-
-constexpr int kThreads = (kFirstReader + kReaders) * kWarpgroupSize;
-constexpr int kTotalLoaders = 2, kTotalThreads = (kTotalLoaders + 1) * kWarpgroupSize;
 
 template <class T, Pass kPass>
 __global__ void __launch_bounds__(kThreads, 1) fused_kernel(const __grid_constant__ Params p) {
   await_earlier_kernels();
   constexpr bool kReverse = kPass == Pass::kKeyGradients;
-  // Made in each role, or its values would be spilled across the change of registers.
-  const auto walk = [&] {
-    return Walk<kReverse>(p.sweep.sequences, pinned(p.shares.own()) * p.shares.length, p.shares.length);
-  };
   const int role = warpgroup_index();
   if (role == kLoader) {
-    shrink_registers<64>();
-    Loader<T, kReverse, 1>(p, walk()).run(0);
+    shrink_registers<LOADER_REGS>();
+    const Walk<kReverse> walk(p.sweep.sequences, pinned(p.shares.own()) * p.shares.length, p.shares.length);
+    Loader<T, kReverse, 1>(p, walk).run(0);
   } else if (role == kKeeper) {
-    Keeper<T, kReverse, false>(p, walk()).run();
+    Keeper<T, kReverse, false>(p).run();
   } else {
-    grow_registers<160>();
-    Reader<T, kPass>(p, walk(), role - kFirstReader).run();
+    grow_registers<(384 - LOADER_REGS) / 2>();
+    Reader<T, kPass>(p, role - kFirstReader).run(role - kFirstReader);
   }
 }
 
@@ -336,12 +317,11 @@ __global__ void __launch_bounds__(kTotalThreads, 1) totals_kernel(const __grid_c
   const int end = (p.shares.own() + 1) * p.shares.length;
   const Walk<kReverse> next(p.sweep.sequences, end, 1);
   if (next.done() || next.passed() == 0) return;
-  const int chunks = min(next.passed(), p.shares.length);
-  const Walk<kReverse> walk(p.sweep.sequences, end - chunks, chunks);
   if (const int role = warpgroup_index(); role < kTotalLoaders) {
-    Loader<T, kReverse, kTotalLoaders>(p, walk).run(role);
+    const int chunks = min(next.passed(), p.shares.length);
+    Loader<T, kReverse, kTotalLoaders>(p, {p.sweep.sequences, end - chunks, chunks}).run(role);
   } else {
-    Keeper<T, kReverse, true>(p, walk).run();
+    Keeper<T, kReverse, true>(p).run();
   }
 }
 
@@ -403,14 +383,14 @@ void launch_totals(DType dtype, bool reverse, const Sweep& sweep, const Shares& 
   if (shares.totals == nullptr) return;
   launch(dtype == DType::kBf16 ? totals_kernel_for<Bf16>(reverse) : totals_kernel_for<Fp16>(reverse),
          early({int64_t{shares.count - 1} * shares.columns, kTotalThreads, kSharedBytes}), stream,
-         Params{sweep, shares});
+         Params{sweep, shares, list_arguments(sweep, shares, {})});
 }
 
 void launch_fused(DType dtype, Pass pass, const Sweep& sweep, const Shares& shares, const Own& own,
                   Stream stream) {
   launch(dtype == DType::kBf16 ? fused_kernel_for<Bf16>(pass) : fused_kernel_for<Fp16>(pass),
          early({int64_t{shares.count} * shares.columns, kThreads, kSharedBytes}), stream,
-         Params{sweep, shares, own});
+         Params{sweep, shares, list_arguments(sweep, shares, own), own.use_norm});
   if (pass == Pass::kOutput || shares.parts == nullptr) return;
   const int64_t rows = sweep.batch() * sweep.sequences.tokens * own.dx.rows;
   launch(add_parts_kernel, early({ceil_div(rows * kLanesInRow, kSumThreads), kSumThreads}), stream,

@@ -33,11 +33,20 @@ class Results {
   template <int kBlocks>
   static FLA_DEVICE void add_dots(float (&dot)[2], const Operand (&d_o)[kBlocks],
                                   const Operand (&o)[kBlocks]) {
+    if constexpr (kPieces == 1) {  // the diagonal of a product
+      Accumulator product = {};
 #pragma unroll
-    for (int n = 0; n < kBlocks; ++n) {
-      const Accumulator a = join(d_o[n]), b = join(o[n]);
+      for (int n = 0; n < kBlocks; ++n) mma(product, d_o[n].piece[0], to_b(o[n].piece[0]));
+      if (lane_row(0) / 2 != lane_index() % 4) return;
+      dot[0] += lane_row(0) % 2 == 0 ? product.x[0] : product.x[1];
+      dot[1] += lane_row(0) % 2 == 0 ? product.x[6] : product.x[7];
+    } else {
 #pragma unroll
-      for (int i = 0; i < Accumulator::kSize; ++i) dot[row_half(i)] += a.x[i] * b.x[i];
+      for (int n = 0; n < kBlocks; ++n) {
+        const Accumulator a = join(d_o[n]), b = join(o[n]);
+#pragma unroll
+        for (int i = 0; i < Accumulator::kSize; ++i) dot[row_half(i)] += a.x[i] * b.x[i];
+      }
     }
   }
 
@@ -150,10 +159,10 @@ class Results {
     return out_;
   }
 
-  template <class Element = T>
-  FLA_DEVICE void store_gradient(const GlobalMatrix& chunk) {
+  // Call it once.
+  FLA_DEVICE const Accumulator& gradient() {
     if constexpr (!kReverse) scale_rows(dx_, r_);
-    store_rows<Element>(chunk, pinned(first_row()), 0, dx_[0]);
+    return dx_[0];
   }
 
  private:

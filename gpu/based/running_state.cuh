@@ -116,7 +116,11 @@ class RunningState {
   FLA_DEVICE float unit(Part part) const { return has_unit<T, kReverse>(part) ? units_.of[part] : 1.0F; }
 
   FLA_DEVICE void convert(const Units& units) {
-    if constexpr (kNeedsUnits<T>) {
+    bool changed = false;
+#pragma unroll
+    for (int part = 0; part < kParts; ++part)
+      changed = changed || (has_unit<T, kReverse>(Part(part)) && units.of[part] != units_.of[part]);
+    if (kNeedsUnits<T> && ballot(changed) != 0) {
 #pragma unroll
       for (int n = 0; n < kBlocks; ++n) {
 #pragma unroll

@@ -69,7 +69,7 @@ class Segment {
       if constexpr (Rows::kReads)
         store_rows<T>(own(own_.o, chunk), first_row(), tile * kPanelWidth, rows.output());
     }
-    if constexpr (Rows::kPulls) rows.store_gradient(own(own_.dx, chunk));
+    if constexpr (Rows::kPulls) store_rows<T>(own(own_.dx, chunk), pinned(first_row()), 0, rows.gradient());
   }
 
   FLA_DEVICE void find_weights(Rows& rows, int chunk) const {

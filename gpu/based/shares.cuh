@@ -52,7 +52,6 @@ class Walk {
   }
 
   FLA_DEVICE bool done() const { return position_ >= end_; }
-  FLA_DEVICE int position() const { return position_; }
   FLA_DEVICE TokenRange tokens() const { return whole_.part(index_ * kChunk, kChunk); }
 
   // The chunks of this one's sequence that the sweep meets before it, and after it.

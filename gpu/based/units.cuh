@@ -29,6 +29,12 @@ FLA_DEVICE float unit_for(float largest, float least = kLeastUnit) {
   return fmaxf(__uint_as_float(__float_as_uint(largest) & 0x7f800000U) * 0x1p-14F, least);
 }
 
+// Up to 8 times larger, so that similar values mostly get the same.
+FLA_DEVICE float coarse_unit_for(float largest, float least) {
+  constexpr uint32_t kLowExponent = 3U << 23;
+  return __uint_as_float((__float_as_uint(unit_for(largest, least)) + kLowExponent) & ~kLowExponent);
+}
+
 FLA_DEVICE float inverse(float unit) { return __uint_as_float(0x7f000000U - __float_as_uint(unit)); }
 
 // The largest magnitude among the lane's elements of one of its rows.

@@ -6,25 +6,38 @@
 
 namespace fla_verify::gpu::taylor {
 
+// Whether rows move as whole vectors, with 32-bit offsets inside a chunk. These functions take a matrix to be
+// `vectorized` only if its tensor passes.
+inline bool moves_in_vectors(const GlobalTensor& tensor) {
+  return tensor.vectorized && tensor.columns % 8 == 0 && tensor.strides[1] >= 0 &&
+         tensor.strides[1] < 1 << 24;
+}
+
+template <class T>
+FLA_DEVICE T* vector_at(const GlobalMatrix& matrix, int row, int column) {
+  return reinterpret_cast<T*>(matrix.data) + (row * static_cast<uint32_t>(matrix.row_stride) + column);
+}
+
 // A warp starts filling its 16 rows of a tile or a panel, with zeros beyond the source's edges.
 template <class T, int kColumns, class Target>
 FLA_DEVICE void start_rows(Target& target, const GlobalMatrix& source) {
   constexpr int kPerRow = kColumns / 8, kRowStep = kWarpSize / kPerRow;
-  const int row = pinned(first_row() + lane_index() / kPerRow), column = pinned(lane_index() % kPerRow * 8);
-  const T* data = reinterpret_cast<const T*>(source.data) + row * source.row_stride;
-  if (source.vectorized && source.columns % 8 == 0) {
+  if (source.vectorized) {
+    const int row = first_row() + lane_index() / kPerRow, column = lane_index() % kPerRow * 8;
+    const int rows = column < source.columns ? source.rows - row : 0;
 #pragma unroll
-    for (int i = 0; i < 16; i += kRowStep)
-      copy_async(target.at(row + i, column), data + i * source.row_stride + column,
-                 source.contains(row + i, column) ? 16 : 0);
+    for (int i = 0; i < 16; i += kRowStep) {
+      copy_async(target.at(row + i % 8, column) + i / 8 * (target.at(8, 0) - target.at(0, 0)),
+                 vector_at<T>(source, row + i, column), i < rows ? 16 : 0);
+    }
     return;
   }
 #pragma unroll 1
-  for (int i = 0; i < 16; i += kRowStep, data += kRowStep * source.row_stride) {
-    T* vector = target.at(row + i, column);
-#pragma unroll 1
-    for (int j = 0; j < 8; ++j)
-      vector[j] = source.contains(row + i, column + j) ? data[(column + j) * source.column_stride] : T{0};
+  for (int first = 0; first < 16 * kColumns; first += kWarpSize) {
+    const int i = pinned(first + lane_index()), row = first_row() + i / kColumns, column = i % kColumns;
+    *target.at(row, column) = source.contains(row, column)
+                                  ? reinterpret_cast<const T*>(source.data)[source.offset(row, column)]
+                                  : T{0};
   }
 }
 
@@ -55,25 +68,50 @@ FLA_DEVICE void write_rows(const GlobalMatrix& target, const Accumulator (&block
     store_matrices(panel.at(first_row() + lane_index() % 16, 16 * n + lane_index() / 16 * 8),
                    to_a<T>(blocks[n]).r);
   sync_warp();
-  const int row = pinned(first_row() + lane_index() / kPerRow), column = pinned(lane_index() % kPerRow * 8);
-  T* data = reinterpret_cast<T*>(target.data) + row * target.row_stride;
-  if (target.vectorized && target.columns % 8 == 0) {
+  if (target.vectorized) {
+    const int row = first_row() + lane_index() / kPerRow, column = lane_index() % kPerRow * 8;
+    const int rows = column < target.columns ? target.rows - row : 0;
     uint4 vectors[16 / kRowStep];
 #pragma unroll
     for (int i = 0; i < 16; i += kRowStep)
-      vectors[i / kRowStep] = as_vector<uint4>(panel.at(row + i, column));
+      vectors[i / kRowStep] = as_vector<uint4>(panel.at(row + i % 8, column) + i / 8 * 8 * kPanelWidth);
 #pragma unroll
     for (int i = 0; i < 16; i += kRowStep) {
-      if (target.contains(row + i, column))
-        store_vector(data + i * target.row_stride + column, vectors[i / kRowStep]);
+      if (i < rows) store_vector(vector_at<T>(target, row + i, column), vectors[i / kRowStep]);
     }
     return;
   }
 #pragma unroll 1
-  for (int i = 0; i < 16; i += kRowStep, data += kRowStep * target.row_stride) {
+  for (int first = 0; first < 16 * kPanelWidth; first += kWarpSize) {
+    const int i = pinned(first + lane_index()), row = first_row() + i / kPanelWidth, column = i % kPanelWidth;
+    if (target.contains(row, column))
+      reinterpret_cast<T*>(target.data)[target.offset(row, column)] = *panel.at(row, column);
+  }
+}
+
+// The same for a single block, straight from the registers.
+template <class T>
+FLA_DEVICE void write_block(const GlobalMatrix& target, Accumulator block) {
+  if (target.vectorized) {
+#pragma unroll
+    for (int i = 0; i < Accumulator::kSize; i += 2) {
+      const int row = first_row() + Accumulator::row(i), column = Accumulator::column(i);
+      T* pair = vector_at<T>(target, row, column);
+      if constexpr (std::is_same_v<T, float>) {
+        if (target.contains(row, column)) as_vector<float2>(pair) = {block.x[i], block.x[i + 1]};
+      } else {
+        if (target.contains(row, column)) as_vector<uint32_t>(pair) = pack<T>(block.x[i], block.x[i + 1]);
+      }
+    }
+    return;
+  }
 #pragma unroll 1
-    for (int j = 0; j < 8 && target.contains(row + i, column + j); ++j)
-      data[(column + j) * target.column_stride] = panel.at(row + i, column)[j];
+  for (int i = 0; i < Accumulator::kSize; ++i) {
+    const int row = pinned(first_row() + Accumulator::row(i)), column = Accumulator::column(i);
+    if (target.contains(row, column))
+      reinterpret_cast<T*>(target.data)[target.offset(row, column)] = from_float<T>(block.x[0]);
+#pragma unroll
+    for (int j = 1; j < Accumulator::kSize; ++j) block.x[j - 1] = block.x[j];
   }
 }
 

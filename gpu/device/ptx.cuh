@@ -74,6 +74,7 @@ FLA_DEVICE T shuffle_down(T value, int distance) {
   return __shfl_down_sync(~0U, value, distance);
 }
 FLA_DEVICE uint32_t ballot(bool predicate) { return __ballot_sync(~0U, predicate); }
+FLA_DEVICE int highest_bit(uint32_t mask) { return 31 - __clz(static_cast<int>(mask)); }
 
 // Copies 16 aligned bytes from global to shared memory: the first `bytes` are read and the rest are zeros.
 // The data is there once this thread has waited for its group, and for other threads after a barrier too.

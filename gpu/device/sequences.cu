@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "gpu/core/runtime.h"
+#include "gpu/device/order.cuh"
 
 namespace fla_verify::gpu {
 namespace {
@@ -19,6 +20,7 @@ struct ZeroParams {
 
 // Blocks take turns at the unowned tokens, of which there are usually none.
 __global__ void zero_unowned_kernel(const __grid_constant__ ZeroParams p) {
+  await_earlier_kernels();
   const int64_t first = p.sequences.offset(p.sequences.count);
   for (int64_t token = first + block_index(); token < p.sequences.tokens; token += gridDim.x) {
     for (int i = 0; i < p.count; ++i) {
@@ -35,7 +37,7 @@ __global__ void zero_unowned_kernel(const __grid_constant__ ZeroParams p) {
 
 void zero_unowned_tokens(const Sequences& sequences, std::initializer_list<Output> tensors, Stream stream) {
   if (!sequences.packed()) return;
-  const Grid grid{std::min(sequences.tokens, kMaxBlocks), kThreads};
+  const Grid grid = early({std::min(sequences.tokens, kMaxBlocks), kThreads});
   ZeroParams params{.sequences = sequences};
   for (const Output& tensor : tensors) {
     if (tensor) params.tensors[params.count++] = tensor;

@@ -73,6 +73,25 @@ struct Sequences {
     } else {
       n = slot / ceil_div(tokens, chunk_size);
     }
+    return chunk_in(n, slot, chunk_size);
+  }
+
+  // The same, sooner, for a warp whose lanes all ask for one slot: they try 32 sequences at a time.
+  FLA_DEVICE Chunk chunk_of_warp(int slot, int chunk_size) const {
+    if (!packed()) return chunk(slot, chunk_size);
+    int n = 0;
+#pragma unroll 1
+    for (int span = count; span > 1;) {
+      span = ceil_div(span, kWarpSize);
+      const int64_t tried = n + int64_t{lane_index()} * span;
+      const bool begun = tried < count && first_slot(static_cast<int>(tried), chunk_size) <= slot;
+      n += highest_bit(ballot(begun) | 1U) * span;
+    }
+    return chunk_in(n, slot, chunk_size);
+  }
+
+ private:
+  FLA_DEVICE Chunk chunk_in(int n, int slot, int chunk_size) const {
     const TokenRange whole = sequence(n);
     const int index = static_cast<int>(slot - first_slot(n, chunk_size));
     if (index < 0 || index >= ceil_div(whole.length, chunk_size)) return {n, 0, whole, whole.part(0, 0)};

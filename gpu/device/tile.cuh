@@ -131,9 +131,10 @@ FLA_DEVICE void load_tile(TileType& tile, const GlobalMatrix& source, int thread
     return;
   }
   const T* data = reinterpret_cast<const T*>(source.data);
-  if (source.rows >= TileType::kRows && source.columns >= TileType::kColumns) {
+  if (source.columns >= TileType::kColumns || source.columns % TileType::kVector == 0) {
     for_each_vector<kThreads, TileType>(thread, [&](int row, int column) {
-      copy_async(tile.at(row, column), data + row * source.row_stride + column);
+      copy_async(tile.at(row, column), data + row * source.row_stride + column,
+                 source.contains(row, column) ? 16 : 0);
     });
     return;
   }

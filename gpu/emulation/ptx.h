@@ -108,6 +108,7 @@ T shuffle_down(T value, int distance) {
   return shuffle(value, emulation::lane() + (emulation::lane() + distance < 32 ? distance : 0));
 }
 uint32_t ballot(bool predicate);
+inline int highest_bit(uint32_t mask) { return 31 - std::countl_zero(mask); }
 
 inline void copy_async(void* shared, const void* global, int bytes = 16) {
   emulation::copy_async(shared, global, 16, bytes);

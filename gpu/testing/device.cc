@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <bit>
+#include <cmath>
 #include <cstdlib>
 #include <cstring>
 #include <numeric>
@@ -54,6 +55,19 @@ void copy(void* target, const void* source, size_t bytes) {
 
 #endif
 
+// Of a finite value.
+uint16_t to_fp16(double x) {
+  const int exponent = std::max(std::ilogb(x), -14);
+  const auto digits = static_cast<int>(std::ldexp(std::abs(x), 10 - exponent));
+  return (x < 0 ? 0x8000 : 0) + ((exponent + 14) << 10) + digits;
+}
+
+double from_fp16(uint16_t bits) {
+  const int field = bits >> 10 & 31, digits = (bits & 1023) + (field > 0 ? 1024 : 0);
+  const double size = field == 31 ? NAN : std::ldexp(digits, std::max(field, 1) - 25);
+  return bits >= 0x8000 ? -size : size;
+}
+
 template <class Stored, class Convert>
 void upload(void* target, const std::vector<double>& values, Convert convert) {
   std::vector<Stored> stored(values.size());
@@ -92,9 +106,9 @@ DeviceTensor::DeviceTensor(DType dtype, std::initializer_list<int64_t> shape,
 
 void DeviceTensor::write(const std::vector<double>& values) {
   ASSERT_EQ(values.size() * element_bytes(view_.dtype), bytes_);
-  ASSERT_NE(view_.dtype, DType::kFp16);
   const auto to_bf16 = [](double x) { return std::bit_cast<uint32_t>(static_cast<float>(x)) >> 16; };
   if (view_.dtype == DType::kBf16) upload<uint16_t>(view_.data, values, to_bf16);
+  if (view_.dtype == DType::kFp16) upload<uint16_t>(view_.data, values, to_fp16);
   if (view_.dtype == DType::kFp32) upload<float>(view_.data, values, std::identity());
   if (view_.dtype == DType::kInt32) upload<int32_t>(view_.data, values, std::identity());
   if (view_.dtype == DType::kInt64) upload<int64_t>(view_.data, values, std::identity());
@@ -103,6 +117,7 @@ void DeviceTensor::write(const std::vector<double>& values) {
 std::vector<double> DeviceTensor::read() const {
   const auto from_bf16 = [](uint32_t bits) { return std::bit_cast<float>(bits << 16); };
   if (view_.dtype == DType::kBf16) return download<uint16_t>(view_.data, bytes_, from_bf16);
+  if (view_.dtype == DType::kFp16) return download<uint16_t>(view_.data, bytes_, from_fp16);
   if (view_.dtype == DType::kInt32) return download<int32_t>(view_.data, bytes_, std::identity());
   EXPECT_EQ(view_.dtype, DType::kFp32);
   return download<float>(view_.data, bytes_, std::identity());

@@ -23,7 +23,7 @@ class DeviceTest : public ::testing::Test {
 class DeviceTensor {
  public:
   DeviceTensor(DType dtype, std::initializer_list<int64_t> shape);
-  // Values are truncated to the type, so give ones that it holds exactly. fp16 is not offered.
+  // Values are truncated to the type, so give ones that it holds exactly.
   DeviceTensor(DType dtype, std::initializer_list<int64_t> shape, const std::vector<double>& values);
 
   void write(const std::vector<double>& values);

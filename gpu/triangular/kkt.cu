@@ -36,7 +36,7 @@ __global__ void __launch_bounds__(kSquareThreads, kInvert ? 6 : 7)
     kkt_kernel(const __grid_constant__ KktParams p) {
   auto& shared = shared_memory<KktShared<T>>();
   const int head = block_index() % p.A.rows, warp = warp_index();
-  const TokenRange tokens = p.sequences.chunk(block_index() / p.A.rows, kSquareSize).tokens;
+  const TokenRange tokens = p.sequences.chunk_of_warp(block_index() / p.A.rows, kSquareSize).tokens;
   if (tokens.length == 0) return;
   const ChunkSpan span(p.A.columns);
 

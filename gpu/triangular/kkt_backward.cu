@@ -138,7 +138,7 @@ __global__ void __launch_bounds__(kSquareThreads, 3)
   auto& shared = shared_memory<BackwardShared<T>>();
   const KktParams& in = p.forward;
   const int key_head = block_index() % in.k.rows;
-  const TokenRange tokens = in.sequences.chunk(block_index() / in.k.rows, kSquareSize).tokens;
+  const TokenRange tokens = in.sequences.chunk_of_warp(block_index() / in.k.rows, kSquareSize).tokens;
   if (tokens.length == 0) return;
   const ChunkSpan span(in.A.columns);
   const GlobalMatrix keys = in.k.tokens(tokens, key_head);

@@ -21,7 +21,9 @@ struct SolveParams {
   GlobalTensor A, cotangent, result;
   Sequences sequences;
 
-  FLA_DEVICE TokenRange tokens() const { return sequences.chunk(block_index() / A.rows, kSquareSize).tokens; }
+  FLA_DEVICE TokenRange tokens() const {
+    return sequences.chunk_of_warp(block_index() / A.rows, kSquareSize).tokens;
+  }
   FLA_DEVICE int head() const { return block_index() % A.rows; }
 };
 

@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <chrono>
+#include <cmath>
 #include <memory>
 #include <vector>
 
@@ -46,37 +47,35 @@ Event make_event() {
   return {event, driver().destroy_event};
 }
 
-}  // namespace
-
-Timing time_on_host(const std::function<void()>& call) {
-  const auto sample = [&](int count) {
-    std::vector<double> times(count);
-    for (double& time : times) {
-      const auto start = std::chrono::steady_clock::now();
-      call();
-      time = std::chrono::duration<double, std::milli>(std::chrono::steady_clock::now() - start).count();
-    }
-    return times;
-  };
-  return measure(sample, 1, 3);
+double wall_milliseconds(const std::function<void()>& call) {
+  const auto start = std::chrono::steady_clock::now();
+  call();
+  return std::chrono::duration<double, std::milli>(std::chrono::steady_clock::now() - start).count();
 }
 
-// All calls are queued before any is waited for. The host thus runs ahead during the flush, and its launch
-// overhead counts only where it starves the GPU.
-Timing time_on_gpu(const Gpu& gpu, void* stream, const std::function<void()>& call) {
-  keep_freed_memory();
-  const auto flush = device_space(gpu)->allocate(std::max<std::size_t>(256 << 20, 4 * gpu.cache_bytes()));
-  const auto sample = [&](int count) {
+// All calls are queued before any is waited for, so the host runs ahead during the flushes.
+class EventTimer {
+ public:
+  EventTimer(const Gpu& gpu, void* stream)
+      : gpu_(gpu),
+        stream_(stream),
+        buffer_(device_space(gpu)->allocate(std::max<std::size_t>(256 << 20, 4 * gpu.cache_bytes()))) {}
+
+  void flush() const {
+    check_driver(driver().fill(buffer_->begin(), 0, buffer_->size(), stream_), "flushing the cache");
+  }
+
+  std::vector<double> sample(const std::function<void()>& call, int count, int flushes = 1) const {
     std::vector<Event> events;
     events.reserve(2 * count);
     for (int i = 0; i < 2 * count; ++i) events.push_back(make_event());
     for (int i = 0; i < count; ++i) {
-      check_driver(driver().fill(flush->begin(), 0, flush->size(), stream), "flushing the cache");
-      check_driver(driver().record_event(events[2 * i].get(), stream), "recording an event");
+      for (int n = 0; n < flushes; ++n) flush();
+      check_driver(driver().record_event(events[2 * i].get(), stream_), "recording an event");
       call();
-      check_driver(driver().record_event(events[2 * i + 1].get(), stream), "recording an event");
+      check_driver(driver().record_event(events[2 * i + 1].get(), stream_), "recording an event");
     }
-    gpu.synchronize();
+    gpu_.synchronize();
     std::vector<double> times(count);
     for (int i = 0; i < count; ++i) {
       float elapsed = 0;
@@ -85,8 +84,41 @@ Timing time_on_gpu(const Gpu& gpu, void* stream, const std::function<void()>& ca
       times[i] = elapsed;
     }
     return times;
+  }
+
+ private:
+  const Gpu& gpu_;
+  void* stream_;
+  std::unique_ptr<Region> buffer_;
+};
+
+}  // namespace
+
+Timing time_on_host(const std::function<void()>& call) {
+  const auto sample = [&](int count) {
+    std::vector<double> times(count);
+    for (double& time : times) time = wall_milliseconds(call);
+    return times;
   };
-  return measure(sample, 5, 9);
+  return measure(sample, 1, 3);
+}
+
+int flushes_for_head_start(double host_milliseconds, double call_milliseconds, double flush_milliseconds) {
+  constexpr double kMargin = 1.5, kLongestMilliseconds = 15;
+  const double needed = kMargin * host_milliseconds;
+  if (needed <= call_milliseconds + flush_milliseconds) return 1;
+  return static_cast<int>(
+      std::ceil(std::min(needed, kLongestMilliseconds) / std::max(flush_milliseconds, 0.01)));
+}
+
+Timing time_on_gpu(const Gpu& gpu, void* stream, const std::function<void()>& call) {
+  keep_freed_memory();
+  const EventTimer timer(gpu, stream);
+  std::vector<double> host_times;
+  const double trial = median(timer.sample([&] { host_times.push_back(wall_milliseconds(call)); }, 5));
+  const int flushes =
+      flushes_for_head_start(median(host_times), trial, median(timer.sample([&] { timer.flush(); }, 3)));
+  return measure([&](int count) { return timer.sample(call, count, flushes); }, 1, 9);
 }
 
 double copy_bandwidth(const Gpu& gpu) {

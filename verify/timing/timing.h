@@ -25,4 +25,8 @@ Timing time_on_host(const std::function<void()>& call);
 Timing time_on_gpu(const Gpu& gpu, void* stream, const std::function<void()>& call);
 double copy_bandwidth(const Gpu& gpu);
 
+// If the host can hardly queue calls as fast as the GPU runs them, the events would time the host. Further
+// flushes then keep the GPU busy until a call is queued.
+int flushes_for_head_start(double host_milliseconds, double call_milliseconds, double flush_milliseconds);
+
 }  // namespace fla_verify

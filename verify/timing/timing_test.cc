@@ -14,6 +14,13 @@ TEST(Timing, WarmsUpBeforeItCounts) {
   EXPECT_EQ(calls, timing.repetitions + 1);
 }
 
+TEST(Timing, GivesOnlyASlowHostAHeadStart) {
+  EXPECT_EQ(flushes_for_head_start(0.01, 0.005, 0.125), 1);
+  EXPECT_EQ(flushes_for_head_start(1, 4, 0.125), 1);
+  EXPECT_EQ(flushes_for_head_start(4, 3.875, 0.125), 48);
+  EXPECT_EQ(flushes_for_head_start(5000, 5000, 0.125), 120);  // a call that waits for the GPU itself
+}
+
 TEST(Timing, MeasuresACopyOnTheGpu) {
   if (gpu_count() == 0) GTEST_SKIP() << "no GPU";
   const Gpu gpu(0);
