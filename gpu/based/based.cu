@@ -25,7 +25,7 @@ struct Layout {
 // The cut that takes the fewest steps of one chunk. A cut inside a sequence costs a first launch that sums
 // the totals, and each share then reads those before it.
 Shares plan_shares(const Sweep& sweep, Arena& arena) {
-  constexpr double kStart = 6, kTotalsStep = 0.3;
+  constexpr double kStart = 6, kTotalsStep = 0.35, kReadStep = 0.5;
   const Sequences& sequences = sweep.sequences;
   const int columns = sweep.heads * sweep.group * sweep.tiles, processors = device_limits().multiprocessors;
   const int positions = count_positions(sequences), longest = ceil_div(sequences.tokens, kChunk);
@@ -36,7 +36,8 @@ Shares plan_shares(const Sweep& sweep, Arena& arena) {
   const auto steps = [&](int length) {
     const auto waves =
         static_cast<double>(ceil_div(int64_t{ceil_div(positions, length)} * columns, processors));
-    return waves * (kStart + length + (cuts(length) ? kStart + kTotalsStep * length + longest / length : 0));
+    return waves * (kStart + length +
+                    (cuts(length) ? kStart + kTotalsStep * length + kReadStep * longest / length : 0));
   };
   int best = positions;
   for (int count = 2; count <= std::min(positions, 4 * processors / columns); ++count) {
@@ -46,7 +47,9 @@ Shares plan_shares(const Sweep& sweep, Arena& arena) {
     }
   }
   const int count = ceil_div(positions, best);
-  return {columns, count, best, cuts(best) ? arena.take<ShareTotal>(int64_t{count - 1} * columns) : nullptr};
+  if (!cuts(best)) return {columns, count, positions, static_cast<uint64_t>(best) << 32};
+  return {columns, count, positions, ceil_div(static_cast<uint64_t>(positions) << 32, count),
+          arena.take<ShareTotal>(int64_t{count - 1} * columns)};
 }
 
 // Spans are as long as leaves every multiprocessor one. Splitting costs a second launch, and each span reads

@@ -17,22 +17,34 @@ FLA_DEVICE constexpr bool has_unit(Part part) {
   return kNeedsUnits<T> && (kReverse || part == kQuadratic);
 }
 
-// Leaves the chunk's units in `units`, and returns their inverses. The floors keep a state of 2^31 tokens
-// finite in any chunk's units; what they flush is too small for any fp16 result.
-FLA_DEVICE Units choose_units(Units& units, const float (&r)[2], const float (&c)[2], const float (&size)[2],
-                              Maxima& maxima, int barrier) {
+template <bool kReverse>
+FLA_DEVICE void post_maxima(Maxima& maxima, const Accumulator& y, const float (&r)[2], const float (&c)[2]) {
   Units largest = {};
 #pragma unroll
   for (int half = 0; half < 2; ++half) {
-    const float weight = fabsf(r[half]), y = size[half];
-    const Units own = {{weight, weight * y, weight * y * y, fabsf(c[half]) * fmaxf(y, 1.0F)}};
+    const float weight = fabsf(r[half]), size = lane_largest(y, half);
+    const Units own = {{weight, weight * size, weight * size * size, fabsf(c[half]) * fmaxf(size, 1.0F)}};
 #pragma unroll
     for (int part = 0; part < kParts; ++part) largest.of[part] = fmaxf(largest.of[part], own.of[part]);
   }
-  const float unit = coarse_unit_for(maxima.find(largest, barrier),
-                                     Maxima::own_part({{0x1p-78F, 0x1p-62F, 0x1p-46F, 0x1p-46F}}));
-  if (thread_index() % kWarpgroupSize < kParts) units.of[lane_index()] = unit;
-  return Maxima::all_parts(inverse(unit));
+#pragma unroll
+  for (int part = 0; part < kParts; ++part) {
+    if (has_unit<Fp16, kReverse>(Part(part))) maxima.post(Part(part), largest.of[part]);
+  }
+}
+
+// The floors keep a state of 2^31 tokens finite in any chunk's units. What they flush is too small for any
+// fp16 result.
+template <bool kReverse>
+FLA_DEVICE Units units_of_chunk(const Maxima& maxima) {
+  constexpr Units kLeast = {{0x1p-78F, 0x1p-62F, 0x1p-46F, 0x1p-46F}};
+  Units units = plain_units();
+#pragma unroll
+  for (int part = 0; part < kParts; ++part) {
+    if (has_unit<Fp16, kReverse>(Part(part)))
+      units.of[part] = coarse_unit_for(maxima.read(Part(part)), kLeast.of[part]);
+  }
+  return units;
 }
 
 template <class T>
@@ -54,17 +66,21 @@ FLA_DEVICE void store_features(FeaturePanel<T> (&panel)[1], Units& units, const 
     c[half] = kReverse ? r[half] * others.e[first_row() + lane_row(half)] : 0.0F;
   }
   if constexpr (kNeedsUnits<T>) {
-    const float size[2] = {row_largest(values, 0), row_largest(values, 1)};
-    const Units factors = choose_units(units, r, c, size, maxima, barrier);
+    post_maxima<kReverse>(maxima, values, r, c);
+    RoundedFeatures<1, T> features(values, {row_largest(values, 0), row_largest(values, 1)});
+    sync_named(barrier, kWarpgroupSize);
+    const Units chosen = units_of_chunk<kReverse>(maxima);
+    if (thread_index() % kWarpgroupSize == 0) units = chosen;
     float weight[kDegrees][2];
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
 #pragma unroll
       for (int degree = 0; degree < kDegrees; ++degree)
-        weight[degree][half] = has_unit<T, kReverse>(Part(degree)) ? r[half] * factors.of[degree] : 1.0F;
-      c[half] *= factors.of[kMoments];
+        weight[degree][half] = r[half] * inverse(chosen.of[degree]);
+      c[half] *= inverse(chosen.of[kMoments]);
     }
-    store_slots(panel, RoundedFeatures<1, T>(values, size, weight));
+    features.weigh_degrees(values, weight);
+    store_slots(panel, features);
   } else {
     store_slots(panel, kReverse ? RoundedFeatures<1, T>(y, r) : RoundedFeatures<1, T>(y));
   }

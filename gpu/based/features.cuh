@@ -124,14 +124,16 @@ class RoundedFeatures<1, Piece> {
     set_constant(weight);
   }
 
-  // With a weight for each degree. A product's factors share its size, so that both stay in range.
-  FLA_DEVICE RoundedFeatures(const Accumulator& x, const float (&largest)[2],
-                             const float (&weight)[kDegrees][2])
-      : linear_(weighted(x, weight[kLinear])) {
-    const float unit[2] = {unit_for(largest[0] * 0x1p7F, 0x1p-31F), unit_for(largest[1] * 0x1p7F, 0x1p-31F)};
-    find_partners(weighted(x, {inverse(unit[0]), inverse(unit[1])}));
-    first_ = weighted(x, {weight[kQuadratic][0] * unit[0], weight[kQuadratic][1] * unit[1]});
+  // For fp16, where a product's factors share its size so that both stay in range. weigh_degrees must follow.
+  FLA_DEVICE RoundedFeatures(const Accumulator& x, const float (&largest)[2])
+      : unit_{unit_for(largest[0] * 0x1p7F, 0x1p-31F), unit_for(largest[1] * 0x1p7F, 0x1p-31F)} {
+    find_partners(weighted(x, {inverse(unit_[0]), inverse(unit_[1])}));
+  }
+
+  FLA_DEVICE void weigh_degrees(const Accumulator& x, const float (&weight)[kDegrees][2]) {
     set_constant(weight[kConstant]);
+    linear_ = weighted(x, weight[kLinear]);
+    first_ = weighted(x, {weight[kQuadratic][0] * unit_[0], weight[kQuadratic][1] * unit_[1]});
   }
 
   FLA_DEVICE Operand slot(int slot) const {
@@ -176,6 +178,7 @@ class RoundedFeatures<1, Piece> {
 
   Operand linear_, first_;
   uint32_t pairs_[kNeighbours][4], constant_[2];
+  float unit_[2];  // of the partners
 };
 
 // Pulls the features' gradients back to the channels, a slot at a time.

@@ -25,11 +25,12 @@
 namespace fla_verify::gpu::taylor {
 namespace {
 #ifndef LOADER_REGS
-#define LOADER_REGS 80
+#define LOADER_REGS 64
 #endif
 
 constexpr int kReaders = 2;
 constexpr int kAhead = 2;  // chunks that the loader has in flight
+static_assert(kAhead == 2, "the loader keeps that many steps' progress");
 constexpr int kStages = kAhead + 2 * kReaders;
 
 enum Role { kLoader, kKeeper, kFirstReader };
@@ -42,12 +43,14 @@ enum Barrier {
   kCopied = 5,
   kRead = 7,
   kLoaderMaxima = 9,
-  kKeeperMaxima = 11,
-  kStarted = 12
+  kKeeperAlone = 11,
+  kStarted = 12,
+  kSummed = 13
 };
 
-// Provably the same in all lanes, which keeps descriptors and branches in uniform registers.
-FLA_DEVICE int uniform(int value) { return shuffle(value, 0); }
+// Of a condition that all lanes share. The vote proves that to the compiler, which then keeps the products'
+// descriptors in uniform registers.
+FLA_DEVICE bool uniformly(bool condition) { return ballot(condition) != 0; }
 
 FLA_DEVICE void signal(Barrier barrier, int step) { arrive_named(barrier + (step & 1), 2 * kWarpgroupSize); }
 FLA_DEVICE void await(Barrier barrier, int step) { sync_named(barrier + (step & 1), 2 * kWarpgroupSize); }
@@ -80,7 +83,10 @@ struct alignas(1024) OwnSide {
 template <class T>
 struct Shared {
   FeaturePanel<T> features[2][1];
-  StateCopy<T> copies[kReaders];
+  union {
+    StateCopy<T> copies[kReaders];
+    StoredState earlier;  // the sum of the earlier shares' totals
+  };
   Stage<T> stages[kStages];
   OwnSide<T> own[kReaders];
   Steps steps;
@@ -93,7 +99,7 @@ struct Params {
   Arguments arguments;
   bool use_norm;
 
-  FLA_DEVICE int tile() const { return uniform(shares.column() % sweep.tiles); }
+  FLA_DEVICE int tile() const { return shuffle(shares.column() % sweep.tiles, 0); }
 };
 
 constexpr int kThreads = (kFirstReader + kReaders) * kWarpgroupSize;
@@ -108,46 +114,50 @@ class Loader {
 
   FLA_DEVICE void run(int step) {
     writer_.skip(step);
+    Progress now = {}, next = {};
 #pragma unroll 1
-    for (int i = 0; i < kAhead; ++i) start_stage(step + i * kLoaders);
+    for (int i = 0; i < kAhead; ++i) {
+      now = next;
+      next = start_stage(step + i * kLoaders);
+    }
     arrive_named(kStarted, kLoaders == 1 ? kThreads : kTotalThreads);
 #pragma unroll 1
-    for (; uniform(shared_.steps[step].tokens) > 0; step += kLoaders) {
-      if (step >= 2) await(kAdded, step);
-      start_stage(step + kAhead * kLoaders);
-      wait_copies<kAhead>();
+    for (; uniformly(now.tokens > 0); step += kLoaders) {
+      Stage<T>& stage = shared_.stages[step % kStages];
+      wait_copies<kAhead - 1>();
       sync_warp();
-      prepare(step);
+      const Pieces<1, T> y{{load_a(stage.y, first_row(), 0)}};
+      if (step >= 2) await(kAdded, step);
+      const Progress later = start_stage(step + kAhead * kLoaders);
+      store_pieces<true>(stage.others.y, 0, first_row(), y);
+      if (uniformly(now.remaining > 0)) {
+        store_features<kReverse>(shared_.features[step & 1], stage.units, y, stage.others, stage.maxima,
+                                 kLoaderMaxima + (step & 1));
+      }
+      signal(kLoaded, step);
+      now = next;
+      next = later;
     }
     drain(kAdded, step, kLoaders);
   }
 
  private:
-  FLA_DEVICE void start_stage(int step) {
-    writer_.post_next(shared_.steps[step]);
+  FLA_DEVICE Progress start_stage(int step) {
+    const Progress progress = writer_.post_next(shared_.steps[step]);
+    char *y = writer_.latest(kY), *w = writer_.latest(kW);
+    const auto* weights = reinterpret_cast<const Weights*>(kReverse ? writer_.latest(kWeights) : nullptr);
     writer_.skip(kLoaders - 1);
-    if (const Step& chunk = shared_.steps[step]; uniform(chunk.tokens) > 0) {
+    if (const int tokens = progress.tokens; uniformly(tokens > 0)) {
       Stage<T>& stage = shared_.stages[step % kStages];
-      start_rows<T, kChannels>(stage.y, chunk_of<T>(p_.arguments, kY, chunk, 0));
-      start_rows<T, kPanelWidth>(stage.others.w[0], chunk_of<T>(p_.arguments, kW, chunk, tile_));
+      start_rows<T, kChannels>(stage.y, chunk_of<T>(p_.arguments, kY, y, tokens, 0));
+      start_rows<T, kPanelWidth>(stage.others.w[0], chunk_of<T>(p_.arguments, kW, w, tokens, tile_));
       if constexpr (kReverse) {
-        const auto* weights = reinterpret_cast<const Weights*>(chunk.chunks[kWeights]);
-        start_numbers(stage.others.r, dense_matrix(&weights->r, chunk.tokens, 1, 2));
-        start_numbers(stage.others.e, dense_matrix(&weights->e, chunk.tokens, 1, 2));
+        start_numbers(stage.others.r, dense_matrix(&weights->r, tokens, 1, 2));
+        start_numbers(stage.others.e, dense_matrix(&weights->e, tokens, 1, 2));
       }
     }
     commit_copies();
-  }
-
-  FLA_DEVICE void prepare(int step) {
-    Stage<T>& stage = shared_.stages[step % kStages];
-    const Pieces<1, T> y{{load_a(stage.y, first_row(), 0)}};
-    store_pieces<true>(stage.others.y, 0, first_row(), y);
-    if (uniform(shared_.steps[step].remaining) > 0) {
-      store_features<kReverse>(shared_.features[step & 1], stage.units, y, stage.others, stage.maxima,
-                               kLoaderMaxima + (step & 1));
-    }
-    signal(kLoaded, step);
+    return progress;
   }
 
   const Params& p_;
@@ -163,27 +173,26 @@ class Keeper {
 
   FLA_DEVICE void run() {
     sync_named(kStarted, kTotals ? kTotalThreads : kThreads);
-    if (!kTotals) add_earlier_totals(shared_.steps[0]);
+    Progress now = shared_.steps[0].progress;
+    if (!kTotals && uniformly(now.tokens > 0 && now.passed > 0)) {
+      sync_named(kSummed, kThreads - kWarpgroupSize);
+      state_.load(shared_.earlier);
+      sync_named(kKeeperAlone, kWarpgroupSize);
+    }
     int step = 0;
 #pragma unroll 1
-    for (; uniform(shared_.steps[step].tokens) > 0; ++step) {
-      const int passed = uniform(shared_.steps[step].passed),
-                remaining = uniform(shared_.steps[step].remaining);
-      if constexpr (!kTotals) {
-        const float unit = kNeedsUnits<T> && passed > 0
-                               ? state_.unit_for_copy(shared_.maxima, kKeeperMaxima, p_.sweep.scale)
-                               : 1.0F;
-        if (step >= 2) await(kRead, step);
-        if (passed > 0) state_.copy_to(shared_.copies[step & 1], p_.sweep.scale, unit);
-      }
+    for (; uniformly(now.tokens > 0); ++step) {
+      if constexpr (!kTotals) copy_state(step, uniformly(now.passed > 0));
       await(kLoaded, step);
       publish_panels();
       if (!kTotals) signal(kCopied, step);
-      if (remaining > 0) {
+      const Progress next = shared_.steps[step + 1].progress;
+      if (uniformly(now.remaining > 0)) {
         const Stage<T>& stage = shared_.stages[step % kStages];
-        state_.add(stage.others, shared_.features[step & 1][0], stage.units, passed == 0);
+        state_.add(stage.others, shared_.features[step & 1][0], stage.units, uniformly(now.passed == 0));
       }
       signal(kAdded, step);
+      now = next;
     }
     if constexpr (kTotals) {
       state_.store(p_.shares.total(p_.shares.own()));
@@ -193,14 +202,14 @@ class Keeper {
   }
 
  private:
-  // Of the shares that hold an earlier part of the sequence with which this one begins.
-  FLA_DEVICE void add_earlier_totals(const Step& first) {
-    const Shares& shares = p_.shares;
-    if (shares.totals == nullptr || uniform(first.tokens) == 0) return;
-#pragma unroll 1
-    for (int share = max(shares.own() - ceil_div(uniform(first.passed), shares.length), 0);
-         share < shares.own(); ++share)
-      state_.add(shares.total(share));
+  FLA_DEVICE void copy_state(int step, bool has_state) {
+    if (kNeedsUnits<T> && has_state) state_.post_maxima(shared_.maxima);
+    if (step >= 2) {
+      await(kRead, step);
+    } else if (kNeedsUnits<T>) {
+      sync_named(kKeeperAlone, kWarpgroupSize);
+    }
+    if (has_state) state_.copy_to(shared_.copies[step & 1], p_.sweep.scale, shared_.maxima);
   }
 
   const Params& p_;
@@ -217,48 +226,73 @@ class Reader {
 
   FLA_DEVICE void run(int step) {
     sync_named(kStarted, kThreads);
-    start_own_side(shared_.steps[step]);
+    Progress now = shared_.steps[step].progress;
+    start_own_side(shared_.steps[step], now.tokens);
+    sum_earlier_totals(shared_.steps[0].progress, step);
 #pragma unroll 1
-    for (; uniform(shared_.steps[step].tokens) > 0; step += kReaders) {
+    for (; uniformly(now.tokens > 0); step += kReaders) {
       const Step& chunk = shared_.steps[step];
-      const int passed = uniform(chunk.passed);
+      const bool has_state = uniformly(now.passed > 0);
       Rows rows(p_.sweep.scale);
-      take_own_side(rows, chunk);
+      take_own_side(rows, chunk, now.tokens);
       await(kCopied, step);
-      start_own_side(shared_.steps[step + kReaders]);
+      const Progress next = shared_.steps[step + kReaders].progress;
+      start_own_side(shared_.steps[step + kReaders], next.tokens);
 
       const StateCopy<T>& copy = shared_.copies[step & 1];
-      if (passed > 0) rows.pull_state(copy.values, copy.units);
+      if (has_state) rows.pull_state(copy.values, copy.units);
       rows.clear_output();  // only now, when its registers are free
       rows.add_pairs(shared_.stages[step % kStages].others, 0, true, true);
-      if (passed > 0) {
+      if (has_state) {
         rows.read_state(copy.values, copy.units);
         rows.add_moments(copy.moments);
       }
       signal(kRead, step);
-      store(rows, chunk);
+      store(rows, chunk, now);
+      now = next;
     }
   }
 
  private:
   template <class Element = T>
-  FLA_DEVICE GlobalMatrix own(Argument argument, const Step& chunk) const {
-    return chunk_of<Element>(p_.arguments, argument, chunk, argument == kX || argument == kDx ? 0 : tile_);
+  FLA_DEVICE GlobalMatrix own(Argument argument, const Step& chunk, int tokens) const {
+    const int tile = argument == kX || argument == kDx ? 0 : tile_;
+    return chunk_of<Element>(p_.arguments, argument, chunk.chunks[argument], tokens, tile);
   }
 
-  FLA_DEVICE void start_own_side(const Step& chunk) {
-    if (uniform(chunk.tokens) == 0) return;
-    start_rows<T, kChannels>(side_.x, own(kX, chunk));
-    if constexpr (Rows::kPulls) start_rows<T, kPanelWidth>(side_.u, own(kU, chunk));
+  // For the keeper, which lacks the registers to keep many loads in flight. Each reader takes one half.
+  FLA_DEVICE void sum_earlier_totals(const Progress& first, int half) const {
+    if (!uniformly(first.tokens > 0 && first.passed > 0)) return;
+    constexpr int kVectors = StoredState::kBlocks;
+    const int thread = thread_index() % kWarpgroupSize;
+    float4 sums[kVectors] = {};
+#pragma unroll 2
+    for (int share = p_.shares.template first_with<Rows::kReverse>(first.passed); share < p_.shares.own();
+         ++share) {
+#pragma unroll
+      for (int i = 0; i < kVectors; ++i) {
+        const float4 part = p_.shares.total(share).vectors[half * kVectors + i][thread];
+        sums[i] = {sums[i].x + part.x, sums[i].y + part.y, sums[i].z + part.z, sums[i].w + part.w};
+      }
+    }
+#pragma unroll
+    for (int i = 0; i < kVectors; ++i) shared_.earlier.vectors[half * kVectors + i][thread] = sums[i];
+    arrive_named(kSummed, kThreads - kWarpgroupSize);
+  }
+
+  FLA_DEVICE void start_own_side(const Step& chunk, int tokens) {
+    if (uniformly(tokens == 0)) return;
+    start_rows<T, kChannels>(side_.x, own(kX, chunk, tokens));
+    if constexpr (Rows::kPulls) start_rows<T, kPanelWidth>(side_.u, own(kU, chunk, tokens));
     if constexpr (kPass == Pass::kQueryGradient) {
-      if (p_.use_norm) start_rows<T, kPanelWidth>(side_.o, own(kO, chunk));
-      start_numbers(side_.z, own<float>(kZ, chunk));
-      start_numbers(side_.dz, own<float>(kDz, chunk));
+      if (p_.use_norm) start_rows<T, kPanelWidth>(side_.o, own(kO, chunk, tokens));
+      start_numbers(side_.z, own<float>(kZ, chunk, tokens));
+      start_numbers(side_.dz, own<float>(kDz, chunk, tokens));
     }
     commit_copies();
   }
 
-  FLA_DEVICE void take_own_side(Rows& rows, const Step& chunk) {
+  FLA_DEVICE void take_own_side(Rows& rows, const Step& chunk, int tokens) {
     wait_copies();
     sync_warp();
     rows.x[0] = {{load_a(side_.x, first_row(), 0)}};
@@ -273,18 +307,19 @@ class Reader {
       const int upper = first_row() + lane_row(0), lower = first_row() + lane_row(1);
       rows.find_weights({side_.z[upper], side_.z[lower]}, {side_.dz[upper], side_.dz[lower]}, dot,
                         p_.use_norm, reinterpret_cast<Weights*>(in_global_memory(chunk.chunks[kWeights])),
-                        chunk.tokens);
+                        tokens);
     }
   }
 
-  FLA_DEVICE void store(Rows& rows, const Step& chunk) const {
+  FLA_DEVICE void store(Rows& rows, const Step& chunk, const Progress& progress) const {
+    const int tokens = progress.tokens, earlier = progress.passed * kChunk;
     if constexpr (kPass == Pass::kOutput)
-      rows.normalize(own<float>(kZ, chunk), chunk.passed * kChunk, chunk.passed * kChunk, p_.use_norm);
-    if constexpr (Rows::kReads) write_rows(own(kO, chunk), rows.output(), side_.o);
+      rows.normalize(own<float>(kZ, chunk, tokens), earlier, earlier, p_.use_norm);
+    if constexpr (Rows::kReads) write_rows(own(kO, chunk, tokens), rows.output(), side_.o);
     if constexpr (Rows::kPulls) {
       const Accumulator& gradient = rows.gradient();
-      if (p_.sweep.tiles == 1) write_block<T>(own(kDx, chunk), gradient);
-      if (p_.sweep.tiles > 1) write_block<float>(own<float>(kDx, chunk), gradient);
+      if (p_.sweep.tiles == 1) write_block<T>(own(kDx, chunk, tokens), gradient);
+      if (p_.sweep.tiles > 1) write_block<float>(own<float>(kDx, chunk, tokens), gradient);
     }
   }
 
@@ -301,7 +336,9 @@ __global__ void __launch_bounds__(kThreads, 1) fused_kernel(const __grid_constan
   const int role = warpgroup_index();
   if (role == kLoader) {
     shrink_registers<LOADER_REGS>();
-    const Walk<kReverse> walk(p.sweep.sequences, pinned(p.shares.own()) * p.shares.length, p.shares.length);
+    const int share = p.shares.own();
+    const Walk<kReverse> walk(p.sweep.sequences, p.shares.begin<kReverse>(share),
+                              p.shares.begin<kReverse>(share + 1));
     Loader<T, kReverse, 1>(p, walk).run(0);
   } else if (role == kKeeper) {
     Keeper<T, kReverse, false>(p).run();
@@ -314,12 +351,13 @@ __global__ void __launch_bounds__(kThreads, 1) fused_kernel(const __grid_constan
 template <class T, bool kReverse>
 __global__ void __launch_bounds__(kTotalThreads, 1) totals_kernel(const __grid_constant__ Params p) {
   await_earlier_kernels();
-  const int end = (p.shares.own() + 1) * p.shares.length;
-  const Walk<kReverse> next(p.sweep.sequences, end, 1);
+  const int begin = p.shares.begin<kReverse>(p.shares.own()),
+            end = p.shares.begin<kReverse>(p.shares.own() + 1);
+  const Walk<kReverse> next(p.sweep.sequences, end, end + 1);
   if (next.done() || next.passed() == 0) return;
   if (const int role = warpgroup_index(); role < kTotalLoaders) {
-    const int chunks = min(next.passed(), p.shares.length);
-    Loader<T, kReverse, kTotalLoaders>(p, {p.sweep.sequences, end - chunks, chunks}).run(role);
+    Loader<T, kReverse, kTotalLoaders>(p, {p.sweep.sequences, max(begin, end - next.passed()), end})
+        .run(role);
   } else {
     Keeper<T, kReverse, true>(p).run();
   }

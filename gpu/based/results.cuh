@@ -196,7 +196,9 @@ class Results {
       unit_[half] = unit;
     }
     scale_rows(out_, conversion);
-    return {own, largest, weight};
+    OwnFeatures features(own, largest);
+    features.weigh_degrees(own, weight);
+    return features;
   }
 
   // These take the slots from kFirst on, as many at a time as the registers hold.

@@ -42,15 +42,15 @@ class RunningState {
   }
 
   // Only before the first chunk.
-  FLA_DEVICE void add(const StoredState& stored) {
+  FLA_DEVICE void load(const StoredState& stored) {
 #pragma unroll
     for (int i = 0; i < 2 * kBlocks; ++i) {
       const float4 vector = stored.vectors[i][thread_index() % kWarpgroupSize];
       float* x = blocks_[i / 2].x + i % 2 * 4;
-      x[0] += vector.x;
-      x[1] += vector.y;
-      x[2] += vector.z;
-      x[3] += vector.w;
+      x[0] = vector.x;
+      x[1] = vector.y;
+      x[2] = vector.z;
+      x[3] = vector.w;
     }
   }
 
@@ -63,32 +63,30 @@ class RunningState {
     }
   }
 
-  // The units of a copy, each lane its own part's.
-  FLA_DEVICE float unit_for_copy(Maxima& maxima, int barrier, float scale) const {
-    Units largest = {};
+  // With fp16 this and a barrier come before each copy. The floor keeps the copy's factors finite.
+  FLA_DEVICE void post_maxima(Maxima& maxima) const {
+    float largest[kDegrees] = {0x1p-100F, 0x1p-100F, 0x1p-100F};
 #pragma unroll
     for (int slot = 0; slot < kSlots; ++slot) {
 #pragma unroll
       for (int i = 0; i < Accumulator::kSize; i += 4) {
         const float* x = blocks_[slot].x + i;
-        float& most = largest.of[degree_of(slot, i * 2)];
+        float& most = largest[degree_of(slot, i * 2)];
         most = fmaxf(most, fmaxf(fmaxf(fabsf(x[0]), fabsf(x[1])), fmaxf(fabsf(x[2]), fabsf(x[3]))));
       }
     }
-    const Units weights = {{feature_weight(3, 8, scale), fabsf(scale), scale * scale}};
 #pragma unroll
-    for (int degree = 0; degree < kDegrees; ++degree) {
-      largest.of[degree] =
-          fmaxf(warp_max<4>(largest.of[degree]), 0x1p-100F) * (unit(Part(degree)) * weights.of[degree]);
-    }
-    return unit_for(maxima.find(largest, barrier));
+    for (int degree = 0; degree < kDegrees; ++degree) maxima.post(Part(degree), largest[degree]);
   }
 
-  FLA_DEVICE void copy_to(StateCopy<T>& copy, float scale, float own_unit) const {
-    Units factors = plain_units();
+  FLA_DEVICE void copy_to(StateCopy<T>& copy, float scale, const Maxima& maxima) const {
+    Units units = plain_units();
     if constexpr (kNeedsUnits<T>) {
-      if (thread_index() % kWarpgroupSize < kParts) copy.units.of[lane_index()] = own_unit;
-      factors = Maxima::all_parts(inverse(own_unit));
+      const float weights[kDegrees] = {feature_weight(3, 8, scale), fabsf(scale), scale * scale};
+#pragma unroll
+      for (int degree = 0; degree < kDegrees; ++degree)
+        units.of[degree] = unit_for(maxima.read(Part(degree)) * (unit(Part(degree)) * weights[degree]));
+      if (thread_index() % kWarpgroupSize == 0) copy.units = units;
     }
 #pragma unroll
     for (int slot = 0; slot < kSlots; ++slot) {
@@ -96,7 +94,7 @@ class RunningState {
 #pragma unroll
       for (int i = 0; i < Accumulator::kSize; ++i) {
         const Part degree = degree_of(slot, i * 2);
-        block.x[i] *= feature_weight(slot, i * 2, scale) * unit(degree) * factors.of[degree];
+        block.x[i] *= feature_weight(slot, i * 2, scale) * unit(degree) * inverse(units.of[degree]);
       }
       store_pieces<true>(copy.values, 16 * slot, first_row(), split<1, T>(block));
     }

@@ -15,13 +15,31 @@ using ShareTotal = StoredState;
 
 struct Shares {
   int columns;
-  int count, length;   // for each column; in positions
-  ShareTotal* totals;  // [share, column]; null if no sequence can cross a share's end
-  float* parts;        // [B, T, column, kChannels]: each tile's dq or dk, if there are several
+  int count, positions;  // for each column
+  uint64_t length;       // in 2^-32 positions: with a whole number the cuts would drift off equal sequences
+  ShareTotal* totals;    // [share, column]; null if no sequence can cross a share's end
+  float* parts;          // [B, T, column, kChannels]: each tile's dq or dk, if there are several
 
   FLA_DEVICE int own() const { return block_index() / columns; }
   FLA_DEVICE int column() const { return block_index() % columns; }
   FLA_DEVICE ShareTotal& total(int share) const { return totals[int64_t{share} * columns + column()]; }
+
+  // Both directions cut at the same places. In reverse, shares and positions count from the end.
+  template <bool kReverse>
+  FLA_DEVICE int begin(int share) const {
+    const int cut = min(static_cast<int>((kReverse ? count - share : share) * length >> 32), positions);
+    return kReverse ? positions - cut : cut;
+  }
+
+  // The earliest share with a part of the sequence that has `passed` chunks before the block's own.
+  template <bool kReverse>
+  FLA_DEVICE int first_with(int passed) const {
+    const int start = begin<kReverse>(own()) - passed;
+    int share = own();
+#pragma unroll 1
+    while (totals != nullptr && share > 0 && begin<kReverse>(share) > start) --share;
+    return share;
+  }
 };
 
 FLA_HOST_DEVICE int count_positions(const Sequences& sequences) {
@@ -33,8 +51,8 @@ FLA_HOST_DEVICE int count_positions(const Sequences& sequences) {
 template <bool kReverse>
 class Walk {
  public:
-  FLA_DEVICE Walk(const Sequences& sequences, int first, int count)
-      : sequences_(sequences), position_(first), end_(min(first + count, count_positions(sequences))) {
+  FLA_DEVICE Walk(const Sequences& sequences, int first, int end)
+      : sequences_(sequences), position_(first), end_(end) {
     if (done()) return;
     // The last sequence that starts before the range or, in reverse, not after it.
     const int target = turned(first), latest = kReverse ? target : target - 1;
@@ -42,12 +60,12 @@ class Walk {
 #pragma unroll 1
     for (int past = sequences.count; sequences.packed() && past - sequence > 1;) {
       const int middle = sequence + (past - sequence) / 2;
-      (start_of(middle) <= latest ? sequence : past) = middle;
+      (start_of(middle, sequences.offset(middle)) <= latest ? sequence : past) = middle;
     }
     enter(sequence);
-    const int index = target - start_of(sequence);
+    const int index = target - start_of(sequence_, whole_.begin);
     index_ = kReverse ? min(index, last_) : max(index, 0);
-    position_ = turned(start_of(sequence) + index_);
+    position_ = turned(start_of(sequence_, whole_.begin) + index_);
     if (index_ < 0 || index_ > last_) next_sequence();
   }
 
@@ -82,8 +100,8 @@ class Walk {
     return kReverse ? count_positions(sequences_) - 1 - number : number;
   }
 
-  FLA_DEVICE int start_of(int sequence) const {
-    return sequences_.packed() ? sequences_.offset(sequence) / kChunk + sequence / 2
+  FLA_DEVICE int start_of(int sequence, int first_token) const {
+    return sequences_.packed() ? first_token / kChunk + sequence / 2
                                : ceil_div(sequences_.tokens, kChunk) * sequence;
   }
 
@@ -102,7 +120,7 @@ class Walk {
       }
       enter(sequence_ + kStep);
       index_ = kReverse ? max(last_, 0) : 0;
-      position_ = turned(start_of(sequence_) + index_);
+      position_ = turned(start_of(sequence_, whole_.begin) + index_);
     } while (whole_.length == 0 && !done());
   }
 

@@ -54,9 +54,13 @@ inline Arguments list_arguments(const Sweep& sweep, const Shares& shares, const 
   return list;
 }
 
-struct alignas(16) Step {
+struct alignas(16) Progress {
   int tokens;  // 0 past the end of the share
   int passed, remaining;
+};
+
+struct Step {
+  Progress progress;
   char* chunks[kArguments];
 };
 
@@ -90,25 +94,28 @@ class StepWriter {
 
   FLA_DEVICE void skip(int chunks) { walk_.skip(chunks); }
 
-  // The warp may read the step at once.
-  FLA_DEVICE void post_next(Step& step) {
+  FLA_DEVICE Progress post_next(Step& step) {
     const TokenRange tokens = walk_.tokens();
-    if (lane_index() < kArguments) {
-      step.chunks[lane_index()] = first_ + static_cast<uint32_t>(tokens.batch) * batch_bytes_ +
-                                  static_cast<uint32_t>(tokens.begin) * token_bytes_;
-    }
-    if (lane_index() == 0) {
-      step.tokens = walk_.done() ? 0 : tokens.length;
-      step.passed = walk_.passed();
-      step.remaining = walk_.remaining();
-    }
+    const Progress progress{walk_.done() ? 0 : tokens.length, walk_.passed(), walk_.remaining()};
+    latest_ = first_ + static_cast<uint32_t>(tokens.batch) * batch_bytes_ +
+              static_cast<uint32_t>(tokens.begin) * token_bytes_;
+    if (lane_index() < kArguments) step.chunks[lane_index()] = latest_;
+    if (lane_index() == 0) step.progress = progress;
     if (!walk_.done()) walk_.advance();
-    sync_warp();
+    return progress;
+  }
+
+  // An address that was just posted.
+  FLA_DEVICE char* latest(Argument argument) const {
+    auto halves = reinterpret_cast<uintptr_t>(latest_);
+    halves = shuffle(static_cast<uint32_t>(halves), argument) |
+             uintptr_t{shuffle(static_cast<uint32_t>(halves >> 32), argument)} << 32;
+    return reinterpret_cast<char*>(halves);  // NOLINT(performance-no-int-to-ptr)
   }
 
  private:
   Walk<kReverse> walk_;
-  char* first_;
+  char *first_, *latest_ = nullptr;
   int64_t batch_bytes_, token_bytes_;
 };
 
@@ -121,12 +128,13 @@ FLA_DEVICE char* in_global_memory(char* pointer) {
 }
 
 template <class T>
-FLA_DEVICE GlobalMatrix chunk_of(const Arguments& arguments, Argument argument, const Step& step, int tile) {
+FLA_DEVICE GlobalMatrix chunk_of(const Arguments& arguments, Argument argument, char* chunk, int tokens,
+                                 int tile) {
   const GlobalTensor& tensor = arguments.of[argument].tensor;
-  return {in_global_memory(step.chunks[argument]),
+  return {in_global_memory(chunk),
           tensor.strides[1],
           tensor.strides[3],
-          step.tokens,
+          tokens,
           tensor.columns - tile * arguments.of[argument].tile_columns,
           kDTypeOf<T>,
           tensor.vectorized};

@@ -56,27 +56,22 @@ FLA_DEVICE float row_largest(const Accumulator (&blocks)[kBlocks], int half) {
   return warp_max<4>(largest);
 }
 
-// Finds the largest value of each part in a warpgroup, by way of shared memory. Lane t of a quad looks after
-// part t.
+// The largest value of each part in a warpgroup: each thread posts, then comes a barrier. Another must lie
+// between the reads and the next post.
 class alignas(16) Maxima {
  public:
-  static FLA_DEVICE float own_part(const Units& values) {
-    const int part = lane_index() % kParts;
-    return part < 2 ? (part == 0 ? values.of[0] : values.of[1]) : (part == 2 ? values.of[2] : values.of[3]);
+  // Of a value that is neither negative nor NaN.
+  FLA_DEVICE void post(Part part, float value) {
+#ifdef __CUDA_ARCH__
+    const float largest = __uint_as_float(__reduce_max_sync(~0U, __float_as_uint(value)));
+#else
+    const float largest = warp_max(value);
+#endif
+    if (lane_index() == 0) by_warp_[part][warp_index() % 4] = largest;
   }
 
-  static FLA_DEVICE Units all_parts(float own) {
-    return {{shuffle(own, 0), shuffle(own, 1), shuffle(own, 2), shuffle(own, 3)}};
-  }
-
-  // A quad's lanes give the same values. A barrier of the warpgroup must lie between two calls.
-  FLA_DEVICE float find(const Units& values, int barrier) {
-    float largest = own_part(values);
-#pragma unroll
-    for (int mask = kParts; mask < kWarpSize; mask *= 2) largest = fmaxf(largest, shuffle_xor(largest, mask));
-    if (lane_index() < kParts) by_warp_[lane_index()][warp_index() % 4] = largest;
-    sync_named(barrier, kWarpgroupSize);
-    const float4 warps = as_vector<float4>(by_warp_[lane_index() % kParts]);
+  FLA_DEVICE float read(Part part) const {
+    const float4 warps = as_vector<float4>(by_warp_[part]);
     return fmaxf(fmaxf(warps.x, warps.y), fmaxf(warps.z, warps.w));
   }
 
