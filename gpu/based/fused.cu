@@ -7,91 +7,24 @@
 //     loader    finds the chunks (steps.cuh), fetches the other side, and writes its features
 //     keeper    holds the state, transposed, in fp32; before adding a chunk it gives a copy to a reader
 //     readers   two, which take the chunks in turn, fetch their own side and write the results
-//   A first launch, with two loaders that take turns and no readers, sums the states that cross from one
-//   share to the next. The gradients are linear in do and e, so each tile of values is a problem of its own,
-//   with its part of e. A last launch then adds the tiles' dq or dk. Every result has one writer, and sums
-//   have a fixed order. Past a sequence's end everything loads as zero.
+//   pipeline.cuh has what they share. Every result has one writer, and sums have a fixed order. Past a
+//   sequence's end everything loads as zero.
 //
-// Shared memory: two feature buffers of 24 KB, six stages of 14 KB, and for each reader a copy of the state
-// and its own side, 42 KB: 217 KB.
+// A first launch, with two loaders that take turns and no readers, sums the states that cross from one share
+// to the next. The gradients are linear in do and e, so each tile of values is a problem of its own, with its
+// part of e; parts.cu adds the tiles' dq or dk.
 //
 // Rounding to the input type: r y; the features; r e and r e y; the copy of the state. For fp16 each is first
 // divided by a unit (units.cuh), which is chosen anew for every chunk.
+#include "gpu/based/pipeline.cuh"
 #include "gpu/based/results.cuh"
-#include "gpu/based/steps.cuh"
 #include "gpu/core/runtime.h"
 #include "gpu/device/order.cuh"
 
 namespace fla_verify::gpu::taylor {
 namespace {
-#ifndef LOADER_REGS
-#define LOADER_REGS 64
-#endif
-
-constexpr int kReaders = 2;
-constexpr int kAhead = 2;  // chunks that the loader has in flight
-static_assert(kAhead == 2, "the loader keeps that many steps' progress");
-constexpr int kStages = kAhead + 2 * kReaders;
 
 enum Role { kLoader, kKeeper, kFirstReader };
-
-// Named barriers. They come in pairs, for even and odd steps. When the keeper has added step i,
-// the readers have finished step i - 2, so kAdded frees the loader's stages as well as its features.
-enum Barrier {
-  kLoaded = 1,
-  kAdded = 3,
-  kCopied = 5,
-  kRead = 7,
-  kLoaderMaxima = 9,
-  kKeeperAlone = 11,
-  kStarted = 12,
-  kSummed = 13
-};
-
-// Of a condition that all lanes share. The vote proves that to the compiler, which then keeps the products'
-// descriptors in uniform registers.
-FLA_DEVICE bool uniformly(bool condition) { return ballot(condition) != 0; }
-
-FLA_DEVICE void signal(Barrier barrier, int step) { arrive_named(barrier + (step & 1), 2 * kWarpgroupSize); }
-FLA_DEVICE void await(Barrier barrier, int step) { sync_named(barrier + (step & 1), 2 * kWarpgroupSize); }
-
-// Takes the signals of the last two steps, or with a stride of 2 of one, so that none is left over.
-FLA_DEVICE void drain(Barrier barrier, int steps, int stride = 1) {
-  for (int step = steps - 2; step < steps; step += stride) {
-    if (step >= 0) await(barrier, step);
-  }
-}
-
-template <class T>
-using KeyTile = Tile<T, kChunk, kChannels>;
-
-template <class T>
-struct alignas(1024) Stage {
-  Others<1, 1, T> others;
-  KeyTile<T> y;
-  Maxima maxima;
-  Units units;  // of its features
-};
-
-template <class T>
-struct alignas(1024) OwnSide {
-  Panel<T, kChunk> u, o;  // o is read by the query gradient, and written by the other passes
-  KeyTile<T> x;
-  float z[kChunk], dz[kChunk];
-};
-
-template <class T>
-struct Shared {
-  FeaturePanel<T> features[2][1];
-  union {
-    StateCopy<T> copies[kReaders];
-    StoredState earlier;  // the sum of the earlier shares' totals
-  };
-  Stage<T> stages[kStages];
-  OwnSide<T> own[kReaders];
-  Steps steps;
-  Maxima maxima;  // of the state
-};
 
 struct Params {
   Sweep sweep;
@@ -114,11 +47,13 @@ class Loader {
 
   FLA_DEVICE void run(int step) {
     writer_.skip(step);
+    static_assert(kAhead == 2);
     Progress now = {}, next = {};
 #pragma unroll 1
     for (int i = 0; i < kAhead; ++i) {
       now = next;
-      next = start_stage(step + i * kLoaders);
+      next = post(step + i * kLoaders);
+      start_stage(step + i * kLoaders, next.tokens);
     }
     arrive_named(kStarted, kLoaders == 1 ? kThreads : kTotalThreads);
 #pragma unroll 1
@@ -127,14 +62,15 @@ class Loader {
       wait_copies<kAhead - 1>();
       sync_warp();
       const Pieces<1, T> y{{load_a(stage.y, first_row(), 0)}};
+      const Progress later = post(step + kAhead * kLoaders);
       if (step >= 2) await(kAdded, step);
-      const Progress later = start_stage(step + kAhead * kLoaders);
       store_pieces<true>(stage.others.y, 0, first_row(), y);
       if (uniformly(now.remaining > 0)) {
         store_features<kReverse>(shared_.features[step & 1], stage.units, y, stage.others, stage.maxima,
                                  kLoaderMaxima + (step & 1));
       }
       signal(kLoaded, step);
+      start_stage(step + kAhead * kLoaders, later.tokens);
       now = next;
       next = later;
     }
@@ -142,12 +78,17 @@ class Loader {
   }
 
  private:
-  FLA_DEVICE Progress start_stage(int step) {
+  FLA_DEVICE Progress post(int step) {
     const Progress progress = writer_.post_next(shared_.steps[step]);
+    writer_.skip(kLoaders - 1);
+    return progress;
+  }
+
+  // Of the step that was posted last.
+  FLA_DEVICE void start_stage(int step, int tokens) {
     char *y = writer_.latest(kY), *w = writer_.latest(kW);
     const auto* weights = reinterpret_cast<const Weights*>(kReverse ? writer_.latest(kWeights) : nullptr);
-    writer_.skip(kLoaders - 1);
-    if (const int tokens = progress.tokens; uniformly(tokens > 0)) {
+    if (uniformly(tokens > 0)) {
       Stage<T>& stage = shared_.stages[step % kStages];
       start_rows<T, kChannels>(stage.y, chunk_of<T>(p_.arguments, kY, y, tokens, 0));
       start_rows<T, kPanelWidth>(stage.others.w[0], chunk_of<T>(p_.arguments, kW, w, tokens, tile_));
@@ -157,7 +98,6 @@ class Loader {
       }
     }
     commit_copies();
-    return progress;
   }
 
   const Params& p_;
@@ -335,7 +275,7 @@ __global__ void __launch_bounds__(kThreads, 1) fused_kernel(const __grid_constan
   constexpr bool kReverse = kPass == Pass::kKeyGradients;
   const int role = warpgroup_index();
   if (role == kLoader) {
-    shrink_registers<LOADER_REGS>();
+    shrink_registers<64>();
     const int share = p.shares.own();
     const Walk<kReverse> walk(p.sweep.sequences, p.shares.begin<kReverse>(share),
                               p.shares.begin<kReverse>(share + 1));
@@ -343,7 +283,7 @@ __global__ void __launch_bounds__(kThreads, 1) fused_kernel(const __grid_constan
   } else if (role == kKeeper) {
     Keeper<T, kReverse, false>(p).run();
   } else {
-    grow_registers<(384 - LOADER_REGS) / 2>();
+    grow_registers<160>();
     Reader<T, kPass>(p, role - kFirstReader).run(role - kFirstReader);
   }
 }
@@ -361,35 +301,6 @@ __global__ void __launch_bounds__(kTotalThreads, 1) totals_kernel(const __grid_c
   } else {
     Keeper<T, kReverse, true>(p).run();
   }
-}
-
-constexpr int kSumThreads = 256, kLanesInRow = kChannels / 4;
-
-struct PartSums {
-  const float* parts;
-  GlobalTensor dx;
-  int64_t rows;  // B T H
-  int tokens, tiles;
-};
-
-__global__ void __launch_bounds__(kSumThreads) add_parts_kernel(const __grid_constant__ PartSums p) {
-  await_earlier_kernels();
-  const int64_t row = (int64_t{block_index()} * kSumThreads + thread_index()) / kLanesInRow,
-                token = row / p.dx.rows;
-  if (row >= p.rows) return;
-  const int channel = thread_index() % kLanesInRow * 4;
-  float sum[4] = {};
-  for (int tile = 0; tile < p.tiles; ++tile) {
-    const float4 part = as_vector<float4>(p.parts + (row * p.tiles + tile) * kChannels + channel);
-    sum[0] += part.x;
-    sum[1] += part.y;
-    sum[2] += part.z;
-    sum[3] += part.w;
-  }
-  const TokenRange range{static_cast<int>(token / p.tokens), static_cast<int>(token % p.tokens), 1};
-  const GlobalMatrix dx = p.dx.tokens(range, static_cast<int>(row % p.dx.rows));
-#pragma unroll
-  for (int i = 0; i < 4; ++i) dx.store(0, channel + i, sum[i]);
 }
 
 constexpr size_t kSharedBytes = sizeof(Shared<Bf16>);
@@ -429,10 +340,7 @@ void launch_fused(DType dtype, Pass pass, const Sweep& sweep, const Shares& shar
   launch(dtype == DType::kBf16 ? fused_kernel_for<Bf16>(pass) : fused_kernel_for<Fp16>(pass),
          early({int64_t{shares.count} * shares.columns, kThreads, kSharedBytes}), stream,
          Params{sweep, shares, list_arguments(sweep, shares, own), own.use_norm});
-  if (pass == Pass::kOutput || shares.parts == nullptr) return;
-  const int64_t rows = sweep.batch() * sweep.sequences.tokens * own.dx.rows;
-  launch(add_parts_kernel, early({ceil_div(rows * kLanesInRow, kSumThreads), kSumThreads}), stream,
-         PartSums{shares.parts, own.dx, rows, sweep.sequences.tokens, sweep.tiles});
+  if (pass != Pass::kOutput && shares.parts != nullptr) launch_part_sums(sweep, shares, own.dx, stream);
 }
 
 }  // namespace fla_verify::gpu::taylor

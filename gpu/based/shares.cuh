@@ -136,5 +136,6 @@ bool can_fuse(DType dtype, Pass pass, const Sweep& sweep);
 void launch_totals(DType dtype, bool reverse, const Sweep& sweep, const Shares& shares, Stream stream);
 void launch_fused(DType dtype, Pass pass, const Sweep& sweep, const Shares& shares, const Own& own,
                   Stream stream);
+void launch_part_sums(const Sweep& sweep, const Shares& shares, const GlobalTensor& dx, Stream stream);
 
 }  // namespace fla_verify::gpu::taylor
