@@ -47,9 +47,15 @@ Shares plan_shares(const Sweep& sweep, Arena& arena) {
     }
   }
   const int count = ceil_div(positions, best);
-  if (!cuts(best)) return {columns, count, positions, static_cast<uint64_t>(best) << 32};
-  return {columns, count, positions, ceil_div(static_cast<uint64_t>(positions) << 32, count),
-          arena.take<ShareTotal>(int64_t{count - 1} * columns)};
+  if (!cuts(best)) return {columns, count, 1, positions, static_cast<uint64_t>(best) << 32};
+  // Among many sequences most totals are short, which leaves multiprocessors free to halve the long ones.
+  const bool halved =
+      sequences.packed() && sequences.count >= 2 * count && kTotalsStep * best / 2 > kReadStep * count;
+  const int pieces = halved ? 2 : 1;
+  Shares shares{columns, count, pieces, positions,
+                ceil_div(static_cast<uint64_t>(positions) << 32, count * pieces)};
+  shares.totals = arena.take<StoredState>(shares.total_count());
+  return shares;
 }
 
 // Spans are as long as leaves every multiprocessor one. Splitting costs a second launch, and each span reads

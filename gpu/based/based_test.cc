@@ -4,6 +4,7 @@
 
 #include <numeric>
 
+#include "gpu/core/runtime.h"
 #include "gpu/testing/device.h"
 
 namespace fla_verify::gpu::testing {
@@ -70,6 +71,59 @@ TEST_F(BasedTest, GivesTheSameGradientsWithAndWithoutSavedStates) {
     capture([&](Stream stream) { based_backward(p.args, p.gradients, {}, scratch.workspace(), stream); })();
     EXPECT_EQ(p.dq.read(), dq);
   }
+}
+
+// With q = k = 0 and no norm, o and dv are running sums of v and do, from either end of a sequence.
+void expect_running_sums(const std::vector<int64_t>& lengths, int64_t heads) {
+  std::vector<double> offsets(lengths.size() + 1);
+  std::partial_sum(lengths.begin(), lengths.end(), offsets.begin() + 1);
+  const auto tokens = static_cast<int64_t>(offsets.back());
+  // The sums stay below 256, where bf16 is exact.
+  std::vector<double> values(tokens * heads), forward(values.size()), reverse(values.size());
+  for (int64_t i = 0; i < std::ssize(values); ++i) values[i] = (i / heads + i % heads) % 13 == 0 ? 1 : 0;
+  for (size_t n = 0; n < lengths.size(); ++n) {
+    const auto begin = static_cast<int64_t>(offsets[n]) * heads, end = begin + lengths[n] * heads;
+    for (int64_t i = begin; i < end; ++i)
+      forward[i] = values[i] + (i >= begin + heads ? forward[i - heads] : 0);
+    for (int64_t i = end - 1; i >= begin; --i)
+      reverse[i] = values[i] + (i + heads < end ? reverse[i + heads] : 0);
+  }
+
+  const auto tensor = [&](const std::vector<double>& data) {
+    return DeviceTensor(DType::kBf16, {1, tokens, heads, 1}, data);
+  };
+  const std::vector<double> zeros(values.size());
+  const DeviceTensor cu_seqlens(DType::kInt32, {std::ssize(offsets)}, offsets), v = tensor(values);
+  const DeviceTensor x = tensor(zeros), o = tensor(zeros), dq = tensor(zeros), dk = tensor(zeros),
+                     dv = tensor(zeros);
+  const BasedArgs args{.q = x.view(),
+                       .k = x.view(),
+                       .v = v.view(),
+                       .cu_seqlens = cu_seqlens.view(),
+                       .o = o.view(),
+                       .use_norm = false};
+  const DeviceTensor scratch(DType::kFp32, {static_cast<int64_t>(backward_workspace_bytes(args) / 4)});
+  based(args, scratch.workspace(), nullptr);
+  based_backward(args, {.d_o = v.view(), .dq = dq.view(), .dk = dk.view(), .dv = dv.view()}, {},
+                 scratch.workspace(), nullptr);
+  EXPECT_TRUE(o.read() == forward);
+  EXPECT_TRUE(dv.read() == reverse);
+  EXPECT_TRUE(scratch.guards_intact());
+}
+
+const std::vector<int64_t> kRagged = {70, 0, 1, 2500, 64, 3, 129, 0, 0, 1300, 5, 640};
+
+TEST_F(BasedTest, CarriesTheStateAcrossShares) {
+  expect_running_sums(kRagged, 1);
+  expect_running_sums({512, 512, 512, 512}, 1);
+}
+
+// Each head gets four shares, which are long enough to be halved.
+TEST_F(BasedTest, CarriesTheStateAcrossPieces) {
+#ifdef FLA_EMULATED
+  GTEST_SKIP() << "a call that fills every multiprocessor needs a GPU";
+#endif
+  expect_running_sums(kRagged, std::max(device_limits().multiprocessors / 4, 1));
 }
 
 TEST_F(BasedTest, StaysInsideItsTensorsUnderBrokenOffsets) {

@@ -183,10 +183,7 @@ class Reader {
       if (has_state) rows.pull_state(copy.values, copy.units);
       rows.clear_output();  // only now, when its registers are free
       rows.add_pairs(shared_.stages[step % kStages].others, 0, true, true);
-      if (has_state) {
-        rows.read_state(copy.values, copy.units);
-        rows.add_moments(copy.moments);
-      }
+      if (has_state) rows.read_state(copy.values, copy.units, [&] { rows.add_moments(copy.moments); });
       signal(kRead, step);
       store(rows, chunk, now);
       now = next;
@@ -204,14 +201,14 @@ class Reader {
   FLA_DEVICE void sum_earlier_totals(const Progress& first, int half) const {
     if (!uniformly(first.tokens > 0 && first.passed > 0)) return;
     constexpr int kVectors = StoredState::kBlocks;
-    const int thread = thread_index() % kWarpgroupSize;
+    const Shares& shares = p_.shares;
+    const int thread = thread_index() % kWarpgroupSize, own = shares.own() * shares.pieces;
     float4 sums[kVectors] = {};
 #pragma unroll 2
-    for (int share = p_.shares.template first_with<Rows::kReverse>(first.passed); share < p_.shares.own();
-         ++share) {
+    for (int piece = shares.first_with<Rows::kReverse>(own, first.passed); piece < own; ++piece) {
 #pragma unroll
       for (int i = 0; i < kVectors; ++i) {
-        const float4 part = p_.shares.total(share).vectors[half * kVectors + i][thread];
+        const float4 part = shares.total(piece).vectors[half * kVectors + i][thread];
         sums[i] = {sums[i].x + part.x, sums[i].y + part.y, sums[i].z + part.z, sums[i].w + part.w};
       }
     }
@@ -276,9 +273,9 @@ __global__ void __launch_bounds__(kThreads, 1) fused_kernel(const __grid_constan
   const int role = warpgroup_index();
   if (role == kLoader) {
     shrink_registers<64>();
-    const int share = p.shares.own();
-    const Walk<kReverse> walk(p.sweep.sequences, p.shares.begin<kReverse>(share),
-                              p.shares.begin<kReverse>(share + 1));
+    const int piece = p.shares.own() * p.shares.pieces;
+    const Walk<kReverse> walk(p.sweep.sequences, p.shares.begin<kReverse>(piece),
+                              p.shares.begin<kReverse>(piece + p.shares.pieces));
     Loader<T, kReverse, 1>(p, walk).run(0);
   } else if (role == kKeeper) {
     Keeper<T, kReverse, false>(p).run();
@@ -291,13 +288,15 @@ __global__ void __launch_bounds__(kThreads, 1) fused_kernel(const __grid_constan
 template <class T, bool kReverse>
 __global__ void __launch_bounds__(kTotalThreads, 1) totals_kernel(const __grid_constant__ Params p) {
   await_earlier_kernels();
-  const int begin = p.shares.begin<kReverse>(p.shares.own()),
-            end = p.shares.begin<kReverse>(p.shares.own() + 1);
-  const Walk<kReverse> next(p.sweep.sequences, end, end + 1);
-  if (next.done() || next.passed() == 0) return;
+  const Shares& shares = p.shares;
+  const int piece = shares.own(), end = shares.begin<kReverse>(piece + 1);
+  const int cut = shares.begin<kReverse>(round_up(piece + 1, shares.pieces));
+  const Walk<kReverse> next(p.sweep.sequences, cut, cut + 1);
+  if (next.done() || cut - next.passed() >= end) return;
   if (const int role = warpgroup_index(); role < kTotalLoaders) {
-    Loader<T, kReverse, kTotalLoaders>(p, {p.sweep.sequences, max(begin, end - next.passed()), end})
-        .run(role);
+    const Walk<kReverse> walk(p.sweep.sequences, max(shares.begin<kReverse>(piece), cut - next.passed()),
+                              end);
+    Loader<T, kReverse, kTotalLoaders>(p, walk).run(role);
   } else {
     Keeper<T, kReverse, true>(p).run();
   }
@@ -331,7 +330,7 @@ bool can_fuse(DType dtype, Pass pass, const Sweep& sweep) {
 void launch_totals(DType dtype, bool reverse, const Sweep& sweep, const Shares& shares, Stream stream) {
   if (shares.totals == nullptr) return;
   launch(dtype == DType::kBf16 ? totals_kernel_for<Bf16>(reverse) : totals_kernel_for<Fp16>(reverse),
-         early({int64_t{shares.count - 1} * shares.columns, kTotalThreads, kSharedBytes}), stream,
+         early({shares.total_count(), kTotalThreads, kSharedBytes}), stream,
          Params{sweep, shares, list_arguments(sweep, shares, {})});
 }
 

@@ -153,10 +153,17 @@ FLA_DEVICE void for_each_pair(Multiply multiply) {
   }
 }
 
+struct Nothing {
+  FLA_DEVICE void operator()() const {}
+};
+
 // c = a B or, with kAdd, c += a B, where B's corner is (row, column) of the panels. Returns with the result.
-template <Over kOver, bool kAdd, int kBlocks, int kPieces, class Piece, int kSteps, int kRows>
+// `meanwhile` runs while the tensor cores work, and must leave a and c alone.
+template <Over kOver, bool kAdd, int kBlocks, int kPieces, class Piece, int kSteps, int kRows,
+          class Meanwhile = Nothing>
 FLA_DEVICE void multiply(Accumulator (&c)[kBlocks], Pieces<kPieces, Piece> (&a)[kSteps],
-                         const Panel<Piece, kRows> (&b)[kPieces], int row, int column) {
+                         const Panel<Piece, kRows> (&b)[kPieces], int row, int column,
+                         Meanwhile meanwhile = {}) {
   if constexpr (kAdd) gpu::pin(c);
   begin_products(a);
 #pragma unroll
@@ -169,15 +176,16 @@ FLA_DEVICE void multiply(Accumulator (&c)[kBlocks], Pieces<kPieces, Piece> (&a)[
     });
   }
   commit_products();
+  meanwhile();
   wait_products(c);
 }
 
 // Tensor cores truncate their sums. That bias would show at fp32 accuracy, so with three pieces each step of
 // 16 starts from zero and is added by an ordinary, rounded addition. Each warp goes block by block, since the
 // registers do not hold a warpgroup's product beside its sum.
-template <Over kOver, bool kAdd, int kBlocks, int kSteps, int kRows>
+template <Over kOver, bool kAdd, int kBlocks, int kSteps, int kRows, class Meanwhile = Nothing>
 FLA_DEVICE void multiply(Accumulator (&c)[kBlocks], Pieces<3> (&a)[kSteps], const Panel<Bf16, kRows> (&b)[3],
-                         int row, int column) {
+                         int row, int column, Meanwhile meanwhile = {}) {
 #pragma unroll
   for (int step = 0; step < kSteps; ++step) {
 #pragma unroll
@@ -195,6 +203,7 @@ FLA_DEVICE void multiply(Accumulator (&c)[kBlocks], Pieces<3> (&a)[kSteps], cons
         c[n].x[i] = kAdd || step > 0 ? c[n].x[i] + part.x[i] : part.x[i];
     }
   }
+  meanwhile();
 }
 
 }  // namespace fla_verify::gpu::taylor

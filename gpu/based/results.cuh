@@ -81,9 +81,15 @@ class Results {
     }
   }
 
-  FLA_DEVICE void read_state(const StatePanels& state, const Units& units = {}) {
-    if constexpr (kReads && kHasUnits) read_slots<0>(features_in_range(units), state);
-    if constexpr (kReads && !kHasUnits) read_slots<0>(OwnFeatures(x[0]), state);
+  template <class Meanwhile = Nothing>
+  FLA_DEVICE void read_state(const StatePanels& state, const Units& units = {}, Meanwhile meanwhile = {}) {
+    if constexpr (!kReads) {
+      meanwhile();
+    } else if constexpr (kHasUnits) {
+      read_slots<0>(features_in_range(units), state, meanwhile);
+    } else {
+      read_slots<0>(OwnFeatures(x[0]), state, meanwhile);
+    }
   }
 
   // The moments, and `with_extra` below, count for one tile of values only.
@@ -202,14 +208,16 @@ class Results {
   }
 
   // These take the slots from kFirst on, as many at a time as the registers hold.
-  template <int kFirst>
-  FLA_DEVICE void read_slots(const OwnFeatures& features, const StatePanels& state) {
-    constexpr int kCount = kPieces < 3 ? kSlots / 2 : 1;
+  template <int kFirst, class Meanwhile>
+  FLA_DEVICE void read_slots(const OwnFeatures& features, const StatePanels& state, Meanwhile meanwhile) {
+    constexpr int kCount = kPieces < 3 ? kSlots / kPieces : 1;
     Operand phi[kCount];
 #pragma unroll
     for (int n = 0; n < kCount; ++n) phi[n] = features.slot(kFirst + n);
-    multiply<Over::kRows, true>(out_, phi, state, 16 * kFirst, 0);
-    if constexpr (kFirst + kCount < kSlots) read_slots<kFirst + kCount>(features, state);
+    multiply<Over::kRows, true>(out_, phi, state, 16 * kFirst, 0, [&] {
+      if constexpr (kFirst == 0) meanwhile();
+    });
+    if constexpr (kFirst + kCount < kSlots) read_slots<kFirst + kCount>(features, state, meanwhile);
   }
 
   template <int kFirst>

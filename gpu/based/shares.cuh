@@ -10,35 +10,37 @@
 
 namespace fla_verify::gpu::taylor {
 
-// The state of the sequence that goes on past a share's end, over that share's part of it.
-using ShareTotal = StoredState;
-
+// A share consists of pieces. A piece's total is its part of the state of the sequence that goes on past the
+// share's end.
 struct Shares {
   int columns;
-  int count, positions;  // for each column
-  uint64_t length;       // in 2^-32 positions: with a whole number the cuts would drift off equal sequences
-  ShareTotal* totals;    // [share, column]; null if no sequence can cross a share's end
-  float* parts;          // [B, T, column, kChannels]: each tile's dq or dk, if there are several
+  int count, pieces, positions;  // of a column, a share and a column
+  uint64_t length;      // of a piece, in 2^-32 positions: a whole number would drift off equal sequences
+  StoredState* totals;  // [piece, column]; null if no sequence can cross a share's end
+  float* parts;         // [B, T, column, kChannels]: each tile's dq or dk, if there are several
 
+  int64_t total_count() const { return int64_t{count - 1} * pieces * columns; }
+
+  // The block's share, or in the launch that sums the totals its piece.
   FLA_DEVICE int own() const { return block_index() / columns; }
   FLA_DEVICE int column() const { return block_index() % columns; }
-  FLA_DEVICE ShareTotal& total(int share) const { return totals[int64_t{share} * columns + column()]; }
+  FLA_DEVICE StoredState& total(int piece) const { return totals[int64_t{piece} * columns + column()]; }
 
-  // Both directions cut at the same places. In reverse, shares and positions count from the end.
+  // Both directions cut at the same places. In reverse, pieces and positions count from the end.
   template <bool kReverse>
-  FLA_DEVICE int begin(int share) const {
-    const int cut = min(static_cast<int>((kReverse ? count - share : share) * length >> 32), positions);
+  FLA_DEVICE int begin(int piece) const {
+    const int cut =
+        min(static_cast<int>((kReverse ? count * pieces - piece : piece) * length >> 32), positions);
     return kReverse ? positions - cut : cut;
   }
 
-  // The earliest share with a part of the sequence that has `passed` chunks before the block's own.
+  // The earliest piece with a part of the sequence that has `passed` chunks before this one.
   template <bool kReverse>
-  FLA_DEVICE int first_with(int passed) const {
-    const int start = begin<kReverse>(own()) - passed;
-    int share = own();
+  FLA_DEVICE int first_with(int piece, int passed) const {
+    const int start = begin<kReverse>(piece) - passed;
 #pragma unroll 1
-    while (totals != nullptr && share > 0 && begin<kReverse>(share) > start) --share;
-    return share;
+    while (totals != nullptr && piece > 0 && begin<kReverse>(piece) > start) --piece;
+    return piece;
   }
 };
 
@@ -47,7 +49,7 @@ FLA_HOST_DEVICE int count_positions(const Sequences& sequences) {
                             : static_cast<int>(sequences.chunk_slots(kChunk));
 }
 
-// Visits the chunks of a range of positions. In reverse these count from the end.
+// A warp visits the chunks of a range of positions. In reverse these count from the end.
 template <bool kReverse>
 class Walk {
  public:
@@ -56,13 +58,8 @@ class Walk {
     if (done()) return;
     // The last sequence that starts before the range or, in reverse, not after it.
     const int target = turned(first), latest = kReverse ? target : target - 1;
-    int sequence = sequences.packed() ? 0 : target / ceil_div(sequences.tokens, kChunk);
-#pragma unroll 1
-    for (int past = sequences.count; sequences.packed() && past - sequence > 1;) {
-      const int middle = sequence + (past - sequence) / 2;
-      (start_of(middle, sequences.offset(middle)) <= latest ? sequence : past) = middle;
-    }
-    enter(sequence);
+    const auto has_begun = [&](int n) { return start_of(n, sequences.offset(n)) <= latest; };
+    enter(sequences.packed() ? sequences.last_that(has_begun) : target / ceil_div(sequences.tokens, kChunk));
     const int index = target - start_of(sequence_, whole_.begin);
     index_ = kReverse ? min(index, last_) : max(index, 0);
     position_ = turned(start_of(sequence_, whole_.begin) + index_);

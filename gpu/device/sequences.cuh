@@ -76,18 +76,23 @@ struct Sequences {
     return chunk_in(n, slot, chunk_size);
   }
 
-  // The same, sooner, for a warp whose lanes all ask for one slot: they try 32 sequences at a time.
+  // The same, sooner, for a warp whose lanes all ask for one slot.
   FLA_DEVICE Chunk chunk_of_warp(int slot, int chunk_size) const {
     if (!packed()) return chunk(slot, chunk_size);
+    return chunk_in(last_that([&](int n) { return first_slot(n, chunk_size) <= slot; }), slot, chunk_size);
+  }
+
+  // The last sequence, or else 0, with a property that holds up to some point. A warp tries 32 at a time.
+  template <class Property>
+  FLA_DEVICE int last_that(Property holds) const {
     int n = 0;
 #pragma unroll 1
     for (int span = count; span > 1;) {
       span = ceil_div(span, kWarpSize);
       const int64_t tried = n + int64_t{lane_index()} * span;
-      const bool begun = tried < count && first_slot(static_cast<int>(tried), chunk_size) <= slot;
-      n += highest_bit(ballot(begun) | 1U) * span;
+      n += highest_bit(ballot(tried < count && holds(static_cast<int>(tried))) | 1U) * span;
     }
-    return chunk_in(n, slot, chunk_size);
+    return n;
   }
 
  private:
