@@ -6,7 +6,9 @@
 #include <algorithm>
 #include <exception>
 #include <functional>
+#include <numeric>
 #include <optional>
+#include <span>
 #include <stdexcept>
 
 #include "reference/core/denormals.h"
@@ -162,6 +164,22 @@ int threads_for(const Call& call, int64_t tasks) {
   return static_cast<int>(std::clamp<int64_t>(tasks, 1, omp_get_max_threads()));
 }
 
+// Threads wait for their turn at the sums. On a busy machine a wait can last a time slice, so thousands of
+// short tasks take their turns in batches.
+std::vector<std::span<const Task>> batches_of(const std::vector<Task>& tasks) {
+  constexpr int64_t kBatchesPerThread = 32, kFewestTokens = 32;
+  const auto work_of = [](const Task& task) { return task.sequence.length() + 1; };
+  const int64_t total = std::transform_reduce(tasks.begin(), tasks.end(), int64_t{0}, std::plus(), work_of);
+  const int64_t enough = std::max(kFewestTokens, total / (kBatchesPerThread * omp_get_max_threads()));
+  std::vector<std::span<const Task>> batches;
+  for (auto end = tasks.begin(); end != tasks.end();) {
+    const auto begin = end;
+    for (int64_t work = 0; end != tasks.end() && work < enough; ++end) work += work_of(*end);
+    batches.emplace_back(begin, end);
+  }
+  return batches;
+}
+
 Tensors for_each_head(const Call& call, Tensors results,
                       const std::function<Matrices<double>(const Task&, const Head<double>&)>& evaluate) {
   const std::vector<Cut> inputs = cuts_of(call, call.arguments()), outputs = cuts_of(call, call.results());
@@ -175,16 +193,21 @@ Tensors for_each_head(const Call& call, Tensors results,
       failure = std::current_exception();
     }
   };
-#pragma omp parallel for ordered schedule(dynamic) num_threads(threads_for(call, std::ssize(tasks)))
-  for (size_t i = 0; i < tasks.size(); ++i) {
-    Matrices<double> matrices;
+  const std::vector<std::span<const Task>> batches = batches_of(tasks);
+#pragma omp parallel for ordered schedule(dynamic) num_threads(threads_for(call, std::ssize(batches)))
+  for (const std::span<const Task>& batch : batches) {
+    std::vector<Matrices<double>> evaluated;
     guarded([&] {
       const FlushDenormals flush;
-      matrices = evaluate(tasks[i], head_of(call, inputs, tasks[i]));
-      store(outputs, tasks[i], matrices, false, results);
+      for (const Task& task : batch) {
+        evaluated.push_back(evaluate(task, head_of(call, inputs, task)));
+        store(outputs, task, evaluated.back(), false, results);
+      }
     });
 #pragma omp ordered
-    guarded([&] { store(outputs, tasks[i], matrices, true, results); });
+    guarded([&] {
+      for (size_t i = 0; i < evaluated.size(); ++i) store(outputs, batch[i], evaluated[i], true, results);
+    });
   }
   if (failure) std::rethrow_exception(failure);
   return results;

@@ -1,7 +1,10 @@
 #include <malloc.h>
+#include <unistd.h>
 
 #include <cstdio>
+#include <cstdlib>
 #include <exception>
+#include <filesystem>
 #include <new>
 
 #include "reference/core/error.h"
@@ -25,9 +28,21 @@ void keep_freed_memory() {
   mallopt(M_TRIM_THRESHOLD, 16 << 20);
 }
 
+// GCC's OpenMP lets a waiting thread spin for milliseconds. On a busy machine that keeps the awaited thread
+// off its core, and counts against a worker's time limit. The setting is read before main, so the program
+// starts again with it, or goes on as it is if that fails.
+void spin_briefly(char** argv) {
+  if (std::getenv("GOMP_SPINCOUNT") != nullptr || std::getenv("OMP_WAIT_POLICY") != nullptr) return;
+  if (setenv("GOMP_SPINCOUNT", "2000", 1) != 0) return;
+  std::error_code error;
+  const std::filesystem::path self = std::filesystem::read_symlink("/proc/self/exe", error);
+  if (self.filename() == "fla-verify") execv(self.c_str(), argv);
+}
+
 }  // namespace
 
 int main(int argc, char** argv) {
+  spin_briefly(argv);
   keep_freed_memory();
   try {
     return fla_verify::cli::dispatch(argc, argv);
