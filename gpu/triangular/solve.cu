@@ -28,7 +28,7 @@ struct SolveParams {
 };
 
 FLA_DEVICE void load_square(Square& square, const GlobalMatrix& chunks, const ChunkSpan& span) {
-  if (chunks.dtype != DType::kFp32 || !chunks.vectorized || chunks.rows < kSquareSize) {
+  if (chunks.dtype != DType::kFp32 || !chunks.vectorized) {
     BlockRow row;
     load_lower(row, chunks, span);
     stage_lower(square, row, span);
@@ -42,7 +42,7 @@ FLA_DEVICE void load_square(Square& square, const GlobalMatrix& chunks, const Ch
     for (int b = 0; b < kSquareBlocks; ++b) {
       if (span.covers_lower(span.first + b))
         copy_async(square.at(row + half, 16 * (span.first + b) + column),
-                   data + half * chunks.row_stride + 16 * b);
+                   data + half * chunks.row_stride + 16 * b, row + half < chunks.rows ? 16 : 0);
     }
   }
   commit_copies();
