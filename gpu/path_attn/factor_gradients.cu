@@ -15,25 +15,34 @@
 namespace fla_verify::gpu::path {
 namespace {
 
+// Shared memory starts with this, and the factors follow.
 template <class T>
+union Scratch {
+  Square inverse;
+  Sheet<Fine<T>> sheets[2];  // once N has had its last use
+};
+
+template <class T, int kPanels>
 class FactorGradients {
  public:
   FLA_DEVICE FactorGradients(const Problem& p, const Place& at)
-      : p_(p), at_(at), entry_(p.key_entry(at, at.block)), f_(panel_memory<Factors<T>>()) {}
+      : p_(p),
+        at_(at),
+        entry_(p.key_entry(at, at.block)),
+        scratch_(panel_memory<Scratch<T>>()),
+        f_(*reinterpret_cast<Factors<T, kPanels>*>(&scratch_ + 1)) {}
 
   FLA_DEVICE void run() {
-    for (const SumsArray* sums : {&p_.d_c, &p_.d_carried_keys, &p_.d_u, &p_.d_w, &p_.d_keys}) {
-      prefetch_items(sums->at(entry_), sums->width);
-    }
-    if (at_.crossed(0, at_.block)) prefetch_items(&d_transform(0, 0), p_.panels * p_.panels);
-    f_.build(p_, at_);
+    f_.build(p_, at_, scratch_.inverse, [&] { prefetch_gradients(); });
     const GlobalMatrix beta = p_.beta.tokens(tokens(), at_.head);
     steps_[0] = beta.load(strip_row(0));
     steps_[1] = beta.load(strip_row(1));
     Strip strip;
-    for_each_element([&](int n, int i, int row, int column) { strip[n].x[i] = -f_.inverse(column, row); });
+    for_each_element(
+        [&](int n, int i, int row, int column) { strip[n].x[i] = -scratch_.inverse(column, row); });
     assign(solver_, strip);
 
+    // Loops count to p_.panels: with a constant, the compiler holds values from step to step and spills.
     through_c();
 #pragma unroll 1
     for (int i = 0; i < p_.panels; ++i) through_u(i);
@@ -48,16 +57,25 @@ class FactorGradients {
   }
 
  private:
-  using Columns = typename Factors<T>::Columns;
+  using Columns = typename Factors<T, kPanels>::Columns;
 
   FLA_DEVICE TokenRange tokens() const { return at_.tokens(at_.block); }
   FLA_DEVICE bool has_later() const { return at_.block + 1 < at_.blocks; }
-  FLA_DEVICE Sheet<Fine<T>>& scratch() { return f_.scratch[0]; }
-  FLA_DEVICE Sheet<Fine<T>>& dz() { return f_.scratch[1]; }
-  FLA_DEVICE Sheet<Fine<T>>& scaled_da() { return f_.panel(0).u; }  // once U has had its last use
+  FLA_DEVICE Sheet<Fine<T>>& scratch() { return scratch_.sheets[0]; }
+  FLA_DEVICE Sheet<Fine<T>>& dz() { return scratch_.sheets[1]; }
+  FLA_DEVICE Sheet<Fine<T>>& scaled_da() { return f_.panels[0].u; }  // once U has had its last use
 
   FLA_DEVICE const Sheet<Fine<T>>& d_transform(int row, int column) const {
-    return p_.d_transforms.at<Fine<T>>(entry_)[row * p_.panels + column];
+    return p_.d_transforms.at<Fine<T>>(entry_)[row * kPanels + column];
+  }
+
+  FLA_DEVICE void prefetch_gradients() const {
+    prefetch_items(p_.d_c.at(entry_));
+    prefetch_items(p_.d_carried_keys.at(entry_), kPanels);
+    prefetch_items(p_.d_u.at(entry_), kPanels);
+    prefetch_items(p_.d_w.at(entry_), kPanels);
+    prefetch_items(p_.d_keys.at(entry_), kPanels);
+    if (at_.crossed(0, at_.block)) prefetch_items(&d_transform(0, 0), kPanels * kPanels);
   }
 
   // x <- -N^T x, and dA += x other^T
@@ -77,12 +95,12 @@ class FactorGradients {
     for (int i = 0; i < p_.panels && has_later(); ++i) {
       p_.d_carried_keys.at(entry_)[i].load(strip);
       replace(scratch(), strip);
-      add_product(e, f_.panel(i).w, transpose(scratch()));
+      add_product(e, f_.panels[i].w, transpose(scratch()));
     }
     keep_lower(e, -1);
     solve(e, f_.c);
     keep_lower(e, -1);
-    f_.dots_with_w(strip, &Columns::k, p_.panels);
+    f_.dots_with_w(strip, &Columns::k);
     add_row_dots(d_beta_, e, strip);
     scale_rows(e, steps_);
     replace(dz(), e);
@@ -95,12 +113,12 @@ class FactorGradients {
 #pragma unroll 1
     for (int j = 0; j < p_.panels && at_.crossed(0, at_.block); ++j) {
       replace(scratch(), d_transform(j, i));
-      add_product(f, f_.panel(j).w, scratch());
+      add_product(f, f_.panels[j].w, scratch());
       if (j != i) replace(scratch(), d_transform(i, j));
-      add_product(dw, f_.panel(j).u, transpose(scratch()));
+      add_product(dw, f_.panels[j].u, transpose(scratch()));
     }
-    solve(f, f_.panel(i).u);
-    assign(w, f_.panel(i).w);
+    solve(f, f_.panels[i].u);
+    assign(w, f_.panels[i].w);
     add_row_dots(d_beta_, f, w);
     for_each_element([&](int n, int e, int, int) { dw[n].x[e] += steps_[row_half(e)] * f[n].x[e]; });
     p_.d_w.at(entry_)[i].store(dw);
@@ -109,14 +127,14 @@ class FactorGradients {
   FLA_DEVICE void through_inverse() {
     Strip gram;
     keep_lower(da_, -1);
-    f_.dots_with_w(gram, &Columns::w, p_.panels);
+    f_.dots_with_w(gram, &Columns::w);
     add_row_dots(d_beta_, da_, gram);
     scale_rows(da_, steps_);
     replace(scaled_da(), da_);
   }
 
   FLA_DEVICE void write_gradients(int i) {
-    const Columns& panel = f_.panel(i);
+    const Columns& panel = f_.panels[i];
     Strip dw, dk, d_edge;
     p_.d_w.at(entry_)[i].load(dw);
     p_.d_keys.at(entry_)[i].load(dk);
@@ -137,25 +155,26 @@ class FactorGradients {
   const Problem& p_;
   const Place at_;
   const int64_t entry_;
-  Factors<T>& f_;
+  Scratch<T>& scratch_;
+  Factors<T, kPanels>& f_;
   Operand<Fine<T>> solver_;  // -N^T
   Strip da_ = {};
   float steps_[2], d_beta_[2] = {};
 };
 
-template <class T>
+template <class T, int kPanels>
 __global__ void __launch_bounds__(kWarpgroupSize) factor_gradient_kernel(const __grid_constant__ Problem p) {
   await_earlier_kernels();
   const Place at = p.place(block_index());
-  if (!at.idle()) FactorGradients<T>(p, at).run();
+  if (!at.idle()) FactorGradients<T, kPanels>(p, at).run();
 }
 
 }  // namespace
 
 void factor_gradients(const Problem& p, Stream stream) {
-  with_type(p.q.dtype, [&]<class T>(T) {
-    launch(factor_gradient_kernel<T>, early({p.places(), kWarpgroupSize, Factors<T>::bytes(p.panels)}),
-           stream, p);
+  with_tiling(p, [&]<class T, int kPanels>(T, std::integral_constant<int, kPanels>) {
+    launch(factor_gradient_kernel<T, kPanels>,
+           early({p.places(), kWarpgroupSize, sizeof(Scratch<T>) + sizeof(Factors<T, kPanels>)}), stream, p);
   });
 }
 

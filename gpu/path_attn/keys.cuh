@@ -15,49 +15,47 @@
 
 namespace fla_verify::gpu::path {
 
-// The shared memory of a block of one warpgroup. Only as many panels exist as the head has.
-template <class T>
+// The shared memory of a block of one warpgroup.
+template <class T, int kPanels>
 struct Factors {
   struct Columns {
     Sheet<Fine<T>> w, k, u;
   };
 
-  union {
-    Square inverse;             // N, once `build` returns
-    Sheet<Fine<T>> scratch[2];  // the caller's, when it is done with N
-  };
   Sheet<Fine<T>> c;
-
-  static size_t bytes(int panels) { return sizeof(Factors) + panels * sizeof(Columns); }
-  FLA_DEVICE Columns& panel(int index) { return reinterpret_cast<Columns*>(this + 1)[index]; }
+  Columns panels[kPanels];
 
   // W W^T, or W K^T.
-  FLA_DEVICE void dots_with_w(Strip& dots, Sheet<Fine<T>> Columns::* other, int panels) {
+  FLA_DEVICE void dots_with_w(Strip& dots, Sheet<Fine<T>> Columns::* other) {
     clear(dots);
 #pragma unroll 1
-    for (int i = 0; i < panels; ++i) add_product(dots, panel(i).w, transpose(panel(i).*other));
+    for (int i = 0; i < kPanels; ++i) add_product(dots, panels[i].w, transpose(panels[i].*other));
   }
 
-  FLA_DEVICE void build(const Problem& p, const Place& at) {
+  // Leaves N in `inverse`, unless that starts at the last panel's U. `loaded` is called once the inputs are
+  // in.
+  template <class Loaded>
+  FLA_DEVICE void build(const Problem& p, const Place& at, Square& inverse, Loaded loaded) {
     const TokenRange tokens = at.tokens(at.block);
     const GlobalMatrix beta = p.beta.tokens(tokens, at.head);
     const float steps[2] = {beta.load(strip_row(0)), beta.load(strip_row(1))};
     const float lane_steps[2] = {beta.load(lane_index()), beta.load(kWarpSize + lane_index())};
-    Strip strip;
 #pragma unroll 1
-    for (int i = 0; i < p.panels; ++i) {
-      Strip keys;
-      read_panel<float>(strip, p.w.tokens(tokens, at.head), i);
+    for (int i = 0; i < kPanels; ++i) {
+      Strip w, keys;
+      read_panel<float>(w, p.w.tokens(tokens, at.head), i);
       read_panel<T>(keys, p.k.tokens(tokens, at.head), i);
-      assign(panel(i).w, strip);
-      assign(panel(i).k, keys);
+      assign(panels[i].w, w);
+      assign(panels[i].k, keys);
     }
     share_sheets();
+    loaded();
 
-    dots_with_w(strip, &Columns::k, p.panels);
+    Strip strip;
+    dots_with_w(strip, &Columns::k);
     keep_lower(strip, -1);
     assign(c, strip);
-    dots_with_w(strip, &Columns::w, p.panels);
+    dots_with_w(strip, &Columns::w);
     scale_rows(strip, steps);
 #pragma unroll
     for (int n = 0; n < kPanelBlocks; ++n) store_block(inverse, first_strip_row(), 16 * n, strip[n]);
@@ -69,11 +67,12 @@ struct Factors {
     });
     Operand<Fine<T>> solver;
     assign(solver, strip);
+    sync_block();
 #pragma unroll 1
-    for (int i = 0; i < p.panels; ++i) {
+    for (int i = 0; i < kPanels; ++i) {
       clear(strip);
-      add_product(strip, solver, panel(i).w);
-      assign(panel(i).u, strip);
+      add_product(strip, solver, panels[i].w);
+      assign(panels[i].u, strip);
     }
     clear(strip);
     add_product(strip, solver, c);

@@ -3,8 +3,12 @@
 //   dY = lower(dS C^T + dX U^T)          dQ = dX + dS K + dY W          dV += p^T dO
 //   dK = dS^T Q          dW = dY^T Q          dU = Y^T dX          dC = Y^T dS
 //
-// A thread block is one warpgroup, for one block of one key head. It takes the group's query heads in order,
-// and keeps the sums over them in the workspace. It writes dq and dv; factor_gradients takes the rest.
+// It writes dq and dv; factor_gradients takes the rest.
+//
+// Ownership
+//   Block: one block of one key head. It takes the group's query heads in order.
+//   Warpgroup: one panel of the heads, whose sums over the group stay in its registers. The first also finds
+//   Y, p, dS and dY. The last sums dC, for which no registers are left, in the workspace.
 //
 // Shared memory: 99 KB, or 163 KB for wide heads. In fp32 the keys' sheets do not fit, and are read in place.
 //
@@ -14,145 +18,170 @@
 namespace fla_verify::gpu::path {
 namespace {
 
-template <class T>
+constexpr int kWarps = kWarpgroupSize / kWarpSize;
+
+template <class T, int kPanels>
+struct KeySheets {
+  Sheet<T> k[kPanels], v[kPanels], w[kPanels], u[kPanels], c;
+};
+
+template <class T, int kPanels>
+struct OwnSheets {
+  static constexpr bool kCopiesKeys = sizeof(T) == 2;
+
+  Sheet<T> y, weights, ds, dy, q[kPanels], d_o[kPanels], dx[kPanels];
+  std::conditional_t<kCopiesKeys, KeySheets<T, kPanels>, char> keys;
+  GateTerms gates;
+  QueryTerms terms;
+  float d_gate_shares[kWarps][kBlock];
+};
+
+// The sums of a warp's rows of a strip, for the columns 2 lane and 2 lane + 1.
+FLA_DEVICE float2 column_sums(const Strip& strip) {
+  float sums[4 * kPanelBlocks];
+#pragma unroll
+  for (int c = 0; c < 4 * kPanelBlocks; ++c) {
+    const float* pair = strip[c / 4].x + c % 2 + (c & 2) * 2;
+    sums[c] = pair[0] + pair[2];
+  }
+#pragma unroll
+  for (int kept = 2 * kPanelBlocks; kept > 1; kept /= 2) {
+    const bool upper = (lane_index() & 2 * kept) != 0;
+#pragma unroll
+    for (int c = 0; c < kept; ++c) {
+      const float low = sums[c], high = sums[c + kept];
+      sums[c] = (upper ? high : low) + shuffle_xor(upper ? low : high, 2 * kept);
+    }
+  }
+  return {sums[0], sums[1]};
+}
+
+template <class T, int kPanels>
 class OwnBlock {
  public:
-  static size_t shared_bytes(int panels) {
-    return kSheetsOffset + (3 * panels + (kCopiesKeys ? 4 * panels + 1 : 0)) * sizeof(Sheet<T>);
-  }
-
   FLA_DEVICE OwnBlock(const Problem& p, const Place& at)
-      : p_(p),
-        at_(at),
-        entry_(p.key_entry(at, at.block)),
-        shared_(panel_memory<Shared>()),
-        q_(reinterpret_cast<Sheet<T>*>(reinterpret_cast<char*>(&shared_) + kSheetsOffset)),
-        d_o_(q_ + p.panels),
-        dx_(d_o_ + p.panels),
-        k_(resident(p.keys, 0)),
-        v_(resident(p.values, 1)),
-        w_(resident(p.w_sheets, 2)),
-        u_(resident(p.u_sheets, 3)),
-        c_(resident(p.c_sheets, 4)) {}
+      : p_(p), at_(at), panel_(kPanels > 1 ? warpgroup_index() : 0), s_(panel_memory<Sheets>()) {}
 
-  FLA_DEVICE void add_head(int member) {
-    const int head = at_.head * p_.group + member;
-    const int64_t entry = p_.query_entry(at_, head, at_.block);
-    Strip dq;
-    load_queries(head, entry, dq);
-    if (member + 1 < p_.group) prefetch_queries(head + 1);
-    float* d_gate_sum = p_.d_gate_sums + entry * kBlock + thread_index() % kBlock;
-    const float d_gate = *d_gate_sum;
-    find_score_gradients();
-    if (p_.dg.present() && thread_index() < kBlock) *d_gate_sum = d_gate + own_gate_gradient();
-#pragma unroll 1
-    for (int panel = 0; panel < p_.panels; ++panel) {
-      if (panel > 0) p_.d_queries.at(entry)[panel].load(dq, at_.block > 0);
-      write_query_gradients(head, panel, dq);
-      add_key_gradients(member, panel);
+  FLA_DEVICE void run() {
+    if constexpr (Sheets::kCopiesKeys) {
+      start_copy(s_.keys.k + panel_, p_.keys.at<T>(key_entry()) + panel_);
+      start_copy(s_.keys.v + panel_, p_.values.at<T>(key_entry()) + panel_);
+      start_copy(s_.keys.w + panel_, p_.w_sheets.at<T>(key_entry()) + panel_);
+      start_copy(s_.keys.u + panel_, p_.u_sheets.at<T>(key_entry()) + panel_);
+      if (panel_ == 0) start_copy(&s_.keys.c, p_.c_sheets.at<T>(key_entry()));
     }
-    Strip dc = {};
-    add_product(dc, transpose(shared_.y), shared_.ds);
-    p_.d_c.at(entry_)->add(dc, member > 0);
+    p_.d_values.at(key_entry())[panel_].load(dv_, at_.block + 1 < at_.blocks);
+    Strip dx, dq;
+    const int end = (at_.head + 1) * p_.group;
+    start_loading(end - p_.group, dx);
+#pragma unroll 1
+    for (int head = end - p_.group;; ++head) {
+      assign(s_.dx[panel_], dx);
+      share_sheets();
+      if (head + 1 < end) prefetch_queries(head + 1);
+      if (panel_ == 0) find_score_gradients();
+      share_sheets();
+      add_gradients(head, dq);
+      sync_block();
+      if (head + 1 == end) break;
+      start_loading(head + 1, dx);
+      write_query_gradients(head, dq);
+    }
+    write_query_gradients(end - 1, dq);
+    p_.d_keys.at(key_entry())[panel_].store(dk_);
+    p_.d_w.at(key_entry())[panel_].store(dw_);
+    p_.d_u.at(key_entry())[panel_].store(du_);
+    write_panel(p_.dv.tokens(tokens(), at_.head), panel_, dv_, s_.d_o[panel_]);
   }
 
  private:
-  static constexpr bool kCopiesKeys = sizeof(T) == 2;
-  static constexpr int kWarps = kWarpgroupSize / kWarpSize;
+  using Sheets = OwnSheets<T, kPanels>;
 
-  struct Shared {
-    Sheet<T> y, weights, ds, dy;
-    float d_gate_shares[kWarps][kBlock];
-    GateTerms gates;
-    QueryTerms terms;
-  };
-  static constexpr size_t kSheetsOffset = round_up(sizeof(Shared), kSheetAlignment);
+  FLA_DEVICE int64_t key_entry() const { return p_.key_entry(at_, at_.block); }
+  FLA_DEVICE int64_t query_entry(int head) const { return p_.query_entry(at_, head, at_.block); }
+  FLA_DEVICE TokenRange tokens() const { return at_.tokens(at_.block); }
 
-  FLA_DEVICE const Sheet<T>* resident(const SheetArray& array, int position) const {
-    if constexpr (kCopiesKeys) {
-      Sheet<T>* copy = dx_ + (1 + position) * p_.panels;
-      start_copy(copy, array.at<T>(entry_), array.width);
-      return copy;
+  // The sheets that `array` has for this block. Their copies start at sheet `first` of the keys'.
+  FLA_DEVICE const Sheet<T>* resident(const SheetArray& array, int first) const {
+    if constexpr (Sheets::kCopiesKeys) {
+      return reinterpret_cast<const Sheet<T>*>(&s_.keys) + first;
     } else {
-      return array.at<T>(entry_);
+      return array.at<T>(key_entry());
     }
   }
 
-  // Leaves the first panel of dX in `dx`.
-  FLA_DEVICE void load_queries(int head, int64_t entry, Strip& dx) {
-    sync_block();
-    start_copy(&shared_.gates, p_.gates + entry);
-    start_copy(&shared_.terms, p_.query_terms + entry);
-    start_copy(d_o_, p_.d_outputs.at<T>(entry), p_.panels);
-#pragma unroll 1
-    for (int panel = p_.panels - 1; panel >= 0; --panel) {
-      Operand<T> q;
-      p_.d_queries.at(entry)[panel].load(dx, at_.block > 0);
-      read_panel(q, p_.q.tokens(at_.tokens(at_.block), head), panel);
-      assign(q_[panel], q);
-      assign(dx_[panel], dx);
+  FLA_DEVICE const Sheet<T>* k() const { return resident(p_.keys, 0); }
+  FLA_DEVICE const Sheet<T>* v() const { return resident(p_.values, kPanels); }
+  FLA_DEVICE const Sheet<T>* w() const { return resident(p_.w_sheets, 2 * kPanels); }
+  FLA_DEVICE const Sheet<T>* u() const { return resident(p_.u_sheets, 3 * kPanels); }
+  FLA_DEVICE const Sheet<T>& c() const { return *resident(p_.c_sheets, 4 * kPanels); }
+
+  FLA_DEVICE void start_loading(int head, Strip& dx) {
+    const int64_t entry = query_entry(head);
+    if (panel_ == 0) {
+      start_copy(&s_.gates, p_.gates + entry);
+      start_copy(&s_.terms, p_.query_terms + entry);
     }
-    share_sheets();
+    start_copy(s_.d_o + panel_, p_.d_outputs.at<T>(entry) + panel_);
+    start_read(s_.q[panel_], p_.q.tokens(tokens(), head), panel_);
+    p_.d_queries.at(entry)[panel_].load(dx, at_.block > 0);
   }
 
   FLA_DEVICE void prefetch_queries(int head) const {
-    const int64_t entry = p_.query_entry(at_, head, at_.block);
-    const GlobalMatrix q = p_.q.tokens(at_.tokens(at_.block), head);
-    const int row = thread_index() % kBlock, column = thread_index() / kBlock * kPanelWidth;
-    if (q.contains(row, column)) prefetch(q.data + q.offset(row, column) * int{sizeof(T)});
-    prefetch_items(p_.d_outputs.at<T>(entry), p_.panels);
-    prefetch_items(p_.d_queries.at(entry), p_.panels);
+    const int64_t entry = query_entry(head);
+    if (panel_ == 0) prefetch_tokens<T>(p_.q.tokens(tokens(), head));
+    prefetch_items(p_.d_outputs.at<T>(entry) + panel_);
+    prefetch_items(p_.d_queries.at(entry) + panel_);
+    prefetch_items(p_.gates + entry);
+    prefetch_items(p_.query_terms + entry);
   }
 
+  // In small steps, since the sums take half the registers.
   FLA_DEVICE void find_score_gradients() {
-    Strip y = {}, weights = {}, ds = {}, dy = {};
-#pragma unroll 1
-    for (int panel = 0; panel < p_.panels; ++panel) {
-      Products<T>::begin(y, weights, ds, dy);
-      start_product(y, q_[panel], transpose(w_[panel]));
-      start_product(weights, q_[panel], transpose(k_[panel]));
-      start_product(ds, d_o_[panel], transpose(v_[panel]));
-      start_product(dy, dx_[panel], transpose(u_[panel]));
-      Products<T>::finish(y, weights, ds, dy);
-    }
+    Strip weights, strip;
     Operand<T> rounded;
-    keep_lower(y, 0);
-    assign(rounded, y);
-    assign(shared_.y, rounded);
-    add_product(weights, rounded, *c_);
+    Products<T>::begin();
+    start_head_dots<kPanels>(strip, s_.q, w());
+    Products<T>::finish(strip);
+    keep_lower(strip, 0);
+    assign(rounded, strip);
+    assign(s_.y, rounded);
+    Products<T>::begin(rounded);
+    start_head_dots<kPanels>(weights, s_.q, k());
+    start_product(weights, rounded, c());
+    Products<T>::finish(weights, rounded);
 
-    const GateTerms& gates = shared_.gates;
-    const QueryTerms& terms = shared_.terms;
-    const auto row_bias = [&](int row) { return -gates.excess[row] - terms.log_total[row]; };
-    gate_own_block(weights, gates, p_.logit_scale);
-    find_weights(weights, 1.0F, {row_bias(strip_row(0)), row_bias(strip_row(1))}, gates.excess);
+    const auto row_bias = [&](int row) { return -s_.gates.excess[row] - s_.terms.log_total[row]; };
+    gate_own_block(weights, s_.gates, p_.logit_scale);
+    find_weights(weights, 1.0F, {row_bias(strip_row(0)), row_bias(strip_row(1))}, s_.gates.excess);
+    assign(s_.weights, weights);
+    Products<T>::begin(weights);
+    start_head_dots<kPanels>(strip, s_.d_o, v());
+    Products<T>::finish(strip);
     for_each_element([&](int n, int i, int row, int) {
-      ds[n].x[i] = weights[n].x[i] * fmaf(ds[n].x[i], p_.scale, terms.offset[row]);
+      strip[n].x[i] = weights[n].x[i] * fmaf(strip[n].x[i], p_.scale, s_.terms.offset[row]);
     });
-    assign(shared_.weights, weights);
-    assign(rounded, ds);
-    assign(shared_.ds, rounded);
-    add_product(dy, rounded, transpose(*c_));
-    keep_lower(dy, 0);
-    assign(shared_.dy, dy);
-    if (p_.dg.present()) sum_rows_and_columns(ds);
-    share_sheets();
+    assign(rounded, strip);
+    assign(s_.ds, rounded);
+    if (p_.dg.present()) sum_rows_and_columns(strip);
+
+    Products<T>::begin(rounded);
+    start_head_dots<kPanels>(strip, s_.dx, u());
+    start_product(strip, rounded, transpose(c()));
+    Products<T>::finish(strip, rounded);
+    keep_lower(strip, 0);
+    assign(s_.dy, strip);
   }
 
   // Each warp's share of dG: the sums of its rows of dS, less those of its part of every column. The diagonal
   // is in both, and is left out.
   FLA_DEVICE void sum_rows_and_columns(Strip& ds) {
-    float* share = shared_.d_gate_shares[warp_index()];
+    float* share = s_.d_gate_shares[warp_index()];
     float rows[2] = {};
     keep_lower(ds, -1);
-    for_each_element([&](int n, int i, int, int column) {
-      rows[row_half(i)] += ds[n].x[i];
-      if (row_half(i) == 1) return;
-      float sum = ds[n].x[i] + ds[n].x[i + 2];
-#pragma unroll
-      for (int mask = 4; mask < kWarpSize; mask *= 2) sum += shuffle_xor(sum, mask);
-      if (lane_index() < 4) share[column] = -sum;
-    });
+    for_each_element([&](int n, int i, int, int) { rows[row_half(i)] += ds[n].x[i]; });
+    const float2 columns = column_sums(ds);
+    as_vector<float2>(share + 2 * lane_index()) = {-columns.x, -columns.y};
     sync_warp();
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
@@ -161,65 +190,56 @@ class OwnBlock {
     }
   }
 
-  FLA_DEVICE float own_gate_gradient() const {
+  FLA_DEVICE void add_gradients(int head, Strip& dq) {
+    p_.d_queries.at(query_entry(head))[panel_].load(dq, at_.block > 0);
+    Strip dc;
+    Sums& parked = *p_.d_c.at(key_entry());
+    parked.load(dc, panel_ + 1 == kPanels && head > at_.head * p_.group);
+    Products<T>::begin(dk_, dw_, du_, dv_);
+    start_product(dk_, transpose(s_.ds), s_.q[panel_]);
+    start_product(dw_, transpose(s_.dy), s_.q[panel_]);
+    start_product(du_, transpose(s_.y), s_.dx[panel_]);
+    start_product(dv_, transpose(s_.weights), s_.d_o[panel_]);
+    Products<T>::finish(dk_, dw_, du_, dv_);
+    Products<T>::begin(dq, dc);
+    start_product(dc, transpose(s_.y), s_.ds);
+    start_product(dq, s_.ds, k()[panel_]);
+    start_product(dq, s_.dy, w()[panel_]);
+    Products<T>::finish(dq, dc);
+    if (panel_ + 1 == kPanels) parked.store(dc);
+  }
+
+  // The loads for the next head may be under way.
+  FLA_DEVICE void write_query_gradients(int head, const Strip& dq) {
+    write_panel(p_.dq.tokens(tokens(), head), panel_, dq, panel_ == 0 ? s_.y : s_.weights);
+    if (!p_.dg.present() || thread_index() >= kBlock) return;
     float sum = 0.0F;
 #pragma unroll
-    for (const auto& share : shared_.d_gate_shares) sum += share[thread_index()];
-    return sum;
-  }
-
-  FLA_DEVICE void write_query_gradients(int head, int panel, Strip& dq) {
-    Products<T>::begin(dq);
-    start_product(dq, shared_.ds, k_[panel]);
-    start_product(dq, shared_.dy, w_[panel]);
-    Products<T>::finish(dq);
-    write_panel<T>(p_.dq.tokens(at_.tokens(at_.block), head), panel, dq);
-  }
-
-  FLA_DEVICE void add_key_gradients(int member, int panel) {
-    const bool last = member + 1 == p_.group, dv_written = member > 0 || at_.block + 1 < at_.blocks;
-    Strip dv, dk, dw, du;
-    p_.d_values.at(entry_)[panel].load(dv, last && dv_written);
-    Products<T>::begin();
-    start_product(dk, transpose(shared_.ds), q_[panel], false);
-    start_product(dw, transpose(shared_.dy), q_[panel], false);
-    start_product(du, transpose(shared_.y), dx_[panel], false);
-    Products<T>::finish(dk, dw, du);
-    p_.d_keys.at(entry_)[panel].add(dk, member > 0);
-    p_.d_w.at(entry_)[panel].add(dw, member > 0);
-    p_.d_u.at(entry_)[panel].add(du, member > 0);
-    add_product(dv, transpose(shared_.weights), d_o_[panel]);
-    if (!last) {
-      p_.d_values.at(entry_)[panel].add(dv, dv_written);
-    } else {
-      write_panel<T>(p_.dv.tokens(at_.tokens(at_.block), at_.head), panel, dv);
-    }
+    for (const auto& share : s_.d_gate_shares) sum += share[thread_index()];
+    add_in_cache(p_.d_gate_sums[query_entry(head) * kBlock + thread_index()], sum);
   }
 
   const Problem& p_;
   const Place at_;
-  const int64_t entry_;
-  Shared& shared_;
-  Sheet<T>*q_, *d_o_, *dx_;
-  const Sheet<T>*k_, *v_, *w_, *u_, *c_;
+  const int panel_;
+  Sheets& s_;
+  Strip dk_ = {}, dw_ = {}, du_ = {}, dv_;
 };
 
-template <class T>
-__global__ void __launch_bounds__(kWarpgroupSize) own_block_kernel(const __grid_constant__ Problem p) {
+template <class T, int kPanels>
+__global__ void __launch_bounds__(kPanels* kWarpgroupSize)
+    own_block_kernel(const __grid_constant__ Problem p) {
   await_earlier_kernels();
   const Place at = p.place(block_index());
-  if (at.idle()) return;
-  OwnBlock<T> block(p, at);
-#pragma unroll 1
-  for (int member = 0; member < p.group; ++member) block.add_head(member);
+  if (!at.idle()) OwnBlock<T, kPanels>(p, at).run();
 }
 
 }  // namespace
 
 void own_block_gradients(const Problem& p, Stream stream) {
-  with_type(p.q.dtype, [&]<class T>(T) {
-    launch(own_block_kernel<T>, early({p.places(), kWarpgroupSize, OwnBlock<T>::shared_bytes(p.panels)}),
-           stream, p);
+  with_tiling(p, [&]<class T, int kPanels>(T, std::integral_constant<int, kPanels>) {
+    launch(own_block_kernel<T, kPanels>,
+           early({p.places(), kPanels * kWarpgroupSize, sizeof(OwnSheets<T, kPanels>)}), stream, p);
   });
 }
 

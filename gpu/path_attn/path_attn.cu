@@ -43,17 +43,24 @@ size_t lay_out(Problem& p, Direction direction, const Workspace& workspace) {
   p.gates = arena.take<path::GateTerms>(queries);
   if (direction == Direction::kForward) return arena.bytes();
 
-  for (auto* array : {&p.edge_queries, &p.d_outputs}) *array = sheets(queries, head, plain);
-  for (auto* array : {&p.level_queries, &p.d_passed_queries}) *array = sheets(queries / 2, head, plain);
+  p.d_outputs = sheets(queries, head, plain);
   p.query_terms = arena.take<path::QueryTerms>(queries);
   p.d_gate_sums = arena.take<float>(queries * kBlock);
   p.d_queries = sums(queries, head);
-  p.d_passed_keys = sheets(keys, head, plain);
-  for (auto* array : {&p.d_carried_keys, &p.d_values, &p.d_keys, &p.d_w, &p.d_u}) *array = sums(keys, head);
-  p.d_c = sums(keys, 1);
-  p.d_transform_shares = sums(keys, transform);
+  for (auto* array : {&p.d_carried_keys, &p.d_values}) *array = sums(keys, head);
   p.d_transforms = sheets(nodes, transform, fine);
-  return arena.bytes();
+
+  // The levels are done with their arrays before the own blocks start on theirs.
+  const Arena common = arena;
+  p.level_queries = sheets(queries * p.levels / 2, head, plain);
+  p.d_passed_queries = sheets(queries * std::max(p.levels - 1, 0) / 2, head, plain);
+  p.d_passed_keys = sheets(keys * p.key_copies(), head, plain);
+  p.d_transform_shares = sums(keys, transform);
+  const size_t with_levels = arena.bytes();
+  arena = common;
+  for (auto* array : {&p.d_keys, &p.d_w, &p.d_u}) *array = sums(keys, head);
+  p.d_c = sums(keys, 1);
+  return std::max(with_levels, arena.bytes());
 }
 
 class Passes {
@@ -225,11 +232,9 @@ void path_attn_backward(const PathAttnArgs& args, const PathAttnGradients& gradi
     sum_gates(p, stream);
     prepare_keys(p, stream);
     prepare_queries(p, stream);
-    for (int level = p.levels - 1; level >= 0; --level) {
-      level_query_gradients(p, level, stream);
-      level_key_gradients(p, level, stream);
-      level_transform_gradients(p, level, stream);
-    }
+    query_gradients(p, stream);
+    key_gradients(p, stream);
+    transform_gradients(p, stream);
     own_block_gradients(p, stream);
     factor_gradients(p, stream);
     gate_gradients(p, stream);

@@ -43,9 +43,10 @@ DeviceTensor drawn(DType dtype, std::initializer_list<int64_t> shape, unsigned s
 struct Inputs {
   DType type;
   int64_t b, t, h;
+  int64_t value_size = kValueSize;
   DeviceTensor q = drawn(type, {b, t, h * kGroup, kKeySize}, 1), k = drawn(type, {b, t, h, kKeySize}, 2);
-  DeviceTensor v = drawn(type, {b, t, h, kValueSize}, 3),
-               d_o = drawn(type, {b, t, h * kGroup, kValueSize}, 4);
+  DeviceTensor v = drawn(type, {b, t, h, value_size}, 3),
+               d_o = drawn(type, {b, t, h * kGroup, value_size}, 4);
   DeviceTensor w = drawn(DType::kFp32, {b, t, h, kKeySize}, 5, [](double x) { return x < 0 ? -0.25 : 0.25; });
   DeviceTensor beta = drawn(DType::kFp32, {b, t, h}, 6, [](double x) { return x > 0 ? 2 : -x / 8; });
   DeviceTensor g = drawn(DType::kFp32, {b, t, h * kGroup}, 7, [](double x) { return -std::abs(x) / 16; });
@@ -53,11 +54,11 @@ struct Inputs {
 
 struct Results {
   const Inputs& in;
-  DeviceTensor o{in.type, {in.b, in.t, in.h * kGroup, kValueSize}},
+  DeviceTensor o{in.type, {in.b, in.t, in.h * kGroup, in.value_size}},
       lse{DType::kFp32, {in.b, in.t, in.h * kGroup}};
   DeviceTensor k_cache{in.type, {in.b, in.t, in.h, kKeySize}},
       dq{in.type, {in.b, in.t, in.h * kGroup, kKeySize}};
-  DeviceTensor dk{in.type, {in.b, in.t, in.h, kKeySize}}, dv{in.type, {in.b, in.t, in.h, kValueSize}};
+  DeviceTensor dk{in.type, {in.b, in.t, in.h, kKeySize}}, dv{in.type, {in.b, in.t, in.h, in.value_size}};
   DeviceTensor dw{DType::kFp32, {in.b, in.t, in.h, kKeySize}}, dbeta{DType::kFp32, {in.b, in.t, in.h}};
   DeviceTensor dg{DType::kFp32, {in.b, in.t, in.h * kGroup}};
 
@@ -206,6 +207,21 @@ TEST_F(PathAttn, GraphReplaysMatchBitForBit) {
   Views(first).both_directions();
   Views(second).both_directions();
   expect_same_bits(first, second);
+}
+
+// Wide heads keep shared memory so busy that a load can outlast the refill of its stage.
+TEST_F(PathAttn, LongRerunsWithWideHeadsMatchBitForBit) {
+#ifdef FLA_EMULATED
+  GTEST_SKIP() << "only a GPU's copies can overtake a load";
+#endif
+  const Inputs in{DType::kBf16, 1, 8192, 2, 72};
+  const Results results{in};
+  Views(results).both_directions();
+  const std::vector<double> first = results.dg.read();
+  for (int rerun = 0; rerun < 8; ++rerun) {
+    Views(results).both_directions();
+    ASSERT_TRUE(results.dg.read() == first) << "rerun " << rerun;
+  }
 }
 
 TEST_F(PathAttn, PassesOverHeadsAndSequencesChangeNothing) {

@@ -102,14 +102,14 @@ struct Problem {
   SheetArray carried_keys;  // by carried_entry: the keys of left nodes at their node's edge
   GateTerms* gates;         // by query_entry
 
-  // The backward. Gradients of carried rows stand at the edge of the level that is being worked on.
-  SheetArray edge_queries, d_outputs;  // by query_entry
+  // The backward. A passed gradient is as it arrives at a level, from the levels above.
+  SheetArray d_outputs;  // by query_entry, as are the next three
   QueryTerms* query_terms;
   float* d_gate_sums;  // of the running sum of g
   SumsArray d_queries;
-  SheetArray level_queries, d_passed_queries;  // by level_entry
-  SheetArray d_passed_keys;                    // by key_entry, as are the sums
-  SumsArray d_carried_keys, d_values, d_keys, d_w, d_u, d_c, d_transform_shares;
+  SheetArray level_queries, d_passed_queries;  // by level_entry: the queries of right nodes at their edge
+  SheetArray d_passed_keys;                    // by carried_entry
+  SumsArray d_carried_keys, d_values, d_keys, d_w, d_u, d_c, d_transform_shares;  // by key_entry
   SheetArray d_transforms;
 
   // Entries of carried_keys for each slot: the left nodes of level l hold at most (blocks + 2^l) / 2 blocks.
@@ -117,6 +117,9 @@ struct Problem {
 
   // A grid with one index for every `span` blocks of every key head, and what an index stands for.
   int64_t places(int span = 1) const { return sequences.chunk_slots(span * kBlock) * heads; }
+
+  // Places come in rows, one for each head of each batch row.
+  int64_t rows() const { return int64_t{heads} * (sequences.packed() ? 1 : sequences.count); }
 
   FLA_DEVICE Place place(int index, int span = 1) const {
     if (!sequences.packed()) {  // the same with fewer divisions; every block's work waits for this
@@ -143,7 +146,8 @@ struct Problem {
   }
 
   FLA_DEVICE int64_t level_entry(const Place& at, int query_head, int level, int block) const {
-    return int64_t{query_head} * (slots / 2) + at.first_slot / 2 + rank_on_side(level, block);
+    return (int64_t{level} * heads * group + query_head) * (slots / 2) + at.first_slot / 2 +
+           rank_on_side(level, block);
   }
 
   FLA_DEVICE int64_t carried_entry(const Place& at, int level, int block) const {
@@ -177,9 +181,9 @@ void prepare_keys(const Problem& p, Stream stream);
 void attend(const Problem& p, Stream stream);
 
 void prepare_queries(const Problem& p, Stream stream);
-void level_query_gradients(const Problem& p, int level, Stream stream);
-void level_key_gradients(const Problem& p, int level, Stream stream);
-void level_transform_gradients(const Problem& p, int level, Stream stream);
+void query_gradients(const Problem& p, Stream stream);
+void key_gradients(const Problem& p, Stream stream);
+void transform_gradients(const Problem& p, Stream stream);
 void own_block_gradients(const Problem& p, Stream stream);
 void factor_gradients(const Problem& p, Stream stream);
 void gate_gradients(const Problem& p, Stream stream);

@@ -107,11 +107,17 @@ FLA_DEVICE Factor<Bf16, kTransposed> part(Factor<Split, kTransposed> a, bool hig
   return {high ? a.sheet.high : a.sheet.low};
 }
 
+// A plain bf16 factor has no remainder.
 template <class Left, bool kTransposed>
 FLA_DEVICE void multiply(Strip& c, const Left& a, Factor<Split, kTransposed> b, bool add) {
-  multiply(c, part(a, false), part(b, true), add);
-  multiply(c, part(a, true), part(b, false), true);
-  multiply(c, part(a, true), part(b, true), true);
+  if constexpr (requires { part(a, true); }) {
+    multiply(c, part(a, false), part(b, true), add);
+    multiply(c, part(a, true), part(b, false), true);
+    multiply(c, part(a, true), part(b, true), true);
+  } else {
+    multiply(c, a, part(b, false), add);
+    multiply(c, a, part(b, true), true);
+  }
 }
 
 }  // namespace detail
@@ -150,9 +156,9 @@ struct Products {
     if constexpr (kAsynchronous) commit_products();
   }
 
-  template <class... Registers>
+  template <int kPending = 0, class... Registers>
   static FLA_DEVICE void wait(Registers&... registers) {
-    if constexpr (kAsynchronous) wait_products(registers...);
+    if constexpr (kAsynchronous) wait_products<kPending>(registers...);
   }
 
   template <class... Registers>

@@ -17,6 +17,16 @@ inline constexpr int kMaxStages = 6;
 inline constexpr int kMaxReaders = 2;
 inline constexpr int kRingThreads = (kMaxReaders + 1) * kWarpgroupSize;
 inline constexpr int kSheetAlignment = 1024;
+inline constexpr int kMaxResident = 2;
+
+// Thread blocks can share a multiprocessor only where the loader can give up its registers.
+constexpr int resident_here([[maybe_unused]] int wanted) {
+#ifdef FLA_WGMMA
+  return wanted;
+#else
+  return 1;
+#endif
+}
 
 struct RingSignals {
   uint64_t full[kMaxStages], free[kMaxStages];
@@ -43,12 +53,13 @@ class Ring {
   FLA_DEVICE int readers() const { return readers_; }
 
   // Runs load() in the loader and read(reader) in each reader. Unless kRegisters is 0, each reader's threads
-  // get that many registers, at the loader's expense.
-  template <int kRegisters, class Load, class Read>
+  // get that many registers, at the loader's expense; kResident is that of the launch bounds.
+  template <int kRegisters, int kResident = 1, class Load, class Read>
   FLA_DEVICE void run(Load load, Read read) {
     role_ = warpgroup_index();
     if (role_ == kMaxReaders) {
-      if constexpr (kRegisters > 0) shrink_registers<kRegistersOfAllRoles - kMaxReaders * kRegisters>();
+      if constexpr (kRegisters > 0)
+        shrink_registers<registers_of_all_roles(kResident) - kMaxReaders * kRegisters>();
 #ifdef FLA_WGMMA
       if (group_thread() == 0) load();
 #else
@@ -113,6 +124,13 @@ class Ring {
   }
 #endif
 
+  // For an item with values that were loaded but are yet to be used. A bare arrival can overtake such loads,
+  // and then so can the next bulk copy.
+  FLA_DEVICE void release_after_reads() {
+    publish_panels();
+    release();
+  }
+
   FLA_DEVICE void skip(int items) {
 #pragma unroll 1
     for (int item = 0; item < items; ++item) {
@@ -135,7 +153,11 @@ class Ring {
   }
 
  private:
-  static constexpr int kRegistersOfAllRoles = 504;
+  // What one thread of each role has together at launch, out of a multiprocessor's 65,536.
+  static constexpr int registers_of_all_roles(int resident) {
+    return 65536 / (resident * kRingThreads) / 8 * 8 * (kMaxReaders + 1);
+  }
+
   static constexpr int kReaderBarriers = 1, kTurnBarriers = kReaderBarriers + kMaxReaders;
 
   struct Cursor {

@@ -21,6 +21,10 @@ struct Split {};
 template <class T>
 using Fine = std::conditional_t<std::is_same_v<T, float>, float, Split>;
 
+// The type in which values of type T meet Fine ones, without rounding.
+template <class T>
+using Exact = std::conditional_t<std::is_same_v<T, Fp16>, Split, T>;
+
 using Strip = Accumulator[kPanelBlocks];
 
 template <class T>
@@ -54,7 +58,7 @@ struct Operand<Split> {
   Operand<Bf16> high, low;
 };
 
-FLA_DEVICE int group_thread() { return thread_index() % kWarpgroupSize; }
+FLA_DEVICE int group_thread() { return static_cast<int>(threadIdx.x % kWarpgroupSize); }
 FLA_DEVICE int first_strip_row() { return group_thread() / kWarpSize * 16; }
 FLA_DEVICE int strip_row(int half) { return first_strip_row() + lane_row(half); }
 
@@ -129,20 +133,25 @@ FLA_DEVICE void assign(Strip& strip, const Operand<T>& operand) {
   }
 }
 
-// Each thread writes, or reads, its own elements of a sheet in shared or global memory.
+// This lane's address for moving block n of its warp's rows as four matrices.
+template <class SheetType>
+FLA_DEVICE auto* lane_address(SheetType& sheet, int n) {
+  return sheet.at(first_strip_row() + lane_index() % 16, 16 * n + lane_index() / 16 * 8);
+}
+
+// Each warp writes, or reads, its own rows of a sheet in shared memory.
 template <class T>
 FLA_DEVICE void assign(Sheet<T>& sheet, const Operand<T>& operand) {
   if constexpr (std::is_same_v<T, Split>) {
     assign(sheet.high, operand.high);
     assign(sheet.low, operand.low);
-  } else {
+  } else if constexpr (std::is_same_v<T, float>) {
     for_each_element<2>([&](int n, int i, int row, int column) {
-      if constexpr (std::is_same_v<T, float>) {
-        as_vector<float2>(sheet.at(row, column)) = {operand.blocks[n].x[i], operand.blocks[n].x[i + 1]};
-      } else {
-        as_vector<uint32_t>(sheet.at(row, column)) = operand.blocks[n].r[i / 2];
-      }
+      as_vector<float2>(sheet.at(row, column)) = {operand.blocks[n].x[i], operand.blocks[n].x[i + 1]};
     });
+  } else {
+#pragma unroll
+    for (int n = 0; n < kPanelBlocks; ++n) store_matrices(lane_address(sheet, n), operand.blocks[n].r);
   }
 }
 
@@ -151,16 +160,15 @@ FLA_DEVICE void assign(Operand<T>& operand, const Sheet<T>& sheet) {
   if constexpr (std::is_same_v<T, Split>) {
     assign(operand.high, sheet.high);
     assign(operand.low, sheet.low);
-  } else {
+  } else if constexpr (std::is_same_v<T, float>) {
     for_each_element<2>([&](int n, int i, int row, int column) {
-      if constexpr (std::is_same_v<T, float>) {
-        const float2 pair = as_vector<float2>(sheet.at(row, column));
-        operand.blocks[n].x[i] = pair.x;
-        operand.blocks[n].x[i + 1] = pair.y;
-      } else {
-        operand.blocks[n].r[i / 2] = as_vector<uint32_t>(sheet.at(row, column));
-      }
+      const float2 pair = as_vector<float2>(sheet.at(row, column));
+      operand.blocks[n].x[i] = pair.x;
+      operand.blocks[n].x[i + 1] = pair.y;
     });
+  } else {
+#pragma unroll
+    for (int n = 0; n < kPanelBlocks; ++n) load_matrices(operand.blocks[n].r, lane_address(sheet, n));
   }
 }
 

@@ -17,24 +17,6 @@ struct alignas(16) Sums {
     }
   }
 
-  // Stores if nothing has been `written` here yet. Hopper adds in the cache, which spares the wait for a
-  // load; each sum still has one writer, and so a fixed order.
-  FLA_DEVICE void add(const Strip& strip, bool written) {
-    if (!written) return store(strip);
-#pragma unroll
-    for (int v = 0; v < 2 * kPanelBlocks; ++v) {
-      const float* x = strip[v / 2].x + v % 2 * 4;
-      float4& sum = vectors[v][group_thread()];
-#if defined(FLA_WGMMA) && CUDART_VERSION >= 12010
-      asm volatile("red.global.add.v4.f32 [%0], {%1, %2, %3, %4};" ::"l"(&sum), "f"(x[0]), "f"(x[1]),
-                   "f"(x[2]), "f"(x[3])
-                   : "memory");
-#else
-      sum = {sum.x + x[0], sum.y + x[1], sum.z + x[2], sum.w + x[3]};
-#endif
-    }
-  }
-
   // Zeros if nothing has been `written` here yet.
   FLA_DEVICE void load(Strip& strip, bool written = true) const {
 #pragma unroll
@@ -98,6 +80,23 @@ FLA_DEVICE void read_panel(Strip& strip, const GlobalMatrix& tokens, int panel) 
   assign(strip, operand);
 }
 
+// The same into shared memory, ordered as start_copy is.
+template <class T>
+FLA_DEVICE void start_read(Sheet<T>& sheet, const GlobalMatrix& tokens, int panel) {
+  if constexpr (std::is_same_v<T, float>) {
+    Operand<T> operand;
+    read_panel(operand, tokens, panel);
+    assign(sheet, operand);
+  } else {
+    const GlobalMatrix source = tokens.from(0, panel * kPanelWidth);
+    if (source.vectorized && source.rows >= kBlock && source.columns >= kPanelWidth) {
+      PanelStream<T>(source).load(reinterpret_cast<Panel<T, kBlock>(&)[1]>(sheet), 1);
+    } else {
+      load_panel<kWarpgroupSize>(sheet, source, group_thread());
+    }
+  }
+}
+
 template <class T>
 FLA_DEVICE void write_panel(const GlobalMatrix& tokens, int panel, const Strip& strip) {
   const GlobalMatrix target = tokens.from(0, panel * kPanelWidth);
@@ -121,6 +120,30 @@ FLA_DEVICE void write_panel(const GlobalMatrix& tokens, int panel, const Strip& 
 #pragma unroll 1
   for (int e = 0; e < IndexedStrip::kSize; ++e)
     target.store(IndexedStrip::row(e), IndexedStrip::column(e), values.x[e]);
+}
+
+// The same in whole rows, by way of the warp's own rows of a free sheet in shared memory.
+template <class T>
+FLA_DEVICE void write_panel(const GlobalMatrix& tokens, int panel, const Strip& strip, Sheet<T>& free) {
+  const GlobalMatrix target = tokens.from(0, panel * kPanelWidth);
+  assign(free, strip);
+  sync_warp();
+  if (sizeof(T) == 2 && target.vectorized && target.columns % 8 == 0) {
+    const int first = first_strip_row() + lane_index() / 8, column = lane_index() % 8 * 8;
+    T* data = reinterpret_cast<T*>(target.data) + (first * target.row_stride + column);
+#pragma unroll
+    for (int row = 0; row < 16; row += 4, data += 4 * target.row_stride) {
+      if (target.contains(first + row, column))
+        store_vector(data, as_vector<uint4>(free.at(first + row, column)));
+    }
+    return;
+  }
+#pragma unroll 1
+  for (int e = lane_index(); e < 16 * kPanelWidth; e += kWarpSize) {
+    const int row = first_strip_row() + e / kPanelWidth, column = e % kPanelWidth;
+    if (target.contains(row, column))
+      reinterpret_cast<T*>(target.data)[target.offset(row, column)] = *free.at(row, column);
+  }
 }
 
 // As `assign`, but in stores that fill whole sectors, for a sheet in the workspace.
@@ -149,12 +172,34 @@ FLA_DEVICE void write_sheet(Sheet<T>& sheet, const Strip& strip) {
   write_sheet(sheet, operand);
 }
 
-// Writes one number for each row of a strip, from the shares that its lanes hold.
-FLA_DEVICE void store_row_sums(float* rows, const float (&shares)[2]) {
+template <class T>
+FLA_DEVICE void read_sheet(Strip& strip, const Sheet<T>& sheet) {
+  Operand<T> operand;
+  if constexpr (std::is_same_v<T, float>) {
+    assign(operand, sheet);
+  } else {
+    for_each_element<2>([&](int n, int i, int row, int column) {
+      operand.blocks[n].r[i / 2] = as_vector<uint32_t>(sheet.at(row, column));
+    });
+  }
+  assign(strip, operand);
+}
+
+// Hopper adds in the cache, which spares the wait for a load. Each sum has one writer, and so a fixed order.
+FLA_DEVICE void add_in_cache(float& sum, float x) {
+#ifdef FLA_WGMMA
+  asm volatile("red.global.add.f32 [%0], %1;" ::"l"(&sum), "f"(x) : "memory");
+#else
+  sum += x;
+#endif
+}
+
+// Adds to one number for each row of a strip the shares that its lanes hold.
+FLA_DEVICE void add_row_sums(float* rows, const float (&shares)[2]) {
 #pragma unroll
   for (int half = 0; half < 2; ++half) {
     const float sum = warp_sum<4>(shares[half]);
-    if (lane_index() % 4 == 0) rows[strip_row(half)] = sum;
+    if (lane_index() % 4 == 0) add_in_cache(rows[strip_row(half)], sum);
   }
 }
 
@@ -162,22 +207,34 @@ FLA_DEVICE void store_row_sums(float* rows, const float (&shares)[2]) {
 template <class Item>
 FLA_DEVICE void prefetch_items(const Item* items, int count = 1) {
   constexpr int kLine = 128;
-  for (int byte = kLine * group_thread(); byte < count * int{sizeof(Item)}; byte += kLine * kWarpgroupSize) {
-    prefetch(reinterpret_cast<const char*>(items) + byte);
+  for (int first = 0; first < count * int{sizeof(Item)}; first += kLine * kWarpgroupSize) {
+    const int byte = first + kLine * group_thread();
+    if (byte < count * int{sizeof(Item)}) prefetch(reinterpret_cast<const char*>(items) + byte);
   }
+}
+
+// The same for a block's tokens, in a tensor of type T.
+template <class T>
+FLA_DEVICE void prefetch_tokens(const GlobalMatrix& tokens) {
+  const int row = group_thread() % kBlock, column = group_thread() / kBlock * kPanelWidth;
+  if (tokens.contains(row, column)) prefetch(tokens.data + tokens.offset(row, column) * int{sizeof(T)});
 }
 
 // A warpgroup starts copying `count` items from the workspace to shared memory.
 template <class Item>
 FLA_DEVICE void start_copy(Item* target, const Item* source, int count = 1) {
   static_assert(sizeof(Item) % 16 == 0);
-#pragma unroll 4
-  for (int byte = 16 * group_thread(); byte < count * int{sizeof(Item)}; byte += 16 * kWarpgroupSize) {
-    copy_async(reinterpret_cast<char*>(target) + byte, reinterpret_cast<const char*>(source) + byte);
+  char* to = reinterpret_cast<char*>(target) + 16 * group_thread();
+  const char* from = reinterpret_cast<const char*>(source) + 16 * group_thread();
+  constexpr int kStep = 16 * kWarpgroupSize;
+#pragma unroll 8
+  for (int first = 0; first < count * int{sizeof(Item)}; first += kStep) {
+    if (sizeof(Item) % kStep == 0 || first + 16 * group_thread() < count * int{sizeof(Item)})
+      copy_async(to + first, from + first);
   }
 }
 
-// In a block of one warpgroup: makes every copy and write to shared memory so far visible to all products.
+// Makes every copy and write to shared memory so far visible to all products.
 FLA_DEVICE void share_sheets() {
   commit_copies();
   wait_copies();

@@ -9,12 +9,13 @@
 
 namespace fla_verify::gpu::path {
 
-// An item: two heads of a block with its terms, or 64 rows of a transform.
+// An item: two heads of a block with its terms, 64 rows of a transform, or something for each reader.
 template <class T, int kPanels>
 struct Item {
   union {
     Sheet<T> heads[2][kPanels];
     Sheet<Fine<T>> transform[kPanels];
+    GateTerms reader_gates[kMaxReaders];
   };
   union {
     GateTerms gates;
@@ -23,12 +24,12 @@ struct Item {
   };
 };
 
-// Whether the forward works on three items at once. Only narrow 16-bit heads leave the registers for it.
+// Narrow 16-bit heads leave the forward the registers to work on three items at once.
 template <class T, int kPanels>
-inline constexpr bool kOverlapsItems = sizeof(T) == 2 && kPanels == 1;
+inline constexpr bool kNarrow = sizeof(T) == 2 && kPanels == 1;
 
 template <class T, int kPanels>
-inline constexpr int kFewestStages = kOverlapsItems<T, kPanels> ? 3 : 2;
+inline constexpr int kFewestStages = kNarrow<T, kPanels> ? 3 : 2;
 
 template <class T, int kPanels>
 using ItemRing = Ring<Item<T, kPanels>, kFewestStages<T, kPanels>>;
@@ -37,21 +38,48 @@ using ItemRing = Ring<Item<T, kPanels>, kFewestStages<T, kPanels>>;
 template <class T>
 inline constexpr int kReaderRegisters = std::is_same_v<T, float> ? 0 : 232;
 
-struct Walk {
-  Problem p;
-  int level, stages;
+// The order in which a grid takes its places, whose work falls along each row. The last rows are interleaved,
+// so that the grid ends with short walks only. The others go one by one, which keeps their blocks in the
+// cache.
+struct Order {
+  int first, rows, per_row;
+
+  Order(const Problem& p, int members, int resident) {
+    constexpr int64_t kWaves = 4;
+    per_row = static_cast<int>(p.places(kMaxReaders) / p.rows());
+    rows = static_cast<int>(std::min(
+        p.rows(), ceil_div(kWaves * resident * device_limits().multiprocessors, int64_t{per_row} * members)));
+    first = static_cast<int>((p.rows() - rows) * per_row);
+  }
+
+  FLA_DEVICE int place(unsigned index) const {
+    if (static_cast<int>(index) < first) return static_cast<int>(index);
+    return static_cast<int>(first + (index - first) % rows * per_row + (index - first) / rows);
+  }
+
+  // For work that grows along each row.
+  FLA_DEVICE int place_from_end(int index) const { return first + rows * per_row - 1 - place(index); }
 };
 
-// Shared memory is the signals, `reserved` bytes for the kernel, and as many stages as fit.
+struct Walk {
+  Problem p;
+  Order order;
+  int stages;
+};
+
+// Starts `members` thread blocks for every kMaxReaders blocks of each key head. Shared memory is the signals,
+// `reserved` bytes for the kernel, and as many stages as fit with `resident` blocks on a multiprocessor.
 template <class T, int kPanels>
-void launch_walk(void (*kernel)(Walk), int64_t blocks, const Problem& p, int level, Stream stream,
-                 size_t reserved = 0) {
-  if (blocks == 0) return;
+void launch_walk(void (*kernel)(Walk), const Problem& p, int members, Stream stream, size_t reserved = 0,
+                 int resident = 1) {
   constexpr size_t kStage = sizeof(Item<T, kPanels>);
-  const size_t fixed = sizeof(RingSignals) + reserved, limit = std::max(device_limits().shared_bytes, fixed);
+  constexpr size_t kSystemBytes = 1024;  // of each thread block; the limit already leaves out those of one
+  const size_t fixed = sizeof(RingSignals) + reserved,
+               limit =
+                   std::max((device_limits().shared_bytes - (resident - 1) * kSystemBytes) / resident, fixed);
   const size_t stages = std::clamp<size_t>((limit - fixed) / kStage, kFewestStages<T, kPanels>, kMaxStages);
-  launch(kernel, early({blocks, kRingThreads, fixed + stages * kStage}), stream,
-         Walk{p, level, static_cast<int>(stages)});
+  launch(kernel, early({p.places(kMaxReaders) * members, kRingThreads, fixed + stages * kStage}), stream,
+         Walk{p, Order(p, members, resident), static_cast<int>(stages)});
 }
 
 FLA_DEVICE char* reserved_memory() { return reinterpret_cast<char*>(&panel_memory<RingSignals>() + 1); }
@@ -90,43 +118,28 @@ FLA_DEVICE void send_keys(ItemRing<T, kPanels>& ring, const Problem& p, const Pl
   }
 }
 
-// The attention loop over the next `count` items. For each, `step` forms scores on the tensor cores, weighs
-// them, and mixes the item's rows into its sums. One turn covers an item's mix and the next item's scores;
-// without kSpareRegisters the second waits for the first.
-template <bool kSpareRegisters, class T, int kPanels, class Step>
-FLA_DEVICE void visit_blocks(ItemRing<T, kPanels>& ring, int count, bool together, Step& step) {
-  const Item<T, kPanels>* item = &ring.acquire();
-  ring.take_turn(together);
-  step.start_scores(*item);
-  ring.pass_turn(together);
-  step.wait_for_scores();
-#pragma unroll 1
-  while (true) {
-    step.weigh(*item);
-    if (--count == 0) break;
-    const Item<T, kPanels>* next = &ring.acquire();
-    ring.take_turn(together);
-    step.start_mix(*item);
-    if constexpr (!kSpareRegisters) step.wait_for_mix();
-    step.start_scores(*next);
-    ring.pass_turn(together);
-    if constexpr (kSpareRegisters) step.wait_for_mix();
-    step.wait_for_scores();
-    ring.release();
-    item = next;
-  }
-  ring.take_turn(together);
-  step.start_mix(*item);
-  ring.pass_turn(together);
-  step.wait_for_mix();
-  ring.release();
-}
+// Gives pass_through the rows of one transform, in a block of one warpgroup.
+template <class F, int kPanels>
+struct TransformRows {
+  struct Rows {
+    Sheet<F> transform[kPanels];
+  };
 
-// x <- x P, or x P^T. `source` gives the rows of P as a ring does.
+  const Sheet<F>* next;
+
+  FLA_DEVICE const Rows& acquire() {
+    start_copy(panel_memory<Rows>().transform, next, kPanels);
+    next += kPanels;
+    share_sheets();
+    return panel_memory<Rows>();
+  }
+
+  static FLA_DEVICE void release() { sync_block(); }
+};
+
+// x = rows P, or rows P^T. `source` gives the rows of P as a ring does.
 template <bool kTransposed, class T, int kPanels, class Source>
-FLA_DEVICE void pass_through(Strip (&x)[kPanels], Source& source) {
-  Operand<Fine<T>> rows[kPanels];
-  assign_panels(rows, x);
+FLA_DEVICE void pass_through(Strip (&x)[kPanels], Operand<T> (&rows)[kPanels], Source& source) {
 #pragma unroll
   for (int row = 0; row < kPanels; ++row) {
     const Sheet<Fine<T>>* transform = source.acquire().transform;
@@ -144,12 +157,23 @@ FLA_DEVICE void pass_through(Strip (&x)[kPanels], Source& source) {
   }
 }
 
-// Carries queries through a node and rounds them again. Both directions use this, and so see the same bits.
-template <class T, int kPanels>
-FLA_DEVICE void carry_queries(Operand<T> (&x)[kPanels], ItemRing<T, kPanels>& ring) {
-  Strip rows[kPanels];
+template <bool kTransposed, class T, int kPanels, class Source>
+FLA_DEVICE void pass_through(Strip (&x)[kPanels], Source& source) {
+  Operand<Fine<T>> rows[kPanels];
   assign_panels(rows, x);
-  pass_through<false, T>(rows, ring);
+  pass_through<kTransposed>(x, rows, source);
+}
+
+// Carries queries through a node and rounds them again. Both directions use this, and so see the same bits.
+template <class T, int kPanels, class Source>
+FLA_DEVICE void carry_queries(Operand<T> (&x)[kPanels], Source& source) {
+  Strip rows[kPanels];
+  if constexpr (std::is_same_v<Exact<T>, T>) {
+    pass_through<false>(rows, x, source);
+  } else {
+    assign_panels(rows, x);
+    pass_through<false, T>(rows, source);
+  }
   assign_panels(x, rows);
 }
 
@@ -196,6 +220,11 @@ FLA_DEVICE void find_weights(Strip& weights, float logit_scale, const float (&ro
   }
 }
 
+struct Level {
+  Problem p;
+  int level;
+};
+
 // A grid with a warpgroup for each 64 x 64 part of a transform, at every `span` blocks.
 struct TransformPart {
   int index, row, column;
@@ -224,8 +253,5 @@ FLA_DEVICE void add_stored_product(Strip& c, const Sheet<T>& a, const Sheet<T>& 
   share_sheets();
   add_product(c, Factor<T, kLeftTransposed>{sheets[0]}, Factor<T, kTransposed>{sheets[1]});
 }
-
-// Neighbouring blocks can share a ring when they share a node.
-FLA_HOST_DEVICE int readers_at(int level) { return level == 0 ? 1 : kMaxReaders; }
 
 }  // namespace fla_verify::gpu::path
