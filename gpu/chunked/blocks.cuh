@@ -34,7 +34,12 @@ struct Block {
     return a;
   }
 
-  // In shared memory, as the loads of mma.cuh.
+  // In shared memory, as the stores and loads of mma.cuh.
+  template <class T>
+  FLA_DEVICE void put_shared(const OperandA<T>& a) const {
+    store_matrices(const_cast<uint32_t*>(down()), a.r);
+  }
+
   template <class T>
   FLA_DEVICE OperandA<T> a_transposed() const {
     OperandA<T> a;
@@ -89,21 +94,17 @@ struct alignas(128) Triangle {
   }
 };
 
-// Starts copying an object, or its first `bytes`, from global to shared memory.
+// Starts copying an object from global to shared memory.
 template <int kThreads, class Object>
-FLA_DEVICE void fetch(Object& shared, const Object& global, int bytes = sizeof(Object)) {
+FLA_DEVICE void fetch(Object& shared, const Object& global) {
   static_assert(sizeof(Object) % 16 == 0);
   char* target = reinterpret_cast<char*>(&shared) + 16 * pinned(thread_index());
   const char* source = reinterpret_cast<const char*>(&global) + 16 * pinned(thread_index());
 #pragma unroll
   for (int step = 0; step < int{sizeof(Object)}; step += 16 * kThreads) {
-    if (step + 16 * (thread_index() % kThreads) < bytes) copy_async(target + step, source + step);
+    if (step + 16 * (thread_index() % kThreads) < int{sizeof(Object)})
+      copy_async(target + step, source + step);
   }
-}
-
-// The first `rows` rows of blocks.
-FLA_DEVICE void fetch_rows(Square& shared, const Square& global, int rows) {
-  fetch<kChunkThreads>(shared, global, rows * int{sizeof(Square) / kSide});
 }
 
 // Waits for everything that the block has fetched.

@@ -3,209 +3,324 @@
 // problem.cuh and ladder.cuh.
 //
 // Ownership
-//   Block: one chunk of one head, 64 channels at a time.
-//   Warp:  16 tokens and their diagonal block of the scores. The two levels that span blocks pass their
-//          operands through shared memory, and each warp takes one or two of those six blocks.
+//   Block: one chunk of one head, 32 channels in a pass.
+//   Warp:  16 tokens and their diagonal block of the scores, and one or two of the six blocks below those.
+//   Lane:  one channel of the warp's tokens. It climbs the ladder alone, with one multiplication for each
+//          token and level, and each level's operands reach the tensor cores through shared memory.
 //
-// Shared memory: 44 kB for the addresses, 53 kB for the probes, 70 kB for both.
+// Shared memory: 39 kB for the addresses, 47 kB for the probes, 55 kB for both.
 //
 // Rounding to 16 bits: each level's decayed operands; X+, X~ and Z; T and W.
 #include "gpu/chunked/ladder.cuh"
 #include "gpu/chunked/solver.cuh"
+#include "gpu/chunked/transfer.cuh"
 #include "gpu/core/runtime.h"
+#include "gpu/device/rows.cuh"
 
 namespace fla_verify::gpu::chunked {
 namespace {
 
-// The operands of levels 4 and 5, as [channel, token].
-struct BetweenBlocks {
-  Square near, far;
+struct FactorParams {
+  PanelMap x, a, gates;
+  Problem problem;
 };
 
-// Arrays have the addresses' item first and the probes' last.
+// A lane's channel of a block of tokens.
+using Channel = float[16];
+
+// Of the eight tokens of a block that read at this level, or of those that are read.
+FLA_DEVICE constexpr int nth_token(int level, bool later, int n) {
+  return n + (n >> level << level) + (int{later} << level);
+}
+
+template <class T>
+FLA_DEVICE uint4 round_tokens(const Channel& values, int level, bool later, float factor = 1.0F) {
+  const auto pair = [&](int n) {
+    return pack<T>(values[nth_token(level, later, n)] * factor,
+                   values[nth_token(level, later, n + 1)] * factor);
+  };
+  return {pair(0), pair(2), pair(4), pair(6)};
+}
+
+// Eight tokens of a pass, as [channel, token].
+struct Octet {
+  uint4 channels[kWarpSize];
+};
+
+// A block of tokens.
+struct Octets {
+  Octet halves[2];
+
+  template <class T>
+  FLA_DEVICE void put(const Channel& values, float factor = 1.0F) {
+    halves[0].channels[lane_index()] = round_tokens<T>(values, kLevels - 1, false, factor);
+    halves[1].channels[lane_index()] = round_tokens<T>(values, kLevels - 1, true, factor);
+  }
+};
+
+// The same, to the warp's tokens and the pass's channels of a Square.
+template <class T>
+FLA_DEVICE void put_tokens(Square& square, int channel, const Channel& values, float factor) {
+  uint32_t* row = square.at(0, warp_index()).quarter(channel / 8, 0) + channel % 8 * 4;
+  store_vector(row, round_tokens<T>(values, kLevels - 1, false, factor));
+  store_vector(row + kQuarterWords, round_tokens<T>(values, kLevels - 1, true, factor));
+}
+
+// The left factor of a pass's scores: one octet, or two, the second in the lower rows.
+template <class T>
+class Readers {
+ public:
+  template <int kCount>
+  explicit FLA_DEVICE Readers(const Octet (&octets)[kCount]) {
+    const int lane = lane_index();
+    const uint4* row = octets[lane / 8 % kCount].channels + (lane % 8 + lane / 16 * 8);
+    load_matrices<true>(first_, row);
+    load_matrices<true>(second_, row + 16);
+  }
+
+  // Adds to half an accumulator.
+  FLA_DEVICE void add_scores(float* sums, const Octet& written) const {
+    uint32_t b[4];
+    load_matrices<true>(b, written.channels + lane_index());
+    mma_16x8x16<T>(sums, first_, b[0], b[1]);
+    mma_16x8x16<T>(sums, second_, b[2], b[3]);
+  }
+
+ private:
+  uint32_t first_[4], second_[4];
+};
+
+template <class T>
+FLA_DEVICE void add_scores(Accumulator& sums, const Octets& readers, const Octets& written) {
+  const Readers<T> left(readers.halves);
+  left.add_scores(sums.x, written.halves[0]);
+  left.add_scores(sums.x + 4, written.halves[1]);
+}
+
+// A kind of reader is X or A. Arrays have X's item first and A's last.
 template <class T, bool kAddresses, bool kProbes>
 struct FactorShared {
   static constexpr int kKinds = int{kAddresses} + int{kProbes};
 
+  struct Inputs {
+    GatePanel gates;
+    TokenPanel<T> operands[kProbes ? 2 : 1];
+  };
+  struct Level {
+    Octet readers[kKinds], written;
+  };
+
   union {
-    GateTile gates;
+    Inputs inputs;
     gpu::Square matrix;
   };
-  Tile<T, kChunk, kChunk> operands[kProbes ? 2 : 1];
-  BetweenBlocks between[kKinds];
+  union {
+    Level level;
+    Tile<T, 16, 16> diagonal;
+  } own[kSide];
+  Octets near[kKinds][kSide], far[kKinds][kSide];  // levels 4 and 5; a block that is read has kind 0 alone
+  float totals[kSide][kWarpSize];                  // each channel's decay over each block of tokens
   float beta[kChunk];
-  float totals[kSide][kChunk];  // each channel's decay over each block of tokens
+  uint64_t loaded;
 };
 
-// This warp's blocks of the scores.
+// This warp's share of the scores.
+template <int kKinds>
 struct Scores {
-  Accumulator own[kLevels], same, near, far;
+  float within[kLevels][4];  // readers by written tokens, the last kind in the lower rows
+  Accumulator near[kKinds], far[kKinds];
+  Accumulator same;  // A X^T, for its diagonal
 
   static FLA_DEVICE bool has_near() { return warp_index() < 2; }
   static FLA_DEVICE int near_column() { return 2 * warp_index(); }
   static FLA_DEVICE int far_row() { return 2 + warp_index() / 2; }
   static FLA_DEVICE int far_column() { return warp_index() % 2; }
 
-  // Calls use(row, column, block) for each.
+  // Calls use(i, j, score) for this lane's pairs j < i within the warp's block.
   template <class Use>
-  FLA_DEVICE void for_each_block(Use use) const {
-    Accumulator diagonal;
+  FLA_DEVICE void for_each_pair(int kind, Use use) const {
 #pragma unroll
-    for (int i = 0; i < Accumulator::kSize; ++i) {
-      const int row = Accumulator::row(i), column = Accumulator::column(i), apart = row ^ column;
-      const float lower = apart >= 4   ? own[2].x[i]
-                          : apart >= 2 ? own[1].x[i]
-                          : apart == 1 ? own[0].x[i]
-                                       : same.x[i];
-      diagonal.x[i] = i / 2 == 1 ? own[3].x[i] : i / 2 == 2 || column > row ? 0.0F : lower;
+    for (int e = 0; e < 2 * kLevels; ++e) {
+      const int level = e / 2, row = Accumulator::row(0), column = Accumulator::column(e % 2);
+      if (row >> level != column >> level) continue;
+      use(nth_token(level, true, row), nth_token(level, false, column), within[level][2 * kind + e % 2]);
     }
-    use(warp_index(), warp_index(), diagonal);
-    use(far_row(), far_column(), far);
-    if (has_near()) use(near_column() + 1, near_column(), near);
+  }
+
+  // Calls use(row, column, block) for the others.
+  template <class Use>
+  FLA_DEVICE void for_each_block(int kind, Use use) const {
+    use(far_row(), far_column(), far[kind]);
+    if (has_near()) use(near_column() + 1, near_column(), near[kind]);
   }
 };
 
-FLA_DEVICE void find_totals(float (&totals)[kSide][kChunk], const GateTile& gates) {
-  float2 sum{0.0F, 0.0F};
-#pragma unroll
-  for (int t = 0; t < 16; ++t) {
-    const float2 pair = as_vector<float2>(gates.at(16 * warp_index() + t, 2 * lane_index()));
-    sum = {sum.x + pair.x, sum.y + pair.y};
-  }
-  as_vector<float2>(totals[warp_index()] + 2 * lane_index()) = {fast_exp2(kLog2E * sum.x),
-                                                                fast_exp2(kLog2E * sum.y)};
-}
-
-// The decay of 16 channels over the blocks of tokens before one, after it, and between it and the chunk's
-// middle.
-struct BlockDecays {
-  Accumulator before, after, to_middle;
-
-  FLA_DEVICE BlockDecays(const float (&totals)[kSide][kChunk], int channel, int block) {
-    const auto over = [&](int other, bool counts) {
-      const float* own = totals[other] + channel + Accumulator::row(0);
-      return by_row(counts ? own[0] : 1.0F, counts ? own[8] : 1.0F);
-    };
-    before = over(0, block > 0) * over(1, block > 1) * over(2, block > 2);
-    after = over(1, block < 1) * over(2, block < 2) * over(3, block < 3);
-    to_middle = over(block == 0 ? 1 : 2, block == 0 || block == 3);
-  }
-};
-
-// Element by element: a choice between whole blocks would put both in local memory.
-FLA_DEVICE Accumulator pick(bool first, const Accumulator& a, Accumulator b) {
-#pragma unroll
-  for (int i = 0; i < Accumulator::kSize; ++i) {
-    if (first) b.x[i] = a.x[i];
-  }
-  return b;
-}
-
-// At each level a token either reads or is read, so one matrix holds both operands.
-template <class T>
-FLA_DEVICE void add_level(Scores& scores, int level, const Ladder& ladder, const Accumulator& reader,
-                          const Accumulator& x) {
-  Accumulator both;
-#pragma unroll
-  for (int i = 0; i < Accumulator::kSize; ++i) {
-    both.x[i] = Ladder::is_later(level, i) ? reader.x[i] * ladder.in.x[i] : x.x[i] * ladder.out.x[i];
-  }
-  const OperandA<T> operand = transposed(to_a<T>(both));
-  mma(scores.own[level], operand, to_b(operand));
-}
-
-// The warp's tokens and block `c` of the channels of one panel, which has this index in the workspace.
+// A lane's channel on its way up the ladder: the readers times in, and X times out.
 template <class T, bool kAddresses, bool kProbes>
-FLA_DEVICE void add_channels(Scores& of_addresses, Scores& of_probes,
-                             FactorShared<T, kAddresses, kProbes>& shared, const Problem& p, int64_t index,
-                             int c) {
-  const int warp = pinned(warp_index()), token = 16 * warp, channel = 16 * c;
-  const Accumulator x = to_accumulator(load_a_transposed(shared.operands[0], token, channel));
-  Accumulator a{};
-  if constexpr (kProbes) {
-    a = to_accumulator(load_a_transposed(shared.operands[1], token, channel));
-    mma(of_probes.same, load_a(shared.operands[1], token, channel),
-        load_b(shared.operands[0], token, channel));
-  }
+class Climber {
+  using Shared = FactorShared<T, kAddresses, kProbes>;
+  static constexpr int kKinds = Shared::kKinds;
 
-  Ladder ladder(shared.gates, token, channel);
+ public:
+  FLA_DEVICE Climber(const typename Shared::Inputs& inputs, int channel) {
 #pragma unroll
-  for (int level = 0; level < kLevels; ++level) {
-    if constexpr (kAddresses) add_level<T>(of_addresses, level, ladder, x, x);
-    if constexpr (kProbes) add_level<T>(of_probes, level, ladder, a, x);
-    ladder.climb(level);
-  }
-
-  const BlockDecays decays(shared.totals, channel, warp);
-  const Accumulator written = x * ladder.out;
-  const auto put_readers = [&](const Accumulator& reader, BetweenBlocks& between, Square& from_start) {
-    between.near.at(c, warp).put(to_a<T>(pick(warp % 2 == 1, reader, written)));
-    between.far.at(c, warp).put(to_a<T>(pick(warp >= 2, reader, written) * decays.to_middle));
-    from_start.at(c, warp).put(to_a<T>(reader * decays.before));
-  };
-  if constexpr (kAddresses) {
-    put_readers(x * ladder.in, shared.between[0], p.addresses[index].read);
-    p.addresses[index].write.at(c, warp).put(to_a<T>(written * decays.after));
-  }
-  if constexpr (kProbes) put_readers(a * ladder.in, shared.between[shared.kKinds - 1], p.decayed[index]);
-}
-
-template <class T>
-FLA_DEVICE void add_between_blocks(Scores& scores, const BetweenBlocks& between) {
-  const auto& [near, far] = between;
-#pragma unroll
-  for (int c = 0; c < kSide; ++c) {
-    mma(scores.far, far.at(c, Scores::far_row()).a_transposed<T>(),
-        far.at(c, Scores::far_column()).b_transposed<T>());
-    if (Scores::has_near()) {
-      const int first = Scores::near_column();
-      mma(scores.near, near.at(c, first + 1).a_transposed<T>(), near.at(c, first).b_transposed<T>());
+    for (int i = 0; i < 16; ++i) {
+      const int block = 2 * warp_index() + i / 8;
+      const auto operand = [&](int n) {
+        return to_float(inputs.operands[n].at(i % 8, channel)[8 * kChunk * block]);
+      };
+      totals_[i] = fast_exp2(kLog2E * *inputs.gates.at(i % 8, channel, block));
+      written_[i] = operand(0);
+      if constexpr (kAddresses) readers_[0][i] = written_[i] * totals_[i];
+      if constexpr (kProbes) readers_[kKinds - 1][i] = operand(1) * totals_[i];
     }
   }
+
+  // Returns the decay over the whole block.
+  FLA_DEVICE float climb_block(Scores<kKinds>& scores, typename Shared::Level& operands) {
+#pragma unroll
+    for (int level = 0; level < kLevels; ++level) {
+#pragma unroll
+      for (int kind = 0; kind < kKinds; ++kind)
+        operands.readers[kind].channels[lane_index()] = round_tokens<T>(readers_[kind], level, true);
+      operands.written.channels[lane_index()] = round_tokens<T>(written_, level, false);
+      sync_warp();
+      Readers<T>(operands.readers).add_scores(scores.within[level], operands.written);
+      sync_warp();
+      climb(level);
+    }
+    return totals_[0];
+  }
+
+  // Leaves the operands of the two levels that span blocks, and writes out those that span the chunk.
+  FLA_DEVICE void leave_block(Shared& shared, const Problem& p, int64_t index, int channel) const {
+    const int warp = warp_index();
+    const auto over = [&](int block, bool counts) {
+      return counts ? shared.totals[block][lane_index()] : 1.0F;
+    };
+    const float before = over(0, warp > 0) * over(1, warp > 1) * over(2, warp > 2);
+    const float after = over(1, warp < 1) * over(2, warp < 2) * over(3, warp < 3);
+    put_level(shared.near, warp % 2 == 1, 1.0F);
+    put_level(shared.far, warp >= 2, over(1, warp == 0) * over(2, warp == 3));
+    if constexpr (kAddresses) {
+      Addresses& addresses = p.addresses[index];
+      put_tokens<T>(addresses.read, channel, readers_[0], before);
+      put_tokens<T>(addresses.write, channel, written_, after);
+      if (warp == 0) addresses.decay[channel] = totals_[0] * after;
+    }
+    if constexpr (kProbes) put_tokens<T>(p.decayed[index], channel, readers_[kKinds - 1], before);
+  }
+
+ private:
+  FLA_DEVICE void climb(int level) {
+#pragma unroll
+    for (int n = 0; n < 8; ++n) {
+      const int run = n >> level;
+      written_[nth_token(level, false, n)] *= totals_[2 * run + 1];
+#pragma unroll
+      for (int kind = 0; kind < kKinds; ++kind) readers_[kind][nth_token(level, true, n)] *= totals_[2 * run];
+    }
+#pragma unroll
+    for (int run = 0; run < 8; ++run) totals_[run] = totals_[2 * run] * totals_[2 * run + 1];
+  }
+
+  FLA_DEVICE void put_level(Octets (&operands)[kKinds][kSide], bool later, float factor) const {
+    if (later) {
+#pragma unroll
+      for (int kind = 0; kind < kKinds; ++kind)
+        operands[kind][warp_index()].template put<T>(readers_[kind], factor);
+    } else {
+      operands[0][warp_index()].template put<T>(written_, factor);
+    }
+  }
+
+  Channel readers_[kKinds], written_;
+  Channel totals_;  // over each run of this level; the rest is unused
+};
+
+template <class T, class Shared, int kKinds>
+FLA_DEVICE void add_between_blocks(Scores<kKinds>& scores, const Shared& shared) {
+#pragma unroll
+  for (int kind = 0; kind < kKinds; ++kind) {
+    add_scores<T>(scores.far[kind], shared.far[kind][scores.far_row()], shared.far[0][scores.far_column()]);
+    if (!scores.has_near()) continue;
+    const int first = scores.near_column();
+    add_scores<T>(scores.near[kind], shared.near[kind][first + 1], shared.near[0][first]);
+  }
+}
+
+template <class T, int kKinds>
+FLA_DEVICE void store_weights(Triangle& weights, const Scores<kKinds>& scores, Tile<T, 16, 16>& tile) {
+  Accumulator diagonal;
+#pragma unroll
+  for (int e = 0; e < Accumulator::kSize; ++e)
+    diagonal.x[e] = Accumulator::row(e) == Accumulator::column(e) ? scores.same.x[e] : 0.0F;
+  store_block(tile, 0, 0, diagonal);
+  sync_warp();
+  scores.for_each_pair(kKinds - 1, [&](int i, int j, float score) { tile(i, j) = from_float<T>(score); });
+  sync_warp();
+  weights.at(warp_index(), warp_index()).put(load_a(tile, 0, 0));
+  scores.for_each_block(kKinds - 1, [&](int row, int column, const Accumulator& block) {
+    weights.at(row, column).put(to_a<T>(block));
+  });
+}
+
+template <int kKinds>
+FLA_DEVICE void store_gram(gpu::Square& matrix, const Scores<kKinds>& scores, const float* beta) {
+  const int corner = 16 * warp_index();
+  scores.for_each_pair(
+      0, [&](int i, int j, float score) { matrix(corner + i, corner + j) = score * beta[corner + i]; });
+  scores.for_each_block(0, [&](int row, int column, const Accumulator& block) {
+    store_scores(matrix, beta, row, column, block);
+  });
 }
 
 template <class T, bool kAddresses, bool kProbes>
 __global__ void __launch_bounds__(kChunkThreads, kAddresses&& kProbes ? 3 : 4)
-    factor_kernel(const __grid_constant__ Problem p) {
-  auto& shared = shared_memory<FactorShared<T, kAddresses, kProbes>>();
+    factor_kernel(const __grid_constant__ FactorParams launch) {
+  using Shared = FactorShared<T, kAddresses, kProbes>;
+  const Problem& p = launch.problem;
+  auto& shared = panel_memory<Shared>();
   const Record record(p);
   if (record.idle()) return;
+  const int warp = warp_index();
 
-  Scores of_addresses{}, of_probes{};
-#pragma unroll 1
-  for (int panel = 0; panel < p.x_panels; ++panel) {
-    const int thread = pinned(thread_index());
-    load_tile<kChunkThreads>(shared.operands[0], record.of(p.x, panel), thread);
-    if constexpr (kProbes) load_tile<kChunkThreads>(shared.operands[1], record.of(p.a, panel), thread);
-    load_gates(shared.gates, p, record, panel);
-    if (kAddresses && panel == 0 && thread < kChunk)
-      shared.beta[thread] = p.beta_rule(record.of(p.beta).load(thread));
-    finish_fetches();
-    find_totals(shared.totals, shared.gates);
-    sync_block();
+  auto& [gates, operands] = shared.inputs;
+  OwnLoads loads(shared.loaded);
+  const auto fetch_panel = [&](int panel) {
+    loads.load(operands[0], p.x.tensor, launch.x, record.place(panel, p.x.group));
+    if constexpr (kProbes) loads.load(operands[1], p.a.tensor, launch.a, record.place(panel, p.a.group));
+    loads.load(gates, p.gates, launch.gates, record.place(panel));
+  };
+  fetch_panel(0);
+  if (kAddresses && thread_index() < kChunk)
+    shared.beta[thread_index()] = p.beta_rule(record.of(p.beta).load(thread_index()));
+  sync_block();
 
-    const int64_t index = record.index * p.x_panels + panel;
+  Scores<Shared::kKinds> scores{};
 #pragma unroll 1
-    for (int c = 0; c < kSide; ++c) add_channels(of_addresses, of_probes, shared, p, index, c);
-    if (kAddresses && thread < kChunk) {
-      const auto& totals = shared.totals;
-      p.addresses[index].decay[thread] =
-          totals[0][thread] * totals[1][thread] * totals[2][thread] * totals[3][thread];
+  for (int pass = 0; pass < 2 * p.x_panels; ++pass) {
+    const int panel = pass / 2, half = pass % 2, channel = kWarpSize * half + lane_index();
+    if (half == 0) loads.finish();
+    if constexpr (kProbes) {
+#pragma unroll
+      for (int c = 0; c < 2; ++c) {
+        mma(scores.same, get_block(operands[1], warp, 2 * half + c),
+            load_panel_block<Over::kColumns>(operands[0], 16 * warp, 16 * (2 * half + c)));
+      }
     }
+    Climber<T, kAddresses, kProbes> climber(shared.inputs, channel);
+    shared.totals[warp][lane_index()] = climber.climb_block(scores, shared.own[warp].level);
     sync_block();
-    if constexpr (kAddresses) add_between_blocks<T>(of_addresses, shared.between[0]);
-    if constexpr (kProbes) add_between_blocks<T>(of_probes, shared.between[shared.kKinds - 1]);
+    climber.leave_block(shared, p, record.index * p.x_panels + panel, channel);
+    if (half == 1 && panel + 1 < p.x_panels) fetch_panel(panel + 1);
+    sync_block();
+    add_between_blocks<T>(scores, shared);
   }
 
-  if constexpr (kProbes) {
-    of_probes.for_each_block([&](int row, int column, const Accumulator& block) {
-      p.x_weights[record.index].at(row, column).put(to_a<T>(block));
-    });
-  }
+  if constexpr (kProbes) store_weights(p.x_weights[record.index], scores, shared.own[warp].diagonal);
   if (kAddresses && p.corrects) {
-    of_addresses.for_each_block([&](int row, int column, const Accumulator& block) {
-      store_scores(shared.matrix, shared.beta, row, column, block);
-    });
+    store_gram(shared.matrix, scores, shared.beta);
     solve<T>(p.solvers[record.index], shared.matrix, shared.beta);
   }
 }
@@ -213,7 +328,9 @@ __global__ void __launch_bounds__(kChunkThreads, kAddresses&& kProbes ? 3 : 4)
 template <bool kAddresses, bool kProbes>
 void launch_factors(const Problem& p, Stream stream) {
   launch(p.is_bf16() ? factor_kernel<Bf16, kAddresses, kProbes> : factor_kernel<Fp16, kAddresses, kProbes>,
-         {p.records(), kChunkThreads, sizeof(FactorShared<Bf16, kAddresses, kProbes>)}, stream, p);
+         {p.records(), kChunkThreads, sizeof(FactorShared<Bf16, kAddresses, kProbes>)}, stream,
+         {map_panels(p.x.tensor, p.sequences), map_panels(p.a.tensor, p.sequences),
+          map_gates(p.gates, p.sequences), p});
 }
 
 }  // namespace

@@ -14,12 +14,13 @@
 // Ownership
 //   Block: one chunk of one head, 64 channels of X at a time, and for each 64 channels of Y at a time.
 //   Warp:  16 of those channels of X, over all tokens: up the chunk for R, then down it for E and dg.
-//          With the first panel it also makes one column of blocks of N, and 16 tokens of dy.
+//          With the first panel it also makes one row of blocks of N, and 16 tokens of dy.
 //
-// Shared memory: 98 kB, for two blocks on a multiprocessor. A third would make the registers spill.
+// Shared memory: 92 kB, for two blocks on a multiprocessor. A third would make the registers spill.
 //
 // Rounding to 16 bits: N, each level's decayed X, beta X and A, and the results.
 #include "gpu/chunked/readout.cuh"
+#include "gpu/chunked/transfer.cuh"
 #include "gpu/core/runtime.h"
 #include "gpu/device/rows.cuh"
 #include "gpu/recurrent/fold.cuh"
@@ -27,16 +28,21 @@
 namespace fla_verify::gpu::chunked {
 namespace {
 
+struct GradientParams {
+  PanelMap x, y, a, o, gates, dx, dy, dgates;
+  Problem problem;
+};
+
 template <class T>
 struct ContentTiles {
   Square u, d, memory, dmemory;
-  Tile<T, kChunk, kChunk> y;  // becomes dy
+  TokenPanel<T> y;  // becomes dy
 };
 
 template <class T>
 struct AddressTiles {
-  GateTile gates;                   // becomes dg
-  Tile<T, kChunk, kChunk> x, a, o;  // o becomes dx
+  GatePanel gates;        // becomes dg
+  TokenPanel<T> x, a, o;  // o becomes dx
 };
 
 template <class T>
@@ -44,41 +50,52 @@ struct GradientShared {
   ContentTiles<T> contents;
   AddressTiles<T> addresses;
   Triangle p, n;
-  float beta[kChunk];
+  alignas(16) float beta[kChunk];
   float dbeta[kSide][kChunk];  // each warp's share
+  uint64_t contents_loaded, addresses_loaded;
 };
 
 // A warp's sums over Y, for its 16 channels of X.
-template <class T>
 struct ContentSums {
-  Readout<T> read;                  // (D M)^T, and N
-  Accumulator written[kSide] = {};  // (U dM)^T
-  float carried[2] = {};            // this lane's share of colsum(M dM)
+  Strip read = {};        // (D M)^T
+  Strip written = {};     // (U dM)^T
+  Accumulator carried{};  // M^T dM, whose diagonal is colsum(M dM)
 
-  FLA_DEVICE void add(const ContentTiles<T>& tiles, int k, bool corrects, bool with_weights) {
-    const OperandA<T> memory = tiles.memory.at(k, warp_index()).template a_transposed<T>();
-    const OperandA<T> dmemory = tiles.dmemory.at(k, warp_index()).template a_transposed<T>();
-    const auto d = [&](int i) { return tiles.d.at(k, i).template b_transposed<T>(); };
-    if (corrects) read.add(d, memory, tiles.u, k, with_weights);
+  // `weights` sums D U^T.
+  template <class T>
+  FLA_DEVICE void add(const ContentTiles<T>& tiles, Strip& weights, bool corrects, bool with_weights) {
+    run_products([&] { start_recall<T>(written, tiles.u, tiles.dmemory, true); }, written);
+    if (corrects) {
+      run_products([&] { start_recall<T>(read, tiles.d, tiles.memory, true); }, read);
+      if (with_weights) run_products([&] { start_weights<T>(weights, tiles.d, tiles.u, true); }, weights);
+    }
 #pragma unroll
-    for (int i = 0; i < kSide; ++i) mma(written[i], dmemory, tiles.u.at(k, i).template b_transposed<T>());
-    const Accumulator products = to_accumulator(memory) * to_accumulator(dmemory);
-#pragma unroll
-    for (int e = 0; e < Accumulator::kSize; ++e) carried[row_half(e)] += products.x[e];
+    for (int k = 0; k < kSide; ++k) {
+      mma(carried, tiles.memory.at(k, warp_index()).template a_transposed<T>(),
+          tiles.dmemory.at(k, warp_index()).template b_transposed<T>());
+    }
+  }
+
+  // This lane's share of colsum(M dM), for its upper or its lower row.
+  FLA_DEVICE float carried_share(int half) const {
+    const int apart = Accumulator::row(0) - Accumulator::column(0);
+    return apart == 0 ? carried.x[6 * half] : apart == 1 ? carried.x[6 * half + 1] : 0.0F;
   }
 };
 
 // Replaces the warp's 16 tokens of y by dy, and adds D . Y to dbeta.
 template <class T>
-FLA_DEVICE void content_gradient(GradientShared<T>& shared, int blocks) {
+FLA_DEVICE void content_gradient(GradientShared<T>& shared) {
   const int warp = warp_index(), row = 16 * warp + Accumulator::row(0);
   float dots[2] = {};
-  for (int k = 0; k < blocks; ++k) {
-    const Accumulator d = to_accumulator(shared.contents.d.at(k, warp).template a_transposed<T>());
-    const Accumulator products = d * load_block(shared.contents.y, 16 * warp, 16 * k);
 #pragma unroll
-    for (int e = 0; e < Accumulator::kSize; ++e) dots[row_half(e)] += products.x[e];
-    store_block(shared.contents.y, 16 * warp, 16 * k, d * by_row(shared.beta[row], shared.beta[row + 8]));
+  for (int k = 0; k < kSide; ++k) {
+    const Accumulator d = to_accumulator(shared.contents.d.at(k, warp).template a_transposed<T>());
+    const Accumulator y = to_accumulator(get_block(shared.contents.y, warp, k));
+#pragma unroll
+    for (int e = 0; e < Accumulator::kSize; ++e) dots[row_half(e)] += d.x[e] * y.x[e];
+    sync_warp();
+    put_block(shared.contents.y, warp, k, to_a<T>(d * by_row(shared.beta[row], shared.beta[row + 8])));
   }
   fold_lanes<2, 2>(dots);
   if (lane_index() % 2 == 0) shared.dbeta[warp][row + 4 * (lane_index() & 2)] += dots[0];
@@ -86,40 +103,41 @@ FLA_DEVICE void content_gradient(GradientShared<T>& shared, int blocks) {
 }
 
 template <class T>
-FLA_DEVICE void fetch_contents(ContentTiles<T>& tiles, const Problem& p, const Record& record, int panel,
-                               int y_panel) {
-  const int blocks = p.blocks_in(y_panel);
+FLA_DEVICE void fetch_traces(const Loads& loads, ContentTiles<T>& tiles, const Problem& p,
+                             const Record& record, int panel, int y_panel) {
   const int64_t tokens = record.index * p.y_panels + y_panel;
   const int64_t memory = (record.index * p.x_panels + panel) * p.y_panels + y_panel;
-  fetch_rows(tiles.u, p.forward.tokens[tokens], blocks);
-  fetch_rows(tiles.d, p.reverse.tokens[tokens], blocks);
-  fetch_rows(tiles.memory, p.forward.memories[memory], blocks);
-  fetch_rows(tiles.dmemory, p.reverse.memories[memory], blocks);
-  if (panel == 0) load_tile<kChunkThreads>(tiles.y, record.of(p.y, y_panel), pinned(thread_index()));
+  loads.copy(&tiles.u, p.forward.tokens + tokens);
+  loads.copy(&tiles.d, p.reverse.tokens + tokens);
+  loads.copy(&tiles.memory, p.forward.memories + memory);
+  loads.copy(&tiles.dmemory, p.reverse.memories + memory);
 }
 
 // The first tiles are on their way on entry, and the next panel's are on return.
 template <class T>
-FLA_DEVICE void sum_over_contents(ContentSums<T>& sums, GradientShared<T>& shared, const Problem& p,
-                                  const Record& record, int panel) {
+FLA_DEVICE void sum_over_contents(ContentSums& sums, GradientShared<T>& shared, OwnLoads& loads,
+                                  const GradientParams& launch, const Record& record, int panel) {
+  const Problem& p = launch.problem;
   ContentTiles<T>& tiles = shared.contents;
+  Strip weights = {};
 #pragma unroll 1
   for (int y_panel = 0; y_panel < p.y_panels; ++y_panel) {
-    const int blocks = p.blocks_in(y_panel), token = 16 * warp_index();
     const bool last = y_panel + 1 == p.y_panels;
-    finish_fetches();
-#pragma unroll 1
-    for (int k = 0; k < blocks; ++k) sums.add(tiles, k, p.corrects, panel == 0);
-    if (panel == 0) {
-      content_gradient(shared, blocks);
-      store_tile<kWarpSize>(record.of(p.dy, y_panel).from(token), tile_rows<16>(tiles.y, token),
-                            pinned(lane_index()));
-      if (last) sums.read.store_weights(shared.n, 1.0F, false);
-    }
+    loads.finish();
+    publish_panels();
+    sums.add(tiles, weights, p.corrects, panel == 0);
+    if (panel == 0) content_gradient(shared);
     sync_block();
-    if (last && panel + 1 == p.x_panels) break;
-    fetch_contents(tiles, p, record, last ? panel + 1 : panel, last ? 0 : y_panel + 1);
+    if (panel == 0) store_panels(&tiles.y, p.dy, launch.dy, record.place(y_panel));
+    if (!last || panel + 1 < p.x_panels)
+      fetch_traces(loads, tiles, p, record, last ? panel + 1 : panel, last ? 0 : y_panel + 1);
+    if (panel == 0 && !last) {
+      wait_stores();
+      sync_block();
+      loads.load(tiles.y, p.y.tensor, launch.y, record.place(y_panel + 1, p.y.group));
+    }
   }
+  if (panel == 0) store_weights<false, T>(shared.n, nullptr, weights, 1.0F);
 }
 
 // Replaces each element by its sum with all later tokens of its channel. `later` holds those of later blocks.
@@ -156,70 +174,80 @@ class LaterTokens {
   // E for block j, given (U dM)^T for it. Call it for j = 3, 2, 1, 0. `from_memory` becomes F.
   FLA_DEVICE Accumulator gather(const GradientShared<T>& shared, int j, Accumulator& from_memory,
                                 const OperandA<T>& stored_a, const Accumulator& erased) {
-    Accumulator beyond = from_memory, result{};
+    Accumulator sums = from_memory;
 #pragma unroll
     for (int i = kSide - 1; i > j; --i) {
-      beyond = beyond * totals_[i];
-      mma(beyond, a_[i], shared.p.at(i, j).template b_transposed<T>());
-      mma(beyond, erased_[i], shared.n.at(i, j).template b_transposed<T>());
+      sums = sums * totals_[i];
+      mma(sums, a_[i], shared.p.at(i, j).template b_transposed<T>());
+      mma(sums, erased_[i], shared.n.at(i, j).template b_transposed<T>());
     }
+    const Ladder ladder(shared.addresses.gates, j, warp_index());
+    OperandA<T> a_levels[kLevels], erased_levels[kLevels];
+    a_[j] = climb(a_levels, ladder, to_accumulator(stored_a));
+    erased_[j] = climb(erased_levels, ladder, erased);
     const OperandB<T> p = shared.p.at(j, j).template b_transposed<T>(),
                       n = shared.n.at(j, j).template b_transposed<T>();
-    const Accumulator a = to_accumulator(stored_a);
-    Ladder ladder(shared.addresses.gates, 16 * j, 16 * warp_index());
-    mma(result, stored_a, at_level(p, -1));
+    from_memory = from_memory * to_end_;
 #pragma unroll
-    for (int level = 0; level < kLevels; ++level) {
-      Accumulator part{};
-      mma(part, to_a<T>(a * ladder.in), at_level(p, level));
-      mma(part, to_a<T>(erased * ladder.in), at_level(n, level));
-      add_product(result, ladder.out, part);
-      ladder.climb(level);
+    for (int level = kLevels - 1; level >= 0; --level) {
+      ladder.step_out(from_memory, level);
+      ladder.step_out(sums, level);
+      add_level<false>(sums, a_levels[level], p, level);
+      add_level<false>(sums, erased_levels[level], n, level);
     }
-    add_product(result, ladder.out, beyond);
-    from_memory = from_memory * ladder.out * to_end_;
-    a_[j] = to_a<T>(a * ladder.in);
-    erased_[j] = to_a<T>(erased * ladder.in);
+    add_level<false>(sums, stored_a, p, -1);
     totals_[j] = ladder.whole();
     to_end_ = to_end_ * totals_[j];
-    return result;
+    return sums;
   }
 
   // Over the blocks gathered so far.
   FLA_DEVICE float decay(int half) const { return to_end_.x[2 * half]; }
 
  private:
+  // Rounds readers times in_L for each level L within the block, and returns the next.
+  static FLA_DEVICE OperandA<T> climb(OperandA<T> (&levels)[kLevels], const Ladder& ladder,
+                                      Accumulator readers) {
+    readers = readers * ladder.decays();
+#pragma unroll
+    for (int level = 0; level < kLevels; ++level) {
+      levels[level] = to_a<T>(readers);
+      ladder.step_in(readers, level);
+    }
+    return to_a<T>(readers);
+  }
+
   OperandA<T> a_[kSide], erased_[kSide];
   Accumulator totals_[kSide], to_end_ = by_row(1.0F, 1.0F);
 };
 
 // Adds each channel's constant to dg. `dead` has a bit for each of the lane's elements.
-FLA_DEVICE void finish_gate_gradient(GateTile& tile, const float (&constant)[2], uint32_t dead) {
+FLA_DEVICE void finish_gate_gradient(GatePanel& tile, const float (&constant)[2], uint32_t dead) {
 #pragma unroll
   for (int i = 0; i < kSide * Accumulator::kSize; ++i) {
     const int j = i / Accumulator::kSize, e = i % Accumulator::kSize;
-    float& dg = tile(16 * j + Accumulator::column(e), 16 * warp_index() + Accumulator::row(e));
+    float& dg = tile.transposed(j, warp_index(), e);
     dg = (dead >> i & 1) != 0 ? 0.0F : dg + constant[row_half(e)];
   }
 }
 
 // Leaves dx in the tile of o, and dg in that of the gates.
 template <class T>
-FLA_DEVICE void address_gradients(ContentSums<T>& sums, GradientShared<T>& shared, bool corrects) {
+FLA_DEVICE void address_gradients(ContentSums& sums, GradientShared<T>& shared, bool corrects) {
   AddressTiles<T>& tiles = shared.addresses;
-  const int channel = 16 * warp_index();
-  if (corrects) add_earlier_tokens<false>(sums.read.sums, shared.n, tiles.gates, tiles.x);
+  const int channels = warp_index();
+  if (corrects) add_earlier_tokens<false>(sums.read, shared.n, tiles.gates, tiles.x);
 
   LaterTokens<T> later;
   float running[2] = {}, constant[2] = {};
   uint32_t dead = 0;
 #pragma unroll
   for (int j = kSide - 1; j >= 0; --j) {
-    const auto load = [&](const auto& tile) { return load_a_transposed(tile, 16 * j, channel); };
+    const auto load = [&](const auto& tile) { return get_block<true>(tile, j, channels); };
     const Accumulator minus_beta = broadcast_columns(shared.beta + 16 * j) * (corrects ? -1.0F : 0.0F);
     Accumulator x = to_accumulator(load(tiles.x));
-    subtract_from_dbeta(shared.dbeta[warp_index()] + 16 * j, x * sums.read.sums[j]);
-    const Accumulator as_reader = minus_beta * sums.read.sums[j];
+    subtract_from_dbeta(shared.dbeta[warp_index()] + 16 * j, x * sums.read[j]);
+    const Accumulator as_reader = minus_beta * sums.read[j];
     Accumulator dx = later.gather(shared, j, sums.written[j], load(tiles.a), x * minus_beta);
 
     x = to_accumulator(load(tiles.x));  // again, to spare the registers in between
@@ -230,47 +258,55 @@ FLA_DEVICE void address_gradients(ContentSums<T>& sums, GradientShared<T>& share
       dx.x[e] += as_reader.x[e];
       constant[row_half(e)] += x.x[e] * sums.written[j].x[e];
     }
-    store_block_transposed(tiles.o, 16 * j, channel, to_a<T>(dx));
+    sync_warp();
+    put_block<true>(tiles.o, j, channels, to_a<T>(dx));
     sum_to_end(dg, running);
 #pragma unroll
     for (int e = 0; e < Accumulator::kSize; ++e) {
-      float& gate = tiles.gates(16 * j + Accumulator::column(e), channel + Accumulator::row(e));
+      float& gate = tiles.gates.transposed(j, channels, e);
       if (gate < kDeadGate) dead |= 1U << (Accumulator::kSize * j + e);
       gate = dg.x[e];
     }
   }
 #pragma unroll
   for (int half = 0; half < 2; ++half) {
-    constant[half] = warp_sum<4>(constant[half] + later.decay(half) * sums.carried[half]);
+    constant[half] = warp_sum<4>(constant[half] + later.decay(half) * sums.carried_share(half));
   }
   finish_gate_gradient(tiles.gates, constant, dead);
 }
 
 template <class T>
-__global__ void __launch_bounds__(kChunkThreads, 2) gradient_kernel(const __grid_constant__ Problem p) {
-  auto& shared = shared_memory<GradientShared<T>>();
+__global__ void __launch_bounds__(kChunkThreads, 2)
+    gradient_kernel(const __grid_constant__ GradientParams launch) {
+  const Problem& p = launch.problem;
+  auto& shared = panel_memory<GradientShared<T>>();
   const Record record(p);
   if (record.idle()) return;
   const int token = thread_index();
-  fetch<kChunkThreads>(shared.p, p.y_weights[record.index]);
-  if (p.corrects) fetch<kChunkThreads>(shared.beta, p.solvers[record.index].beta);
+  OwnLoads contents(shared.contents_loaded), addresses(shared.addresses_loaded);
   if (!p.corrects && token < kChunk) shared.beta[token] = 1.0F;
   as_vector<float2>(shared.dbeta[warp_index()] + 2 * lane_index()) = {0.0F, 0.0F};
+  sync_block();
 
-  fetch_contents(shared.contents, p, record, 0, 0);
+  fetch_traces(contents, shared.contents, p, record, 0, 0);
+  contents.load(shared.contents.y, p.y.tensor, launch.y, record.place(0, p.y.group));
+  if (p.corrects) contents.copy(&shared.beta, &p.solvers[record.index].beta);
+  addresses.copy(&shared.p, p.y_weights + record.index);
 #pragma unroll 1
   for (int panel = 0; panel < p.x_panels; ++panel) {
     AddressTiles<T>& tiles = shared.addresses;
-    load_tile<kChunkThreads>(tiles.x, record.of(p.x, panel), pinned(token));
-    load_tile<kChunkThreads>(tiles.a, record.of(p.a, panel), pinned(token));
-    load_tile<kChunkThreads>(tiles.o, record.of(p.along_y, panel), pinned(token));
-    load_gates(tiles.gates, p, record, panel);
-    ContentSums<T> sums;
-    sum_over_contents(sums, shared, p, record, panel);
+    addresses.load(tiles.x, p.x.tensor, launch.x, record.place(panel, p.x.group));
+    addresses.load(tiles.a, p.a.tensor, launch.a, record.place(panel, p.a.group));
+    addresses.load(tiles.o, p.along_y, launch.o, record.place(panel));
+    addresses.load(tiles.gates, p.gates, launch.gates, record.place(panel));
+    ContentSums sums;
+    sum_over_contents(sums, shared, contents, launch, record, panel);
+    addresses.finish_earlier();  // with the first contents
     address_gradients(sums, shared, p.corrects);
     sync_block();
-    store_tile<kChunkThreads>(record.of(p.dx, panel), tiles.o, pinned(token));
-    if (p.dgates.present()) store_tile<kChunkThreads>(record.of(p.dgates, panel), tiles.gates, pinned(token));
+    store_panels(&tiles.o, p.dx, launch.dx, record.place(panel));
+    if (p.dgates.present()) store_panels(&tiles.gates, p.dgates, launch.dgates, record.place(panel));
+    wait_stores();
     sync_block();
   }
 
@@ -284,9 +320,12 @@ __global__ void __launch_bounds__(kChunkThreads, 2) gradient_kernel(const __grid
 
 }  // namespace
 
-void find_gradients(const Problem& problem, Stream stream) {
-  launch(problem.is_bf16() ? gradient_kernel<Bf16> : gradient_kernel<Fp16>,
-         {problem.records(), kChunkThreads, sizeof(GradientShared<Bf16>)}, stream, problem);
+void find_gradients(const Problem& p, Stream stream) {
+  const auto map = [&](const GlobalTensor& tensor) { return map_panels(tensor, p.sequences); };
+  launch(p.is_bf16() ? gradient_kernel<Bf16> : gradient_kernel<Fp16>,
+         {p.records(), kChunkThreads, sizeof(GradientShared<Bf16>)}, stream,
+         {map(p.x.tensor), map(p.y.tensor), map(p.a.tensor), map(p.along_y), map_gates(p.gates, p.sequences),
+          map(p.dx), map(p.dy), map_gates(p.dgates, p.sequences), p});
 }
 
 }  // namespace fla_verify::gpu::chunked

@@ -12,81 +12,89 @@
 // No gates are summed or subtracted, so nothing needs clamping and -inf is simply a zero.
 #pragma once
 
+#include "gpu/chunked/gate_panel.cuh"
 #include "gpu/chunked/problem.cuh"
 
 namespace fla_verify::gpu::chunked {
 
-using GateTile = Tile<float, kChunk, kChunk>;  // [token, channel]
-
-// Starts loading a panel of the gates. A single gate, or none, is repeated for every channel.
-FLA_DEVICE void load_gates(GateTile& tile, const Problem& p, const Record& record, int panel) {
-  const int thread = pinned(thread_index());
-  if (p.gates.columns > 1) {
-    load_tile<kChunkThreads>(tile, record.of(p.gates, panel), thread);
-    return;
-  }
-  const float gate = record.of(p.gates).load(thread % kChunk);
-  float* half_row = tile.at(thread % kChunk, thread / kChunk * (kChunk / 2));
-#pragma unroll
-  for (int c = 0; c < kChunk / 2; c += 4) as_vector<float4>(half_row + c) = {gate, gate, gate, gate};
-}
-
 inline constexpr int kLevels = 4;  // within a block of 16 tokens
 
-// The factors of 16 channels (rows) and 16 tokens (columns), at level 0 to begin with.
-struct Ladder {
-  Accumulator in, out;
-  float total[4];  // over the run that holds each of the lane's pairs
-
-  FLA_DEVICE Ladder(const GateTile& gates, int token, int channel) {
+// The steps from level to level, for a block of 16 channels (rows) and 16 tokens (columns). in_0 is a token's
+// own decay and out_0 is 1. Operands take the steps on the way up. Sums take them on the way down, by
+// Horner's rule, so all levels share one accumulator.
+class Ladder {
+ public:
+  FLA_DEVICE Ladder(const GatePanel& gates, int token_block, int channel_block) {
 #pragma unroll
-    for (int i = 0; i < Accumulator::kSize; ++i) {
-      in.x[i] = fast_exp2(kLog2E * gates(token + Accumulator::column(i), channel + Accumulator::row(i)));
-      out.x[i] = 1.0F;
-    }
-  }
-
-  // Whether element i's token has this bit set, and so reads at this level; if not, it is read.
-  static FLA_DEVICE bool is_later(int level, int i) { return (Accumulator::column(i) >> level & 1) != 0; }
-
-  // From `level` to the next.
-  FLA_DEVICE void climb(int level) {
-    float other[4];
+    for (int e = 0; e < Accumulator::kSize; ++e)
+      decays_.x[e] = fast_exp2(kLog2E * gates.transposed(token_block, channel_block, e));
 #pragma unroll
     for (int pair = 0; pair < 4; ++pair) {
-      if (level == 0) {
-        out.x[2 * pair] = in.x[2 * pair + 1];
-        total[pair] = in.x[2 * pair + 1] *= in.x[2 * pair];
-      } else {
-        other[pair] = level == 3 ? total[pair ^ 2] : shuffle_xor(total[pair], level);
+      totals_[pair] = decays_.x[2 * pair] * decays_.x[2 * pair + 1];
+#pragma unroll
+      for (int level = 1; level <= 2; ++level) {
+        neighbours_[level - 1][pair] = shuffle_xor(totals_[pair], level);
+        totals_[pair] *= neighbours_[level - 1][pair];
       }
     }
-    if (level == 0) return;
-#pragma unroll
-    for (int i = 0; i < Accumulator::kSize; ++i) {
-      const bool later = level == 3 ? i >= 4 : (lane_index() & level) != 0;
-      if (later) in.x[i] *= other[i / 2];
-      if (!later) out.x[i] *= other[i / 2];
-    }
-#pragma unroll
-    for (int pair = 0; pair < 4; ++pair) total[pair] *= other[pair];
   }
 
-  // At the top: each channel's decay over all 16 tokens.
-  FLA_DEVICE Accumulator whole() const { return by_row(total[0], total[1]); }
+  FLA_DEVICE const Accumulator& decays() const { return decays_; }
+
+  // Multiply by in_(level + 1) / in_level, and the same for out.
+  FLA_DEVICE void step_in(Accumulator& block, int level) const { step(block, level, true); }
+  FLA_DEVICE void step_out(Accumulator& block, int level) const { step(block, level, false); }
+
+  // Each channel's decay over all 16 tokens.
+  FLA_DEVICE Accumulator whole() const { return by_row(totals_[0] * totals_[2], totals_[1] * totals_[3]); }
+
+ private:
+  // The later or the earlier run of each two takes the other's decay.
+  FLA_DEVICE void step(Accumulator& block, int level, bool later) const {
+#pragma unroll
+    for (int e = 0; e < Accumulator::kSize; ++e) {
+      if (level == 0) {
+        if (e % 2 == int{later}) block.x[e] *= decays_.x[e ^ 1];
+      } else if (level == 3) {
+        if (e / 4 == int{later}) block.x[e] *= totals_[e / 2 ^ 2];
+      } else {
+        multiply_if(((lane_index() & level) != 0) == later, block.x[e], neighbours_[level - 1][e / 2]);
+      }
+    }
+  }
+
+  // One instruction, where the compiler would multiply and then select.
+  static FLA_DEVICE void multiply_if(bool condition, float& x, float factor) {
+#ifdef FLA_EMULATED
+    if (condition) x *= factor;
+#else
+    asm("{.reg .pred p; setp.ne.s32 p, %1, 0; @p mul.f32 %0, %0, %2;}"
+        : "+f"(x)
+        : "r"(int{condition}), "f"(factor));
+#endif
+  }
+
+  Accumulator decays_;
+  float neighbours_[2][4];  // for each of the lane's pairs, at levels 1 and 2
+  float totals_[4];         // over the 8 tokens around it
 };
 
 // Whether two tokens of one block meet at this level. Level -1 pairs each token with itself.
 FLA_DEVICE bool meet_at(int level, int i, int j) { return level < 0 ? i == j : (i ^ j) >> level == 1; }
 
-// The weights of a diagonal block that belong to one level, with zeros for the others.
-template <class T>
-FLA_DEVICE OperandB<T> at_level(const OperandB<T>& weights, int level) {
-  if (level == 3) return {{0, weights.r[1], weights.r[2], 0}};
+// sums += a weights^T, over the pairs of a diagonal block that meet at this level. The weights are a lower
+// triangle if the sums are of the later tokens, else an upper one.
+template <bool kToLater, class T>
+FLA_DEVICE void add_level(Accumulator& sums, const OperandA<T>& a, const OperandB<T>& weights, int level) {
+  if (level == 3) {
+    if (kToLater) mma_16x8x16<T>(sums.x + 4, {a.r[0], a.r[1], 0, 0}, weights.r[2], 0);
+    if (!kToLater) mma_16x8x16<T>(sums.x, {0, 0, a.r[2], a.r[3]}, 0, weights.r[1]);
+    return;
+  }
   const int row = Accumulator::row(0), column = Accumulator::column(0);
   const uint32_t mask =
       (meet_at(level, row, column) ? 0xffffU : 0) | (meet_at(level, row, column + 1) ? 0xffff0000U : 0);
-  return {{weights.r[0] & mask, 0, 0, weights.r[3] & mask}};
+  mma(sums, a, OperandB<T>{{weights.r[0] & mask, 0, 0, weights.r[3] & mask}});
 }
 
 }  // namespace fla_verify::gpu::chunked

@@ -4,8 +4,6 @@
 #include <cudaTypedefs.h>
 #endif
 
-#include "gpu/chunked/blocks.cuh"
-
 namespace fla_verify::gpu::chunked {
 
 #ifdef FLA_EMULATED
@@ -47,12 +45,13 @@ PanelMap map_panels(const GlobalTensor& tensor, const Sequences& sequences) {
     if (bytes <= 0) return map;
     strides[i] = bytes;
   }
-  const cuuint32_t box[] = {kChunk, 1, kChunk, 1}, steps[] = {1, 1, 1, 1};
+  const bool wide = tensor.dtype == DType::kFp32;
+  const cuuint32_t box[] = {wide ? kChunk / 2U : kChunk, 1, kChunk, 1}, steps[] = {1, 1, 1, 1};
   static_assert(sizeof(CUtensorMap) == sizeof(map.opaque));
-  map.usable =
-      encode(reinterpret_cast<CUtensorMap*>(map.opaque), CU_TENSOR_MAP_DATA_TYPE_UINT16, 4, tensor.data,
-             sizes, strides, box, steps, CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B,
-             CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE) == CUDA_SUCCESS;
+  map.usable = encode(reinterpret_cast<CUtensorMap*>(map.opaque),
+                      wide ? CU_TENSOR_MAP_DATA_TYPE_UINT32 : CU_TENSOR_MAP_DATA_TYPE_UINT16, 4, tensor.data,
+                      sizes, strides, box, steps, CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B,
+                      CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE) == CUDA_SUCCESS;
   return map;
 }
 

@@ -1,11 +1,24 @@
-// Describes a 16-bit tensor [B, T, H, D] to Hopper's copy engine, which then moves a whole panel of 64 tokens
-// and 64 channels with one instruction, with zeros beyond D. It knows nothing of where a packed sequence
-// ends.
+// Describes a tensor [B, T, H, D] to Hopper's copy engine, which then moves 128 bytes of each of 64 tokens
+// with one instruction, with zeros beyond D. It knows nothing of where a packed sequence ends.
 #pragma once
 
+#include "gpu/chunked/blocks.cuh"
 #include "gpu/device/sequences.cuh"
 
 namespace fla_verify::gpu::chunked {
+
+// Where a panel lies in a caller's tensor.
+struct PanelPlace {
+  TokenRange tokens;
+  int head, panel;
+
+  // Not `==`: ptxas 13.0 folds that into the clamp that made the length, and gets it wrong.
+  FLA_DEVICE bool is_whole_chunk() const { return (pinned(tokens.length) & kChunk) != 0; }
+
+  FLA_DEVICE GlobalMatrix in(const GlobalTensor& tensor) const {
+    return tensor.tokens(tokens, head).from(0, kChunk * panel);
+  }
+};
 
 // It must be a part of a kernel's __grid_constant__ argument.
 struct PanelMap {
@@ -16,5 +29,10 @@ struct PanelMap {
 };
 
 PanelMap map_panels(const GlobalTensor& tensor, const Sequences& sequences);
+
+// For a GatePanel. The engine does not convert.
+inline PanelMap map_gates(const GlobalTensor& gates, const Sequences& sequences) {
+  return gates.dtype == DType::kFp32 ? map_panels(gates, sequences) : PanelMap{};
+}
 
 }  // namespace fla_verify::gpu::chunked

@@ -26,7 +26,7 @@
 // Only the scans go from chunk to chunk. Rows of M never meet, so they split along Y exactly.
 #pragma once
 
-#include "gpu/chunked/blocks.cuh"
+#include "gpu/chunked/panel_map.cuh"
 #include "gpu/device/decay.cuh"
 #include "gpu/recurrent/tokens.cuh"
 
@@ -92,6 +92,14 @@ struct Segments {
   GlobalTensor summaries;  // [segment, head, Y + X, X] in fp32; absent if there are no cuts
 };
 
+// Whether the forward scan also reads along y: see fused_scan.cu.
+struct Fusion {
+  bool certain;
+  int* chosen;  // by the device, from packed sequences' lengths; null if the host knows
+
+  FLA_DEVICE bool on() const { return chosen == nullptr ? certain : *chosen != 0; }
+};
+
 // A tensor whose heads each serve `group` of the problem's.
 struct Grouped {
   GlobalTensor tensor;
@@ -117,6 +125,7 @@ struct Problem {
   GlobalTensor dx, dy, dgates, dbeta;  // by token, dx and along_y are summed over x's group
 
   Segments segments;
+  Fusion fusion;
   Solver* solvers;
   TokenDecays* token_decays;  // null unless the gates are factored by token
   TokenGates* token_gates;    // likewise, and null if no backward follows
@@ -124,7 +133,7 @@ struct Problem {
   Addresses* addresses;       // [record, x panel]; null if they are
   Square* decayed;            // Z as [channel, token], likewise
   Triangle* x_weights;        // W
-  Triangle* y_weights;        // P
+  Triangle* y_weights;        // P; null if no backward follows
   Trace forward, reverse;     // the forward's may be null if nothing reads it
 
   int64_t records() const { return sequences.chunk_slots(kChunk) * heads; }
@@ -145,13 +154,14 @@ struct Record {
 
   FLA_DEVICE bool idle() const { return chunk.tokens.length == 0; }
 
-  // This chunk of a tensor, from one panel on. Pinned, or every tensor's address would wait in registers.
-  FLA_DEVICE GlobalMatrix of(const GlobalTensor& tensor, int panel = 0, int group = 1) const {
+  // This chunk of a tensor whose heads each serve `group`. Pinned, or every tensor's address would wait in
+  // registers.
+  FLA_DEVICE PanelPlace place(int panel, int group = 1) const {
     const TokenRange tokens{pinned(chunk.tokens.batch), pinned(chunk.tokens.begin), chunk.tokens.length};
-    return tensor.tokens(tokens, pinned(group == 1 ? head : head / group)).from(0, kChunk * panel);
+    return {tokens, pinned(group == 1 ? head : head / group), panel};
   }
-  FLA_DEVICE GlobalMatrix of(const Grouped& grouped, int panel = 0) const {
-    return of(grouped.tensor, panel, grouped.group);
+  FLA_DEVICE GlobalMatrix of(const GlobalTensor& tensor, int panel = 0) const {
+    return place(panel).in(tensor);
   }
 };
 
@@ -181,7 +191,15 @@ void factor_addresses(const Problem& problem, Stream stream);   // T, X+ and X~
 void factor_probes(const Problem& problem, Stream stream);      // W and Z
 void factor_by_channel(const Problem& problem, Stream stream);  // both of those
 void factor_by_token(const Problem& problem, Stream stream);    // T, W and the token decays
-void scan_forward(const Problem& problem, Stream stream);       // also along_x, if W is there by then
+
+// The forward scan is these two. The second also gives along_x, if W is there by then.
+void find_segment_starts(const Problem& problem, Stream stream);
+void scan_from_starts(const Problem& problem, Stream stream);
+
+// The forward scan and read_along_y, fused where that pays. Packed sequences need `choice` as scratch memory.
+void scan_and_read_along_y(Problem problem, int* choice, Stream stream);
+inline bool can_fuse(const Problem& p) { return p.x_panels == 2 && p.y_panels == 2; }
+
 void scan_reverse(const Problem& problem, Stream stream);
 void read_along_x(const Problem& problem, Stream stream);
 void read_along_y(const Problem& problem, Stream stream);  // also P

@@ -21,6 +21,15 @@ FLA_DEVICE void round_strip(Rounded<T>& rounded, const Strip& strip) {
   pin(rounded);
 }
 
+// Calls `start`, and waits for the products that it starts in these accumulators.
+template <class Start, class... Registers>
+FLA_DEVICE void run_products(Start start, Registers&... sums) {
+  begin_products(sums...);
+  start();
+  commit_products();
+  wait_products(sums...);
+}
+
 // fp16 has little range, so an operand with a decay in it is first multiplied by a power of two: the one that
 // takes its largest magnitude to just under 2^15. The sums that it joins are multiplied and divided likewise.
 struct Lift {
@@ -61,34 +70,6 @@ FLA_DEVICE uint64_t slice(const Blocks& matrix, int k, int n) {
   const int offset = std::is_same_v<Blocks, Triangle> ? (row * (row + 1) / 2 + column) * kLower
                                                       : row * kLower + column * kRight;
   return (static_cast<uint32_t>(first) + offset) | (first >> 32 << 32);
-}
-
-// clang-format off
-#define FLA_ISSUE_SHARED(type, n, rest, adds, use)                                                         \
-  asm volatile("wgmma.mma_async.sync.aligned.m64n" #n "k16.f32." type "." type " {" FLA_SUMS_##n "}, "     \
-               rest(adds) ";"                                                                              \
-               : FLA_BLOCKS_##n(use)                                                                       \
-               : "l"(a), "l"(b), "n"(int{kOverA == Over::kRows}), "n"(int{kOverB == Over::kRows}))
-#define FLA_REST_32(adds) "%16, %17, " adds ", 1, 1, %18, %19"
-#define FLA_REST_64(adds) "%32, %33, " adds ", 1, 1, %34, %35"
-#define FLA_ISSUE_SHARED_WIDTH(n)                                    \
-  if constexpr (std::is_same_v<T, Bf16>) {                           \
-    if (add) FLA_ISSUE_SHARED("bf16", n, FLA_REST_##n, "1", "+f");   \
-    if (!add) FLA_ISSUE_SHARED("bf16", n, FLA_REST_##n, "0", "=f");  \
-  } else {                                                           \
-    if (add) FLA_ISSUE_SHARED("f16", n, FLA_REST_##n, "1", "+f");    \
-    if (!add) FLA_ISSUE_SHARED("f16", n, FLA_REST_##n, "0", "=f");   \
-  }
-// clang-format on
-
-template <class T, Over kOverA, Over kOverB, int kBlocks>
-FLA_DEVICE void issue(Accumulator* c, uint64_t a, uint64_t b, bool add) {
-  static_assert(kBlocks == 2 || kBlocks == kSide);
-  if constexpr (kBlocks == 2) {
-    FLA_ISSUE_SHARED_WIDTH(32)
-  } else {
-    FLA_ISSUE_SHARED_WIDTH(64)
-  }
 }
 
 #else
@@ -157,8 +138,8 @@ FLA_DEVICE void start_product(Accumulator (&c)[kBlocks], const Left& a, const Ri
 #pragma unroll
   for (int k = 0; k < kSide; ++k) {
 #ifdef FLA_WGMMA
-    detail::issue<T, kOverA, kOverB, kBlocks>(c, detail::slice<kOverA, T>(a, k, 0),
-                                              detail::slice<kOverB, T>(b, k, first), add || k > 0);
+    descriptor_mma<T, kOverA, kOverB, kBlocks>(c, detail::slice<kOverA, T>(a, k, 0),
+                                               detail::slice<kOverB, T>(b, k, first), add || k > 0);
 #else
     detail::multiply<kOverB, kBlocks>(c, detail::slice<kOverA, T>(a, k, warp_in_group()), b, k, first,
                                       add || k > 0);

@@ -7,53 +7,67 @@
 #pragma once
 
 #include "gpu/chunked/ladder.cuh"
+#include "gpu/chunked/products.cuh"
 
 namespace fla_verify::gpu::chunked {
 
-template <class T>
-struct Readout {
-  Accumulator sums[kSide] = {};
-  Accumulator weights[kSide] = {};  // (B U^T)^T, for this warp's block of j
+// Of the tensors that a reading takes, and of its result.
+struct ReadMaps {
+  PanelMap b, x, gates, reading;
 
-  // Block k of a panel of Y's channels: probes(i) gives block i of B.
-  template <class Probes>
-  FLA_DEVICE void add(Probes probes, const OperandA<T>& memory, const Square& u, int k, bool with_weights) {
-    OperandB<T> b[kSide];
-#pragma unroll
-    for (int i = 0; i < kSide; ++i) {
-      b[i] = probes(i);
-      mma(sums[i], memory, b[i]);
-    }
-    if (!with_weights) return;
-    const OperandA<T> own = u.at(k, warp_index()).a_transposed<T>();
-#pragma unroll
-    for (int i = 0; i < kSide; ++i) {
-      if (i >= warp_index()) mma(weights[i], own, b[i]);
-    }
-  }
-
-  // Rounds scale lower(B U^T), with or without its diagonal.
-  FLA_DEVICE void store_weights(Triangle& target, float scale, bool with_diagonal) const {
-#pragma unroll
-    for (int i = 0; i < kSide; ++i) {
-      if (i < warp_index()) continue;
-      Accumulator block = weights[i] * scale;
-#pragma unroll
-      for (int e = 0; e < Accumulator::kSize; ++e) {
-        const int lead = Accumulator::column(e) - Accumulator::row(e) + (with_diagonal ? 1 : 0);
-        if (i == warp_index() && lead <= 0) block.x[e] = 0.0F;
-      }
-      target.at(i, warp_index()).put(transposed(to_a<T>(block)));
-    }
-  }
+  explicit ReadMaps(const Problem& p)
+      : b(map_panels(p.b.tensor, p.sequences)),
+        x(map_panels(p.x.tensor, p.sequences)),
+        gates(map_gates(p.gates, p.sequences)),
+        reading(map_panels(p.along_y, p.sequences)) {}
 };
+
+FLA_DEVICE Triangle* kept_weights(const Problem& p, int64_t record) {
+  return p.y_weights == nullptr ? nullptr : p.y_weights + record;
+}
+
+// B is a TokenPanel, or a Square as [y, token].
+template <class Probes>
+inline constexpr Over kOverY = std::is_same_v<Probes, Square> ? Over::kRows : Over::kColumns;
+
+// These start on one panel of Y's channels: for (B M)^T, and for blocks of columns of B U^T from `first` on.
+template <class T, class Probes>
+FLA_DEVICE void start_recall(Strip& sums, const Probes& b, const Square& memory, bool add) {
+  start_product<T, Over::kRows, kOverY<Probes>>(sums, memory, b, add);
+}
+
+template <class T, int kBlocks, class Probes>
+FLA_DEVICE void start_weights(Accumulator (&weights)[kBlocks], const Probes& b, const Square& u, bool add,
+                              int first = 0) {
+  start_product<T, kOverY<Probes>, Over::kRows>(weights, b, u, add, first);
+}
+
+// Rounds those blocks to scale lower(B U^T), with or without its diagonal. `copy` may be null.
+template <bool kWithDiagonal, class T, int kBlocks>
+FLA_DEVICE void store_weights(Triangle& target, Triangle* copy, const Accumulator (&weights)[kBlocks],
+                              float scale, int first = 0) {
+  const int row = warp_in_group();
+#pragma unroll
+  for (int n = 0; n < kBlocks; ++n) {
+    if (first + n > row) continue;
+    Accumulator block = weights[n] * scale;
+#pragma unroll
+    for (int e = 0; e < Accumulator::kSize; ++e) {
+      const int lead = Accumulator::row(e) - Accumulator::column(e) + int{kWithDiagonal};
+      if (first + n == row && lead <= 0) block.x[e] = 0.0F;
+    }
+    const OperandA<T> rounded = to_a<T>(block);
+    target.at(row, first + n).put(rounded);
+    if (copy != nullptr) copy->at(row, first + n).put(rounded);
+  }
+}
 
 // Turns (B M)^T in `sums` into read(B)^T. Earlier blocks of tokens join by Horner's rule, and a token's own
 // block by the ladder.
 template <bool kWithDiagonal, class T>
-FLA_DEVICE void add_earlier_tokens(Accumulator (&sums)[kSide], const Triangle& weights, const GateTile& gates,
-                                   const Tile<T, kChunk, kChunk>& addresses) {
-  const int channel = 16 * warp_index();
+FLA_DEVICE void add_earlier_tokens(Strip& sums, const Triangle& weights, const GatePanel& gates,
+                                   const TokenPanel<T>& addresses) {
+  const int channels = warp_in_group();
   OperandA<T> written[kSide];
   Accumulator totals[kSide];
 #pragma unroll
@@ -63,24 +77,37 @@ FLA_DEVICE void add_earlier_tokens(Accumulator (&sums)[kSide], const Triangle& w
       sums[i] = sums[i] * totals[j];
       mma(sums[i], written[j], weights.at(i, j).b<T>());
     }
-    const OperandA<T> stored = load_a_transposed(addresses, 16 * i, channel);
-    const OperandB<T> own = weights.at(i, i).b<T>();
-    const Accumulator x = to_accumulator(stored);
-    Ladder ladder(gates, 16 * i, channel);
-    Accumulator result{};
-    if constexpr (kWithDiagonal) mma(result, stored, at_level(own, -1));
+    const Ladder ladder(gates, i, channels);
+    OperandA<T> levels[kLevels + 1] = {get_block<true>(addresses, i, channels)};
+    Accumulator x = to_accumulator(levels[0]);
 #pragma unroll
     for (int level = 0; level < kLevels; ++level) {
-      Accumulator part{};
-      mma(part, level == 0 ? stored : to_a<T>(x * ladder.out), at_level(own, level));
-      add_product(result, ladder.in, part);
-      ladder.climb(level);
+      ladder.step_out(x, level);
+      levels[level + 1] = to_a<T>(x);
     }
-    add_product(result, ladder.in, sums[i]);
-    sums[i] = result;
-    written[i] = to_a<T>(x * ladder.out);
+    const OperandB<T> own = weights.at(i, i).b<T>();
+#pragma unroll
+    for (int level = kLevels - 1; level >= 0; --level) {
+      ladder.step_in(sums[i], level);
+      add_level<true>(sums[i], levels[level], own, level);
+    }
+    sums[i] = sums[i] * ladder.decays();
+    if constexpr (kWithDiagonal) add_level<true>(sums[i], levels[0], own, -1);
+    written[i] = levels[kLevels];
     totals[i] = ladder.whole();
   }
+}
+
+// From (B M)^T to scale read(B), which replaces the warp's channels of X.
+template <class T>
+FLA_DEVICE void finish_reading(Strip& sums, float scale, const Triangle& weights, const GatePanel& gates,
+                               TokenPanel<T>& x) {
+#pragma unroll
+  for (int i = 0; i < kSide; ++i) sums[i] = sums[i] * scale;
+  add_earlier_tokens<true>(sums, weights, gates, x);
+  sync_warp();
+#pragma unroll
+  for (int i = 0; i < kSide; ++i) put_block<true>(x, i, warp_in_group(), to_a<T>(sums[i]));
 }
 
 }  // namespace fla_verify::gpu::chunked

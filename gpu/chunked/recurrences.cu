@@ -1,7 +1,7 @@
 // Each recurrence as a Problem (see problem.cuh), and as a sequence of launches over one workspace.
 //
 //                  forward                               backward
-//   Oja            addresses, scan, along y              probes, along x, reverse scan, gradients
+//   Oja            addresses, scan and along y           probes, along x, reverse scan, gradients
 //   channel gates  both factors, scan and along x        along y, reverse scan, gradients
 //   head gates     token factors, scan and along x       reverse scan, gradients and along y
 //
@@ -52,6 +52,7 @@ struct Forward {
   RecurrenceInputs in;
   Output unit_q, unit_k, log_decays;  // each absent unless its option is on
   Problem problem{};
+  int* fusion_choice = nullptr;
   bool by_token;
 
   Forward(Arena& arena, const RecurrenceArgs& args) : in(args), by_token(!is_oja(args) && in.g.columns <= 1) {
@@ -89,13 +90,15 @@ struct Forward {
 
   void lay_out(Arena& arena, const RecurrenceArgs& args) {
     Problem& p = problem;
-    p.segments = plan_segments(arena, p);
+    p.segments = plan_segments(arena, p, is_oja(args) && can_fuse(p));
     if (p.corrects) p.solvers = arena.take<Solver>(p.records());
     if (by_token) p.token_decays = arena.take<TokenDecays>(p.records());
     if (by_token && !args.forward_only) p.token_gates = arena.take<TokenGates>(p.records());
     if (!by_token) p.addresses = arena.take<Addresses>(p.records() * p.x_panels);
     if (!by_token && !is_oja(args)) p.decayed = arena.take<Square>(p.records() * p.x_panels);
-    (is_oja(args) ? p.y_weights : p.x_weights) = arena.take<Triangle>(p.records());
+    if (!is_oja(args)) p.x_weights = arena.take<Triangle>(p.records());
+    if (is_oja(args) && !args.forward_only) p.y_weights = arena.take<Triangle>(p.records());
+    if (is_oja(args) && p.sequences.packed()) fusion_choice = arena.take<int>(1);
     if (is_oja(args) || !args.forward_only) p.forward = take_trace(arena, p);
   }
 };
@@ -157,8 +160,12 @@ void chunked_forward(const RecurrenceArgs& args, const Workspace& workspace, Str
   if (forward.log_decays) activate_gates(args.g, forward.in.gate_rule, forward.log_decays, stream);
 
   (forward.by_token ? factor_by_token : is_oja(args) ? factor_addresses : factor_by_channel)(p, stream);
-  scan_forward(p, stream);
-  if (is_oja(args)) read_along_y(p, stream);
+  if (is_oja(args)) {
+    scan_and_read_along_y(p, forward.fusion_choice, stream);
+  } else {
+    find_segment_starts(p, stream);
+    scan_from_starts(p, stream);
+  }
   zero_unowned_tokens(p.sequences, {args.o}, stream);
 }
 

@@ -14,7 +14,11 @@ using ::testing::HasSubstr;
 using enum Recurrence;
 using enum RecurrenceKernel;
 
-constexpr int64_t kHeads = 2, kKeys = 24, kValues = 40, kSequences = 3;
+constexpr int64_t kSequences = 3;
+
+struct Sizes {
+  int64_t heads = 2, keys = 24, values = 40;
+};
 
 // A packed call with grouped heads and every gradient, and the memory that it uses.
 class Problem {
@@ -23,26 +27,26 @@ class Problem {
   RecurrenceArgs args;
   RecurrenceGradients gradients;
 
-  Problem(Recurrence op, RecurrenceKernel kernel, int64_t tokens = 90)
+  Problem(Recurrence op, RecurrenceKernel kernel, int64_t tokens = 90, Sizes sizes = {})
       : args{.op = op, .cu_seqlens = offsets.view(), .kernel = kernel} {
-    add(args.q, gradients.dq, DType::kBf16, {1, tokens, 1, kKeys}, 0.25);
-    add(args.k, gradients.dk, DType::kBf16, {1, tokens, 1, kKeys}, 0.0625);
-    add(args.v, gradients.dv, DType::kBf16, {1, tokens, kHeads, kValues}, 0.0625);
-    add(args.initial_state, gradients.dinitial_state, DType::kFp32, {kSequences, kHeads, kKeys, kValues},
-        0.25);
+    const auto [heads, keys, values] = sizes;
+    add(args.q, gradients.dq, DType::kBf16, {1, tokens, 1, keys}, 0.25);
+    add(args.k, gradients.dk, DType::kBf16, {1, tokens, 1, keys}, 0.0625);
+    add(args.v, gradients.dv, DType::kBf16, {1, tokens, heads, values}, 0.0625);
+    add(args.initial_state, gradients.dinitial_state, DType::kFp32, {kSequences, heads, keys, values}, 0.25);
     if (op != kSimpleGla && op != kGla)
-      add(args.beta, gradients.dbeta, DType::kFp32, {1, tokens, kHeads}, 0.125, 0.5);
+      add(args.beta, gradients.dbeta, DType::kFp32, {1, tokens, heads}, 0.125, 0.5);
     if (op == kGatedDeltaRule || op == kSimpleGla) {
-      add(args.g, gradients.dg, DType::kFp32, {1, tokens, kHeads}, 0.005, -0.02);
+      add(args.g, gradients.dg, DType::kFp32, {1, tokens, heads}, 0.005, -0.02);
     } else if (op != kDeltaRule) {
-      add(args.g, gradients.dg, DType::kFp32, {1, tokens, kHeads, op == kGatedOjaRule ? kValues : kKeys},
-          0.005, -0.02);
+      add(args.g, gradients.dg, DType::kFp32, {1, tokens, heads, op == kGatedOjaRule ? values : keys}, 0.005,
+          -0.02);
     }
-    add(gradients.d_o, args.o, DType::kBf16, {1, tokens, kHeads, kValues}, 0.25);
-    add(gradients.dfinal_state, args.final_state, DType::kFp32, {kSequences, kHeads, kKeys, kValues}, 0.25);
-    const RecurrencePlan sizes = plan(args);
-    saved_ = take(sizes.forward_workspace_bytes);
-    scratch_ = take(sizes.backward_workspace_bytes);
+    add(gradients.d_o, args.o, DType::kBf16, {1, tokens, heads, values}, 0.25);
+    add(gradients.dfinal_state, args.final_state, DType::kFp32, {kSequences, heads, keys, values}, 0.25);
+    const RecurrencePlan planned = plan(args);
+    saved_ = take(planned.forward_workspace_bytes);
+    scratch_ = take(planned.backward_workspace_bytes);
   }
 
   void run(Stream stream) const {
@@ -91,13 +95,17 @@ double relative_difference(const std::vector<double>& a, const std::vector<doubl
   return std::sqrt(difference / size);
 }
 
-void expect_agreement(const Problem& chunked, const Problem& recurrent) {
-  chunked.run(nullptr);
-  recurrent.run(nullptr);
+void expect_close(const Problem& chunked, const Problem& recurrent) {
   const auto got = chunked.results(), expected = recurrent.results();
   for (size_t i = 0; i < got.size(); ++i) {
     EXPECT_LE(relative_difference(got[i], expected[i]), 0.02) << "result " << i;
   }
+}
+
+void expect_agreement(const Problem& chunked, const Problem& recurrent) {
+  chunked.run(nullptr);
+  recurrent.run(nullptr);
+  expect_close(chunked, recurrent);
 }
 
 using LongSequence = DeviceTest;
@@ -116,6 +124,23 @@ TEST_F(LongSequence, BrokenOffsetsWriteNothingOutside) {
   problem.offsets.write({-7, 0x1p40, 30, 5000});
   problem.run(nullptr);
   EXPECT_TRUE(problem.guards_intact());
+}
+
+using FusedScan = DeviceTest;
+
+// With these heads the device fuses Oja's reading into its scan for the first offsets, and not for the
+// second.
+TEST_F(FusedScan, OneGraphServesBothChoices) {
+  constexpr Sizes kSizes{.heads = 32, .keys = 72, .values = 72};
+  Problem chunked(kGatedOjaRule, kChunk, 70, kSizes), recurrent(kGatedOjaRule, kRecurrent, 70, kSizes);
+  const auto replay = capture([&](Stream stream) { chunked.run(stream); });
+  for (const double first_length : {40, 66}) {
+    chunked.offsets.write({0, first_length, first_length, 70});
+    recurrent.offsets.write({0, first_length, first_length, 70});
+    replay();
+    recurrent.run(nullptr);
+    expect_close(chunked, recurrent);
+  }
 }
 
 class EachRecurrence : public DeviceTest, public ::testing::WithParamInterface<Recurrence> {};

@@ -1,4 +1,4 @@
-// Carries the memory, or its cotangent, from chunk to chunk: see problem.cuh. scan_forward.cu and
+// Carries the memory, or its cotangent, from chunk to chunk: see problem.cuh. forward_step.cuh and
 // scan_reverse.cu each give it a step.
 //
 // Ownership
@@ -70,7 +70,7 @@ struct Memory {
   // Each `start` is called as start(rounded, panel) for every panel, and its products are committed as one
   // group. Meanwhile the memory goes to the trace.
   template <class... Start>
-  FLA_DEVICE void recall(const TraceRows& trace, Start... start) {
+  FLA_DEVICE void recall(const auto& trace, Start... start) {
     if constexpr (kWide) {
 #pragma unroll
       for (int panel = 0; panel < kPanels; ++panel) {
@@ -242,19 +242,19 @@ FLA_DEVICE void load_stages(Relay<Stage>& relay, const ScanShare<kReverse>& shar
     const bool stores = !kReverse && p.along_x.present() && step >= launch.stages;
     Stage& stage = relay.claim();
     if (stores) {
-      relay.store(stage.rows, p.along_x, launch.maps.reading,
-                  {share.tokens_at(step - launch.stages), share.head, share.first_panel}, share.readers);
+      store_panels(stage.rows, p.along_x, launch.maps.reading,
+                   {share.tokens_at(step - launch.stages), share.head, share.first_panel}, share.readers);
     }
     if (fills) {
       const int64_t record = share.record_at(p, step);
-      if (p.corrects) relay.copy(&stage.solver, p.solvers + record);
-      if (p.x_weights != nullptr) relay.copy(&stage.weights, p.x_weights + record);
+      if (p.corrects) relay.loads().copy(&stage.solver, p.solvers + record);
+      if (p.x_weights != nullptr) relay.loads().copy(&stage.weights, p.x_weights + record);
       stage.fetch_panels(relay, p, record, launch.maps, {share.tokens_at(step), x_head, 0});
     }
     if (stores) relay.finish_stores();
     if (fills) {
-      relay.load(stage.rows, rows.tensor, launch.maps.rows,
-                 {share.tokens_at(step), rows_head, share.first_panel}, share.readers);
+      relay.loads().load(stage.rows, rows.tensor, launch.maps.rows,
+                         {share.tokens_at(step), rows_head, share.first_panel}, share.readers);
       relay.send();
     } else {
       relay.retire();
@@ -262,9 +262,10 @@ FLA_DEVICE void load_stages(Relay<Stage>& relay, const ScanShare<kReverse>& shar
   }
 }
 
-template <class Stage, class Step>
-FLA_DEVICE void carry_rows(Relay<Stage>& relay, const ScanShare<Step::kReverse>& share,
-                           const ScanParams& launch, int reader) {
+// Loads a reader's rows of the memory, calls take_steps(memory, scale), and stores them.
+template <class Stage, bool kReverse, class Steps>
+FLA_DEVICE void carry_rows(const ScanShare<kReverse>& share, const ScanParams& launch, int reader,
+                           Steps take_steps) {
   const Problem& p = launch.problem;
   const int y_panel = share.first_panel + reader, first_row = kChunk * y_panel + 16 * warp_in_group();
   const int64_t slot = p.slots.of(share.segment.sequence);
@@ -275,26 +276,35 @@ FLA_DEVICE void carry_rows(Relay<Stage>& relay, const ScanShare<Step::kReverse>&
       share.start(launch, slot).from(first_row),
       [](float& element, const float* stored, bool inside) { element = inside ? *stored : 0.0F; });
   if (launch.summarize) memory.put_identity(first_row / 16 - p.y_blocks);
-
-  Step::choose(p, [&](auto step_kind) {
-#pragma unroll 1
-    for (int step = 0; step < share.steps; ++step) {
-      Stage& stage = relay.acquire();
-      step_kind.run(memory, stage, stage.rows[reader], share.trace_at(p, step, y_panel), scale);
-      relay.release();
-    }
-  });
-
+  take_steps(memory, scale);
   memory.for_each_element(share.end(launch, slot).from(first_row),
                           [](float element, float* stored, bool inside) {
                             if (inside) *stored = element;
                           });
 }
 
+template <class Stage, class Step>
+FLA_DEVICE void read_stages(Relay<Stage>& relay, const ScanShare<Step::kReverse>& share,
+                            const ScanParams& launch, int reader) {
+  const Problem& p = launch.problem;
+  carry_rows<Stage>(share, launch, reader, [&](Memory<Stage>& memory, float scale) {
+    Step::choose(p, [&](auto step_kind) {
+#pragma unroll 1
+      for (int step = 0; step < share.steps; ++step) {
+        Stage& stage = relay.acquire();
+        step_kind.run(memory, stage, stage.rows[reader], share.trace_at(p, step, share.first_panel + reader),
+                      scale);
+        relay.release();
+      }
+    });
+  });
+}
+
 // Step has kReverse, and choose(problem, use), which calls use with an object that has run(). A step is
 // compiled for each case, since a branch among its products would make them wait for one another.
 template <class Stage, class Step>
 __global__ void __launch_bounds__(kRelayThreads, 1) scan_kernel(const __grid_constant__ ScanParams launch) {
+  if (launch.problem.fusion.on()) return;
   const ScanShare<Step::kReverse> share(launch);
   if (share.idle) return;
   char* const shared = &panel_memory<char>();
@@ -303,7 +313,7 @@ __global__ void __launch_bounds__(kRelayThreads, 1) scan_kernel(const __grid_con
   // The widest memory needs every register that the loader can spare.
   run_roles<Stage::kPanels == 4 ? 240 : 232>(
       share.readers, [&] { load_stages(relay, share, launch); },
-      [&](int reader) { carry_rows<Stage, Step>(relay, share, launch, reader); });
+      [&](int reader) { read_stages<Stage, Step>(relay, share, launch, reader); });
 }
 
 template <class Stage, class Step>
@@ -336,17 +346,21 @@ auto launcher_of_type(const Problem& p) {
 }
 
 template <class Step>
-void scan(const Problem& p, Stream stream) {
-  const auto launcher = p.is_bf16() ? launcher_of_type<Step, Bf16>(p) : launcher_of_type<Step, Fp16>(p);
-  if (p.segments.cuts > 0) {
-    Problem bare = p;  // with no trace and no reading
-    bare.forward = bare.reverse = {};
-    bare.along_x = {};
-    if (!Step::kReverse && p.corrects) bare.x_weights = nullptr;
-    launcher(bare, true, stream);
-    chain_segments(p, stream);
-  }
-  launcher(p, false, stream);
+void scan(const Problem& p, bool summaries, Stream stream) {
+  (p.is_bf16() ? launcher_of_type<Step, Bf16>(p) : launcher_of_type<Step, Fp16>(p))(p, summaries, stream);
+}
+
+// Finds where each segment starts, if there are cuts.
+template <class Step>
+void summarize(const Problem& p, Stream stream) {
+  if (p.segments.cuts == 0) return;
+  Problem bare = p;  // with no trace and no reading
+  bare.forward = bare.reverse = {};
+  bare.along_x = {};
+  bare.fusion = {};
+  if (!Step::kReverse && p.corrects) bare.x_weights = nullptr;
+  scan<Step>(bare, true, stream);
+  chain_segments(p, stream);
 }
 
 }  // namespace fla_verify::gpu::chunked

@@ -80,6 +80,9 @@ struct ReverseStep {
 
 }  // namespace
 
-void scan_reverse(const Problem& problem, Stream stream) { scan<ReverseStep>(problem, stream); }
+void scan_reverse(const Problem& problem, Stream stream) {
+  summarize<ReverseStep>(problem, stream);
+  scan<ReverseStep>(problem, false, stream);
+}
 
 }  // namespace fla_verify::gpu::chunked

@@ -17,6 +17,7 @@ namespace {
 // depend on the GPU.
 constexpr int kMostSegments = 16;
 constexpr int kFewestChunks = 8;
+constexpr int kFewestChunksForFusion = 32;
 constexpr int kBlocksToFill = 132;
 constexpr int kRowsInScanBlock = 128;
 
@@ -55,9 +56,14 @@ __global__ void __launch_bounds__(kThreads, 2) chain_kernel(const __grid_constan
     const float* transition = summary + 16 * p.y_blocks * width;
 #pragma unroll 1
     for (int first = 0; !last && first < width; first += kBatch) {
-      float f[kBatch];  // all on their way at once
+      float f[kBatch] = {};  // all on their way at once
 #pragma unroll
-      for (int k = 0; k < kBatch; ++k) f[k] = first + k < width ? transition[(first + k) * width] : 0.0F;
+      for (int block = 0; block < kBatch; block += 16) {
+        if (first + block >= width) break;
+        const float* rows = transition + (first + block) * width;
+#pragma unroll
+        for (int k = 0; k < 16; ++k) f[block + k] = rows[int64_t{k} * width];
+      }
 #pragma unroll
       for (int k = 0; k < kBatch; ++k) {
         const float4 start = shared.columns[first + k];
@@ -77,14 +83,18 @@ __global__ void __launch_bounds__(kThreads, 2) chain_kernel(const __grid_constan
 
 }  // namespace
 
-Segments plan_segments(Arena& arena, const Problem& p) {
+Segments plan_segments(Arena& arena, const Problem& p, bool for_fusion) {
   const int width = round_up(p.x.tensor.columns, 16), rows = 16 * p.y_blocks + width;
   const int64_t tokens = p.sequences.tokens, batch = p.sequences.packed() ? 1 : p.sequences.count;
   const int64_t blocks = int64_t{p.heads} * ceil_div(rows, kRowsInScanBlock);
   if (p.sequences.count == 0 || blocks == 0 || blocks > kBlocksToFill) return {};
   const int64_t chunks = ceil_div(tokens, kChunk);
-  const int64_t length = kChunk * std::max({ceil_div(batch * chunks, kBlocksToFill / blocks),
-                                            ceil_div(chunks, kMostSegments), int64_t{kFewestChunks}});
+  const auto chunks_to_fill = [&](int64_t blocks_in_segment) {
+    return std::max({ceil_div(batch * chunks, kBlocksToFill / blocks_in_segment),
+                     ceil_div(chunks, kMostSegments), int64_t{kFewestChunks}});
+  };
+  const bool finer = for_fusion && chunks_to_fill(p.heads) >= kFewestChunksForFusion;
+  const int64_t length = kChunk * chunks_to_fill(finer ? p.heads : blocks);
   if (tokens <= kUncutSegments * length) return {};
   const int64_t cuts = (batch * tokens - 1) / length, count = cuts + cuts / kUncutSegments + 1;
   void* data = arena.take<float>(count * p.heads * rows * width);
@@ -94,7 +104,8 @@ Segments plan_segments(Arena& arena, const Problem& p) {
 
 void chain_segments(const Problem& p, Stream stream) {
   const int64_t blocks = int64_t{p.segments.cuts} * p.heads * (16 * p.y_blocks / kRows);
-  launch(chain_kernel, {blocks, kThreads, sizeof(ChainShared)}, stream, p);
+  const int threads = round_up(p.segments.summaries.columns, kBatch);
+  launch(chain_kernel, {blocks, threads, sizeof(ChainShared)}, stream, p);
 }
 
 }  // namespace fla_verify::gpu::chunked

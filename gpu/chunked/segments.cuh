@@ -17,6 +17,10 @@ namespace fla_verify::gpu::chunked {
 // The two scans do three times the work of one, so a sequence of this many segments stays whole.
 inline constexpr int kUncutSegments = 3;
 
+FLA_HOST_DEVICE bool is_cut(const Segments& segments, int tokens) {
+  return segments.cuts > 0 && tokens > kUncutSegments * segments.length;
+}
+
 struct Segment {
   int sequence;
   TokenRange tokens;  // the whole sequence's
@@ -25,9 +29,7 @@ struct Segment {
 
   // A sequence's first.
   FLA_DEVICE Segment(const Problem& p, int number) : sequence(number), tokens(p.sequences.sequence(number)) {
-    if (p.segments.cuts > 0 && tokens.length > kUncutSegments * p.segments.length) {
-      count = (tokens.length - 1) / p.segments.length + 1;
-    }
+    if (is_cut(p.segments, tokens.length)) count = (tokens.length - 1) / p.segments.length + 1;
   }
 
   // The one that follows a cut. It may not exist.
@@ -65,8 +67,9 @@ struct Segment {
   }
 };
 
-// No cuts, unless they can pay.
-Segments plan_segments(Arena& arena, const Problem& problem);
+// No cuts, unless they can pay. The segments fill the GPU in the first scan. If the second may be fused with
+// the reading along y, it is the slower one, and long segments are cut to fill the GPU there.
+Segments plan_segments(Arena& arena, const Problem& problem, bool for_fusion = false);
 
 // From each segment's summary to its start.
 void chain_segments(const Problem& problem, Stream stream);

@@ -36,8 +36,8 @@ struct ChannelStage {
 
   FLA_DEVICE void fetch_panels(Relay<ChannelStage>& relay, const Problem& p, int64_t record,
                                const ScanMaps& /*maps*/, const PanelPlace& /*place*/) {
-    relay.copy(addresses, p.addresses + record * kPanels, kPanels);
-    if (p.x_weights != nullptr) relay.copy(decayed, p.decayed + record * kPanels, kPanels);
+    relay.loads().copy(addresses, p.addresses + record * kPanels, kPanels);
+    if (p.x_weights != nullptr) relay.loads().copy(decayed, p.decayed + record * kPanels, kPanels);
   }
 
   FLA_DEVICE const Square& read(int panel) const { return addresses[panel].read; }
@@ -66,9 +66,9 @@ struct TokenStage {
 
   FLA_DEVICE void fetch_panels(Relay<TokenStage>& relay, const Problem& p, int64_t record,
                                const ScanMaps& maps, const PanelPlace& place) {
-    relay.copy(&decays, p.token_decays + record);
-    relay.load(x, p.x.tensor, maps.x, place);
-    if (p.x_weights != nullptr) relay.load(a, p.a.tensor, maps.a, place);
+    relay.loads().copy(&decays, p.token_decays + record);
+    relay.loads().load(x, p.x.tensor, maps.x, place);
+    if (p.x_weights != nullptr) relay.loads().load(a, p.a.tensor, maps.a, place);
   }
 
   FLA_DEVICE const TokenPanel<T>& read(int panel) const { return x[panel]; }

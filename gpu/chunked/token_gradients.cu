@@ -125,7 +125,7 @@ struct Loader {
     ContentStage<T>& stage = contents.claim();
     const Label& label = shared.labels[contents.index()];
     if (contents.is_used() && label.first_pass)
-      contents.store(stage.y, launch.problem.dy, launch.dy, label.place, 1);
+      store_panels(stage.y, launch.problem.dy, launch.dy, label.place, 1);
     return stage;
   }
 
@@ -133,18 +133,18 @@ struct Loader {
     const Problem& p = launch.problem;
     ContentStage<T>& stage = claim_contents();
     const int64_t tokens = record * p.y_panels + place.panel;
-    contents.copy(&stage.u, p.forward.tokens + tokens);
-    if (kCorrects || first_panel == 0) contents.copy(&stage.d, p.reverse.tokens + tokens);
+    contents.loads().copy(&stage.u, p.forward.tokens + tokens);
+    if (kCorrects || first_panel == 0) contents.loads().copy(&stage.d, p.reverse.tokens + tokens);
 #pragma unroll 1
     for (int n = 0; n < min(int{kReaders}, p.x_panels - first_panel); ++n) {
       const int64_t memory = (record * p.x_panels + first_panel + n) * p.y_panels + place.panel;
-      contents.copy(stage.memory + n, p.forward.memories + memory);
-      contents.copy(stage.dmemory + n, p.reverse.memories + memory);
+      contents.loads().copy(stage.memory + n, p.forward.memories + memory);
+      contents.loads().copy(stage.dmemory + n, p.reverse.memories + memory);
     }
-    contents.copy(&stage.head, p.token_gates + record);
-    contents.load(stage.b, p.b.tensor, launch.b, place);
+    contents.loads().copy(&stage.head, p.token_gates + record);
+    contents.loads().load(stage.b, p.b.tensor, launch.b, place);
     contents.finish_stores();
-    if (kCorrects && first_panel == 0) contents.load(stage.y, p.y.tensor, launch.y, place);
+    if (kCorrects && first_panel == 0) contents.loads().load(stage.y, p.y.tensor, launch.y, place);
     if (thread_in_group() == 0) shared.labels[contents.index()] = {place, first_panel == 0, record};
     contents.send();
   }
@@ -155,8 +155,8 @@ struct Loader {
     if (addresses.is_used()) {
       const PanelPlace place = shared.address_places[addresses.index()];
       const int count = min(int{kReaders}, p.x_panels - place.panel);
-      addresses.store(stage.x, p.dx, launch.dx, place, count);
-      addresses.store(stage.a, p.along_y, launch.o, place, count);
+      store_panels(stage.x, p.dx, launch.dx, place, count);
+      store_panels(stage.a, p.along_y, launch.o, place, count);
       addresses.finish_stores();
     }
     return stage;
@@ -164,8 +164,8 @@ struct Loader {
 
   FLA_DEVICE void load_addresses(const PanelPlace& place) const {
     AddressStage<T>& stage = claim_addresses();
-    addresses.load(stage.x, launch.problem.x.tensor, launch.x, place);
-    addresses.load(stage.a, launch.problem.a.tensor, launch.a, place);
+    addresses.loads().load(stage.x, launch.problem.x.tensor, launch.x, place);
+    addresses.loads().load(stage.a, launch.problem.a.tensor, launch.a, place);
     if (thread_in_group() == 0) shared.address_places[addresses.index()] = place;
     addresses.send();
   }

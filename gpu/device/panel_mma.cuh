@@ -16,13 +16,33 @@ FLA_DEVICE uint64_t slice_descriptor(const Panel<T, kPanelWidth>& panel, int fir
 }
 
 // clang-format off
-#define FLA_ISSUE_PANELS(type, adds, use)                                                              \
-  asm volatile("wgmma.mma_async.sync.aligned.m64n64k16.f32." type "." type " {" FLA_SUMS_64 "}, "      \
-               "%32, %33, " adds ", 1, 1, %34, %35;"                                                   \
-               : FLA_BLOCKS_64(use)                                                                    \
-               : "l"(slice_descriptor<kOverA>(a, first)), "l"(slice_descriptor<kOverB>(b, first)),     \
-                 "n"(int{kOverA == Over::kRows}), "n"(int{kOverB == Over::kRows}))
+#define FLA_ISSUE_SHARED(type, n, operands, use)                                                       \
+  asm volatile("wgmma.mma_async.sync.aligned.m64n" #n "k16.f32." type "." type " {" FLA_SUMS_##n "}, " \
+               operands ";"                                                                            \
+               : FLA_BLOCKS_##n(use)                                                                   \
+               : "l"(a), "l"(b), "n"(int{kOverA == Over::kRows}), "n"(int{kOverB == Over::kRows}))
+#define FLA_ISSUE_PANELS(type, adds, use)                                      \
+  do {                                                                         \
+    if constexpr (kBlocks == 2) {                                              \
+      FLA_ISSUE_SHARED(type, 32, "%16, %17, " adds ", 1, 1, %18, %19", use);   \
+    } else {                                                                   \
+      FLA_ISSUE_SHARED(type, 64, "%32, %33, " adds ", 1, 1, %34, %35", use);   \
+    }                                                                          \
+  } while (false)
 // clang-format on
+
+// kBlocks blocks of c = a b or c += a b, from the factors' descriptors.
+template <class T, Over kOverA, Over kOverB, int kBlocks>
+FLA_DEVICE void descriptor_mma(Accumulator* c, uint64_t a, uint64_t b, bool add) {
+  static_assert(kBlocks == 2 || kBlocks == kPanelBlocks);
+  if constexpr (std::is_same_v<T, Bf16>) {
+    if (add) FLA_ISSUE_PANELS("bf16", "1", "+f");
+    if (!add) FLA_ISSUE_PANELS("bf16", "0", "=f");
+  } else {
+    if (add) FLA_ISSUE_PANELS("f16", "1", "+f");
+    if (!add) FLA_ISSUE_PANELS("f16", "0", "=f");
+  }
+}
 
 #endif
 
@@ -31,13 +51,8 @@ template <Over kOverA, Over kOverB, class T>
 FLA_DEVICE void panel_mma(Accumulator (&c)[kPanelBlocks], const Panel<T, kPanelWidth>& a,
                           const Panel<T, kPanelWidth>& b, int first, bool add) {
 #ifdef FLA_WGMMA
-  if constexpr (std::is_same_v<T, Bf16>) {
-    if (add) FLA_ISSUE_PANELS("bf16", "1", "+f");
-    if (!add) FLA_ISSUE_PANELS("bf16", "0", "=f");
-  } else {
-    if (add) FLA_ISSUE_PANELS("f16", "1", "+f");
-    if (!add) FLA_ISSUE_PANELS("f16", "0", "=f");
-  }
+  descriptor_mma<T, kOverA, kOverB, kPanelBlocks>(c, slice_descriptor<kOverA>(a, first),
+                                                  slice_descriptor<kOverB>(b, first), add);
 #else
   const int lane = lane_index(), own = warp_index() % 4 * 16;
   OperandA<T> left;

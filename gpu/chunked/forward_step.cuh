@@ -1,0 +1,157 @@
+// The forward scan's step, for one reader's rows of the memory. Everything is transposed, as [y, token]:
+//
+//   U = T beta (Y - X+ M^T)        along x = scale (Z M^T + W U)        M <- M exp(G_last) + U^T X~
+//
+// The next chunk waits for the first and the last. The reading's products fill the gaps in that chain.
+#pragma once
+
+#include "gpu/chunked/scan.cuh"
+
+namespace fla_verify::gpu::chunked {
+
+// The parts of one step. Those named start_ commit one group of products, and leave the wait to their caller.
+template <class Stage, class T>
+struct ForwardParts {
+  Memory<Stage>& memory;
+  const Stage& stage;
+  TokenPanel<T>& rows;  // Y, which the reading replaces
+  Strip u, reading;
+  Rounded<T> rounded, written;
+
+  FLA_DEVICE ForwardParts(Memory<Stage>& rows_of_memory, const Stage& chunk, TokenPanel<T>& contents)
+      : memory(rows_of_memory), stage(chunk), rows(contents) {}
+
+  // For Memory::recall: M X+^T in `u`, and M Z^T in `reading`.
+  template <bool kWanted>
+  FLA_DEVICE auto recall_contents() {
+    return [this](const Rounded<T>& m, int panel) {
+      if constexpr (kWanted) start_product<Stage::kOverChannels>(u, m, stage.read(panel), panel > 0);
+    };
+  }
+  template <bool kWanted>
+  FLA_DEVICE auto recall_reading() {
+    return [this](const Rounded<T>& m, int panel) {
+      if constexpr (kWanted) start_product<Stage::kOverChannels>(reading, m, stage.probes(panel), panel > 0);
+    };
+  }
+
+  FLA_DEVICE void load_contents() {
+#pragma unroll
+    for (int i = 0; i < kSide; ++i) rounded[i] = get_block<true>(rows, i, warp_in_group());
+  }
+
+  // From Y in `rounded` and M X+^T in `u` to U in `u`.
+  FLA_DEVICE void start_correction() {
+#pragma unroll
+    for (int i = 0; i < kSide; ++i) {
+      Accumulator error = to_accumulator(rounded[i]);
+      add_product(error, u[i], stage.weighted(by_row(-1.0F, -1.0F), Span::kFromStart, i));
+      rounded[i] = to_a<T>(error * broadcast_columns(stage.solver.beta + 16 * i));
+    }
+    begin_products(rounded);
+    start_product<Over::kColumns>(u, rounded, stage.solver.inverse, false);
+    commit_products();
+  }
+
+  FLA_DEVICE void decay_reading() {
+#pragma unroll
+    for (int i = 0; i < kSide; ++i) reading[i] = stage.weighted(reading[i], Span::kFromStart, i);
+    pin(reading);
+  }
+
+  // Where W U is summed. The compiler lets narrow products go on from the sums of wide ones only if those
+  // were scaled in between.
+  FLA_DEVICE Strip& within() { return Stage::kByToken ? reading : u; }
+
+  FLA_DEVICE void start_within() {
+    begin_products();
+    start_product<Over::kColumns>(within(), rounded, stage.weights, Stage::kByToken);
+    commit_products();
+  }
+
+  FLA_DEVICE void finish_reading(float scale) {
+#pragma unroll
+    for (int i = 0; i < kSide; ++i) {
+      if constexpr (!Stage::kByToken) add_product(reading[i], u[i], by_row(1.0F, 1.0F));
+      put_block<true>(rows, i, warp_in_group(), to_a<T>(reading[i] * scale));
+    }
+  }
+
+  // U is in `rounded`, and with kInSums also in `u`.
+  template <bool kInSums>
+  FLA_DEVICE void start_write() {
+    const auto addresses = [&](int panel) -> auto& { return stage.write(panel); };
+    if constexpr (Stage::kByToken) {
+#pragma unroll
+      for (int i = 0; i < kSide; ++i)
+        u[i] = stage.weighted(kInSums ? u[i] : to_accumulator(rounded[i]), Span::kToEnd, i);
+      memory.add_small_outer(u, written, addresses);
+    } else {
+      memory.add_outer(rounded, addresses);
+    }
+  }
+};
+
+template <bool kCorrects, bool kReads>
+struct ForwardCase {
+  template <class Stage, class T>
+    requires(!Memory<Stage>::kWide)
+  static FLA_DEVICE void run(Memory<Stage>& memory, const Stage& stage, TokenPanel<T>& rows,
+                             const auto& trace, float scale) {
+    ForwardParts<Stage, T> step(memory, stage, rows);
+    memory.recall(trace, step.template recall_contents<kCorrects>(), step.template recall_reading<kReads>());
+    step.load_contents();
+    if constexpr (kCorrects) {
+      wait_products<1>(step.u);
+      step.start_correction();
+    } else {
+      wait_products(step.reading);
+    }
+    memory.decay(stage);
+    if constexpr (kReads) {
+      wait_products<1>(step.reading);
+      step.decay_reading();
+    }
+    if constexpr (kCorrects) {
+      wait_products(step.u);
+      round_strip(step.rounded, step.u);
+    }
+    if constexpr (kReads) step.start_within();
+    step.template start_write<kCorrects>();
+    trace.put_tokens(step.rounded);
+    if constexpr (kReads) {
+      wait_products<1>(step.within());
+      step.finish_reading(scale);
+    }
+    wait_products(memory.panels);
+  }
+
+  // A wide memory leaves registers for only one part at a time.
+  template <class Stage, class T>
+    requires Memory<Stage>::kWide
+  static FLA_DEVICE void run(Memory<Stage>& memory, const Stage& stage, TokenPanel<T>& rows,
+                             const auto& trace, float scale) {
+    ForwardParts<Stage, T> step(memory, stage, rows);
+    memory.recall(trace, step.template recall_contents<kCorrects>(), step.template recall_reading<kReads>());
+    step.load_contents();
+    if constexpr (kCorrects) {
+      wait_products(step.u);
+      step.start_correction();
+      wait_products(step.u);
+      round_strip(step.rounded, step.u);
+    }
+    trace.put_tokens(step.rounded);
+    if constexpr (kReads) {
+      wait_products(step.reading);
+      step.decay_reading();
+      step.start_within();
+      wait_products(step.within());
+      step.finish_reading(scale);
+    }
+    memory.decay(stage);
+    step.template start_write<false>();
+    wait_products(memory.panels);
+  }
+};
+
+}  // namespace fla_verify::gpu::chunked

@@ -1,0 +1,243 @@
+// The forward scan and the reading along y in one kernel, for a memory of two panels by two. The trace then
+// passes through shared memory, and reaches the workspace only if a backward follows.
+//
+// Ownership
+//   Block:  one segment of one (sequence, head).
+//   Loader: a warpgroup that refills each of a chunk's three parts as soon as the readers are through with
+//   it. Reader: a warpgroup. In each chunk it takes the scan's step for 64 rows of M, then makes half the
+//   columns
+//           of P, then reads 64 channels of X as read_along_y.cu does.
+//
+// Shared memory: 194 kB. Rounding: that of the two kernels apart.
+#include "gpu/chunked/forward_step.cuh"
+#include "gpu/chunked/readout.cuh"
+
+namespace fla_verify::gpu::chunked {
+namespace {
+
+constexpr int kPanels = kMostReaders;
+
+// A fused step takes more than twice as long as the scan's alone, while the reading alone fills the GPU from
+// any shape. So fusing pays only if, on average, this many blocks are at work while the longest runs.
+constexpr int kFewestBlocks = 64;
+
+FLA_HOST_DEVICE bool pays(const Problem& p, int64_t chunks, int longest) {
+  return chunks * p.heads >= int64_t{kFewestBlocks} * longest;
+}
+
+struct FusedParams {
+  ReadMaps maps;
+  ScanParams scan;
+};
+
+template <class T>
+struct ProbePart {
+  TokenPanel<T> b[kPanels];
+};
+
+template <class T>
+struct AddressPart {
+  GatePanel gates[kPanels];
+  TokenPanel<T> x[kPanels];  // becomes the reading
+};
+
+template <class T>
+struct FusedShared {
+  AddressPart<T> addresses;
+  ProbePart<T> probes;
+  ChannelStage<T, kPanels> step;
+  Square memories[kPanels][kPanels], corrections[kPanels];  // as in a Trace
+  Triangle weights;
+  RelaySignals signals[3];
+};
+
+template <class T>
+struct Relays {
+  // Relays of one stage use every kMostStages-th barrier, so those of three interleave.
+  static constexpr int kReadersBarrier = 3 * kMostStages + 1;
+
+  Relay<ChannelStage<T, kPanels>> step;
+  Relay<ProbePart<T>> probes;
+  Relay<AddressPart<T>> addresses;
+
+  explicit FLA_DEVICE Relays(FusedShared<T>& shared)
+      : step(shared.signals[0], reinterpret_cast<char*>(&shared.step), 0, 1, kPanels, 1),
+        probes(shared.signals[1], reinterpret_cast<char*>(&shared.probes), 0, 1, kPanels, 2),
+        addresses(shared.signals[2], reinterpret_cast<char*>(&shared.addresses), 0, 1, kPanels, 3) {}
+};
+
+template <class T>
+FLA_DEVICE void load_parts(Relays<T>& relays, const ScanShare<false>& share, const FusedParams& launch) {
+  const Problem& p = launch.scan.problem;
+  const ReadMaps& maps = launch.maps;
+  const int x_head = share.head / p.x.group, y_head = share.head / p.y.group, b_head = share.head / p.b.group;
+#pragma unroll 1
+  for (int step = 0; step <= share.steps; ++step) {
+    const bool fills = step < share.steps;
+    const TokenRange tokens = share.tokens_at(step);
+    auto& stage = relays.step.claim();
+    if (fills) {
+      const int64_t record = share.record_at(p, step);
+      const Loads loads = relays.step.loads();
+      loads.copy(stage.addresses, p.addresses + record * kPanels, kPanels);
+      loads.copy(&stage.solver, p.solvers + record);
+      loads.load(stage.rows, p.y.tensor, launch.scan.maps.rows, {tokens, y_head, 0});
+      relays.step.send();
+    }
+    auto& [b] = relays.probes.claim();
+    if (fills) {
+      relays.probes.loads().load(b, p.b.tensor, maps.b, {tokens, b_head, 0});
+      relays.probes.send();
+    }
+    auto& [gates, x] = relays.addresses.claim();
+    if (step > 0)
+      store_panels(x, p.along_y, maps.reading, {share.tokens_at(step - 1), share.head, 0}, kPanels);
+#pragma unroll 1
+    for (int n = 0; fills && n < kPanels; ++n)
+      relays.addresses.loads().load(gates[n], p.gates, maps.gates, {tokens, share.head, n});
+    relays.addresses.finish_stores();
+    if (fills) {
+      relays.addresses.loads().load(x, p.x.tensor, maps.x, {tokens, x_head, 0});
+      relays.addresses.send();
+    }
+  }
+}
+
+// Where a reader leaves its rows of a chunk's trace.
+template <class T>
+struct SharedTrace {
+  FusedShared<T>& shared;
+  int y_panel;
+  TraceRows kept;
+
+  FLA_DEVICE void put_tokens(const Rounded<T>& strip) const {
+    put(shared.corrections[y_panel], strip);
+    kept.put_tokens(strip);
+  }
+  FLA_DEVICE void put_memory(int panel, const Rounded<T>& strip) const {
+    put(shared.memories[panel][y_panel], strip);
+    kept.put_memory(panel, strip);
+  }
+
+  static FLA_DEVICE void put(Square& square, const Rounded<T>& strip) {
+    const int row = warp_in_group();
+#pragma unroll
+    for (int i = 0; i < kSide; ++i) square.at(row, i).put_shared(strip[i]);
+  }
+};
+
+template <class T>
+FLA_DEVICE void scan_and_read(Relays<T>& relays, FusedShared<T>& shared, const ScanShare<false>& share,
+                              const ScanParams& launch, int reader) {
+  constexpr int kWeightBlocks = kSide / kPanels;
+  const Problem& p = launch.problem;
+  const auto meet = [] { sync_named(Relays<T>::kReadersBarrier, kPanels * kWarpgroupSize); };
+  carry_rows<ChannelStage<T, kPanels>>(share, launch, reader, [&](auto& memory, float scale) {
+#pragma unroll 1
+    for (int step = 0; step < share.steps; ++step) {
+      auto& stage = relays.step.acquire();
+      const SharedTrace<T> trace{shared, reader, share.trace_at(p, step, reader)};
+      ForwardCase<true, false>::run(memory, stage, stage.rows[reader], trace, scale);
+      relays.step.release();
+      meet();
+
+      const auto& [b] = relays.probes.acquire();
+      Strip sums;
+      Accumulator weights[kWeightBlocks];
+      begin_products();
+#pragma unroll
+      for (int n = 0; n < kPanels; ++n)
+        start_weights<T>(weights, b[n], shared.corrections[n], n > 0, kWeightBlocks * reader);
+      commit_products();
+#pragma unroll
+      for (int n = 0; n < kPanels; ++n) start_recall<T>(sums, b[n], shared.memories[reader][n], n > 0);
+      commit_products();
+      wait_products<1>(weights);
+      store_weights<true, T>(shared.weights, kept_weights(p, share.record_at(p, step)), weights, scale,
+                             kWeightBlocks * reader);
+      wait_products(sums);
+      relays.probes.release();
+      meet();
+
+      auto& [gates, x] = relays.addresses.template acquire<false>();
+      finish_reading(sums, scale, shared.weights, gates[reader], x[reader]);
+      relays.addresses.release();
+    }
+  });
+}
+
+template <class T>
+__global__ void __launch_bounds__(kRelayThreads, 1)
+    fused_scan_kernel(const __grid_constant__ FusedParams launch) {
+  if (!launch.scan.problem.fusion.on()) return;
+  const ScanShare<false> share(launch.scan);
+  if (share.idle) return;
+  auto& shared = panel_memory<FusedShared<T>>();
+  Relays<T> relays(shared);
+  run_roles<216>(
+      kPanels, [&] { load_parts(relays, share, launch); },
+      [&](int reader) { scan_and_read(relays, shared, share, launch.scan, reader); });
+}
+
+// The most chunks that one block of a scan takes, of a sequence of so many tokens.
+FLA_HOST_DEVICE int longest_run(const Problem& p, int tokens) {
+  return ceil_div(is_cut(p.segments, tokens) ? p.segments.length : tokens, kChunk);
+}
+
+struct ChoiceShared {
+  uint32_t chunks[kChunkThreads];
+  int longest[kChunkThreads];
+};
+
+// One block.
+__global__ void __launch_bounds__(kChunkThreads) choice_kernel(const __grid_constant__ Problem p) {
+  auto& shared = shared_memory<ChoiceShared>();
+  const int thread = thread_index();
+  uint32_t chunks = 0;  // broken offsets may wrap it
+  int longest = 0;
+  for (int n = thread; n < p.sequences.count; n += kChunkThreads) {
+    const int tokens = p.sequences.sequence(n).length;
+    chunks += ceil_div(tokens, kChunk);
+    longest = max(longest, longest_run(p, tokens));
+  }
+  shared.chunks[thread] = chunks;
+  shared.longest[thread] = longest;
+  sync_block();
+  if (thread != 0) return;
+  for (int other = 1; other < kChunkThreads; ++other) {
+    chunks += shared.chunks[other];
+    longest = max(longest, shared.longest[other]);
+  }
+  *p.fusion.chosen = pays(p, chunks, longest) ? 1 : 0;
+}
+
+}  // namespace
+
+void scan_and_read_along_y(Problem p, int* choice, Stream stream) {
+  constexpr size_t kBytes = sizeof(FusedShared<Bf16>);
+  const int64_t blocks = (int64_t{p.segments.cuts} + p.sequences.count) * p.heads;
+  const bool possible = can_fuse(p) && blocks >= kFewestBlocks && device_limits().shared_bytes >= kBytes;
+  if (possible && p.sequences.packed()) {
+    p.fusion.chosen = choice;
+    launch(choice_kernel, {1, kChunkThreads, sizeof(ChoiceShared)}, stream, p);
+  } else if (possible) {
+    p.fusion.certain = pays(p, p.sequences.chunk_slots(kChunk), longest_run(p, p.sequences.tokens));
+  }
+
+  find_segment_starts(p, stream);
+  if (p.fusion.certain || p.fusion.chosen != nullptr) {
+    ScanParams scan{.maps = {.rows = map_panels(p.y.tensor, p.sequences)},
+                    .problem = p,
+                    .row_panels = kPanels,
+                    .readers = kPanels,
+                    .splits = 1};
+    if (p.y_weights == nullptr) scan.problem.forward = {};
+    launch(p.is_bf16() ? fused_scan_kernel<Bf16> : fused_scan_kernel<Fp16>, {blocks, kRelayThreads, kBytes},
+           stream, {ReadMaps(p), scan});
+  }
+  if (p.fusion.certain) return;
+  scan_from_starts(p, stream);
+  read_along_y(p, stream);
+}
+
+}  // namespace fla_verify::gpu::chunked
