@@ -5,7 +5,7 @@ fla_sanitize_unoptimised(${sources})
 target_compile_options(fla-verify PRIVATE -O1)
 target_compile_definitions(fla-verify PRIVATE FLA_VERIFY_VERSION="${PROJECT_VERSION}")
 target_link_libraries(fla-verify PRIVATE fla_verify fla_fuzz CLI11::CLI11
-                      nlohmann_json::nlohmann_json)
+                      nlohmann_json::nlohmann_json OpenMP::OpenMP_CXX)
 set_source_files_properties(cli/command.cc PROPERTIES COMPILE_OPTIONS -O0)  # CLI11 is slow to optimise
 
 # These tests run the real program.

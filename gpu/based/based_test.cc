@@ -3,6 +3,7 @@
 #include <gmock/gmock.h>
 
 #include <numeric>
+#include <utility>
 
 #include "gpu/core/runtime.h"
 #include "gpu/testing/device.h"
@@ -121,9 +122,12 @@ TEST_F(BasedTest, CarriesTheStateAcrossShares) {
 // Each head gets four shares, which are long enough to be halved.
 TEST_F(BasedTest, CarriesTheStateAcrossPieces) {
 #ifdef FLA_EMULATED
-  GTEST_SKIP() << "a call that fills every multiprocessor needs a GPU";
+  const int usual = std::exchange(emulation::multiprocessors, 4);
 #endif
   expect_running_sums(kRagged, std::max(device_limits().multiprocessors / 4, 1));
+#ifdef FLA_EMULATED
+  emulation::multiprocessors = usual;
+#endif
 }
 
 TEST_F(BasedTest, StaysInsideItsTensorsUnderBrokenOffsets) {

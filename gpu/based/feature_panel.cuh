@@ -34,7 +34,7 @@ FLA_DEVICE void post_maxima(Maxima& maxima, const Accumulator& y, const float (&
 }
 
 // The floors keep a state of 2^31 tokens finite in any chunk's units. What they flush is too small for any
-// fp16 result.
+// fp16 result while scale times the own side stays below 2^17.
 template <bool kReverse>
 FLA_DEVICE Units units_of_chunk(const Maxima& maxima) {
   constexpr Units kLeast = {{0x1p-78F, 0x1p-62F, 0x1p-46F, 0x1p-46F}};

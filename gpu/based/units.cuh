@@ -1,8 +1,9 @@
 // Keeps operands inside fp16's range. A block of them is divided by its unit, a power of two that puts the
 // largest just below 2^15, and the product's fp32 sums are multiplied by it again. That is exact, and leaves
-// all 11 bits to every element that is at least 2^-28 of the largest.
+// all 11 bits to every element that is at least 2^-28 of the largest, or 2^-25 with a coarse unit.
 //
-// Features of degree 0, 1 and 2 differ by the size of a key, so each degree has a unit of its own.
+// Features of degree 0, 1 and 2 differ by the size of a key, so each degree has a unit of its own. Channels
+// have none, which sets a limit: see docs/kernels/based.md.
 #pragma once
 
 #include "gpu/device/warpgroup.cuh"

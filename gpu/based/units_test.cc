@@ -9,11 +9,15 @@ namespace {
 
 constexpr int64_t kWidth = 16, kChunk = 64;
 
-// Powers of two for a tensor's rows: of even and odd tokens, and what each later chunk adds.
+// Powers of two for a tensor's rows: of even and odd tokens, and what each later chunk adds. The first
+// channel has `tilt` more, and the second that much less.
 struct Sizes {
-  int even, odd = even, growth = 0;
+  int even, odd = even, growth = 0, tilt = 0;
 
-  int of(int64_t token) const { return (token % 2 == 0 ? even : odd) + growth * int(token / kChunk); }
+  int of(int64_t token, int64_t channel) const {
+    const int row = (token % 2 == 0 ? even : odd) + growth * static_cast<int>(token / kChunk);
+    return row + (channel == 0 ? tilt : channel == 1 ? -tilt : 0);
+  }
 };
 
 struct Range {
@@ -32,7 +36,7 @@ std::vector<std::vector<double>> results_of(const Range& range, DType dtype) {
     std::vector<double> values = small_values(range.tokens * kWidth, seed);
     const std::vector<double> digits = small_values(values.size(), seed + 10, 0x1p-7);
     for (int64_t i = 0; i < std::ssize(values); ++i) {
-      const int size = sizes.of(i / kWidth);
+      const int size = sizes.of(i / kWidth, i % kWidth);
       values[i] = std::ldexp(values[i] + (size >= -17 ? digits[i] : 0), size);
     }
     return DeviceTensor(dtype, {1, range.tokens, 1, kWidth}, values);
@@ -75,16 +79,19 @@ TEST_P(BasedRangeTest, Fp16KeepsItsDigits) {
 
 INSTANTIATE_TEST_SUITE_P(
     Ends, BasedRangeTest,
-    ::testing::Values(
-        Range{"AllHuge", {13}, {13}, {12}, {10}}, Range{"HugeQueriesTinyKeys", {13}, {-15}, {0}, {0}},
-        Range{"HugeQueriesTinyKeysAndCotangents", {13}, {-15}, {0}, {-12}},
-        Range{"TinyQueriesHugeKeys", {-15}, {13}, {0}, {0}}, Range{"SubnormalKeys", {10}, {-24}, {8}, {0}},
-        Range{"SubnormalQueries", {-24}, {10}, {0}, {8}},
-        Range{"SubnormalValues", {4}, {4}, {-24}, {-10}, false},
-        Range{"SubnormalCotangents", {4}, {4}, {-10}, {-24}, false},
-        Range{"MixedQueries", {13, -10}, {2}, {4}, {4}}, Range{"GrowingKeys", {0}, {-10, -10, 11}, {4}, {4}},
-        Range{"ShrinkingKeysAndCotangents", {0}, {12, 12, -11}, {4}, {10, 10, -8}},
-        Range{"AcrossShares", {12, 6}, {-5, -5, 1}, {6}, {6}, true, 18 * kChunk}),
+    ::testing::Values(Range{"AllHuge", {13}, {13}, {12}, {10}},
+                      Range{"HugeQueriesTinyKeys", {13}, {-15}, {0}, {0}},
+                      Range{"HugeQueriesTinyKeysAndCotangents", {13}, {-15}, {0}, {-12}},
+                      Range{"TinyQueriesHugeKeys", {-15}, {13}, {0}, {0}},
+                      Range{"SubnormalKeys", {10}, {-24}, {8}, {0}},
+                      Range{"SubnormalQueries", {-24}, {10}, {0}, {8}},
+                      Range{"SubnormalValues", {4}, {4}, {-24}, {-10}, false},
+                      Range{"SubnormalCotangents", {4}, {4}, {-10}, {-24}, false},
+                      Range{"MixedQueries", {13, -10}, {2}, {4}, {4}},
+                      Range{"OpposedChannels", {0, 0, 0, 7}, {0, 0, 0, -7}, {0}, {0}},
+                      Range{"GrowingKeys", {0}, {-10, -10, 11}, {4}, {4}},
+                      Range{"ShrinkingKeysAndCotangents", {0}, {12, 12, -11}, {4}, {10, 10, -8}},
+                      Range{"AcrossShares", {12, 6}, {-5, -5, 1}, {6}, {6}, true, 18 * kChunk}),
     ::testing::PrintToStringParamName());
 
 }  // namespace

@@ -33,6 +33,10 @@ void copy_to_host(void* host, const void* device, size_t element_bytes, int64_t 
                   Stream stream);
 
 #ifdef FLA_EMULATED
+namespace emulation {
+inline int multiprocessors = 132;  // a test may lower it, to fill them all with a small call
+}
+
 void launch_kernel(void (*thread)(const void*), const Grid& grid, const void* closure);
 #else
 void launch_kernel(const void* kernel, const Grid& grid, Stream stream, const void* params);

@@ -24,7 +24,6 @@ namespace emulation {
 namespace {
 
 // An H100's limits.
-constexpr int kMultiprocessors = 132;
 constexpr size_t kSharedBytes = size_t{227} << 10;
 constexpr int kMaxThreads = 1024;
 constexpr int kBarriers = 16;
@@ -188,7 +187,7 @@ void wait_copies(int pending) {
 
 void commit_copies() { ++emulation::current().committed_groups; }
 
-DeviceLimits device_limits() { return {emulation::kMultiprocessors, emulation::kSharedBytes}; }
+DeviceLimits device_limits() { return {emulation::multiprocessors, emulation::kSharedBytes}; }
 
 void copy_to_host(void* host, const void* device, size_t element_bytes, int64_t pitch, int64_t count,
                   Stream /*stream*/) {

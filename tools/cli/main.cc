@@ -1,4 +1,5 @@
 #include <malloc.h>
+#include <omp.h>
 #include <unistd.h>
 
 #include <cstdio>
@@ -34,6 +35,7 @@ void keep_freed_memory() {
 void spin_briefly(char** argv) {
   if (std::getenv("GOMP_SPINCOUNT") != nullptr || std::getenv("OMP_WAIT_POLICY") != nullptr) return;
   if (setenv("GOMP_SPINCOUNT", "2000", 1) != 0) return;
+  if (omp_get_proc_bind() != omp_proc_bind_false) return;  // a new start would inherit this thread's one core
   std::error_code error;
   const std::filesystem::path self = std::filesystem::read_symlink("/proc/self/exe", error);
   if (self.filename() == "fla-verify") execv(self.c_str(), argv);

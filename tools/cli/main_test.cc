@@ -16,7 +16,7 @@ TEST(Startup, ShortensOpenMpsSpinningUnlessTheUserChose) {
   };
   if (settings("").find("GOMP_SPINCOUNT") == std::string::npos) GTEST_SKIP() << "not GCC's OpenMP";
   EXPECT_THAT(settings(""), HasSubstr("GOMP_SPINCOUNT = '2000'"));
-  for (const char* given : {"GOMP_SPINCOUNT=7", "OMP_WAIT_POLICY=active"})
+  for (const char* given : {"GOMP_SPINCOUNT=7", "OMP_WAIT_POLICY=active", "OMP_PROC_BIND=true"})
     EXPECT_THAT(settings(given), Not(HasSubstr("GOMP_SPINCOUNT = '2000'"))) << given;
 }
 
