@@ -243,6 +243,8 @@ class HeadGradients {
     scale_rows(o_, {from_start[0] * p_.scale * lift_.up, from_start[1] * p_.scale * lift_.up});
     scale_rows(r_, {from_start[0] * lift_.up, from_start[1] * lift_.up});
     scale_rows(e_, {to_end[0] * lift_.up, to_end[1] * lift_.up});
+    // For the weights. It also keeps the stage's release from overtaking the loads of beta_ and last_factor_.
+    publish_panels();
   }
 
   // Adds this head's O and dx to the group's, and writes dg and dbeta.
@@ -253,7 +255,6 @@ class HeadGradients {
       return to_accumulator(get_block(panel, warp_in_group(), c));
     };
     float written[2] = {}, terms[2] = {}, read[2] = {}, as_address[2] = {};
-    publish_panels();
 #pragma unroll
     for (int c = 0; c < kSide; ++c) add_dots(written, own(x, c), e_[c]);
     sync_readers();
