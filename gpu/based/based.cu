@@ -161,7 +161,8 @@ void based(const BasedArgs& args, const Workspace& workspace, Stream stream) {
   const Layout layout = lay_out(args, false, workspace);
   run_pass(args.q.dtype, Pass::kOutput, layout,
            {.x = args.q, .o = args.o, .z = args.z, .use_norm = args.use_norm}, false, stream);
-  zero_unowned_tokens(layout.sweep.sequences, {args.o, args.z}, stream);
+  if (layout.shares.count == 0)  // else the fused kernel does it
+    zero_unowned_tokens(layout.sweep.sequences, {args.o, args.z}, stream);
 }
 
 void based_backward(const BasedArgs& args, const BasedGradients& gradients, const Workspace& saved,

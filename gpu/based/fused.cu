@@ -266,6 +266,25 @@ class Reader {
   OwnSide<T>& side_;
 };
 
+// A column's keepers take turns at the tokens past the last offset. There are usually none, and a launch of
+// their own would show in so short a call.
+FLA_DEVICE void zero_unowned_outputs(const Params& p) {
+  const Sequences& sequences = p.sweep.sequences;
+  if (!sequences.packed()) return;
+  const int head = p.shares.column() / p.sweep.tiles, first_column = p.tile() * kPanelWidth;
+  const int64_t first = int64_t{sequences.offset(sequences.count)} + 4 * p.shares.own() + warp_index() % 4;
+#pragma unroll 1
+  for (int64_t token = first; token < sequences.tokens; token += 4 * p.shares.count) {
+#pragma unroll 1
+    for (int argument = kO; argument <= kZ; ++argument) {
+      const GlobalMatrix row = p.arguments.of[argument].tensor.tokens({0, static_cast<int>(token), 1}, head);
+#pragma unroll 1
+      for (int column = lane_index(); column < kPanelWidth; column += kWarpSize)
+        row.store(0, first_column + column, 0.0F);
+    }
+  }
+}
+
 template <class T, Pass kPass>
 __global__ void __launch_bounds__(kThreads, 1) fused_kernel(const __grid_constant__ Params p) {
   await_earlier_kernels();
@@ -279,6 +298,7 @@ __global__ void __launch_bounds__(kThreads, 1) fused_kernel(const __grid_constan
     Loader<T, kReverse, 1>(p, walk).run(0);
   } else if (role == kKeeper) {
     Keeper<T, kReverse, false>(p).run();
+    if constexpr (kPass == Pass::kOutput) zero_unowned_outputs(p);
   } else {
     grow_registers<160>();
     Reader<T, kPass>(p, role - kFirstReader).run(role - kFirstReader);
