@@ -4,7 +4,7 @@ set -uo pipefail
 root=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
 build=${FLA_VERIFY_BUILD:-$root/build}
 program=$build/bin/fla-verify
-STEPS=(check library regressions fuzz models python memcheck racecheck)
+STEPS=(check library regressions large fuzz models python memcheck racecheck)
 
 usage() {
   [ $# -eq 0 ] || echo "error: $1"
@@ -20,6 +20,7 @@ usage: tools/gpu-gate.sh [--steps STEP,...] [--seed N] [--impl I] OUT [CASES [OP
   check        the fixed suite
   library      the kernel library's tests, and the verifier's that need a GPU
   regressions  the cases in gpu/testing/regressions.txt
+  large        the cases in gpu/testing/large.txt, which fill the GPU
   fuzz         random cases
   models       the fixed suite at the shapes of each --model
   python       fla_verify.ops and the PyTorch adapter, with the python3 on the PATH; it needs pytest
@@ -101,6 +102,7 @@ for step in "${steps[@]}"; do
   case $step in
     check) verify check check "${operators[@]}" --jobs 0 ;;
     regressions) check_lines regressions "" "$root/gpu/testing/regressions.txt" ;;
+    large) check_lines large "--jobs 0" "$root/gpu/testing/large.txt" ;;
     fuzz) verify fuzz fuzz "${operators[@]}" --cases "$cases" "${seed[@]}" --jobs 0 --no-memory ;;
     *check) check_lines "$step" "--sanitizer-tool $step --laws none --no-shrink" "$root"/gpu/testing/ragged/*.txt ;;
     *) "step_$step" ;;

@@ -3,7 +3,6 @@
 #include <gmock/gmock.h>
 
 #include <numeric>
-#include <utility>
 
 #include "gpu/core/runtime.h"
 #include "gpu/testing/device.h"
@@ -121,13 +120,8 @@ TEST_F(BasedTest, CarriesTheStateAcrossShares) {
 
 // Each head gets four shares, which are long enough to be halved.
 TEST_F(BasedTest, CarriesTheStateAcrossPieces) {
-#ifdef FLA_EMULATED
-  const int usual = std::exchange(emulation::multiprocessors, 4);
-#endif
+  const FewMultiprocessors few(4);
   expect_running_sums(kRagged, std::max(device_limits().multiprocessors / 4, 1));
-#ifdef FLA_EMULATED
-  emulation::multiprocessors = usual;
-#endif
 }
 
 TEST_F(BasedTest, StaysInsideItsTensorsUnderBrokenOffsets) {

@@ -8,7 +8,7 @@
 //   Lane:  one channel of the warp's tokens. It climbs the ladder alone, with one multiplication for each
 //          token and level, and each level's operands reach the tensor cores through shared memory.
 //
-// Shared memory: 39 kB for the addresses, 47 kB for the probes, 55 kB for both.
+// Shared memory: 38 kB for the addresses, 46 kB for the probes, 56 kB for both.
 //
 // Rounding to 16 bits: each level's decayed operands; X+, X~ and Z; T and W.
 #include "gpu/chunked/ladder.cuh"

@@ -3,12 +3,11 @@
 //
 // Ownership
 //   Block:  one segment of one (sequence, head).
-//   Loader: a warpgroup that refills each of a chunk's three parts as soon as the readers are through with
-//   it. Reader: a warpgroup. In each chunk it takes the scan's step for 64 rows of M, then makes half the
-//   columns
-//           of P, then reads 64 channels of X as read_along_y.cu does.
+//   Loader: a warpgroup that refills each of a chunk's three parts once the readers are through with it.
+//   Reader: a warpgroup. In each chunk it takes the scan's step for 64 rows of M, then makes half the
+//           columns of P, then reads 64 channels of X as read_along_y.cu does.
 //
-// Shared memory: 194 kB. Rounding: that of the two kernels apart.
+// Shared memory: 197 kB. Rounding: that of the two kernels apart.
 #include "gpu/chunked/forward_step.cuh"
 #include "gpu/chunked/readout.cuh"
 
@@ -141,7 +140,7 @@ FLA_DEVICE void scan_and_read(Relays<T>& relays, FusedShared<T>& shared, const S
       relays.step.release();
       meet();
 
-      const auto& [b] = relays.probes.acquire();
+      const auto& [b] = relays.probes.acquire();  // its fence also publishes the trace
       Strip sums;
       Accumulator weights[kWeightBlocks];
       begin_products();

@@ -16,7 +16,7 @@
 //   Warp:  16 of those channels of X, over all tokens: up the chunk for R, then down it for E and dg.
 //          With the first panel it also makes one row of blocks of N, and 16 tokens of dy.
 //
-// Shared memory: 92 kB, for two blocks on a multiprocessor. A third would make the registers spill.
+// Shared memory: 94 kB, for two blocks on a multiprocessor. A third would make the registers spill.
 //
 // Rounding to 16 bits: N, each level's decayed X, beta X and A, and the results.
 #include "gpu/chunked/readout.cuh"

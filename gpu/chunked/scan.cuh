@@ -2,8 +2,8 @@
 // scan_reverse.cu each give it a step.
 //
 // Ownership
-//   Block:  one segment of one (sequence, head), and 128 rows of M, or 64 if that leaves no multiprocessor
-//   idle. Loader: a warpgroup that fills the stages, and writes out the readings that are left in them.
+//   Block:  one segment of one (sequence, head), and 128 rows of M; 64 if that still fits on the GPU at once.
+//   Loader: a warpgroup that fills the stages, and writes out the readings that are left in them.
 //   Reader: a warpgroup with 64 rows, in fp32 accumulators. Each product's result is the next one's left
 //           factor, so the chain from chunk to chunk never leaves the registers, and readers never meet.
 //

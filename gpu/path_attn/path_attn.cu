@@ -19,6 +19,7 @@ using path::Problem;
 // size. A pass still gets enough blocks of keys to fill the GPU.
 constexpr size_t kPassBytes = size_t{512} << 20;
 constexpr int64_t kFewestPassBlocks = 1024;
+constexpr int kModestGroup = 4;  // with more queries for each key, half as many blocks already take gigabytes
 
 enum class Direction { kForward, kBackward };
 
@@ -97,8 +98,8 @@ class Passes {
 
     Problem one_block = whole_;
     one_block.heads = one_block.slots = 1;
-    const int64_t budget =
-        std::max<int64_t>(kPassBytes / lay_out(one_block, direction, {}), kFewestPassBlocks);
+    const int64_t fewest = whole_.group <= kModestGroup ? kFewestPassBlocks : kFewestPassBlocks / 2;
+    const int64_t budget = std::max<int64_t>(kPassBytes / lay_out(one_block, direction, {}), fewest);
     sequences_ =
         even_share(sequences.count, sequences.packed() ? std::max<int64_t>(budget, blocks) : budget / blocks);
     heads_ = even_share(whole_.heads, budget / pass(0, 0).slots);

@@ -5,6 +5,7 @@
 
 #include <cmath>
 
+#include "gpu/core/runtime.h"
 #include "gpu/path_attn/decode.h"
 #include "gpu/testing/device.h"
 
@@ -207,6 +208,17 @@ TEST_F(PathAttn, GraphReplaysMatchBitForBit) {
   Views(first).both_directions();
   Views(second).both_directions();
   expect_same_bits(first, second);
+}
+
+// A long sequence alone takes one form of the forward, and in a batch that fills the GPU the other.
+TEST_F(PathAttn, BothFormsOfTheForwardGiveTheSameBits) {
+  const testing::FewMultiprocessors few(2);
+  const Inputs in{DType::kBf16, device_limits().multiprocessors, 330, 1};
+  const Results whole{in}, parts{in};
+  Views(whole).forward();
+  for (int64_t sequence = 0; sequence < in.b; ++sequence) Views(parts).part(0, sequence, 1).forward();
+  EXPECT_TRUE(whole.o.read() == parts.o.read());
+  EXPECT_TRUE(whole.lse.read() == parts.lse.read());
 }
 
 // Wide heads keep shared memory so busy that a load can outlast the refill of its stage.

@@ -7,6 +7,9 @@
 #include <cstring>
 #include <numeric>
 #include <random>
+#include <utility>
+
+#include "gpu/core/runtime.h"
 
 #ifndef FLA_EMULATED
 #include <cuda_runtime_api.h>
@@ -22,6 +25,8 @@ constexpr char kPoison = '\xff';
 
 bool has_device() { return true; }
 
+int exchange_multiprocessors(int count) { return std::exchange(emulation::multiprocessors, count); }
+
 std::shared_ptr<char> allocate(size_t bytes) {
   return {static_cast<char*>(std::aligned_alloc(kGuardBytes, (bytes / kGuardBytes + 1) * kGuardBytes)),
           std::free};
@@ -32,6 +37,8 @@ void copy(void* target, const void* source, size_t bytes) {
 }
 
 #else
+
+int exchange_multiprocessors(int count) { return count; }
 
 void require(cudaError_t status) {
   if (status != cudaSuccess) throw std::runtime_error(cudaGetErrorString(status));
@@ -89,6 +96,10 @@ std::vector<double> download(const void* source, size_t bytes, Convert convert) 
 void DeviceTest::SetUp() {
   if (!has_device()) GTEST_SKIP() << "no GPU";
 }
+
+FewMultiprocessors::FewMultiprocessors(int count) : usual_(exchange_multiprocessors(count)) {}
+
+FewMultiprocessors::~FewMultiprocessors() { exchange_multiprocessors(usual_); }
 
 DeviceTensor::DeviceTensor(DType dtype, std::initializer_list<int64_t> shape)
     : bytes_(std::accumulate(shape.begin(), shape.end(), int64_t{element_bytes(dtype)}, std::multiplies())) {

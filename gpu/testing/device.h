@@ -19,6 +19,18 @@ class DeviceTest : public ::testing::Test {
   void SetUp() override;
 };
 
+// While it lives the emulation has so few that a small call fills them. A GPU keeps its own.
+class FewMultiprocessors {
+ public:
+  explicit FewMultiprocessors(int count);
+  FewMultiprocessors(const FewMultiprocessors&) = delete;
+  FewMultiprocessors& operator=(const FewMultiprocessors&) = delete;
+  ~FewMultiprocessors();
+
+ private:
+  int usual_;
+};
+
 // A dense tensor in device memory, between guard bands. Until it is written, every byte is 0xff: NaN or -1.
 class DeviceTensor {
  public:

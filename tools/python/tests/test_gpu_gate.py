@@ -25,7 +25,7 @@ def test_the_seed_the_count_and_the_operator_reach_the_fuzzer(tmp_path):
 
 
 def test_without_a_gpu_no_step_passes(tmp_path):
-    finished = gate("--steps", "check,library,regressions,fuzz,models,memcheck", tmp_path)
+    finished = gate("--steps", "check,library,regressions,large,fuzz,models,memcheck", tmp_path)
     assert finished.returncode == 1
     assert {line.split()[0] for line in finished.stdout.splitlines()} == {"FAILED", "FAILED:"}
     assert "model-olmo-hybrid" in finished.stdout
