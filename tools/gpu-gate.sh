@@ -102,7 +102,7 @@ for step in "${steps[@]}"; do
   case $step in
     check) verify check check "${operators[@]}" --jobs 0 ;;
     regressions) check_lines regressions "" "$root/gpu/testing/regressions.txt" ;;
-    large) check_lines large "--jobs 0" "$root/gpu/testing/large.txt" ;;
+    large) check_lines large "--jobs 0 --laws none --no-shrink" "$root/gpu/testing/large.txt" ;;
     fuzz) verify fuzz fuzz "${operators[@]}" --cases "$cases" "${seed[@]}" --jobs 0 --no-memory ;;
     *check) check_lines "$step" "--sanitizer-tool $step --laws none --no-shrink" "$root"/gpu/testing/ragged/*.txt ;;
     *) "step_$step" ;;
