@@ -12,8 +12,7 @@ struct PanelPlace {
   TokenRange tokens;
   int head, panel;
 
-  // Not `==`: ptxas 13.0 folds that into the clamp that made the length, and gets it wrong.
-  FLA_DEVICE bool is_whole_chunk() const { return (pinned(tokens.length) & kChunk) != 0; }
+  FLA_DEVICE bool is_whole_chunk() const { return is_64(tokens.length); }
 
   FLA_DEVICE GlobalMatrix in(const GlobalTensor& tensor) const {
     return tensor.tokens(tokens, head).from(0, kChunk * panel);

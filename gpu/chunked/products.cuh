@@ -92,12 +92,7 @@ template <Over kOver, int kBlocks, class T, class Right>
 FLA_DEVICE void multiply(Accumulator* c, const OperandA<T>& a, const Right& b, int k, int first, bool add) {
 #ifdef FLA_WGMMA
   static_assert(kBlocks == 1 || kBlocks == kSide);
-  const uint64_t descriptor = slice<kOver, T>(b, k, first);
-  if constexpr (kBlocks == 1) {
-    FLA_ISSUE_WIDTH(16, "{%8, %9, %10, %11}, %12", "%13")
-  } else {
-    FLA_ISSUE_WIDTH(64, "{%32, %33, %34, %35}, %36", "%37")
-  }
+  descriptor_mma<kOver, kBlocks>(c, a, slice<kOver, T>(b, k, first), add);
 #else
 #pragma unroll
   for (int n = 0; n < kBlocks; ++n) {

@@ -37,6 +37,9 @@ FLA_HOST_DEVICE constexpr Integer round_up(Integer x, std::type_identity_t<Integ
   return ceil_div(x, step) * step;
 }
 
+// Of a length that was clamped to 64. Not `==`: ptxas 13.0 folds that into the clamp, and gets it wrong.
+FLA_DEVICE bool is_64(int length) { return (pinned(length) & 64) != 0; }
+
 FLA_DEVICE int thread_index() { return static_cast<int>(threadIdx.x); }
 FLA_DEVICE int block_index() { return static_cast<int>(blockIdx.x); }
 FLA_DEVICE int lane_index() { return static_cast<int>(threadIdx.x % kWarpSize); }

@@ -107,6 +107,19 @@ FLA_DEVICE OperandB<T> load_panel_block(const Panel<T, kRows>& panel, int row, i
 #define FLA_SUMS_64 \
   FLA_SUMS_32 ", %16, %17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31"
 
+// kBlocks blocks of c = a B or c += a B, from B's descriptor.
+template <Over kOver, int kBlocks, class T>
+FLA_DEVICE void descriptor_mma(Accumulator* c, const OperandA<T>& a, uint64_t descriptor, bool add) {
+  static_assert(kBlocks == 1 || kBlocks == 2 || kBlocks == 4);
+  if constexpr (kBlocks == 1) {
+    FLA_ISSUE_WIDTH(16, "{%8, %9, %10, %11}, %12", "%13")
+  } else if constexpr (kBlocks == 2) {
+    FLA_ISSUE_WIDTH(32, "{%16, %17, %18, %19}, %20", "%21")
+  } else {
+    FLA_ISSUE_WIDTH(64, "{%32, %33, %34, %35}, %36", "%37")
+  }
+}
+
 #endif
 
 // c = a B, or c += a B, where B's corner is (row, column) of the panel. Both are multiples of 16.
@@ -118,13 +131,7 @@ FLA_DEVICE void warpgroup_mma(Accumulator (&c)[kBlocks], const OperandA<T>& a, c
   // In units of 16 bytes: the address, then twice the distance between groups of 8 rows; then the swizzle.
   const uint32_t address = (shared_address(b.elements) >> 4 & 0x3fff) + (row * kPanelWidth + column) / 8;
   const uint64_t descriptor = (address + (64U << 16)) | uint64_t{64U | 1U << 30} << 32;
-  if constexpr (kBlocks == 1) {
-    FLA_ISSUE_WIDTH(16, "{%8, %9, %10, %11}, %12", "%13")
-  } else if constexpr (kBlocks == 2) {
-    FLA_ISSUE_WIDTH(32, "{%16, %17, %18, %19}, %20", "%21")
-  } else {
-    FLA_ISSUE_WIDTH(64, "{%32, %33, %34, %35}, %36", "%37")
-  }
+  descriptor_mma<kOver, kBlocks>(c, a, descriptor, add);
 #else
 #pragma unroll
   for (int n = 0; n < kBlocks; ++n) {

@@ -89,9 +89,7 @@ FLA_DEVICE void start_read(Sheet<T>& sheet, const GlobalMatrix& tokens, int pane
     assign(sheet, operand);
   } else {
     const GlobalMatrix source = tokens.from(0, panel * kPanelWidth);
-    // Not compared with kBlock: ptxas 13.0 can fold that into the clamp that made the length, and get it
-    // wrong.
-    if (source.vectorized && (pinned(source.rows) & kBlock) != 0 && source.columns >= kPanelWidth) {
+    if (source.vectorized && is_64(source.rows) && source.columns >= kPanelWidth) {
       PanelStream<T>(source).load(reinterpret_cast<Panel<T, kBlock>(&)[1]>(sheet), 1);
     } else {
       load_panel<kWarpgroupSize>(sheet, source, group_thread());
