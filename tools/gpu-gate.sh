@@ -84,7 +84,7 @@ step_models() {
   models=$("$program" list models | sed -nE 's/^ +([^ ,]+)(, [^ ]+)* +([a-z_]+ H=.*)/\1 \3/p' | sort -u -k 2)
   [ -n "$models" ] || run models false
   while read -r name op _; do
-    [ -z "$name" ] || ! wanted "$op" || verify "model-$name" check --model "$name" </dev/null
+    [ -z "$name" ] || ! wanted "$op" || verify "model-$name" check --model "$name" --jobs 0 </dev/null
   done <<<"$models"
 }
 
