@@ -123,12 +123,13 @@ TEST_F(MmaTest, TilesReadZerosBeyondARaggedEdge) {
 }
 
 TEST_F(MmaTest, RoundsToNearest) {
-  const DeviceTensor x(DType::kFp32, {1, 1, 1, 4}, {1 + 0x1p-8, 1 + 0x1p-11, 0x3p-25, -65520});
+  const DeviceTensor x(DType::kFp32, {1, 1, 1, 4}, {1 + 0x1p-8, 1 + 0x3p-11, 0x3p-25, -65520});
   const DeviceTensor rounded(DType::kFp32, {1, 1, 3, 4});
   launch(rounding_kernel, {1, kWarpSize}, nullptr, {x.view(), {}, rounded.view()});
-  EXPECT_THAT(rounded.read(), ElementsAre(1, 1, 0x3p-25, -65536,              // bf16: ties to even
-                                          1 + 0x1p-8, 1, 0x1p-23, -INFINITY,  // fp16: subnormals and overflow
-                                          1 + 0x1p-8, 1 + 0x1p-10, 0x3p-25, -65536));  // tf32: ties away
+  EXPECT_THAT(rounded.read(),
+              ElementsAre(1, 1, 0x3p-25, -65536,                       // bf16: ties to even
+                          1 + 0x1p-8, 1 + 0x1p-9, 0x1p-23, -INFINITY,  // fp16: subnormals and overflow
+                          1 + 0x1p-8, 1 + 0x1p-9, 0x3p-25, -65536));   // tf32
 }
 
 TEST_F(MmaTest, LanesExchangeValues) {

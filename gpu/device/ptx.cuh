@@ -177,10 +177,14 @@ FLA_DEVICE void mma_16x8x8_tf32(float* d, const float (&a)[4], float b0, float b
         "r"(__float_as_uint(a[3])), "r"(__float_as_uint(b0)), "r"(__float_as_uint(b1)));
 }
 
-// Rounds to the nearest tf32, ties away from zero.
+// Rounds to the nearest tf32. Ties go to even, but before Hopper away from zero.
 FLA_DEVICE float round_tf32(float x) {
   uint32_t bits;
+#if __CUDA_ARCH__ >= 900
+  asm("cvt.rn.tf32.f32 %0, %1;" : "=r"(bits) : "f"(x));  // one instruction, where .rna takes four
+#else
   asm("cvt.rna.tf32.f32 %0, %1;" : "=r"(bits) : "f"(x));
+#endif
   return __uint_as_float(bits);
 }
 

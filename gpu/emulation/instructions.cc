@@ -175,7 +175,8 @@ uint32_t transpose_matrix(uint32_t r) {
 }
 
 float round_tf32(float x) {
-  return std::isfinite(x) ? __uint_as_float((__float_as_uint(x) + 0x1000) & emulation::kTf32Mask) : x;
+  const uint32_t bits = __float_as_uint(x);
+  return std::isfinite(x) ? __uint_as_float((bits + 0xfff + (bits >> 13 & 1)) & emulation::kTf32Mask) : x;
 }
 
 float fast_exp2(float x) { return emulation::flush(std::exp2(x)); }
