@@ -53,14 +53,6 @@ inline Arguments list_arguments(const Sweep& sweep, const Shares& shares, const 
   return list;
 }
 
-// A pointer that was read from memory has lost its address space, and plain loads and stores need it.
-FLA_DEVICE char* in_global_memory(char* pointer) {
-#ifdef __CUDA_ARCH__
-  __builtin_assume(__isGlobal(pointer));
-#endif
-  return pointer;
-}
-
 template <class T>
 FLA_DEVICE GlobalMatrix chunk_of(const Arguments& arguments, Argument argument, char* chunk, int tokens,
                                  int tile) {

@@ -24,37 +24,12 @@ struct TokenShared {
   TokenGates heads[kSide];
 };
 
-// Two tokens' values as they are stored. Converting each as it is loaded would wait for one load at a time.
-class StoredPair {
- public:
-  FLA_DEVICE StoredPair(const GlobalMatrix& source, int first) {
-#pragma unroll
-    for (int i = 0; i < 2; ++i) {
-      const int64_t index = (first + i) * source.row_stride;
-      const bool inside = source.contains(first + i, 0), wide = source.dtype == DType::kFp32;
-      wide_[i] = inside && wide ? reinterpret_cast<const float*>(source.data)[index] : 0.0F;
-      narrow_[i] = inside && !wide ? reinterpret_cast<const uint16_t*>(source.data)[index] : 0;
-    }
-  }
-
-  FLA_DEVICE float get(int i, DType dtype) const {
-    return dtype == DType::kFp32   ? wide_[i]
-           : dtype == DType::kBf16 ? unpack<Bf16>(narrow_[i]).x
-                                   : unpack<Fp16>(narrow_[i]).x;
-  }
-
- private:
-  float wide_[2];
-  uint32_t narrow_[2];
-};
-
 // A lane's share of one head's gates and beta; nothing if the group has no such head.
 struct HeadInputs {
   StoredPair gates, beta;
 
   FLA_DEVICE HeadInputs(const Problem& p, const RecordGroup& group, int member)
-      : gates(of(p.gates, p, group, member), 2 * lane_index()),
-        beta(of(p.beta, p, group, member), 2 * lane_index()) {}
+      : gates(of(p.gates, p, group, member)), beta(of(p.beta, p, group, member)) {}
 
   static FLA_DEVICE GlobalMatrix of(const GlobalTensor& tensor, const Problem& p, const RecordGroup& group,
                                     int member) {

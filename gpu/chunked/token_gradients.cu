@@ -9,9 +9,8 @@
 // Ownership
 //   Block:  every so-manyth group of records. For each it takes 128 channels of X in a pass, within a pass
 //           every head of the group, and within a head 64 channels of Y in a stage.
-//   Loader: a warpgroup that keeps two relays full, of X and A and of the stages, and writes out O, dx and
-//   dy. Reader: a warpgroup with 64 channels of X, of which each warp has 16 tokens. It sums O and dx over
-//   the
+//   Loader: a warpgroup that keeps two relays full, of X and A and of the stages. It writes O, dx and dy.
+//   Reader: a warpgroup with 64 channels of X, of which each warp has 16 tokens. It sums O and dx over the
 //           group in fp32. It also makes half the columns of P and N, and dy of every other stage.
 //
 // Shared memory: 220 kB. A smaller GPU gets 99 kB: relays of one stage, in which P and N replace U, D and M.

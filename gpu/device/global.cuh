@@ -41,6 +41,49 @@ FLA_DEVICE GlobalMatrix dense_matrix(const T* data, int rows, int columns, int64
   return {reinterpret_cast<char*>(const_cast<T*>(data)), pitch, 1, rows, columns, kDTypeOf<T>, true};
 }
 
+// A pointer that was read from memory has lost its address space, and plain loads and stores need it.
+FLA_DEVICE char* in_global_memory(char* pointer) {
+#ifdef __CUDA_ARCH__
+  __builtin_assume(__isGlobal(pointer));
+#endif
+  return pointer;
+}
+
+// An element as it is stored, or zero. Nothing waits for the load until get() converts it.
+class StoredNumber {
+ public:
+  StoredNumber() = default;
+  FLA_DEVICE StoredNumber(const void* element, DType dtype, bool wanted)
+      : wide_(wanted && dtype == DType::kFp32 ? *static_cast<const float*>(element) : 0.0F),
+        narrow_(wanted && dtype != DType::kFp32 ? *static_cast<const uint16_t*>(element) : 0) {}
+
+  FLA_DEVICE float get(DType dtype) const {
+    const float narrow = dtype == DType::kBf16 ? unpack<Bf16>(narrow_).x : unpack<Fp16>(narrow_).x;
+    return dtype == DType::kFp32 ? wide_ : narrow;
+  }
+
+ private:
+  float wide_;
+  uint32_t narrow_;
+};
+
+// Rows 2l and 2l + 1 of a column, in lane l.
+class StoredPair {
+ public:
+  FLA_DEVICE explicit StoredPair(const GlobalMatrix& column) {
+#pragma unroll
+    for (int i = 0; i < 2; ++i) {
+      const int row = 2 * lane_index() + i;
+      rows_[i] = {column.from(row).data, column.dtype, column.contains(row, 0)};
+    }
+  }
+
+  FLA_DEVICE float get(int i, DType dtype) const { return rows_[i].get(dtype); }
+
+ private:
+  StoredNumber rows_[2];
+};
+
 // Consecutive tokens of one batch row: a sequence, or a chunk of one.
 struct TokenRange {
   int batch, begin, length;

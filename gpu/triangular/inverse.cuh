@@ -1,7 +1,8 @@
-// T = (I + A)^-1 for a strictly lower triangular A of 64 x 64, by four warps. Warp w finds block row w.
+// T = (I + A)^-1 for a strictly lower triangular A of 64 x 64, by four warps that each find a block row,
+// or by one that finds all four.
 //
-// The 16 x 16 diagonal blocks D are inverted by substitution in fp32. Then T (I + A) = I gives, right to
-// left,
+// The 16 x 16 diagonal blocks D are inverted by substitution in fp32. Then T (I + A) = I gives the others,
+// from right to left:
 //
 //   T_wj = -(sum_{j < k <= w} T_wk A_kj) D_j^-1.
 //
@@ -25,42 +26,38 @@ using BlockRow = Accumulator[kSquareBlocks];
 
 FLA_DEVICE int block_row_index() { return warp_index() % kSquareBlocks; }
 
-// Replaces the warp's diagonal block by the inverse of I plus its strictly lower part. A lane solves one
-// column.
-template <class TileType>
-FLA_DEVICE void invert_diagonal_block(TileType& tile) {
-  const int corner = 16 * block_row_index(), column = lane_index() % 16;
-  float x[16];
+// kLanes lanes replace a diagonal block by the inverse of I plus its strictly lower part, and share its
+// columns. The whole warp calls it, and only lanes that are `active` write.
+template <int kLanes, class TileType>
+FLA_DEVICE void invert_diagonal_block(TileType& tile, int block, bool active = true) {
+  const int corner = 16 * block, column = lane_index() % kLanes;
+  float x[16 / kLanes][16];
 #pragma unroll
   for (int i = 0; i < 16; ++i) {
-    float sum = i == column ? 1.0F : 0.0F;
+    alignas(16) float a[16];
 #pragma unroll
-    for (int k = 0; k < i; k += 4) {
-      const float4 a = as_vector<float4>(tile.at(corner + i, corner + k));
-      sum = fmaf(-a.x, x[k], sum);
-      if (k + 1 < i) sum = fmaf(-a.y, x[k + 1], sum);
-      if (k + 2 < i) sum = fmaf(-a.z, x[k + 2], sum);
-      if (k + 3 < i) sum = fmaf(-a.w, x[k + 3], sum);
+    for (int k = 0; k < i; k += 4)
+      as_vector<float4>(a + k) = as_vector<float4>(tile.at(corner + i, corner + k));
+#pragma unroll
+    for (int n = 0; n < 16 / kLanes; ++n) {
+      x[n][i] = i == column + n * kLanes ? 1.0F : 0.0F;
+#pragma unroll
+      for (int k = n * kLanes; k < i; ++k) x[n][i] = fmaf(-a[k], x[n][k], x[n][i]);
     }
-    x[i] = sum;
   }
   sync_warp();
-  if (lane_index() >= 16) return;
+  if (!active) return;
 #pragma unroll
-  for (int i = 0; i < 16; ++i) tile(corner + i, corner + column) = x[i];
+  for (int i = 0; i < 16 * 16 / kLanes; ++i)
+    tile(corner + i % 16, corner + column + i / 16 * kLanes) = x[i / 16][i % 16];
 }
 
-// Block row `own` of T, in registers, with zeros right of the diagonal. The tile may hold several chunks
-// along its diagonal; the warp's starts at block `first`, and it gets zeros to the left of that too.
-//
-// On entry each warp must see its own rows of A. `sync` is a barrier for the four warps. On return the tile's
-// diagonal blocks are overwritten, and other warps may still be reading it.
-template <bool kExact, class TileType, class Sync>
-FLA_DEVICE void invert_block_row(BlockRow& row, TileType& tile, int first, Sync sync,
-                                 int own = block_row_index()) {
+// Block row `own` of T, with zeros right of the diagonal, once the tile's diagonal blocks are inverted. The
+// tile may hold several chunks along its diagonal; this row's starts at block `first`, and it gets zeros to
+// the left of that too.
+template <bool kExact, class TileType>
+FLA_DEVICE void find_block_row(BlockRow& row, const TileType& tile, int own, int first = 0) {
   using Operand = Tf32Operand<kExact>;
-  invert_diagonal_block(tile);
-  sync();
 #pragma unroll
   for (int k = 0; k < kSquareBlocks; ++k) row[k] = {};
 #pragma unroll
@@ -81,6 +78,27 @@ FLA_DEVICE void invert_block_row(BlockRow& row, TileType& tile, int first, Sync 
       if (j >= first) mma(row[j], solved, Operand(load_block_transposed(tile, 16 * k, 16 * j)));
     }
   }
+}
+
+// All of T, by one warp that sees all of A. It overwrites the tile's diagonal blocks. A chunk's part of T
+// depends only on its part of the tile.
+template <bool kExact, class TileType>
+FLA_DEVICE void invert_alone(BlockRow (&rows)[kSquareBlocks], TileType& tile) {
+  constexpr int kLanes = kWarpSize / kSquareBlocks;
+  invert_diagonal_block<kLanes>(tile, lane_index() / kLanes);
+  sync_warp();
+#pragma unroll
+  for (int i = kSquareBlocks - 1; i >= 0; --i) find_block_row<kExact>(rows[i], tile, i);
+}
+
+// One block row for each of four warps. On entry each must see its own rows of A. `sync` is a barrier for the
+// four. On return the tile's diagonal blocks are overwritten, and other warps may still be reading it.
+template <bool kExact, class TileType, class Sync>
+FLA_DEVICE void invert_block_row(BlockRow& row, TileType& tile, int first, Sync sync,
+                                 int own = block_row_index()) {
+  invert_diagonal_block<16>(tile, block_row_index(), lane_index() < 16);
+  sync();
+  find_block_row<kExact>(row, tile, own, first);
 }
 
 // The same, in place: the whole tile becomes T, and all four warps may read it on return.

@@ -2,12 +2,12 @@
 // writes A once.
 //
 // Ownership
-//   Block: 64 tokens of one sequence (1, 2 or 4 chunks) and one value head. A group's blocks are
-//          neighbours, so its keys come from memory once.
-//   Warp:  16 rows of the Gram matrix, from its chunk's first column to the diagonal, in 32 registers.
+//   Block: one warp, with 64 tokens of one sequence (1, 2 or 4 chunks) and one value head. A group's blocks
+//          are neighbours, so its keys come from memory once. The ten blocks of the Gram matrix on and below
+//          the diagonal take 80 registers; four warps would share them unevenly.
 //
-// Shared memory: 19 kB, so that many blocks are in flight. The result reuses the keys' tile, and leaves it in
-// whole 256-byte rows.
+// Shared memory: 18 kB, for twelve blocks on a multiprocessor. The result reuses the keys' tile, and leaves
+// it in whole 256-byte rows.
 //
 // Rounding: none but the result's own. 16-bit keys multiply exactly on the tensor cores, with fp32 sums; fp32
 // keys use fp32 multiply-adds. The inverse (inverse.cuh) keeps about 22 bits, and A never leaves the block.
@@ -26,43 +26,59 @@ struct KktShared {
   union {
     KeyTile<T> keys;
     Square square;
-    Tile<float, kSquareSize, kSquareSize, 8> result;
   };
-  GateSums gates;
+  HeadWeights weights;
 };
 
+// Calls visit(block, row, column) for those on and below the diagonal.
+template <class Visit>
+FLA_DEVICE void for_each_lower(BlockRow (&rows)[kSquareBlocks], Visit visit) {
+#pragma unroll
+  for (int row = 0; row < kSquareBlocks; ++row) {
+#pragma unroll
+    for (int column = 0; column <= row; ++column) visit(rows[row][column], row, column);
+  }
+}
+
+// Moves each chunk from the square's diagonal to its left edge, as the target has it.
+FLA_DEVICE void store_chunks(const GlobalMatrix& target, const BlockRow (&rows)[kSquareBlocks],
+                             Square& square) {
+#pragma unroll
+  for (int i = 0; i < kSquareBlocks * kSquareBlocks; ++i) {
+    const int row = i / kSquareBlocks, column = i % kSquareBlocks;
+    if (16 * (row ^ column) < target.columns)
+      store_block(square, 16 * row, 16 * column & (target.columns - 1), rows[row][column]);
+  }
+  sync_warp();
+  store_tile<kWarpSize>(target, square);
+}
+
 template <class T, bool kInvert>
-__global__ void __launch_bounds__(kSquareThreads, kInvert ? 6 : 7)
-    kkt_kernel(const __grid_constant__ KktParams p) {
+__global__ void __launch_bounds__(kWarpSize, 12) kkt_kernel(const __grid_constant__ KktParams p) {
   auto& shared = shared_memory<KktShared<T>>();
-  const int head = block_index() % p.A.rows, warp = warp_index();
+  const int head = block_index() % p.A.rows;
   const TokenRange tokens = p.sequences.chunk_of_warp(block_index() / p.A.rows, kSquareSize).tokens;
   if (tokens.length == 0) return;
-  const ChunkSpan span(p.A.columns);
 
-  BlockRow row;
-  HeadScalars scalars{};
-  find_gram(row, shared.keys, p.k.tokens(tokens, head / p.group), span.first,
-            [&] { scalars = load_scalars(p, tokens, head); });
-  const GateSums* gates = sum_gates(shared.gates, p, scalars);
-#pragma unroll
-  for (int b = 0; b < kSquareBlocks; ++b) {
-    if (span.covers_lower(b)) weigh(row[b], b, scalars, gates);
-  }
+  const HeadInputs inputs(p, tokens, head);
+  BlockRow rows[kSquareBlocks];
+  find_gram(rows, shared.keys, p.k.tokens(tokens, head / p.group));
+  shared.weights.fill(p, inputs);
+  sync_warp();
+  if (p.g.present())
+    for_each_lower(
+        rows, [&](Accumulator& block, int row, int column) { shared.weights.decay(block, row, column); });
+  for_each_lower(rows, [&](Accumulator& block, int row, int column) {
+    shared.weights.weigh(block, row, column);
+    if constexpr (kInvert) store_block(shared.square, 16 * row, 16 * column, block);
+  });
 
   if constexpr (kInvert) {
-    stage_lower(shared.square, row, span);
-    invert_block_row<true>(row, shared.square, span.first, SyncBlock{});
-    store_chunk_rows(p.A.tokens(tokens, head), row, span);
-  } else {
-#pragma unroll
-    for (int b = 0; b < kSquareBlocks; ++b) {
-      if (span.covers(b)) store_block(shared.result, 16 * warp, 16 * (b - span.first), row[b]);
-    }
     sync_warp();
-    store_tile<kWarpSize>(p.A.tokens(tokens, head).from(16 * warp), tile_rows<16>(shared.result, 16 * warp),
-                          lane_index());
+    invert_alone<true>(rows, shared.square);
+    sync_warp();
   }
+  store_chunks(p.A.tokens(tokens, head), rows, shared.square);
 }
 
 }  // namespace
@@ -86,7 +102,7 @@ void scaled_dot_kkt(const KktArgs& args, Stream stream) {
   const KktParams params(args);
   with_type(args.k.dtype, [&]<class T>(T) {
     launch(args.invert ? kkt_kernel<T, true> : kkt_kernel<T, false>,
-           {params.sequences.chunk_slots(kSquareSize) * params.A.rows, kSquareThreads, sizeof(KktShared<T>)},
+           {params.sequences.chunk_slots(kSquareSize) * params.A.rows, kWarpSize, sizeof(KktShared<T>)},
            stream, params);
   });
   zero_unowned_tokens(params.sequences, {args.A}, stream);

@@ -32,7 +32,7 @@ struct BackwardShared {
     Square inverse;
   };
   Square scratch;
-  GateSums gates;
+  HeadWeights weights;
 };
 
 // `pairs` holds each pair's share of the gate gradients, in the blocks on and below each chunk's diagonal.
@@ -54,17 +54,21 @@ template <class T>
 FLA_DEVICE void add_head(BlockRow& m, BackwardShared<T>& shared, const BackwardParams& p,
                          const BlockRow& gram, const TokenRange& tokens, int head) {
   const ChunkSpan span(p.forward.A.columns);
-  const HeadScalars scalars = load_scalars(p.forward, tokens, head);
+  const int own = warp_index();
+  const bool gated = p.forward.g.present();
+  const HeadInputs inputs(p.forward, tokens, head);
   BlockRow row;
   load_lower(row, p.dA.tokens(tokens, head), span);
-  const GateSums* gates = sum_gates(shared.gates, p.forward, scalars);
+  if (own == 0) shared.weights.fill(p.forward, inputs);
+  sync_block();
   if (p.invert) {
 #pragma unroll
     for (int b = 0; b < kSquareBlocks; ++b) {
       if (!span.covers_lower(b)) continue;
       Accumulator block = gram[b];
-      weigh(block, b, scalars, gates);
-      store_block(shared.inverse, 16 * warp_index(), 16 * b, block);
+      if (gated) shared.weights.decay(block, own, b);
+      shared.weights.weigh(block, own, b);
+      store_block(shared.inverse, 16 * own, 16 * b, block);
     }
     sync_warp();
     invert_in_place<true>(shared.inverse, SyncBlock{}, span.first);
@@ -76,23 +80,24 @@ FLA_DEVICE void add_head(BlockRow& m, BackwardShared<T>& shared, const BackwardP
 #pragma unroll
   for (int b = 0; b < kSquareBlocks; ++b) {
     if (!span.covers_lower(b)) continue;
-    weigh(row[b], b, {.beta = {1.0F, 1.0F}}, gates);
+    if (gated) shared.weights.decay(row[b], own, b);
+    if (b == own) keep_strictly_lower(row[b]);
     Accumulator pairs;
 #pragma unroll
     for (int i = 0; i < Accumulator::kSize; ++i) {
-      const float weighted = scalars.beta[row_half(i)] * row[b].x[i];
+      const float weighted = shared.weights.beta[16 * own + Accumulator::row(i)] * row[b].x[i];
       dbeta[row_half(i)] += row[b].x[i] * gram[b].x[i];
       pairs.x[i] = weighted * gram[b].x[i];
       m[b].x[i] += weighted;
     }
-    if (gates != nullptr) store_block(shared.scratch, 16 * warp_index(), 16 * b, pairs);
+    if (gated) store_block(shared.scratch, 16 * own, 16 * b, pairs);
   }
 #pragma unroll
   for (int half = 0; half < 2; ++half) {
     const float sum = warp_sum<4>(dbeta[half]);
-    if (lane_index() % 4 == 0) p.dbeta.tokens(tokens, head).store(16 * warp_index() + lane_row(half), 0, sum);
+    if (lane_index() % 4 == 0) p.dbeta.tokens(tokens, head).store(16 * own + lane_row(half), 0, sum);
   }
-  if (gates != nullptr) store_gate_gradients(p.dg.tokens(tokens, head), shared.scratch, p.forward.A.columns);
+  if (gated) store_gate_gradients(p.dg.tokens(tokens, head), shared.scratch, p.forward.A.columns);
   sync_block();
 }
 
@@ -143,10 +148,10 @@ __global__ void __launch_bounds__(kSquareThreads, 3)
   const ChunkSpan span(in.A.columns);
   const GlobalMatrix keys = in.k.tokens(tokens, key_head);
 
-  BlockRow gram, m = {};
-  find_gram(gram, shared.keys, keys, span.first, [] {});
+  BlockRow gram[1], m = {};
+  find_gram(gram, shared.keys, keys, span.first);
   for (int member = 0; member < in.group; ++member)
-    add_head(m, shared, p, gram, tokens, key_head * in.group + member);
+    add_head(m, shared, p, gram[0], tokens, key_head * in.group + member);
   symmetrize(m, shared.scratch, span);
   store_key_gradients<T>(p.dk.tokens(tokens, key_head), m, shared.keys, keys, span);
 }
