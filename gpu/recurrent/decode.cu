@@ -3,8 +3,7 @@
 //
 // Ownership
 //   Block:  one (sequence, head) and a band of M's rows, 32 KB of it. Oja's o sums over all rows, so there a
-//   block
-//           takes the bands in turn.
+//           block takes the bands in turn.
 //   Thread: a patch of 32 elements. Sums go through shared memory, in a fixed order.
 //   A packed sequence that has more tokens after all takes further passes, through final_state. Every element
 //   of the state is only ever touched by one thread, so the update may be in place.

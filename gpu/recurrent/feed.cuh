@@ -23,16 +23,20 @@ struct alignas(16) Token {
   float wanted[kCount][kWidth];
 };
 
+// A token as it is stored.
+template <int kWidth, int kCount>
+struct Staged {
+  StagedRow<kWidth> x, gate, beta, wanted[kCount];
+};
+
 template <int kWidth, int kCount>
 struct FeedShared {
-  struct Staged {
-    StagedRow<kWidth> x, gate, beta, wanted[kCount];
-  } staged[kBatch];
+  Staged<kWidth, kCount> staged[kBatch];
   Token<kWidth, kCount> tokens[kBatch];
 };
 
-// Each warp brings one token of every batch, and fetches it a batch ahead. FeedShared starts the shared
-// memory.
+// Each warp brings one token of every batch, and fetches it a batch ahead. The shared memory starts with a
+// FeedShared or, without take(), with its first member.
 template <int kWidth, int kCount>
 class Feed {
  public:
@@ -42,22 +46,28 @@ class Feed {
         wanted_(wanted),
         shared_(shared_memory<FeedShared<kWidth, kCount>>()),
         staged_(shared_.staged[warp_index()]),
-        tokens_(tokens),
+        length_(tokens.length),
         head_(head) {
-    staged_.x.clear();
-    staged_.gate.clear();
-    staged_.beta.clear();
-    for (int n = 0; n < kCount; ++n) staged_.wanted[n].clear();
+    staged_.x.open(in.x.of(tokens, head));
+    staged_.gate.open(in.gate.tokens(tokens, head));
+    staged_.beta.open(in.beta.tokens(tokens, head));
+#pragma unroll
+    for (int n = 0; n < kCount; ++n) staged_.wanted[n].open(wanted.vectors[n].of(tokens, head));
     fetch(first);
   }
 
   // The batch that was asked for last. Asks for the one that starts at token `next`, if there is one.
   FLA_DEVICE const Token<kWidth, kCount>* take(int next) {
     sync_block();
-    convert();
-    fetch(next);
+    bring(shared_.tokens, next);
     sync_block();
     return shared_.tokens;
+  }
+
+  // The warp's part of that, with no barriers.
+  FLA_DEVICE void bring(Token<kWidth, kCount> (&batch)[kBatch], int next) {
+    convert(batch[warp_index()]);
+    fetch(next);
   }
 
  private:
@@ -65,33 +75,21 @@ class Feed {
 
   static FLA_DEVICE int column(int quad) { return 4 * (quad * kWarpSize + lane_index()); }
 
-  // Left unconverted, so that nothing waits for the load.
-  static FLA_DEVICE uint32_t load_bits(const GlobalMatrix& scalar) {
-    if (scalar.columns == 0) return 0;
-    return scalar.dtype == DType::kFp32 ? *reinterpret_cast<const uint32_t*>(scalar.data)
-                                        : *reinterpret_cast<const uint16_t*>(scalar.data);
-  }
-
-  static FLA_DEVICE float from_bits(uint32_t bits, DType dtype) {
-    return dtype == DType::kFp32   ? __uint_as_float(bits)
-           : dtype == DType::kBf16 ? unpack<Bf16>(bits).x
-                                   : unpack<Fp16>(bits).x;
-  }
-
   FLA_DEVICE void fetch(int first) {
     sync_warp();
-    live_ = first >= 0 && first + warp_index() < tokens_.length;
+    const int token = first + warp_index();
+    live_ = first >= 0 && token < length_;
+    gate_ = {staged_.gate.source(token), in_.gate.dtype,
+             live_ && in_.gate.present() && !in_.gate_per_channel};
+    beta_ = {staged_.beta.source(token), in_.beta.dtype,
+             live_ && in_.beta.present() && !in_.beta_per_channel};
     if (!live_) return;
-    const TokenRange token{tokens_.batch, tokens_.begin + first + warp_index(), 1};
-    staged_.x.fetch(in_.x.of(token, head_), 0);
+    staged_.x.fetch(in_.x.tensor, token);
 #pragma unroll
-    for (int n = 0; n < kCount; ++n) staged_.wanted[n].fetch(wanted_.vectors[n].of(token, head_), 0);
-    const GlobalMatrix gate = in_.gate.tokens(token, head_), beta = in_.beta.tokens(token, head_);
-    if (in_.gate_per_channel) staged_.gate.fetch(gate, 0);
-    if (in_.beta_per_channel) staged_.beta.fetch(beta, 0);
+    for (int n = 0; n < kCount; ++n) staged_.wanted[n].fetch(wanted_.vectors[n].tensor, token);
+    if (in_.gate_per_channel) staged_.gate.fetch(in_.gate, token);
+    if (in_.beta_per_channel) staged_.beta.fetch(in_.beta, token);
     commit_copies();
-    if (!in_.gate_per_channel) gate_bits_ = load_bits(gate);
-    if (!in_.beta_per_channel) beta_bits_ = load_bits(beta);
   }
 
   FLA_DEVICE void convert_vector(float* target, const StagedRow<kWidth>& row, const Vectors& vectors) const {
@@ -107,14 +105,13 @@ class Feed {
     for (int n = 0; n < kQuads; ++n) write_quad(target + column(n), DType::kFp32, quads[n].times(factor));
   }
 
-  FLA_DEVICE void convert() {
+  FLA_DEVICE void convert(Token<kWidth, kCount>& token) {
     wait_copies();
     sync_warp();
-    Token<kWidth, kCount>& token = shared_.tokens[warp_index()];
     convert_vector(token.x, staged_.x, in_.x);
 #pragma unroll
     for (int n = 0; n < kCount; ++n) convert_vector(token.wanted[n], staged_.wanted[n], wanted_.vectors[n]);
-    const float common_beta = in_.beta_rule(from_bits(beta_bits_, in_.beta.dtype));
+    const float common_beta = in_.beta_rule(beta_.get(in_.beta.dtype));
 #pragma unroll 1
     for (int n = 0; n < kQuads; ++n) {
       Quad beta{{common_beta, common_beta, common_beta, common_beta}};
@@ -124,7 +121,7 @@ class Feed {
         for (int i = 0; i < 4; ++i) beta.x[i] = in_.beta_rule(beta.x[i]);
       }
       const Quad gates = in_.gate_per_channel ? staged_.gate.quad(column(n), in_.gate.dtype)
-                                              : Quad{{from_bits(gate_bits_, in_.gate.dtype)}};
+                                              : Quad{{gate_.get(in_.gate.dtype)}};
       write_quad(token.beta + column(n), DType::kFp32, beta);
       write_quad(token.decay + column(n), DType::kFp32,
                  live_ ? decays_of(in_, gates, head_, column(n)) : Quad{{1.0F, 1.0F, 1.0F, 1.0F}});
@@ -134,10 +131,9 @@ class Feed {
   const Steps& in_;
   const Wanted<kCount>& wanted_;
   FeedShared<kWidth, kCount>& shared_;
-  typename FeedShared<kWidth, kCount>::Staged& staged_;
-  const TokenRange tokens_;
-  const int head_;
-  uint32_t gate_bits_ = 0, beta_bits_ = 0;
+  Staged<kWidth, kCount>& staged_;
+  const int length_, head_;
+  StoredNumber gate_, beta_;
   bool live_ = false;
 };
 

@@ -3,14 +3,14 @@
 //
 // Ownership
 //   Block:  one (sequence, head) and a band of M's rows. Oja's o sums over all rows: if there are several
-//   bands,
-//           each writes its share to the workspace and a second kernel adds them in order.
-//   Thread: a few rows and 8 columns. Sums along a row go through shuffles. Oja's sums down the columns go
-//   through
-//           shared memory, off the chain from one token to the next.
+//           bands, each writes its share to the workspace and a second kernel adds them in order.
+//   Feeder: one of the first 8 warps. For each batch of 8 tokens, feeder w stores token w of an earlier
+//           batch, converts token w to fp32, and starts fetching that of the next.
+//   Thread: of the other 8 warps, a few rows and 8 columns. Sums along a row go through shuffles. Oja's sums
+//           down the columns go through shared memory, off the chain from one token to the next.
 //
-// Tokens go in batches of 8. Between batches warp w stores token w of the last one, converts token w of the
-// next one to fp32, and starts fetching token w of the one after.
+// Shared memory: two batches, so that both kinds of warp work at once. If those do not fit, they take turns
+// at one.
 //
 // Rounding: all arithmetic is fp32.
 #include "gpu/core/check.h"
@@ -32,7 +32,7 @@ struct Shape {
   static constexpr int kColumns = kLanes * 8;
   static constexpr int kRows = kThreads / kLanes * kOwnRows;
 
-  static FLA_DEVICE int first_row() { return thread_index() / kLanes * kOwnRows; }
+  static FLA_DEVICE int first_row() { return (thread_index() - kThreads) / kLanes * kOwnRows; }
   // A thread's columns are two quads, so that neighbouring lanes touch neighbouring 16 bytes.
   static FLA_DEVICE int column(int own) { return own / 4 * 4 * kLanes + lane_index() % kLanes * 4 + own % 4; }
 };
@@ -54,12 +54,18 @@ struct Params {
   Memories final;
   GlobalTensor shares;  // of Oja's o, with `splits` heads for each of its heads; o itself if there is one
   int splits;
+  int buffers = 1;
 };
 
 template <class S, bool kReadsRows>
 struct Shared {
-  FeedShared<S::kWidth, kWanted> feed;
-  float outputs[kBatch][kReadsRows ? 1 : kWarps][kReadsRows ? S::kRows : S::kColumns];
+  struct Buffer {
+    Token<S::kWidth, kWanted> tokens[kBatch];
+    float outputs[kBatch][kReadsRows ? 1 : kWarps][kReadsRows ? S::kRows : S::kColumns];
+  };
+
+  Staged<S::kWidth, kWanted> staged[kBatch];
+  Buffer buffers[2];  // the second may be missing
 };
 
 template <class S>
@@ -137,10 +143,23 @@ FLA_DEVICE void store_output(const GlobalMatrix& o, int t, const float (&parts)[
   }
 }
 
+// All warps go through the batches together. A buffer passes from every `before` to every `after`, and back.
+template <class S, bool kReadsRows, class Before, class After>
+FLA_DEVICE void for_each_batch(const Params& p, int tokens, Before before, After after) {
+  constexpr int kBarrier = 1;
+#pragma unroll 1
+  for (int first = 0; first < tokens + p.buffers * kBatch; first += kBatch) {
+    auto& buffer = shared_memory<Shared<S, kReadsRows>>().buffers[first / kBatch & (p.buffers - 1)];
+    before(buffer, first);
+    sync_named(kBarrier, 2 * kThreads);
+    after(buffer, first);
+    if (p.buffers == 1) sync_named(kBarrier, 2 * kThreads);
+  }
+}
+
 template <class S, bool kReadsRows>
-__global__ void __launch_bounds__(kThreads, S::kOwnRows > 2 ? 1 : 2)
+__global__ void __launch_bounds__(2 * kThreads, S::kOwnRows > 2 ? 1 : 2)
     forward_kernel(const __grid_constant__ Params p) {
-  auto& outputs = shared_memory<Shared<S, kReadsRows>>().outputs;
   const auto [split, head, sequence] = Place(p.in, p.splits);
   const TokenRange tokens = p.in.sequences.sequence(sequence);
   const int64_t slot = p.in.slots.of(sequence);
@@ -150,28 +169,36 @@ __global__ void __launch_bounds__(kThreads, S::kOwnRows > 2 ? 1 : 2)
     if (!kReadsRows || split == 0) write_zeros(o);
     return;
   }
+  const auto nothing = [](auto& /*buffer*/, int /*first*/) {};
 
-  Feed<S::kWidth, kWanted> feed(p.in, p.wanted, tokens, head, 0);
+  if (shuffle(warp_index(), 0) < kWarps) {
+    Feed<S::kWidth, kWanted> feed(p.in, p.wanted, tokens, head, 0);
+    const auto serve = [&](auto& buffer, int first) {
+      if (const int done = first - p.buffers * kBatch + warp_index(); done >= 0 && done < tokens.length)
+        store_output(o, done, buffer.outputs[warp_index()]);
+      if (first < tokens.length) feed.bring(buffer.tokens, first + kBatch);
+    };
+    for_each_batch<S, kReadsRows>(p, tokens.length, serve, nothing);
+    return;
+  }
+
   Band<S> band;
   band.row = split * S::kRows + S::first_row();
 #pragma unroll
   for (int half = 0; half < 2; ++half)
     band.halves[half].load(p.in.initial, slot, head, band.row, S::column(4 * half));
-  for (int first = 0; first < tokens.length; first += kBatch) {
+  for_each_batch<S, kReadsRows>(p, tokens.length, nothing, [&](auto& buffer, int first) {
     const int count = min(int{kBatch}, tokens.length - first);
-    const auto* batch = feed.take(first + kBatch);
 #pragma unroll 2
     for (int i = 0; i < count; ++i) {
-      band.write(p.in, batch[i]);
+      band.write(p.in, buffer.tokens[i]);
       if constexpr (kReadsRows) {
-        band.read_rows(batch[i], outputs[i][0]);
+        band.read_rows(buffer.tokens[i], buffer.outputs[i][0]);
       } else {
-        band.read_columns(batch[i], outputs[i][warp_index()]);
+        band.read_columns(buffer.tokens[i], buffer.outputs[i][warp_index() - kWarps]);
       }
     }
-    sync_block();
-    if (warp_index() < count) store_output(o, first + warp_index(), outputs[warp_index()]);
-  }
+  });
 #pragma unroll
   for (int half = 0; half < 2; ++half)
     band.halves[half].store(p.final, slot, head, band.row, S::column(4 * half));
@@ -202,6 +229,15 @@ Params params_of(const RecurrenceArgs& args, Arena& arena) {
   return p;
 }
 
+template <class S, bool kReadsRows>
+void launch_forward(Params p, Stream stream) {
+  using Memory = Shared<S, kReadsRows>;
+  p.buffers = sizeof(Memory) <= device_limits().shared_bytes ? 2 : 1;
+  const size_t bytes = sizeof(Memory) - (2 - p.buffers) * sizeof(typename Memory::Buffer);
+  const int64_t blocks = int64_t{p.in.sequences.count} * p.in.heads * p.splits;
+  launch(forward_kernel<S, kReadsRows>, {blocks, 2 * kThreads, bytes}, stream, p);
+}
+
 }  // namespace
 
 size_t recurrent_workspace_bytes(const RecurrenceArgs& args) {
@@ -217,13 +253,8 @@ void recurrent_forward(const RecurrenceArgs& args, const Workspace& workspace, S
   }
   Arena arena(workspace);
   const Params p = params_of(args, arena);
-  const int64_t blocks = int64_t{p.in.sequences.count} * p.in.heads * p.splits;
   with_shape(p.in, [&]<class S>(S) {
-    if (p.in.reads_rows) {
-      launch(forward_kernel<S, true>, {blocks, kThreads, sizeof(Shared<S, true>)}, stream, p);
-    } else {
-      launch(forward_kernel<S, false>, {blocks, kThreads, sizeof(Shared<S, false>)}, stream, p);
-    }
+    (p.in.reads_rows ? launch_forward<S, true> : launch_forward<S, false>)(p, stream);
   });
   if (!p.in.reads_rows && p.splits > 1)
     launch(add_shares_kernel, {args.v.shape[0] * args.v.shape[1], kThreads}, stream, p);

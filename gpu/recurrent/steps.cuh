@@ -91,17 +91,23 @@ struct Steps {
   FLA_DEVICE float erased(float predicted) const { return erases ? predicted : 0.0F; }
 };
 
+FLA_OUTLINED Quad activate_quad(const GateRule& rule, Quad gates, int count, int head, int column) {
+  const float rate = rule.rate(head);
+#pragma unroll
+  for (int i = 0; i < 4; ++i) {
+    if (i < count) gates.x[i] = rule.log_decay(gates.x[i] + rule.bias(head, column + i), rate);
+  }
+  return gates;
+}
+
 // The decays of four columns. With one gate for the head, it is gates.x[0].
-FLA_OUTLINED Quad decays_of(const Steps& in, Quad gates, int head, int column) {
-  const GateRule& rule = in.gate_rule;
-  const float rate = rule.raw() ? rule.rate(head) : 0.0F;
-  const auto decay = [&](int i, int channel) {
-    return decay_of(rule.raw() ? rule.log_decay(gates.x[i] + rule.bias(head, channel), rate) : gates.x[i]);
-  };
-  if (in.gate_per_channel)
-    return {{decay(0, column), decay(1, column + 1), decay(2, column + 2), decay(3, column + 3)}};
-  const float common = decay(0, 0);
-  return {{common, common, common, common}};
+FLA_DEVICE Quad decays_of(const Steps& in, Quad gates, int head, int column) {
+  if (in.gate_rule.raw())
+    gates = activate_quad(in.gate_rule, gates, in.gate_per_channel ? 4 : 1, head,
+                          in.gate_per_channel ? column : 0);
+  const float first = decay_of(gates.x[0]);
+  if (!in.gate_per_channel) return {{first, first, first, first}};
+  return {{first, decay_of(gates.x[1]), decay_of(gates.x[2]), decay_of(gates.x[3])}};
 }
 
 // Consecutive floats, moved in the widest accesses.

@@ -15,9 +15,9 @@ FLA_DEVICE float softplus(float x) { return fmaxf(x, 0.0F) + log1pf(expf(-fabsf(
 // exp(g). Near 0 a series rounds it correctly: expf's error would compound over the many tokens that such a
 // slow decay lets the state remember.
 FLA_DEVICE float decay_of(float g) {
-  if (!(g > -0.125F)) return expf(g);
-  return g > 0.0F ? expf(g)
-                  : 1.0F + g * (1.0F + g * (0.5F + g * (1.0F / 6 + g * (1.0F / 24 + g * (1.0F / 120)))));
+  const float series = 1.0F + g * (1.0F + g * (0.5F + g * (1.0F / 6 + g * (1.0F / 24 + g * (1.0F / 120)))));
+  const float plain = expf(g);
+  return g > -0.125F && g <= 0.0F ? series : plain;
 }
 
 struct BetaRule {
@@ -154,29 +154,38 @@ FLA_OUTLINED void copy_elements(char* dense, const char* first, int64_t stride, 
 }
 
 // Room in shared memory for one row of up to kChannels, in its stored type, so that it can be fetched early.
-// The same warp clears it once, fetches, and after wait_copies and sync_warp reads it.
+// The same warp opens a matrix once, and after sync_warp fetches; after wait_copies and sync_warp it reads.
 template <int kChannels>
 struct alignas(16) StagedRow {
   static constexpr int kBytes = 4 * kChannels;
   char bytes[kBytes];
+  char* first_row;
+  int64_t row_bytes;
+  int vector_bytes;  // of a row that moves in vectors, or else 0
 
-  FLA_DEVICE void clear() {
+  FLA_DEVICE void open(const GlobalMatrix& matrix) {
     for (int at = 16 * lane_index(); at < kBytes; at += 16 * kWarpSize)
       as_vector<uint4>(bytes + at) = {0, 0, 0, 0};
+    if (lane_index() > 0) return;
+    first_row = matrix.data;
+    row_bytes = matrix.row_stride * element_bytes(matrix.dtype);
+    vector_bytes = matrix.vectorized ? matrix.columns * element_bytes(matrix.dtype) : 0;
   }
 
-  FLA_DEVICE void fetch(const GlobalMatrix& matrix, int row) {
-    const int size = element_bytes(matrix.dtype), used = matrix.columns * size;
-    const char* first = matrix.data + row * matrix.row_stride * size;
-    if (matrix.vectorized) {
+  FLA_DEVICE const char* source(int row) const {
+    return in_global_memory(first_row) + static_cast<uint32_t>(row) * row_bytes;
+  }
+
+  // `tensor` is the one that the matrix is part of.
+  FLA_DEVICE void fetch(const GlobalTensor& tensor, int row) {
+    const char* first = source(row);
 #pragma unroll
-      for (int step = 0; step < kBytes; step += 16 * kWarpSize) {
-        const int at = step + 16 * lane_index();
-        if (at < used) copy_async(bytes + at, first + at, min(16, used - at));
-      }
-    } else if (used > 0) {
-      copy_elements(bytes, first, matrix.column_stride, matrix.columns, size);
+    for (int step = 0; step < kBytes; step += 16 * kWarpSize) {
+      const int at = step + 16 * lane_index();
+      if (at < vector_bytes) copy_async(bytes + at, first + at, min(16, vector_bytes - at));
     }
+    if (!tensor.vectorized && tensor.present())
+      copy_elements(bytes, first, tensor.strides[3], tensor.columns, element_bytes(tensor.dtype));
   }
 
   FLA_DEVICE Quad quad(int column, DType dtype) const {
