@@ -152,5 +152,14 @@ TEST(Suite, LeavesExtremeRegimesToThoseWhoAsk) {
   EXPECT_EQ(std::ranges::count_if(suite(find_operator("kda"), true), huge), 1);
 }
 
+TEST(Suite, SetsTheOptionsOfOneArgumentTogetherAndLast) {
+  const auto both = [](const Case& c) { return c.holds("use_q_l2norm") && c.holds("use_k_l2norm"); };
+  for (const Operator* op : operators()) {
+    if (op->find_option("use_q_l2norm") == nullptr) continue;
+    const std::vector<Case> cases = suite(*op);
+    EXPECT_EQ(std::ranges::find_if(cases, both) - cases.begin(), std::ssize(cases) - 1) << op->name;
+  }
+}
+
 }  // namespace
 }  // namespace fla_verify

@@ -1,6 +1,7 @@
 #include "verify/check/suite.h"
 
 #include <algorithm>
+#include <map>
 
 #include "verify/cases/edits.h"
 #include "verify/cases/keys.h"
@@ -77,16 +78,20 @@ Case from_probe(const Operator& op, std::string_view probe) {
   return c.size("copies") > 1 ? without_states(c) : c;
 }
 
+Case with_option(Case c, const std::string& name, const std::string& choice) {
+  c.set(name, choice);
+  const bool normalises = std::ranges::count(c.op().inputs, name, &InputSpec::raw_when) > 0;
+  if (normalises) c.set("values", "fading");
+  return with_needs(c);
+}
+
 // Each option and optional tensor changed alone, then all the usual ones left out together.
-void add_option_cases(const Operator& op, std::vector<Case>& cases) {
-  const Case base = from_probe(op, "T=70 H=1 group=2 gate=weak");
+void add_option_cases(const Case& base, std::vector<Case>& cases) {
+  const Operator& op = base.op();
   for (const CaseKey& key : case_keys(op)) {
     if (key.kind != CaseKey::Kind::option && key.name != "per_channel") continue;
     for (const std::string& choice : key.choices) {
-      Case c = Case(base).set(key.name, choice);
-      const bool normalises = std::ranges::count(op.inputs, key.name, &InputSpec::raw_when) > 0;
-      if (normalises) c.set("values", "fading");
-      cases.push_back(with_needs(c));
+      cases.push_back(with_option(base, key.name, choice));
       if (key.kind == CaseKey::Kind::option && op.find_option(key.name)->kind == OptionKind::real) break;
     }
   }
@@ -101,12 +106,30 @@ void add_option_cases(const Operator& op, std::vector<Case>& cases) {
   cases.push_back(bare);
 }
 
+// Options that share an alias, changed together: a kernel with one argument for them can do nothing else.
+void add_shared_option_cases(const Case& base, std::vector<Case>& cases) {
+  std::map<std::string, std::vector<const OptionSpec*>> by_alias;
+  for (const OptionSpec& option : base.op().options) {
+    for (const std::string& alias : option.aliases) by_alias[alias].push_back(&option);
+  }
+  for (const auto& [alias, options] : by_alias) {
+    if (options.size() < 2) continue;
+    Case c = base;
+    for (const OptionSpec* option : options) {
+      if (!option->samples.empty()) c = with_option(c, option->name, option->samples.front());
+    }
+    cases.push_back(c);
+  }
+}
+
 }  // namespace
 
 std::vector<Case> suite(const Operator& op, bool extreme) {
   std::vector<Case> all;
   for (const std::string_view probe : kProbes) all.push_back(from_probe(op, probe));
-  add_option_cases(op, all);
+  const Case base = from_probe(op, "T=70 H=1 group=2 gate=weak");
+  add_option_cases(base, all);
+  add_shared_option_cases(base, all);  // new cases go last, since `export` numbers its files in this order
 
   std::vector<Case> cases;
   for (Case& c : all) {
