@@ -4,10 +4,29 @@
 #include <algorithm>
 #include <charconv>
 #include <iostream>
+#include <span>
 
 #include "reference/core/error.h"
 
 namespace fla_verify::cli {
+namespace {
+
+// Commands take an empty value for an absent flag, and CLI11 takes the value of "--flag=" from the next word.
+void refuse_empty_values(std::span<char*> words) {
+  std::string flag;
+  for (const std::string word : words) {
+    const std::size_t equals = word.starts_with("--") ? word.find('=') : std::string::npos;
+    if (equals != std::string::npos) flag = word.substr(0, equals);
+    if (word.find_first_not_of(" \t\r\n", equals == std::string::npos ? 0 : equals + 1) == std::string::npos) {
+      throw InputError(flag.empty() ? "an argument is empty." : flag + " is followed by an empty value.",
+                       "no argument may be empty; a variable that is not set gives such a one.",
+                       "give a value, or leave the argument out.");
+    }
+    flag = word.starts_with('-') && equals == std::string::npos ? word : "";
+  }
+}
+
+}  // namespace
 
 void Flags::add(const std::string& name, bool& value, const std::string& help) {
   app_.add_flag_callback(name, [&value] { value = true; }, help);
@@ -71,6 +90,7 @@ int dispatch(int argc, char** argv) {
     throw InputError("there is no command '" + first + "'.", "the first argument names a command.",
                      suggest(first, names));
   }
+  refuse_empty_values(std::span(argv, argc).subspan(std::min(argc, 1)));
   try {
     app.parse(argc, argv);
   } catch (const CLI::Success& help) {
