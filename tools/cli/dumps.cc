@@ -92,7 +92,10 @@ CaseFile read_call(const FoundCall& call, const BindSettings& settings) {
 
 std::vector<std::filesystem::path> paths_of(const std::vector<FoundCall>& calls) {
   std::vector<std::filesystem::path> paths;
-  for (const FoundCall& call : calls) paths.insert(paths.end(), call.paths.begin(), call.paths.end());
+  for (const FoundCall& call : calls) {
+    paths.insert(paths.end(), call.paths.begin(), call.paths.end());
+    paths.insert(paths.end(), call.dump.files.begin(), call.dump.files.end());
+  }
   return paths;
 }
 

@@ -33,7 +33,7 @@ class DumpFlags {
 // Binds a call and checks it, with its name on any InputError. Its inputs must lie in the domain.
 CaseFile read_call(const FoundCall& call, const BindSettings& settings);
 
-// The paths of these calls, for Output::check.
+// The paths of these calls and every file that they were read from, for Output::check.
 std::vector<std::filesystem::path> paths_of(const std::vector<FoundCall>& calls);
 
 }  // namespace fla_verify::cli

@@ -74,8 +74,9 @@ Opener Judging::prepare(RunPlan& plan) const {
   plan.stop_at_first = fail_fast_;
   if (jobs_) plan.jobs = static_cast<int>(std::min(*jobs_, kMostJobs));
   if (!known_.empty()) plan.known = read_case_list(known_);
-  output_.check(known_.empty() ? std::vector<std::filesystem::path>()
-                               : std::vector<std::filesystem::path>{known_});
+  Output::Inputs inputs = {.implementations = {kernel_.implementation()}};
+  if (!known_.empty()) inputs.files.emplace_back(known_);
+  output_.check(inputs);
 
   WorkerSettings worker = kernel_.worker();
   for (const Operator* op : plan.operators) worker.operators.push_back(op->name);

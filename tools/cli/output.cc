@@ -14,6 +14,7 @@
 #include "verify/report/html.h"
 #include "verify/report/json_report.h"
 #include "verify/report/terminal.h"
+#include "verify/worker/implementation.h"
 
 namespace fla_verify::cli {
 namespace {
@@ -40,9 +41,12 @@ void Output::declare(Flags& flags) {
   for (File& file : files_) flags.add(file.flag, file.path, file.help);
 }
 
-void Output::check(const std::vector<std::filesystem::path>& own_files, const std::string& extra) const {
+void Output::check(const Inputs& inputs, const std::string& extra) const {
   std::set<std::filesystem::path> taken;
-  for (const std::filesystem::path& path : own_files) taken.insert(resolved(path));
+  for (const std::filesystem::path& path : inputs.files) taken.insert(resolved(path));
+  for (const std::string& name : inputs.implementations) {
+    for (const std::filesystem::path& path : implementation_files(name)) taken.insert(resolved(path));
+  }
   const auto claim = [&](const std::string& path) {
     if (path.empty()) return;
     check_writable(path);

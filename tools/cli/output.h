@@ -15,9 +15,15 @@ class Output {
  public:
   void declare(Flags& flags);
 
+  // What a command reads.
+  struct Inputs {
+    std::vector<std::filesystem::path> files;
+    std::vector<std::string> implementations;  // as --impl takes them
+  };
+
   // For use before the run. Throws InputError if a file cannot be written, is named twice, or is one of
-  // the command's `own_files`, which it would overwrite. `extra` is one more file to be written.
-  void check(const std::vector<std::filesystem::path>& own_files = {}, const std::string& extra = "") const;
+  // the inputs, which it would overwrite. `extra` is one more file to be written.
+  void check(const Inputs& inputs, const std::string& extra = "") const;
 
   // Prints the report, writes the files, and returns the exit code.
   int emit(Report report) const;

@@ -94,10 +94,12 @@ class Lister {
         throw error.within(label(name));
       }
     }
-    if (pickles.empty()) return dumps;
-    const std::map<std::string, Dump> converted = torch_(pickles);
+    const auto converted = pickles.empty() ? std::map<std::string, Dump>() : torch_(pickles);
     for (const auto& [name, source] : files) {
       if (!dumps.contains(name)) dumps[name] = converted.at(label(name));
+      Dump& dump = dumps[name];
+      const bool used = !dump.tensors.empty() || !dump.values.empty();  // one of our reports is not
+      if (used && !source.path().empty()) dump.files.push_back(source.path());
     }
     return dumps;
   }
@@ -128,9 +130,16 @@ class Lister {
       throw InputError("the JSON file is larger than 256 MiB", "JSON holds options here, not tensors.",
                        "move it out of the dump.");
     }
-    return list_description(
-        decode_text(source.text(0, source.size())), name.stem().string(), extension_of(name) == ".jsonl",
-        [&](const std::string& path) { return open_((name.parent_path() / path).lexically_normal()); });
+    std::vector<fs::path> described;
+    const auto open_beside = [&](const std::string& path) {
+      std::optional<Source> file = open_((name.parent_path() / path).lexically_normal());
+      if (file && !file->path().empty()) described.push_back(file->path());
+      return file;
+    };
+    Dump dump = list_description(decode_text(source.text(0, source.size())), name.stem().string(),
+                                 extension_of(name) == ".jsonl", open_beside);
+    dump.files = std::move(described);
+    return dump;
   }
 
   Dump list_archive(const Sources& members) const {

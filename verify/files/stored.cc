@@ -106,6 +106,7 @@ void Dump::add(const std::string& prefix, const Dump& part) {
   add_all(tensors, part.tensors);
   add_all(values, part.values);
   notes.insert(notes.end(), part.notes.begin(), part.notes.end());
+  files.insert(files.end(), part.files.begin(), part.files.end());
   case_file = case_file || part.case_file;
 }
 

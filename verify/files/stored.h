@@ -3,6 +3,7 @@
 #pragma once
 
 #include <cstdint>
+#include <filesystem>
 #include <functional>
 #include <map>
 #include <string>
@@ -29,6 +30,7 @@ struct Dump {
   Metadata values;  // scalars, strings and lists of numbers, as text
   std::vector<std::string> notes;
   bool case_file = false;  // it names its operator as a case file does, so its axes are taken as they are
+  std::vector<std::filesystem::path> files;  // on disk, that all this comes from
 
   // Adds everything of `part`, under `prefix`. A name that is taken gets a further prefix, so nothing is
   // lost.

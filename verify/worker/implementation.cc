@@ -8,6 +8,7 @@
 #include <cstdlib>
 
 #include "reference/core/error.h"
+#include "verify/cases/text.h"
 #include "verify/device/gpu.h"
 #include "verify/worker/installation.h"
 #include "verify/worker/kernel.h"
@@ -149,6 +150,22 @@ std::unique_ptr<Implementation> open_implementation(const std::string& name, con
                      "it runs on the CPU, where compute-sanitizer sees nothing", "leave out --sanitize");
   }
   return worker;
+}
+
+std::vector<fs::path> implementation_files(const std::string& name) {
+  std::string base = split_variant(name).first;
+  std::vector<fs::path> files;
+  if (is_library(base) || base.ends_with(".py")) {
+    files.emplace_back(base);
+  } else if (is_python(name)) {
+    std::ranges::replace(base, '.', '/');
+    const char* search = std::getenv("PYTHONPATH");
+    for (const fs::path folder : split(fmt::format(".:{}", search != nullptr ? search : ""), ':'))
+      files.insert(files.end(), {folder / (base + ".py"), folder / base / "__init__.py"});
+  }
+  std::error_code ignored;
+  std::erase_if(files, [&](const fs::path& file) { return !fs::is_regular_file(file, ignored); });
+  return files;
 }
 
 const std::vector<ImplementationForm>& implementation_forms() {

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <chrono>
+#include <filesystem>
 #include <memory>
 #include <stdexcept>
 #include <string>
@@ -98,6 +99,10 @@ struct WorkerSettings {
 // where a supported GPU is present, else `cpu`. Throws InputError or Unavailable.
 std::unique_ptr<Implementation> open_implementation(const std::string& name,
                                                     const WorkerSettings& settings = {});
+
+// The files that an --impl value may name: a plugin, a Python file, or a module in the working folder or on
+// PYTHONPATH. Only those that exist.
+std::vector<std::filesystem::path> implementation_files(const std::string& name);
 
 // The forms that --impl takes.
 struct ImplementationForm {

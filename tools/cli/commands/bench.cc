@@ -106,7 +106,7 @@ class Bench : public Command {
 
   int run() override {
     const auto start = std::chrono::steady_clock::now();
-    output_.check();
+    output_.check({.implementations = {implementation_, against_}});
     for (std::string& name : operators_) name = find_operator(name).name;
     WorkerSettings settings{.operators = operators_, .timed = true};
     for (const std::string& line : lines_) settings.operators.push_back(Case::parse(line).op().name);

@@ -134,6 +134,52 @@ TEST_F(CaseFiles, NoOutputOverwritesAnInputOrAnotherOutput) {
   expect_refusal("compare case --junit missing/a", "cannot be written");
 }
 
+TEST_F(CaseFiles, NoOutputOverwritesAFileInsideADump) {
+  fs::create_directory(scratch / "dump");
+  write("dump/inputs.safetensors", [](TensorFile& file) { file.tensors.erase("beta"); });
+  write_file(scratch / "dump/options.json", R"({"beta": {"dtype": "bf16", "shape": [1, 9, 4]}})");
+  write_file(scratch / "dump/beta.bin", std::string(72, '\0'));
+  for (const std::string file : {"inputs.safetensors", "options.json", "beta.bin"}) {
+    for (const std::string command : {"compare --json", "inspect --html", "diagnose --cut", "run -o"})
+      expect_refusal(command + " dump/" + file + " dump", "named twice");
+  }
+  for (int again = 0; again < 2; ++again)
+    EXPECT_EQ(shell("fla-verify inspect dump --json dump/report.json").code, 0);
+}
+
+TEST_F(CaseFiles, NoOutputOverwritesTheKernel) {
+  write("case");
+  for (const std::string file : {"k.py", "k.so"}) write_file(scratch / file, "source");
+  for (const std::string command : {"check --json", "fuzz --html", "gradcheck --junit", "bench --markdown",
+                                    "run case -o", "diagnose case --cut"}) {
+    expect_refusal(command + " k.py --impl ./k.py:f", "named twice");
+    expect_refusal(command + " k.py --impl k:f", "named twice");
+    expect_refusal(command + " k.so --impl k.so:chunk", "named twice");
+  }
+  expect_refusal("bench --against k.so --json k.so", "named twice");
+}
+
+TEST_F(CaseFiles, RunCompletesAFileInPlaceOnlyIfNothingIsLost) {
+  write("case");
+  expect_refusal("run case -o case --forward-only", "would be lost");
+  expect_refusal("run case -o case --json case", "named twice");
+  ASSERT_EQ(shell("fla-verify run case -o ./case --impl cpu").code, 0);
+  expect_refusal("run case -o ./case", "would be lost");
+  write("more", [](TensorFile& file) { file.tensors["weights"] = Tensor(DType::fp32, {7}); });
+  expect_refusal("run more -o more", "would be lost");
+}
+
+TEST_F(CaseFiles, ExportOverwritesOnlyWhatItWrote) {
+  const std::string command = "export oja --out . --case 'oja T=3'", name = "gated_oja_rule-000.safetensors";
+  for (int again = 0; again < 2; ++again) EXPECT_EQ(shell("fla-verify " + command).code, 0);
+  for (const std::string result : {"out", "grad_q", "y"}) {
+    write(name, [&](TensorFile& file) { file.tensors[result] = file.tensors["v"]; });
+    expect_refusal(command, "holds results");
+  }
+  write_file(scratch / name, "\x80\x02 as torch.save begins");
+  expect_refusal(command, "holds results");
+}
+
 TEST_F(CaseFiles, InspectShowsWhatKeepsADumpFromBeingACall) {
   write("dump", [](TensorFile& file) { file.tensors["k"].set(0, NAN); });
   const Finished run = shell("fla-verify inspect dump");

@@ -30,7 +30,7 @@ class Compare : public Command {
     const auto start = std::chrono::steady_clock::now();
     report_ = start_report("compare");
     const std::vector<FoundCall> calls = dumps_.find(paths_);
-    output_.check(paths_of(calls));
+    output_.check({.files = paths_of(calls)});
 
     std::vector<InputError> errors;
     for (const FoundCall& call : calls) {

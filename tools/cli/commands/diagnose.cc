@@ -48,7 +48,7 @@ class Diagnose : public Command {
 
   int run() override {
     const FoundCall call = dumps_.find_one(paths_);
-    output_.check(call.paths, cut_);
+    output_.check({paths_of({call}), {implementation_name_}}, cut_);
     report_ = start_report("diagnose");
     CaseFile file = read(call);
     Diagnosis diagnosis = examine(file, call.name());

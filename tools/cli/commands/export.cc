@@ -11,6 +11,7 @@
 #include "verify/conventions/files.h"
 #include "verify/conventions/translate.h"
 #include "verify/files/case_file.h"
+#include "verify/files/dump.h"
 #include "verify/report/text.h"
 
 namespace fla_verify::cli {
@@ -26,20 +27,28 @@ void add_case(Case c, std::vector<Case>& cases) {
   if (std::ranges::count(cases, c) == 0) cases.push_back(std::move(c));
 }
 
+// Results may have any name and format, so only what an export holds itself is overwritten.
 void require_no_results(const fs::path& path, const Operator& op) {
   std::error_code ignored;
   if (!fs::exists(path, ignored)) return;
+  bool pickled = false;
+  const TorchReader unread = [&](const Sources& files) {
+    pickled = true;
+    return std::map<std::string, Dump>{{files.begin()->first, {}}};
+  };
   Dump old;
   try {
-    old = list_safetensors(Source::of_file(path));
+    old = list_dump(Source::of_file(path), path.filename().string(), unread);
   } catch (const InputError&) {
     return;  // nothing readable would be lost
   }
-  for (const auto& [name, stored] : old.tensors) {
-    if (kind_of(op, name) != Field::Kind::output && kind_of(op, name) != Field::Kind::gradient) continue;
-    throw InputError(fmt::format("'{}' holds results.", path.string()), "exporting would overwrite them.",
-                     "export to another folder, or move them away.");
-  }
+  const auto is_argument = [&](const auto& stored) {
+    const std::optional<Field::Kind> kind = kind_of(op, stored.first);
+    return kind == Field::Kind::input || kind == Field::Kind::cotangent;
+  };
+  if (!pickled && std::ranges::all_of(old.tensors, is_argument)) return;
+  throw InputError(fmt::format("'{}' holds results, or other tensors than a case's.", path.string()),
+                   "exporting would overwrite them.", "export to another folder, or move them away.");
 }
 
 class Export : public Command {

@@ -29,7 +29,7 @@ class Gradcheck : public Command {
     WorkerSettings worker = kernel_.worker();
     std::vector<Case> cases = asked_cases();
     for (const Case& c : cases) worker.operators.push_back(c.op().name);
-    output_.check();
+    output_.check({.implementations = {kernel_.implementation()}});
 
     const std::unique_ptr<Implementation> implementation =
         open_implementation(kernel_.implementation(), worker);

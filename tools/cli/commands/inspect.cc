@@ -20,7 +20,7 @@ class Inspect : public Command {
 
   int run() override {
     const std::vector<FoundCall> calls = dumps_.find(paths_);
-    output_.check(paths_of(calls));
+    output_.check({.files = paths_of(calls)});
     Report report = start_report("inspect");
     report.headline = fmt::format("listed {}; nothing was judged", counted(std::ssize(calls), "dump"));
     for (const FoundCall& call : calls) {

@@ -18,7 +18,7 @@ class Merge : public Command {
 
   // An unreadable report costs neither the others' failures nor its own exit code.
   int run() override {
-    output_.check({paths_.begin(), paths_.end()});
+    output_.check({.files = {paths_.begin(), paths_.end()}});
     std::vector<NamedReport> parts;
     std::vector<InputError> errors;
     for (const std::string& path : paths_) {

@@ -1,5 +1,8 @@
 #include <fmt/format.h>
 
+#include <algorithm>
+
+#include "reference/core/error.h"
 #include "tools/cli/dumps.h"
 #include "tools/cli/output.h"
 #include "verify/conventions/files.h"
@@ -28,6 +31,13 @@ Rerun answer_file(Implementation& implementation, const CaseFile& file, const st
                name);
 }
 
+bool is_safetensors(const std::filesystem::path& path) try {
+  list_safetensors(Source::of_file(path));
+  return true;
+} catch (const InputError&) {
+  return false;
+}
+
 class RunFile : public Command {
  public:
   void declare(Flags& flags) override {
@@ -43,12 +53,12 @@ class RunFile : public Command {
   int run() override {
     check_writable(out_);
     const FoundCall call = dumps_.find_one(paths_);
-    std::vector<std::filesystem::path> own_files = call.paths;
-    own_files.emplace_back(out_);
-    output_.check(own_files);
     BindSettings settings = dumps_.settings();
     settings.results = false;
     CaseFile file = read_call(call, settings);
+    Output::Inputs inputs = {paths_of({call}), {implementation_}};
+    if (completes_in_place(call, file)) inputs.files.clear();
+    output_.check(inputs, out_);
 
     const std::unique_ptr<Implementation> implementation =
         open_implementation(implementation_, {.operators = {file.call.op().name}});
@@ -76,6 +86,18 @@ class RunFile : public Command {
   }
 
  private:
+  // The output may be the input itself, if that is a case file of which nothing is lost.
+  bool completes_in_place(const FoundCall& call, const CaseFile& file) const {
+    std::error_code ignored;
+    if (call.paths.size() > 1 || !std::filesystem::equivalent(call.paths.front(), out_, ignored)) return false;
+    const Tensors kept = spell_call(file.call, convention_of(file.metadata)).tensors();
+    const auto is_kept = [&](const auto& stored) { return kept.contains(stored.first); };
+    if (is_safetensors(out_) && std::ranges::all_of(call.dump.tensors, is_kept)) return true;
+    throw InputError(fmt::format("-o names the input, '{}'.", out_),
+                     "it holds results or other tensors, or has another format, and that would be lost.",
+                     "write to another file.");
+  }
+
   std::string announce(const CaseFile& file, const Report& report) const {
     std::vector<std::string> names;
     for (const Field& field : file.call.results()) {

@@ -88,7 +88,7 @@ class Selftest : public Command {
     plan.cases = at_most("--cases", cases_.value_or(plan.cases), kMostCases);
     plan.control_cases = at_most("--control-cases", control_cases_.value_or(plan.control_cases), kMostCases);
     plan.jobs = static_cast<int>(std::min(jobs_.value_or(0), kMostJobs));
-    output_.check();
+    output_.check({.implementations = plan.controls});
     catch_interrupts();
 
     Report report = run_selftest(plan);
