@@ -113,6 +113,9 @@ std::optional<Probes> probe_by_differences(const Call& call, const Forward& forw
       if (!coarse) return std::nullopt;
       const Products a = against_cotangents(call, *fine), b = against_cotangents(call, *coarse);
       if (!(std::abs(a.sum - b.sum) <= kDifferenceLimit / 10 * (a.size() + floor))) return std::nullopt;
+      if (a.size() > 0) continue;
+      probes.by_input.erase(input.name);  // both steps may have been rounded away
+      break;
     }
   }
   return probes;

@@ -23,7 +23,7 @@ struct Probe {
 
 struct Probes {
   Tensors outputs;
-  std::map<std::string, std::vector<Probe>> by_input;  // every floating one
+  std::map<std::string, std::vector<Probe>> by_input;  // the floating ones
   double limit = 0;                                    // the largest mismatch that the method itself explains
 };
 
@@ -31,7 +31,8 @@ struct Probes {
 Probes probe_oracle(const Call& call);
 
 // Central differences of any forward, on a call with fp64 inputs. Nothing if `forward` gives nothing, or if
-// two step sizes disagree, as they do when it rounds to a narrower type inside.
+// two step sizes disagree, as they do when it rounds to a narrower type inside. An input that moves no
+// output is left out.
 using Forward = std::function<std::optional<Tensors>(const Call&)>;
 std::optional<Probes> probe_by_differences(const Call& call, const Forward& forward);
 

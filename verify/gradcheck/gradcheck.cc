@@ -54,7 +54,8 @@ void skip_without_gradients(const Call& call, CaseReport& report) {
   report.message = "the kernel gives no gradients for this case";
 }
 
-Call in_float64(Case c) { return build_call(c.set("dtype", "fp64")); }
+// The case as it ran, which lacks any tensor that the kernel does not take.
+Call in_float64(const CaseReport& report) { return build_call(Case::parse(report.name).set("dtype", "fp64")); }
 
 class Checker {
  public:
@@ -66,27 +67,28 @@ class Checker {
 
   void check(const Case& c) {
     const Probes probes = probe_oracle(build_call(c, /*gradients=*/false));
-    const std::vector<Drive> drives = drives_of(c);
-    std::map<std::string, std::optional<Probes>> own;  // by variant
-    for (const Drive& drive : drives) {
+    std::map<std::string, std::vector<Judged>> by_variant;
+    for (const Drive& drive : drives_of(c)) {
       const Call call = build_call(drive.c);
       const Tensors exact = evaluate_oracle(call);
       for (CaseReport& report : check_case(implementation_, drive.c, settings_)) {
         skip_without_gradients(call, report);
         for (const auto& [input, unused] : probes.by_input) {
           const double error = mismatch(call, probes, input, exact.at("d" + input));
-          GradientFindings::Row& row = findings_.row(report.variant, drive.label, input);
+          GradientFindings::Row& row = findings_.row(kernel_of(report), drive.label, input);
           row.add_oracle(error);
           row.add_verdict(report, "d" + input);
           add_mismatch(report, "d" + input, error, probes.limit,
                        "the oracle differs from its complex-step derivative");
         }
-        if (!report.variant.empty() && !own.contains(report.variant)) {
-          own[report.variant] = probe_own_forward(drives.back().c, report.variant);
-        }
-        if (const auto& differences = own[report.variant]) check_own_differences(drive, *differences, report);
+        if (!report.tensors.empty()) by_variant[report.variant].push_back({drive.label, reports_.size()});
         reports_.push_back(std::move(report));
       }
+    }
+    for (const auto& [variant, judged] : by_variant) {
+      const std::optional<Probes> own = probe_own_forward(reports_[judged.back().report]);
+      if (!own) continue;
+      for (const auto& [label, report] : judged) check_own_differences(label, *own, reports_[report]);
     }
   }
 
@@ -94,21 +96,31 @@ class Checker {
   Table table(const Operator& op) const { return findings_.table(op); }
 
  private:
+  struct Judged {
+    std::string label;   // of its drive
+    std::size_t report;  // in reports_
+  };
+
+  std::string kernel_of(const CaseReport& report) const {
+    return report.variant.empty() ? implementation_.info().name : report.variant;
+  }
+
   // An implementation need not take float64, so refusing it is no failure.
   std::optional<Tensors> run_in_float64(const Call& call, const std::string& variant) {
     Run run = implementation_.run(call, {.variant = variant});
     const auto is_fp64 = [](const auto& entry) { return entry.second.dtype() == DType::fp64; };
-    if (run.outcome != Run::Outcome::ok || !std::ranges::all_of(run.results, is_fp64)) return std::nullopt;
+    if (run.outcome != Run::Outcome::ok || run.precision != Precision::fp64) return std::nullopt;
+    if (!std::ranges::all_of(run.results, is_fp64)) return std::nullopt;
     return std::move(run.results);
   }
 
-  std::optional<Probes> probe_own_forward(const Case& c, const std::string& variant) {
-    return probe_by_differences(in_float64(c),
-                                [&](const Call& moved) { return run_in_float64(moved, variant); });
+  std::optional<Probes> probe_own_forward(const CaseReport& report) {
+    return probe_by_differences(in_float64(report),
+                                [&](const Call& moved) { return run_in_float64(moved, report.variant); });
   }
 
-  void check_own_differences(const Drive& drive, const Probes& probes, CaseReport& report) {
-    const Call call = in_float64(drive.c);
+  void check_own_differences(const std::string& label, const Probes& probes, CaseReport& report) {
+    const Call call = in_float64(report);
     const std::optional<Tensors> results = run_in_float64(call, report.variant);
     if (!results) return;
 
@@ -118,7 +130,7 @@ class Checker {
       const double error = mismatch(call, probes, input, gradient->second);
       add_mismatch(report, gradient->first, error, probes.limit,
                    "in float64, the backward differs from differences of its own forward");
-      findings_.row(report.variant, drive.label, input).add_own(error);
+      findings_.row(kernel_of(report), label, input).add_own(error);
     }
   }
 

@@ -22,7 +22,7 @@ using ::testing::IsEmpty;
 class Kernel final : public Implementation {
  public:
   explicit Kernel(std::function<Tensors(const Call&)> evaluate) : evaluate_(std::move(evaluate)) {
-    for (const Operator* op : operators()) info_.variants.push_back({op->name, "test"});
+    for (const Operator* op : operators()) info_.variants.push_back({op->name, ""});
   }
 
   const ImplementationInfo& info() override { return info_; }
@@ -40,7 +40,7 @@ class Kernel final : public Implementation {
 
  private:
   std::function<Tensors(const Call&)> evaluate_;
-  ImplementationInfo info_;
+  ImplementationInfo info_ = {.name = "test"};
 };
 
 GradientReport check(const char* line, const std::function<Tensors(const Call&)>& evaluate) {
@@ -62,6 +62,7 @@ void scale(Tensor& tensor, double factor) {
 
 TEST(Gradcheck, DrivesEachCotangentAloneAndThenAll) {
   const GradientReport report = check("path_attn lengths=9,0,3 T=14 H=1 HQ=2 K=4 V=3", evaluate_oracle);
+  EXPECT_THAT(column(report.table, "kernel"), ElementsAre("test"));
   EXPECT_THAT(column(report.table, "cotangent"), ElementsAre("all", "dk_cache", "dlse", "do"));
   EXPECT_THAT(column(report.table, "gradient"), ElementsAre("dbeta", "dg", "dk", "dq", "dv", "dw"));
   EXPECT_THAT(column(report.table, "status"), ElementsAre("pass"));
@@ -108,6 +109,14 @@ TEST(Gradcheck, TakesNoDifferencesOfAKernelThatRoundsInside) {
   });
   EXPECT_THAT(column(report.table, "own"), ElementsAre("-"));
   EXPECT_EQ(report.cases.front().status, Status::pass);
+}
+
+TEST(Gradcheck, StepsThatAKernelRoundsAwayAreNoFault) {
+  const GradientReport report = check("gdn T=2 H=1 K=2 V=2", [](const Call& call) {
+    const Tensor& beta = call.tensor("beta");
+    return evaluate_oracle(call.with({{"beta", beta.cast(DType::bf16).cast(beta.dtype())}}));
+  });
+  for (const CaseReport& c : report.cases) EXPECT_EQ(c.status, Status::pass) << c.name;
 }
 
 TEST(Gradcheck, AForwardAloneIsNoPass) {
