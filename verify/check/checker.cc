@@ -65,8 +65,11 @@ void enter_verdicts(Attempt& attempt, const Call& call, std::vector<TensorVerdic
     verdicts.push_back({.name = call.results()[i].name});
   for (TensorVerdict& verdict : verdicts) {
     if (answered.call.find_field(verdict.name) == nullptr) verdict.note = attempt.no_backward;
-    if (std::ranges::count(answered.run.omitted, verdict.name) > 0)
+    if (std::ranges::count(answered.run.omitted, verdict.name) > 0) {
       verdict.note = "the kernel does not give it";
+      if (call.op().find_output(verdict.name) != nullptr && !answered.run.unused_results.empty())
+        verdict.note += "; " + answered.run.unused_results;
+    }
     if (verdict.status == Status::inconclusive && report.message.empty()) report.message = verdict.note;
   }
   report.tensors = std::move(verdicts);

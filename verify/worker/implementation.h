@@ -62,6 +62,7 @@ struct Run {
   Precision precision = Precision::bf16;
   bool deterministic = true;
   std::vector<MemoryFault> memory_faults;
+  std::string unused_results;  // a clause that names what it returned besides, perhaps an omitted output
 };
 
 class Implementation {

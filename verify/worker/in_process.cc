@@ -161,6 +161,7 @@ class InProcess : public Implementation {
     check_the_rest(settings.fill, run);
 
     // Read last, because a Python function shows only by running which outputs it has.
+    run.unused_results = kernel_->unused_results();
     for (const std::string& name : named_in(plan_.omitted, call_->results())) {
       run.omitted.push_back(name);
       run.results.erase(name);

@@ -33,6 +33,9 @@ class Kernel {
   virtual int forward(const FlaCall& call) = 0;
   virtual int backward(const FlaCall& call) = 0;
 
+  // After `forward`: see Run.
+  virtual std::string unused_results() const { return ""; }
+
   // What to time in place of `forward` and `backward`, where those add copies of their own.
   virtual std::optional<NativeCall> native_call(const FlaCall& /*call*/) { return std::nullopt; }
 };

@@ -53,7 +53,7 @@ inline void transfer(Channel& channel, RunRequest& r) {
 
 inline void transfer(Channel& channel, Run& r) {
   channel(r.outcome, r.variant, r.message, r.printed, r.unwanted, r.results, r.omitted, r.precision,
-          r.deterministic, r.memory_faults);
+          r.deterministic, r.memory_faults, r.unused_results);
 }
 
 inline void transfer(Channel& channel, Timing& t) {

@@ -149,18 +149,27 @@ class Binding:
         return self._function(*[rest.pop(p.name, p.default) for p in positional], **rest)
 
 
-def name_outputs(op: _core.Operator, expected: list[str], returned: Any) -> dict[str, Any]:
-    """Reads one array, a tuple in the operator's order, or a mapping by name. Leaves out what is None."""
+def is_output_name(op: _core.Operator, key: object) -> bool:
+    return any(key in (output.name, *output.aliases) for output in op.outputs)
+
+
+def name_outputs(op: _core.Operator, expected: list[str], returned: Any) -> tuple[dict[str, Any], list[str]]:
+    """Reads one array, a tuple in the operator's order, or a mapping by name. Leaves out what is None.
+
+    Also describes the members that were not used.
+    """
     if isinstance(returned, Mapping):
         spellings = {output.name: (output.name, *output.aliases) for output in op.outputs}
         found = {
             name: next((returned[s] for s in spellings[name] if s in returned), None) for name in expected
         }
+        others = {f"key {key!r}": value for key, value in returned.items() if not is_output_name(op, key)}
     else:
-        found = dict(
-            zip(expected, returned if isinstance(returned, tuple | list) else [returned], strict=False)
-        )
-    return {name: value for name, value in found.items() if value is not None}
+        members = returned if isinstance(returned, tuple | list) else [returned]
+        found = dict(zip(expected, members, strict=False))
+        others = {f"member {i}": members[i] for i in range(len(expected), len(members))}
+    unused = [label for label, value in others.items() if value is not None]
+    return {name: value for name, value in found.items() if value is not None}, unused
 
 
 def check_result(name: str, view: _core.View, shape: tuple[int, ...], dtype: str) -> None:

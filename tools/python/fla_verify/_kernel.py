@@ -1,6 +1,6 @@
 """Python functions as kernels. The C++ side owns the buffers and judges; this only calls."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -23,11 +23,29 @@ class Form:
     refusals: tuple[str, ...] = ()  # an error with such a text is the function's way of declining a case
 
 
+class _Habits:
+    """Which outputs a function gives. That may follow its arguments and flags, but not their sizes or values."""
+
+    def __init__(self) -> None:
+        self._first: dict[Hashable, tuple[bool, list[int]]] = {}
+
+    def require_same(self, way_of_calling: Hashable, name: str, given: bool, shape: list[int]) -> None:
+        was_given, earlier = self._first.setdefault((way_of_calling, name), (given, shape))
+        if given != was_given:
+            with_it, without = (shape, earlier) if given else (earlier, shape)
+            raise WrongResult(
+                f"it returned {name} for an output of shape {with_it}, but not for one of shape {without}; "
+                f"return it always, or declare omit=['{name}']"
+            )
+
+
 class _Attempt:
     """One call of one form."""
 
-    def __init__(self, form: Form, binding: Binding, framework: Framework, request: _core.Request) -> None:
-        self.form, self._binding, self._framework = form, binding, framework
+    def __init__(
+        self, form: Form, binding: Binding, framework: Framework, habits: _Habits, request: _core.Request
+    ) -> None:
+        self.form, self._binding, self._framework, self._habits = form, binding, framework, habits
         self._op, self._views, self._backward = request.op, request.tensors, request.backward
         self._pools = {o.name: o.resumes for o in self._op.outputs if request.pooled and o.resumes}
         self._refuse_what_is_declared(request)
@@ -35,6 +53,7 @@ class _Attempt:
         self._outputs = [o.name for o in self._op.outputs if o.name in self._of_kind("output")]
         self.omitted = [name for name in form.declared.omit if name in self._views]
         self._refuse_idle_cotangents()
+        self.unused = ""  # what it returned that has no meaning, as a clause
         self._inputs: Arrays = {}
         self._values: Arrays = {}
         self._cotangents: Arrays = {}
@@ -76,7 +95,8 @@ class _Attempt:
 
     def _call(self, differentiated: Arrays) -> Arrays:
         returned = self._binding.call(self._arguments(self._inputs | differentiated))
-        outputs = name_outputs(self._op, self._outputs, returned)
+        outputs, unused = name_outputs(self._op, self._outputs, returned)
+        self.unused = f"its result's {' and '.join(unused)} went unused" if unused else ""
         return {name: value for name, value in outputs.items() if name not in self.form.declared.omit}
 
     def compute_outputs(self) -> Arrays:
@@ -105,18 +125,25 @@ class _Attempt:
         check_result(name, self._views[name], tuple(array.shape), SHORT_NAMES.get(dtype, dtype))
         self._framework.store(self._views[name], array)
 
+    def _note_output(self, name: str, given: bool) -> None:
+        if name in self.omitted or name in self._pools:
+            return
+        if not given and (name == self._outputs[0] or name in self._bound.asked):
+            advice = f"if it never does, declare omit=['{name}']"
+            raise WrongResult("; ".join(filter(None, [f"it did not return {name}", self.unused, advice])))
+        flags = frozenset(item for item in self._bound.values.items() if isinstance(item[1], bool))
+        way = (self._op.name, self.form.variant, frozenset(self._bound.tensors), flags, self._backward)
+        self._habits.require_same(way, name, given, self._views[self._outputs[0]].shape)
+        if not given:
+            self.omitted.append(name)
+
     def forward(self) -> str:
         self.load()
         outputs = self.compute_outputs()
         for name in self._outputs:
+            self._note_output(name, name in outputs)
             if name in outputs:
                 self._store(name, outputs[name])
-            elif name in self.omitted or name in self._pools:
-                continue
-            elif name == self._outputs[0] or name in self._bound.asked:
-                raise WrongResult(f"it did not return {name}; if it never does, declare omit=['{name}']")
-            else:
-                self.omitted.append(name)
         self._refuse_idle_cotangents()
         spilled = ", ".join(self._bound.into_kwargs)
         return (
@@ -163,7 +190,7 @@ class Adapter:
             declared.framework or guess_framework(forms[0].function), declared.device, index
         )
 
-        self._framework = framework
+        self._framework, self._habits = framework, _Habits()
         self.name, self.variants = name, list(self._forms)
         self.versions = ", ".join(filter(None, [versions, framework.version]))
         self.on_gpu, self.device, self.index = framework.on_gpu, framework.device, framework.index
@@ -172,7 +199,7 @@ class Adapter:
 
     def plan(self, request: _core.Request) -> tuple[str, bool]:
         form, binding = self._forms[request.op.name, request.variant]
-        self._attempt = _Attempt(form, binding, self._framework, request)
+        self._attempt = _Attempt(form, binding, self._framework, self._habits, request)
         precision = max(request.precision, form.declared.precision or PRECISIONS[0], key=PRECISIONS.index)
         return precision, bool(form.declared.deterministic)
 
@@ -194,6 +221,9 @@ class Adapter:
 
     def omitted(self) -> str:
         return ",".join(self._attempt.omitted)
+
+    def unused_results(self) -> str:
+        return self._attempt.unused
 
     def repeat(self) -> None:
         self._attempt.whole()

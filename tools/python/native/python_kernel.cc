@@ -135,12 +135,15 @@ class PythonKernel : public Kernel {
     return guarded(call, [&] {
       reply_with(call, FLA_OK, text_of(adapter_.attr("forward")()));
       set_omitted(adapter_.attr("omitted")());
+      unused_results_ = text_of(adapter_.attr("unused_results")());
     });
   }
 
   int backward(const FlaCall& call) override {
     return guarded(call, [&] { reply_with(call, FLA_OK, text_of(adapter_.attr("backward")())); });
   }
+
+  std::string unused_results() const override { return unused_results_; }
 
   std::optional<NativeCall> native_call(const FlaCall& /*call*/) override {
     const auto invoke = [this](const char* method) {
@@ -177,6 +180,7 @@ class PythonKernel : public Kernel {
   std::optional<Call> call_;
   std::shared_ptr<const void> memory_;
   std::array<char, FLA_MESSAGE_BYTES> omitted_{};
+  std::string unused_results_;
 };
 
 [[noreturn]] void serve_adapter(const nb::callable& load) {

@@ -111,6 +111,35 @@ def test_results_may_come_by_name():
     ).ok
 
 
+@pytest.mark.parametrize(
+    ("pack", "unused"),
+    [
+        (lambda o, state: {"o": o, "state": state}, "key 'state'"),
+        (lambda o, state: (o, None, state), "member 2"),
+    ],
+)
+def test_a_result_that_is_not_judged_names_what_went_unused(pack, unused):
+    report = check(lambda q, k, v, g, h0: pack(*simple_gla(q, k, v, g, h0=h0)))
+    assert report.ok
+    assert f"final_state: the kernel does not give it; its result's {unused} went unused" in str(report)
+
+
+def test_a_result_may_follow_the_arguments_but_not_the_sizes():
+    def sometimes(q, k, v, g, h0=None):
+        o, state = simple_gla(q, k, v, g, h0=h0)
+        return o, (None if h0 is None or q.shape[1] % 2 else state)
+
+    def run(*lines, **settings):
+        return fla_verify.check("simple_gla", sometimes, cases=lines, grads=False, laws=[], K=4, **settings)
+
+    assert run("T=2", "T=2 without=initial_state").ok
+    for lines in [("T=2", "T=3"), ("T=3", "T=2")]:
+        report = run(*lines, no_shrink=True)
+        assert report.verdict == "fail"
+        assert "it returned final_state for an output of shape [1, 2," in str(report)
+    assert run("T=2", "T=3", omit="final_state").ok
+
+
 def test_changing_an_input_fails():
     def in_place(q, k, v, g, h0):
         o, h0[:] = simple_gla(q, k, v, g, h0=h0)
