@@ -71,6 +71,28 @@ TEST_F(CaseFiles, ExportedCasesAreRunElsewhereAndCompared) {
   expect_refusal("compare cases results", "belong to no case");
 }
 
+TEST_F(CaseFiles, MissingResultsAreNoPassWhereTheyAreRequired) {
+  const std::string run = "fla-verify run --impl cpu ", gate = "fla-verify compare cases res --require-results";
+  const std::string first = "cases/kda-000.safetensors -o res/kda-000.safetensors";
+  const std::string second = "cases/kda-001.safetensors -o res/kda-001.safetensors";
+  ASSERT_EQ(shell("fla-verify export -o cases --case 'kda T=3 K=4' --case 'kda T=4 K=4' && mkdir res").code, 0);
+  ASSERT_EQ(shell(run + first).code, 0);
+  EXPECT_EQ(shell("fla-verify compare cases res").code, 0);
+  const Finished died = shell(gate);
+  EXPECT_EQ(died.code, 3);
+  EXPECT_THAT(died.out, HasSubstr("results are missing for 1 case"));
+  EXPECT_EQ(shell(gate + " --set scale=9").code, 1);
+
+  ASSERT_EQ(shell(run + second).code, 0);
+  EXPECT_EQ(shell(gate).code, 0);
+  Tensors results = read_case_file(scratch / "res/kda-001.safetensors").results;
+  results.erase("dg");
+  write_safetensors(scratch / "res/kda-001.safetensors", {results});
+  EXPECT_EQ(shell(gate).code, 3);
+  EXPECT_EQ(shell(gate + " --map dg=").code, 0);
+  EXPECT_EQ(shell(gate + " --forward-only").code, 0);
+}
+
 TEST_F(CaseFiles, FlagsSupplyAndOverrideTheMetadata) {
   write("bare.safetensors", [](TensorFile& file) { file.metadata.clear(); });
   expect_refusal("run bare.safetensors -o out", "--op NAME. Its tensors fit gated_oja_rule");

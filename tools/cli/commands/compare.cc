@@ -21,6 +21,8 @@ class Compare : public Command {
   void declare(Flags& flags) override {
     flags.add("FILE", paths_, "Case files, dumps or folders of them; then, if apart, their results.");
     flags.require("FILE");
+    flags.add("--require-results", require_results_,
+              "Exit with 3 if any case lacks a result. --map NAME= excuses one.");
     dumps_.declare(flags);
     output_.declare(flags);
   }
@@ -62,6 +64,10 @@ class Compare : public Command {
     if (file.metadata.contains("source")) sources_.insert(file.metadata.at("source"));
     if (file.metadata.contains(kConventionKey)) conventions_.insert(file.metadata.at(kConventionKey));
     report_.add(std::move(judged));
+    const Metadata map = dumps_.settings().map;  // a name in it was found, or is excused
+    lacking_ += std::ranges::any_of(file.call.results(), [&](const Field& result) {
+      return !file.results.contains(result.name) && !map.contains(result.name);
+    });
   }
 
   void finish(bool single, const std::vector<InputError>& errors) {
@@ -70,6 +76,8 @@ class Compare : public Command {
       report_.notes.push_back(single ? note : fmt::format("{}: {}", which, note));
     }
     for (const InputError& error : errors) report_.notes.push_back("not read: " + error.problem());
+    if (require_results_ && lacking_ > 0)
+      report_.incomplete = "results are missing for " + counted(lacking_, "case");
     if (!errors.empty()) report_.incomplete = counted(std::ssize(errors), "file") + " could not be read";
     if (!conventions_.empty())
       report_.settings[kConventionKey] = fmt::format("{}", fmt::join(conventions_, "; "));
@@ -77,10 +85,12 @@ class Compare : public Command {
   }
 
   std::vector<std::string> paths_;
+  bool require_results_ = false;
   DumpFlags dumps_;
   Output output_;
 
   Report report_;
+  int64_t lacking_ = 0;  // cases without all their results
   std::map<std::string, std::vector<std::string>> files_by_note_;
   std::set<std::string> sources_, conventions_;
 };

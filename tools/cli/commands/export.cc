@@ -90,7 +90,7 @@ class Export : public Command {
     }
     fmt::print(
         "\nWrote {}. Store each one's results under the same file name in another folder, then run\n  {} "
-        "RESULTS\n",
+        "RESULTS --require-results\n",
         counted(std::ssize(cases), "case"), printable(shell_command({"fla-verify", "compare", folder_})));
     return 0;
   }
