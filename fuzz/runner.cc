@@ -77,6 +77,7 @@ Runner::Runner(const std::string& command, const Opener& open, const RunPlan& pl
 std::vector<const Operator*> Runner::runnable_operators() {
   std::vector<const Operator*> runnable;
   for (const Operator* op : operators_) {
+    if (stopped()) break;  // a worker that was interrupted as it started names no kernel
     if (has_kernel(implementation_->info(), *op)) {
       runnable.push_back(op);
     } else {

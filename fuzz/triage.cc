@@ -161,6 +161,7 @@ Needs Triage::investigate(const Case& c, const std::vector<Case>& history, CaseR
     prober.after.assign(history.end() - static_cast<int64_t>(count), history.end());
     again = prober.reproduce(c, true);
   }
+  if (!again && settings_.interrupted()) return {};
   if (!again) {
     report.needs =
         fmt::format("luck or an earlier call: it did not fail again in {} tries in a fresh worker", kTries);
@@ -181,8 +182,8 @@ Needs Triage::investigate(const Case& c, const std::vector<Case>& history, CaseR
   };
   prober.careful = !prober.after.empty();
   Case shrunk = shrink(c, fails, few_shapes);
-  if (shrunk != c && !prober.reproduce(shrunk)) {  // it leaned on what the worker had seen before
-    prober.careful = true;
+  if (shrunk != c && !prober.reproduce(shrunk) && !settings_.interrupted()) {
+    prober.careful = true;  // it leaned on what the worker had seen before
     prober.forget();
     shrunk = shrink(c, fails, few_shapes);
   }

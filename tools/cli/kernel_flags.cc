@@ -6,6 +6,7 @@
 #include <charconv>
 
 #include "reference/core/error.h"
+#include "tools/cli/progress.h"
 #include "verify/cases/text.h"
 
 namespace fla_verify::cli {
@@ -53,7 +54,7 @@ std::optional<Precision> KernelFlags::precision() const {
 }
 
 WorkerSettings KernelFlags::worker() const {
-  WorkerSettings worker;
+  WorkerSettings worker = {.interrupted = interrupted};
   if (!timeout_.empty()) worker.timeout = parse_duration("--timeout", timeout_);
   return worker;
 }

@@ -113,7 +113,8 @@ void check_laws(Attempt& attempt, const Case& c, const CheckSettings& settings) 
   if (c.size("copies") > 1 && !is_failure(report.status))
     check_copies(attempt.answered, c.size("copies"), report);
 
-  if (settings.oracle || is_failure(report.status)) return;
+  const bool abandoned = report.status == Status::skipped && !report.message.empty();
+  if (settings.oracle || is_failure(report.status) || abandoned) return;
   report.status = report.checks.size() > reruns ? Status::pass : Status::inconclusive;
   if (report.status != Status::pass) report.message = "no law applies to this case";
 }

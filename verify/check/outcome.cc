@@ -28,6 +28,11 @@ bool record_outcome(const Call& call, const Run& run, CaseReport& report, const 
       report.message = run.message + suffix;
       report.printed = run.printed;
       return false;
+    case Run::Outcome::abandoned:
+      if (is_failure(report.status)) return false;
+      report.status = Status::skipped;
+      report.message = run.message;
+      return false;
     case Run::Outcome::ok:
       break;
   }

@@ -53,6 +53,9 @@ struct Trial {
     if (timing.problem.empty()) {
       measurement.timing = timing;
       measurement.bytes_moved = bytes_of(call->tensors()) + bytes_of(answer->results);
+    } else if (timing.abandoned) {
+      measurement.report.message = timing.problem;
+      answer.reset();
     } else {
       add_finding(measurement.report, {"error", "", "while timed: " + timing.problem});
       answer.reset();

@@ -15,6 +15,7 @@ struct Timing {
   int64_t repetitions = 0;
   int64_t extra_bytes = 0;           // the peak beyond the arguments: results, workspace and what is saved
   double copy_bytes_per_second = 0;  // read plus written by a plain copy on the same GPU; 0 on the CPU
+  bool abandoned = false;            // the problem is not the kernel's: the user would not wait
 };
 
 // By the wall clock.

@@ -3,6 +3,7 @@
 
 #include <chrono>
 #include <filesystem>
+#include <functional>
 #include <memory>
 #include <stdexcept>
 #include <string>
@@ -48,6 +49,7 @@ struct Run {
     error,        // it reported an error, raised, or returned a wrong shape or type
     crash,        // a signal, an exit, or a sticky device error; the worker was restarted
     timeout,
+    abandoned,  // the user would not wait; it says nothing of the kernel
   };
 
   Outcome outcome = Outcome::ok;
@@ -94,6 +96,7 @@ struct WorkerSettings {
   std::vector<std::string> operators;  // those asked for, if any: they tell what a Python function computes
   bool timed = false;                  // whether it will be timed, and so must be tuned as users have it
   std::string python;                  // the interpreter; empty means $FLA_VERIFY_PYTHON, else python3
+  std::function<bool()> interrupted;   // once it holds, runs are abandoned, the one in hand too
 };
 
 // Starts the implementation that an --impl value names, in a worker process. The empty name means `cuda`

@@ -110,7 +110,7 @@ bool Process::ended() const {
   return has_exited(id_, status);
 }
 
-void Process::wait_for(short events, Deadline& deadline) {
+void Process::wait_for(short events, Deadline& deadline, const std::function<bool()>& abandon) {
   while (true) {
     std::array<pollfd, 2> watched = {{{.fd = socket_, .events = events}, {.fd = output_, .events = POLLIN}}};
     const bool was_ended = ended();  // a child of its own may still hold the socket open
@@ -118,6 +118,7 @@ void Process::wait_for(short events, Deadline& deadline) {
     if (watched[1].revents != 0) read_output();
     if (watched[0].revents != 0) return;
     if (was_ended) throw ChannelBroken("a closed connection");
+    if (abandon && abandon()) throw Abandoned();
     if (deadline.passed()) throw TimedOut();
   }
 }

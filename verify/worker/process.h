@@ -4,6 +4,7 @@
 
 #include <sys/types.h>
 
+#include <functional>
 #include <map>
 #include <stdexcept>
 #include <string>
@@ -22,6 +23,7 @@ struct Launch {
 };
 
 class TimedOut : public std::exception {};
+class Abandoned : public std::exception {};
 
 class Process {
  public:
@@ -33,9 +35,9 @@ class Process {
   pid_t id() const { return id_; }
   int socket() const { return socket_; }
 
-  // Returns when the socket is ready for these poll() events. Throws TimedOut, or ChannelBroken if the
-  // process has ended.
-  void wait_for(short events, Deadline& deadline);
+  // Returns when the socket is ready for these poll() events. Throws TimedOut, Abandoned once `abandon`
+  // holds, or ChannelBroken if the process has ended.
+  void wait_for(short events, Deadline& deadline, const std::function<bool()>& abandon = nullptr);
 
   // What it has printed since the last call, and until it has been quiet for `quiet`; only the end, if much.
   std::string take_output(Seconds quiet = Seconds(0));

@@ -22,6 +22,8 @@ std::string end_of(const std::string& printed) {
   return printed.substr(first);
 }
 
+Run abandoned_run() { return {.outcome = Run::Outcome::abandoned, .message = "interrupted"}; }
+
 class Worker : public Implementation {
  public:
   Worker(Launch launch, Opening opening, double slowness)
@@ -34,11 +36,12 @@ class Worker : public Implementation {
 
   Run run(const Call& call, const RunSettings& settings) override {
     try {
-      if (process_ == nullptr || process_->ended()) start();
+      if (!interrupted() && (process_ == nullptr || process_->ended())) start();
     } catch (const std::exception& error) {
       return {.outcome = Run::Outcome::crash,
               .message = std::string("the worker did not restart: ") + error.what()};
     }
+    if (interrupted()) return abandoned_run();
     const Seconds chosen = opening_.settings.timeout;
     limit_ = chosen > Seconds(0) ? chosen : slowness_ * time_limit_for(call);
     if (settings.layout == Layout::far) {  // the verifier's own work: it maps and copies slice by slice
@@ -61,12 +64,15 @@ class Worker : public Implementation {
     Timing timing;
     if (const std::optional<Run> lost = exchange(20 * limit_, timing, kind)) {
       process_.reset();
-      return {.problem = lost->message};
+      return {.problem = lost->message, .abandoned = lost->outcome == Run::Outcome::abandoned};
     }
     return timing;
   }
 
  private:
+  bool interrupted() const { return opening_.settings.interrupted && opening_.settings.interrupted(); }
+
+  // Leaves no process if it is interrupted.
   void start() {
     process_.reset();
     process_ = std::make_unique<Process>(launch_);
@@ -74,6 +80,10 @@ class Worker : public Implementation {
     const std::optional<Run> lost = exchange(kStartLimit, greeting, opening_);
     const std::string printed = end_of(process_->take_output());
     if (lost || greeting.kind != Greeting::Kind::ready) process_.reset();
+    if (lost && lost->outcome == Run::Outcome::abandoned) {
+      if (info_.name.empty()) info_.name = opening_.name;
+      return;
+    }
     if (lost) {
       throw Unavailable(fmt::format("cannot load {}: {}{}{}", opening_.name, lost->message,
                                     printed.empty() ? "" : "; it printed:\n", printed));
@@ -88,9 +98,11 @@ class Worker : public Implementation {
   template <class Answer, class... Parts>
   std::optional<Run> exchange(Seconds limit, Answer& answer, Parts&... request) {
     Deadline deadline(process_->id(), limit);
-    Channel out(process_->socket(), Channel::Direction::send, [&] { process_->wait_for(POLLOUT, deadline); });
-    Channel in(process_->socket(), Channel::Direction::receive,
-               [&] { process_->wait_for(POLLIN, deadline); });
+    const auto wait_for = [&](short events) {
+      return [&, events] { process_->wait_for(events, deadline, opening_.settings.interrupted); };
+    };
+    Channel out(process_->socket(), Channel::Direction::send, wait_for(POLLOUT));
+    Channel in(process_->socket(), Channel::Direction::receive, wait_for(POLLIN));
     try {
       out(request...).flush();
       Reply reply = Reply::busy;
@@ -98,6 +110,8 @@ class Worker : public Implementation {
       if (reply != Reply::ready) throw ChannelBroken("a garbled message");
       in(answer);
       return std::nullopt;
+    } catch (const Abandoned&) {
+      return abandoned_run();
     } catch (const TimedOut&) {
       return Run{.outcome = Run::Outcome::timeout,
                  .message = fmt::format("no answer within {:.3g} s", limit.count())};
@@ -120,8 +134,9 @@ class Worker : public Implementation {
              .printed = run.printed};
     }
     // The sanitizer reports each place only once, so a worker that it has reported on is spent too.
-    if (!report.empty() || run.outcome == Run::Outcome::crash || run.outcome == Run::Outcome::timeout)
-      process_.reset();
+    const bool lost = run.outcome == Run::Outcome::crash || run.outcome == Run::Outcome::timeout ||
+                      run.outcome == Run::Outcome::abandoned;
+    if (!report.empty() || lost) process_.reset();
   }
 
   Launch launch_;

@@ -108,7 +108,7 @@ class Bench : public Command {
     const auto start = std::chrono::steady_clock::now();
     output_.check({.implementations = {implementation_, against_}});
     for (std::string& name : operators_) name = find_operator(name).name;
-    WorkerSettings settings{.operators = operators_, .timed = true};
+    WorkerSettings settings{.operators = operators_, .timed = true, .interrupted = interrupted};
     for (const std::string& line : lines_) settings.operators.push_back(Case::parse(line).op().name);
     ours_.push_back(open_implementation(implementation_, settings));
     const std::vector<BenchRow> rows = choose_rows(*ours_.front());
@@ -125,7 +125,7 @@ class Bench : public Command {
     std::size_t entered = 0;
     const Phases phases = benchmark(heats, {whole_, jobs, interrupted},
                                     [&](auto outcomes) { enter_row(rows[entered++], outcomes); });
-    if (entered < rows.size()) report_.incomplete = "interrupted";
+    if (interrupted()) report_.incomplete = "interrupted";
     report_.tables = {cases_, times_};
     if (hard_) report_.tables.push_back(hard_times_);
     report_.notes.push_back(fmt::format(

@@ -195,6 +195,36 @@ def test_a_file_gets_a_worker_that_survives_it(program, tmp_path):
     assert cases[0]["printed"] == "called\n"
 
 
+HANGING = """
+import os, signal, time, numpy
+
+def hang():
+    os.kill(os.getppid(), signal.SIGINT)
+    time.sleep(60)
+
+def f(q, k, v, g, h0):
+    return hang() if q.shape[1] == 3 else numpy.zeros(v.shape)
+"""
+
+
+@pytest.mark.parametrize(
+    ("source", "lengths", "code", "found"),
+    [
+        (HANGING, [3, 2], 3, ["skipped"]),
+        (HANGING, [2, 3], 1, ["fail", "skipped"]),
+        (HANGING + "hang()", [2], 3, []),
+    ],
+    ids=["call", "later call", "import"],
+)
+def test_ctrl_c_abandons_a_hang_and_writes_the_report(program, tmp_path, source, lengths, code, found):
+    (tmp_path / "k.py").write_text(source)
+    words = ["--impl", "k.py:f", "--forward-only", "--timeout", "30s", "--json", "r.json"]
+    done = program("check", *words, *(f"--case=simple_gla T={n}" for n in lengths), cwd=tmp_path)
+    report = json.loads((tmp_path / "r.json").read_text())
+    assert (done.returncode, report["incomplete"]) == (code, "interrupted")
+    assert [case["status"] for case in report["cases"]] == found
+
+
 def test_an_importable_name_is_found_as_the_caller_finds_it():
     assert check(f"{__name__}:simple_gla").ok
 
