@@ -2,18 +2,20 @@
 
 from __future__ import annotations
 
+import copy
 import functools
-import inspect
 import itertools
 import os
 import shlex
 import sys
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, MutableMapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import torch
 
+from . import _core
+from ._binding import is_output_name, parameters_of
 from ._flat import Flat
 
 Gradients = Sequence[torch.Tensor | None]
@@ -57,14 +59,26 @@ def _all_finite(values: Iterable[object]) -> bool:
     return all(checks)
 
 
+def _rebuilt(result: Any, members: list[Any]) -> Any:
+    """The same kind of result, with these members."""
+    if isinstance(result, (tuple, list)):
+        return getattr(type(result), "_make", type(result))(members)
+    if not isinstance(result, Mapping):
+        return members[0]
+    rebuilt = copy.copy(result) if isinstance(result, MutableMapping) else dict(result)
+    for key, member in zip(result, members, strict=True):
+        rebuilt[key] = member
+    return rebuilt
+
+
 class Recorder:
     def __init__(self, kernel: Callable[..., Any], op: str, folder: Path) -> None:
-        self.kernel, self.op, self.folder = kernel, op, folder
+        self.kernel, self.op, self.folder = kernel, _core.find_operator(op), folder
         self.done = False
         self.calls = 0
         folder.mkdir(parents=True, exist_ok=True)  # a bad path fails now, not hours into the run
         try:
-            parameters = list(inspect.signature(kernel).parameters.values())
+            parameters = parameters_of(kernel)
         except (TypeError, ValueError):  # an extension's function may have no signature
             parameters = []
         self.positional = [
@@ -76,29 +90,39 @@ class Recorder:
         self.calls += 1
         names = [self.positional[i] if i < len(self.positional) else f"args.{i}" for i in range(len(args))]
         given = {**dict(zip(names, args, strict=True)), **kwargs}
-        record = Flat(values={"op": self.op, "call": str(self.calls)})
+        record = Flat(values={"op": self.op.name, "call": str(self.calls)})
         record.add("", {**self.defaults, **given})
         record.tensors = {name: tensor.clone() for name, tensor in record.tensors.items()}
 
         given = _tapped(given, functools.partial(self._on_gradients, record))
         result = self.kernel(*(given[name] for name in names), **{name: given[name] for name in kwargs})
 
-        several = isinstance(result, (tuple, list))
-        outputs = {f"output.{i}": value for i, value in enumerate(result if several else [result])}
+        outputs = self._named(result)
         record.add(
             "", {name: t.detach().clone() for name, t in outputs.items() if isinstance(t, torch.Tensor)}
         )
         if not _all_finite(outputs.values()):
             self._save(record)
         members = list(_tapped(outputs, functools.partial(self._on_cotangents, record)).values())
-        return getattr(type(result), "_make", type(result))(members) if several else members[0]
+        return _rebuilt(result, members)
+
+    def _named(self, result: Any) -> dict[str, Any]:
+        """As dumps name results. Another key is kept from reading as an input's name, as `state` would."""
+        if isinstance(result, Mapping):
+            return {
+                f"outputs.{key}" if is_output_name(self.op, key) else f"returned_{key}": value
+                for key, value in result.items()
+            }
+        members = result if isinstance(result, (tuple, list)) else [result]
+        return {f"output.{i}": value for i, value in enumerate(members)}
 
     def _on_cotangents(self, record: Flat, cotangents: dict[str, torch.Tensor]) -> None:
         if not self.done:
             record.tensors.update({f"grad_{name}": tensor.clone() for name, tensor in cotangents.items()})
 
     def _on_gradients(self, record: Flat, gradients: dict[str, torch.Tensor]) -> None:
-        whole = "output.0" in record.tensors  # not so in a second pass through a retained graph
+        # A second pass through a retained graph finds only its cotangents.
+        whole = any(not name.startswith("grad_") for name in record.tensors)
         if whole and not self.done and not _all_finite(gradients.values()):
             record.tensors.update({f"{name}.grad": tensor for name, tensor in gradients.items()})
             self._save(record)
@@ -113,8 +137,11 @@ class Recorder:
         try:
             record.write(path)
             outcome = f"To see why:\n  fla-verify diagnose {shlex.quote(str(path))}"
+            if any(name.startswith("args.") for name in record.tensors):
+                outcome += "\nThe kernel does not name its arguments, so add which is which: --map "
+                outcome += f"{self.op.inputs[0].name}=args.0,..."
         except OSError as error:
             outcome = f"It could not be saved: {error}"
         print(
-            f"fla_verify: call {record.values['call']} of {self.op} is not finite. {outcome}", file=sys.stderr
+            f"fla_verify: call {record.values['call']} of {self.op.name} is not finite. {outcome}", file=sys.stderr
         )

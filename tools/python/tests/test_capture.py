@@ -91,3 +91,33 @@ def test_a_bad_backward_is_saved_with_the_kernels_own_gradients(tmp_path, inputs
     (case,) = report_of(tmp_path, "diagnose", tmp_path / "bad")["cases"]
     assert {t["name"] for t in case["tensors"] if t["status"] != "pass"} == {"dk"}
     assert next(t for t in case["tensors"] if t["name"] == "dk")["first"]["token"] == 5
+
+
+class Layer(torch.nn.Module):
+    def forward(self, q, k, v, beta, scale=0.5, fault=False):
+        o, state = delta_rule(q, k, v, beta, scale, fault=fault)
+        return {"out": o, "state": state, "steps": q.shape[1]}
+
+
+def test_a_module_that_returns_a_dictionary_is_saved_by_name(tmp_path, inputs):
+    state = ["--map", "final_state=returned_state"]
+    result = fla_verify.capture(Layer(), op="delta_rule", out=tmp_path / "backward")(*inputs, fault=True)
+    assert (list(result), result["steps"]) == (["out", "state", "steps"], 8)
+    result["out"].sum().backward()
+    (case,) = report_of(tmp_path, "diagnose", tmp_path / "backward", *state)["cases"]
+    assert {t["name"] for t in case["tensors"] if t["status"] != "pass"} == {"dk"}
+
+    with torch.no_grad():
+        inputs[2][0, 3, 1, 0] = torch.inf
+        fla_verify.capture(Layer(), op="delta_rule", out=tmp_path / "forward")(*inputs)
+    assert report_of(tmp_path, "diagnose", tmp_path / "forward", *state)["diagnosis"] == "bad_inputs"
+
+
+def test_unnamed_arguments_come_with_the_flag_that_names_them(tmp_path, inputs, capsys):
+    fla_verify.capture(lambda *args: args[2] * torch.nan, op="delta_rule", out=tmp_path)(*inputs)
+    assert "--map q=args.0" in capsys.readouterr().err
+
+
+def test_a_misspelt_operator_is_refused_at_once(tmp_path):
+    with pytest.raises(fla_verify.InputError, match="did you mean 'delta_rule'"):
+        fla_verify.capture(delta_rule, op="delta_rul", out=tmp_path)
