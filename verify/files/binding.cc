@@ -48,6 +48,10 @@ Dump narrowed(Dump dump, const BindSettings& settings) {
                    fmt::format("give the start of one of {}.", quoted_list(all)));
 }
 
+bool holds_integers(const StoredTensor& stored) {
+  return stored.guess.empty() && stored.type.find("int") != std::string::npos;
+}
+
 class Binder {
  public:
   Binder(const Operator& op, const Dump& dump, const BindSettings& settings)
@@ -144,25 +148,38 @@ class Binder {
                                  fmt::join(flags, ",")));
   }
 
-  // Whether a tensor has the sizes that the bound tensors give an input's axes. Their order does not count,
+  // Whether a tensor has the sizes that the bound tensors give a field's axes. Their order does not count,
   // since it is not settled yet.
   bool could_be(const InputSpec& spec, const StoredTensor& stored) const {
-    const bool holds_integers = stored.guess.empty() && stored.type.find("int") != std::string::npos;
     const std::vector<std::string> axes = axes_of(op_, spec.name, static_cast<int>(stored.shape.size()));
     if (axes.empty()) return false;
-    if (holds_integers) return spec.role == Role::offsets && stored.shape[0] > 1 && stored.load().get(0) == 0;
+    if (holds_integers(stored)) return spec.role == Role::offsets && stored.shape[0] > 1 && stored.load().get(0) == 0;
     return spec.presence == Presence::usual &&
            (has_sizes(stored.shape, axes, false) || has_sizes(stored.shape, axes, true));
   }
 
-  bool has_sizes(const Shape& shape, const std::vector<std::string>& axes, bool head_first) const {
+  bool could_be(const OutputSpec& spec, const StoredTensor& stored) const {
+    const std::vector<std::string> axes = axes_of(op_, spec.name, static_cast<int>(stored.shape.size()));
+    return !axes.empty() && !holds_integers(stored) &&
+           (has_sizes(stored.shape, axes, false) || has_sizes(stored.shape, axes, true));
+  }
+
+  bool has_sizes(Shape shape, const std::vector<std::string>& axes, bool head_first) const {
+    std::map<std::string, int64_t> sizes;
     for (const auto& [target, origin] : bound_.origins) {
       const Shape& known = dump_.tensors.at(origin).shape;
       std::vector<std::string> own = axes_of(op_, target, static_cast<int>(known.size()));
-      if (head_first && own.size() >= 3 && own[1] == "T") std::swap(own[1], own[2]);
+      const bool by_token = own.size() >= 3 && own[1] == "T";  // these decide: a state may be transposed
+      if (head_first && by_token) std::swap(own[1], own[2]);
       for (std::size_t a = 0; a < own.size(); ++a) {
-        if (std::ranges::count(axes, own[a]) > 0 && std::ranges::count(shape, known[a]) == 0) return false;
+        if (by_token || !sizes.contains(own[a])) sizes[own[a]] = known[a];
       }
+    }
+    for (const std::string& axis : axes) {
+      if (!sizes.contains(axis)) continue;
+      const auto match = std::ranges::find(shape, sizes.at(axis));
+      if (match == shape.end()) return false;
+      shape.erase(match);
     }
     return true;
   }
@@ -177,18 +194,37 @@ class Binder {
     }
   }
 
-  // Taking an optional input for absent, when it is only misnamed, would blame a correct kernel.
+  bool is_open(const std::string& target) const {
+    return wanted(target) && !bound_.origins.contains(target) && !settings_.map.contains(target);
+  }
+
+  // The absent inputs or outputs that an unknown tensor could be.
+  std::vector<std::string> readings(const auto& specs, const std::string& name) const {
+    std::vector<std::string> targets;
+    for (const auto& spec : specs) {
+      if (is_open(spec.name) && could_be(spec, dump_.tensors.at(name))) targets.push_back(spec.name);
+    }
+    return targets;
+  }
+
+  // Taking an optional input for absent, when it is only misnamed, would blame a correct kernel. Judging the
+  // lesser outputs without the main one would pass a wrong kernel.
   void require_nothing_overlooked() const {
     for (const InputSpec& spec : op_.inputs) {
-      if (bound_.origins.contains(spec.name) || settings_.map.contains(spec.name)) continue;
-      require_no_value_for(spec);
-      for (const std::string& name : unknown_) {
-        if (!could_be(spec, dump_.tensors.at(name))) continue;
-        throw InputError(
-            fmt::format("'{}' could be {}", name, spec.name),
-            fmt::format("it has that input's shape, and nothing is named {}.", spec.name),
-            fmt::format("pass --map {0}={1}, or --map {0}= if the call had none.", spec.name, name));
-      }
+      if (is_open(spec.name)) require_no_value_for(spec);
+    }
+    const bool has_output = std::ranges::any_of(
+        op_.outputs, [&](const OutputSpec& spec) { return bound_.origins.contains(spec.name); });
+    for (const std::string& name : unknown_) {
+      std::vector<std::string> targets = readings(op_.inputs, name);
+      const std::vector<std::string> outputs = readings(op_.outputs, name);
+      const bool main_output = has_output && std::ranges::count(outputs, op_.outputs.front().name) > 0;
+      if (targets.empty() && !main_output) continue;
+      targets.insert(targets.end(), outputs.begin(), outputs.end());
+      throw InputError(fmt::format("'{}' could be {}", name, fmt::join(targets, " or ")),
+                       "it has the shape for that, and no tensor has such a name.",
+                       fmt::format("pass --map {}={}, or --map {}= if the call had none.",
+                                   fmt::join(targets, "=" + name + " or --map "), name, targets.front()));
     }
   }
 

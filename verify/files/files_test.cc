@@ -155,6 +155,20 @@ TEST(Binding, StopsWhereTwoReadingsFitAndNamesTheFlag) {
   expect_same_tensors(read(misnamed, "gdn", {.map = {{"g", "forget"}}}).call, call);
   expect_same_tensors(read(misnamed, "gdn", {.map = {{"g", ""}}}).call, call.without("g"));
 
+  Tensors answered = call.forward_only().without("initial_state").tensors();
+  answered["y"] = call.tensor("v");
+  EXPECT_EQ(read(dump_of(answered), "gdn").results.size(), 0);
+  answered["final_state"] = call.tensor("initial_state");
+  EXPECT_THAT(stops(dump_of(answered)), HasSubstr("pass --map o=y, or"));
+  answered["o"] = call.tensor("v");
+  EXPECT_THAT(stops(dump_of(answered, {{"final_state", "S"}})),
+              HasSubstr("--map initial_state=S or --map final_state=S"));
+
+  const Call even = call_of("gated_delta_rule T=5 H=2 K=4 V=4 without=initial_state").forward_only();
+  Tensors gated = even.tensors();
+  gated["o"] = gated["z"] = even.tensor("v");  // every size of a state, but 4 only once
+  EXPECT_EQ(read(dump_of(gated), "gdn").results.size(), 1);
+
   EXPECT_THAT(stops(dump_of(call.tensors(), {{"q", "args.0"}})), HasSubstr("--map q=NAME"));
 
   Dump scales = dump_of(call.tensors());
