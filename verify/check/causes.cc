@@ -42,12 +42,23 @@ bool has_shapes(const Call& call, const Tensors& results) {
   });
 }
 
+// Whether the results that passed would fail, had the whole kernel made this mistake.
+bool contradicts(const Mistake& mistake, const Candidate& right) {
+  const Candidate seen{mistake.undo ? mistake.undo(right.results) : right.results, right.precision};
+  if (seen.results.empty() || !has_shapes(mistake.call, seen.results)) return false;
+  return std::ranges::count(judge(mistake.call, seen), Status::fail, &TensorVerdict::status) > 0;
+}
+
+bool is_zero(const Call& call, const std::string& name, const Tensor& tensor) {
+  return tolerance::signal_of(tolerance::Rows(call, *call.find_field(name)), tensor).peak == 0;
+}
+
 // The first failing result, if it is zero or the exact one times a constant.
 std::string wrong_factor(const Call& call, const Candidate& wrong, const std::string& name,
                          const Tensor& truth) {
   const Tensor& tensor = wrong.results.at(name);
+  if (is_zero(call, name, tensor)) return name + " is all zeros";
   const tolerance::Rows rows(call, *call.find_field(name));
-  if (tolerance::signal_of(rows, tensor).peak == 0) return name + " is all zeros";
   const std::vector<double> product = tolerance::error_moments(rows, tensor, truth).product;
   const std::vector<double> power = tolerance::signal_of(rows, truth).power;
   const double factor =
@@ -84,16 +95,27 @@ std::string find_cause(const Call& full, const Candidate& candidate,
   const Call call = forward ? full.forward_only() : full;
   const Tensors truth = evaluate_oracle(call);
   const double error = squared_error(call, wrong.results, truth);
-  std::vector<std::string> fitting;
+  Candidate right{{}, candidate.precision};
+  for (const TensorVerdict& verdict : verdicts) {
+    const bool output = full.find_field(verdict.name)->kind == Field::Kind::output;
+    if (verdict.status == Status::pass && output == forward)
+      right.results[verdict.name] = candidate.results.at(verdict.name);
+  }
+  std::vector<std::string> fitting, partly;  // `partly`: only the wrong results show it
   for (const Mistake& mistake : known_mistakes(call)) {
     const Candidate seen{mistake.undo ? mistake.undo(wrong.results) : wrong.results, wrong.precision};
     if (!has_shapes(mistake.call, seen.results)) continue;
     const double left = squared_error(mistake.call, seen.results, evaluate_oracle(mistake.call));
     if (left <= (1 - kExplained) * error && passes(mistake.call, seen))
-      fitting.push_back(mistake.description);
+      (contradicts(mistake, right) ? partly : fitting).push_back(mistake.description);
   }
-  if (fitting.empty()) return wrong_factor(call, wrong, first, truth.at(first));
-  return fmt::format("it matches with {}", fmt::join(fitting, ", and also with "));
+  if (!fitting.empty()) return fmt::format("it matches with {}", fmt::join(fitting, ", and also with "));
+  if (partly.empty() || is_zero(call, first, wrong.results.at(first)))
+    return wrong_factor(call, wrong, first, truth.at(first));
+  std::vector<std::string> names;
+  for (const auto& [name, tensor] : wrong.results) names.push_back(name);
+  return fmt::format("only {} {} with {}", join_words(names), names.size() == 1 ? "matches" : "match",
+                     fmt::join(partly, ", and also with "));
 }
 
 }  // namespace fla_verify

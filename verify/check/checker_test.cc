@@ -5,6 +5,7 @@
 
 #include <cmath>
 
+#include "reference/core/evaluate.h"
 #include "verify/check/suite.h"
 #include "verify/testing/fake.h"
 
@@ -52,6 +53,18 @@ TEST_F(Checker, NamesACauseThatFits) {
   EXPECT_EQ(check("T=3 use_k_l2norm=true").cause, "it matches with use_k_l2norm=false");
   fake.misread = [](const Call& call) { return call.without("dfinal_state"); };
   EXPECT_EQ(check("T=20").cause, "it matches with dfinal_state ignored");
+}
+
+TEST_F(Checker, DoesNotBlameTheWholeKernelForWhatItsOtherResultsRuleOut) {
+  fake.tamper = [](auto&, auto&, auto& run) {
+    if (run.results.contains("dbeta")) run.results["dbeta"] = Tensor(DType::bf16, run.results["dbeta"].shape());
+  };
+  EXPECT_EQ(check("T=20 without=dfinal_state").cause, "dbeta is all zeros");
+  fake.tamper = [](const Call& call, auto&, auto& run) {
+    if (call.find("dfinal_state") == nullptr) return;
+    run.results["dv"] = evaluate_oracle(call.without("dfinal_state")).at("dv").cast(DType::bf16);
+  };
+  EXPECT_EQ(check("T=20").cause, "only dv matches with dfinal_state ignored");
 }
 
 TEST_F(Checker, NamesNoCauseWhereNoneFits) {
