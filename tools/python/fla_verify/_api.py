@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -12,6 +13,8 @@ from ._errors import InputError
 from ._kernel import Adapter, Form
 
 Kernel = Callable[..., Any] | str | os.PathLike[str]
+
+_LACKS_OPERATOR = re.compile(r"\s*(\w*\s*=|#|$)")
 
 
 class Report:
@@ -71,7 +74,9 @@ def _words(settings: dict[str, Any]) -> list[str]:
     for name, value in settings.items():
         if value is None or name in DECLARATIONS:
             continue
-        if name not in FLAGS:
+        if name == "laws" and isinstance(value, list | tuple) and not value:
+            words.append("--laws=none")
+        elif name not in FLAGS:
             words.append(f"--set={name}={_text(value)}")
         elif value is not False:
             words.append(f"--{name.replace('_', '-')}" + ("" if value is True else f"={_text(value)}"))
@@ -119,9 +124,7 @@ def check(
         raise InputError(
             "`cases` is empty.", "nothing would be checked.", "give a case line, or None for the suite."
         )
-    words = [
-        f"--case={op} {line}" if "=" in (line.split() or ["="])[0] else f"--case={line}" for line in lines
-    ]
+    words = [f"--case={op} {line}" if _LACKS_OPERATOR.match(line) else f"--case={line}" for line in lines]
     return _run("check", op, kernel, words, grads, settings)
 
 

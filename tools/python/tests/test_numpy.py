@@ -65,6 +65,12 @@ def test_a_flag_swallowed_by_kwargs_fails_until_it_is_declared():
     assert check(swallowing, "use_q_l2norm=true", unsupported="use_q_l2norm").verdict == "inconclusive"
 
 
+def test_a_line_may_have_spaces_and_the_laws_may_be_an_empty_list():
+    (case,) = fla_verify.check("simple_gla", simple_gla, cases="T = 3 K=4", grads=False, laws=[]).cases
+    assert (case["status"], case.get("checks")) == ("pass", None)
+    assert "T=3" in case["case"]
+
+
 def test_what_has_no_parameter_is_skipped():
     report = check(simple_gla, "use_k_l2norm=true")
     assert report.verdict == "inconclusive"
@@ -171,6 +177,8 @@ def test_ctrl_c_ends_the_run(request):
         (lambda: check(simple_gla, omit="dbeta"), "omit has the value 'dbeta'"),
         (lambda: check(simple_gla, dtyp="bf16"), "did you mean 'dtype'"),
         (lambda: check(simple_gla, jobs=2), "runs in this process"),
+        (lambda: check(""), "--impl is followed by an empty value"),
+        (lambda: check(simple_gla, known=""), "--known is followed by an empty value"),
         (lambda: check("cpu", omit="dq"), "decorate the function"),
         (lambda: fla_verify.fuzz("simple_gla", simple_gla, cases=0), "cases"),
     ],
