@@ -51,6 +51,11 @@ TEST_F(Checker, NamesACauseThatFits) {
   EXPECT_EQ(check("T=20").cause, "it matches with initial_state ignored");
   fake.misread = [](const Call& call) { return call.with_option("use_k_l2norm", "false"); };
   EXPECT_EQ(check("T=3 use_k_l2norm=true").cause, "it matches with use_k_l2norm=false");
+  fake.misread = [](const Call& call) {
+    return call.with_option("use_q_l2norm", "false").with_option("use_k_l2norm", "false");
+  };
+  EXPECT_EQ(check("T=3 use_q_l2norm=true use_k_l2norm=true").cause,
+            "it matches with use_qk_l2norm_in_kernel=false");
   fake.misread = [](const Call& call) { return call.without("dfinal_state"); };
   EXPECT_EQ(check("T=20").cause, "it matches with dfinal_state ignored");
 }

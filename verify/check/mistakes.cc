@@ -7,6 +7,8 @@
 #include <numbers>
 #include <numeric>
 
+#include "verify/check/shared_arguments.h"
+
 namespace fla_verify {
 namespace {
 
@@ -55,6 +57,16 @@ void add_options(const Call& call, Mistakes& mistakes) {
       mistakes.push_back(
           {option.name + " left at its default", call.with_option(option.name, fmt::format("{}", usual))});
     }
+  }
+}
+
+void add_shared_flags(const Call& call, Mistakes& mistakes) {
+  const auto is_set = [&](const OptionSpec* o) { return o->kind == OptionKind::flag && call.holds(o->name); };
+  for (const SharedArgument& shared : shared_arguments(call.op())) {
+    if (!std::ranges::all_of(shared.options, is_set)) continue;
+    Call changed = call;
+    for (const OptionSpec* option : shared.options) changed = changed.with_option(option->name, "false");
+    mistakes.push_back({shared.name + "=false", changed});
   }
 }
 
@@ -157,6 +169,7 @@ void add_transposed_state(const Call& call, const Field& output, Mistakes& mista
 std::vector<Mistake> known_mistakes(const Call& call) {
   Mistakes mistakes;
   add_options(call, mistakes);
+  add_shared_flags(call, mistakes);
   for (const Field& field : call.arguments()) {
     if (field.kind == Field::Kind::cotangent) {
       mistakes.push_back(

@@ -1,12 +1,12 @@
 #include "verify/check/suite.h"
 
 #include <algorithm>
-#include <map>
 
 #include "verify/cases/edits.h"
 #include "verify/cases/keys.h"
 #include "verify/cases/regimes.h"
 #include "verify/cases/text.h"
+#include "verify/check/shared_arguments.h"
 
 namespace fla_verify {
 namespace {
@@ -108,14 +108,9 @@ void add_option_cases(const Case& base, std::vector<Case>& cases) {
 
 // Options that share an alias, changed together: a kernel with one argument for them can do nothing else.
 void add_shared_option_cases(const Case& base, std::vector<Case>& cases) {
-  std::map<std::string, std::vector<const OptionSpec*>> by_alias;
-  for (const OptionSpec& option : base.op().options) {
-    for (const std::string& alias : option.aliases) by_alias[alias].push_back(&option);
-  }
-  for (const auto& [alias, options] : by_alias) {
-    if (options.size() < 2) continue;
+  for (const SharedArgument& shared : shared_arguments(base.op())) {
     Case c = base;
-    for (const OptionSpec* option : options) {
+    for (const OptionSpec* option : shared.options) {
       if (!option->samples.empty()) c = with_option(c, option->name, option->samples.front());
     }
     cases.push_back(c);

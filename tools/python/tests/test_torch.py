@@ -99,12 +99,9 @@ def test_a_backward_that_is_not_implemented_fails():
     assert check(kernel, backward=False).ok
 
 
-def stateless_in_float64(q, k, v, g, beta):
-    return fla_verify.oracle("gdn", q, k, v, g=g, beta=beta)[0]
-
-
 def slightly_wrong_dbeta(q, k, v, g, beta):
-    return stateless_in_float64(q, k, v, g, beta.double() + 0.002 * (beta - beta.detach()).double())
+    beta = beta.double() + 0.002 * (beta - beta.detach()).double()
+    return fla_verify.oracle("gdn", q, k, v, g=g, beta=beta)[0]
 
 
 def always_in_float32(q, k, v, g, beta, initial_state):
@@ -113,16 +110,16 @@ def always_in_float32(q, k, v, g, beta, initial_state):
 
 
 @pytest.mark.parametrize(
-    ("kernel", "code", "differenced"),
-    [("stateless_in_float64", 0, True), ("slightly_wrong_dbeta", 1, True), ("always_in_float32", 0, False)],
+    ("kernel", "wrong"), [("slightly_wrong_dbeta", {"dbeta"}), ("always_in_float32", set())]
 )
-def test_gradcheck_takes_differences_of_a_function(program, tmp_path, kernel, code, differenced):
+def test_gradcheck_takes_differences_of_a_function(program, tmp_path, kernel, wrong):
     words = ["--impl", f"{__file__}:{kernel}", "--case", f"gdn {SMALL}", "--json", tmp_path / "r.json"]
     done = program("gradcheck", *words)
-    assert done.returncode == code, done.stdout + done.stderr
-    rows = json.loads((tmp_path / "r.json").read_text())["tables"][0]["rows"]
+    assert done.returncode == len(wrong), done.stdout + done.stderr
+    report = json.loads((tmp_path / "r.json").read_text())
+    assert {finding["tensor"] for case in report["cases"] for finding in case.get("findings", [])} == wrong
+    rows = report["tables"][0]["rows"]
     assert all(row[0].endswith(kernel) and row[4] != "fail" for row in rows)
-    assert any(row[-1] != "-" for row in rows) == differenced
 
 
 def test_the_oracle_passes_gradcheck():
