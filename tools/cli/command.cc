@@ -17,7 +17,8 @@ void refuse_empty_values(std::span<char*> words) {
   for (const std::string word : words) {
     const std::size_t equals = word.starts_with("--") ? word.find('=') : std::string::npos;
     if (equals != std::string::npos) flag = word.substr(0, equals);
-    if (word.find_first_not_of(" \t\r\n", equals == std::string::npos ? 0 : equals + 1) == std::string::npos) {
+    if (word.find_first_not_of(" \t\r\n", equals == std::string::npos ? 0 : equals + 1) ==
+        std::string::npos) {
       throw InputError(flag.empty() ? "an argument is empty." : flag + " is followed by an empty value.",
                        "no argument may be empty; a variable that is not set gives such a one.",
                        "give a value, or leave the argument out.");

@@ -62,7 +62,8 @@ TEST_F(Checker, NamesACauseThatFits) {
 
 TEST_F(Checker, DoesNotBlameTheWholeKernelForWhatItsOtherResultsRuleOut) {
   fake.tamper = [](auto&, auto&, auto& run) {
-    if (run.results.contains("dbeta")) run.results["dbeta"] = Tensor(DType::bf16, run.results["dbeta"].shape());
+    if (run.results.contains("dbeta"))
+      run.results["dbeta"] = Tensor(DType::bf16, run.results["dbeta"].shape());
   };
   EXPECT_EQ(check("T=20 without=dfinal_state").cause, "dbeta is all zeros");
   fake.tamper = [](const Call& call, auto&, auto& run) {

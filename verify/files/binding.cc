@@ -153,7 +153,8 @@ class Binder {
   bool could_be(const InputSpec& spec, const StoredTensor& stored) const {
     const std::vector<std::string> axes = axes_of(op_, spec.name, static_cast<int>(stored.shape.size()));
     if (axes.empty()) return false;
-    if (holds_integers(stored)) return spec.role == Role::offsets && stored.shape[0] > 1 && stored.load().get(0) == 0;
+    if (holds_integers(stored))
+      return spec.role == Role::offsets && stored.shape[0] > 1 && stored.load().get(0) == 0;
     return spec.presence == Presence::usual &&
            (has_sizes(stored.shape, axes, false) || has_sizes(stored.shape, axes, true));
   }

@@ -55,7 +55,9 @@ void skip_without_gradients(const Call& call, CaseReport& report) {
 }
 
 // The case as it ran, which lacks any tensor that the kernel does not take.
-Call in_float64(const CaseReport& report) { return build_call(Case::parse(report.name).set("dtype", "fp64")); }
+Call in_float64(const CaseReport& report) {
+  return build_call(Case::parse(report.name).set("dtype", "fp64"));
+}
 
 class Checker {
  public:

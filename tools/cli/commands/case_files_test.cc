@@ -72,10 +72,12 @@ TEST_F(CaseFiles, ExportedCasesAreRunElsewhereAndCompared) {
 }
 
 TEST_F(CaseFiles, MissingResultsAreNoPassWhereTheyAreRequired) {
-  const std::string run = "fla-verify run --impl cpu ", gate = "fla-verify compare cases res --require-results";
+  const std::string run = "fla-verify run --impl cpu ",
+                    gate = "fla-verify compare cases res --require-results";
   const std::string first = "cases/kda-000.safetensors -o res/kda-000.safetensors";
   const std::string second = "cases/kda-001.safetensors -o res/kda-001.safetensors";
-  ASSERT_EQ(shell("fla-verify export -o cases --case 'kda T=3 K=4' --case 'kda T=4 K=4' && mkdir res").code, 0);
+  ASSERT_EQ(shell("fla-verify export -o cases --case 'kda T=3 K=4' --case 'kda T=4 K=4' && mkdir res").code,
+            0);
   ASSERT_EQ(shell(run + first).code, 0);
   EXPECT_EQ(shell("fla-verify compare cases res").code, 0);
   const Finished died = shell(gate);

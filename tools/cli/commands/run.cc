@@ -89,7 +89,8 @@ class RunFile : public Command {
   // The output may be the input itself, if that is a case file of which nothing is lost.
   bool completes_in_place(const FoundCall& call, const CaseFile& file) const {
     std::error_code ignored;
-    if (call.paths.size() > 1 || !std::filesystem::equivalent(call.paths.front(), out_, ignored)) return false;
+    if (call.paths.size() > 1 || !std::filesystem::equivalent(call.paths.front(), out_, ignored))
+      return false;
     const Tensors kept = spell_call(file.call, convention_of(file.metadata)).tensors();
     const auto is_kept = [&](const auto& stored) { return kept.contains(stored.first); };
     if (is_safetensors(out_) && std::ranges::all_of(call.dump.tensors, is_kept)) return true;

@@ -24,7 +24,7 @@ class Form:
 
 
 class _Habits:
-    """Which outputs a function gives. That may follow its arguments and flags, but not their sizes or values."""
+    """Which outputs a function gives. That may follow its arguments and flags, but not their sizes."""
 
     def __init__(self) -> None:
         self._first: dict[Hashable, tuple[bool, list[int]]] = {}

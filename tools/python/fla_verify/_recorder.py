@@ -143,5 +143,6 @@ class Recorder:
         except OSError as error:
             outcome = f"It could not be saved: {error}"
         print(
-            f"fla_verify: call {record.values['call']} of {self.op.name} is not finite. {outcome}", file=sys.stderr
+            f"fla_verify: call {record.values['call']} of {self.op.name} is not finite. {outcome}",
+            file=sys.stderr,
         )
