@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <numbers>
 
 #include "reference/core/derivative.h"
 #include "reference/core/evaluate.h"
@@ -14,6 +15,9 @@ namespace {
 constexpr int kDirections = 2;
 constexpr double kComplexStepLimit = 1e-10;
 constexpr double kStep = 1e-5, kDifferenceLimit = 1e-5;
+
+// Rounded steps are whole numbers of units in the last place. No ratio of small ones comes near this one.
+constexpr double kCoarseStep = (1 + std::numbers::phi) * kStep;
 
 // A derivative far below its output is lost in that output's rounding, so this share of the output's size
 // joins every denominator.
@@ -105,17 +109,15 @@ std::optional<Probes> probe_by_differences(const Call& call, const Forward& forw
     for (int index = 0; index < kDirections && is_floating(input.dtype); ++index) {
       const Tensor direction = direction_for(inputs, input, index, /*relative=*/true);
       const auto fine = central_difference(inputs, forward, input.name, direction, kStep);
-      if (!fine) return std::nullopt;
-      probes.by_input[input.name].push_back({direction, *fine});
-      if (index > 0) continue;
+      std::optional<Tensors> gap = central_difference(inputs, forward, input.name, direction, kCoarseStep);
+      if (!fine || !gap) return std::nullopt;
 
-      const auto coarse = central_difference(inputs, forward, input.name, direction, 3 * kStep);
-      if (!coarse) return std::nullopt;
-      const Products a = against_cotangents(call, *fine), b = against_cotangents(call, *coarse);
-      if (!(std::abs(a.sum - b.sum) <= kDifferenceLimit / 10 * (a.size() + floor))) return std::nullopt;
-      if (a.size() > 0) continue;
-      probes.by_input.erase(input.name);  // both steps may have been rounded away
-      break;
+      // Term by term, since in a sum the rounding errors can cancel.
+      for (auto& [name, output] : *gap) output = combine(1, output, -1, fine->at(name));
+      const double size = against_cotangents(call, *fine).size();
+      if (!(against_cotangents(call, *gap).size() <= kDifferenceLimit / 10 * (size + floor)))
+        return std::nullopt;
+      if (size > 0) probes.by_input[input.name].push_back({direction, *fine});  // else perhaps rounded away
     }
   }
   return probes;

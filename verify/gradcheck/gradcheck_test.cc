@@ -119,6 +119,16 @@ TEST(Gradcheck, StepsThatAKernelRoundsAwayAreNoFault) {
   for (const CaseReport& c : report.cases) EXPECT_EQ(c.status, Status::pass) << c.name;
 }
 
+TEST(Gradcheck, RoundedStepsDoNotAgreeByChance) {
+  for (const char* line : {"gdn T=1 K=1 V=1 seed=3", "gdn T=20 K=4 V=4 gate=steep seed=13"}) {
+    const GradientReport report = check(line, [](const Call& call) {
+      const Tensor& state = call.tensor("initial_state");
+      return evaluate_oracle(call.with({{"initial_state", state.cast(DType::fp32).cast(state.dtype())}}));
+    });
+    for (const CaseReport& c : report.cases) EXPECT_THAT(c.findings, IsEmpty()) << c.name;
+  }
+}
+
 TEST(Gradcheck, AForwardAloneIsNoPass) {
   const GradientReport report =
       check("based T=9 K=4 V=3", [](const Call& call) { return evaluate_oracle(call.forward_only()); });
