@@ -5,6 +5,7 @@
 
 #include <cmath>
 
+#include "reference/core/evaluate.h"
 #include "verify/check/suite.h"
 #include "verify/testing/fake.h"
 
@@ -50,8 +51,26 @@ TEST_F(Checker, NamesACauseThatFits) {
   EXPECT_EQ(check("T=20").cause, "it matches with initial_state ignored");
   fake.misread = [](const Call& call) { return call.with_option("use_k_l2norm", "false"); };
   EXPECT_EQ(check("T=3 use_k_l2norm=true").cause, "it matches with use_k_l2norm=false");
+  fake.misread = [](const Call& call) {
+    return call.with_option("use_q_l2norm", "false").with_option("use_k_l2norm", "false");
+  };
+  EXPECT_EQ(check("T=3 use_q_l2norm=true use_k_l2norm=true").cause,
+            "it matches with use_qk_l2norm_in_kernel=false");
   fake.misread = [](const Call& call) { return call.without("dfinal_state"); };
   EXPECT_EQ(check("T=20").cause, "it matches with dfinal_state ignored");
+}
+
+TEST_F(Checker, DoesNotBlameTheWholeKernelForWhatItsOtherResultsRuleOut) {
+  fake.tamper = [](auto&, auto&, auto& run) {
+    if (run.results.contains("dbeta"))
+      run.results["dbeta"] = Tensor(DType::bf16, run.results["dbeta"].shape());
+  };
+  EXPECT_EQ(check("T=20 without=dfinal_state").cause, "dbeta is all zeros");
+  fake.tamper = [](const Call& call, auto&, auto& run) {
+    if (call.find("dfinal_state") == nullptr) return;
+    run.results["dv"] = evaluate_oracle(call.without("dfinal_state")).at("dv").cast(DType::bf16);
+  };
+  EXPECT_EQ(check("T=20").cause, "only dv matches with dfinal_state ignored");
 }
 
 TEST_F(Checker, NamesNoCauseWhereNoneFits) {
@@ -150,6 +169,15 @@ TEST(Suite, LeavesExtremeRegimesToThoseWhoAsk) {
   const auto huge = [](const Case& c) { return c.text("gate") == "huge"; };
   EXPECT_EQ(std::ranges::count_if(suite(find_operator("kda")), huge), 0);
   EXPECT_EQ(std::ranges::count_if(suite(find_operator("kda"), true), huge), 1);
+}
+
+TEST(Suite, SetsTheOptionsOfOneArgumentTogetherAndLast) {
+  const auto both = [](const Case& c) { return c.holds("use_q_l2norm") && c.holds("use_k_l2norm"); };
+  for (const Operator* op : operators()) {
+    if (op->find_option("use_q_l2norm") == nullptr) continue;
+    const std::vector<Case> cases = suite(*op);
+    EXPECT_EQ(std::ranges::find_if(cases, both) - cases.begin(), std::ssize(cases) - 1) << op->name;
+  }
 }
 
 }  // namespace

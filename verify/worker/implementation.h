@@ -2,6 +2,8 @@
 #pragma once
 
 #include <chrono>
+#include <filesystem>
+#include <functional>
 #include <memory>
 #include <stdexcept>
 #include <string>
@@ -47,6 +49,7 @@ struct Run {
     error,        // it reported an error, raised, or returned a wrong shape or type
     crash,        // a signal, an exit, or a sticky device error; the worker was restarted
     timeout,
+    abandoned,  // the user would not wait; it says nothing of the kernel
   };
 
   Outcome outcome = Outcome::ok;
@@ -61,6 +64,7 @@ struct Run {
   Precision precision = Precision::bf16;
   bool deterministic = true;
   std::vector<MemoryFault> memory_faults;
+  std::string unused_results;  // a clause that names what it returned besides, perhaps an omitted output
 };
 
 class Implementation {
@@ -92,12 +96,17 @@ struct WorkerSettings {
   std::vector<std::string> operators;  // those asked for, if any: they tell what a Python function computes
   bool timed = false;                  // whether it will be timed, and so must be tuned as users have it
   std::string python;                  // the interpreter; empty means $FLA_VERIFY_PYTHON, else python3
+  std::function<bool()> interrupted;   // once it holds, runs are abandoned, the one in hand too
 };
 
 // Starts the implementation that an --impl value names, in a worker process. The empty name means `cuda`
 // where a supported GPU is present, else `cpu`. Throws InputError or Unavailable.
 std::unique_ptr<Implementation> open_implementation(const std::string& name,
                                                     const WorkerSettings& settings = {});
+
+// The files that an --impl value may name: a plugin, a Python file, or a module in the working folder or on
+// PYTHONPATH. Only those that exist.
+std::vector<std::filesystem::path> implementation_files(const std::string& name);
 
 // The forms that --impl takes.
 struct ImplementationForm {

@@ -65,6 +65,12 @@ def test_a_flag_swallowed_by_kwargs_fails_until_it_is_declared():
     assert check(swallowing, "use_q_l2norm=true", unsupported="use_q_l2norm").verdict == "inconclusive"
 
 
+def test_a_line_may_have_spaces_and_the_laws_may_be_an_empty_list():
+    (case,) = fla_verify.check("simple_gla", simple_gla, cases="T = 3 K=4", grads=False, laws=[]).cases
+    assert (case["status"], case.get("checks")) == ("pass", None)
+    assert "T=3" in case["case"]
+
+
 def test_what_has_no_parameter_is_skipped():
     report = check(simple_gla, "use_k_l2norm=true")
     assert report.verdict == "inconclusive"
@@ -111,6 +117,35 @@ def test_results_may_come_by_name():
     ).ok
 
 
+@pytest.mark.parametrize(
+    ("pack", "unused"),
+    [
+        (lambda o, state: {"o": o, "state": state}, "key 'state'"),
+        (lambda o, state: (o, None, state), "member 2"),
+    ],
+)
+def test_a_result_that_is_not_judged_names_what_went_unused(pack, unused):
+    report = check(lambda q, k, v, g, h0: pack(*simple_gla(q, k, v, g, h0=h0)))
+    assert report.ok
+    assert f"final_state: the kernel does not give it; its result's {unused} went unused" in str(report)
+
+
+def test_a_result_may_follow_the_arguments_but_not_the_sizes():
+    def sometimes(q, k, v, g, h0=None):
+        o, state = simple_gla(q, k, v, g, h0=h0)
+        return o, (None if h0 is None or q.shape[1] % 2 else state)
+
+    def run(*lines, **settings):
+        return fla_verify.check("simple_gla", sometimes, cases=lines, grads=False, laws=[], K=4, **settings)
+
+    assert run("T=2", "T=2 without=initial_state").ok
+    for lines in [("T=2", "T=3"), ("T=3", "T=2")]:
+        report = run(*lines, no_shrink=True)
+        assert report.verdict == "fail"
+        assert "it returned final_state for an output of shape [1, 2," in str(report)
+    assert run("T=2", "T=3", omit="final_state").ok
+
+
 def test_changing_an_input_fails():
     def in_place(q, k, v, g, h0):
         o, h0[:] = simple_gla(q, k, v, g, h0=h0)
@@ -142,6 +177,8 @@ def test_ctrl_c_ends_the_run(request):
         (lambda: check(simple_gla, omit="dbeta"), "omit has the value 'dbeta'"),
         (lambda: check(simple_gla, dtyp="bf16"), "did you mean 'dtype'"),
         (lambda: check(simple_gla, jobs=2), "runs in this process"),
+        (lambda: check(""), "--impl is followed by an empty value"),
+        (lambda: check(simple_gla, known=""), "--known is followed by an empty value"),
         (lambda: check("cpu", omit="dq"), "decorate the function"),
         (lambda: fla_verify.fuzz("simple_gla", simple_gla, cases=0), "cases"),
     ],
@@ -164,6 +201,36 @@ def test_a_file_gets_a_worker_that_survives_it(program, tmp_path):
     assert done.returncode == 1
     assert [case["status"] for case in cases] == ["crash", "fail"]
     assert cases[0]["printed"] == "called\n"
+
+
+HANGING = """
+import os, signal, time, numpy
+
+def hang():
+    os.kill(os.getppid(), signal.SIGINT)
+    time.sleep(60)
+
+def f(q, k, v, g, h0):
+    return hang() if q.shape[1] == 3 else numpy.zeros(v.shape)
+"""
+
+
+@pytest.mark.parametrize(
+    ("source", "lengths", "code", "found"),
+    [
+        (HANGING, [3, 2], 3, ["skipped"]),
+        (HANGING, [2, 3], 1, ["fail", "skipped"]),
+        (HANGING + "hang()", [2], 3, []),
+    ],
+    ids=["call", "later call", "import"],
+)
+def test_ctrl_c_abandons_a_hang_and_writes_the_report(program, tmp_path, source, lengths, code, found):
+    (tmp_path / "k.py").write_text(source)
+    words = ["--impl", "k.py:f", "--forward-only", "--timeout", "30s", "--json", "r.json"]
+    done = program("check", *words, *(f"--case=simple_gla T={n}" for n in lengths), cwd=tmp_path)
+    report = json.loads((tmp_path / "r.json").read_text())
+    assert (done.returncode, report["incomplete"]) == (code, "interrupted")
+    assert [case["status"] for case in report["cases"]] == found
 
 
 def test_an_importable_name_is_found_as_the_caller_finds_it():

@@ -1,3 +1,5 @@
+import json
+
 import fla_verify
 import pytest
 
@@ -95,6 +97,29 @@ def test_a_backward_that_is_not_implemented_fails():
 
     assert check(kernel).verdict == "fail"
     assert check(kernel, backward=False).ok
+
+
+def slightly_wrong_dbeta(q, k, v, g, beta):
+    beta = beta.double() + 0.002 * (beta - beta.detach()).double()
+    return fla_verify.oracle("gdn", q, k, v, g=g, beta=beta)[0]
+
+
+def always_in_float32(q, k, v, g, beta, initial_state):
+    o, state = loop(q, k, v, g.float(), beta, initial_state.float())
+    return o.to(v.dtype), state.to(initial_state.dtype)
+
+
+@pytest.mark.parametrize(
+    ("kernel", "wrong"), [("slightly_wrong_dbeta", {"dbeta"}), ("always_in_float32", set())]
+)
+def test_gradcheck_takes_differences_of_a_function(program, tmp_path, kernel, wrong):
+    words = ["--impl", f"{__file__}:{kernel}", "--case", f"gdn {SMALL}", "--json", tmp_path / "r.json"]
+    done = program("gradcheck", *words)
+    assert done.returncode == len(wrong), done.stdout + done.stderr
+    report = json.loads((tmp_path / "r.json").read_text())
+    assert {finding["tensor"] for case in report["cases"] for finding in case.get("findings", [])} == wrong
+    rows = report["tables"][0]["rows"]
+    assert all(row[0].endswith(kernel) and row[4] != "fail" for row in rows)
 
 
 def test_the_oracle_passes_gradcheck():
