@@ -11,19 +11,18 @@
 namespace fla_verify::cli {
 namespace {
 
-// Commands take an empty value for an absent flag, and CLI11 takes the value of "--flag=" from the next word.
+// An empty value means an absent flag, but without --impl another kernel would be judged. And CLI11 takes the
+// value of "--flag=" from the next word.
 void refuse_empty_values(std::span<char*> words) {
-  std::string flag;
+  std::string previous;
   for (const std::string word : words) {
-    const std::size_t equals = word.starts_with("--") ? word.find('=') : std::string::npos;
-    if (equals != std::string::npos) flag = word.substr(0, equals);
-    if (word.find_first_not_of(" \t\r\n", equals == std::string::npos ? 0 : equals + 1) ==
-        std::string::npos) {
-      throw InputError(flag.empty() ? "an argument is empty." : flag + " is followed by an empty value.",
-                       "no argument may be empty; a variable that is not set gives such a one.",
-                       "give a value, or leave the argument out.");
+    const bool bare = word.starts_with("--") && word.find('=') == word.size() - 1;
+    if (bare || (word.empty() && previous == "--impl")) {
+      throw InputError(
+          (bare ? word.substr(0, word.size() - 1) : previous) + " is followed by an empty value.",
+          "a variable that is not set gives such a one.", "give a value, or leave the flag out.");
     }
-    flag = word.starts_with('-') && equals == std::string::npos ? word : "";
+    previous = word;
   }
 }
 

@@ -20,19 +20,17 @@ TEST(Startup, ShortensOpenMpsSpinningUnlessTheUserChose) {
     EXPECT_THAT(settings(given), Not(HasSubstr("GOMP_SPINCOUNT = '2000'"))) << given;
 }
 
-TEST(Arguments, AnEmptyValueIsNotTakenForAnAbsentOne) {
+TEST(Arguments, AnEmptyValueNeverChangesWhichKernelIsJudged) {
   const std::pair<std::string, std::string> mistakes[] = {
       {"check --case 'based T=3' --impl ''", "--impl is followed by an empty value"},
-      {"check --case 'based T=3' --json ''", "--json is followed"},
-      {"check --case 'based T=3' --set ' '", "--set is followed"},
-      {"check --case 'based T=3' --convention= --forward-only", "--convention is followed"},
-      {"gradcheck --case 'based T=3' --precision ''", "--precision is followed"},
-      {"compare a ''", "an argument is empty"}};
+      {"gradcheck --case 'based T=3' --impl=", "--impl is followed"},
+      {"check --case 'based T=3' --convention= --forward-only", "--convention is followed"}};
   for (const auto& [arguments, says] : mistakes) {
     const Finished run = run_shell("fla-verify " + arguments);
     EXPECT_EQ(run.code, 2) << arguments;
     EXPECT_THAT(run.err, HasSubstr(says));
   }
+  EXPECT_EQ(run_shell("fla-verify check --case 'based T=3' --impl cpu --json '' --known ''").code, 0);
 }
 
 }  // namespace
