@@ -2,6 +2,8 @@
 
 #include <algorithm>
 
+#include "verify/worker/deadline.h"
+
 namespace fla_verify {
 
 void add_finding(CaseReport& report, Finding finding) {
@@ -27,6 +29,7 @@ bool record_outcome(const Call& call, const Run& run, CaseReport& report, const 
       report.status = run.outcome == Run::Outcome::crash ? Status::crash : Status::timeout;
       report.message = run.message + suffix;
       report.printed = run.printed;
+      if (report.status == Status::timeout) report.fix = timeout_fix(call);
       return false;
     case Run::Outcome::ok:
       break;

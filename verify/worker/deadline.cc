@@ -69,4 +69,13 @@ Seconds time_limit_for(const Call& call) {
                  static_cast<double>(elements) * static_cast<double>(reach) / kProductsPerSecond);
 }
 
+std::string timeout_fix(const Call& call) {
+  constexpr size_t kManySequences = 1000;
+  if (call.sequences().size() < kManySequences)
+    return "if the kernel is slow and not hung, give it longer with --timeout";
+  return "a kernel that loops over the sequences is likely just slow on so many: give it longer with "
+         "--timeout, "
+         "or leave such calls out with --set copies=1";
+}
+
 }  // namespace fla_verify

@@ -5,6 +5,7 @@
 #include <sys/types.h>
 
 #include <chrono>
+#include <string>
 
 #include "reference/core/call.h"
 
@@ -31,5 +32,8 @@ class Deadline {
 
 // Many times what plain scalar code needs for the call, and a few seconds at the least.
 Seconds time_limit_for(const Call& call);
+
+// What to do about a call that ran out of time, if the kernel was only slow.
+std::string timeout_fix(const Call& call);
 
 }  // namespace fla_verify
