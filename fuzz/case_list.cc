@@ -18,6 +18,8 @@
 namespace fla_verify {
 namespace {
 
+constexpr std::string_view kArrow = "->";
+
 // Keeps other runs out of a folder, so that two of them do not lose each other's lines.
 class FolderLock {
  public:
@@ -43,15 +45,27 @@ std::string Entry::line() const {
   return line;
 }
 
+std::string Entry::text() const {
+  return symptom ? fmt::format("{} {} {}", line(), kArrow, symptom->text()) : line();
+}
+
 std::vector<Entry> read_case_list(const std::filesystem::path& path) {
   std::vector<Entry> entries;
   int number = 0;
   for (const std::string& line : split_lines(read_text(path))) {
     Entry entry{{}, fmt::format("{}:{}", path.string(), ++number)};
+    const std::string text = line.substr(0, line.find('#'));
+    const size_t arrow = text.find(kArrow);
     try {
-      for (const std::string& part : split(line.substr(0, line.find('#')), ';')) {
+      for (const std::string& part : split(text.substr(0, arrow), ';')) {
         if (!words_of(part).empty()) entry.cases.push_back(Case::parse(part));
       }
+      if (arrow != std::string::npos && entry.cases.empty()) {
+        throw InputError("no case comes before '->'.", "an entry takes one line.",
+                         "write it as in 'kda T=65 -> dk dv'.");
+      }
+      if (arrow != std::string::npos)
+        entry.symptom = Symptom::parse(text.substr(arrow + kArrow.size()), entry.cases.back().op());
     } catch (const InputError& error) {
       throw error.within(entry.origin);
     }

@@ -1,13 +1,15 @@
 // Files of case lines: lists of known failures, and the fuzzer's memory of what it has found.
 //
 // One entry a line. Blank lines and `#` comments are ignored. An entry that needs earlier calls has them
-// first, separated by `;`.
+// first, separated by `;`. What it fails with may follow, after `->`.
 #pragma once
 
 #include <filesystem>
+#include <optional>
 #include <string>
 #include <vector>
 
+#include "fuzz/symptom.h"
 #include "verify/cases/case.h"
 
 namespace fla_verify {
@@ -15,8 +17,10 @@ namespace fla_verify {
 struct Entry {
   std::vector<Case> cases;  // to be run in order in one worker; the last is the one that fails
   std::string origin;       // "known.txt:3"
+  std::optional<Symptom> symptom;
 
-  std::string line() const;
+  std::string line() const;  // its cases
+  std::string text() const;  // and its symptom
 };
 
 // Throws InputError, naming the line.

@@ -10,6 +10,7 @@
 #include <mutex>
 #include <numeric>
 
+#include "reference/core/error.h"
 #include "verify/cases/edits.h"
 #include "verify/cases/keys.h"
 #include "verify/cases/regimes.h"
@@ -246,6 +247,23 @@ Case draw_neighbour(const Case& c, const Space& space, uint64_t seed) {
     Case next = c;
     draw_key(next, one_of(regimes), space);
     return tidied(next);
+  });
+}
+
+std::optional<Case> within(const Space& space, const Case& c) {
+  if (!c.valid() || !fits_fixed_keys(c, space)) return std::nullopt;
+  try {
+    return with_fixed_keys(c, space);
+  } catch (const InputError&) {
+    return std::nullopt;
+  }
+}
+
+bool keeps_fixed_keys(const Case& c, const Case& changed, const Space& space) {
+  return std::ranges::all_of(space.fixed, [&](const auto& entry) {
+    const auto& [key, value] = entry;
+    if (find_key(c.op(), key) == nullptr || changed.text(key) == c.text(key)) return true;
+    return with_needs(Case(c).set(key, value)).text(key) != c.text(key);
   });
 }
 

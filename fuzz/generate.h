@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <optional>
 #include <string>
 #include <utility>
 #include <vector>
@@ -37,6 +38,12 @@ Case draw_neighbour(const Case& c, const Space& space, uint64_t seed);
 
 // The case with the space's fixed keys. Throws InputError if a value does not suit its key.
 Case with_fixed_keys(Case c, const Space& space);
+
+// The same, for a case that was made for another run. Nothing if it contradicts the fixed keys.
+std::optional<Case> within(const Space& space, const Case& c);
+
+// Whether `changed` still has each fixed key that `c` has. A listed case may lack some.
+bool keeps_fixed_keys(const Case& c, const Case& changed, const Space& space);
 
 // False for a case of many copies when the shape is fixed: so many of that shape may not fit in memory.
 bool fits_fixed_keys(const Case& c, const Space& space);

@@ -3,6 +3,8 @@
 #include <fmt/format.h>
 
 #include <algorithm>
+#include <numeric>
+#include <utility>
 
 #include "verify/cases/chunk.h"
 #include "verify/cases/edits.h"
@@ -14,6 +16,7 @@ namespace fla_verify {
 namespace {
 
 using Kind = CaseKey::Kind;
+using Passes = std::function<bool(const Case&)>;
 
 template <class Edit>
 Need need(std::string aspect, std::string text, const Edit& edit) {
@@ -58,27 +61,53 @@ void add_structure_suspects(const Case& s, std::vector<Need>& suspects) {
       need("group", s.op().wide_heads + " > H", [](Case& c) { set_heads(c, c.size("H"), 1); }));
 }
 
-void add_shape_suspects(const Case& s, const std::vector<std::string>& sizes, bool few_shapes,
-                        std::vector<Need>& suspects) {
-  suspects.push_back(
-      need("ragged", fmt::format("a length that is no multiple of {}", kUsualChunk), [](Case& c) {
-        std::vector<int64_t> lengths = c.lengths();
-        for (int64_t& length : lengths) length = (length + kUsualChunk - 1) / kUsualChunk * kUsualChunk;
-        set_sequences(c, lengths);
-      }));
-  if (const int64_t cap = longest_length(s) - 1; cap > 0) {
-    suspects.push_back(need("T", fmt::format("T > {}", cap), [cap](Case& c) { c = capped_lengths(c, cap); }));
+// The case with so many tokens in each chunk that is not whole.
+Case with_last_chunks(Case c, int64_t tokens) {
+  std::vector<int64_t> lengths = c.lengths();
+  for (int64_t& length : lengths) {
+    if (length % kUsualChunk != 0) length += tokens - length % kUsualChunk;
   }
+  set_sequences(c, lengths);
+  return c;
+}
+
+// "T > 64", for a case of length or size `value` that passes under such a cap. Shrinking stops while a
+// failure is still plain, which may be well past where it starts.
+void add_threshold(const Case& s, const std::string& axis, int64_t value,
+                   const std::function<Case(const Case&, int64_t)>& capped, const Passes& passes,
+                   std::vector<Need>& suspects) {
+  int64_t cap = value - 1;
+  if (cap < 1) return;
+  if (!passes(capped(s, cap))) {
+    int64_t failing = std::exchange(cap, 1);
+    if (!passes(capped(s, cap))) return;
+    while (failing - cap > 1) {
+      const int64_t middle = std::midpoint(cap, failing);
+      (passes(capped(s, middle)) ? cap : failing) = middle;
+    }
+  }
+  suspects.push_back(
+      need(axis, fmt::format("{} > {}", axis, cap), [capped, cap](Case& c) { c = capped(c, cap); }));
+}
+
+void add_shape_suspects(const Case& s, const std::vector<std::string>& sizes, bool few_shapes,
+                        const Passes& passes, std::vector<Need>& suspects) {
+  // An error at a chunk's start may fade before its end, and then a ragged length that long passes too.
+  const bool fades = longest_length(s) > kUsualChunk && passes(with_last_chunks(s, kUsualChunk - 1));
+  if (!fades) {
+    suspects.push_back(need("ragged", fmt::format("a length that is no multiple of {}", kUsualChunk),
+                            [](Case& c) { c = with_last_chunks(c, kUsualChunk); }));
+  }
+  add_threshold(s, "T", longest_length(s), capped_lengths, passes, suspects);
   suspects.push_back(need("H", "H > 1", [](Case& c) { set_heads(c, 1, group_size(c)); }));
   for (const std::string& axis : sizes) {
-    const int64_t cap = s.size(axis) - 1;
     if (few_shapes) {
       suspects.push_back(
-          need(axis, fmt::format("{}={}", axis, cap + 1), [axis](Case& c) { c.set(axis, ""); }));
-    } else if (cap > 0) {
-      suspects.push_back(need(axis, fmt::format("{} > {}", axis, cap),
-                              [axis, cap](Case& c) { c.set(axis, std::min(c.size(axis), cap)); }));
+          need(axis, fmt::format("{}={}", axis, s.size(axis)), [axis](Case& c) { c.set(axis, ""); }));
+      continue;
     }
+    const auto capped = [axis](Case c, int64_t cap) { return c.set(axis, std::min(c.size(axis), cap)); };
+    add_threshold(s, axis, s.size(axis), capped, passes, suspects);
   }
 }
 
@@ -127,7 +156,7 @@ Needs find_needs(const Case& shrunk, const std::function<Probed(const Case&)>& p
       std::erase_if(sizes, [&](const std::string& axis) { return few_shapes || shrunk.size(axis) <= 2; });
     }
   }
-  add_shape_suspects(shrunk, sizes, few_shapes, suspects);
+  add_shape_suspects(shrunk, sizes, few_shapes, passes, suspects);
 
   Needs found;
   std::ranges::copy_if(suspects, std::back_inserter(found.needs),

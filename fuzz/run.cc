@@ -69,7 +69,7 @@ Report run_check(const Opener& open, const RunPlan& given, const std::vector<Cas
     if (std::ranges::count(plan.operators, &c.op()) == 0) plan.operators.push_back(&c.op());
   }
   Runner runner("check", open, plan);
-  runner.replay(plan.known, true);
+  runner.replay_known();
   if (!cases.empty()) {
     std::vector<Case> fixed;
     fixed.reserve(cases.size());
@@ -106,8 +106,8 @@ Report run_fuzz(const Opener& open, const FuzzPlan& plan) {
 
   const std::filesystem::path memory =
       plan.memory.empty() ? "" : memory_file(plan.memory, report.implementation);
-  runner.replay(plan.known, true);
-  if (plan.shard == 0 && std::filesystem::exists(memory)) runner.replay(read_case_list(memory), false);
+  runner.replay_known();
+  if (plan.shard == 0 && std::filesystem::exists(memory)) runner.replay_remembered(read_case_list(memory));
 
   std::vector<CaseStream> streams;
   for (const Operator* op : runner.runnable_operators()) streams.emplace_back(*op, runner.space(), plan.seed);

@@ -85,15 +85,15 @@ TEST(Fuzz, CasesDependOnTheSeedAlone) {
 
 TEST(Fuzz, TellsTwoFaultsApartAndGroupsTheirDuplicates) {
   const Report report = run_fuzz(fakes(two_faults), small_plan(40));
-  EXPECT_THAT(new_faults(report), UnorderedElementsAre("simple_gla T=1 H=1 K=1 V=1 dtype=fp16",
-                                                       "simple_gla T=1 H=1 HV=2 K=1 V=1"));
+  EXPECT_THAT(new_faults(report), UnorderedElementsAre("simple_gla T=1 H=1 K=4 V=4 dtype=fp16",
+                                                       "simple_gla T=1 H=1 HV=2 K=4 V=4"));
   EXPECT_GT(std::ranges::count(report.cases, true, &CaseReport::duplicate), 5);
 }
 
 TEST(Fuzz, AKnownFaultDoesNotHideANewOne) {
   FuzzPlan plan = small_plan(40);
   plan.known = known({"simple_gla T=1 K=2 V=2 dtype=fp16"});
-  EXPECT_THAT(new_faults(run_fuzz(fakes(two_faults), plan)), ElementsAre("simple_gla T=1 H=1 HV=2 K=1 V=1"));
+  EXPECT_THAT(new_faults(run_fuzz(fakes(two_faults), plan)), ElementsAre("simple_gla T=1 H=1 HV=2 K=4 V=4"));
 
   plan.known = known({"simple_gla T=1 K=2 V=2 dtype=fp16", "simple_gla T=9 HV=3 K=2 V=2"});
   EXPECT_EQ(run_fuzz(fakes(two_faults), plan).verdict(), Verdict::pass);
@@ -102,6 +102,7 @@ TEST(Fuzz, AKnownFaultDoesNotHideANewOne) {
 TEST(Fuzz, ReportsAKnownFailureThatNowPasses) {
   FuzzPlan plan = small_plan(1);
   plan.known = known({"simple_gla T=1"});
+  plan.check.gradients = true;
   EXPECT_THAT(run_fuzz(fakes(), plan).notes,
               Contains(HasSubstr("known.txt:1 is listed as a known failure, but now passes")));
 }
@@ -114,6 +115,40 @@ TEST(Fuzz, ReplaysRememberedFailuresFirst) {
   const std::string shrunk = new_faults(run_fuzz(fakes(two_faults), plan)).at(0);
   plan.seed = 1;
   EXPECT_EQ(run_fuzz(fakes(), plan).cases.front().name, shrunk);
+}
+
+// A kernel that is right only at the size that the run pins.
+void only_size_four(const Call& call, Run& run) {
+  if (call.size("K") != 4) spoil_token(run.results["o"], 0, 1e3);
+}
+
+TEST(Fuzz, KeepsPinnedKeysWhileItShrinksAndSeeksNeeds) {
+  FuzzPlan plan = small_plan(8);
+  plan.space.fixed.emplace_back("dtype", "fp16");
+  plan.stop_at_first = true;
+  const auto faulty = [](Fake& fake) {
+    fake.tamper = [](const Call& call, auto&, auto& run) {
+      only_size_four(call, run);
+      if (call.size("T") > 8) spoil_token(run.results["o"], 0, 1e3);
+    };
+  };
+  const CaseReport failure = run_fuzz(fakes(faulty), plan).cases.back();
+  EXPECT_EQ(failure.shrunk, "simple_gla T=9 H=1 K=4 V=4 dtype=fp16");
+  EXPECT_EQ(failure.needs, "T > 8; gate, keys and layout do not matter");
+}
+
+TEST(Fuzz, ReplaysRememberedFailuresWithThePinnedKeys) {
+  const testing::ScratchDir scratch;
+  FuzzPlan plan = small_plan(1);
+  plan.memory = scratch / "memory";
+  add_to_case_list(memory_file(plan.memory, "fake"),
+                   {"simple_gla T=9 K=1 V=1", "simple_gla T=1 K=1 V=1 copies=65536"});
+  const auto mended = [](Fake& fake) {
+    fake.tamper = [](const Call& call, auto&, auto& run) { only_size_four(call, run); };
+  };
+  const Report report = run_fuzz(fakes(mended), plan);
+  EXPECT_EQ(report.verdict(), Verdict::pass);
+  EXPECT_THAT(names(report), ElementsAre("simple_gla T=9 H=1 K=4 V=4", ::testing::_));
 }
 
 TEST(Fuzz, AnInterruptedRunIsNoPass) {
@@ -154,6 +189,22 @@ TEST(Check, DoesNotShrinkAFailureUntilItBarelyShows) {
   EXPECT_GE(replayed.cases.at(0).worst_tensor()->ratio.value(), 3);
 }
 
+TEST(Check, SaysWhatToDoAboutATimeout) {
+  const auto slow = [](Fake& fake) {
+    fake.tamper = [](const Call& call, auto&, auto& run) {
+      if (call.size("N") > 1000 || call.size("T") == 7) run.outcome = fla_verify::Run::Outcome::timeout;
+    };
+  };
+  RunPlan plan;
+  plan.triage.shrink = false;
+  const Report report =
+      run_check(fakes(slow), plan,
+                {Case::parse("simple_gla T=7 K=1 V=1"), Case::parse("simple_gla T=1 K=1 V=1 copies=1001")});
+  EXPECT_THAT(report.cases.at(0).fix, ::testing::EndsWith("--timeout"));
+  EXPECT_THAT(report.cases.at(1).fix,
+              ::testing::AllOf(HasSubstr("loops over the sequences"), HasSubstr("--set copies=1")));
+}
+
 TEST(CaseList, ReadsFilesAsPeopleSaveThemAndKeepsTheirComments) {
   const testing::ScratchDir scratch;
   write_file(scratch / "list",
@@ -166,11 +217,25 @@ TEST(CaseList, ReadsFilesAsPeopleSaveThemAndKeepsTheirComments) {
   EXPECT_THAT(read_text(scratch / "list"), HasSubstr("# why"));
 }
 
+TEST(CaseList, ReadsWhatAnEntryFailsWithButNotFromAComment) {
+  const testing::ScratchDir scratch;
+  write_file(scratch / "list",
+             "kda T=2 ; kda T=3->o, dg nonfinite # why\nkda T=4 -> crash\nkda T=5 # dg -> NaN\n");
+  const std::vector<Entry> entries = read_case_list(scratch / "list");
+  ASSERT_EQ(entries.size(), 3);
+  EXPECT_EQ(entries[0].text(), entries[0].line() + " -> dg nonfinite o");
+  EXPECT_EQ(entries[1].text(), Case::parse("kda T=4").line() + " -> crash");
+  EXPECT_EQ(entries[2].text(), Case::parse("kda T=5").line());
+}
+
 TEST(CaseList, NamesTheLineThatIsWrong) {
   const testing::ScratchDir scratch;
-  write_file(scratch / "list", "based\nbased Q=1\n");
-  EXPECT_THAT([&] { read_case_list(scratch / "list"); },
-              ::testing::ThrowsMessage<InputError>(HasSubstr("list:2")));
+  for (const std::string wrong : {"based Q=1", "based -> dg", "based ->", "-> o", "based -> o ; based"}) {
+    write_file(scratch / "list", "based\n" + wrong);
+    EXPECT_THAT([&] { read_case_list(scratch / "list"); },
+                ::testing::ThrowsMessage<InputError>(HasSubstr("list:2")))
+        << wrong;
+  }
 }
 
 }  // namespace

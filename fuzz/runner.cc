@@ -9,6 +9,7 @@
 #include "reference/core/error.h"
 #include "verify/cases/keys.h"
 #include "verify/diagnose/rerun.h"
+#include "verify/report/text.h"
 
 namespace fla_verify {
 namespace {
@@ -34,6 +35,43 @@ void check_fixed_keys(const Space& space, const std::vector<const Operator*>& op
   for (const Operator* op : operators) with_fixed_keys(Case(*op), space);
 }
 
+// What a run leaves unchecked that this entry may fail with.
+std::vector<std::string> unchecked(const Entry& entry, const CheckSettings& check) {
+  const Operator& op = entry.cases.back().op();
+  const bool only_tensors =
+      entry.symptom && entry.symptom->checks().empty() && !entry.symptom->tensors().empty();
+  const bool only_outputs = only_tensors && (entry.symptom->tensors() - entry.symptom->outputs(op)).empty();
+  const auto is_left_out = [&](const std::string& law) { return std::ranges::count(*check.laws, law) == 0; };
+  std::vector<std::string> parts;
+  if (!check.oracle) parts.emplace_back("the oracle");
+  if (!check.gradients && op.has_backward && !only_outputs) parts.emplace_back("the gradients");
+  if (check.laws && !only_tensors && std::ranges::any_of(law_names(), is_left_out))
+    parts.emplace_back("laws");
+  return parts;
+}
+
+// How a known entry could be brought up to date, if at all.
+std::string note_on(Entry entry, const std::vector<CaseReport>& reports, const CheckSettings& check) {
+  Symptom shown;
+  for (const CaseReport& report : reports) shown.marks.merge(Symptom::of(report).marks);
+  if (!shown.empty()) {
+    if (entry.symptom) return "";
+    entry.symptom = shown;
+    return fmt::format("{} excuses whatever its case fails with; so that anything worse fails, write: {}",
+                       entry.origin, entry.text());
+  }
+  const auto any = [&](Status status) {
+    return std::ranges::count(reports, status, &CaseReport::status) > 0;
+  };
+  if (!any(Status::pass) || any(Status::inconclusive)) return "";
+  if (const std::vector<std::string> parts = unchecked(entry, check); !parts.empty()) {
+    return fmt::format("{} does not fail here, but may still be needed: this run leaves out {}", entry.origin,
+                       join_words(parts));
+  }
+  return fmt::format("{} is listed as a known failure, but now passes; remove it: {}", entry.origin,
+                     entry.text());
+}
+
 }  // namespace
 
 Runner::Runner(const std::string& command, const Opener& open, const RunPlan& plan)
@@ -41,7 +79,7 @@ Runner::Runner(const std::string& command, const Opener& open, const RunPlan& pl
       plan_(plan),
       implementation_(open(0, 0)),
       worker_(implementation_),
-      triage_(*implementation_, plan.check, plan.triage),
+      triage_(*implementation_, plan.check, plan.triage, plan.space),
       report_(start_report(command)),
       space_(plan.space),
       operators_(plan.operators) {
@@ -80,7 +118,7 @@ std::vector<const Operator*> Runner::runnable_operators() {
     if (has_kernel(implementation_->info(), *op)) {
       runnable.push_back(op);
     } else {
-      consume(worker_.check(Case(*op), plan_.check), false);
+      consume(worker_.check(Case(*op), plan_.check));
     }
   }
   return runnable;
@@ -92,43 +130,80 @@ void Runner::run_in_order(const std::vector<Case>& cases) {
   for (const Case& c : cases) {
     if (!stopped()) all.push_back(worker_.check(c, plan_.check));
   }
-  for (Judged& judged : all) consume(std::move(judged), false);
+  for (Judged& judged : all) consume(std::move(judged));
 }
 
-void Runner::replay(const std::vector<Entry>& entries, bool known) {
-  for (const Entry& entry : entries) {
-    if (stopped() || std::ranges::count(operators_, &entry.cases.back().op()) == 0) continue;
-    if (entry.cases.size() > 1) worker_.restart();
-    std::optional<Judged> last;
-    for (const Case& c : entry.cases) last = worker_.check(c, plan_.check);
-    const auto count = [&](auto test) {
-      return std::ranges::count_if(last->reports, test, &CaseReport::status);
-    };
-    if (known && count(is_failure) == 0 && count([](Status s) { return s == Status::pass; }) > 0) {
-      report_.notes.push_back(fmt::format("{} is listed as a known failure, but now passes; remove it: {}",
-                                          entry.origin, entry.line()));
+std::optional<Judged> Runner::replay(const Entry& entry) {
+  std::optional<Judged> last;
+  if (stopped() || std::ranges::count(operators_, &entry.cases.back().op()) == 0) return last;
+  if (entry.cases.size() > 1) worker_.restart();
+  for (const Case& c : entry.cases) last = worker_.check(c, plan_.check);
+  return last;
+}
+
+void Runner::replay_known() {
+  // What an entry shows beyond its record waits, since a later entry may account for it.
+  std::vector<std::pair<const Entry*, Judged>> worse;
+  for (const Entry& entry : plan_.known) {
+    std::optional<Judged> judged = replay(entry);
+    if (!judged) continue;
+    if (std::string note = note_on(entry, judged->reports, plan_.check); !note.empty())
+      report_.notes.push_back(std::move(note));
+    for (CaseReport& report : judged->reports) {
+      const Symptom shown = Symptom::of(report), expected = shown & entry.symptom.value_or(shown);
+      if (!(shown - expected).empty()) worse.push_back({&entry, {judged->judged, {report}, judged->history}});
+      if (!expected.empty()) triage_.expect(judged->judged, judged->history, report, entry.symptom);
+      if ((shown - expected).empty()) add(std::move(report));
     }
-    consume(std::move(*last), known);
+  }
+  for (auto& [entry, judged] : worse) {
+    if (found_) return;
+    CaseReport& report = judged.reports.front();
+    examine(judged, report);
+    if (!report.known) {
+      report_.notes.push_back(fmt::format("{} is known to fail with '{}', but now fails with '{}'",
+                                          entry->origin, entry->symptom.value_or(Symptom()).text(),
+                                          Symptom::of(report).text()));
+    }
+    add(std::move(report));
+  }
+}
+
+void Runner::replay_remembered(const std::vector<Entry>& entries) {
+  for (const Entry& entry : entries) {
+    Entry fixed;
+    for (const Case& c : entry.cases) {
+      if (const std::optional<Case> allowed = within(space_, c)) fixed.cases.push_back(*allowed);
+    }
+    if (fixed.cases.size() < entry.cases.size()) continue;
+    if (std::optional<Judged> judged = replay(fixed)) consume(std::move(*judged));
   }
 }
 
 void Runner::run(const std::function<std::optional<Job>()>& next) {
   run_jobs(
       open_, worker_, job_count(plan_, implementation_->info()),
-      [&] { return stopped() ? std::nullopt : next(); },
-      [&](Judged judged) { consume(std::move(judged), false); });
+      [&] { return stopped() ? std::nullopt : next(); }, [&](Judged judged) { consume(std::move(judged)); });
 }
 
-void Runner::consume(Judged judged, bool known) {
+void Runner::consume(Judged judged) {
   if (found_) return;
   for (CaseReport& report : judged.reports) {
-    if (is_failure(report.status)) {
-      triage_.examine(judged.judged, judged.history, report, known, out_of_time());
-      if (plan_.stop_at_first && !report.known) found_ = true;
-    }
-    report_.add(std::move(report));
-    if (plan_.on_case) plan_.on_case(report_);
+    if (is_failure(report.status)) examine(judged, report);
+    add(std::move(report));
   }
+}
+
+void Runner::examine(const Judged& judged, CaseReport& report) {
+  if (const std::optional<Entry> entry =
+          triage_.examine(judged.judged, judged.history, report, out_of_time()))
+    report_.notes.push_back("To expect this fault, list it in a --known file: " + entry->text());
+  if (plan_.stop_at_first && !report.known) found_ = true;
+}
+
+void Runner::add(CaseReport report) {
+  report_.add(std::move(report));
+  if (plan_.on_case) plan_.on_case(report_);
 }
 
 Report Runner::finish() {

@@ -22,7 +22,8 @@ class Runner {
 
   // Cases that must run in order, in one worker.
   void run_in_order(const std::vector<Case>& cases);
-  void replay(const std::vector<Entry>& entries, bool known);
+  void replay_known();
+  void replay_remembered(const std::vector<Entry>& entries);  // with the run's fixed keys
   void run(const std::function<std::optional<Job>()>& next);
 
   void set_budget(std::chrono::duration<double> budget) { budget_ = budget; }
@@ -33,7 +34,10 @@ class Runner {
 
  private:
   std::chrono::duration<double> elapsed() const { return std::chrono::steady_clock::now() - start_; }
-  void consume(Judged judged, bool known);
+  std::optional<Judged> replay(const Entry& entry);  // its last case, if the run has its operator
+  void consume(Judged judged);
+  void examine(const Judged& judged, CaseReport& report);
+  void add(CaseReport report);
 
   const std::chrono::steady_clock::time_point start_ = std::chrono::steady_clock::now();
   const Opener& open_;

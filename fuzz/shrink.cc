@@ -8,6 +8,7 @@
 
 #include <algorithm>
 
+#include "verify/cases/chunk.h"
 #include "verify/cases/edits.h"
 #include "verify/cases/keys.h"
 #include "verify/cases/text.h"
@@ -59,6 +60,7 @@ Cases shorter_sequences(const Case& c) {
   const std::vector<int64_t> lengths = c.lengths();
   Cases steps;
   for (const int64_t cap : smaller(longest_length(c), 1)) steps.push_back(capped_lengths(c, cap));
+  for (const int64_t whole : {kUsualChunk, 2 * kUsualChunk}) steps.push_back(capped_lengths(c, whole));
   for (size_t n = 0; c.packed() && lengths.size() > 1 && n < lengths.size(); ++n) {
     for (const int64_t length : smaller(lengths[n], 1)) {
       std::vector<int64_t> changed = lengths;

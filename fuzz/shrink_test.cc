@@ -47,6 +47,16 @@ TEST(Shrink, TriesFewSizesForAKernelThatCompilesPerShape) {
   EXPECT_EQ(sizes, (std::set<std::pair<int64_t, int64_t>>{{48, 100}, {48, 64}}));
 }
 
+TEST(Needs, FindsAThresholdWellBelowTheShrunkCase) {
+  const auto fails = [](const Case& c) { return c.size("T") > 64 && c.size("K") > 32; };
+  EXPECT_TRUE(needs_of(Case::parse("gla T=68 K=40 V=1"), fails).starts_with("T > 64 and K > 32;"));
+}
+
+TEST(Needs, DoesNotTakeAnErrorThatFadesForARaggedLength) {
+  const auto fails = [](const Case& c) { return c.size("T") > 64 && c.size("T") < 90; };
+  EXPECT_TRUE(needs_of(Case::parse("gla T=65 K=1 V=1"), fails).starts_with("T > 64;"));
+}
+
 TEST(Needs, SaysWhenADefaultMatters) {
   const auto fails = [](const Case& c) { return c.text("dtype") == "bf16" && c.size("T") % 64 != 0; };
   EXPECT_TRUE(needs_of(Case::parse("based T=1 K=1 V=1"), fails)

@@ -3,10 +3,11 @@
 #include <fmt/format.h>
 
 #include <algorithm>
-#include <limits>
-#include <map>
+#include <cmath>
 
+#include "fuzz/prober.h"
 #include "fuzz/shrink.h"
+#include "verify/cases/edits.h"
 #include "verify/report/text.h"
 
 namespace fla_verify {
@@ -15,146 +16,125 @@ namespace {
 using Clock = std::chrono::steady_clock;
 
 constexpr int64_t kFaultsPerKernel = 6;  // that are shrunk; later ones are grouped by their symptoms
-constexpr int kTries = 3;                // to see a failure again, which a race may not grant at once
 constexpr int kCompilingPatience = 5;    // times the time per fault, for kernels that compile per shape
 
-// A case shrunk until it barely fails would seem to need every detail. So it must stay this far over its
-// limit, or keep this share of the first one's ratio.
-constexpr double kClearRatio = 3, kKeptShare = 0.8;
+// A case shrunk until it barely fails would seem to need every detail. So it must stay clear, or keep this
+// share of the first one's ratio.
+constexpr double kKeptShare = 0.8;
 
-// Infinite for a failure that has no ratio.
-double failing_ratio(const CaseReport& report) {
-  const TensorVerdict* worst = report.worst_tensor();
-  const bool measured = worst != nullptr && worst->status == Status::fail && worst->ratio;
-  return measured ? *worst->ratio : std::numeric_limits<double>::infinity();
-}
+// A faint failure slips under its limit by chance. It is gone only if its ratio falls to what honest
+// kernels score; or by kClearRatio, unless a longer case has merely diluted it.
+constexpr double kHonestRatio = 0.5;
 
 // The cause stays out of it: which mistakes fit depends on the case that happened to find the fault.
-std::string signature_of(const CaseReport& report, const Needs& needs) {
-  const std::string kernel = fmt::format("{}/{} {}", report.op, report.variant, name_of(report.status));
-  const Symptom symptom(report);
-  const auto first = std::ranges::find(report.tensors, Status::fail, &TensorVerdict::status);
-  std::string signature = kernel;
-  if (!symptom.marks.empty())
+std::string signature_of(const CaseReport& report, const Symptom& symptom, const Needs& needs) {
+  std::string signature = fmt::format("{}/{} {}", report.op, report.variant, name_of(report.status));
+  const auto first = std::ranges::find_if(
+      report.tensors, [&](const TensorVerdict& tensor) { return symptom.marks.contains(tensor.name); });
+  if (report.status == Status::fail && !symptom.empty())
     signature += " " + (first != report.tensors.end() ? first->name : *symptom.marks.begin());
   return needs.needs.empty() ? signature : signature + " needing " + needs.needs.front().aspect;
 }
 
 }  // namespace
 
-// Asks whether other cases fail as one did.
-class Triage::Prober {
- public:
-  Prober(const Triage& triage, const CaseReport& failure)
-      : implementation_(triage.implementation_), symptom_(failure), settings_(triage.check_) {
-    settings_.variant = failure.variant;
-    const bool wrong_values = std::ranges::count(failure.tensors, Status::fail, &TensorVerdict::status) > 0;
-    settings_.laws = wrong_values ? std::vector<std::string>() : failure.checks;
+Triage::Triage(Implementation& implementation, CheckSettings check, TriageSettings settings, Space space)
+    : implementation_(implementation),
+      check_(std::move(check)),
+      settings_(std::move(settings)),
+      space_(std::move(space)) {}
+
+void Triage::expect(const Case& c, const std::vector<Case>& history, CaseReport& report,
+                    const std::optional<Symptom>& recorded) {
+  const Symptom all = Symptom::of(report), symptom = all & recorded.value_or(all);
+
+  // Without its needs it would excuse its tensors in every case, so they are sought under --no-shrink too.
+  const Needs needs =
+      settings_.interrupted() ? Needs() : investigate({c, symptom}, history, report, true).needs;
+  report.signature = "known: " + signature_of(report, symptom, needs);
+  report.duplicate = std::ranges::count(known_, report.signature, &KnownFault::signature) > 0;
+  report.known = true;
+  report.replay = replay_command(report);
+  known_.push_back(
+      {c, report.variant, report.signature, symptom, recorded.has_value(), needs, all - symptom});
+}
+
+std::optional<Entry> Triage::examine(const Case& c, const std::vector<Case>& history, CaseReport& report,
+                                     bool hurry) {
+  const int64_t earlier = std::ranges::count_if(
+      faults_, [&](const Fault& fault) { return fault.op == &c.op() && fault.variant == report.variant; });
+  hurry = settings_.interrupted() || earlier >= kFaultsPerKernel || (hurry && earlier > 0);
+
+  Failure rest{c, Symptom::of(report)};
+  std::optional<Entry> entry;
+  const KnownFault* known = recognise_known(rest, report);
+  const Fault* same = known == nullptr ? recognise(rest, report, hurry) : nullptr;
+  Findings found{{{rest.at}, "", rest.symptom}, {}};
+  if (known == nullptr && same == nullptr && !hurry) {
+    found = investigate(rest, history, report, settings_.shrink);
+    if (rest.at == c) known = adopt(rest, report, found.needs);
   }
-
-  // In a fresh worker, after the cases that must come first.
-  std::optional<CaseReport> reproduce(const Case& c, bool causes = false) {
-    CheckSettings settings = settings_;
-    settings.causes = causes;
-    for (int attempt = 0; attempt < kTries; ++attempt) {
-      if (attempt == 0 || !after.empty()) start_afresh();
-      CaseReport report = check_case(implementation_, c, settings).front();
-      if (symptom_.resembles(Symptom(report))) return report;
-    }
-    return std::nullopt;
-  }
-
-  struct Result {
-    Probed probed = Probed::unknown;
-    double ratio = 0;
-  };
-
-  Result probe(const Case& c) {
-    const auto [entry, fresh] = seen_.try_emplace(c.line());
-    if (!fresh) return entry->second;
-    if (careful) start_afresh();
-    CheckSettings settings = settings_;
-    settings.gradients &= careful || !shows_in_an_output(c.op());
-    const CaseReport report = check_case(implementation_, c, settings).front();
-    if (symptom_.resembles(Symptom(report))) entry->second = {Probed::fails, failing_ratio(report)};
-    if (report.status == Status::pass) entry->second.probed = Probed::passes;
-    return entry->second;
-  }
-
-  void forget() { seen_.clear(); }
-
-  std::vector<Case> after;
-  bool careful = false;  // a fresh worker and the whole check for every probe
-
- private:
-  bool shows_in_an_output(const Operator& op) const {
-    return std::ranges::any_of(symptom_.marks,
-                               [&](const std::string& mark) { return op.find_output(mark) != nullptr; });
-  }
-
-  void start_afresh() {
-    implementation_.restart();
-    CheckSettings settings = settings_;
-    settings.laws.reset();  // as a replay runs them
-    for (const Case& earlier : after) check_case(implementation_, earlier, settings);
-  }
-
-  Implementation& implementation_;
-  Symptom symptom_;
-  CheckSettings settings_;
-  std::map<std::string, Result> seen_;
-};
-
-Triage::Triage(Implementation& implementation, CheckSettings check, TriageSettings settings)
-    : implementation_(implementation), check_(std::move(check)), settings_(std::move(settings)) {}
-
-void Triage::examine(const Case& c, const std::vector<Case>& history, CaseReport& report, bool known,
-                     bool hurry) {
-  const int64_t earlier = std::ranges::count_if(faults_, [&](const Fault& fault) {
-    return fault.op == &c.op() && fault.variant == report.variant && !fault.known;
-  });
-  hurry = settings_.interrupted() || (!known && (earlier >= kFaultsPerKernel || (hurry && earlier > 0)));
-
-  Case rest = c;
-  const Fault* same = known ? nullptr : recognise(rest, report, hurry);
-  if (same == nullptr) {
-    const Needs needs = hurry ? Needs() : investigate(rest, history, report);
-    report.signature = (known ? "known: " : "") + signature_of(report, needs);
-    report.duplicate = std::ranges::count(faults_, report.signature, &Fault::signature) > 0;
-    report.known = known;
-    faults_.push_back({&c.op(), report.variant, report.signature, Symptom(report), needs, known});
-  } else {
-    report.signature = same->signature;
+  if (known != nullptr || same != nullptr) {
+    report.signature = known != nullptr ? known->signature : same->signature;
     report.duplicate = true;
-    report.known = same->known;
+    report.known = known != nullptr;
+  } else {
+    report.signature = signature_of(report, rest.symptom, found.needs);
+    report.duplicate = std::ranges::count(faults_, report.signature, &Fault::signature) > 0;
+    faults_.push_back({&c.op(), report.variant, report.signature, rest.symptom, found.needs});
+    if (!report.duplicate) entry = found.smallest;
   }
   report.replay = replay_command(report);
+  return entry;
 }
 
-const Triage::Fault* Triage::recognise(Case& c, const CaseReport& report, bool hurry) {
-  const Symptom symptom(report);
-  std::optional<Prober> prober;
-  const Fault* alike = nullptr;
-  for (const Fault& fault : faults_) {
-    if (fault.op != &c.op() || fault.variant != report.variant || !fault.symptom.resembles(symptom)) continue;
-    if (alike == nullptr && !fault.known) alike = &fault;
-    const std::vector<Need>& needs = fault.needs.needs;
-    if (needs.empty() && (!fault.known || fault.symptom.includes(symptom))) return &fault;
-
-    // A known fault excuses a failure only on evidence, hurry or not.
-    if (needs.empty() || settings_.interrupted() || (hurry && !fault.known)) continue;
-    const Case without = needs.front().remove(c);
-    if (without == c || !without.valid()) continue;
-    if (!prober) prober.emplace(*this, report);
-    const Probed result = prober->probe(without).probed;
-    if (result == Probed::fails) c = without;
-    if (result == Probed::passes || (result == Probed::unknown && !fault.known)) return &fault;
+const KnownFault* Triage::recognise_known(Failure& failure, const CaseReport& report) {
+  CheckSettings settings = check_;
+  settings.variant = report.variant;
+  const bool only_values = report.status == Status::fail && report.findings.empty();
+  settings.laws = only_values ? std::vector<std::string>() : report.checks;
+  const CheckCase check = [&](const Case& c) {
+    return settings_.interrupted() ? CaseReport() : check_case(implementation_, c, settings).front();
+  };
+  for (KnownFault& fault : known_) {
+    if (!fault.is_of(report)) continue;
+    excuse(fault, failure, space_, check);
+    if (failure.symptom.empty()) return &fault;
   }
-  return hurry ? alike : nullptr;
+  return nullptr;
 }
 
-Needs Triage::investigate(const Case& c, const std::vector<Case>& history, CaseReport& report) {
-  Prober prober(*this, report);
+const KnownFault* Triage::adopt(const Failure& rest, const CaseReport& report, const Needs& needs) {
+  const Symptom excused = Symptom::of(report) - rest.symptom;
+  for (KnownFault& fault : known_) {
+    if (!fault.is_of(report) || fault.recorded || !rest.symptom.tensors().empty()) continue;
+    if (!fault.symptom.resembles(excused) || !shares_trigger(fault, needs)) continue;
+    fault.traces.marks.insert(rest.symptom.marks.begin(), rest.symptom.marks.end());
+    return &fault;
+  }
+  return nullptr;
+}
+
+const Triage::Fault* Triage::recognise(Failure& failure, const CaseReport& report, bool hurry) {
+  Case& c = failure.at;
+  Prober prober(implementation_, check_, report, failure.symptom);
+  for (const Fault& fault : faults_) {
+    if (fault.op != &c.op() || fault.variant != report.variant || !fault.symptom.resembles(failure.symptom))
+      continue;
+    if (hurry || fault.needs.needs.empty()) return &fault;
+    const Case without = fault.needs.needs.front().remove(c);
+    if (without == c || !without.valid() || !keeps_fixed_keys(c, without, space_)) continue;
+    if (prober.probe(without).probed != Probed::fails) return &fault;
+    c = without;
+  }
+  return nullptr;
+}
+
+Triage::Findings Triage::investigate(const Failure& failure, const std::vector<Case>& history,
+                                     CaseReport& report, bool shrinking) {
+  const Case& c = failure.at;
+  Findings found{{{c}, "", failure.symptom}, {}};
+  Prober prober(implementation_, check_, report, failure.symptom);
   std::optional<CaseReport> again = prober.reproduce(c, true);
   for (const size_t count : {size_t{1}, history.size()}) {
     if (again || count > history.size() || count == prober.after.size()) continue;
@@ -162,18 +142,24 @@ Needs Triage::investigate(const Case& c, const std::vector<Case>& history, CaseR
     again = prober.reproduce(c, true);
   }
   if (!again) {
-    report.needs =
-        fmt::format("luck or an earlier call: it did not fail again in {} tries in a fresh worker", kTries);
-    return {};
+    report.needs = fmt::format("luck or an earlier call: it did not fail again in {} tries in a fresh worker",
+                               Prober::kTries);
+    return found;
   }
   report.cause = again->cause;
   for (const Case& earlier : prober.after) report.after.push_back(earlier.line());
-  if (!settings_.shrink) return {};
+  found.smallest.cases.insert(found.smallest.cases.begin(), prober.after.begin(), prober.after.end());
+  if (!shrinking) return found;
 
   const bool few_shapes = implementation_.info().compiles_per_shape;
   const auto deadline = Clock::now() + settings_.time_per_fault * (few_shapes ? kCompilingPatience : 1);
+  const auto cut_short = [&] { return Clock::now() > deadline || settings_.interrupted(); };
   const auto probe = [&](const Case& other) {
-    return Clock::now() > deadline || settings_.interrupted() ? Probed::unknown : prober.probe(other).probed;
+    const auto confuses = [&](const KnownFault& fault) {
+      return fault.is_of(report) && strays_into(fault, failure, other);
+    };
+    const bool allowed = keeps_fixed_keys(c, other, space_) && std::ranges::none_of(known_, confuses);
+    return allowed && !cut_short() ? prober.probe(other).probed : Probed::unknown;
   };
   const auto fails = [&](const Case& other) {
     if (probe(other) != Probed::fails) return false;
@@ -188,11 +174,23 @@ Needs Triage::investigate(const Case& c, const std::vector<Case>& history, CaseR
   }
   report.shrunk = shrunk.line();
 
-  Needs needs = find_needs(shrunk, probe, few_shapes);
-  const bool cut_short = Clock::now() > deadline || settings_.interrupted();
-  if (!cut_short || !needs.needs.empty()) report.needs = needs.text();
+  const auto probe_for_need = [&](const Case& other) {
+    const Probed result = probe(other);
+    if (result != Probed::passes) return result;
+    const double ratio = prober.probe(other).ratio, before = prober.probe(shrunk).ratio;
+    const bool diluted = longest_length(other) > longest_length(shrunk) && std::isfinite(before);
+    return ratio <= kHonestRatio || (!diluted && ratio <= before / kClearRatio) ? result : Probed::unknown;
+  };
+  found.needs = find_needs(shrunk, probe_for_need, few_shapes);
+  if (!cut_short() || !found.needs.needs.empty()) report.needs = found.needs.text();
   if (!prober.after.empty()) report.needs = "an earlier call in the same process; " + report.needs;
-  return needs;
+
+  found.smallest.cases.back() = shrunk;
+  if (shrunk != c && report.status == Status::fail && !settings_.interrupted()) {
+    const Symptom own = prober.replay(shrunk);
+    if (failure.symptom.resembles(own)) found.smallest.symptom = own;
+  }
+  return found;
 }
 
 std::string Triage::replay_command(const CaseReport& report) const {

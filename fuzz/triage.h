@@ -3,11 +3,12 @@
 
 #include <chrono>
 #include <functional>
+#include <optional>
 #include <string>
 #include <vector>
 
-#include "fuzz/needs.h"
-#include "fuzz/symptom.h"
+#include "fuzz/case_list.h"
+#include "fuzz/known.h"
 #include "verify/check/checker.h"
 
 namespace fla_verify {
@@ -19,14 +20,22 @@ struct TriageSettings {
   std::function<bool()> interrupted = [] { return false; };
 };
 
+// Both of its jobs fill in the report of a failure. `history` holds the cases that ran just before it in the
+// same worker.
 class Triage {
  public:
-  Triage(Implementation& implementation, CheckSettings check, TriageSettings settings);
+  // No case that it tries changes a key that `space` fixes.
+  Triage(Implementation& implementation, CheckSettings check, TriageSettings settings, Space space);
 
-  // Fills in the report of a failure. `history` holds the cases that ran just before it in the same worker.
-  // A `known` failure makes its later duplicates known too. In a `hurry`, only a kernel's first fault is
+  // Learns a known fault from its entry's failure, of which only the `recorded` part counts, if there is a
+  // record.
+  void expect(const Case& c, const std::vector<Case>& history, CaseReport& report,
+              const std::optional<Symptom>& recorded);
+
+  // For a new fault, returns the entry that would make it known. In a `hurry`, only a kernel's first fault is
   // looked into, and the others are grouped by their symptoms.
-  void examine(const Case& c, const std::vector<Case>& history, CaseReport& report, bool known, bool hurry);
+  std::optional<Entry> examine(const Case& c, const std::vector<Case>& history, CaseReport& report,
+                               bool hurry);
 
  private:
   struct Fault {
@@ -34,19 +43,29 @@ class Triage {
     std::string variant, signature;
     Symptom symptom;
     Needs needs;
-    bool known = false;
   };
-  class Prober;
+  struct Findings {
+    Entry smallest;
+    Needs needs;
+  };
 
-  // The earlier fault that accounts for this failure. Where one accounts for part of it, `c` becomes a case
-  // that still fails without it.
-  const Fault* recognise(Case& c, const CaseReport& report, bool hurry);
-  Needs investigate(const Case& c, const std::vector<Case>& history, CaseReport& report);
+  // Each returns the earlier fault that accounts for the failure, or else leaves in it what none does.
+  const KnownFault* recognise_known(Failure& failure, const CaseReport& report);
+  const Fault* recognise(Failure& failure, const CaseReport& report, bool hurry);
+
+  // An entry with no record of its symptom also answers for the NaN or the failed check that comes with its
+  // wrong tensors in other cases, if that proves to need nothing that the entry lacks.
+  const KnownFault* adopt(const Failure& rest, const CaseReport& report, const Needs& needs);
+
+  Findings investigate(const Failure& failure, const std::vector<Case>& history, CaseReport& report,
+                       bool shrinking);
   std::string replay_command(const CaseReport& report) const;
 
   Implementation& implementation_;
   CheckSettings check_;
   TriageSettings settings_;
+  Space space_;
+  std::vector<KnownFault> known_;
   std::vector<Fault> faults_;
 };
 

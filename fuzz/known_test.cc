@@ -1,0 +1,205 @@
+#include <fmt/format.h>
+#include <gmock/gmock.h>
+#include <gtest/gtest.h>
+
+#include <cmath>
+
+#include "fuzz/run.h"
+#include "verify/files/io.h"
+#include "verify/testing/fake.h"
+#include "verify/testing/paths.h"
+
+namespace fla_verify {
+namespace {
+
+using ::testing::Contains;
+using ::testing::ElementsAre;
+using ::testing::HasSubstr;
+using ::testing::StartsWith;
+using Bug = std::function<void(const Call&, Run&)>;
+using Lines = std::vector<std::string>;
+
+void scale(Run& run, const std::string& name, double factor) {
+  const auto found = run.results.find(name);
+  if (found == run.results.end()) return;
+  Tensor& tensor = found->second;
+  for (int64_t i = 0; i < tensor.size(); ++i) tensor.set(i, tensor.get(i) * factor);
+}
+
+Bug scaled_past(int64_t length, const std::string& name, double factor) {
+  return [=](const Call& call, Run& run) {
+    if (call.size("T") > length) scale(run, name, factor);
+  };
+}
+
+const Bug kHalvedDg = scaled_past(64, "dg", 0.5);
+const Bug kCrash = [](const Call& call, Run& run) {
+  if (call.size("T") > 64) run.outcome = Run::Outcome::crash;
+};
+const std::string kListed = "simple_gla T=65 H=1 K=2 V=2";
+
+class Known : public ::testing::Test {
+ protected:
+  // Checks a few cases, with a list of these lines.
+  Report check(const std::vector<Bug>& bugs, const Lines& lines) {
+    write_file(scratch / "known.txt", fmt::format("{}", fmt::join(lines, "\n")));
+    plan.known = read_case_list(scratch / "known.txt");
+    std::vector<Case> parsed;
+    parsed.reserve(cases.size());
+    for (const std::string& keys : cases) parsed.push_back(Case::parse("simple_gla K=4 V=4 " + keys));
+    const auto open = [&](int, int) {
+      const auto fake = std::make_shared<testing::FakeImplementation>();
+      fake->tamper = [&](const Call& call, auto&, auto& run) {
+        for (const Bug& bug : bugs) bug(call, run);
+      };
+      return fake;
+    };
+    return run_check(open, plan, parsed);
+  }
+
+  Verdict verdict(const std::vector<Bug>& bugs, const Lines& lines) { return check(bugs, lines).verdict(); }
+
+  // The lines that the report offers for the list.
+  static Lines offered(const Report& report) {
+    Lines lines;
+    for (const std::string& note : report.notes) {
+      if (note.starts_with("To expect")) lines.push_back(note.substr(note.find(": ") + 2));
+    }
+    return lines;
+  }
+
+  testing::ScratchDir scratch;
+  RunPlan plan;
+  Lines cases{"T=9", "T=70", "T=128 dtype=fp16", "T=130 H=1 HV=2", "T=80 gate=steep"};
+};
+
+TEST_F(Known, AStoredLineStillExcusesItsFaultAndIsOfferedARecord) {
+  const Report report = check({kHalvedDg}, {"# dg -> halved", kListed + "  # fails: o"});
+  EXPECT_EQ(report.verdict(), Verdict::pass);
+  EXPECT_THAT(report.notes, ElementsAre(::testing::EndsWith("write: " + kListed + " -> dg")));
+}
+
+TEST_F(Known, AWrongGradientDoesNotExcuseOtherTensors) {
+  for (const std::string& line : {kListed, kListed + " -> dg"}) {
+    EXPECT_THAT(offered(check({kHalvedDg, scaled_past(128, "o", NAN)}, {line})),
+                ElementsAre("simple_gla T=129 H=1 K=1 V=1 -> nonfinite o"));
+    EXPECT_EQ(verdict({kHalvedDg, scaled_past(128, "dq", 0.5)}, {line}), Verdict::fail);
+    EXPECT_EQ(verdict({kHalvedDg, scaled_past(100, "o", 0.8)}, {line}), Verdict::fail);
+    EXPECT_EQ(verdict({kHalvedDg, scaled_past(100, "dq", 1e4)}, {line}), Verdict::fail);
+  }
+}
+
+TEST_F(Known, AWrongTensorDoesNotExcuseANewNanOrStrayWrite) {
+  const Bug stray = [](const Call& call, auto& run) {
+    if (call.size("T") > 128) run.memory_faults.push_back({"o", "a write past its end"});
+  };
+  for (const std::string& line : {kListed, kListed + " -> dg"}) {
+    EXPECT_EQ(verdict({kHalvedDg, scaled_past(128, "dg", NAN)}, {line}), Verdict::fail);
+    EXPECT_EQ(verdict({kHalvedDg, stray}, {line}), Verdict::fail);
+  }
+}
+
+TEST_F(Known, AStoredLineExcusesTheNanThatItsTriggerGivesElsewhere) {
+  const Bug assumes_dense = [](const Call& call, auto& run) {
+    const DType dtype = call.tensor("q").dtype();
+    if (dtype != DType::bf16) scale(run, "dg", dtype == DType::fp16 ? NAN : 0.5);
+  };
+  const std::string line = "simple_gla T=2 K=2 V=2 dtype=fp32";
+  EXPECT_EQ(verdict({assumes_dense}, {line}), Verdict::pass);
+  EXPECT_EQ(verdict({assumes_dense}, {line + " -> dg"}), Verdict::fail);
+}
+
+TEST_F(Known, ExcusesATensorInWhichTheFaultIsTooFaintForTheListedCase) {
+  const std::vector<Bug> bugs{kHalvedDg, scaled_past(64, "dq", 1.004)};
+  const Report report = check(bugs, {kListed + " -> dg"});
+  EXPECT_EQ(report.verdict(), Verdict::pass);
+  EXPECT_EQ(Symptom::of(report.cases.at(3)).text(), "dg dq");
+}
+
+TEST_F(Known, AnythingWorseThanTheRecordFails) {
+  cases = {"T=9"};
+  const Lines list{kListed + " -> dg"};
+  EXPECT_EQ(verdict({kHalvedDg}, list), Verdict::pass);
+  EXPECT_EQ(verdict({kHalvedDg, scaled_past(64, "o", NAN)}, list), Verdict::fail);
+  EXPECT_EQ(verdict({kHalvedDg, scaled_past(64, "dq", 0.5)}, list), Verdict::fail);
+  const Report crashed = check({kHalvedDg, kCrash}, list);
+  EXPECT_EQ(crashed.verdict(), Verdict::fail);
+  EXPECT_THAT(crashed.notes,
+              Contains(HasSubstr("known.txt:1 is known to fail with 'dg', but now fails with 'crash'")));
+}
+
+TEST_F(Known, EntriesShareOutTheFailuresOfOneCaseInEitherOrder) {
+  const std::vector<Bug> bugs{kHalvedDg, scaled_past(16, "dv", 0.5)};
+  const std::string dg = kListed + " -> dg", dv = "simple_gla T=17 K=2 V=2 -> dv";
+  EXPECT_EQ(verdict(bugs, {dg, dv}), Verdict::pass);
+  EXPECT_EQ(verdict(bugs, {dv, dg}), Verdict::pass);
+}
+
+TEST_F(Known, TheOfferedLineExcusesItsFault) {
+  for (const Bug& bug : {kHalvedDg, kCrash, scaled_past(64, "o", NAN)}) {
+    const Lines lines = offered(check({bug}, {}));
+    ASSERT_THAT(lines, ElementsAre(StartsWith("simple_gla T=65 ")));
+    EXPECT_EQ(verdict({bug}, lines), Verdict::pass) << lines[0];
+  }
+}
+
+TEST_F(Known, AFaultThatStartsFaintlyNeedsItsTrueLengthAndIsExcusedByItsShrunkLine) {
+  const Bug growing = [](const Call& call, auto& run) {
+    const double past = static_cast<double>(call.size("T") - 64);
+    if (past > 0) scale(run, "final_state", 1 + std::min(0.015 + 0.002 * past, 0.5));
+  };
+  cases = {"T=200", "T=9", "T=66 dtype=fp16"};
+  const CaseReport found = check({growing}, {}).cases.at(0);
+  ASSERT_GT(Case::parse(found.shrunk).size("T"), 65);
+  EXPECT_THAT(found.needs, StartsWith("T > 64"));
+  EXPECT_EQ(verdict({growing}, {found.shrunk}), Verdict::pass);
+}
+
+TEST_F(Known, ANewFaultIsNotShrunkIntoAKnownOne) {
+  const Bug ragged = [](const Call& call, auto& run) {
+    if (call.size("T") % 64 != 0) scale(run, "dv", NAN);
+  };
+  cases = {"T=256"};
+  EXPECT_THAT(offered(check({ragged, scaled_past(100, "dv", NAN)}, {"simple_gla T=1 K=2 V=2"})),
+              ElementsAre(StartsWith("simple_gla T=128 ")));
+}
+
+TEST_F(Known, NoShrinkExcusesNoMore) {
+  plan.triage.shrink = false;
+  EXPECT_EQ(verdict({kHalvedDg}, {kListed}), Verdict::pass);
+  const Bug short_too = [](const Call& call, auto& run) {
+    if (call.size("T") == 9) scale(run, "dg", 0);
+  };
+  EXPECT_EQ(verdict({kHalvedDg, short_too}, {kListed}), Verdict::fail);
+}
+
+TEST_F(Known, AnEntryOutsideThePinnedKeysKeepsItsNeeds) {
+  const Bug in_any_type = [](const Call& call, auto& run) {
+    if (call.tensor("q").dtype() == DType::fp16 || call.size("T") == 70) scale(run, "dv", 0);
+  };
+  plan.space.fixed = {{"dtype", "bf16"}};
+  EXPECT_EQ(verdict({in_any_type}, {"simple_gla T=1 K=2 V=2 dtype=fp16"}), Verdict::fail);
+}
+
+TEST_F(Known, AdvisesRemovalOnlyIfWhatTheEntryMayFailWithWasChecked) {
+  cases = {"T=9"};
+  const auto advises_removal = [&](const std::string& record) {
+    const Report report = check({}, {kListed + record});
+    EXPECT_EQ(report.notes.size(), plan.check.oracle ? 1 : 2);
+    return report.notes.back().find("remove it") != std::string::npos;
+  };
+  EXPECT_TRUE(advises_removal(""));
+  plan.check = {.gradients = false};
+  EXPECT_FALSE(advises_removal(""));
+  EXPECT_FALSE(advises_removal(" -> dg o"));
+  EXPECT_TRUE(advises_removal(" -> o nonfinite"));
+  plan.check = {.laws = Lines{"causality"}};
+  EXPECT_FALSE(advises_removal(""));
+  EXPECT_FALSE(advises_removal(" -> linearity"));
+  EXPECT_TRUE(advises_removal(" -> dg"));
+  plan.check = {.oracle = false};
+  EXPECT_FALSE(advises_removal(" -> dg"));
+}
+
+}  // namespace
+}  // namespace fla_verify
