@@ -3,7 +3,6 @@
 #include <fmt/format.h>
 
 #include <algorithm>
-#include <iterator>
 #include <limits>
 
 #include "reference/core/error.h"
@@ -40,10 +39,9 @@ Symptom Symptom::of(const CaseReport& report) {
 }
 
 Symptom Symptom::parse(std::string_view text, const Operator& op) {
-  std::vector<std::string> choices;
+  std::vector<std::string> choices = marks_besides_tensors();
   for (const OutputSpec& output : op.outputs) choices.push_back(output.name);
   for (const InputSpec& input : op.inputs) choices.push_back("d" + input.name);
-  std::ranges::copy(marks_besides_tensors(), std::back_inserter(choices));
 
   Symptom symptom;
   std::string spaced(text);
