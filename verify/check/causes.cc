@@ -97,8 +97,8 @@ std::string find_cause(const Call& full, const Candidate& candidate,
   const double error = squared_error(call, wrong.results, truth);
   Candidate right{{}, candidate.precision};
   for (const TensorVerdict& verdict : verdicts) {
-    const bool output = full.find_field(verdict.name)->kind == Field::Kind::output;
-    if (verdict.status == Status::pass && output == forward)
+    if (verdict.status != Status::pass) continue;  // a gradient that was declined is no field of the call
+    if ((full.find_field(verdict.name)->kind == Field::Kind::output) == forward)
       right.results[verdict.name] = candidate.results.at(verdict.name);
   }
   std::vector<std::string> fitting, partly;  // `partly`: only the wrong results show it

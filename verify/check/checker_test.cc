@@ -100,6 +100,14 @@ TEST_F(Checker, JudgesTheForwardWhenTheBackwardIsDeclined) {
   EXPECT_EQ(report.tensors.back().note, "forward only");
 }
 
+TEST_F(Checker, NamesACauseWhenTheBackwardIsDeclined) {
+  fake.misread = [](const Call& call) { return call.without("initial_state"); };
+  fake.tamper = [](const Call& call, auto&, auto& run) {
+    if (call.backward()) run = {.outcome = Outcome::unsupported, .message = "forward only"};
+  };
+  EXPECT_EQ(check("T=20").cause, "it matches with initial_state ignored");
+}
+
 TEST_F(Checker, TellsStrayMemoryFromARace) {
   fake.tamper = [](auto&, const RunSettings& settings, auto& run) {
     if (settings.fill == Fill::huge) spoil_token(run.results["final_state"], 0, 1e-4);
