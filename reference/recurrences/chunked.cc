@@ -73,6 +73,14 @@ struct Addresses {
   Decay decay;
 };
 
+// A kernel may form beta (Y - X exp(G) M^T) first, and round that. Each channel of Y then errs by itself,
+// where an error in W moves them all along one row of M, which a cotangent may happen not to see.
+Var with_residual_error(Var U, Var T, Var weighted_x, Var weighted_y, Var start) {
+  if (U.tape->rounding().kind != Rounding::Kind::independent) return U;
+  const Var residual = weighted_y - matmul(weighted_x, transpose(start));
+  return U + matmul(detach(T), round(residual) - residual);
+}
+
 // U: what each token adds to the memory, given those before it.
 Var corrections(Rule rule, const Activated& in, const Addresses& x, Var start) {
   if (rule == Rule::linear) return round(in.y);
@@ -82,9 +90,11 @@ Var corrections(Rule rule, const Activated& in, const Addresses& x, Var start) {
   }
   const Var T = unit_lower_inverse(in.beta * scores(x.decay, round(x.read), round(x.write)));
   const Var beta = round(in.beta);  // some kernels fold it into T before rounding
-  const Var W = round(matmul(T, round(beta * x.read * x.from_start)));
-  const Var fresh = round(matmul(T, round(beta * in.y)));
-  return round(fresh - matmul(W, transpose(start)));
+  const Var weighted_x = round(beta * x.read * x.from_start);
+  const Var W = round(matmul(T, weighted_x));
+  const Var weighted_y = round(beta * in.y);
+  const Var fresh = round(matmul(T, weighted_y));
+  return with_residual_error(round(fresh - matmul(W, transpose(start))), T, weighted_x, weighted_y, start);
 }
 
 Var outputs(Rule rule, Var q, const Addresses& x, Var sum, Var start, Var U) {
