@@ -34,14 +34,21 @@ Case lengthened(Case c) {
   return c;
 }
 
-// Forms of the listed case in which its error reaches further or shows more plainly. They have the inputs
+Case with_options_of(Case c, const Case& other) {
+  for (const CaseKey& key : case_keys(c.op())) {
+    if (key.kind == CaseKey::Kind::option) c.set(key.name, other.text(key.name));
+  }
+  return with_needs(c);
+}
+
+// The listed case, and forms in which its error reaches further or shows more plainly. They have the inputs
 // whose gradients are `wanted`.
 std::vector<Case> revealing_forms(Case listed, const Symptom& wanted, const Space& space) {
   for (const OptionalTensor& tensor : optional_tensors(listed.op())) {
     if (wanted.marks.contains("d" + tensor.name)) listed.set_present(tensor.name, true);
   }
   const Case wide = with_needs(widened(listed));
-  std::vector<Case> forms{wide, lengthened(wide)};
+  std::vector<Case> forms{wide, lengthened(wide), with_needs(listed)};
   if (find_key(listed.op(), "gate") != nullptr) {
     for (const char* gate : {"weak", "none"}) forms.push_back(lengthened(wide).set("gate", gate));
   }
@@ -56,16 +63,18 @@ std::vector<Case> revealing_forms(Case listed, const Symptom& wanted, const Spac
 }
 
 // Adds to the fault's traces those of the `extra` marks that prove to be such: tensors that go wrong in a
-// revealing form of the listed case, and by not much more than the fault's own. A gradient's fault explains
-// no output.
-void seek_traces(KnownFault& fault, const Symptom& extra, const Space& space, const CheckCase& check) {
-  const Operator& op = fault.listed.op();
-  Symptom wanted = extra.tensors() - fault.traces - fault.foreign;
+// revealing form of `listed`, and by not much more than the fault's own. A gradient's fault explains no
+// output.
+void seek_traces(KnownFault& fault, const Case& listed, const Symptom& extra, const Space& space,
+                 const CheckCase& check) {
+  const Operator& op = listed.op();
+  Symptom& foreign = fault.foreign[listed.line()];
+  Symptom wanted = extra.tensors() - fault.traces - fault.unrecorded - foreign;
   if (fault.symptom.outputs(op).empty()) wanted = wanted - wanted.outputs(op);
   if (wanted.empty() || fault.symptom.tensors().empty()) return;
 
   double own = 0;  // the worst so far, since it may fade in a longer form
-  for (const Case& form : revealing_forms(fault.listed, wanted, space)) {
+  for (const Case& form : revealing_forms(listed, wanted, space)) {
     if (wanted.empty()) break;
     const CaseReport report = check(form);
     own = std::max(own, fault.symptom.ratio_in(report));
@@ -74,7 +83,7 @@ void seek_traces(KnownFault& fault, const Symptom& extra, const Space& space, co
     }
     wanted = wanted - fault.traces;
   }
-  fault.foreign.marks.merge(wanted.marks);
+  foreign.marks.merge(wanted.marks);
 }
 
 }  // namespace
@@ -94,20 +103,17 @@ void excuse(KnownFault& fault, Failure& failure, const Space& space, const Check
   const bool wrong_values = !fault.symptom.tensors().empty() && !failure.symptom.tensors().empty();
   if (!wrong_values && (fault.symptom & failure.symptom).empty()) return;
 
-  // A need that the run has pinned is met by all its cases, and tells none from another.
-  const auto need = std::ranges::find_if(fault.needs.needs, [&](const Need& n) {
-    return keeps_fixed_keys(failure.at, n.remove(failure.at), space);
-  });
-  if (need == fault.needs.needs.end()) {
+  if (fault.needs.needs.empty()) {
     failure.symptom = failure.symptom - fault.symptom;
     return;
   }
 
-  const Case without = need->remove(failure.at);
+  const Case without = fault.needs.needs.front().remove(failure.at);
   if (without == failure.at || !without.valid()) return;
   const CaseReport report = check(without);
   const Symptom gone = failure.symptom.cleared_by(report);
-  seek_traces(fault, gone - fault.symptom, space, check);
+  for (const Case& listed : {fault.listed, with_options_of(fault.listed, failure.at)})
+    seek_traces(fault, listed, gone - fault.symptom, space, check);
   failure.symptom = failure.symptom - (gone & fault.symptom) - (gone & fault.traces);
   if ((failure.symptom - Symptom::of(report)).empty()) failure.at = without;
 }

@@ -3,6 +3,7 @@
 #pragma once
 
 #include <functional>
+#include <map>
 #include <string>
 #include <vector>
 
@@ -24,8 +25,9 @@ struct KnownFault {
   Symptom symptom;  // that the listed case is expected to show, and does
   bool recorded;    // whether its entry says so
   Needs needs;
-  Symptom foreign;  // other marks that have proved not to be its doing
-  Symptom traces;   // and those that have proved to be
+  Symptom unrecorded;                      // what the listed case shows beyond its record
+  Symptom traces;                          // other marks that have proved to be its doing
+  std::map<std::string, Symptom> foreign;  // and those that have not, by the case line that was tried
 
   bool is_of(const CaseReport& report) const {
     return report.op == listed.op().name && report.variant == variant;

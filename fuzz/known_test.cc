@@ -177,8 +177,19 @@ TEST_F(Known, AnEntryOutsideThePinnedKeysKeepsItsNeeds) {
   const Bug in_any_type = [](const Call& call, auto& run) {
     if (call.tensor("q").dtype() == DType::fp16 || call.size("T") == 70) scale(run, "dv", 0);
   };
-  plan.space.fixed = {{"dtype", "bf16"}};
-  EXPECT_EQ(verdict({in_any_type}, {"simple_gla T=1 K=2 V=2 dtype=fp16"}), Verdict::fail);
+  for (const std::string dtype : {"bf16", "fp32"}) {
+    plan.space.fixed = {{"dtype", dtype}};
+    cases = {"T=9 dtype=" + dtype, "T=70 dtype=" + dtype};
+    EXPECT_EQ(verdict({in_any_type}, {"simple_gla T=1 K=2 V=2 dtype=fp16"}), Verdict::fail) << dtype;
+  }
+}
+
+TEST_F(Known, ExcusesATensorThatAnOptionCarriesTheFaultTo) {
+  const Bug through_the_norm = [](const Call& call, auto& run) {
+    if (call.holds("use_k_l2norm")) scaled_past(64, "dk", 0.5)(call, run);
+  };
+  cases = {"T=9", "T=70 use_k_l2norm=true"};
+  EXPECT_EQ(verdict({scaled_past(64, "dv", 0.5), through_the_norm}, {kListed}), Verdict::pass);
 }
 
 TEST_F(Known, AdvisesRemovalOnlyIfWhatTheEntryMayFailWithWasChecked) {

@@ -50,6 +50,16 @@ std::vector<std::string> unchecked(const Entry& entry, const CheckSettings& chec
   return parts;
 }
 
+// A check stops at the first law that fails, which need not be the one that the fuzzer tried.
+CheckSettings with_recorded_laws(const Entry& entry, CheckSettings check) {
+  std::vector<std::string> recorded;
+  for (const std::string& law : check.laws.value_or(law_names())) {
+    if (entry.symptom && entry.symptom->marks.contains(law)) recorded.push_back(law);
+  }
+  if (!recorded.empty()) check.laws = recorded;
+  return check;
+}
+
 // How a known entry could be brought up to date, if at all.
 std::string note_on(Entry entry, const std::vector<CaseReport>& reports, const CheckSettings& check) {
   Symptom shown;
@@ -138,7 +148,7 @@ std::optional<Judged> Runner::replay(const Entry& entry) {
   std::optional<Judged> last;
   if (stopped() || std::ranges::count(operators_, &entry.cases.back().op()) == 0) return last;
   if (entry.cases.size() > 1) worker_.restart();
-  for (const Case& c : entry.cases) last = worker_.check(c, plan_.check);
+  for (const Case& c : entry.cases) last = worker_.check(c, with_recorded_laws(entry, plan_.check));
   return last;
 }
 
@@ -148,7 +158,8 @@ void Runner::replay_known() {
   for (const Entry& entry : plan_.known) {
     std::optional<Judged> judged = replay(entry);
     if (!judged) continue;
-    if (std::string note = note_on(entry, judged->reports, plan_.check); !note.empty())
+    if (std::string note = note_on(entry, judged->reports, plan_.check);
+        !note.empty() && !plan_.triage.interrupted())
       report_.notes.push_back(std::move(note));
     for (CaseReport& report : judged->reports) {
       const Symptom shown = Symptom::of(report), expected = shown & entry.symptom.value_or(shown);
@@ -197,8 +208,10 @@ void Runner::consume(Judged judged) {
 
 void Runner::examine(const Judged& judged, CaseReport& report) {
   if (const std::optional<Entry> entry =
-          triage_.examine(judged.judged, judged.history, report, out_of_time()))
-    report_.notes.push_back("To expect this fault, list it in a --known file: " + entry->text());
+          triage_.examine(judged.judged, judged.history, report, out_of_time())) {
+    const std::string note = "To expect this fault, list it in a --known file: " + entry->text();
+    if (std::ranges::count(report_.notes, note) == 0) report_.notes.push_back(note);
+  }
   if (plan_.stop_at_first && !report.known) found_ = true;
 }
 

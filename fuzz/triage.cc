@@ -141,7 +141,7 @@ Triage::Findings Triage::investigate(const Failure& failure, const std::vector<C
     prober.after.assign(history.end() - static_cast<int64_t>(count), history.end());
     again = prober.reproduce(c, true);
   }
-  if (!again && settings_.interrupted()) return {};
+  if (!again && settings_.interrupted()) return found;
   if (!again) {
     report.needs = fmt::format("luck or an earlier call: it did not fail again in {} tries in a fresh worker",
                                Prober::kTries);

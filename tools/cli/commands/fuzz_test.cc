@@ -90,6 +90,15 @@ TEST_F(Program, TheEmulatedKernelsPassTheCasesThatOnceFailed) {
   for (const CaseReport& c : report.cases) EXPECT_EQ(c.status, Status::pass) << c.name;
 }
 
+TEST_F(Program, AKnownEntryIsHeldToTheLawThatItRecords) {
+  write_file(scratch / "known.txt",
+             "gated_delta_rule T=2 H=1 K=1 V=1 output_final_state=false -> prefill_then_decode\n");
+  EXPECT_EQ(run({"check", "--impl", "mutant:tail-last-row", "--known", scratch / "known.txt", "--laws",
+                 "split_and_resume,prefill_then_decode", "--case", "gdn T=1 H=1 K=1 V=1 gate=none"}),
+            0);
+  EXPECT_TRUE(first_failure().known);
+}
+
 TEST_F(Program, NothingVerifiedIsNoPass) {
   EXPECT_EQ(run({"check", "--impl", misbehaving("refuse"), "--case", "gdn T=5"}), 3);
   EXPECT_EQ(run({"check", "based", "--impl", misbehaving("honest")}), 3);
