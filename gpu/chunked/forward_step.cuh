@@ -21,21 +21,16 @@ struct ForwardParts {
   FLA_DEVICE ForwardParts(Memory<Stage>& rows_of_memory, const Stage& chunk, TokenPanel<T>& contents)
       : memory(rows_of_memory), stage(chunk), rows(contents) {}
 
-  // For Memory::recall: M X+^T in `u`, and M Z^T in `reading`.
-  template <bool kWanted>
-  FLA_DEVICE auto recall_contents() {
-    return [this](const Rounded<T>& m, int panel) {
-      if constexpr (kWanted) start_product<Stage::kOverChannels>(u, m, stage.read(panel), panel > 0);
+  // Starts M X+^T in `u` and M Z^T in `reading`, as far as they are wanted, and loads Y into `rounded`.
+  template <bool kCorrects, bool kReads>
+  FLA_DEVICE void recall(const auto& trace) {
+    const auto contents = [this](const Rounded<T>& m, int panel) {
+      if constexpr (kCorrects) start_product<Stage::kOverChannels>(u, m, stage.read(panel), panel > 0);
     };
-  }
-  template <bool kWanted>
-  FLA_DEVICE auto recall_reading() {
-    return [this](const Rounded<T>& m, int panel) {
-      if constexpr (kWanted) start_product<Stage::kOverChannels>(reading, m, stage.probes(panel), panel > 0);
+    const auto probed = [this](const Rounded<T>& m, int panel) {
+      if constexpr (kReads) start_product<Stage::kOverChannels>(reading, m, stage.probes(panel), panel > 0);
     };
-  }
-
-  FLA_DEVICE void load_contents() {
+    memory.recall(trace, contents, probed);
 #pragma unroll
     for (int i = 0; i < kSide; ++i) rounded[i] = get_block<true>(rows, i, warp_in_group());
   }
@@ -99,8 +94,7 @@ struct ForwardCase {
   static FLA_DEVICE void run(Memory<Stage>& memory, const Stage& stage, TokenPanel<T>& rows,
                              const auto& trace, float scale) {
     ForwardParts<Stage, T> step(memory, stage, rows);
-    memory.recall(trace, step.template recall_contents<kCorrects>(), step.template recall_reading<kReads>());
-    step.load_contents();
+    step.template recall<kCorrects, kReads>(trace);
     if constexpr (kCorrects) {
       wait_products<1>(step.u);
       step.start_correction();
@@ -132,8 +126,7 @@ struct ForwardCase {
   static FLA_DEVICE void run(Memory<Stage>& memory, const Stage& stage, TokenPanel<T>& rows,
                              const auto& trace, float scale) {
     ForwardParts<Stage, T> step(memory, stage, rows);
-    memory.recall(trace, step.template recall_contents<kCorrects>(), step.template recall_reading<kReads>());
-    step.load_contents();
+    step.template recall<kCorrects, kReads>(trace);
     if constexpr (kCorrects) {
       wait_products(step.u);
       step.start_correction();
