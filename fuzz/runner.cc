@@ -148,7 +148,8 @@ std::optional<Judged> Runner::replay(const Entry& entry) {
   std::optional<Judged> last;
   if (stopped() || std::ranges::count(operators_, &entry.cases.back().op()) == 0) return last;
   if (entry.cases.size() > 1) worker_.restart();
-  for (const Case& c : entry.cases) last = worker_.check(c, with_recorded_laws(entry, plan_.check));
+  const CheckSettings check = with_recorded_laws(entry, plan_.check);
+  for (const Case& c : entry.cases) last = worker_.check(c, check);
   return last;
 }
 
@@ -163,9 +164,10 @@ void Runner::replay_known() {
       report_.notes.push_back(std::move(note));
     for (CaseReport& report : judged->reports) {
       const Symptom shown = Symptom::of(report), expected = shown & entry.symptom.value_or(shown);
-      if (!(shown - expected).empty()) worse.push_back({&entry, {judged->judged, {report}, judged->history}});
+      const bool is_worse = !(shown - expected).empty();
+      if (is_worse) worse.push_back({&entry, {judged->judged, {report}, judged->history}});
       if (!expected.empty()) triage_.expect(judged->judged, judged->history, report, entry.symptom);
-      if ((shown - expected).empty()) add(std::move(report));
+      if (!is_worse) add(std::move(report));
     }
   }
   for (auto& [entry, judged] : worse) {

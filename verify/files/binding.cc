@@ -150,19 +150,19 @@ class Binder {
 
   // Whether a tensor has the sizes that the bound tensors give a field's axes. Their order does not count,
   // since it is not settled yet.
+  bool has_shape_of(const std::string& field, const StoredTensor& stored) const {
+    const std::vector<std::string> axes = axes_of(op_, field, static_cast<int>(stored.shape.size()));
+    return !axes.empty() && (has_sizes(stored.shape, axes, false) || has_sizes(stored.shape, axes, true));
+  }
+
   bool could_be(const InputSpec& spec, const StoredTensor& stored) const {
-    const std::vector<std::string> axes = axes_of(op_, spec.name, static_cast<int>(stored.shape.size()));
-    if (axes.empty()) return false;
-    if (holds_integers(stored))
-      return spec.role == Role::offsets && stored.shape[0] > 1 && stored.load().get(0) == 0;
-    return spec.presence == Presence::usual &&
-           (has_sizes(stored.shape, axes, false) || has_sizes(stored.shape, axes, true));
+    if (!holds_integers(stored)) return spec.presence == Presence::usual && has_shape_of(spec.name, stored);
+    return spec.role == Role::offsets && stored.shape.size() == 1 && stored.shape[0] > 1 &&
+           stored.load().get(0) == 0;
   }
 
   bool could_be(const OutputSpec& spec, const StoredTensor& stored) const {
-    const std::vector<std::string> axes = axes_of(op_, spec.name, static_cast<int>(stored.shape.size()));
-    return !axes.empty() && !holds_integers(stored) &&
-           (has_sizes(stored.shape, axes, false) || has_sizes(stored.shape, axes, true));
+    return !holds_integers(stored) && has_shape_of(spec.name, stored);
   }
 
   bool has_sizes(Shape shape, const std::vector<std::string>& axes, bool head_first) const {
