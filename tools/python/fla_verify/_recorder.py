@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 import functools
+import inspect
 import itertools
 import os
 import shlex
@@ -15,7 +16,7 @@ from typing import Any
 import torch
 
 from . import _core
-from ._binding import is_output_name, parameters_of
+from ._binding import is_output_name
 from ._flat import Flat
 
 Gradients = Sequence[torch.Tensor | None]
@@ -77,8 +78,9 @@ class Recorder:
         self.done = False
         self.calls = 0
         folder.mkdir(parents=True, exist_ok=True)  # a bad path fails now, not hours into the run
+        named = kernel.forward if isinstance(kernel, torch.nn.Module) else kernel
         try:
-            parameters = parameters_of(kernel)
+            parameters = list(inspect.signature(named).parameters.values())
         except (TypeError, ValueError):  # an extension's function may have no signature
             parameters = []
         self.positional = [

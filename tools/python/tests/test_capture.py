@@ -118,6 +118,20 @@ def test_unnamed_arguments_come_with_the_flag_that_names_them(tmp_path, inputs, 
     assert "--map q=args.0" in capsys.readouterr().err
 
 
+def test_an_object_that_is_no_module_names_its_arguments_by_its_call(tmp_path, inputs, capsys):
+    class Wrapper:
+        def __call__(self, q, k, v, beta):
+            return v * torch.nan
+
+        def forward(self, x):
+            return x
+
+    fla_verify.capture(Wrapper(), op="delta_rule", out=tmp_path)(*inputs)
+    assert "--map" not in capsys.readouterr().err
+    (case,) = report_of(tmp_path, "diagnose", tmp_path)["cases"]
+    assert case["tensors"][0]["status"] == "fail"
+
+
 def test_a_misspelt_operator_is_refused_at_once(tmp_path):
     with pytest.raises(fla_verify.InputError, match="did you mean 'delta_rule'"):
         fla_verify.capture(delta_rule, op="delta_rul", out=tmp_path)
