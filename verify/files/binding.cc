@@ -82,8 +82,12 @@ class Binder {
   bool wanted(const std::string& target) const {
     const Field::Kind kind = kind_of(op_, target).value();
     const bool backward = kind == Field::Kind::cotangent || kind == Field::Kind::gradient;
-    const bool result = kind == Field::Kind::output || kind == Field::Kind::gradient;
-    return !(backward && settings_.forward_only) && !(result && !settings_.results);
+    return !(backward && settings_.forward_only) && !(is_result(target) && !settings_.results);
+  }
+
+  bool is_result(const std::string& target) const {
+    const std::optional<Field::Kind> kind = kind_of(op_, target);
+    return kind == Field::Kind::output || kind == Field::Kind::gradient;
   }
 
   // The whole name, or an end of it that only one tensor has.
@@ -209,17 +213,17 @@ class Binder {
   }
 
   // Taking an optional input for absent, when it is only misnamed, would blame a correct kernel. Judging the
-  // lesser outputs without the main one would pass a wrong kernel.
+  // other results without the main one would pass a wrong kernel.
   void require_nothing_overlooked() const {
     for (const InputSpec& spec : op_.inputs) {
       if (is_open(spec.name)) require_no_value_for(spec);
     }
-    const bool has_output = std::ranges::any_of(
-        op_.outputs, [&](const OutputSpec& spec) { return bound_.origins.contains(spec.name); });
+    const bool has_result =
+        std::ranges::any_of(bound_.origins, [&](const auto& bound) { return is_result(bound.first); });
     for (const std::string& name : unknown_) {
       std::vector<std::string> targets = readings(op_.inputs, name);
       const std::vector<std::string> outputs = readings(op_.outputs, name);
-      const bool main_output = has_output && std::ranges::count(outputs, op_.outputs.front().name) > 0;
+      const bool main_output = has_result && std::ranges::count(outputs, op_.outputs.front().name) > 0;
       if (targets.empty() && !main_output) continue;
       targets.insert(targets.end(), outputs.begin(), outputs.end());
       throw InputError(fmt::format("'{}' could be {}", name, fmt::join(targets, " or ")),

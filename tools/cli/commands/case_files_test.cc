@@ -5,6 +5,7 @@
 #include <cmath>
 #include <functional>
 
+#include "reference/core/evaluate.h"
 #include "verify/cases/case.h"
 #include "verify/files/case_file.h"
 #include "verify/report/json_report.h"
@@ -183,14 +184,23 @@ TEST_F(CaseFiles, NoOutputOverwritesTheKernel) {
   expect_refusal("bench --against k.so --json k.so", "named twice");
 }
 
-TEST_F(CaseFiles, RunCompletesAFileInPlaceOnlyIfNothingIsLost) {
+TEST_F(CaseFiles, RunInPlaceKeepsWhatItWouldLose) {
   write("case");
-  expect_refusal("run case -o case --forward-only", "would be lost");
   expect_refusal("run case -o case --json case", "named twice");
-  ASSERT_EQ(shell("fla-verify run case -o ./case --impl cpu").code, 0);
-  expect_refusal("run case -o ./case", "would be lost");
-  write("more", [](TensorFile& file) { file.tensors["weights"] = Tensor(DType::fp32, {7}); });
-  expect_refusal("run more -o more", "would be lost");
+  ASSERT_EQ(shell("fla-verify run case -o ./case --impl cpu && cp case first").code, 0);
+  EXPECT_FALSE(fs::exists(scratch / "case.~1~"));
+  EXPECT_THAT(shell("fla-verify run case -o case --impl oracle").out, HasSubstr("is kept as case.~1~"));
+  EXPECT_EQ(shell("cp case second && fla-verify run case -o case --impl cpu --forward-only").code, 0);
+  EXPECT_EQ(shell("cmp first case.~1~ && cmp second case.~2~ && fla-verify compare case").code, 0);
+}
+
+TEST_F(CaseFiles, RightGradientsDoNotPassForAMisnamedOutput) {
+  const Tensors results = evaluate_oracle(build_call(Case::parse(kLine)));
+  write("dump", [&](TensorFile& file) {
+    file.tensors["dq"] = results.at("dq");
+    file.tensors["attn_result"] = Tensor(DType::bf16, results.at("o").shape());
+  });
+  expect_refusal("compare dump", "'attn_result' could be");
 }
 
 TEST_F(CaseFiles, ExportOverwritesOnlyWhatItWrote) {

@@ -57,7 +57,8 @@ class RunFile : public Command {
     settings.results = false;
     CaseFile file = read_call(call, settings);
     Output::Inputs inputs = {paths_of({call}), {implementation_}};
-    if (completes_in_place(call, file)) inputs.files.clear();
+    const bool in_place = is_in_place(call);
+    if (in_place) inputs.files.clear();
     output_.check(inputs, out_);
 
     const std::unique_ptr<Implementation> implementation =
@@ -72,6 +73,8 @@ class RunFile : public Command {
       file.results = std::move(answer.run.results);
       if (!settings.set.contains("precision")) file.precision = answer.run.precision;
       file.metadata["source"] = what_ran(report);
+      if (in_place && !keeps_all(call, file))
+        report.notes.push_back("the earlier file is kept as " + back_up());
       write_case_file(out_, file);
     }
     if (!answer.answered || is_failure(answer.report.status)) {
@@ -86,17 +89,29 @@ class RunFile : public Command {
   }
 
  private:
-  // The output may be the input itself, if that is a case file of which nothing is lost.
-  bool completes_in_place(const FoundCall& call, const CaseFile& file) const {
+  bool is_in_place(const FoundCall& call) const {
     std::error_code ignored;
-    if (call.paths.size() > 1 || !std::filesystem::equivalent(call.paths.front(), out_, ignored))
-      return false;
+    return call.paths.size() == 1 && std::filesystem::equivalent(call.paths.front(), out_, ignored) &&
+           is_safetensors(out_);
+  }
+
+  static bool keeps_all(const FoundCall& call, const CaseFile& file) {
     const Tensors kept = spell_call(file.call, convention_of(file.metadata)).tensors();
-    const auto is_kept = [&](const auto& stored) { return kept.contains(stored.first); };
-    if (is_safetensors(out_) && std::ranges::all_of(call.dump.tensors, is_kept)) return true;
-    throw InputError(fmt::format("-o names the input, '{}'.", out_),
-                     "it holds results or other tensors, or has another format, and that would be lost.",
-                     "write to another file.");
+    return std::ranges::all_of(call.dump.tensors,
+                               [&](const auto& stored) { return kept.contains(stored.first); });
+  }
+
+  // Numbered as by `cp --backup`.
+  std::string back_up() const {
+    for (int number = 1;; ++number) {
+      std::string name = fmt::format("{}.~{}~", out_, number);
+      std::error_code error;
+      if (std::filesystem::copy_file(out_, name, error)) return name;
+      if (error == std::errc::file_exists) continue;
+      throw InputError(fmt::format("cannot keep '{}' as '{}': {}.", out_, name, error.message()),
+                       "-o names the input, which holds tensors that would be lost.",
+                       "write to another file.");
+    }
   }
 
   std::string announce(const CaseFile& file, const Report& report) const {
