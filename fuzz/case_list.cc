@@ -8,8 +8,10 @@
 #include <algorithm>
 #include <cctype>
 #include <memory>
+#include <span>
 
 #include "reference/core/error.h"
+#include "verify/cases/keys.h"
 #include "verify/cases/random.h"
 #include "verify/cases/text.h"
 #include "verify/files/io.h"
@@ -18,7 +20,47 @@
 namespace fla_verify {
 namespace {
 
-constexpr std::string_view kArrow = "->";
+constexpr std::string_view kArrow = "->", kUnless = "unless", kDefault = "default";
+
+// "lengths=default T=65": the keys that turn one case into another.
+std::string changes(const Case& from, const Case& to) {
+  std::vector<std::string> words;
+  for (const CaseKey& key : case_keys(from.op())) {
+    const std::string value = to.text(key.name);
+    const bool repacked = key.name == "T" && from.packed() != to.packed();
+    const bool same = from.text(key.name) == value && from.is_default(key.name) == to.is_default(key.name);
+    if (!repacked && (same || (from.is_default(key.name) && to.is_default(key.name)))) continue;
+    words.push_back(fmt::format("{}={}", key.name, value.empty() ? kDefault : value));
+  }
+  return fmt::format("{}", fmt::join(words, " "));
+}
+
+Case with_changes(const Case& listed, std::span<const std::string> words) {
+  const std::string example = "write it as in '-> dg unless T=64'.";
+  Case c = Case::parse(listed.line());
+  for (const std::string& word : words) {
+    const std::vector<std::string> parts = split(word, '=');
+    if (parts.size() != 2 || parts[1].empty())
+      throw InputError(fmt::format("'{}' is not KEY=VALUE.", word), "such pairs follow 'unless'.", example);
+    c.set(parts[0], parts[1] == kDefault ? "" : parts[1]);
+  }
+  c.validate();
+  if (c == listed)
+    throw InputError("an 'unless' changes nothing.", "it must name a case that passes.", example);
+  return c;
+}
+
+void read_record(std::string_view text, Entry& entry) {
+  const Case& listed = entry.cases.back();
+  const std::vector<std::string> words = words_of(text);
+  auto end = std::ranges::find(words, kUnless);
+  entry.symptom = Symptom::parse(fmt::format("{}", fmt::join(words.begin(), end, " ")), listed.op());
+  while (end != words.end()) {
+    const auto begin = end + 1;
+    end = std::find(begin, words.end(), kUnless);
+    entry.spared.push_back(with_changes(listed, {begin, end}));
+  }
+}
 
 // Keeps other runs out of a folder, so that two of them do not lose each other's lines.
 class FolderLock {
@@ -46,7 +88,10 @@ std::string Entry::line() const {
 }
 
 std::string Entry::text() const {
-  return symptom ? fmt::format("{} {} {}", line(), kArrow, symptom->text()) : line();
+  if (!symptom) return line();
+  std::string text = fmt::format("{} {} {}", line(), kArrow, symptom->text());
+  for (const Case& c : spared) text += fmt::format(" {} {}", kUnless, changes(cases.back(), c));
+  return text;
 }
 
 std::vector<Entry> read_case_list(const std::filesystem::path& path) {
@@ -64,8 +109,7 @@ std::vector<Entry> read_case_list(const std::filesystem::path& path) {
         throw InputError("no case comes before '->'.", "an entry takes one line.",
                          "write it as in 'kda T=65 -> dk dv'.");
       }
-      if (arrow != std::string::npos)
-        entry.symptom = Symptom::parse(text.substr(arrow + kArrow.size()), entry.cases.back().op());
+      if (arrow != std::string::npos) read_record(text.substr(arrow + kArrow.size()), entry);
     } catch (const InputError& error) {
       throw error.within(entry.origin);
     }

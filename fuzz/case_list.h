@@ -1,7 +1,8 @@
 // Files of case lines: lists of known failures, and the fuzzer's memory of what it has found.
 //
 // One entry a line. Blank lines and `#` comments are ignored. An entry that needs earlier calls has them
-// first, separated by `;`. What it fails with may follow, after `->`.
+// first, separated by `;`. What it fails with may follow, after `->`, and then after each `unless` the keys
+// of a case that is free of it.
 #pragma once
 
 #include <filesystem>
@@ -18,9 +19,10 @@ struct Entry {
   std::vector<Case> cases;  // to be run in order in one worker; the last is the one that fails
   std::string origin;       // "known.txt:3"
   std::optional<Symptom> symptom;
+  std::vector<Case> spared;  // neighbours of the last case that the fault does not reach
 
   std::string line() const;  // its cases
-  std::string text() const;  // and its symptom
+  std::string text() const;  // and its record
 };
 
 // Throws InputError, naming the line.

@@ -1,6 +1,7 @@
 #include "fuzz/known.h"
 
 #include <algorithm>
+#include <set>
 
 #include "verify/cases/chunk.h"
 #include "verify/cases/edits.h"
@@ -10,7 +11,6 @@ namespace fla_verify {
 namespace {
 
 constexpr int64_t kRevealingSize = 16;
-constexpr double kLoudestTrace = 3;  // its ratio over that of the fault's own tensors
 
 // Small head sizes made larger. Unequal ones stay so.
 Case widened(const Case& c) {
@@ -34,88 +34,95 @@ Case lengthened(Case c) {
   return c;
 }
 
-Case with_options_of(Case c, const Case& other) {
+// The case with one more option or optional input, through which an error may reach another gradient.
+std::vector<Case> with_one_more(const Case& c) {
+  std::vector<Case> forms;
   for (const CaseKey& key : case_keys(c.op())) {
-    if (key.kind == CaseKey::Kind::option) c.set(key.name, other.text(key.name));
+    if (key.kind == CaseKey::Kind::option && c.is_default(key.name) && !key.choices.empty())
+      forms.push_back(with_needs(Case(c).set(key.name, key.choices.back())));
   }
-  return with_needs(c);
+  for (const OptionalTensor& tensor : optional_tensors(c.op()))
+    forms.push_back(with_needs(Case(c).set_present(tensor.name, true)));
+  return forms;
 }
 
-// The listed case, and forms in which its error reaches further or shows more plainly. They have the inputs
-// whose gradients are `wanted`.
-std::vector<Case> revealing_forms(Case listed, const Symptom& wanted, const Space& space) {
-  for (const OptionalTensor& tensor : optional_tensors(listed.op())) {
-    if (wanted.marks.contains("d" + tensor.name)) listed.set_present(tensor.name, true);
+std::vector<Case> revealing_forms(const Case& c, bool few_shapes) {
+  const Case wide = widened(c), plain = lengthened(wide);
+  std::vector<Case> forms{wide, plain};
+  if (find_key(c.op(), "gate") != nullptr) {
+    for (const char* gate : {"weak", "none"}) forms.push_back(Case(plain).set("gate", gate));
   }
-  const Case wide = with_needs(widened(listed));
-  std::vector<Case> forms{wide, lengthened(wide), with_needs(listed)};
-  if (find_key(listed.op(), "gate") != nullptr) {
-    for (const char* gate : {"weak", "none"}) forms.push_back(lengthened(wide).set("gate", gate));
+  if (few_shapes) return forms;
+  for (const Case& form : std::vector(forms)) {
+    for (const char* dtype : {"fp16", "fp32"}) forms.push_back(Case(form).set("dtype", dtype));
   }
-  std::vector<Case> allowed;
-  for (const std::string& dtype : {listed.text("dtype"), std::string("fp16"), std::string("fp32")}) {
-    for (Case form : forms) {
-      const std::optional<Case> fixed = within(space, form.set("dtype", dtype));
-      if (fixed && std::ranges::count(allowed, *fixed) == 0) allowed.push_back(*fixed);
-    }
-  }
-  return allowed;
+  std::ranges::copy(with_one_more(wide), std::back_inserter(forms));
+  return forms;
 }
 
-// Adds to the fault's traces those of the `extra` marks that prove to be such: tensors that go wrong in a
-// revealing form of `listed`, and by not much more than the fault's own. A gradient's fault explains no
-// output.
-void seek_traces(KnownFault& fault, const Case& listed, const Symptom& extra, const Space& space,
-                 const CheckCase& check) {
-  const Operator& op = listed.op();
-  Symptom& foreign = fault.foreign[listed.line()];
-  Symptom wanted = extra.tensors() - fault.traces - fault.unrecorded - foreign;
-  if (fault.symptom.outputs(op).empty()) wanted = wanted - wanted.outputs(op);
-  if (wanted.empty() || fault.symptom.tensors().empty()) return;
+// A case must have the first need, and under a record every other that is surely part of the fault.
+bool is_in_reach(const KnownFault& fault, const Case& c) {
+  const std::vector<Need>& needs = fault.needs.needs;
+  return std::ranges::all_of(needs, [&](const Need& need) {
+    const bool counts = &need == &needs.front() || (fault.recorded && !need.may_only_reveal);
+    return !counts || need.is_met_by(c);
+  });
+}
 
-  double own = 0;  // the worst so far, since it may fade in a longer form
-  for (const Case& form : revealing_forms(listed, wanted, space)) {
-    if (wanted.empty()) break;
-    const CaseReport report = check(form);
-    own = std::max(own, fault.symptom.ratio_in(report));
-    for (const std::string& mark : (wanted & Symptom::of(report)).marks) {
-      if (Symptom{{mark}}.ratio_in(report) <= kLoudestTrace * own) fault.traces.marks.insert(mark);
-    }
-    wanted = wanted - fault.traces;
-  }
-  foreign.marks.merge(wanted.marks);
+// What an entry answers for, of these marks. With no record that is all of them, provided that its fault has
+// one of them, and spoils an output if they do.
+Symptom answered(KnownFault& fault, const Symptom& marks, const Space& space, const CheckCase& check) {
+  const Operator& op = fault.listed.op();
+  const auto covers = [&](const Symptom& own) {
+    return !(own & marks).empty() && (marks.outputs(op).empty() || !own.outputs(op).empty());
+  };
+  if (fault.recorded) return marks & fault.symptom;
+  if (covers(fault.symptom)) return marks;
+  if (fault.symptom.tensors().empty() || marks.tensors().empty()) return marks & fault.symptom;
+  if (!fault.revealed) fault.revealed = wrong_when_revealed(fault.listed, space, false, check);
+  return covers(fault.symptom | *fault.revealed) ? marks : marks & fault.symptom;
 }
 
 }  // namespace
 
-bool shares_trigger(const KnownFault& fault, const Needs& needs) {
-  const auto is_met = [&](const Need& need) { return need.remove(fault.listed) != fault.listed; };
-  return !needs.needs.empty() && std::ranges::all_of(needs.needs, is_met);
+Symptom wrong_when_revealed(const Case& failing, const Space& space, bool few_shapes,
+                            const CheckCase& check) {
+  Symptom wrong;
+  std::set<std::string> seen{failing.line()};
+  for (const Case& form : revealing_forms(failing, few_shapes)) {
+    const std::optional<Case> fixed = within(space, form);
+    if (fixed && seen.insert(fixed->line()).second)
+      wrong.marks.merge(Symptom::of(check(*fixed)).tensors().marks);
+  }
+  return wrong;
 }
 
 bool strays_into(const KnownFault& fault, const Failure& failure, const Case& other) {
   if (fault.needs.needs.empty() || !fault.symptom.resembles(failure.symptom)) return false;
-  const Need& need = fault.needs.needs.front();
-  return need.remove(failure.at) == failure.at && need.remove(other) != other;
+  return !is_in_reach(fault, failure.at) && is_in_reach(fault, other);
 }
 
 void excuse(KnownFault& fault, Failure& failure, const Space& space, const CheckCase& check) {
-  const bool wrong_values = !fault.symptom.tensors().empty() && !failure.symptom.tensors().empty();
-  if (!wrong_values && (fault.symptom & failure.symptom).empty()) return;
+  const std::vector<Need>& needs = fault.needs.needs;
+  if (needs.empty()) failure.symptom = failure.symptom - fault.symptom;
+  if (!is_in_reach(fault, failure.at)) return;
 
-  if (fault.needs.needs.empty()) {
-    failure.symptom = failure.symptom - fault.symptom;
-    return;
+  // A plain case may still show the fault without its first need, and then loses the others in turn.
+  const bool has_all =
+      std::ranges::all_of(needs, [&](const Need& need) { return need.is_met_by(failure.at); });
+  Case without = failure.at;
+  for (const Need& need : needs) {
+    if (answered(fault, failure.symptom, space, check).empty()) return;
+    without = need.remove(without);
+    if (!without.valid()) return;
+    const CaseReport report = check(without);
+    failure.symptom = failure.symptom - answered(fault, failure.symptom.cleared_by(report), space, check);
+
+    // What is left moves by one step only: a case stripped of more may be too bare for another entry to
+    // judge.
+    if (&need == &needs.front() && (failure.symptom - Symptom::of(report)).empty()) failure.at = without;
+    if (!has_all) return;
   }
-
-  const Case without = fault.needs.needs.front().remove(failure.at);
-  if (without == failure.at || !without.valid()) return;
-  const CaseReport report = check(without);
-  const Symptom gone = failure.symptom.cleared_by(report);
-  for (const Case& listed : {fault.listed, with_options_of(fault.listed, failure.at)})
-    seek_traces(fault, listed, gone - fault.symptom, space, check);
-  failure.symptom = failure.symptom - (gone & fault.symptom) - (gone & fault.traces);
-  if ((failure.symptom - Symptom::of(report)).empty()) failure.at = without;
 }
 
 }  // namespace fla_verify

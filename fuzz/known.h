@@ -3,7 +3,7 @@
 #pragma once
 
 #include <functional>
-#include <map>
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -22,12 +22,10 @@ struct Failure {
 struct KnownFault {
   Case listed;
   std::string variant, signature;
-  Symptom symptom;  // that the listed case is expected to show, and does
-  bool recorded;    // whether its entry says so
+  Symptom symptom;  // its entry's record, or else what the listed case shows
+  bool recorded;
   Needs needs;
-  Symptom unrecorded;                      // what the listed case shows beyond its record
-  Symptom traces;                          // other marks that have proved to be its doing
-  std::map<std::string, Symptom> foreign;  // and those that have not, by the case line that was tried
+  std::optional<Symptom> revealed;  // by wrong_when_revealed(), once it is asked for
 
   bool is_of(const CaseReport& report) const {
     return report.op == listed.op().name && report.variant == variant;
@@ -37,8 +35,9 @@ struct KnownFault {
 // Runs another case on the kernel that failed.
 using CheckCase = std::function<CaseReport(const Case&)>;
 
-// Whether the listed case has all these needs, of which there are some.
-bool shares_trigger(const KnownFault& fault, const Needs& needs);
+// The tensors that go wrong in forms of a failing case in which its error reaches further or shows more
+// plainly. With `few_shapes`, its types and options stay.
+Symptom wrong_when_revealed(const Case& failing, const Space& space, bool few_shapes, const CheckCase& check);
 
 // Whether `other` might fail by this fault as `failure` does, though that lacks what the fault needs.
 bool strays_into(const KnownFault& fault, const Failure& failure, const Case& other);

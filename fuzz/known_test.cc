@@ -5,6 +5,7 @@
 #include <cmath>
 
 #include "fuzz/run.h"
+#include "reference/core/error.h"
 #include "verify/files/io.h"
 #include "verify/testing/fake.h"
 #include "verify/testing/paths.h"
@@ -14,6 +15,7 @@ namespace {
 
 using ::testing::Contains;
 using ::testing::ElementsAre;
+using ::testing::EndsWith;
 using ::testing::HasSubstr;
 using ::testing::StartsWith;
 using Bug = std::function<void(const Call&, Run&)>;
@@ -76,27 +78,52 @@ class Known : public ::testing::Test {
 TEST_F(Known, AStoredLineStillExcusesItsFaultAndIsOfferedARecord) {
   const Report report = check({kHalvedDg}, {"# dg -> halved", kListed + "  # fails: o"});
   EXPECT_EQ(report.verdict(), Verdict::pass);
-  EXPECT_THAT(report.notes, ElementsAre(::testing::EndsWith("write: " + kListed + " -> dg")));
+  EXPECT_THAT(report.notes, ElementsAre(EndsWith("write: simple_gla T=65 H=1 K=1 V=1 -> dg unless T=64")));
 }
 
-TEST_F(Known, AWrongGradientDoesNotExcuseOtherTensors) {
+TEST_F(Known, AWrongGradientDoesNotExcuseAnOutput) {
   for (const std::string& line : {kListed, kListed + " -> dg"}) {
     EXPECT_THAT(offered(check({kHalvedDg, scaled_past(128, "o", NAN)}, {line})),
-                ElementsAre("simple_gla T=129 H=1 K=1 V=1 -> nonfinite o"));
-    EXPECT_EQ(verdict({kHalvedDg, scaled_past(128, "dq", 0.5)}, {line}), Verdict::fail);
-    EXPECT_EQ(verdict({kHalvedDg, scaled_past(100, "o", 0.8)}, {line}), Verdict::fail);
-    EXPECT_EQ(verdict({kHalvedDg, scaled_past(100, "dq", 1e4)}, {line}), Verdict::fail);
+                ElementsAre("simple_gla T=129 H=1 K=1 V=1 -> nonfinite o unless T=128"));
+    EXPECT_EQ(verdict({kHalvedDg, scaled_past(128, "o", 0.8)}, {line}), Verdict::fail);
   }
 }
 
-TEST_F(Known, AWrongTensorDoesNotExcuseANewNanOrStrayWrite) {
+TEST_F(Known, ARecordExcusesOnlyItsWords) {
   const Bug stray = [](const Call& call, auto& run) {
     if (call.size("T") > 128) run.memory_faults.push_back({"o", "a write past its end"});
   };
-  for (const std::string& line : {kListed, kListed + " -> dg"}) {
-    EXPECT_EQ(verdict({kHalvedDg, scaled_past(128, "dg", NAN)}, {line}), Verdict::fail);
-    EXPECT_EQ(verdict({kHalvedDg, stray}, {line}), Verdict::fail);
+  const Bug wide = [](const Call& call, auto& run) {
+    if (call.size("K") > 2) scaled_past(64, "dk", 0)(call, run);
+  };
+  for (const Bug& bug : {stray, wide, scaled_past(128, "dg", NAN), scaled_past(128, "dq", 0.5),
+                         scaled_past(100, "o", 0.8), scaled_past(100, "dq", 1e4)}) {
+    EXPECT_EQ(verdict({kHalvedDg, bug}, {kListed + " -> dg"}), Verdict::fail);
   }
+  EXPECT_EQ(verdict({kHalvedDg, wide}, {kListed + " -> dg dk"}), Verdict::pass);
+}
+
+TEST_F(Known, AStoredLineExcusesWhatItsFaultSpoilsInLongerCases) {
+  EXPECT_EQ(verdict({kHalvedDg, scaled_past(127, "dv", NAN)}, {kListed}), Verdict::pass);
+}
+
+TEST_F(Known, AStoredLineExcusesACaseThatShowsItsFaultInAnotherTensorAlone) {
+  const Bug by_width = [](const Call& call, auto& run) {
+    scaled_past(64, call.size("K") > 2 ? "dq" : "dg", 0.5)(call, run);
+  };
+  EXPECT_EQ(verdict({by_width}, {kListed}), Verdict::pass);
+}
+
+TEST_F(Known, ACaseThatOutlastsTheFirstNeedLosesTheOthers) {
+  const Bug sooner_if_packed = [](const Call& call, auto& run) {
+    const bool exposed = call.packed() || call.tensor("q").dtype() == DType::fp32;
+    if (exposed) kHalvedDg(call, run);
+  };
+  const Lines list{"simple_gla lengths=65 K=2 V=2 -> dg"};
+  cases = {"T=9", "lengths=70 dtype=fp32"};
+  EXPECT_EQ(verdict({sooner_if_packed}, list), Verdict::pass);
+  cases = {"T=9", "T=70 dtype=fp32"};
+  EXPECT_EQ(verdict({sooner_if_packed}, list), Verdict::fail);
 }
 
 TEST_F(Known, AStoredLineExcusesTheNanThatItsTriggerGivesElsewhere) {
@@ -109,11 +136,81 @@ TEST_F(Known, AStoredLineExcusesTheNanThatItsTriggerGivesElsewhere) {
   EXPECT_EQ(verdict({assumes_dense}, {line + " -> dg"}), Verdict::fail);
 }
 
-TEST_F(Known, ExcusesATensorInWhichTheFaultIsTooFaintForTheListedCase) {
+TEST_F(Known, TheOfferedRecordHasATensorInWhichTheFaultIsTooFaintForItsCase) {
   const std::vector<Bug> bugs{kHalvedDg, scaled_past(64, "dq", 1.004)};
-  const Report report = check(bugs, {kListed + " -> dg"});
+  const Lines lines = offered(check(bugs, {}));
+  EXPECT_THAT(lines, ElementsAre("simple_gla T=65 H=1 K=1 V=1 -> dg dq unless T=64"));
+  const Report report = check(bugs, lines);
   EXPECT_EQ(report.verdict(), Verdict::pass);
-  EXPECT_EQ(Symptom::of(report.cases.at(3)).text(), "dg dq");
+  EXPECT_EQ(Symptom::of(report.cases.front()).text(), "dg");
+}
+
+TEST_F(Known, AFaultThatSpreadsFailsUntilItIsListedAgain) {
+  Lines lines = offered(check({kHalvedDg}, {}));
+  lines.push_back(lines.at(0));  // neither may excuse the other's spread
+  const Bug everywhere = scaled_past(0, "dg", 0.5);
+  const Report spread = check({everywhere}, lines);
+  EXPECT_EQ(spread.verdict(), Verdict::fail);
+  EXPECT_THAT(spread.notes, Contains(EndsWith("now fails too: simple_gla T=64 H=1 K=1 V=1")));
+  lines.push_back(offered(spread).at(0));
+  EXPECT_EQ(verdict({everywhere}, lines), Verdict::pass);
+}
+
+TEST_F(Known, ARecordDoesNotReachACaseThatLacksALaterNeed) {
+  const auto when_packed = [](const Bug& bug) {
+    return [bug](const Call& call, auto& run) {
+      if (call.packed()) bug(call, run);
+    };
+  };
+  const Bug several = [](const Call& call, auto& run) {
+    if (call.sequences().size() > 1) scale(run, "dg", 0);
+  };
+  cases = {"lengths=70", "lengths=3,5"};
+  const Lines lines = offered(check({when_packed(kHalvedDg)}, {}));
+  EXPECT_THAT(lines, ElementsAre(EndsWith("V=1 -> dg unless T=65 lengths=default unless lengths=64")));
+  EXPECT_EQ(verdict({when_packed(kHalvedDg)}, lines), Verdict::pass);
+  EXPECT_EQ(verdict({when_packed(kHalvedDg), several}, lines), Verdict::fail);
+}
+
+TEST_F(Known, NeedsAreFoundForASlowKernelAndForOneThatTakesWholeChunks) {
+  const Bug scaled = [](const Call& call, auto& run) {
+    if (call.number("scale") == 0.3) scale(run, "dg", 0);
+  };
+  const Bug whole = [](const Call& call, auto& run) {
+    if (call.size("T") % 64 != 0) run.outcome = Run::Outcome::unsupported;
+  };
+  const Lines list{"simple_gla T=128 H=1 K=2 V=2"};
+  for (const double seconds : {120, 0}) {
+    plan.triage.time_per_fault = std::chrono::duration<double>(seconds);
+    cases = {"T=64", "T=192"};
+    EXPECT_EQ(verdict({kHalvedDg, whole}, list), Verdict::pass) << seconds;
+    cases = {"T=64", "T=64 scale=0.3"};
+    EXPECT_EQ(verdict({kHalvedDg, whole, scaled}, list), Verdict::fail) << seconds;
+  }
+}
+
+TEST_F(Known, SaysWhenItKeepsCopiesFromBeingChecked) {
+  cases = {"T=9 copies=2", "T=70 copies=2"};
+  EXPECT_THAT(check({kHalvedDg}, {kListed + " -> dg"}).notes,
+              ElementsAre(::testing::ContainsRegex("copies of this case.*T=70")));
+}
+
+TEST_F(Known, SparedCasesReadAsTheyAreWritten) {
+  const std::vector<std::pair<std::string, Lines>> neighbours{
+      {"T=70 lengths=3,5 H=2 HV=4 scale=0.3 without=g gate=none",
+       {"lengths=3,5 H=2 HV=4 scale=0.3", "T=70 lengths=3,5 H=2", "T=70 H=1 HV=2", "T=64", "T=5 dtype=fp32"}},
+      {"lengths=64 H=2", {"T=64 H=2", "lengths=3 H=1", "T=64 lengths=3 H=2", "lengths=64 H=1 HV=2"}},
+      {"T=65 B=2", {"T=64 B=2", "T=65", "lengths=65,2"}}};
+  for (const auto& [listed, others] : neighbours) {
+    Entry entry{{Case::parse("simple_gla " + listed)}, "", Symptom{{"o"}}};
+    for (const std::string& keys : others) entry.spared.push_back(Case::parse("simple_gla " + keys));
+    write_file(scratch / "list", entry.text());
+    EXPECT_TRUE(read_case_list(scratch / "list").at(0).spared == entry.spared) << entry.text();
+  }
+  for (const char* record : {"unless T=3", "o unless", "o unless T=65", "o unless T", "o unless Q=3"}) {
+    write_file(scratch / "list", kListed + " -> " + record);
+    EXPECT_THROW(read_case_list(scratch / "list"), InputError) << record;
+  }
 }
 
 TEST_F(Known, AnythingWorseThanTheRecordFails) {
@@ -189,7 +286,9 @@ TEST_F(Known, ExcusesATensorThatAnOptionCarriesTheFaultTo) {
     if (call.holds("use_k_l2norm")) scaled_past(64, "dk", 0.5)(call, run);
   };
   cases = {"T=9", "T=70 use_k_l2norm=true"};
-  EXPECT_EQ(verdict({scaled_past(64, "dv", 0.5), through_the_norm}, {kListed}), Verdict::pass);
+  const std::vector<Bug> bugs{scaled_past(64, "dv", 0.5), through_the_norm};
+  EXPECT_EQ(verdict(bugs, {kListed}), Verdict::pass);
+  EXPECT_THAT(offered(check(bugs, {})), ElementsAre(HasSubstr("dk dv")));
 }
 
 TEST_F(Known, AdvisesRemovalOnlyIfWhatTheEntryMayFailWithWasChecked) {

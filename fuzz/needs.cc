@@ -3,6 +3,7 @@
 #include <fmt/format.h>
 
 #include <algorithm>
+#include <bit>
 #include <numeric>
 #include <utility>
 
@@ -18,21 +19,26 @@ namespace {
 using Kind = CaseKey::Kind;
 using Passes = std::function<bool(const Case&)>;
 
+constexpr int64_t kSmallestTile = 16;
+
 template <class Edit>
-Need need(std::string aspect, std::string text, const Edit& edit) {
-  return {std::move(aspect), std::move(text), [edit](Case c) {
-            edit(c);
-            return without_unmet(c);
-          }};
+Need need(std::string aspect, std::string text, const Edit& edit, bool may_only_reveal = false) {
+  const auto remove = [edit](Case c) {
+    edit(c);
+    return without_unmet(c);
+  };
+  return {std::move(aspect), std::move(text), remove, may_only_reveal};
 }
+
+bool may_only_reveal(const CaseKey& key) { return key.kind == Kind::regime || key.kind == Kind::type; }
 
 void add_key_suspects(const Case& s, std::vector<Need>& suspects) {
   for (const CaseKey& key : case_keys(s.op())) {
     const bool shape = key.kind == Kind::size || key.kind == Kind::lengths || key.kind == Kind::count;
     if (s.is_default(key.name) || key.kind == Kind::seed || (shape && key.name != "copies")) continue;
     if (key.name != "with" && key.name != "without") {
-      suspects.push_back(
-          need(key.name, key.name + "=" + s.text(key.name), [&key](Case& c) { c.set(key.name, ""); }));
+      const auto reset = [&key](Case& c) { c.set(key.name, ""); };
+      suspects.push_back(need(key.name, key.name + "=" + s.text(key.name), reset, may_only_reveal(key)));
       continue;
     }
     const bool usual = key.name == "without";
@@ -72,7 +78,8 @@ Case with_last_chunks(Case c, int64_t tokens) {
 }
 
 // "T > 64", for a case of length or size `value` that passes under such a cap. Shrinking stops while a
-// failure is still plain, which may be well past where it starts.
+// failure is still plain, which may be well past where it starts. A kernel that declines 1 may yet take a
+// power of two.
 void add_threshold(const Case& s, const std::string& axis, int64_t value,
                    const std::function<Case(const Case&, int64_t)>& capped, const Passes& passes,
                    std::vector<Need>& suspects) {
@@ -80,14 +87,15 @@ void add_threshold(const Case& s, const std::string& axis, int64_t value,
   if (cap < 1) return;
   if (!passes(capped(s, cap))) {
     int64_t failing = std::exchange(cap, 1);
+    if (!passes(capped(s, cap))) cap = static_cast<int64_t>(std::bit_floor<uint64_t>(failing));
     if (!passes(capped(s, cap))) return;
     while (failing - cap > 1) {
       const int64_t middle = std::midpoint(cap, failing);
       (passes(capped(s, middle)) ? cap : failing) = middle;
     }
   }
-  suspects.push_back(
-      need(axis, fmt::format("{} > {}", axis, cap), [capped, cap](Case& c) { c = capped(c, cap); }));
+  const auto cut = [capped, cap](Case& c) { c = capped(c, cap); };
+  suspects.push_back(need(axis, fmt::format("{} > {}", axis, cap), cut, axis != "T" && cap < kSmallestTile));
 }
 
 void add_shape_suspects(const Case& s, const std::vector<std::string>& sizes, bool few_shapes,
@@ -120,8 +128,9 @@ void try_other_values(const Case& s, const CaseKey& key, const std::function<Pro
     const Probed result = probe(Case(s).set(key.name, other));
     always &= result == Probed::fails;
     if (result != Probed::passes) continue;
-    found.needs.push_back(need(key.name, fmt::format("{}={} (not {})", key.name, key.default_text, other),
-                               [&key, other](Case& c) { c.set(key.name, other); }));
+    const std::string text = fmt::format("{}={} (not {})", key.name, key.default_text, other);
+    const auto change = [&key, other](Case& c) { c.set(key.name, other); };
+    found.needs.push_back(need(key.name, text, change, may_only_reveal(key)));
     return;
   }
   if (always) found.irrelevant.push_back(key.name);

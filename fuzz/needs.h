@@ -14,6 +14,11 @@ struct Need {
   std::string aspect;                       // "gate", "T": the same for all values of one kind
   std::string text;                         // "gate=steep", "T > 512"
   std::function<Case(const Case&)> remove;  // returns a case that lacks it unchanged
+
+  // Whether it may only make the error plain to see, as values, types and a few more channels do.
+  bool may_only_reveal = false;
+
+  bool is_met_by(const Case& c) const { return remove(c) != c; }
 };
 
 struct Needs {

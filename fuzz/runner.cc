@@ -9,7 +9,6 @@
 #include "reference/core/error.h"
 #include "verify/cases/keys.h"
 #include "verify/diagnose/rerun.h"
-#include "verify/report/text.h"
 
 namespace fla_verify {
 namespace {
@@ -33,53 +32,6 @@ void check_fixed_keys(const Space& space, const std::vector<const Operator*>& op
       Case(*operators.front()).set(key, value);
   }
   for (const Operator* op : operators) with_fixed_keys(Case(*op), space);
-}
-
-// What a run leaves unchecked that this entry may fail with.
-std::vector<std::string> unchecked(const Entry& entry, const CheckSettings& check) {
-  const Operator& op = entry.cases.back().op();
-  const bool only_tensors =
-      entry.symptom && entry.symptom->checks().empty() && !entry.symptom->tensors().empty();
-  const bool only_outputs = only_tensors && (entry.symptom->tensors() - entry.symptom->outputs(op)).empty();
-  const auto is_left_out = [&](const std::string& law) { return std::ranges::count(*check.laws, law) == 0; };
-  std::vector<std::string> parts;
-  if (!check.oracle) parts.emplace_back("the oracle");
-  if (!check.gradients && op.has_backward && !only_outputs) parts.emplace_back("the gradients");
-  if (check.laws && !only_tensors && std::ranges::any_of(law_names(), is_left_out))
-    parts.emplace_back("laws");
-  return parts;
-}
-
-// A check stops at the first law that fails, which need not be the one that the fuzzer tried.
-CheckSettings with_recorded_laws(const Entry& entry, CheckSettings check) {
-  std::vector<std::string> recorded;
-  for (const std::string& law : check.laws.value_or(law_names())) {
-    if (entry.symptom && entry.symptom->marks.contains(law)) recorded.push_back(law);
-  }
-  if (!recorded.empty()) check.laws = recorded;
-  return check;
-}
-
-// How a known entry could be brought up to date, if at all.
-std::string note_on(Entry entry, const std::vector<CaseReport>& reports, const CheckSettings& check) {
-  Symptom shown;
-  for (const CaseReport& report : reports) shown.marks.merge(Symptom::of(report).marks);
-  if (!shown.empty()) {
-    if (entry.symptom) return "";
-    entry.symptom = shown;
-    return fmt::format("{} excuses whatever its case fails with; so that anything worse fails, write: {}",
-                       entry.origin, entry.text());
-  }
-  const auto any = [&](Status status) {
-    return std::ranges::count(reports, status, &CaseReport::status) > 0;
-  };
-  if (!any(Status::pass) || any(Status::inconclusive)) return "";
-  if (const std::vector<std::string> parts = unchecked(entry, check); !parts.empty()) {
-    return fmt::format("{} does not fail here, but may still be needed: this run leaves out {}", entry.origin,
-                       join_words(parts));
-  }
-  return fmt::format("{} is listed as a known failure, but now passes; remove it: {}", entry.origin,
-                     entry.text());
 }
 
 }  // namespace
@@ -144,56 +96,6 @@ void Runner::run_in_order(const std::vector<Case>& cases) {
   for (Judged& judged : all) consume(std::move(judged));
 }
 
-std::optional<Judged> Runner::replay(const Entry& entry) {
-  std::optional<Judged> last;
-  if (stopped() || std::ranges::count(operators_, &entry.cases.back().op()) == 0) return last;
-  if (entry.cases.size() > 1) worker_.restart();
-  const CheckSettings check = with_recorded_laws(entry, plan_.check);
-  for (const Case& c : entry.cases) last = worker_.check(c, check);
-  return last;
-}
-
-void Runner::replay_known() {
-  // What an entry shows beyond its record waits, since a later entry may account for it.
-  std::vector<std::pair<const Entry*, Judged>> worse;
-  for (const Entry& entry : plan_.known) {
-    std::optional<Judged> judged = replay(entry);
-    if (!judged) continue;
-    if (std::string note = note_on(entry, judged->reports, plan_.check);
-        !note.empty() && !plan_.triage.interrupted())
-      report_.notes.push_back(std::move(note));
-    for (CaseReport& report : judged->reports) {
-      const Symptom shown = Symptom::of(report), expected = shown & entry.symptom.value_or(shown);
-      const bool is_worse = !(shown - expected).empty();
-      if (is_worse) worse.push_back({&entry, {judged->judged, {report}, judged->history}});
-      if (!expected.empty()) triage_.expect(judged->judged, judged->history, report, entry.symptom);
-      if (!is_worse) add(std::move(report));
-    }
-  }
-  for (auto& [entry, judged] : worse) {
-    if (found_) return;
-    CaseReport& report = judged.reports.front();
-    examine(judged, report);
-    if (!report.known) {
-      report_.notes.push_back(fmt::format("{} is known to fail with '{}', but now fails with '{}'",
-                                          entry->origin, entry->symptom.value_or(Symptom()).text(),
-                                          Symptom::of(report).text()));
-    }
-    add(std::move(report));
-  }
-}
-
-void Runner::replay_remembered(const std::vector<Entry>& entries) {
-  for (const Entry& entry : entries) {
-    Entry fixed;
-    for (const Case& c : entry.cases) {
-      if (const std::optional<Case> allowed = within(space_, c)) fixed.cases.push_back(*allowed);
-    }
-    if (fixed.cases.size() < entry.cases.size()) continue;
-    if (std::optional<Judged> judged = replay(fixed)) consume(std::move(*judged));
-  }
-}
-
 void Runner::run(const std::function<std::optional<Job>()>& next) {
   run_jobs(
       open_, worker_, job_count(plan_, implementation_->info()),
@@ -211,10 +113,15 @@ void Runner::consume(Judged judged) {
 void Runner::examine(const Judged& judged, CaseReport& report) {
   if (const std::optional<Entry> entry =
           triage_.examine(judged.judged, judged.history, report, out_of_time())) {
-    const std::string note = "To expect this fault, list it in a --known file: " + entry->text();
-    if (std::ranges::count(report_.notes, note) == 0) report_.notes.push_back(note);
+    note("To expect this fault, list it in a --known file: " + entry->text());
   }
+  if (report.known && judged.judged.size("copies") > 1 && std::ranges::count(report.checks, "copies") == 0)
+    note("A known failure kept the copies of this case from being checked: " + report.name);
   if (plan_.stop_at_first && !report.known) found_ = true;
+}
+
+void Runner::note(const std::string& text) {
+  if (!text.empty() && std::ranges::count(report_.notes, text) == 0) report_.notes.push_back(text);
 }
 
 void Runner::add(CaseReport report) {

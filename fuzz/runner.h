@@ -34,10 +34,17 @@ class Runner {
 
  private:
   std::chrono::duration<double> elapsed() const { return std::chrono::steady_clock::now() - start_; }
-  std::optional<Judged> replay(const Entry& entry);  // its last case, if the run has its operator
   void consume(Judged judged);
   void examine(const Judged& judged, CaseReport& report);
+  void note(const std::string& text);  // once, unless it is empty
   void add(CaseReport report);
+
+  // In runner_lists.cc.
+  std::optional<Judged> replay(const Entry& entry);  // its last case, if the run has its operator
+  std::vector<Judged> spread_of(const Entry& entry,
+                                const std::string& variant);  // its spared cases that fail
+  void expect(const Entry& entry, Judged& judged);
+  void require_excuse(Judged judged, const std::string& complaint);
 
   const std::chrono::steady_clock::time_point start_ = std::chrono::steady_clock::now();
   const Opener& open_;

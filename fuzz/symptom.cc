@@ -65,6 +65,12 @@ std::string Symptom::text() const { return fmt::format("{}", fmt::join(marks, " 
 
 Symptom Symptom::operator&(const Symptom& other) const { return *this - (*this - other); }
 
+Symptom Symptom::operator|(const Symptom& other) const {
+  Symptom both = *this;
+  both.marks.insert(other.marks.begin(), other.marks.end());
+  return both;
+}
+
 Symptom Symptom::operator-(const Symptom& other) const {
   Symptom rest = *this;
   for (const std::string& mark : other.marks) rest.marks.erase(mark);

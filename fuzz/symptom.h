@@ -22,6 +22,7 @@ struct Symptom {
 
   bool empty() const { return marks.empty(); }
   Symptom operator&(const Symptom& other) const;
+  Symptom operator|(const Symptom& other) const;
   Symptom operator-(const Symptom& other) const;
 
   Symptom tensors() const;

@@ -44,19 +44,21 @@ Triage::Triage(Implementation& implementation, CheckSettings check, TriageSettin
       settings_(std::move(settings)),
       space_(std::move(space)) {}
 
-void Triage::expect(const Case& c, const std::vector<Case>& history, CaseReport& report,
-                    const std::optional<Symptom>& recorded) {
+std::optional<Entry> Triage::expect(const Case& c, const std::vector<Case>& history, CaseReport& report,
+                                    const std::optional<Symptom>& recorded) {
   const Symptom all = Symptom::of(report), symptom = all & recorded.value_or(all);
-
-  // Without its needs it would excuse its tensors in every case, so they are sought under --no-shrink too.
-  const Needs needs =
-      settings_.interrupted() ? Needs() : investigate({c, symptom}, history, report, true).needs;
-  report.signature = "known: " + signature_of(report, symptom, needs);
+  const Findings found =
+      settings_.interrupted() ? Findings() : investigate({c, symptom}, history, report, true);
+  report.signature = "known: " + signature_of(report, symptom, found.needs);
   report.duplicate = std::ranges::count(known_, report.signature, &KnownFault::signature) > 0;
   report.known = true;
   report.replay = replay_command(report);
   known_.push_back(
-      {c, report.variant, report.signature, symptom, recorded.has_value(), needs, all - symptom});
+      {c, report.variant, report.signature, recorded.value_or(all), recorded.has_value(), found.needs});
+  if (recorded || settings_.interrupted()) return std::nullopt;
+  Entry entry = completed(found.smallest, report, {});
+  entry.symptom = entry.symptom.value_or(all) | all;
+  return entry;
 }
 
 std::optional<Entry> Triage::examine(const Case& c, const std::vector<Case>& history, CaseReport& report,
@@ -70,10 +72,7 @@ std::optional<Entry> Triage::examine(const Case& c, const std::vector<Case>& his
   const KnownFault* known = recognise_known(rest, report);
   const Fault* same = known == nullptr ? recognise(rest, report, hurry) : nullptr;
   Findings found{{{rest.at}, "", rest.symptom}, {}};
-  if (known == nullptr && same == nullptr && !hurry) {
-    found = investigate(rest, history, report, settings_.shrink);
-    if (rest.at == c) known = adopt(rest, report, found.needs);
-  }
+  if (known == nullptr && same == nullptr && !hurry) found = investigate(rest, history, report, false);
   if (known != nullptr || same != nullptr) {
     report.signature = known != nullptr ? known->signature : same->signature;
     report.duplicate = true;
@@ -83,34 +82,40 @@ std::optional<Entry> Triage::examine(const Case& c, const std::vector<Case>& his
     report.duplicate = std::ranges::count(faults_, report.signature, &Fault::signature) > 0;
     faults_.push_back({&c.op(), report.variant, report.signature, rest.symptom, found.needs});
     if (!report.duplicate) entry = found.smallest;
+    if (entry && !report.shrunk.empty())
+      entry = completed(*entry, report, Symptom::of(report) - rest.symptom);
   }
   report.replay = replay_command(report);
   return entry;
 }
 
-const KnownFault* Triage::recognise_known(Failure& failure, const CaseReport& report) {
+CheckCase Triage::checker_for(const CaseReport& report, std::vector<std::string> laws) {
   CheckSettings settings = check_;
   settings.variant = report.variant;
-  const bool only_values = report.status == Status::fail && report.findings.empty();
-  settings.laws = only_values ? std::vector<std::string>() : report.checks;
-  const CheckCase check = [&](const Case& c) {
+  settings.laws = std::move(laws);
+  return [this, settings](const Case& c) {
     return settings_.interrupted() ? CaseReport() : check_case(implementation_, c, settings).front();
   };
+}
+
+Entry Triage::completed(Entry entry, const CaseReport& report, const Symptom& others) {
+  if (!entry.symptom || entry.symptom->tensors().empty() || entry.cases.size() > 1) return entry;
+  const bool few_shapes = implementation_.info().compiles_per_shape;
+  const auto deadline = Clock::now() + settings_.time_per_fault;
+  const CheckCase check = checker_for(report, {});
+  const auto in_time = [&](const Case& c) { return Clock::now() > deadline ? CaseReport() : check(c); };
+  const Symptom wrong = wrong_when_revealed(entry.cases.back(), space_, few_shapes, in_time);
+  entry.symptom = *entry.symptom | (wrong - others);
+  return entry;
+}
+
+const KnownFault* Triage::recognise_known(Failure& failure, const CaseReport& report) {
+  const bool only_values = report.status == Status::fail && report.findings.empty();
+  const CheckCase check = checker_for(report, only_values ? std::vector<std::string>() : report.checks);
   for (KnownFault& fault : known_) {
     if (!fault.is_of(report)) continue;
     excuse(fault, failure, space_, check);
     if (failure.symptom.empty()) return &fault;
-  }
-  return nullptr;
-}
-
-const KnownFault* Triage::adopt(const Failure& rest, const CaseReport& report, const Needs& needs) {
-  const Symptom excused = Symptom::of(report) - rest.symptom;
-  for (KnownFault& fault : known_) {
-    if (!fault.is_of(report) || fault.recorded || !rest.symptom.tensors().empty()) continue;
-    if (!fault.symptom.resembles(excused) || !shares_trigger(fault, needs)) continue;
-    fault.traces.marks.insert(rest.symptom.marks.begin(), rest.symptom.marks.end());
-    return &fault;
   }
   return nullptr;
 }
@@ -131,7 +136,7 @@ const Triage::Fault* Triage::recognise(Failure& failure, const CaseReport& repor
 }
 
 Triage::Findings Triage::investigate(const Failure& failure, const std::vector<Case>& history,
-                                     CaseReport& report, bool shrinking) {
+                                     CaseReport& report, bool known) {
   const Case& c = failure.at;
   Findings found{{{c}, "", failure.symptom}, {}};
   Prober prober(implementation_, check_, report, failure.symptom);
@@ -150,11 +155,15 @@ Triage::Findings Triage::investigate(const Failure& failure, const std::vector<C
   report.cause = again->cause;
   for (const Case& earlier : prober.after) report.after.push_back(earlier.line());
   found.smallest.cases.insert(found.smallest.cases.begin(), prober.after.begin(), prober.after.end());
-  if (!shrinking) return found;
+
+  // Without its needs a known fault would excuse its tensors in every case, so neither --no-shrink nor the
+  // clock keeps them from being sought.
+  if (!settings_.shrink && !known) return found;
 
   const bool few_shapes = implementation_.info().compiles_per_shape;
   const auto deadline = Clock::now() + settings_.time_per_fault * (few_shapes ? kCompilingPatience : 1);
-  const auto cut_short = [&] { return Clock::now() > deadline || settings_.interrupted(); };
+  bool timed = true;
+  const auto cut_short = [&] { return (timed && Clock::now() > deadline) || settings_.interrupted(); };
   const auto probe = [&](const Case& other) {
     const auto confuses = [&](const KnownFault& fault) {
       return fault.is_of(report) && strays_into(fault, failure, other);
@@ -182,11 +191,16 @@ Triage::Findings Triage::investigate(const Failure& failure, const std::vector<C
     const bool diluted = longest_length(other) > longest_length(shrunk) && std::isfinite(before);
     return ratio <= kHonestRatio || (!diluted && ratio <= before / kClearRatio) ? result : Probed::unknown;
   };
+  timed = !known;
   found.needs = find_needs(shrunk, probe_for_need, few_shapes);
   if (!cut_short() || !found.needs.needs.empty()) report.needs = found.needs.text();
   if (!prober.after.empty()) report.needs = "an earlier call in the same process; " + report.needs;
 
   found.smallest.cases.back() = shrunk;
+  for (const Need& need : found.needs.needs) {
+    const double ratio = prober.probe(need.remove(shrunk)).ratio;  // infinite for a crash or a failed check
+    if (ratio <= kHonestRatio || std::isinf(ratio)) found.smallest.spared.push_back(need.remove(shrunk));
+  }
   if (shrunk != c && report.status == Status::fail && !settings_.interrupted()) {
     const Symptom own = prober.replay(shrunk);
     if (failure.symptom.resembles(own)) found.smallest.symptom = own;

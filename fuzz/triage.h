@@ -28,9 +28,9 @@ class Triage {
   Triage(Implementation& implementation, CheckSettings check, TriageSettings settings, Space space);
 
   // Learns a known fault from its entry's failure, of which only the `recorded` part counts, if there is a
-  // record.
-  void expect(const Case& c, const std::vector<Case>& history, CaseReport& report,
-              const std::optional<Symptom>& recorded);
+  // record. Without one, returns the entry that has one.
+  std::optional<Entry> expect(const Case& c, const std::vector<Case>& history, CaseReport& report,
+                              const std::optional<Symptom>& recorded);
 
   // For a new fault, returns the entry that would make it known. In a `hurry`, only a kernel's first fault is
   // looked into, and the others are grouped by their symptoms.
@@ -53,12 +53,12 @@ class Triage {
   const KnownFault* recognise_known(Failure& failure, const CaseReport& report);
   const Fault* recognise(Failure& failure, const CaseReport& report, bool hurry);
 
-  // An entry with no record of its symptom also answers for the NaN or the failed check that comes with its
-  // wrong tensors in other cases, if that proves to need nothing that the entry lacks.
-  const KnownFault* adopt(const Failure& rest, const CaseReport& report, const Needs& needs);
-
   Findings investigate(const Failure& failure, const std::vector<Case>& history, CaseReport& report,
-                       bool shrinking);
+                       bool known);
+
+  // Widens an entry's record to the tensors that its fault spoils in larger cases, less `others`.
+  Entry completed(Entry entry, const CaseReport& report, const Symptom& others);
+  CheckCase checker_for(const CaseReport& report, std::vector<std::string> laws);
   std::string replay_command(const CaseReport& report) const;
 
   Implementation& implementation_;

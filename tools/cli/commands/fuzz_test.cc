@@ -99,6 +99,18 @@ TEST_F(Program, AKnownEntryIsHeldToTheLawThatItRecords) {
   EXPECT_TRUE(first_failure().known);
 }
 
+TEST_F(Program, OneKnownEntryLeavesACaseThatTheNextCanJudge) {
+  write_file(scratch / "known.txt",
+             "gdn T=2 H=1 K=2 V=2 -> dbeta dg dk dq final_state o\n"
+             "gdn lengths=1,1 H=1 K=1 V=1 -> dbeta dg dk dq final_state o\n");
+  const std::string line =
+      "gdn lengths=3,192,47,94,0 H=3 K=16 V=16 dtype=fp32 use_k_l2norm=true output_final_state=false "
+      "without=g,dfinal_state beta=near_one values=integers state=large cotangent=fading seed=1989";
+  EXPECT_EQ(run({"check", "--impl", "mutant:state-handoff", "--known", scratch / "known.txt", "--case", line,
+                 "--case", "gdn T=1"}),
+            0);
+}
+
 TEST_F(Program, NothingVerifiedIsNoPass) {
   EXPECT_EQ(run({"check", "--impl", misbehaving("refuse"), "--case", "gdn T=5"}), 3);
   EXPECT_EQ(run({"check", "based", "--impl", misbehaving("honest")}), 3);
