@@ -194,6 +194,12 @@ TEST_F(CaseFiles, RunInPlaceKeepsWhatItWouldLose) {
   EXPECT_EQ(shell("cmp first case.~1~ && cmp second case.~2~ && fla-verify compare case").code, 0);
 }
 
+TEST_F(CaseFiles, RunInPlaceKeepsAnInputWhoseNameGoesToAnother) {
+  write("case");
+  EXPECT_EQ(shell("cp case first && fla-verify run case -o case --impl cpu --map q=k,k=k").code, 0);
+  EXPECT_EQ(shell("cmp first case.~1~").code, 0);
+}
+
 TEST_F(CaseFiles, RightGradientsDoNotPassForAMisnamedOutput) {
   const Tensors results = evaluate_oracle(build_call(Case::parse(kLine)));
   write("dump", [&](TensorFile& file) {

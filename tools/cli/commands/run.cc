@@ -95,10 +95,13 @@ class RunFile : public Command {
            is_safetensors(out_);
   }
 
-  static bool keeps_all(const FoundCall& call, const CaseFile& file) {
+  static bool keeps_all(const FoundCall& call, const CaseFile& file) try {
     const Tensors kept = spell_call(file.call, convention_of(file.metadata)).tensors();
-    return std::ranges::all_of(call.dump.tensors,
-                               [&](const auto& stored) { return kept.contains(stored.first); });
+    return std::ranges::all_of(call.dump.tensors, [&](const auto& stored) {
+      return kept.contains(stored.first) && kept.at(stored.first).identical(stored.second.load());
+    });
+  } catch (const InputError&) {
+    return false;  // a tensor that cannot be loaded is none of the call's
   }
 
   // Numbered as by `cp --backup`.
