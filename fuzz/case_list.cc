@@ -8,6 +8,7 @@
 #include <algorithm>
 #include <cctype>
 #include <memory>
+#include <set>
 #include <span>
 
 #include "reference/core/error.h"
@@ -38,10 +39,15 @@ std::string changes(const Case& from, const Case& to) {
 Case with_changes(const Case& listed, std::span<const std::string> words) {
   const std::string example = "write it as in '-> dg unless T=64'.";
   Case c = Case::parse(listed.line());
+  std::set<std::string> given;
   for (const std::string& word : words) {
     const std::vector<std::string> parts = split(word, '=');
     if (parts.size() != 2 || parts[1].empty())
       throw InputError(fmt::format("'{}' is not KEY=VALUE.", word), "such pairs follow 'unless'.", example);
+    if (!given.insert(parts[0]).second) {
+      throw InputError(fmt::format("one 'unless' gives {} twice.", parts[0]), "each names one case.",
+                       "put another 'unless' between them.");
+    }
     c.set(parts[0], parts[1] == kDefault ? "" : parts[1]);
   }
   c.validate();
@@ -50,9 +56,21 @@ Case with_changes(const Case& listed, std::span<const std::string> words) {
   return c;
 }
 
+// A comma joins words, as in a list of lengths, but not to an 'unless'.
+std::vector<std::string> words_of_record(std::string_view text) {
+  const std::string joined = fmt::format(",{}", kUnless);
+  std::vector<std::string> words;
+  for (const std::string& word : words_of(text)) {
+    const bool parts = word.ends_with(joined);
+    words.push_back(parts ? word.substr(0, word.size() - joined.size()) : word);
+    if (parts) words.emplace_back(kUnless);
+  }
+  return words;
+}
+
 void read_record(std::string_view text, Entry& entry) {
   const Case& listed = entry.cases.back();
-  const std::vector<std::string> words = words_of(text);
+  const std::vector<std::string> words = words_of_record(text);
   auto end = std::ranges::find(words, kUnless);
   entry.symptom = Symptom::parse(fmt::format("{}", fmt::join(words.begin(), end, " ")), listed.op());
   while (end != words.end()) {

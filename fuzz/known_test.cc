@@ -14,9 +14,11 @@ namespace fla_verify {
 namespace {
 
 using ::testing::Contains;
+using ::testing::Each;
 using ::testing::ElementsAre;
 using ::testing::EndsWith;
 using ::testing::HasSubstr;
+using ::testing::Not;
 using ::testing::StartsWith;
 using Bug = std::function<void(const Call&, Run&)>;
 using Lines = std::vector<std::string>;
@@ -156,6 +158,31 @@ TEST_F(Known, AFaultThatSpreadsFailsUntilItIsListedAgain) {
   EXPECT_EQ(verdict({everywhere}, lines), Verdict::pass);
 }
 
+TEST_F(Known, ASparedCaseThatFailsInAnotherWayNeedsItsOwnEntry) {
+  cases = {"T=9"};
+  const Bug crash_if_whole = [](const Call& call, auto& run) {
+    if (call.size("T") == 64) run.outcome = Run::Outcome::crash;
+  };
+  Lines lines{kListed + " -> dg unless T=64"};
+  const Report report = check({kHalvedDg, crash_if_whole}, lines);
+  EXPECT_EQ(report.verdict(), Verdict::fail);
+  ASSERT_THAT(offered(report), ElementsAre(HasSubstr("-> crash")));
+  lines.push_back(offered(report)[0]);
+  EXPECT_EQ(verdict({kHalvedDg, crash_if_whole}, lines), Verdict::pass);
+}
+
+TEST_F(Known, NoOfferedLineSparesACaseThatAlreadyFailsWithItsWords) {
+  cases = {"T=9", "T=70"};
+  const std::vector<Bug> bugs{scaled_past(64, "o", 0.5), scaled_past(16, "dv", 0.5)};
+  const std::string note = check(bugs, {kListed}).notes.at(0);
+  for (const std::string& line : {offered(check(bugs, {})).at(0), note.substr(note.rfind(": ") + 2)}) {
+    const Report report = check(bugs, {line});
+    EXPECT_THAT(report.notes, Each(Not(HasSubstr("should spare")))) << line;
+    ASSERT_THAT(offered(report), ElementsAre("simple_gla T=17 H=1 K=1 V=1 -> dv unless T=16")) << line;
+    EXPECT_EQ(verdict(bugs, {line, offered(report)[0]}), Verdict::pass) << line;
+  }
+}
+
 TEST_F(Known, ARecordDoesNotReachACaseThatLacksALaterNeed) {
   const auto when_packed = [](const Bug& bug) {
     return [bug](const Call& call, auto& run) {
@@ -207,7 +234,10 @@ TEST_F(Known, SparedCasesReadAsTheyAreWritten) {
     write_file(scratch / "list", entry.text());
     EXPECT_TRUE(read_case_list(scratch / "list").at(0).spared == entry.spared) << entry.text();
   }
-  for (const char* record : {"unless T=3", "o unless", "o unless T=65", "o unless T", "o unless Q=3"}) {
+  write_file(scratch / "list", kListed + " -> o, dq, unless lengths = 3, 5 , unless T=64");
+  EXPECT_THAT(read_case_list(scratch / "list").at(0).text(), EndsWith("lengths=3,5 unless T=64"));
+  for (const char* record : {"unless T=3", ", unless T=3", "o unless", "o unless T=65", "o unless T",
+                             "o unless Q=3", "o unless T=3 T=4"}) {
     write_file(scratch / "list", kListed + " -> " + record);
     EXPECT_THROW(read_case_list(scratch / "list"), InputError) << record;
   }

@@ -41,8 +41,7 @@ class Runner {
 
   // In runner_lists.cc.
   std::optional<Judged> replay(const Entry& entry);  // its last case, if the run has its operator
-  std::vector<Judged> spread_of(const Entry& entry,
-                                const std::string& variant);  // its spared cases that fail
+  std::vector<Judged> failing_spared(const Entry& entry, const std::string& variant);
   void expect(const Entry& entry, Judged& judged);
   void require_excuse(Judged judged, const std::string& complaint);
 

@@ -60,7 +60,7 @@ std::optional<Judged> Runner::replay(const Entry& entry) {
   return last;
 }
 
-std::vector<Judged> Runner::spread_of(const Entry& entry, const std::string& variant) {
+std::vector<Judged> Runner::failing_spared(const Entry& entry, const std::string& variant) {
   std::vector<Judged> failures;
   for (const Case& spared : entry.spared) {
     Entry neighbour = entry;
@@ -68,7 +68,7 @@ std::vector<Judged> Runner::spread_of(const Entry& entry, const std::string& var
     std::optional<Judged> judged = replay(neighbour);
     if (!judged) break;
     std::erase_if(judged->reports, [&](const CaseReport& report) {
-      return report.variant != variant || (Symptom::of(report) & entry.symptom.value_or(Symptom())).empty();
+      return report.variant != variant || !is_failure(report.status);
     });
     if (!judged->reports.empty()) failures.push_back(std::move(*judged));
   }
@@ -98,19 +98,23 @@ void Runner::replay_known() {
   struct Listed {
     const Entry* entry;
     Judged judged;               // by one variant
-    std::vector<Judged> spread;  // the failures of cases that it should spare
+    std::vector<Judged> spread;  // cases that it should spare, which fail with a word of its record
   };
   std::vector<Listed> failing;
+  std::vector<Judged> unrelated;  // spared cases that fail in another way
   for (const Entry& entry : plan_.known) {
     std::optional<Judged> judged = replay(entry);
     if (!judged) continue;
     if (!plan_.triage.interrupted()) note(note_on(entry, judged->reports, plan_.check));
     for (CaseReport& report : judged->reports) {
-      if (is_failure(report.status)) {
-        failing.push_back(
-            {&entry, {judged->judged, {report}, judged->history}, spread_of(entry, report.variant)});
-      } else {
+      if (!is_failure(report.status)) {
         add(std::move(report));
+        continue;
+      }
+      failing.push_back({&entry, {judged->judged, {report}, judged->history}, {}});
+      for (Judged& spared : failing_spared(entry, report.variant)) {
+        const Symptom shared = Symptom::of(spared.reports.front()) & entry.symptom.value_or(Symptom());
+        (shared.empty() ? unrelated : failing.back().spread).push_back(std::move(spared));
       }
     }
   }
@@ -141,6 +145,7 @@ void Runner::replay_known() {
                    fmt::format("{} is known to fail with '{}', but now fails with '{}'", listed.entry->origin,
                                record(listed).text(), shown(listed).text()));
   }
+  for (Judged& judged : unrelated) consume(std::move(judged));
 }
 
 void Runner::replay_remembered(const std::vector<Entry>& entries) {

@@ -56,9 +56,9 @@ std::optional<Entry> Triage::expect(const Case& c, const std::vector<Case>& hist
   known_.push_back(
       {c, report.variant, report.signature, recorded.value_or(all), recorded.has_value(), found.needs});
   if (recorded || settings_.interrupted()) return std::nullopt;
-  Entry entry = completed(found.smallest, report, {});
+  Entry entry = found.smallest;
   entry.symptom = entry.symptom.value_or(all) | all;
-  return entry;
+  return completed(entry, report, {});
 }
 
 std::optional<Entry> Triage::examine(const Case& c, const std::vector<Case>& history, CaseReport& report,
@@ -99,13 +99,17 @@ CheckCase Triage::checker_for(const CaseReport& report, std::vector<std::string>
 }
 
 Entry Triage::completed(Entry entry, const CaseReport& report, const Symptom& others) {
-  if (!entry.symptom || entry.symptom->tensors().empty() || entry.cases.size() > 1) return entry;
+  if (!entry.symptom || entry.symptom->tensors().empty()) return entry;
   const bool few_shapes = implementation_.info().compiles_per_shape;
   const auto deadline = Clock::now() + settings_.time_per_fault;
   const CheckCase check = checker_for(report, {});
   const auto in_time = [&](const Case& c) { return Clock::now() > deadline ? CaseReport() : check(c); };
-  const Symptom wrong = wrong_when_revealed(entry.cases.back(), space_, few_shapes, in_time);
-  entry.symptom = *entry.symptom | (wrong - others);
+  Symptom& record = *entry.symptom;
+  if (entry.cases.size() == 1)
+    record = record | (wrong_when_revealed(entry.cases.back(), space_, few_shapes, in_time) - others);
+
+  // The probes that chose them looked for only a part of the record.
+  std::erase_if(entry.spared, [&](const Case& c) { return !(Symptom::of(check(c)) & record).empty(); });
   return entry;
 }
 

@@ -56,7 +56,8 @@ class Triage {
   Findings investigate(const Failure& failure, const std::vector<Case>& history, CaseReport& report,
                        bool known);
 
-  // Widens an entry's record to the tensors that its fault spoils in larger cases, less `others`.
+  // Widens an entry's record to the tensors that its fault spoils in larger cases, less `others`, and keeps
+  // the spared cases that show none of it.
   Entry completed(Entry entry, const CaseReport& report, const Symptom& others);
   CheckCase checker_for(const CaseReport& report, std::vector<std::string> laws);
   std::string replay_command(const CaseReport& report) const;
