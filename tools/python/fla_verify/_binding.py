@@ -58,16 +58,11 @@ def _neutral(spec: _core.Input, request: _core.Request) -> Neutral | None:
     return Neutral([request.sizes[axis] for axis in spec.axes], dtype, spec.neutral)
 
 
-def parameters_of(function: Callable[..., Any]) -> list[Parameter]:
-    """Those of a Module are its forward's. Raises TypeError or ValueError if it has no signature."""
-    return list(inspect.signature(getattr(function, "forward", function)).parameters.values())
-
-
 class Binding:
     def __init__(self, op: _core.Operator, function: Callable[..., Any], label: str) -> None:
         self._op, self._function, self._label = op, function, label
-        try:
-            listed = parameters_of(function)
+        try:  # a Module's parameters are its forward's
+            listed = inspect.signature(getattr(function, "forward", function)).parameters.values()
         except (TypeError, ValueError) as error:
             raise self._unbindable(f"its signature cannot be read: {error}.") from None
         self._has_kwargs = any(p.kind is Parameter.VAR_KEYWORD for p in listed)
