@@ -174,10 +174,4 @@ FLA_DEVICE void store_tile(const GlobalMatrix& target, const TileType& tile, int
   });
 }
 
-// kRows whole rows of a tile as a tile of their own, such as those that one warp owns.
-template <int kRows, class T, int kAllRows, int kColumns, int kPadding>
-FLA_DEVICE auto& tile_rows(Tile<T, kAllRows, kColumns, kPadding>& tile, int first_row) {
-  return *reinterpret_cast<Tile<T, kRows, kColumns, kPadding>*>(tile.at(first_row, 0));
-}
-
 }  // namespace fla_verify::gpu
