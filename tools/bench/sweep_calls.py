@@ -103,8 +103,10 @@ class Problem:
 
         def run() -> dict[str, Tensor]:
             returned = function(**leaves, **self.options)
-            o, state = returned if isinstance(returned, tuple) else (returned, None)
-            results = {"o": o.detach()} | ({} if state is None else {"final_state": state.detach()})
+            o, *others = returned if isinstance(returned, tuple) else (returned,)
+            results = {"o": o.detach()}
+            if "output_final_state" in self.options:
+                results["final_state"] = others[0].detach()
             if backward:
                 if self._cotangent is None:
                     self._cotangent = torch.randn(o.shape, device=DEVICE, dtype=o.dtype)

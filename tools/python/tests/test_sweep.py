@@ -1,4 +1,4 @@
-"""tools/bench/sweep.py on the CPU, against a stand-in for flash-linear-attention."""
+"""tools/bench/sweep.py and accuracy.py on the CPU, against a stand-in for flash-linear-attention."""
 
 import json
 import os
@@ -31,20 +31,28 @@ def chunk_gla(q, **rest):
         o[-1, -8:] = 0
     return o / (size != 32), state
 """
+PEER_OFF_BY_A_TENTH = """
+from fla_verify import ops
+
+def parallel_path_attn(**arguments):
+    o, cache = ops.parallel_path_attn(**arguments)
+    return 1.1 * o, cache
+"""
 
 
 @pytest.fixture
 def sweep(tmp_path):
     pytest.importorskip("torch")
-    files = {"fla/ops/gla.py": PEER, "fla/ops/common/chunk_o.py": "", "fla/__init__.py": ""}
+    files = {"fla/ops/gla.py": PEER, "fla/ops/path_attn/parallel.py": PEER_OFF_BY_A_TENTH}
+    files |= {"fla/ops/common/chunk_o.py": "", "fla/__init__.py": ""}
     for name, text in files.items():
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(text)
     path = os.pathsep.join([str(tmp_path), str(Path(fla_verify.__file__).parents[1])])
     environment = {**os.environ, "PYTHONPATH": path, "CUDA_VISIBLE_DEVICES": ""}
 
-    def run(*words):
-        command = [sys.executable, BENCH / "sweep.py", *words]
+    def run(*words, script="sweep.py"):
+        command = [sys.executable, BENCH / script, *words]
         return subprocess.run(command, env=environment, cwd=tmp_path, capture_output=True, text=True)
 
     return run
@@ -79,6 +87,16 @@ def test_a_run_that_is_cut_short_is_no_pass(sweep):
     finished = sweep("run", "saved.jsonl", "--small", "--budget", "0")
     assert finished.returncode == 3
     assert "calls are left" in finished.stdout
+
+
+def test_accuracy_gives_each_sides_error(sweep):
+    finished = sweep("--small", "path_attn", script="accuracy.py")
+    assert finished.returncode == 0, finished.stderr
+    rows = [line.split()[-4:] for line in finished.stdout.splitlines()]
+    assert [name for name, *_ in rows] == 2 * ["o", "dq", "dk", "dv", "dw", "dbeta"]
+    for (_, ours, theirs, _), (_, ours_when_parallel, *_) in zip(rows[:6], rows[6:], strict=True):
+        assert 0 < float(ours) < float(ours_when_parallel)
+        assert float(theirs) == pytest.approx(0.1, abs=0.01)
 
 
 def test_packing_keeps_the_rows_tokens():
