@@ -4,8 +4,8 @@
 // Ownership
 //   Block:  one segment of one (sequence, head).
 //   Loader: a warpgroup that refills each of a chunk's three parts once the readers are through with it.
-//   Reader: a warpgroup. In each chunk it takes the scan's step for 64 rows of M, then makes half the
-//           columns of P, then reads 64 channels of X as read_along_y.cu does.
+//   Reader: a warpgroup. In each chunk it takes the scan's step for 64 rows of M, then makes its share
+//           of P, then reads 64 channels of X as read_along_y.cu does.
 //
 // Shared memory: 197 kB. Rounding: that of the two kernels apart.
 #include "gpu/chunked/forward_step.cuh"
@@ -46,7 +46,7 @@ struct FusedShared {
   ProbePart<T> probes;
   ChannelStage<T, kPanels> step;
   Square memories[kPanels][kPanels], corrections[kPanels];  // as in a Trace
-  Triangle weights;
+  PairWeights<T> weights;
   RelaySignals signals[3];
 };
 
@@ -128,7 +128,9 @@ struct SharedTrace {
 template <class T>
 FLA_DEVICE void scan_and_read(Relays<T>& relays, FusedShared<T>& shared, const ScanShare<false>& share,
                               const ScanParams& launch, int reader) {
-  constexpr int kWeightBlocks = kSide / kPanels;
+  constexpr bool kWholeRows = PairWeights<T>::kHasUnits;  // which the first reader alone stores
+  constexpr int kWeightBlocks = kWholeRows ? kSide : kSide / kPanels;
+  const int first_block = kWholeRows ? 0 : kWeightBlocks * reader;
   const Problem& p = launch.problem;
   const auto meet = [] { sync_named(Relays<T>::kReadersBarrier, kPanels * kWarpgroupSize); };
   carry_rows<ChannelStage<T, kPanels>>(share, launch, reader, [&](auto& memory, float scale) {
@@ -146,20 +148,25 @@ FLA_DEVICE void scan_and_read(Relays<T>& relays, FusedShared<T>& shared, const S
       begin_products();
 #pragma unroll
       for (int n = 0; n < kPanels; ++n)
-        start_weights<T>(weights, b[n], shared.corrections[n], n > 0, kWeightBlocks * reader);
+        start_weights<T>(weights, b[n], shared.corrections[n], n > 0, first_block);
       commit_products();
 #pragma unroll
       for (int n = 0; n < kPanels; ++n) start_recall<T>(sums, b[n], shared.memories[reader][n], n > 0);
       commit_products();
       wait_products<1>(weights);
-      store_weights<true, T>(shared.weights, kept_weights(p, share.record_at(p, step)), weights, scale,
-                             kWeightBlocks * reader);
+      if (!kWholeRows || reader == 0) {
+        store_weights<true, T>(shared.weights, kept_weights(p, share.record_at(p, step)), weights, scale,
+                               first_block);
+      }
       wait_products(sums);
       relays.probes.release();
       meet();
 
       auto& [gates, x] = relays.addresses.template acquire<false>();
-      finish_reading(sums, scale, shared.weights, gates[reader], x[reader]);
+      finish_reading(sums, scale, shared.weights, gates[reader], x[reader],
+                     [&](int i, const Accumulator& block) {
+                       put_block<true>(x[reader], i, warp_in_group(), to_a<T>(block));
+                     });
       relays.addresses.release();
     }
   });

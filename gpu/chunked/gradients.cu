@@ -18,9 +18,9 @@
 //
 // Shared memory: 94 kB, for two blocks on a multiprocessor. A third would make the registers spill.
 //
-// Rounding to 16 bits: N, each level's decayed X, beta X and A, and the results.
+// Rounding to 16 bits: N, each level's decayed X, beta X and A, and the results (but see results.cuh).
 #include "gpu/chunked/readout.cuh"
-#include "gpu/chunked/transfer.cuh"
+#include "gpu/chunked/results.cuh"
 #include "gpu/core/runtime.h"
 #include "gpu/device/rows.cuh"
 #include "gpu/recurrent/fold.cuh"
@@ -49,7 +49,7 @@ template <class T>
 struct GradientShared {
   ContentTiles<T> contents;
   AddressTiles<T> addresses;
-  Triangle p, n;
+  PairWeights<T> p, n;
   alignas(16) float beta[kChunk];
   float dbeta[kSide][kChunk];  // each warp's share
   uint64_t contents_loaded, addresses_loaded;
@@ -85,7 +85,7 @@ struct ContentSums {
 
 // Replaces the warp's 16 tokens of y by dy, and adds D . Y to dbeta.
 template <class T>
-FLA_DEVICE void content_gradient(GradientShared<T>& shared) {
+FLA_DEVICE void content_gradient(GradientShared<T>& shared, const auto& dy) {
   const int warp = warp_index(), row = 16 * warp + Accumulator::row(0);
   float dots[2] = {};
 #pragma unroll
@@ -95,7 +95,7 @@ FLA_DEVICE void content_gradient(GradientShared<T>& shared) {
 #pragma unroll
     for (int e = 0; e < Accumulator::kSize; ++e) dots[row_half(e)] += d.x[e] * y.x[e];
     sync_warp();
-    put_block(shared.contents.y, warp, k, to_a<T>(d * by_row(shared.beta[row], shared.beta[row + 8])));
+    dy.put(warp, k, d * by_row(shared.beta[row], shared.beta[row + 8]));
   }
   fold_lanes<2, 2>(dots);
   if (lane_index() % 2 == 0) shared.dbeta[warp][row + 4 * (lane_index() & 2)] += dots[0];
@@ -126,9 +126,10 @@ FLA_DEVICE void sum_over_contents(ContentSums& sums, GradientShared<T>& shared, 
     loads.finish();
     publish_panels();
     sums.add(tiles, weights, p.corrects, panel == 0);
-    if (panel == 0) content_gradient(shared);
+    if (panel == 0)
+      content_gradient(shared, ResultPanel(tiles.y, p.dy, [&] { return record.place(y_panel); }));
     sync_block();
-    if (panel == 0) store_panels(&tiles.y, p.dy, launch.dy, record.place(y_panel));
+    if (panel == 0) store_results(&tiles.y, p.dy, launch.dy, record.place(y_panel));
     if (!last || panel + 1 < p.x_panels)
       fetch_traces(loads, tiles, p, record, last ? panel + 1 : panel, last ? 0 : y_panel + 1);
     if (panel == 0 && !last) {
@@ -137,7 +138,7 @@ FLA_DEVICE void sum_over_contents(ContentSums& sums, GradientShared<T>& shared, 
       loads.load(tiles.y, p.y.tensor, launch.y, record.place(y_panel + 1, p.y.group));
     }
   }
-  if (panel == 0) store_weights<false, T>(shared.n, nullptr, weights, 1.0F);
+  if (panel == 0) store_weights<false, T>(shared.n, {}, weights, 1.0F);
 }
 
 // Replaces each element by its sum with all later tokens of its channel. `later` holds those of later blocks.
@@ -173,20 +174,21 @@ class LaterTokens {
  public:
   // E for block j, given (U dM)^T for it. Call it for j = 3, 2, 1, 0. `from_memory` becomes F.
   FLA_DEVICE Accumulator gather(const GradientShared<T>& shared, int j, Accumulator& from_memory,
-                                const OperandA<T>& stored_a, const Accumulator& erased) {
+                                OperandA<T> stored_a, const Accumulator& erased) {
+    if constexpr (PairWeights<T>::kHasUnits) stored_a = to_a<T>(to_accumulator(stored_a) * shared.p.unit(j));
     Accumulator sums = from_memory;
 #pragma unroll
     for (int i = kSide - 1; i > j; --i) {
       sums = sums * totals_[i];
-      mma(sums, a_[i], shared.p.at(i, j).template b_transposed<T>());
-      mma(sums, erased_[i], shared.n.at(i, j).template b_transposed<T>());
+      mma(sums, a_[i], shared.p.blocks.at(i, j).template b_transposed<T>());
+      mma(sums, erased_[i], shared.n.blocks.at(i, j).template b_transposed<T>());
     }
     const Ladder ladder(shared.addresses.gates, j, warp_index());
     OperandA<T> a_levels[kLevels], erased_levels[kLevels];
     a_[j] = climb(a_levels, ladder, to_accumulator(stored_a));
-    erased_[j] = climb(erased_levels, ladder, erased);
-    const OperandB<T> p = shared.p.at(j, j).template b_transposed<T>(),
-                      n = shared.n.at(j, j).template b_transposed<T>();
+    erased_[j] = climb(erased_levels, ladder, erased * shared.n.unit(j));
+    const OperandB<T> p = shared.p.blocks.at(j, j).template b_transposed<T>(),
+                      n = shared.n.blocks.at(j, j).template b_transposed<T>();
     from_memory = from_memory * to_end_;
 #pragma unroll
     for (int level = kLevels - 1; level >= 0; --level) {
@@ -233,8 +235,11 @@ FLA_DEVICE void finish_gate_gradient(GatePanel& tile, const float (&constant)[2]
 
 // Leaves dx in the tile of o, and dg in that of the gates.
 template <class T>
-FLA_DEVICE void address_gradients(ContentSums& sums, GradientShared<T>& shared, bool corrects) {
+FLA_DEVICE void address_gradients(ContentSums& sums, GradientShared<T>& shared, const Problem& p,
+                                  auto place) {
   AddressTiles<T>& tiles = shared.addresses;
+  const ResultPanel reading(tiles.o, p.along_y, place), result(tiles.o, p.dx, place);
+  const bool corrects = p.corrects;
   const int channels = warp_index();
   if (corrects) add_earlier_tokens<false>(sums.read, shared.n, tiles.gates, tiles.x);
 
@@ -251,7 +256,7 @@ FLA_DEVICE void address_gradients(ContentSums& sums, GradientShared<T>& shared, 
     Accumulator dx = later.gather(shared, j, sums.written[j], load(tiles.a), x * minus_beta);
 
     x = to_accumulator(load(tiles.x));  // again, to spare the registers in between
-    Accumulator dg = to_accumulator(load(tiles.a)) * to_accumulator(load(tiles.o));
+    Accumulator dg = to_accumulator(load(tiles.a)) * reading.get_transposed(j, channels);
 #pragma unroll
     for (int e = 0; e < Accumulator::kSize; ++e) {
       dg.x[e] += x.x[e] * (as_reader.x[e] - dx.x[e]);
@@ -259,7 +264,7 @@ FLA_DEVICE void address_gradients(ContentSums& sums, GradientShared<T>& shared, 
       constant[row_half(e)] += x.x[e] * sums.written[j].x[e];
     }
     sync_warp();
-    put_block<true>(tiles.o, j, channels, to_a<T>(dx));
+    result.template put<true>(j, channels, dx);
     sum_to_end(dg, running);
 #pragma unroll
     for (int e = 0; e < Accumulator::kSize; ++e) {
@@ -291,20 +296,21 @@ __global__ void __launch_bounds__(kChunkThreads, 2)
   fetch_traces(contents, shared.contents, p, record, 0, 0);
   contents.load(shared.contents.y, p.y.tensor, launch.y, record.place(0, p.y.group));
   if (p.corrects) contents.copy(&shared.beta, &p.solvers[record.index].beta);
-  addresses.copy(&shared.p, p.y_weights + record.index);
+  addresses.copy(&shared.p.blocks, p.y_weights + record.index);
+  if constexpr (PairWeights<T>::kHasUnits) addresses.copy(&shared.p.units, p.y_units + record.index);
 #pragma unroll 1
   for (int panel = 0; panel < p.x_panels; ++panel) {
     AddressTiles<T>& tiles = shared.addresses;
     addresses.load(tiles.x, p.x.tensor, launch.x, record.place(panel, p.x.group));
     addresses.load(tiles.a, p.a.tensor, launch.a, record.place(panel, p.a.group));
-    addresses.load(tiles.o, p.along_y, launch.o, record.place(panel));
+    if (!bypasses_panels<T>(p.along_y)) addresses.load(tiles.o, p.along_y, launch.o, record.place(panel));
     addresses.load(tiles.gates, p.gates, launch.gates, record.place(panel));
     ContentSums sums;
     sum_over_contents(sums, shared, contents, launch, record, panel);
     addresses.finish_earlier();  // with the first contents
-    address_gradients(sums, shared, p.corrects);
+    address_gradients(sums, shared, p, [&] { return record.place(panel); });
     sync_block();
-    store_panels(&tiles.o, p.dx, launch.dx, record.place(panel));
+    store_results(&tiles.o, p.dx, launch.dx, record.place(panel));
     if (p.dgates.present()) store_panels(&tiles.gates, p.dgates, launch.dgates, record.place(panel));
     wait_stores();
     sync_block();

@@ -41,6 +41,11 @@ struct Solver {
   float beta[kChunk];
 };
 
+// Of each row of blocks in a matrix of weights: see PairWeights.
+struct alignas(16) RowUnits {
+  float of[kSide];
+};
+
 // One panel of 64 channels.
 struct Addresses {
   Square read, write;   // X+ and X~, as [channel, token]
@@ -134,6 +139,7 @@ struct Problem {
   Square* decayed;            // Z as [channel, token], likewise
   Triangle* x_weights;        // W
   Triangle* y_weights;        // P; null if no backward follows
+  RowUnits* y_units;          // P's; likewise, and null in bf16
   Trace forward, reverse;     // the forward's may be null if nothing reads it
 
   int64_t records() const { return sequences.chunk_slots(kChunk) * heads; }

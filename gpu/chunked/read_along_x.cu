@@ -4,8 +4,9 @@
 //   Block: one chunk of one head, and 64 channels of Y.
 //   Warp:  16 of those channels. Its rows of M and U come straight from global memory.
 //
-// Shared memory: 21 kB. Rounding: none but the result's own.
+// Shared memory: 21 kB. Rounding: none but the result's own (but see results.cuh).
 #include "gpu/chunked/problem.cuh"
+#include "gpu/chunked/results.cuh"
 #include "gpu/core/runtime.h"
 
 namespace fla_verify::gpu::chunked {
@@ -56,8 +57,13 @@ __global__ void __launch_bounds__(kChunkThreads, 5) read_x_kernel(const __grid_c
   for (int i = 0; i < kSide; ++i) {
 #pragma unroll
     for (int j = 0; j <= i; ++j) mma(sums[i], shared.weights.at(i, j).template get<T>(), u[j]);
-    store_block(shared.result, 16 * i, 16 * warp_index(), sums[i] * p.scale);
+    if (bypasses_panels<T>(p.along_x)) {
+      store_rows<float>(record.of(p.along_x, y_panel), 16 * i, 16 * warp_index(), sums[i] * p.scale);
+    } else {
+      store_block(shared.result, 16 * i, 16 * warp_index(), sums[i] * p.scale);
+    }
   }
+  if (bypasses_panels<T>(p.along_x)) return;
   sync_block();
   store_tile<kChunkThreads>(record.of(p.along_x, y_panel), shared.result);
 }

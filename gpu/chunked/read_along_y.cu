@@ -6,9 +6,9 @@
 //
 // Shared memory: 54 kB, for four blocks on a multiprocessor. The result replaces X in its panel.
 //
-// Rounding to 16 bits: P, each level's decayed X, and the result.
+// Rounding to 16 bits: P, each level's decayed X, and the result (but see results.cuh).
 #include "gpu/chunked/readout.cuh"
-#include "gpu/chunked/transfer.cuh"
+#include "gpu/chunked/results.cuh"
 #include "gpu/core/runtime.h"
 
 namespace fla_verify::gpu::chunked {
@@ -24,7 +24,7 @@ struct ReadShared {
   GatePanel gates;
   TokenPanel<T> b, x;
   Square corrections, memory;
-  Triangle weights;
+  PairWeights<T> weights;
   uint64_t contents_loaded, addresses_loaded;
 };
 
@@ -70,9 +70,12 @@ __global__ void __launch_bounds__(kChunkThreads, 4) read_y_kernel(const __grid_c
     if (panel == 0) store_weights<true, T>(shared.weights, kept_weights(p, record.index), weights, scale);
 
     addresses.finish_earlier();  // with the first contents
-    finish_reading(sums, scale, shared.weights, shared.gates, shared.x);
+    const ResultPanel result(shared.x, p.along_y, [&] { return record.place(panel); });
+    finish_reading(sums, scale, shared.weights, shared.gates, shared.x, [&](int i, const Accumulator& block) {
+      result.template put<true>(i, warp_in_group(), block);
+    });
     sync_block();
-    store_panels(&shared.x, p.along_y, maps.reading, record.place(panel));
+    store_results(&shared.x, p.along_y, maps.reading, record.place(panel));
     wait_stores();
     sync_block();
   }

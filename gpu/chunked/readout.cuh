@@ -22,8 +22,31 @@ struct ReadMaps {
         reading(map_panels(p.along_y, p.sequences)) {}
 };
 
-FLA_DEVICE Triangle* kept_weights(const Problem& p, int64_t record) {
-  return p.y_weights == nullptr ? nullptr : p.y_weights + record;
+// P or N. They grow with the state and may not fit fp16, so there each row of blocks is stored in a unit: the
+// least power of two, from 1 up, that makes it fit. Whatever a row multiplies makes up for it.
+template <class T>
+struct PairWeights {
+  static constexpr bool kHasUnits = std::is_same_v<T, Fp16>;
+
+  Triangle blocks;
+  RowUnits units;
+
+  FLA_DEVICE float unit(int row) const { return kHasUnits ? units.of[row] : 1.0F; }
+  FLA_DEVICE float per_unit(int row) const {
+    constexpr uint32_t kOne = 0x3f800000;
+    return kHasUnits ? __uint_as_float(2 * kOne - __float_as_uint(units.of[row])) : 1.0F;
+  }
+};
+
+// Where in the workspace a copy goes, if anywhere.
+struct KeptWeights {
+  Triangle* blocks = nullptr;
+  RowUnits* units = nullptr;
+};
+
+FLA_DEVICE KeptWeights kept_weights(const Problem& p, int64_t record) {
+  return {p.y_weights == nullptr ? nullptr : p.y_weights + record,
+          p.y_units == nullptr ? nullptr : p.y_units + record};
 }
 
 // B is a TokenPanel, or a Square as [y, token].
@@ -42,40 +65,59 @@ FLA_DEVICE void start_weights(Accumulator (&weights)[kBlocks], const Probes& b, 
   start_product<T, kOverY<Probes>, Over::kRows>(weights, b, u, add, first);
 }
 
-// Rounds those blocks to scale lower(B U^T), with or without its diagonal. `copy` may be null.
+// Rounds those blocks to scale lower(B U^T), with or without its diagonal.
 template <bool kWithDiagonal, class T, int kBlocks>
-FLA_DEVICE void store_weights(Triangle& target, Triangle* copy, const Accumulator (&weights)[kBlocks],
-                              float scale, int first = 0) {
+FLA_DEVICE void store_weights(PairWeights<T>& target, const KeptWeights& copy,
+                              const Accumulator (&weights)[kBlocks], float scale, int first = 0) {
   const int row = warp_in_group();
-#pragma unroll
-  for (int n = 0; n < kBlocks; ++n) {
-    if (first + n > row) continue;
+  const auto lower = [&](int n) {
     Accumulator block = weights[n] * scale;
 #pragma unroll
     for (int e = 0; e < Accumulator::kSize; ++e) {
       const int lead = Accumulator::row(e) - Accumulator::column(e) + int{kWithDiagonal};
       if (first + n == row && lead <= 0) block.x[e] = 0.0F;
     }
-    const OperandA<T> rounded = to_a<T>(block);
-    target.at(row, first + n).put(rounded);
-    if (copy != nullptr) copy->at(row, first + n).put(rounded);
+    return block;
+  };
+  if constexpr (PairWeights<T>::kHasUnits) {
+    static_assert(kBlocks == kSide, "a unit needs the whole row");
+    float peak = 0.0F;
+#pragma unroll
+    for (int n = 0; n < kSide; ++n) {
+      if (n > row) continue;
+      for (const float weight : lower(n).x) peak = fmaxf(peak, fabsf(weight));
+    }
+    const Lift lift = Lift::to_top(warp_max(peak));
+    scale *= fminf(lift.up, 1.0F);
+    if (lane_index() == 0) {
+      target.units.of[row] = fmaxf(lift.down, 1.0F);
+      if (copy.units != nullptr) copy.units->of[row] = fmaxf(lift.down, 1.0F);
+    }
+  }
+#pragma unroll
+  for (int n = 0; n < kBlocks; ++n) {
+    if (first + n > row) continue;
+    const OperandA<T> rounded = to_a<T>(lower(n));
+    target.blocks.at(row, first + n).put(rounded);
+    if (copy.blocks != nullptr) copy.blocks->at(row, first + n).put(rounded);
   }
 }
 
 // Turns (B M)^T in `sums` into read(B)^T. Earlier blocks of tokens join by Horner's rule, and a token's own
 // block by the ladder.
 template <bool kWithDiagonal, class T>
-FLA_DEVICE void add_earlier_tokens(Strip& sums, const Triangle& weights, const GatePanel& gates,
+FLA_DEVICE void add_earlier_tokens(Strip& sums, const PairWeights<T>& weights, const GatePanel& gates,
                                    const TokenPanel<T>& addresses) {
   const int channels = warp_in_group();
   OperandA<T> written[kSide];
   Accumulator totals[kSide];
 #pragma unroll
   for (int i = 0; i < kSide; ++i) {
+    sums[i] = sums[i] * weights.per_unit(i);
 #pragma unroll
     for (int j = 0; j < i; ++j) {
       sums[i] = sums[i] * totals[j];
-      mma(sums[i], written[j], weights.at(i, j).b<T>());
+      mma(sums[i], written[j], weights.blocks.at(i, j).template b<T>());
     }
     const Ladder ladder(gates, i, channels);
     OperandA<T> levels[kLevels + 1] = {get_block<true>(addresses, i, channels)};
@@ -85,7 +127,7 @@ FLA_DEVICE void add_earlier_tokens(Strip& sums, const Triangle& weights, const G
       ladder.step_out(x, level);
       levels[level + 1] = to_a<T>(x);
     }
-    const OperandB<T> own = weights.at(i, i).b<T>();
+    const OperandB<T> own = weights.blocks.at(i, i).template b<T>();
 #pragma unroll
     for (int level = kLevels - 1; level >= 0; --level) {
       ladder.step_in(sums[i], level);
@@ -93,21 +135,23 @@ FLA_DEVICE void add_earlier_tokens(Strip& sums, const Triangle& weights, const G
     }
     sums[i] = sums[i] * ladder.decays();
     if constexpr (kWithDiagonal) add_level<true>(sums[i], levels[0], own, -1);
+    sums[i] = sums[i] * weights.unit(i);
     written[i] = levels[kLevels];
     totals[i] = ladder.whole();
   }
 }
 
-// From (B M)^T to scale read(B), which replaces the warp's channels of X.
+// From (B M)^T to scale read(B). put(i, block) takes each block of tokens, and may replace the warp's
+// channels of X.
 template <class T>
-FLA_DEVICE void finish_reading(Strip& sums, float scale, const Triangle& weights, const GatePanel& gates,
-                               TokenPanel<T>& x) {
+FLA_DEVICE void finish_reading(Strip& sums, float scale, const PairWeights<T>& weights,
+                               const GatePanel& gates, const TokenPanel<T>& x, auto put) {
 #pragma unroll
   for (int i = 0; i < kSide; ++i) sums[i] = sums[i] * scale;
   add_earlier_tokens<true>(sums, weights, gates, x);
   sync_warp();
 #pragma unroll
-  for (int i = 0; i < kSide; ++i) put_block<true>(x, i, warp_in_group(), to_a<T>(sums[i]));
+  for (int i = 0; i < kSide; ++i) put(i, sums[i]);
 }
 
 }  // namespace fla_verify::gpu::chunked

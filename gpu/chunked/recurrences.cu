@@ -38,6 +38,11 @@ Trace take_trace(Arena& arena, const Problem& p) {
           arena.take<Square>(p.records() * p.x_panels * p.y_panels)};
 }
 
+void take_y_weights(Arena& arena, Problem& p) {
+  p.y_weights = arena.take<Triangle>(p.records());
+  if (!p.is_bf16()) p.y_units = arena.take<RowUnits>(p.records());
+}
+
 // A state, or its cotangent, as the memory.
 GlobalTensor as_memory(const RecurrenceArgs& args, Input state) {
   if (!is_oja(args)) {
@@ -97,7 +102,7 @@ struct Forward {
     if (!by_token) p.addresses = arena.take<Addresses>(p.records() * p.x_panels);
     if (!by_token && !is_oja(args)) p.decayed = arena.take<Square>(p.records() * p.x_panels);
     if (!is_oja(args)) p.x_weights = arena.take<Triangle>(p.records());
-    if (is_oja(args) && !args.forward_only) p.y_weights = arena.take<Triangle>(p.records());
+    if (is_oja(args) && !args.forward_only) take_y_weights(arena, p);
     if (is_oja(args) && p.sequences.packed()) fusion_choice = arena.take<int>(1);
     if (is_oja(args) || !args.forward_only) p.forward = take_trace(arena, p);
   }
@@ -113,8 +118,11 @@ struct Backward {
       : problem(forward.problem) {
     Problem& p = problem;
     const auto before_last_pass = [&](const Input& x, bool normalized, const Output& dx) {
-      if (forward.by_token || forward.in.group == 1) return normalized ? dx : Output{};
-      return take_tensor(arena, x, p.heads, x.dtype);
+      const bool summed = forward.by_token || forward.in.group == 1;
+      if (summed && !normalized) return Output{};
+      const int64_t heads = summed ? x.shape[2] : p.heads;
+      if (!p.is_bf16()) return take_tensor(arena, x, heads, DType::kFp32);  // see results.cuh
+      return summed ? dx : take_tensor(arena, x, heads, x.dtype);
     };
     dq = before_last_pass(args.q, args.use_q_l2norm, d.dq);
     dk = before_last_pass(args.k, args.use_k_l2norm, d.dk);
@@ -125,8 +133,12 @@ struct Backward {
     p.segments = plan_segments(arena, p);
     p.reverse = take_trace(arena, p);
     if (forward.by_token && p.x_panels > 2) p.token_partials = arena.take<float2>(p.records() * kChunk);
-    if (!forward.by_token) (is_oja(args) ? p.x_weights : p.y_weights) = arena.take<Triangle>(p.records());
-    if (is_oja(args)) p.decayed = arena.take<Square>(p.records() * p.x_panels);
+    if (is_oja(args)) {
+      p.x_weights = arena.take<Triangle>(p.records());
+      p.decayed = arena.take<Square>(p.records() * p.x_panels);
+    } else if (!forward.by_token) {
+      take_y_weights(arena, p);
+    }
 
     (is_oja(args) ? p.a : p.b) = {d.d_o};
     (is_oja(args) ? p.along_x : p.along_y) = dq ? dq : d.dq;

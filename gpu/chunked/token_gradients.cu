@@ -15,12 +15,13 @@
 //
 // Shared memory: 220 kB. A smaller GPU gets 99 kB: relays of one stage, in which P and N replace U, D and M.
 //
-// Rounding to 16 bits: P, N, beta N and the results.
+// Rounding to 16 bits: P, N, beta N and the results (but see results.cuh).
 #include <algorithm>
 
 #include "gpu/chunked/problem.cuh"
 #include "gpu/chunked/products.cuh"
 #include "gpu/chunked/relay.cuh"
+#include "gpu/chunked/results.cuh"
 #include "gpu/core/runtime.h"
 #include "gpu/triangular/inverse.cuh"
 
@@ -154,8 +155,8 @@ struct Loader {
     if (addresses.is_used()) {
       const PanelPlace place = shared.address_places[addresses.index()];
       const int count = min(int{kReaders}, p.x_panels - place.panel);
-      store_panels(stage.x, p.dx, launch.dx, place, count);
-      store_panels(stage.a, p.along_y, launch.o, place, count);
+      store_results(stage.x, p.dx, launch.dx, place, count);
+      store_results(stage.a, p.along_y, launch.o, place, count);
       addresses.finish_stores();
     }
     return stage;
@@ -387,10 +388,9 @@ class HeadGradients {
 };
 
 // Into the reader's panel, which every warp's products have finished with.
-template <class T>
-FLA_DEVICE void put_result(TokenPanel<T>& panel, const Strip& result) {
+FLA_DEVICE void put_result(const auto& panel, const Strip& result) {
 #pragma unroll
-  for (int c = 0; c < kSide; ++c) put_block(panel, warp_in_group(), c, to_a<T>(result[c]));
+  for (int c = 0; c < kSide; ++c) panel.put(warp_in_group(), c, result[c]);
 }
 
 template <class T, bool kCorrects>
@@ -431,8 +431,13 @@ __global__ void __launch_bounds__(kRelayThreads, 1)
         head.finish(weights, addresses.current().x[reader], addresses.current().a[reader], all_o, all_dx);
         if (tight) contents.release();
       }
-      put_result(addresses.current().a[reader], all_o);
-      put_result(addresses.current().x[reader], all_dx);
+      const auto place = [&] {
+        PanelPlace own = shared.address_places[addresses.index()];
+        own.panel += reader;
+        return own;
+      };
+      put_result(ResultPanel(addresses.current().a[reader], p.along_y, place), all_o);
+      put_result(ResultPanel(addresses.current().x[reader], p.dx, place), all_dx);
       addresses.release();
     });
   };
