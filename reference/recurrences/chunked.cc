@@ -10,6 +10,7 @@
 // constant, and the gates' gradient comes from gauge(), as the difference of rounded terms that it is in a
 // kernel. A beta per channel has no chunked form, so its chunks are single tokens.
 #include <algorithm>
+#include <cmath>
 #include <vector>
 
 #include "reference/core/noise.h"
@@ -53,6 +54,13 @@ Var raw_gate(const Call& call, const Vars& in, Var a) {
   return call.holds("lower_bound") ? call.number("lower_bound") * sigmoid(a * A) : softplus(a) * -A;
 }
 
+// The part of the scale that goes on the output, and not on q. A kernel may apply it at either end. That
+// matters only in fp16, where a scale above 1 that comes last magnifies what has underflowed.
+double late_scale(const Call& call, const Rounding& rounding) {
+  const bool late = rounding.precision == Precision::fp16 && rounding.kind == Rounding::Kind::independent;
+  return late ? std::max(std::abs(call.number("scale")), 1.0) : 1.0;
+}
+
 Activated activate(Rule rule, const Call& call, const Vars& in) {
   Var q = in.at("q"), k = in.at("k");
   const auto input_or = [&](const std::string& name, double absent) {
@@ -63,7 +71,7 @@ Activated activate(Rule rule, const Call& call, const Vars& in) {
   if (call.holds("use_k_l2norm")) k = normalised(call, k);
   if (in.contains("A_log")) g = raw_gate(call, in, g);
   if (call.holds("beta_is_logit")) beta = (call.holds("allow_neg_eigval") ? 2.0 : 1.0) * sigmoid(beta);
-  q = call.number("scale") * q;
+  q = call.number("scale") / late_scale(call, q.tape->rounding()) * q;
   return rule == Rule::oja ? Activated{q, in.at("v"), k, g, beta} : Activated{q, k, in.at("v"), g, beta};
 }
 
@@ -198,6 +206,7 @@ class Scan {
   void record(const std::vector<Chunk>& segment, const Matrix<double>& memory) {
     tape_.clear();
     recorded_.clear();
+    const double late = late_scale(head_.call, tape_.rounding());
     first_memory_ = last_memory_ = tape_.variable(memory);
     for (const Chunk& chunk : segment) {
       tape_.begin_chunk(chunk);
@@ -208,7 +217,7 @@ class Scan {
             tape_.variable(rows(head_[input.name], is_parameter(input) ? Chunk{0, 1} : chunk));
       }
       const ChunkResult result = chunk_forward(rule_, activate(rule_, head_.call, inputs), last_memory_);
-      recorded_.push_back({chunk, std::move(inputs), result.o});
+      recorded_.push_back({chunk, std::move(inputs), late == 1 ? result.o : late * result.o});
       last_memory_ = result.memory;
     }
   }

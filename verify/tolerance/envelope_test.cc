@@ -201,6 +201,19 @@ TEST(Envelope, AllowsForAHeadsDecayOnTinyValuesInFp16) {
   EXPECT_EQ(trial.status(), Status::fail);
 }
 
+// In one token of gla, the initial state's gradient is scale (q exp g) do^T.
+TEST(Envelope, AllowsForALargeScaleAfterUnderflowInFp16) {
+  Trial trial("gla T=1 K=64 V=16 dtype=fp16 scale=64 without=dfinal_state gate=steep");
+  const std::vector<double> q = trial.call.tensor("q").values(), g = trial.call.tensor("g").values(),
+                            d_o = trial.call.tensor("do").values();
+  Tensor& gradient = trial.answer.results.at("dinitial_state");
+  for (int64_t i = 0; i < gradient.size(); ++i)
+    gradient.set(i, 64 * round_to(Precision::fp16, q[i / 16] * std::exp(g[i / 16])) * d_o[i % 16]);
+  EXPECT_EQ(trial.status(), Status::pass);
+  trial.scale("dinitial_state", 1.01);
+  EXPECT_EQ(trial.status(), Status::fail);
+}
+
 TEST(Envelope, HoldsAKernelToThePrecisionItDeclares) {
   Trial rounded("gated_oja_rule T=40 K=16 V=16"),
       exact("gated_oja_rule T=40 K=16 V=16", Rounding::Kind::none);
