@@ -28,15 +28,17 @@ struct Tiling {
   static constexpr int kQueries = kReaders * 64;
   static constexpr int kLoaderRegisters = kPanels == 1 ? 32 : 24;
   static constexpr int kReaderRegisters = kPanels == 1 ? 160 : 240;
-  using Ring = Pipeline<kReaders>;
 
   struct Stage {
     Panel<Key, kKeys> k[kPanels], v[kPanels];
     Panel<W, kKeys> w1[kPanels], w2[kPanels];
     float bias[kKeys];  // of each key: logit_scale (anchor - g_cumsum)
     float anchor;
-    char keeps_panels_aligned[1024 - (kKeys + 1) * sizeof(float)];
+    uint64_t free;
+    char keeps_panels_aligned[1024 - (kKeys + 2) * sizeof(float) - sizeof(uint64_t)];
   };
+  static_assert(sizeof(Stage) % 1024 == 0);
+  using Ring = Pipeline<Stage, kReaders>;
 
   // The blocks that any of a tile's queries visit.
   static FLA_DEVICE int blocks_before(const Chunk& queries) {
@@ -77,8 +79,7 @@ FLA_DEVICE void load_keys(const StageParams& p, const Chunk& queries) {
   const int key = thread_index() % kWarpgroupSize;
   GlobalMatrix gates = p.g_cumsum.tokens(latest, head);
   float gate = gates.load(key), anchor = gates.load(kKeys - 1);
-  typename Tiles::Ring(p.stages, blocks).load([&](int item, int index) {
-    auto& stage = (&panel_memory<typename Tiles::Stage>())[index];
+  typename Tiles::Ring(p.stages, blocks).load([&](int item, typename Tiles::Stage& stage) {
     w1.load(stage.w1, -1);
     k.load(stage.k, -1);
     w2.load(stage.w2, -1);
@@ -113,7 +114,7 @@ class Reader {
       ring.release();
     }
     for (; block >= 0; --block) {
-      attend((&panel_memory<Stage>())[ring.acquire(reader)], kKeys == 64 || block < warp_blocks);
+      attend(ring.acquire(reader), kKeys == 64 || block < warp_blocks);
       ring.release();
     }
     finish();
@@ -210,6 +211,7 @@ __global__ void __launch_bounds__((Tiling<Key, W, kPanels, kKeys>::Ring::kThread
   using Tiles = Tiling<Key, W, kPanels, kKeys>;
   const Chunk queries = p.queries(Tiles::kQueries);
   if (queries.tokens.length == 0) return;
+  Tiles::Ring::prepare(p.stages);
   const int role = warpgroup_index();
   if (role == Tiles::kReaders) {
     shrink_registers<Tiles::kLoaderRegisters>();
