@@ -6,12 +6,10 @@
 // have none, which sets a limit: see docs/kernels/based.md.
 #pragma once
 
+#include "gpu/device/units.cuh"
 #include "gpu/device/warpgroup.cuh"
 
 namespace fla_verify::gpu::taylor {
-
-template <class Piece>
-inline constexpr bool kNeedsUnits = std::is_same_v<Piece, Fp16>;
 
 // What has a unit: the features of each degree, and the factors of the moments.
 enum Part { kConstant, kLinear, kQuadratic, kMoments, kParts };
@@ -35,8 +33,6 @@ FLA_DEVICE float coarse_unit_for(float largest, float least) {
   constexpr uint32_t kLowExponent = 3U << 23;
   return __uint_as_float((__float_as_uint(unit_for(largest, least)) + kLowExponent) & ~kLowExponent);
 }
-
-FLA_DEVICE float inverse(float unit) { return __uint_as_float(0x7f000000U - __float_as_uint(unit)); }
 
 // The largest magnitude among the lane's elements of one of its rows.
 FLA_DEVICE float lane_largest(const Accumulator& block, int half) {

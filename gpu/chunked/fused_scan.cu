@@ -128,7 +128,7 @@ struct SharedTrace {
 template <class T>
 FLA_DEVICE void scan_and_read(Relays<T>& relays, FusedShared<T>& shared, const ScanShare<false>& share,
                               const ScanParams& launch, int reader) {
-  constexpr bool kWholeRows = PairWeights<T>::kHasUnits;  // which the first reader alone stores
+  constexpr bool kWholeRows = kNeedsUnits<T>;  // which the first reader alone stores
   constexpr int kWeightBlocks = kWholeRows ? kSide : kSide / kPanels;
   const int first_block = kWholeRows ? 0 : kWeightBlocks * reader;
   const Problem& p = launch.problem;
@@ -163,10 +163,9 @@ FLA_DEVICE void scan_and_read(Relays<T>& relays, FusedShared<T>& shared, const S
       meet();
 
       auto& [gates, x] = relays.addresses.template acquire<false>();
-      finish_reading(sums, scale, shared.weights, gates[reader], x[reader],
-                     [&](int i, const Accumulator& block) {
-                       put_block<true>(x[reader], i, warp_in_group(), to_a<T>(block));
-                     });
+      finish_reading(sums, scale, shared.weights, gates[reader], x[reader]);
+#pragma unroll
+      for (int i = 0; i < kSide; ++i) put_block<true>(x[reader], i, warp_in_group(), to_a<T>(sums[i]));
       relays.addresses.release();
     }
   });

@@ -175,7 +175,7 @@ class LaterTokens {
   // E for block j, given (U dM)^T for it. Call it for j = 3, 2, 1, 0. `from_memory` becomes F.
   FLA_DEVICE Accumulator gather(const GradientShared<T>& shared, int j, Accumulator& from_memory,
                                 OperandA<T> stored_a, const Accumulator& erased) {
-    if constexpr (PairWeights<T>::kHasUnits) stored_a = to_a<T>(to_accumulator(stored_a) * shared.p.unit(j));
+    if constexpr (kNeedsUnits<T>) stored_a = to_a<T>(to_accumulator(stored_a) * shared.p.unit(j));
     Accumulator sums = from_memory;
 #pragma unroll
     for (int i = kSide - 1; i > j; --i) {
@@ -297,7 +297,7 @@ __global__ void __launch_bounds__(kChunkThreads, 2)
   contents.load(shared.contents.y, p.y.tensor, launch.y, record.place(0, p.y.group));
   if (p.corrects) contents.copy(&shared.beta, &p.solvers[record.index].beta);
   addresses.copy(&shared.p.blocks, p.y_weights + record.index);
-  if constexpr (PairWeights<T>::kHasUnits) addresses.copy(&shared.p.units, p.y_units + record.index);
+  if constexpr (kNeedsUnits<T>) addresses.copy(&shared.p.units, p.y_units + record.index);
 #pragma unroll 1
   for (int panel = 0; panel < p.x_panels; ++panel) {
     AddressTiles<T>& tiles = shared.addresses;

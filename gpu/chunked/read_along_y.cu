@@ -70,10 +70,10 @@ __global__ void __launch_bounds__(kChunkThreads, 4) read_y_kernel(const __grid_c
     if (panel == 0) store_weights<true, T>(shared.weights, kept_weights(p, record.index), weights, scale);
 
     addresses.finish_earlier();  // with the first contents
+    finish_reading(sums, scale, shared.weights, shared.gates, shared.x);
     const ResultPanel result(shared.x, p.along_y, [&] { return record.place(panel); });
-    finish_reading(sums, scale, shared.weights, shared.gates, shared.x, [&](int i, const Accumulator& block) {
-      result.template put<true>(i, warp_in_group(), block);
-    });
+#pragma unroll
+    for (int i = 0; i < kSide; ++i) result.template put<true>(i, warp_in_group(), sums[i]);
     sync_block();
     store_results(&shared.x, p.along_y, maps.reading, record.place(panel));
     wait_stores();

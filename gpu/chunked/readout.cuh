@@ -8,6 +8,7 @@
 
 #include "gpu/chunked/ladder.cuh"
 #include "gpu/chunked/products.cuh"
+#include "gpu/device/units.cuh"
 
 namespace fla_verify::gpu::chunked {
 
@@ -26,16 +27,10 @@ struct ReadMaps {
 // least power of two, from 1 up, that makes it fit. Whatever a row multiplies makes up for it.
 template <class T>
 struct PairWeights {
-  static constexpr bool kHasUnits = std::is_same_v<T, Fp16>;
-
   Triangle blocks;
   RowUnits units;
 
-  FLA_DEVICE float unit(int row) const { return kHasUnits ? units.of[row] : 1.0F; }
-  FLA_DEVICE float per_unit(int row) const {
-    constexpr uint32_t kOne = 0x3f800000;
-    return kHasUnits ? __uint_as_float(2 * kOne - __float_as_uint(units.of[row])) : 1.0F;
-  }
+  FLA_DEVICE float unit(int row) const { return kNeedsUnits<T> ? units.of[row] : 1.0F; }
 };
 
 // Where in the workspace a copy goes, if anywhere.
@@ -79,7 +74,7 @@ FLA_DEVICE void store_weights(PairWeights<T>& target, const KeptWeights& copy,
     }
     return block;
   };
-  if constexpr (PairWeights<T>::kHasUnits) {
+  if constexpr (kNeedsUnits<T>) {
     static_assert(kBlocks == kSide, "a unit needs the whole row");
     float peak = 0.0F;
 #pragma unroll
@@ -113,7 +108,7 @@ FLA_DEVICE void add_earlier_tokens(Strip& sums, const PairWeights<T>& weights, c
   Accumulator totals[kSide];
 #pragma unroll
   for (int i = 0; i < kSide; ++i) {
-    sums[i] = sums[i] * weights.per_unit(i);
+    sums[i] = sums[i] * inverse(weights.unit(i));
 #pragma unroll
     for (int j = 0; j < i; ++j) {
       sums[i] = sums[i] * totals[j];
@@ -141,17 +136,14 @@ FLA_DEVICE void add_earlier_tokens(Strip& sums, const PairWeights<T>& weights, c
   }
 }
 
-// From (B M)^T to scale read(B). put(i, block) takes each block of tokens, and may replace the warp's
-// channels of X.
+// From (B M)^T to scale read(B), which the caller may then put in the warp's channels of X.
 template <class T>
 FLA_DEVICE void finish_reading(Strip& sums, float scale, const PairWeights<T>& weights,
-                               const GatePanel& gates, const TokenPanel<T>& x, auto put) {
+                               const GatePanel& gates, const TokenPanel<T>& x) {
 #pragma unroll
   for (int i = 0; i < kSide; ++i) sums[i] = sums[i] * scale;
   add_earlier_tokens<true>(sums, weights, gates, x);
   sync_warp();
-#pragma unroll
-  for (int i = 0; i < kSide; ++i) put(i, sums[i]);
 }
 
 }  // namespace fla_verify::gpu::chunked
