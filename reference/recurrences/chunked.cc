@@ -26,6 +26,7 @@ constexpr size_t kSegmentTokens = 256, kSegmentChunks = 16;
 
 struct Activated {
   Var q, x, y, g, beta;
+  double late_scale;  // what q lacks of the scale
 };
 
 struct ChunkResult {
@@ -71,8 +72,10 @@ Activated activate(Rule rule, const Call& call, const Vars& in) {
   if (call.holds("use_k_l2norm")) k = normalised(call, k);
   if (in.contains("A_log")) g = raw_gate(call, in, g);
   if (call.holds("beta_is_logit")) beta = (call.holds("allow_neg_eigval") ? 2.0 : 1.0) * sigmoid(beta);
-  q = call.number("scale") / late_scale(call, q.tape->rounding()) * q;
-  return rule == Rule::oja ? Activated{q, in.at("v"), k, g, beta} : Activated{q, k, in.at("v"), g, beta};
+  const double late = late_scale(call, q.tape->rounding());
+  q = call.number("scale") / late * q;
+  return rule == Rule::oja ? Activated{q, in.at("v"), k, g, beta, late}
+                           : Activated{q, k, in.at("v"), g, beta, late};
 }
 
 // The addresses as they read the memory and as they write it, and the decay between tokens.
@@ -142,7 +145,8 @@ ChunkResult chunk_forward(Rule rule, const Activated& in, Var memory) {
   const Var start = round(memory);
   const Var U = corrections(rule, in, x, start);
   const Var added = written(x, U, exp(G_last - G));
-  return {with_own_write_error(rule, outputs(rule, in.q, x, sum, start, U), in, U),
+  const Var o = with_own_write_error(rule, outputs(rule, in.q, x, sum, start, U), in, U);
+  return {in.late_scale == 1 ? o : in.late_scale * o,
           gauge(memory * exp(G_last) + added, rows_of(sum, G.rows - 1, 1), 1)};
 }
 
@@ -206,7 +210,6 @@ class Scan {
   void record(const std::vector<Chunk>& segment, const Matrix<double>& memory) {
     tape_.clear();
     recorded_.clear();
-    const double late = late_scale(head_.call, tape_.rounding());
     first_memory_ = last_memory_ = tape_.variable(memory);
     for (const Chunk& chunk : segment) {
       tape_.begin_chunk(chunk);
@@ -217,7 +220,7 @@ class Scan {
             tape_.variable(rows(head_[input.name], is_parameter(input) ? Chunk{0, 1} : chunk));
       }
       const ChunkResult result = chunk_forward(rule_, activate(rule_, head_.call, inputs), last_memory_);
-      recorded_.push_back({chunk, std::move(inputs), late == 1 ? result.o : late * result.o});
+      recorded_.push_back({chunk, std::move(inputs), result.o});
       last_memory_ = result.memory;
     }
   }
