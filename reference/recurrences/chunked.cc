@@ -33,20 +33,22 @@ struct ChunkResult {
   Var o, memory;
 };
 
-Var divisor(NormFormula formula, Var x) {
+Var divisor(NormFormula formula, double epsilon, Var x) {
   constexpr double kRootOfZero = 1e-30;  // keeps the root's slope finite
   const Var s = row_sums(x * x);
-  if (formula == NormFormula::outside) return sqrt(s + kRootOfZero) + kNormEpsilon;
+  if (formula == NormFormula::outside) return sqrt(s + kRootOfZero) + epsilon;
   if (formula == NormFormula::floor) {
-    const double least = kNormEpsilon * kNormEpsilon;
+    const double least = epsilon * epsilon;
     const Matrix<double> above = (x.tape->value(s).array() > least).cast<double>();
     return sqrt((s + -least) * x.tape->constant(above) + least);
   }
-  return sqrt(s + kNormEpsilon * static_cast<double>(formula == NormFormula::mean ? x.columns : 1));
+  return sqrt(s + epsilon * static_cast<double>(formula == NormFormula::mean ? x.columns : 1));
 }
 
 // The gradient is a difference of two terms, which kernels form from the rounded result.
-Var normalised(const Call& call, Var x) { return round(round_cotangent(x) / divisor(norm_formula(call), x)); }
+Var normalised(const Call& call, Var x) {
+  return round(round_cotangent(x) / divisor(norm_formula(call), norm_epsilon(call), x));
+}
 
 Var raw_gate(const Call& call, const Vars& in, Var a) {
   if (in.contains("dt_bias")) a = a + in.at("dt_bias");

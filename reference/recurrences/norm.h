@@ -16,6 +16,8 @@ enum class NormFormula {
 
 inline constexpr const char* kNormFormulaOption = "l2norm_formula";
 
+inline double norm_epsilon(const Call& /*call*/) { return 1e-6; }
+
 inline NormFormula norm_formula(const Call& call) {
   if (!call.holds(kNormFormulaOption)) return NormFormula::sum;
   return static_cast<NormFormula>(call.number(kNormFormulaOption));

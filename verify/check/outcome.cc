@@ -32,6 +32,7 @@ bool record_outcome(const Call& call, const Run& run, CaseReport& report, const 
       if (report.status == Status::timeout) report.fix = timeout_fix(call);
       return false;
     case Run::Outcome::abandoned:
+    case Run::Outcome::not_run:
       if (is_failure(report.status)) return false;
       report.status = Status::skipped;
       report.message = run.message;

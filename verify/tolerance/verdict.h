@@ -19,8 +19,9 @@ inline bool is_failure(Status s) { return s == Status::fail || s == Status::cras
 struct Location {
   int64_t sequence = -1;
   int64_t head = -1;
-  int64_t token = -1;  // from the start of its sequence
-  int64_t row = -1;    // of a state
+  int64_t token = -1;    // from the start of its sequence
+  int64_t row = -1;      // of a state
+  int64_t channel = -1;  // where one column is wrong
 };
 
 // Error over limit, by head and position, for pictures and for telling a jump from a drift. Positions are
@@ -47,6 +48,7 @@ struct TensorVerdict {
 
   double blind_share = 0;     // of the rows that are not exactly zero, those that could be zeroed unnoticed
   double relative_error = 0;  // RMS error over RMS value, for the whole tensor: the usual test
+  std::string precision_met;  // of a pass: the finest precision whose limits it also meets
   ErrorMap map;
   std::string cause;  // of a failure, where the noisy runs show one; the note tells it too
 };

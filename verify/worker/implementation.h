@@ -17,6 +17,7 @@ namespace fla_verify {
 
 struct Variant {
   std::string op, name;
+  std::vector<std::string> limits;  // what the kernel declares that it takes: "K=64,128", "T<=1"
 };
 
 struct ImplementationInfo {
@@ -50,6 +51,7 @@ struct Run {
     crash,        // a signal, an exit, or a sticky device error; the worker was restarted
     timeout,
     abandoned,  // the user would not wait; it says nothing of the kernel
+    not_run,    // the verifier could not make the call, as for want of memory; nor does this
   };
 
   Outcome outcome = Outcome::ok;
@@ -58,9 +60,11 @@ struct Run {
   std::string printed;  // the end of what it wrote to stdout and stderr during this run
 
   std::vector<std::string> unwanted;  // of a refusal: arguments without which it may serve the call
+  bool declared = false;              // of a refusal: it follows from the signature or a declaration
 
   Tensors results;                   // dense, in their stored types
   std::vector<std::string> omitted;  // results that it declares it does not give
+  std::vector<std::string> missing;  // results that it did not give, without declaring so
   Precision precision = Precision::bf16;
   bool deterministic = true;
   std::vector<MemoryFault> memory_faults;
