@@ -53,8 +53,13 @@ class Call:
     """Inputs and options by name, with what follows from their shapes. The sizes may be symbolic."""
 
     def __init__(
-        self, op: _core.Operator, inputs: Mapping[str, Tensor | None], options: Mapping[str, object]
+        self,
+        op: _core.Operator,
+        inputs: Mapping[str, Tensor | None],
+        options: Mapping[str, object],
+        v_first: bool = False,
     ) -> None:
+        self.v_first = v_first  # whether a final state lies in memory as [N, HV, V, K]
         self.op, self.inputs = op, {name: x for name, x in inputs.items() if x is not None}
         self.options = {o.name: o.default_text for o in op.options if o.default_text}
         self.options |= {name: _text(value) for name, value in options.items() if value is not None}
@@ -101,12 +106,15 @@ class Call:
         return [output for output in self.op.outputs if self._holds(output.when)]
 
     def empty_outputs(self, device: str | None = None) -> Tensors:
-        return {
-            o.name: self.first.new_empty(
-                [self.sizes[axis] for axis in o.axes], dtype=self._type_of(o), device=device
-            )
-            for o in self.output_specs()
-        }
+        return {o.name: self._empty(o, device) for o in self.output_specs()}
+
+    def _empty(self, output: _core.Output, device: str | None) -> Tensor:
+        shape, dtype = [self.sizes[axis] for axis in output.axes], self._type_of(output)
+        if not (self.v_first and output.resumes):
+            return self.first.new_empty(shape, dtype=dtype, device=device)
+        _, heads, keys, values = shape
+        strides = heads * values * keys, values * keys, 1, keys
+        return self.first.new_empty_strided(shape, strides, dtype=dtype, device=device)
 
     def empty_gradients(self, device: str | None = None) -> Tensors:
         return {
@@ -197,7 +205,8 @@ def _select(
 ) -> tuple[_Kernel, _Answer]:
     """Choosing takes longer than a small kernel runs, so it is done once for all that a plan can see."""
     layouts = [(n, x.dtype, x.shape, x.stride(), x.data_ptr() % _ALIGNED) for n, x in call.inputs.items()]
-    key = library, call.op.name, variant, needs_backward, call.first.device, *call.options.items(), *layouts
+    what = library, call.op.name, variant, needs_backward, call.v_first, call.first.device
+    key = *what, *call.options.items(), *layouts
     if (choice := _choices.get(key)) is None:
         if len(_choices) >= _MOST_CHOICES:
             _choices.clear()
@@ -227,11 +236,11 @@ def forward(library: _core.Library, call: Call, variant: str, keep: bool) -> tup
 
 
 def backward(
-    library: _core.Library, call: Call, variant: str, outputs: Tensors, saved: Tensor, cotangents: Tensors
+    library: _core.Library, call: Call, variant: str, outputs: Tensors | None, saved: Tensor, cotangents: Tensors
 ) -> Tensors:
-    """Repeats the forward if that kept nothing and the kernel needs it to."""
+    """Repeats the forward if `outputs` is None, or if it kept nothing and the kernel needs it to."""
     kernel, plan = _select(library, call, variant, True)
-    if plan.saved_bytes and saved.numel() == 0:
+    if outputs is None or (plan.saved_bytes and saved.numel() == 0):
         outputs, saved = forward(library, call, variant, True)
     given = {name: x.contiguous() for name, x in (outputs | cotangents).items()}
     gradients = call.empty_gradients()

@@ -1,10 +1,12 @@
 """A torch.library operator for each of ours, made from its description.
 
-    fla_verify::OP(inputs..., options..., str variant, bool keep) -> [outputs..., saved]
-    fla_verify::OP_backward(inputs..., options..., str variant, results, cotangents) -> [gradients...]
+    fla_verify::OP(inputs..., options..., bool v_first, str variant, bool keep) -> [outputs..., saved]
+    fla_verify::OP_backward(inputs..., options..., bool v_first, str variant, results, cotangents)
+        -> [gradients...]
 
 `saved` is what the forward keeps for the backward. Its size is the kernel's business and unknown while
-tracing, so compiled code keeps nothing, and a backward that needs it repeats the forward.
+tracing, so compiled code keeps nothing, and a backward that needs it repeats the forward. So does one whose
+outputs the caller has changed in place: its `results` are then empty.
 
 The dispatcher costs more than a small kernel takes, so calls that nothing watches go around it.
 """
@@ -32,13 +34,28 @@ def _library_for(call: _library.Call) -> _core.Library:
     return _library.open_library("cuda" if call.first.is_cuda else host_library)
 
 
+class _Version:
+    """Tells whether a tensor has been changed in place, without keeping its memory.
+
+    Autograd would raise for that. It does not watch `Tensor.data`, so that is what the backward is given.
+    """
+
+    def __init__(self, tensor: Tensor) -> None:
+        self._counter, self._first = tensor.detach(), tensor._version
+        self._counter.data = tensor.new_empty(0)
+
+    def changed(self) -> bool:
+        return self._counter._version != self._first
+
+
 class _Operator:
     def __init__(self, op: _core.Operator) -> None:
         self._op, self._detaches = op, any(output.name in _DETACHED for output in op.outputs)
         inputs = [spec for spec in op.inputs if not spec.is_slots]  # a pool is updated in place
         self._inputs, self._options = [spec.name for spec in inputs], [option.name for option in op.options]
         shared = [f"Tensor{'' if spec.required else '?'} {spec.name}" for spec in inputs]
-        shared += [f"{_SCHEMA_TYPES[option.kind]}? {option.name}" for option in op.options] + ["str variant"]
+        shared += [f"{_SCHEMA_TYPES[option.kind]}? {option.name}" for option in op.options]
+        shared += ["bool v_first", "str variant"]
         self._types: list[tuple[type, ...]] = [(Tensor, torch.nn.Parameter)] * len(inputs) + [
             (_TYPES[o.kind],) for o in op.options
         ]
@@ -82,12 +99,13 @@ class _Operator:
             return False
         return all(x is None or type(x) in types for x, types in zip(arguments, self._types, strict=True))
 
-    def call_directly(self, arguments: Sequence[Any], variant: str, trained: bool) -> Sequence[Tensor]:
-        return (self._direct if trained else self._forward)(*arguments, variant, trained)
+    def call_directly(self, arguments: Sequence[Any], v_first: bool, variant: str, trained: bool) -> Sequence[Tensor]:
+        return (self._direct if trained else self._forward)(*arguments, v_first, variant, trained)
 
     def _call(self, arguments: tuple[Any, ...]) -> _library.Call:
         options = zip(self._options, arguments[len(self._inputs) :], strict=False)
-        return _library.Call(self._op, dict(zip(self._inputs, arguments, strict=False)), dict(options))
+        inputs = zip(self._inputs, arguments, strict=False)
+        return _library.Call(self._op, dict(inputs), dict(options), arguments[len(self.parameters)])
 
     def _forward(self, *arguments: Any) -> list[Tensor]:
         call, (variant, keep) = self._call(arguments), arguments[-2:]
@@ -103,12 +121,13 @@ class _Operator:
     def _backward(self, *arguments: Any) -> list[Tensor]:
         call, (variant, results, given) = self._call(arguments), arguments[-3:]
         names = [output.name for output in call.output_specs()]
-        outputs = dict(zip(names, results, strict=False))
+        outputs = dict(zip(names, results, strict=False)) if results else None
+        saved = results[-1] if results else call.scratch(0)
         cotangents = {f"d{name}": x for name, x in zip(names, given, strict=True) if x is not None}
         with torch.cuda.device(call.first.get_device()):
             return list(
                 _library.backward(
-                    _library_for(call), call, variant, outputs, results[-1], cotangents
+                    _library_for(call), call, variant, outputs, saved, cotangents
                 ).values()
             )
 
@@ -116,7 +135,9 @@ class _Operator:
         return list(self._call(arguments).empty_gradients().values())
 
     def _remember(self, ctx: Any, inputs: tuple[Any, ...], output: list[Tensor]) -> None:
-        ctx.save_for_backward(*inputs[: len(self._inputs)], *output)
+        real = all(type(x) is Tensor for x in output)  # and not a compiler's stand-ins
+        ctx.versions = [_Version(x) for x in output[:-1]] if real else []
+        ctx.save_for_backward(*inputs[: len(self._inputs)], *[x.data if real else x for x in output])
         ctx.settings = inputs[len(self._inputs) : -1]
         ctx.set_materialize_grads(False)
         if self._detaches:
@@ -131,7 +152,9 @@ class _Operator:
         kept = ctx.saved_tensors
         inputs, results = kept[: len(self._inputs)], kept[len(self._inputs) :]
         if all(cotangent is None for cotangent in cotangents[:-1]):
-            return (None,) * (len(self.parameters) + 2)
+            return (None,) * (len(self.parameters) + 3)
+        if any(version.changed() for version in ctx.versions):
+            results = ()
         gradients = iter(backward(*inputs, *ctx.settings, list(results), list(cotangents[:-1])))
         of_inputs = [next(gradients) if x is not None and x.is_floating_point() else None for x in inputs]
         return *of_inputs, *[None] * (len(ctx.settings) + 1)
@@ -153,15 +176,15 @@ def _is_plain(tensors: list[Tensor]) -> bool:
     )
 
 
-def run(op: str, variant: str, **arguments: Any) -> list[Tensor]:
+def run(op: str, variant: str, v_first: bool = False, /, **arguments: Any) -> list[Tensor]:
     """The operator's outputs. What is left out or None has its default."""
     forward, parameters = _SIGNATURES[op]
     given = [arguments.get(name) for name in parameters]
     tensors = [x for x in given if isinstance(x, Tensor)]
     trained = torch.is_grad_enabled() and any(x.requires_grad for x in tensors)
     if _is_plain(tensors) and _OPERATORS[op].takes(given, trained):
-        return list(_OPERATORS[op].call_directly(given, variant, trained)[:-1])
-    return list(forward(*given, variant, trained and not torch.compiler.is_compiling())[:-1])
+        return list(_OPERATORS[op].call_directly(given, v_first, variant, trained)[:-1])
+    return list(forward(*given, v_first, variant, trained and not torch.compiler.is_compiling())[:-1])
 
 
 def token_major(head_first: bool, **tensors: Tensor | None) -> dict[str, Tensor | None]:
@@ -177,11 +200,19 @@ def run_recurrence(
     variant: str,
     tokens: dict[str, Tensor | None],
     head_first: bool,
+    scale: float | None,
     initial_state: Tensor | None,
+    output_final_state: bool,
+    cu_seqlens: Tensor | None,
+    v_first: bool = False,
     **rest: Any,
 ) -> tuple[Tensor, Tensor | None]:
-    """The output and, if it is asked for, the final state."""
+    """The output and, if it is asked for, the final state. The kernels take either layout of a state."""
     if initial_state is not None and initial_state.dtype != torch.float64:
         initial_state = initial_state.float()
-    o, *state = run(op, variant, **token_major(head_first, **tokens), initial_state=initial_state, **rest)
-    return as_given(head_first, o), state[0] if state else None
+    if initial_state is not None and v_first:
+        initial_state = initial_state.mT
+    rest |= {"scale": scale, "initial_state": initial_state, "cu_seqlens": cu_seqlens}
+    rest["output_final_state"] = bool(output_final_state)
+    o, *state = run(op, variant, v_first, **token_major(head_first, **tokens), **rest)
+    return as_given(head_first, o), None if not state else state[0].mT if v_first else state[0]

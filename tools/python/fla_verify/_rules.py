@@ -1,154 +1,98 @@
-"""The delta rules and GLA of `fla_verify.ops`. Each returns the output and, on request, the final state.
+"""The recurrences of `fla_verify.ops`. Each returns the output and, on request, the final state.
 
-Arguments up to `output_final_state` are in flash-linear-attention's order. Its later ones are taken by
-keyword: see `_apply`. One that is not listed there is an error, never ignored.
+Each signature is flash-linear-attention 0.6.2's, followed by the keywords that it reads from **kwargs. None
+hides a keyword, because callers such as transformers pass only those that a signature names. None has a
+keyword that the original would ignore, such as `lower_bound` on the gated delta rule.
 """
-
-from typing import Any
 
 from torch import Tensor
 
 from ._errors import InputError
+from ._keywords import (
+    beta_options,
+    gate_options,
+    is_v_first,
+    l2norm_options,
+    oja_l2norm_options,
+    refuse,
+    require_safe_bound,
+    with_head_decay,
+)
 from ._operators import run_recurrence
 
 Result = tuple[Tensor, Tensor | None]
 
 
-def _refuse(op: str, name: str, given: bool, fix: str) -> None:
-    if given:
-        raise InputError(f"{op}: {name} is set.", "these kernels do not have it.", fix)
-
-
-def _apply(
-    op: str,
-    variant: str,
-    tokens: dict[str, Tensor | None],
-    scale: float | None,
-    initial_state: Tensor | None,
-    output_final_state: bool,
-    *,
-    cu_seqlens: Tensor | None = None,
+def chunk_delta_rule(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    beta: Tensor | None = None,
+    scale: float | None = None,
+    initial_state: Tensor | None = None,
+    output_final_state: bool = False,
     use_qk_l2norm_in_kernel: bool = False,
-    use_gate_in_kernel: bool = False,
-    A_log: Tensor | None = None,
-    dt_bias: Tensor | None = None,
-    lower_bound: float | None = None,
+    cu_seqlens: Tensor | None = None,
+    cu_seqlens_cpu: Tensor | None = None,
+    *,
+    chunk_size: int | None = None,
+    head_first: bool = False,
+) -> Result:
+    """The delta rule, in chunks."""
+    return run_recurrence("delta_rule", "chunk", {"q": q, "k": k, "v": v, "beta": beta}, head_first, scale, initial_state, output_final_state, cu_seqlens, **l2norm_options(use_qk_l2norm_in_kernel))
+
+
+def fused_recurrent_delta_rule(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    beta: Tensor | None = None,
+    scale: float | None = None,
+    initial_state: Tensor | None = None,
+    output_final_state: bool = False,
+    use_qk_l2norm_in_kernel: bool = False,
+    cu_seqlens: Tensor | None = None,
+    *,
+    head_first: bool = False,
+) -> Result:
+    """The delta rule, token by token."""
+    return run_recurrence("delta_rule", "recurrent", {"q": q, "k": k, "v": v, "beta": beta}, head_first, scale, initial_state, output_final_state, cu_seqlens, **l2norm_options(use_qk_l2norm_in_kernel))
+
+
+def chunk_gated_delta_rule(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    g: Tensor | None,
+    beta: Tensor | None,
+    scale: float | None = None,
+    initial_state: Tensor | None = None,
+    output_final_state: bool = False,
+    use_qk_l2norm_in_kernel: bool = False,
     use_beta_sigmoid_in_kernel: bool = False,
     allow_neg_eigval: bool = False,
     state_v_first: bool = False,
-    transpose_state_layout: bool = False,
-    head_first: bool = False,
-    reverse: bool = False,
-    return_intermediate_states: bool = False,
-    cp_context: object = None,
-    # These steer only flash-linear-attention's own tiling and memory.
+    cu_seqlens: Tensor | None = None,
     cu_seqlens_cpu: Tensor | None = None,
-    chunk_size: int | None = None,
-    safe_gate: bool = False,
+    chunk_indices: Tensor | None = None,
+    cp_context: object = None,
+    return_intermediate_states: bool = False,
     disable_recompute: bool = False,
+    use_graph: bool = False,
+    max_num_seqs: int | None = None,
+    *,
+    use_gate_in_kernel: bool = False,
+    A_log: Tensor | None = None,
+    dt_bias: Tensor | None = None,
+    transpose_state_layout: bool | None = None,
+    chunk_size: int | None = None,
+    head_first: bool = False,
 ) -> Result:
-    _refuse(op, "reverse", reverse, "flip the tokens before and after the call.")
-    _refuse(op, "return_intermediate_states", return_intermediate_states, "call once for each part.")
-    _refuse(op, "cp_context", cp_context is not None, "pass each rank's final state to the next.")
-    _refuse(op, "use_gate_in_kernel", use_gate_in_kernel and op == "delta_rule", "use the gated delta rule.")
-    options: dict[str, Any] = {
-        "use_q_l2norm": use_qk_l2norm_in_kernel,
-        "use_k_l2norm": use_qk_l2norm_in_kernel,
-    }
-    if use_beta_sigmoid_in_kernel:
-        _refuse(
-            op, "use_beta_sigmoid_in_kernel", tokens.get("beta") is None, "pass beta, or leave the flag out."
-        )
-        options |= {"beta_is_logit": True, "allow_neg_eigval": allow_neg_eigval}
-    if use_gate_in_kernel:
-        gates = tokens["g"]
-        if A_log is None or gates is None:
-            raise InputError(
-                f"{op}: use_gate_in_kernel is set.", "raw gates need both g and A_log.", "pass them."
-            )
-        if dt_bias is not None and gates.dim() == 4:
-            dt_bias = dt_bias.reshape(-1, gates.shape[-1])
-        bias = None if dt_bias is None else dt_bias.float()
-        options |= {"A_log": A_log.float().flatten(), "dt_bias": bias, "lower_bound": lower_bound}
-
-    # The kernels take either layout of a state as it lies.
-    flipped = state_v_first or transpose_state_layout
-    given = initial_state.mT if flipped and initial_state is not None else initial_state
-    options |= {"scale": scale, "output_final_state": output_final_state, "cu_seqlens": cu_seqlens}
-    o, state = run_recurrence(op, variant, tokens, head_first, given, **options)
-    return o, state.mT if flipped and state is not None else state
-
-
-def _gated_rule(op: str, variant: str, name: str) -> Any:
-    def function(
-        q: Tensor,
-        k: Tensor,
-        v: Tensor,
-        g: Tensor | None,
-        beta: Tensor | None,
-        scale: float | None = None,
-        initial_state: Tensor | None = None,
-        output_final_state: bool = False,
-        **options: Any,
-    ) -> Result:
-        tokens = {"q": q, "k": k, "v": v, "g": g, "beta": beta}
-        return _apply(op, variant, tokens, scale, initial_state, output_final_state, **options)
-
-    return _named(function, name, op, variant)
-
-
-def _delta_rule(variant: str, name: str) -> Any:
-    def function(
-        q: Tensor,
-        k: Tensor,
-        v: Tensor,
-        beta: Tensor | None = None,
-        scale: float | None = None,
-        initial_state: Tensor | None = None,
-        output_final_state: bool = False,
-        **options: Any,
-    ) -> Result:
-        tokens = {"q": q, "k": k, "v": v, "beta": beta}
-        return _apply("delta_rule", variant, tokens, scale, initial_state, output_final_state, **options)
-
-    return _named(function, name, "delta_rule", variant)
-
-
-def _simple_gla(variant: str, name: str) -> Any:
-    def function(
-        q: Tensor,
-        k: Tensor,
-        v: Tensor,
-        g: Tensor | None = None,
-        g_gamma: Tensor | None = None,
-        scale: float | None = None,
-        initial_state: Tensor | None = None,
-        output_final_state: bool = False,
-        **options: Any,
-    ) -> Result:
-        if g_gamma is not None:  # a log decay for each head, the same at every token
-            constant = (
-                (g_gamma[:, None] if options.get("head_first") else g_gamma).float().expand(v.shape[:3])
-            )
-            g = constant if g is None else g + constant
-        tokens = {"q": q, "k": k, "v": v, "g": g}
-        return _apply("simple_gla", variant, tokens, scale, initial_state, output_final_state, **options)
-
-    return _named(function, name, "simple_gla", variant)
-
-
-def _named(function: Any, name: str, op: str, variant: str) -> Any:
-    function.__name__ = function.__qualname__ = name
-    function.__doc__ = f"The operator {op}, {'in chunks' if variant == 'chunk' else 'token by token'}."
-    return function
-
-
-chunk_gated_delta_rule = _gated_rule("gated_delta_rule", "chunk", "chunk_gated_delta_rule")
-chunk_kda = _gated_rule("kda", "chunk", "chunk_kda")
-chunk_delta_rule = _delta_rule("chunk", "chunk_delta_rule")
-fused_recurrent_delta_rule = _delta_rule("recurrent", "fused_recurrent_delta_rule")
-chunk_simple_gla = _simple_gla("chunk", "chunk_simple_gla")
-fused_recurrent_simple_gla = _simple_gla("recurrent", "fused_recurrent_simple_gla")
+    """The gated delta rule, in chunks."""
+    name = "chunk_gated_delta_rule"
+    refuse(name, chunk_indices=chunk_indices, cp_context=cp_context, return_intermediate_states=return_intermediate_states)
+    refuse(name, use_graph=use_graph, max_num_seqs=max_num_seqs)
+    return run_recurrence("gated_delta_rule", "chunk", {"q": q, "k": k, "v": v, "g": g, "beta": beta}, head_first, scale, initial_state, output_final_state, cu_seqlens, is_v_first(name, state_v_first, transpose_state_layout), **l2norm_options(use_qk_l2norm_in_kernel), **beta_options(name, beta, use_beta_sigmoid_in_kernel, allow_neg_eigval), **gate_options(name, g, use_gate_in_kernel, A_log, dt_bias))
 
 
 def fused_recurrent_gated_delta_rule(
@@ -162,17 +106,65 @@ def fused_recurrent_gated_delta_rule(
     scale: float | None = None,
     initial_state: Tensor | None = None,
     output_final_state: bool = False,
-    **options: Any,
+    use_qk_l2norm_in_kernel: bool = False,
+    use_gate_in_kernel: bool = False,
+    A_log: Tensor | None = None,
+    dt_bias: Tensor | None = None,
+    use_beta_sigmoid_in_kernel: bool = False,
+    allow_neg_eigval: bool = False,
+    state_v_first: bool = False,
+    cu_seqlens: Tensor | None = None,
+    *,
+    transpose_state_layout: bool | None = None,
+    head_first: bool = False,
 ) -> Result:
     """The gated delta rule, token by token. With `gk`, a gate for each key channel, it is KDA."""
-    _refuse("gated_delta_rule", "gv", gv is not None, "gate the keys or the heads.")
+    name, op = "fused_recurrent_gated_delta_rule", "gated_delta_rule"
+    refuse(name, gv=gv)
     if gk is not None:
-        _refuse(
-            "kda", "use_gate_in_kernel", options.get("use_gate_in_kernel", False), "use fused_recurrent_kda."
-        )
-        g = gk if g is None else gk.float() + g[..., None]
-    op, tokens = "gated_delta_rule" if gk is None else "kda", {"q": q, "k": k, "v": v, "g": g, "beta": beta}
-    return _apply(op, "recurrent", tokens, scale, initial_state, output_final_state, **options)
+        if use_gate_in_kernel:
+            raise InputError(f"{name}: use_gate_in_kernel is set.", "these kernels do not have it beside gk.", "use fused_recurrent_kda.")
+        op, g = "kda", gk if g is None else gk.float() + g[..., None]
+    return run_recurrence(op, "recurrent", {"q": q, "k": k, "v": v, "g": g, "beta": beta}, head_first, scale, initial_state, output_final_state, cu_seqlens, is_v_first(name, state_v_first, transpose_state_layout), **l2norm_options(use_qk_l2norm_in_kernel), **beta_options(name, beta, use_beta_sigmoid_in_kernel, allow_neg_eigval), **gate_options(name, g, use_gate_in_kernel, A_log, dt_bias))
+
+
+def chunk_kda(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    g: Tensor | None,
+    beta: Tensor | None,
+    scale: float | None = None,
+    initial_state: Tensor | None = None,
+    output_final_state: bool = False,
+    use_qk_l2norm_in_kernel: bool = False,
+    use_gate_in_kernel: bool = False,
+    use_beta_sigmoid_in_kernel: bool = False,
+    allow_neg_eigval: bool = False,
+    safe_gate: bool = False,
+    lower_bound: float | None = None,
+    disable_recompute: bool = False,
+    return_intermediate_states: bool = False,
+    state_v_first: bool = False,
+    cu_seqlens: Tensor | None = None,
+    cu_seqlens_cpu: Tensor | None = None,
+    cp_context: object = None,
+    use_graph: bool = False,
+    max_num_seqs: int | None = None,
+    *,
+    A_log: Tensor | None = None,
+    dt_bias: Tensor | None = None,
+    transpose_state_layout: bool | None = None,
+    chunk_size: int | None = None,
+    head_first: bool = False,
+) -> Result:
+    """KDA, in chunks."""
+    name = "chunk_kda"
+    refuse(name, return_intermediate_states=return_intermediate_states, cp_context=cp_context)
+    refuse(name, use_graph=use_graph, max_num_seqs=max_num_seqs)
+    if safe_gate and use_gate_in_kernel:
+        require_safe_bound(name, lower_bound)
+    return run_recurrence("kda", "chunk", {"q": q, "k": k, "v": v, "g": g, "beta": beta}, head_first, scale, initial_state, output_final_state, cu_seqlens, is_v_first(name, state_v_first, transpose_state_layout), **l2norm_options(use_qk_l2norm_in_kernel), **beta_options(name, beta, use_beta_sigmoid_in_kernel, allow_neg_eigval), **gate_options(name, g, use_gate_in_kernel, A_log, dt_bias, lower_bound))
 
 
 def fused_recurrent_kda(
@@ -186,14 +178,69 @@ def fused_recurrent_kda(
     scale: float | None = None,
     initial_state: Tensor | None = None,
     output_final_state: bool = False,
-    **options: Any,
+    use_qk_l2norm_in_kernel: bool = False,
+    use_gate_in_kernel: bool = False,
+    use_beta_sigmoid_in_kernel: bool = False,
+    allow_neg_eigval: bool = False,
+    lower_bound: float | None = None,
+    state_v_first: bool = False,
+    cu_seqlens: Tensor | None = None,
+    *,
+    transpose_state_layout: bool | None = None,
+    head_first: bool = False,
+    safe_gate: bool = False,
+    disable_recompute: bool = False,
+    cu_seqlens_cpu: Tensor | None = None,
+    chunk_size: int | None = None,
 ) -> Result:
-    """KDA, token by token."""
-    tokens, options = (
-        {"q": q, "k": k, "v": v, "g": g, "beta": beta},
-        options | {"A_log": A_log, "dt_bias": dt_bias},
-    )
-    return _apply("kda", "recurrent", tokens, scale, initial_state, output_final_state, **options)
+    """KDA, token by token. Like the original, it takes the tiling keywords of `chunk_kda`."""
+    name = "fused_recurrent_kda"
+    return run_recurrence("kda", "recurrent", {"q": q, "k": k, "v": v, "g": g, "beta": beta}, head_first, scale, initial_state, output_final_state, cu_seqlens, is_v_first(name, state_v_first, transpose_state_layout), **l2norm_options(use_qk_l2norm_in_kernel), **beta_options(name, beta, use_beta_sigmoid_in_kernel, allow_neg_eigval), **gate_options(name, g, use_gate_in_kernel, A_log, dt_bias, lower_bound))
+
+
+def chunk_simple_gla(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    g: Tensor | None = None,
+    g_gamma: Tensor | None = None,
+    scale: float | None = None,
+    initial_state: Tensor | None = None,
+    output_final_state: bool = False,
+    state_v_first: bool = False,
+    cu_seqlens: Tensor | None = None,
+    cu_seqlens_cpu: Tensor | None = None,
+    *,
+    chunk_size: int | None = None,
+    head_first: bool = False,
+) -> Result:
+    """Simple GLA, in chunks."""
+    g = with_head_decay("chunk_simple_gla", g, g_gamma, v, head_first)
+    return run_recurrence("simple_gla", "chunk", {"q": q, "k": k, "v": v, "g": g}, head_first, scale, initial_state, output_final_state, cu_seqlens, bool(state_v_first))
+
+
+def fused_recurrent_simple_gla(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    g: Tensor | None = None,
+    g_gamma: Tensor | None = None,
+    scale: float | None = None,
+    initial_state: Tensor | None = None,
+    output_final_state: bool = False,
+    reverse: bool = False,
+    state_v_first: bool = False,
+    cu_seqlens: Tensor | None = None,
+    out: Tensor | None = None,
+    *,
+    transpose_state_layout: bool | None = None,
+    head_first: bool = False,
+) -> Result:
+    """Simple GLA, token by token."""
+    name = "fused_recurrent_simple_gla"
+    refuse(name, reverse=reverse, out=out)
+    g = with_head_decay(name, g, g_gamma, v, head_first)
+    return run_recurrence("simple_gla", "recurrent", {"q": q, "k": k, "v": v, "g": g}, head_first, scale, initial_state, output_final_state, cu_seqlens, is_v_first(name, state_v_first, transpose_state_layout))
 
 
 def chunk_gla(
@@ -204,12 +251,16 @@ def chunk_gla(
     scale: float | None = None,
     initial_state: Tensor | None = None,
     output_final_state: bool = False,
-    **options: Any,
+    state_v_first: bool = False,
+    cu_seqlens: Tensor | None = None,
+    cu_seqlens_cpu: Tensor | None = None,
+    return_intermediate_states: bool = False,
+    *,
+    head_first: bool = False,
 ) -> Result:
     """GLA, in chunks."""
-    return _apply(
-        "gla", "chunk", {"q": q, "k": k, "v": v, "g": g}, scale, initial_state, output_final_state, **options
-    )
+    refuse("chunk_gla", return_intermediate_states=return_intermediate_states)
+    return run_recurrence("gla", "chunk", {"q": q, "k": k, "v": v, "g": g}, head_first, scale, initial_state, output_final_state, cu_seqlens, bool(state_v_first))
 
 
 def fused_recurrent_gla(
@@ -221,9 +272,57 @@ def fused_recurrent_gla(
     scale: float | None = None,
     initial_state: Tensor | None = None,
     output_final_state: bool = False,
-    **options: Any,
+    reverse: bool = False,
+    state_v_first: bool = False,
+    cu_seqlens: Tensor | None = None,
+    out: Tensor | None = None,
+    *,
+    transpose_state_layout: bool | None = None,
+    head_first: bool = False,
 ) -> Result:
     """GLA, token by token."""
-    _refuse("gla", "gv", gv is not None, "gate the keys only.")
-    tokens = {"q": q, "k": k, "v": v, "g": gk}
-    return _apply("gla", "recurrent", tokens, scale, initial_state, output_final_state, **options)
+    name = "fused_recurrent_gla"
+    refuse(name, gv=gv, reverse=reverse, out=out)
+    return run_recurrence("gla", "recurrent", {"q": q, "k": k, "v": v, "g": gk}, head_first, scale, initial_state, output_final_state, cu_seqlens, is_v_first(name, state_v_first, transpose_state_layout))
+
+
+def chunk_gated_oja_rule(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    gv: Tensor | None,
+    beta: Tensor | None,
+    scale: float | None = None,
+    initial_state: Tensor | None = None,
+    output_final_state: bool = False,
+    use_q_l2norm: bool = False,
+    use_k_l2norm: bool = False,
+    cu_seqlens: Tensor | None = None,
+    cu_seqlens_cpu: Tensor | None = None,
+    *,
+    use_qk_l2norm_in_kernel: bool | None = None,
+    chunk_size: int | None = None,
+    head_first: bool = False,
+) -> Result:
+    """The gated Oja rule, in chunks."""
+    return run_recurrence("gated_oja_rule", "chunk", {"q": q, "k": k, "v": v, "gv": gv, "beta": beta}, head_first, scale, initial_state, output_final_state, cu_seqlens, **oja_l2norm_options("chunk_gated_oja_rule", use_q_l2norm, use_k_l2norm, use_qk_l2norm_in_kernel))
+
+
+def fused_recurrent_gated_oja_rule(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    gv: Tensor | None = None,
+    beta: Tensor | None = None,
+    scale: float | None = None,
+    initial_state: Tensor | None = None,
+    output_final_state: bool = False,
+    use_q_l2norm: bool = False,
+    use_k_l2norm: bool = False,
+    cu_seqlens: Tensor | None = None,
+    *,
+    use_qk_l2norm_in_kernel: bool | None = None,
+    head_first: bool = False,
+) -> Result:
+    """The gated Oja rule, token by token."""
+    return run_recurrence("gated_oja_rule", "recurrent", {"q": q, "k": k, "v": v, "gv": gv, "beta": beta}, head_first, scale, initial_state, output_final_state, cu_seqlens, **oja_l2norm_options("fused_recurrent_gated_oja_rule", use_q_l2norm, use_k_l2norm, use_qk_l2norm_in_kernel))

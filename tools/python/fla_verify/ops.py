@@ -13,15 +13,18 @@ import torch
 from torch import Tensor
 
 from ._errors import InputError
-from ._operators import as_given, run, run_recurrence, token_major
+from ._keywords import refuse
+from ._operators import as_given, run, token_major
 from ._rules import (
     chunk_delta_rule,
     chunk_gated_delta_rule,
+    chunk_gated_oja_rule,
     chunk_gla,
     chunk_kda,
     chunk_simple_gla,
     fused_recurrent_delta_rule,
     fused_recurrent_gated_delta_rule,
+    fused_recurrent_gated_oja_rule,
     fused_recurrent_gla,
     fused_recurrent_kda,
     fused_recurrent_simple_gla,
@@ -73,7 +76,8 @@ def fused_chunk_based(
             f"pass use_scale={scale}, head_first=True.",
         )
     tensors = token_major(head_first, q=q, k=k, v=v)
-    scale, use_norm = scale if use_scale else 1.0, use_norm if use_normalize is None else use_normalize
+    scale = scale if use_scale else 1.0
+    use_norm = bool(use_norm if use_normalize is None else use_normalize)
     return as_given(
         head_first, run("based", "chunk", **tensors, cu_seqlens=cu_seqlens, scale=scale, use_norm=use_norm)[0]
     )
@@ -100,10 +104,12 @@ def chunk_scaled_dot_kkt_fwd(
     chunk_size: int = 64,
     output_dtype: torch.dtype = torch.float32,
     chunk_indices: Tensor | None = None,
+    use_graph: bool = False,
     *,
     head_first: bool = False,
 ) -> Tensor:
     """Each chunk's beta K K^T, strictly lower. `g` is summed within each chunk, in base 2."""
+    refuse("chunk_scaled_dot_kkt_fwd", use_graph=use_graph)
     tensors = token_major(head_first, k=k, g=g, beta=k.new_ones(k.shape[:3]) if beta is None else beta)
     if (sums := tensors["g"]) is not None:
         tensors["g"] = _gates_from_sums(sums, chunk_size, cu_seqlens)
@@ -116,10 +122,14 @@ def solve_tril(
     cu_seqlens: Tensor | None = None,
     chunk_indices: Tensor | None = None,
     output_dtype: torch.dtype | None = torch.float32,
+    dot_precision: str | None = None,
+    method: str | None = None,
+    use_graph: bool = False,
     *,
     head_first: bool = False,
 ) -> Tensor:
     """The inverse of I + A for each chunk. `output_dtype=None` means A's."""
+    refuse("solve_tril", dot_precision=dot_precision, method=method, use_graph=use_graph)
     tensors, dtype = token_major(head_first, A=A), A.dtype if output_dtype is None else output_dtype
     return as_given(
         head_first, run("solve_tril", "chunk", **tensors, cu_seqlens=cu_seqlens, output_dtype=dtype)[0]
@@ -168,67 +178,3 @@ def parallel_path_attn(
 
 
 parallel_path_attention = parallel_path_attn
-
-
-def fused_recurrent_gated_oja_rule(
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    gv: Tensor | None = None,
-    beta: Tensor | None = None,
-    scale: float | None = None,
-    initial_state: Tensor | None = None,
-    output_final_state: bool = False,
-    use_q_l2norm: bool = False,
-    use_k_l2norm: bool = False,
-    cu_seqlens: Tensor | None = None,
-    *,
-    use_qk_l2norm_in_kernel: bool = False,
-    head_first: bool = False,
-) -> tuple[Tensor, Tensor | None]:
-    """The gated Oja rule, token by token: the output and, on request, the final state."""
-    return run_recurrence(
-        "gated_oja_rule",
-        "recurrent",
-        {"q": q, "k": k, "v": v, "gv": gv, "beta": beta},
-        head_first,
-        initial_state,
-        scale=scale,
-        output_final_state=output_final_state,
-        cu_seqlens=cu_seqlens,
-        use_q_l2norm=use_q_l2norm or use_qk_l2norm_in_kernel,
-        use_k_l2norm=use_k_l2norm or use_qk_l2norm_in_kernel,
-    )
-
-
-def chunk_gated_oja_rule(
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    gv: Tensor | None,
-    beta: Tensor | None,
-    scale: float | None = None,
-    initial_state: Tensor | None = None,
-    output_final_state: bool = False,
-    use_q_l2norm: bool = False,
-    use_k_l2norm: bool = False,
-    cu_seqlens: Tensor | None = None,
-    cu_seqlens_cpu: Tensor | None = None,
-    *,
-    use_qk_l2norm_in_kernel: bool = False,
-    head_first: bool = False,
-    chunk_size: int = 64,
-) -> tuple[Tensor, Tensor | None]:
-    """The gated Oja rule, in chunks: the output and, on request, the final state."""
-    return run_recurrence(
-        "gated_oja_rule",
-        "chunk",
-        {"q": q, "k": k, "v": v, "gv": gv, "beta": beta},
-        head_first,
-        initial_state,
-        scale=scale,
-        output_final_state=output_final_state,
-        cu_seqlens=cu_seqlens,
-        use_q_l2norm=use_q_l2norm or use_qk_l2norm_in_kernel,
-        use_k_l2norm=use_k_l2norm or use_qk_l2norm_in_kernel,
-    )

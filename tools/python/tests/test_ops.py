@@ -99,7 +99,7 @@ def test_opcheck(device, op, names):
         if name in names.split()
     }
     operator, parameters = _operators._SIGNATURES[op]
-    torch.library.opcheck(operator, (*[given.get(name) for name in parameters], "chunk", False))
+    torch.library.opcheck(operator, (*[given.get(name) for name in parameters], op == "kda", "chunk", False))
 
 
 def step(q, k, v, gv, beta):
