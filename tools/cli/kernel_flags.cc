@@ -38,9 +38,30 @@ void declare_precision(Flags& flags, std::string& value) {
   flags.add("--precision", value, "The rounding that the kernel is allowed: fp64, fp32, tf32, fp16 or bf16.");
 }
 
+void DeclarationFlags::declare(Flags& flags) {
+  flags.add("--names", names_,
+            "THEIRS=OURS: what a Python function's parameter or result is, such as decay=g; or THEIRS=none.");
+  flags.add("--declare", declarations_,
+            "KEY=VALUE: a declaration for a Python function, such as omit=final_state or backward=false.");
+}
+
+std::vector<std::string> DeclarationFlags::texts() const {
+  std::vector<std::string> texts = declarations_;
+  for (const std::string& names : names_) texts.push_back("names=" + names);
+  return texts;
+}
+
+std::vector<std::string> DeclarationFlags::arguments() const {
+  std::vector<std::string> words;
+  for (const std::string& names : names_) words.insert(words.end(), {"--names", names});
+  for (const std::string& text : declarations_) words.insert(words.end(), {"--declare", text});
+  return words;
+}
+
 void KernelFlags::declare(Flags& flags) {
   flags.add("--impl", implementation_,
             "What to judge; see `list`. By default cuda if there is a GPU, else cpu.");
+  declarations_.declare(flags);
   declare_precision(flags, precision_);
   flags.add("--timeout", timeout_,
             "When one call counts as a hang, such as 30s. By default it follows the size.");
@@ -54,7 +75,7 @@ std::optional<Precision> KernelFlags::precision() const {
 }
 
 WorkerSettings KernelFlags::worker() const {
-  WorkerSettings worker = {.interrupted = interrupted};
+  WorkerSettings worker = {.declarations = declarations_.texts(), .interrupted = interrupted};
   if (!timeout_.empty()) worker.timeout = parse_duration("--timeout", timeout_);
   return worker;
 }
@@ -66,6 +87,7 @@ std::vector<std::string> KernelFlags::arguments() const {
   for (const auto& [flag, value] : values) {
     if (!value.empty()) words.insert(words.end(), {flag, value});
   }
+  std::ranges::copy(declarations_.arguments(), std::back_inserter(words));
   return words;
 }
 

@@ -20,7 +20,19 @@ void require_choice(const std::string& flag, const std::string& given,
 
 void declare_precision(Flags& flags, std::string& value);
 
-// --impl, --precision and --timeout.
+// --names and --declare: what @fla_verify.declare says, for a Python function that cannot be decorated.
+class DeclarationFlags {
+ public:
+  void declare(Flags& flags);
+
+  std::vector<std::string> texts() const;      // for WorkerSettings::declarations
+  std::vector<std::string> arguments() const;  // for a command that repeats the run
+
+ private:
+  std::vector<std::string> names_, declarations_;
+};
+
+// Those, and --impl, --precision and --timeout.
 class KernelFlags {
  public:
   void declare(Flags& flags);
@@ -36,6 +48,7 @@ class KernelFlags {
 
  private:
   std::string implementation_, precision_, timeout_;
+  DeclarationFlags declarations_;
 };
 
 }  // namespace fla_verify::cli

@@ -25,9 +25,11 @@ class Caller : public Implementation {
   static Answer exchange(Parts&... request) {
     try {
       Channel(STDIN_FILENO, Channel::Direction::send)(request...).flush();
-      Reply ready = Reply::ready;
+      Channel in(STDIN_FILENO, Channel::Direction::receive);
+      Reply reply = Reply::ready;
       Answer answer;
-      Channel(STDIN_FILENO, Channel::Direction::receive)(ready, answer);
+      in(reply);
+      receive_answer(in, reply, answer);
       return answer;
     } catch (const ChannelBroken&) {
       throw Unavailable("the process that holds the kernel has gone");

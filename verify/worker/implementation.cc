@@ -135,6 +135,11 @@ std::unique_ptr<Implementation> open_implementation(const std::string& name, con
   }
   if (name == "caller" && std::getenv("FLA_VERIFY_CALLER") != nullptr) return connect_to_caller(settings);
   const bool python = is_python(name);
+  if (!python && !settings.declarations.empty()) {
+    throw InputError(fmt::format("'{}' cannot be declared for {}.", settings.declarations.front(), name),
+                     "declarations and names are for Python functions, and a plugin's plan speaks for it.",
+                     "leave it out; --limit and --precision apply to any implementation.");
+  }
   Launch launch;
   launch.command =
       python ? python_command(settings) : std::vector<std::string>{installed_program(), "worker"};

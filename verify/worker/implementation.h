@@ -26,6 +26,8 @@ struct ImplementationInfo {
   std::string versions;           // of the driver, the framework, the library: whatever it knows
   std::vector<Variant> variants;  // for one operator, the one that users get comes first
   bool compiles_per_shape = false;
+  bool allocates =
+      false;  // whether it takes memory for itself, as a Python function does; a plugin asks for it
 };
 
 // What surrounds the tensors, and what outputs and workspace hold on entry. No result may depend on it.
@@ -61,6 +63,7 @@ struct Run {
 
   std::vector<std::string> unwanted;  // of a refusal: arguments without which it may serve the call
   bool declared = false;              // of a refusal: it follows from the signature or a declaration
+  bool unimplemented = false;         // of a refusal: a NotImplementedError, which does not ask for a skip
 
   Tensors results;                   // dense, in their stored types
   std::vector<std::string> omitted;  // results that it declares it does not give
@@ -68,7 +71,7 @@ struct Run {
   Precision precision = Precision::bf16;
   bool deterministic = true;
   std::vector<MemoryFault> memory_faults;
-  std::string unused_results;  // a clause that names what it returned besides, perhaps an omitted output
+  std::string unused_results;  // a clause that names the floating results that were not recognised
 };
 
 class Implementation {
@@ -78,6 +81,7 @@ class Implementation {
   virtual const ImplementationInfo& info() = 0;
 
   // Runs the forward and, for a backward call, the backward. Never throws for what the kernel does.
+  // Throws InputError if it is unclear how the call's tensors are to be given to a Python function.
   virtual Run run(const Call& call, const RunSettings& settings) = 0;
 
   // Repeats the run that has just succeeded, on the same buffers, and times it.
@@ -98,9 +102,10 @@ struct WorkerSettings {
   int threads = 0;                           // for CPU implementations; 0 means all cores
   std::string sanitizer;                     // a compute-sanitizer tool to run under: "memcheck"
   std::vector<std::string> operators;  // those asked for, if any: they tell what a Python function computes
-  bool timed = false;                  // whether it will be timed, and so must be tuned as users have it
-  std::string python;                  // the interpreter; empty means $FLA_VERIFY_PYTHON, else python3
-  std::function<bool()> interrupted;   // once it holds, runs are abandoned, the one in hand too
+  std::vector<std::string> declarations;  // KEY=VALUE, for a Python function: see docs/python.md
+  bool timed = false;                     // whether it will be timed, and so must be tuned as users have it
+  std::string python;                     // the interpreter; empty means $FLA_VERIFY_PYTHON, else python3
+  std::function<bool()> interrupted;      // once it holds, runs are abandoned, the one in hand too
 };
 
 // Starts the implementation that an --impl value names, in a worker process. The empty name means `cuda`

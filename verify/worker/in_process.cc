@@ -104,13 +104,16 @@ class InProcess : public Implementation {
       return run;
     } catch (const Stop& early) {
       Run stopped = stop(early.outcome, early.what());
-      if (early.outcome == Run::Outcome::unsupported)
-        stopped.unwanted = named_in(plan_.omitted, call.arguments(), "d");
+      if (early.outcome != Run::Outcome::unsupported) return stopped;
+      stopped.unwanted = named_in(plan_.omitted, call.arguments(), "d");
+      kernel_->annotate(stopped);
       return stopped;
     } catch (const DeviceError& error) {
       return stop(Run::Outcome::crash, error.what());
     } catch (const OutOfMemory& error) {
-      return stop(Run::Outcome::unsupported, std::string("the case does not fit: ") + error.what());
+      return stop(Run::Outcome::not_run, std::string("the case does not fit: ") + error.what());
+    } catch (const std::bad_alloc&) {
+      return stop(Run::Outcome::not_run, "the case does not fit: there is no memory to copy its tensors");
     }
   }
 
@@ -142,6 +145,7 @@ class InProcess : public Implementation {
   void attempt(const Call& call, const RunSettings& settings, Run& run) {
     if (gpu_) gpu_->make_current();
     plan_ = {};
+    variant_ = settings.variant;
     call_ = call.backward() && !kernel_->has_backward() ? call.forward_only() : call;
     arena_.lay_out(*call_, settings.layout);
     kernel_->begin(*call_, arena_.lease());
@@ -161,7 +165,8 @@ class InProcess : public Implementation {
     check_the_rest(settings.fill, run);
 
     // Read last, because a Python function shows only by running which outputs it has.
-    run.unused_results = kernel_->unused_results();
+    kernel_->annotate(run);
+    for (const std::string& name : run.missing) run.results.erase(name);
     for (const std::string& name : named_in(plan_.omitted, call_->results())) {
       run.omitted.push_back(name);
       run.results.erase(name);
@@ -169,7 +174,6 @@ class InProcess : public Implementation {
   }
 
   void choose_variant(const std::string& wanted) {
-    variant_ = wanted;
     std::string refusal = fmt::format("{} has no {}kernel for {}", info_.name,
                                       wanted.empty() ? "" : wanted + " ", call_->op().name);
     for (const Variant& variant : info_.variants) {

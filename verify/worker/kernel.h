@@ -26,15 +26,17 @@ class Kernel {
   virtual bool on_gpu() const = 0;
   virtual bool has_backward() const = 0;
 
-  // Precedes a call's steps. Its buffers stay mapped for as long as a copy of `memory` lives.
+  // Precedes a call's steps. Its buffers stay mapped for as long as a copy of `memory` lives. Throws
+  // InputError as Implementation::run does.
   virtual void begin(const Call& /*call*/, const std::shared_ptr<const void>& /*memory*/) {}
 
   virtual int plan(const FlaCall& call, FlaPlan& plan) = 0;
   virtual int forward(const FlaCall& call) = 0;
   virtual int backward(const FlaCall& call) = 0;
 
-  // After `forward`: see Run.
-  virtual std::string unused_results() const { return ""; }
+  // After a call's last step, adds what fla_plugin.h has no way to say: how a refusal came about, and which
+  // results are missing or were not recognised.
+  virtual void annotate(Run& /*run*/) const {}
 
   // What to time in place of `forward` and `backward`, where those add copies of their own.
   virtual std::optional<NativeCall> native_call(const FlaCall& /*call*/) { return std::nullopt; }

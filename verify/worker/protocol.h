@@ -3,16 +3,18 @@
 //   verifier   Opening                 Request, RunRequest         Request
 //   worker              Greeting                             Run            Timing
 //
-// Each answer is preceded by Reply::ready, and by any number of Reply::busy.
+// Each answer is preceded by Reply::ready, and by any number of Reply::busy. In place of a Greeting or
+// a Run there may be Reply::mistake and a Mistake.
 #pragma once
 
+#include "reference/core/error.h"
 #include "verify/worker/channel.h"
 #include "verify/worker/implementation.h"
 
 namespace fla_verify {
 
 enum class Request : uint32_t { run, time };
-enum class Reply : uint32_t { ready = 0x666c6172, busy };
+enum class Reply : uint32_t { ready = 0x666c6172, busy, mistake };
 
 struct Opening {
   std::string name;
@@ -20,10 +22,12 @@ struct Opening {
 };
 
 struct Greeting {
-  enum class Kind { ready, input_error, unavailable };
-
-  Kind kind = Kind::ready;
   ImplementationInfo info;
+  std::string unavailable;  // why there is no kernel, if there is none
+};
+
+// The parts of an InputError.
+struct Mistake {
   std::string problem, cause, fix;
 };
 
@@ -34,17 +38,19 @@ struct RunRequest {
   RunSettings settings;
 };
 
-inline void transfer(Channel& channel, Variant& v) { channel(v.op, v.name); }
+inline void transfer(Channel& channel, Variant& v) { channel(v.op, v.name, v.limits); }
+inline void transfer(Channel& channel, Mistake& m) { channel(m.problem, m.cause, m.fix); }
 inline void transfer(Channel& channel, MemoryFault& f) { channel(f.tensor, f.problem); }
 
 inline void transfer(Channel& channel, Opening& o) {
   channel(o.name, o.settings.index, o.settings.threads, o.settings.sanitizer, o.settings.operators,
-          o.settings.timed);
+          o.settings.declarations, o.settings.timed);
 }
 
 inline void transfer(Channel& channel, Greeting& g) {
-  channel(g.kind, g.problem, g.cause, g.fix);
-  channel(g.info.name, g.info.device, g.info.versions, g.info.variants, g.info.compiles_per_shape);
+  channel(g.unavailable);
+  channel(g.info.name, g.info.device, g.info.versions, g.info.variants, g.info.compiles_per_shape,
+          g.info.allocates);
 }
 
 inline void transfer(Channel& channel, RunRequest& r) {
@@ -52,12 +58,24 @@ inline void transfer(Channel& channel, RunRequest& r) {
 }
 
 inline void transfer(Channel& channel, Run& r) {
-  channel(r.outcome, r.variant, r.message, r.printed, r.unwanted, r.results, r.omitted, r.precision,
-          r.deterministic, r.memory_faults, r.unused_results);
+  channel(r.outcome, r.variant, r.message, r.printed, r.unwanted, r.declared, r.unimplemented);
+  channel(r.results, r.omitted, r.missing, r.precision, r.deterministic, r.memory_faults, r.unused_results);
 }
 
 inline void transfer(Channel& channel, Timing& t) {
   channel(t.problem, t.milliseconds, t.repetitions, t.extra_bytes, t.copy_bytes_per_second);
+}
+
+// Receives what follows `reply`. Throws InputError for a Mistake.
+template <class Answer>
+void receive_answer(Channel& channel, Reply reply, Answer& answer) {
+  if (reply == Reply::mistake) {
+    Mistake mistake;
+    channel(mistake);
+    throw InputError(mistake.problem, mistake.cause, mistake.fix);
+  }
+  if (reply != Reply::ready) throw ChannelBroken("a garbled message");
+  channel(answer);
 }
 
 }  // namespace fla_verify

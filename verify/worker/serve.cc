@@ -51,11 +51,14 @@ void watch_verifier() {
 }
 
 template <class Answer>
-void reply(int socket, Answer answer) {
+void reply(int socket, Answer answer, Reply kind = Reply::ready) {
   std::fflush(nullptr);
   const std::lock_guard lock(replying);
-  Reply ready = Reply::ready;
-  Channel(socket, Channel::Direction::send)(ready, answer).flush();
+  Channel(socket, Channel::Direction::send)(kind, answer).flush();
+}
+
+void report_mistake(int socket, const InputError& error) {
+  reply(socket, Mistake{error.problem(), error.cause(), error.fix()}, Reply::mistake);
 }
 
 Opening read_opening(int socket) {
@@ -70,9 +73,9 @@ std::unique_ptr<Implementation> open_kernel(const KernelLoader& load) {
   try {
     return run_in_process(load(opening.name, opening.settings), opening.settings);
   } catch (const InputError& error) {
-    reply(verifier, Greeting{Greeting::Kind::input_error, {}, error.problem(), error.cause(), error.fix()});
+    report_mistake(verifier, error);
   } catch (const Unavailable& error) {
-    reply(verifier, Greeting{Greeting::Kind::unavailable, {}, error.what()});
+    reply(verifier, Greeting{.unavailable = error.what()});
   }
   return nullptr;
 }
@@ -89,8 +92,12 @@ std::unique_ptr<Implementation> open_kernel(const KernelLoader& load) {
     }
     RunRequest run;
     requests(run);
-    reply(socket, implementation.run(Call(find_description(run.op), std::move(run.tensors), run.options),
-                                     run.settings));
+    const Call call(find_description(run.op), std::move(run.tensors), run.options);
+    try {
+      reply(socket, implementation.run(call, run.settings));
+    } catch (const InputError& error) {
+      report_mistake(socket, error);
+    }
   }
 }
 

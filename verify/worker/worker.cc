@@ -38,6 +38,7 @@ class Worker : public Implementation {
     try {
       if (!interrupted() && (process_ == nullptr || process_->ended())) start();
     } catch (const std::exception& error) {
+      process_.reset();
       return {.outcome = Run::Outcome::crash,
               .message = std::string("the worker did not restart: ") + error.what()};
     }
@@ -79,7 +80,7 @@ class Worker : public Implementation {
     Greeting greeting;
     const std::optional<Run> lost = exchange(kStartLimit, greeting, opening_);
     const std::string printed = end_of(process_->take_output());
-    if (lost || greeting.kind != Greeting::Kind::ready) process_.reset();
+    if (lost || !greeting.unavailable.empty()) process_.reset();
     if (lost && lost->outcome == Run::Outcome::abandoned) {
       if (info_.name.empty()) info_.name = opening_.name;
       return;
@@ -88,9 +89,7 @@ class Worker : public Implementation {
       throw Unavailable(fmt::format("cannot load {}: {}{}{}", opening_.name, lost->message,
                                     printed.empty() ? "" : "; it printed:\n", printed));
     }
-    if (greeting.kind == Greeting::Kind::unavailable) throw Unavailable(greeting.problem);
-    if (greeting.kind == Greeting::Kind::input_error)
-      throw InputError(greeting.problem, greeting.cause, greeting.fix);
+    if (!greeting.unavailable.empty()) throw Unavailable(greeting.unavailable);
     if (info_.name.empty()) info_ = greeting.info;  // callers may hold references into it
   }
 
@@ -107,8 +106,7 @@ class Worker : public Implementation {
       out(request...).flush();
       Reply reply = Reply::busy;
       for (; reply == Reply::busy; deadline.restart()) in(reply);
-      if (reply != Reply::ready) throw ChannelBroken("a garbled message");
-      in(answer);
+      receive_answer(in, reply, answer);
       return std::nullopt;
     } catch (const Abandoned&) {
       return abandoned_run();

@@ -8,7 +8,7 @@ from typing import Any
 
 from . import _core
 from ._command import FLAGS, run_command, run_command_on
-from ._declared import DECLARATIONS, declared_of
+from ._declared import DECLARATIONS, declared_of, spell_declarations
 from ._errors import InputError
 from ._kernel import Adapter, Form
 
@@ -101,13 +101,7 @@ def _run(
             "it must be a callable, or a name that --impl takes.",
             "pass the function itself, not its result.",
         )
-    if declarations:
-        raise InputError(
-            f"{', '.join(declarations)} cannot be declared for the name {os.fspath(kernel)!r}.",
-            "a worker process loads it, and sees only what is declared beside the function.",
-            "decorate the function with @fla_verify.declare(...), or pass the function itself.",
-        )
-    return Report(run_command([*words, f"--impl={os.fspath(kernel)}"]))
+    return Report(run_command([*words, *spell_declarations(declarations), f"--impl={os.fspath(kernel)}"]))
 
 
 def check(

@@ -18,6 +18,7 @@ class Input:
     rare: bool
     is_offsets: bool
     is_slots: bool
+    is_gate_or_step: bool
     is_gate_rate: bool
 
 class Output:
@@ -75,12 +76,13 @@ class Request:
     precision: str
     backward: bool
     pooled: bool
+    has_tokens: bool
     options: dict[str, str]
     defaults: dict[str, str]
     sizes: dict[str, int]
     tensors: dict[str, View]
 
-def serve(load: Callable[[str, list[str], int, bool], Adapter], /) -> NoReturn: ...
+def serve(load: Callable[[str, list[str], list[str], int, bool], Adapter], /) -> NoReturn: ...
 def serve_in_place(socket: int, adapter: Adapter, /) -> None: ...
 def report_progress() -> None: ...
 

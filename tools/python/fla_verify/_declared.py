@@ -1,7 +1,7 @@
 """What a signature cannot say about a kernel."""
 
-from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass, fields, replace
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, fields, replace
 from typing import Any, TypeVar
 
 from . import _core
@@ -9,13 +9,15 @@ from ._errors import InputError
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
-PRECISIONS = ("fp64", "fp32", "tf32", "fp16", "bf16")  # finest first
+# Finest first. tf32 has fp16's mantissa, but tensor cores truncate to it.
+_PRECISIONS = ("fp64", "fp32", "fp16", "tf32", "bf16")
 _CHOICES = {
     "framework": ("torch", "jax", "numpy"),
     "device": ("cpu", "cuda"),
-    "precision": PRECISIONS,
+    "precision": _PRECISIONS,
     "dtypes": ("bf16", "fp16", "fp32", "fp64"),
 }
+_FLAGS = ("deterministic", "backward", "compiles_per_shape")
 
 
 def require_choice(what: str, value: object, choices: Sequence[str]) -> None:
@@ -41,11 +43,18 @@ class Declared:
     unsupported: tuple[str, ...] = ()
     backward: Callable[..., Any] | bool = True
     compiles_per_shape: bool | None = None
+    limits: tuple[str, ...] = ()
+    names: Mapping[str, str | None] = field(default_factory=dict)
 
     def updated(self, changes: dict[str, Any]) -> "Declared":
         checked: dict[str, Any] = {}
         for name, value in changes.items():
             require_choice("a declaration's name", name, DECLARATIONS)
+            if name == "names":
+                checked[name] = {**self.names, **_read_names(value)}
+                continue
+            if name in _FLAGS and isinstance(value, str):
+                raise InputError(f"{name} is the text {value!r}.", "any text is true.", "pass True or False.")
             many = isinstance(getattr(self, name), tuple)
             values = (
                 tuple(value)
@@ -55,7 +64,20 @@ class Declared:
             for one in values if name in _CHOICES and value is not None else ():
                 require_choice(name, one, _CHOICES[name])
             checked[name] = values if many else value
+        if "limits" in checked:
+            checked["limits"] = (*self.limits, *map(str, checked["limits"]))
         return replace(self, **checked)
+
+    def all_limits(self) -> list[str]:
+        """In the words of docs/limits.md."""
+        narrowed = set(self.dtypes) != set(_CHOICES["dtypes"])
+        return [*self.limits, *([f"dtype={','.join(self.dtypes)}"] if narrowed else [])]
+
+    def precision_for(self, of_inputs: str) -> str:
+        """fp32 and fp64 say that it rounds no more coarsely. The others allow that rounding besides."""
+        if self.precision is None or self.precision in ("fp32", "fp64"):
+            return self.precision or of_inputs
+        return max(of_inputs, self.precision, key=_PRECISIONS.index)
 
     def check_names(self, op: _core.Operator) -> None:
         outputs, inputs = [o.name for o in op.outputs], [i.name for i in op.inputs]
@@ -67,7 +89,66 @@ class Declared:
             )
 
 
-DECLARATIONS = [field.name for field in fields(Declared)]
+DECLARATIONS = [declaration.name for declaration in fields(Declared)]
+
+
+def _read_names(given: object) -> dict[str, str | None]:
+    """From a mapping, or from text such as "decay=g,workspace=none"."""
+    pairs = list(given.items()) if isinstance(given, Mapping) else []
+    if isinstance(given, str):
+        pairs = [tuple(map(str.strip, part.split("="))) for part in given.split(",")]
+    if (not pairs and given != {}) or any(len(pair) != 2 or "" in pair for pair in pairs):
+        raise InputError(
+            f"names is {given!r}.",
+            "it pairs each of the function's names with one of the operator's.",
+            'write it as in names={"decay": "g"}, or --names decay=g,s0=initial_state.',
+        )
+    return {str(theirs): None if ours in (None, "none", "None") else str(ours) for theirs, ours in pairs}
+
+
+def parse_declarations(texts: Iterable[str], find_function: Callable[[str], Any]) -> dict[str, Any]:
+    """The values of --declare, as keywords for `declare`. Lists that are given twice add up."""
+    parsed: dict[str, Any] = {}
+    for text in texts:
+        name, _, value = (part.strip() for part in text.partition("="))
+        require_choice("--declare's key", name, DECLARATIONS)
+        if not value:
+            raise InputError(
+                f"--declare {text} has no value.", "it takes KEY=VALUE.", "write it as in omit=final_state."
+            )
+        if name == "names":
+            parsed[name] = parsed.get(name, {}) | _read_names(value)
+        elif name == "backward" and ":" in value:
+            parsed[name] = find_function(value)
+        elif name in _FLAGS:
+            require_choice(name, value.lower(), ("true", "false"))
+            parsed[name] = value.lower() == "true"
+        elif isinstance(getattr(Declared, name), tuple):
+            parts = [value] if name == "limits" else [part.strip() for part in value.split(",")]
+            parsed[name] = [*parsed.get(name, ()), *parts]
+        else:
+            parsed[name] = value
+    return parsed
+
+
+def spell_declarations(declarations: Mapping[str, Any]) -> list[str]:
+    """Keywords for `declare`, as words of a command."""
+    declared, words = Declared().updated(dict(declarations)), []
+    for name in declarations:
+        value = getattr(declared, name)
+        if callable(value):
+            raise InputError(
+                f"{name} is a function, and the kernel is a name.",
+                "a worker process loads the kernel, and cannot be handed a function.",
+                "decorate the function with @fla_verify.declare(...), or pass the kernel itself.",
+            )
+        if name == "limits":
+            words += [f"--limit={limit}" for limit in value]
+        elif name == "names":
+            words += [f"--names={theirs}={ours or 'none'}" for theirs, ours in value.items()]
+        elif value not in (None, ()):
+            words.append(f"--declare={name}={','.join(value) if isinstance(value, tuple) else value}")
+    return words
 
 
 def declared_of(function: object) -> Declared:

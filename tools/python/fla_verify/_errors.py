@@ -18,10 +18,18 @@ class Unavailable(RuntimeError):
 
 
 class Unsupported(Exception):
-    """Raised by a kernel to have a case skipped. Any other exception fails the case."""
+    """Raised by a kernel to have a case skipped."""
 
 
-class Unwanted(Unsupported):
+class Excluded(Unsupported):
+    """The kernel's signature, or a declaration, rules the case out."""
+
+
+class Unimplemented(Unsupported):
+    """The kernel raised NotImplementedError: no wrong result, but no request to skip the case either."""
+
+
+class Unwanted(Excluded):
     """The kernel might serve the case without this tensor."""
 
     def __init__(self, message: str, tensor: str) -> None:

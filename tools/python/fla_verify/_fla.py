@@ -16,12 +16,22 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from ._declared import Declared, require_choice
-from ._errors import Unavailable, Unsupported, summarize
+from ._errors import Excluded, Unavailable, summarize
 from ._frameworks import Arrays
 from ._kernel import Adapter, Form
+from ._signature import is_familiar
 
 Function = Callable[..., Any]
-Limit = Callable[[Arrays], str]  # why these arguments are refused, or nothing
+
+
+@dataclass(frozen=True)
+class Limit:
+    """`check` and `fuzz` keep inside the declared text. Other commands may not, and get the refusal."""
+
+    declared: str
+    holds: Callable[[Arrays], bool]
+    refusal: str
+
 
 # Limits that only some releases have, of the library or of Triton, are known by their errors.
 _REFUSALS = ("produces incorrect results", "does not support GVA")
@@ -33,48 +43,49 @@ def _find(path: str) -> Function:
     return function
 
 
-def _equal_heads(a: Arrays) -> str:
-    return "" if a["q"].shape[2] == a["v"].shape[2] else "it has no grouped heads"
+def _equal_heads(wide: str) -> Limit:
+    return Limit(f"{wide}=H", lambda a: a["q"].shape[2] == a["v"].shape[2], "it has no grouped heads")
 
 
 def _at_most(tensor: str, axis: str, size: int) -> Limit:
-    return lambda a: "" if a[tensor].shape[-1] <= size else f"{axis} is above {size}"
+    return Limit(f"{axis}<={size}", lambda a: a[tensor].shape[-1] <= size, f"{axis} is above {size}")
 
 
-def _attention_sizes(a: Arrays) -> str:
-    return (
-        ""
-        if {a["k"].shape[-1], a["v"].shape[-1]} <= {16, 32, 64, 128}
-        else "K and V must be 16, 32, 64 or 128"
-    )
+def _beta_is_per_head(a: Arrays) -> bool:
+    return "beta" not in a or a["beta"].dim() == 3
 
 
-def _beta_per_head(a: Arrays) -> str:
-    return "beta has a value for each channel" if "beta" in a and a["beta"].dim() == 4 else ""
-
-
-def _beta_as_wide_as_v(a: Arrays) -> str:
-    return (
-        "a beta for each channel needs K = V"
-        if _beta_per_head(a) and a["k"].shape[-1] != a["v"].shape[-1]
-        else ""
-    )
+_ATTENTION_SIZES = Limit(
+    "K=16,32,64,128 V=16,32,64,128",
+    lambda a: {a["k"].shape[-1], a["v"].shape[-1]} <= {16, 32, 64, 128},
+    "K and V must be 16, 32, 64 or 128",
+)
+_BETA_PER_HEAD = Limit("per_channel!=beta", _beta_is_per_head, "beta has a value for each channel")
+_BETA_AS_WIDE_AS_V = Limit(
+    "",  # a limit cannot hold for some cases only
+    lambda a: _beta_is_per_head(a) or a["k"].shape[-1] == a["v"].shape[-1],
+    "a beta for each channel needs K = V",
+)
 
 
 def _limited(
     function: Function, *limits: Limit, extra: tuple[str, ...] = (), drop: tuple[str, ...] = (), **fixed: Any
 ) -> Function:
-    """The function behind an exact signature: in place of **kwargs, the `extra` names that it reads there."""
+    """The function behind an exact signature: in place of **kwargs, the `extra` names that it reads there.
+
+    Optional parameters that no operator has are left out, and keep their defaults.
+    """
 
     def call(**arguments: Any) -> Any:
         for limit in limits:
-            if reason := limit(arguments):
-                raise Unsupported(reason)
+            if not limit.holds(arguments):
+                raise Excluded(limit.refusal)
         if arguments.get("dt_bias") is not None:
             arguments["dt_bias"] = arguments["dt_bias"].flatten()
         return function(**arguments, **fixed)
 
-    listed = inspect.signature(function).parameters.values()
+    parameters = inspect.signature(function).parameters.values()
+    listed = [p for p in parameters if p.default is not None or is_familiar(p.name)]
     kept = {
         p.name: p.default for p in listed if p.kind is not p.VAR_KEYWORD and p.name not in (*drop, *fixed)
     }
@@ -120,7 +131,7 @@ def _kkt() -> Function:
         cu_seqlens: Any = None,
     ) -> Any:
         if chunk_size not in (16, 32, 64):
-            raise Unsupported("chunk_size must be 16, 32 or 64")
+            raise Excluded("chunk_size must be 16, 32 or 64")
         if g is not None:  # it takes sums within each chunk, in base 2
             g = chunk_sums(g, chunk_size=chunk_size, scale=1 / math.log(2), cu_seqlens=cu_seqlens)
         stage = functools.partial(products, k=k, g=g, beta=beta, cu_seqlens=cu_seqlens, chunk_size=chunk_size)
@@ -135,7 +146,7 @@ def _kkt() -> Function:
 
 def _path(use_cache: bool) -> Function:
     attention = _limited(
-        _find("path_attn.parallel.parallel_path_attn"), _attention_sizes, use_cache=use_cache
+        _find("path_attn.parallel.parallel_path_attn"), _ATTENTION_SIZES, use_cache=use_cache
     )
 
     @functools.wraps(attention)
@@ -157,25 +168,34 @@ class _Entry:
     signature: dict[str, Any] = field(default_factory=dict)  # for _limited
     prepare: Callable[[Arrays], Arrays] = dict
 
-    def form(self, common: Declared) -> Form:
+    def form(self, common: Declared, given: dict[str, Any]) -> Form:
         if isinstance(self.source, str):
             function = _limited(_find(self.source), *self.limits, **self.signature)
         else:
             function = self.source()
         declared = common.updated(self.declarations)
+        limits = [limit.declared for limit in self.limits if limit.declared]
+        if declared.backward:  # gradients of tokens past the last offset are left unwritten
+            limits.append("without=padding")
+        declared = declared.updated({"limits": limits}).updated(given)
         return Form(self.op, self.variant, function, declared, self.prepare, _REFUSALS)
 
 
 def _attention_and_stages(timed: bool) -> list[_Entry]:
     # PaTH's backward has atomic sums. Training leaves the cache out.
-    path = {"omit": "lse", "unsupported": "dk_cache", "deterministic": False}
+    omitted = ("lse", "k_cache") if timed else ("lse",)
+    path = {"omit": omitted, "unsupported": "dk_cache", "deterministic": False}
     stage = "path_attn.parallel_path_fwd.parallel_path_fwd_fn"
     no_z, forward = {"omit": "z"}, {"backward": False}
     return [
-        _Entry("based", "chunk", "based.fused_chunk_based", (_equal_heads, _at_most("k", "K", 16)), no_z),
-        _Entry("based", "parallel", "based.parallel_based", (_equal_heads, _at_most("k", "K", 128)), no_z),
-        _Entry("path_attn", "parallel", lambda: _path(use_cache=not timed), (), path),
-        _Entry("path_fwd_stage", "parallel", stage, (_attention_sizes,), {}, {"BT": 128}, _contiguous),
+        _Entry(
+            "based", "chunk", "based.fused_chunk_based", (_equal_heads("HQ"), _at_most("k", "K", 16)), no_z
+        ),
+        _Entry(
+            "based", "parallel", "based.parallel_based", (_equal_heads("HQ"), _at_most("k", "K", 128)), no_z
+        ),
+        _Entry("path_attn", "parallel", lambda: _path(use_cache=not timed), (_ATTENTION_SIZES,), path),
+        _Entry("path_fwd_stage", "parallel", stage, (_ATTENTION_SIZES,), forward, {"BT": 128}, _contiguous),
         _Entry("scaled_dot_kkt", "chunk", _kkt, (), forward, prepare=_contiguous),
         _Entry("solve_tril", "chunk", "utils.solve_tril.solve_tril", (), forward, prepare=_strictly_lower),
     ]
@@ -189,23 +209,23 @@ def _recurrences() -> list[_Entry]:
         declarations = {"backward": backward, "precision": None}  # they use no tensor cores
         return _Entry(op, "recurrent", f"{op}.fused_recurrent_{op}", limits, declarations)
 
-    key_256 = _at_most("k", "K", 256)
-    oja = recurrent("gated_oja_rule", _at_most("v", "V", 128), _beta_as_wide_as_v, backward=False)
+    key_256, equal_heads = _at_most("k", "K", 256), _equal_heads("HV")
+    oja = recurrent("gated_oja_rule", _at_most("v", "V", 128), _BETA_AS_WIDE_AS_V, backward=False)
     shared_flag = {"extra": ("use_qk_l2norm_in_kernel",), "drop": ("use_q_l2norm", "use_k_l2norm")}
     return [
-        chunk("gated_oja_rule", key_256, _beta_per_head),
+        chunk("gated_oja_rule", key_256, _BETA_PER_HEAD),
         oja,
         replace(oja, variant="recurrent-qk-flag", signature=shared_flag),
-        chunk("delta_rule", _equal_heads, key_256, dtypes=("bf16", "fp16")),
-        recurrent("delta_rule", _equal_heads, backward=True),
+        chunk("delta_rule", equal_heads, key_256, dtypes=("bf16", "fp16")),
+        recurrent("delta_rule", equal_heads, backward=True),
         chunk("gated_delta_rule", key_256, extra=("use_gate_in_kernel", "A_log", "dt_bias")),
         recurrent("gated_delta_rule", backward=False),
         chunk("kda", key_256, extra=("A_log", "dt_bias")),
         recurrent("kda", backward=False),
-        chunk("simple_gla", _equal_heads),
-        recurrent("simple_gla", _equal_heads, backward=True),
-        chunk("gla", _equal_heads),
-        recurrent("gla", _equal_heads, backward=True),
+        chunk("simple_gla", equal_heads),
+        recurrent("simple_gla", equal_heads, backward=True),
+        chunk("gla", equal_heads),
+        recurrent("gla", equal_heads, backward=True),
     ]
 
 
@@ -221,7 +241,7 @@ def _import_library() -> str:
     return f"flash-linear-attention {library}, Triton {triton}"
 
 
-def fla_adapter(name: str, index: int, timed: bool) -> Adapter:
+def fla_adapter(name: str, declarations: dict[str, Any], index: int, timed: bool) -> Adapter:
     entries, only = _attention_and_stages(timed) + _recurrences(), name.partition(":")[2]
     if only:
         require_choice("--impl fla:VARIANT", only, sorted({entry.variant for entry in entries}))
@@ -239,7 +259,7 @@ def fla_adapter(name: str, index: int, timed: bool) -> Adapter:
     forms = []
     for entry in entries:
         with contextlib.suppress(ImportError, AttributeError):  # this release has no such kernel
-            forms += [entry.form(common)] if only in ("", entry.variant) else []
+            forms += [entry.form(common, declarations)] if only in ("", entry.variant) else []
     if not forms:
         raise Unavailable(f"{versions} has none of the kernels that {name} names")
     return Adapter(name, forms, index, versions)

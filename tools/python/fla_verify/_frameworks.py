@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from . import _core
-from ._errors import Unsupported, WrongResult
+from ._errors import Excluded, Unimplemented, WrongResult
 
 Arrays = dict[str, Any]
 Pullback = Callable[[Arrays], Arrays]  # cotangents by output, to gradients by input
@@ -25,6 +25,10 @@ LONG_NAMES = {
     "int64": "int64",
 }
 SHORT_NAMES = {long: short for short, long in LONG_NAMES.items()}
+
+
+class NotDifferentiable(WrongResult):
+    """No output depends on any input, as far as autograd can see."""
 
 
 class _Memory:
@@ -68,7 +72,7 @@ class Framework:
         view.store(np.array(array, np.float64, order="C"))
 
     def differentiate(self, function: Callable[[Arrays], Arrays], inputs: Arrays) -> tuple[Arrays, Pullback]:
-        raise WrongResult(
+        raise Unimplemented(
             "a NumPy function gives no gradients; pass --forward-only or grads=False, or declare `backward`"
         )
 
@@ -107,7 +111,7 @@ class Jax(Framework):
     def dtype(self, name: str) -> Any:
         dtype = self._jax.numpy.dtype(LONG_NAMES[name])
         if name == "fp64" and self._jax.dtypes.canonicalize_dtype(dtype) != dtype:
-            raise Unsupported("JAX has no fp64 unless jax_enable_x64 is set")
+            raise Excluded("JAX has no fp64 unless jax_enable_x64 is set")
         return dtype
 
     def full(self, shape: list[int], dtype: str, value: float) -> Any:

@@ -5,10 +5,19 @@ from dataclasses import dataclass
 from typing import Any
 
 from . import _core
-from ._binding import Binding, Neutral, TypeName, check_result, name_outputs
-from ._declared import PRECISIONS, Declared
-from ._errors import Unsupported, Unwanted, WrongResult
-from ._frameworks import SHORT_NAMES, Arrays, Framework, Pullback, guess_framework, open_framework
+from ._binding import Binding, Neutral, TypeName
+from ._declared import Declared
+from ._errors import Excluded, Unimplemented, Unsupported, Unwanted, WrongResult, summarize
+from ._frameworks import (
+    SHORT_NAMES,
+    Arrays,
+    Framework,
+    NotDifferentiable,
+    Pullback,
+    guess_framework,
+    open_framework,
+)
+from ._results import check_result, name_gradients, name_outputs
 
 
 @dataclass(frozen=True)
@@ -47,13 +56,15 @@ class _Attempt:
     ) -> None:
         self.form, self._binding, self._framework, self._habits = form, binding, framework, habits
         self._op, self._views, self._backward = request.op, request.tensors, request.backward
+        self._has_tokens = request.has_tokens
         self._pools = {o.name: o.resumes for o in self._op.outputs if request.pooled and o.resumes}
         self._refuse_what_is_declared(request)
         self._bound = binding.bind(request)
         self._outputs = [o.name for o in self._op.outputs if o.name in self._of_kind("output")]
         self.omitted = [name for name in form.declared.omit if name in self._views]
+        self.missing: list[str] = []  # outputs that it did not return, without declaring so
         self._refuse_idle_cotangents()
-        self.unused = ""  # what it returned that has no meaning, as a clause
+        self.unused = ""  # the floating results that were not recognised, as a clause
         self._inputs: Arrays = {}
         self._values: Arrays = {}
         self._cotangents: Arrays = {}
@@ -70,12 +81,12 @@ class _Attempt:
                 raise Unwanted(f"{name} is declared unsupported", name)
         main = self._views[next(spec.name for spec in self._op.inputs if spec.type == "dtype")].dtype
         if main not in declared.dtypes:
-            raise Unsupported(f"{main} is not among its declared dtypes")
+            raise Excluded(f"{main} is not among its declared dtypes")
         if request.backward and declared.backward is False:
-            raise Unsupported("it has no backward")
+            raise Excluded("it has no backward")
 
     def _refuse_idle_cotangents(self) -> None:
-        for name in self.omitted:
+        for name in (*self.omitted, *self.missing):
             if name in self._outputs and f"d{name}" in self._views:
                 raise Unwanted(f"the case has a gradient on {name}, which it does not return", name)
 
@@ -95,8 +106,7 @@ class _Attempt:
 
     def _call(self, differentiated: Arrays) -> Arrays:
         returned = self._binding.call(self._arguments(self._inputs | differentiated))
-        outputs, unused = name_outputs(self._op, self._outputs, returned)
-        self.unused = f"its result's {' and '.join(unused)} went unused" if unused else ""
+        outputs, self.unused = name_outputs(self._op, self._outputs, returned, self.form.declared.names)
         return {name: value for name, value in outputs.items() if name not in self.form.declared.omit}
 
     def compute_outputs(self) -> Arrays:
@@ -111,12 +121,16 @@ class _Attempt:
     def compute_gradients(self) -> Arrays:
         pull_back, self._pull_back = self._pull_back, None
         if pull_back is not None:
-            return {f"d{name}": gradient for name, gradient in pull_back(self._cotangents).items()}
+            try:
+                return {f"d{name}": gradient for name, gradient in pull_back(self._cotangents).items()}
+            except NotDifferentiable:
+                if self._has_tokens:
+                    raise
+                return {}  # without tokens, the outputs may rightly be constants
         backward = self.form.declared.backward
         assert callable(backward)
-        return dict(
-            backward(**self._arguments(self._inputs), **{f"d{n}": c for n, c in self._cotangents.items()})
-        )
+        cotangents = {f"d{name}": cotangent for name, cotangent in self._cotangents.items()}
+        return name_gradients(backward(**self._arguments(self._inputs), **cotangents), self._bound.tensors)
 
     def _store(self, name: str, array: Any) -> None:
         if not hasattr(array, "shape") or not hasattr(array, "dtype"):
@@ -135,7 +149,7 @@ class _Attempt:
         way = (self._op.name, self.form.variant, frozenset(self._bound.tensors), flags, self._backward)
         self._habits.require_same(way, name, given, self._views[self._outputs[0]].shape)
         if not given:
-            self.omitted.append(name)
+            self.missing.append(name)
 
     def forward(self) -> str:
         self.load()
@@ -184,24 +198,29 @@ class Adapter:
         for form in forms:
             op = _core.find_operator(form.op)
             form.declared.check_names(op)
-            self._forms[op.name, form.variant] = form, Binding(op, form.function, name)
+            self._forms[op.name, form.variant] = form, Binding(op, form.function, name, form.declared)
         declared = forms[0].declared
         framework = open_framework(
             declared.framework or guess_framework(forms[0].function), declared.device, index
         )
 
         self._framework, self._habits = framework, _Habits()
-        self.name, self.variants = name, list(self._forms)
+        self.name = name
+        self.variants = [(*key, form.declared.all_limits()) for key, (form, _) in self._forms.items()]
         self.versions = ", ".join(filter(None, [versions, framework.version]))
         self.on_gpu, self.device, self.index = framework.on_gpu, framework.device, framework.index
         compiles = declared.compiles_per_shape
         self.compiles_per_shape = framework.compiles_per_shape if compiles is None else compiles
 
+    def require_parameters(self, op: str, tensors: list[str]) -> None:
+        for (served, _), (_, binding) in self._forms.items():
+            if served == op:
+                binding.require_parameters(tensors)
+
     def plan(self, request: _core.Request) -> tuple[str, bool]:
         form, binding = self._forms[request.op.name, request.variant]
         self._attempt = _Attempt(form, binding, self._framework, self._habits, request)
-        precision = max(request.precision, form.declared.precision or PRECISIONS[0], key=PRECISIONS.index)
-        return precision, bool(form.declared.deterministic)
+        return form.declared.precision_for(request.precision), bool(form.declared.deterministic)
 
     def _verified(self, step: Callable[[], str]) -> str:
         try:
@@ -210,6 +229,8 @@ class Adapter:
         except Exception as error:
             if any(text in str(error) for text in self._attempt.form.refusals):
                 raise Unsupported(str(error)) from None
+            if isinstance(error, NotImplementedError):
+                raise Unimplemented(summarize(error)) from None
             raise
 
     def forward(self) -> str:
@@ -221,6 +242,9 @@ class Adapter:
 
     def omitted(self) -> str:
         return ",".join(self._attempt.omitted)
+
+    def missing(self) -> list[str]:
+        return self._attempt.missing
 
     def unused_results(self) -> str:
         return self._attempt.unused

@@ -236,7 +236,12 @@ def forward(library: _core.Library, call: Call, variant: str, keep: bool) -> tup
 
 
 def backward(
-    library: _core.Library, call: Call, variant: str, outputs: Tensors | None, saved: Tensor, cotangents: Tensors
+    library: _core.Library,
+    call: Call,
+    variant: str,
+    outputs: Tensors | None,
+    saved: Tensor,
+    cotangents: Tensors,
 ) -> Tensors:
     """Repeats the forward if `outputs` is None, or if it kept nothing and the kernel needs it to."""
     kernel, plan = _select(library, call, variant, True)

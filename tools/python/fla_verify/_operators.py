@@ -41,8 +41,10 @@ class _Version:
     """
 
     def __init__(self, tensor: Tensor) -> None:
-        self._counter, self._first = tensor.detach(), tensor._version
-        self._counter.data = tensor.new_empty(0)
+        self._first = tensor._version
+        with torch._C._DisableTorchDispatch():  # this is no part of the computation that a mode watches
+            self._counter = tensor.detach()
+            self._counter.data = tensor.new_empty(0)
 
     def changed(self) -> bool:
         return self._counter._version != self._first
@@ -99,7 +101,9 @@ class _Operator:
             return False
         return all(x is None or type(x) in types for x, types in zip(arguments, self._types, strict=True))
 
-    def call_directly(self, arguments: Sequence[Any], v_first: bool, variant: str, trained: bool) -> Sequence[Tensor]:
+    def call_directly(
+        self, arguments: Sequence[Any], v_first: bool, variant: str, trained: bool
+    ) -> Sequence[Tensor]:
         return (self._direct if trained else self._forward)(*arguments, v_first, variant, trained)
 
     def _call(self, arguments: tuple[Any, ...]) -> _library.Call:
@@ -126,9 +130,7 @@ class _Operator:
         cotangents = {f"d{name}": x for name, x in zip(names, given, strict=True) if x is not None}
         with torch.cuda.device(call.first.get_device()):
             return list(
-                _library.backward(
-                    _library_for(call), call, variant, outputs, saved, cotangents
-                ).values()
+                _library.backward(_library_for(call), call, variant, outputs, saved, cotangents).values()
             )
 
     def _backward_shapes(self, *arguments: Any) -> list[Tensor]:

@@ -39,7 +39,17 @@ def chunk_delta_rule(
     head_first: bool = False,
 ) -> Result:
     """The delta rule, in chunks."""
-    return run_recurrence("delta_rule", "chunk", {"q": q, "k": k, "v": v, "beta": beta}, head_first, scale, initial_state, output_final_state, cu_seqlens, **l2norm_options(use_qk_l2norm_in_kernel))
+    return run_recurrence(
+        "delta_rule",
+        "chunk",
+        {"q": q, "k": k, "v": v, "beta": beta},
+        head_first,
+        scale,
+        initial_state,
+        output_final_state,
+        cu_seqlens,
+        **l2norm_options(use_qk_l2norm_in_kernel),
+    )
 
 
 def fused_recurrent_delta_rule(
@@ -56,7 +66,17 @@ def fused_recurrent_delta_rule(
     head_first: bool = False,
 ) -> Result:
     """The delta rule, token by token."""
-    return run_recurrence("delta_rule", "recurrent", {"q": q, "k": k, "v": v, "beta": beta}, head_first, scale, initial_state, output_final_state, cu_seqlens, **l2norm_options(use_qk_l2norm_in_kernel))
+    return run_recurrence(
+        "delta_rule",
+        "recurrent",
+        {"q": q, "k": k, "v": v, "beta": beta},
+        head_first,
+        scale,
+        initial_state,
+        output_final_state,
+        cu_seqlens,
+        **l2norm_options(use_qk_l2norm_in_kernel),
+    )
 
 
 def chunk_gated_delta_rule(
@@ -90,9 +110,27 @@ def chunk_gated_delta_rule(
 ) -> Result:
     """The gated delta rule, in chunks."""
     name = "chunk_gated_delta_rule"
-    refuse(name, chunk_indices=chunk_indices, cp_context=cp_context, return_intermediate_states=return_intermediate_states)
+    refuse(
+        name,
+        chunk_indices=chunk_indices,
+        cp_context=cp_context,
+        return_intermediate_states=return_intermediate_states,
+    )
     refuse(name, use_graph=use_graph, max_num_seqs=max_num_seqs)
-    return run_recurrence("gated_delta_rule", "chunk", {"q": q, "k": k, "v": v, "g": g, "beta": beta}, head_first, scale, initial_state, output_final_state, cu_seqlens, is_v_first(name, state_v_first, transpose_state_layout), **l2norm_options(use_qk_l2norm_in_kernel), **beta_options(name, beta, use_beta_sigmoid_in_kernel, allow_neg_eigval), **gate_options(name, g, use_gate_in_kernel, A_log, dt_bias))
+    return run_recurrence(
+        "gated_delta_rule",
+        "chunk",
+        {"q": q, "k": k, "v": v, "g": g, "beta": beta},
+        head_first,
+        scale,
+        initial_state,
+        output_final_state,
+        cu_seqlens,
+        is_v_first(name, state_v_first, transpose_state_layout),
+        **l2norm_options(use_qk_l2norm_in_kernel),
+        **beta_options(name, beta, use_beta_sigmoid_in_kernel, allow_neg_eigval),
+        **gate_options(name, g, use_gate_in_kernel, A_log, dt_bias),
+    )
 
 
 def fused_recurrent_gated_delta_rule(
@@ -123,9 +161,26 @@ def fused_recurrent_gated_delta_rule(
     refuse(name, gv=gv)
     if gk is not None:
         if use_gate_in_kernel:
-            raise InputError(f"{name}: use_gate_in_kernel is set.", "these kernels do not have it beside gk.", "use fused_recurrent_kda.")
+            raise InputError(
+                f"{name}: use_gate_in_kernel is set.",
+                "these kernels do not have it beside gk.",
+                "use fused_recurrent_kda.",
+            )
         op, g = "kda", gk if g is None else gk.float() + g[..., None]
-    return run_recurrence(op, "recurrent", {"q": q, "k": k, "v": v, "g": g, "beta": beta}, head_first, scale, initial_state, output_final_state, cu_seqlens, is_v_first(name, state_v_first, transpose_state_layout), **l2norm_options(use_qk_l2norm_in_kernel), **beta_options(name, beta, use_beta_sigmoid_in_kernel, allow_neg_eigval), **gate_options(name, g, use_gate_in_kernel, A_log, dt_bias))
+    return run_recurrence(
+        op,
+        "recurrent",
+        {"q": q, "k": k, "v": v, "g": g, "beta": beta},
+        head_first,
+        scale,
+        initial_state,
+        output_final_state,
+        cu_seqlens,
+        is_v_first(name, state_v_first, transpose_state_layout),
+        **l2norm_options(use_qk_l2norm_in_kernel),
+        **beta_options(name, beta, use_beta_sigmoid_in_kernel, allow_neg_eigval),
+        **gate_options(name, g, use_gate_in_kernel, A_log, dt_bias),
+    )
 
 
 def chunk_kda(
@@ -164,7 +219,20 @@ def chunk_kda(
     refuse(name, use_graph=use_graph, max_num_seqs=max_num_seqs)
     if safe_gate and use_gate_in_kernel:
         require_safe_bound(name, lower_bound)
-    return run_recurrence("kda", "chunk", {"q": q, "k": k, "v": v, "g": g, "beta": beta}, head_first, scale, initial_state, output_final_state, cu_seqlens, is_v_first(name, state_v_first, transpose_state_layout), **l2norm_options(use_qk_l2norm_in_kernel), **beta_options(name, beta, use_beta_sigmoid_in_kernel, allow_neg_eigval), **gate_options(name, g, use_gate_in_kernel, A_log, dt_bias, lower_bound))
+    return run_recurrence(
+        "kda",
+        "chunk",
+        {"q": q, "k": k, "v": v, "g": g, "beta": beta},
+        head_first,
+        scale,
+        initial_state,
+        output_final_state,
+        cu_seqlens,
+        is_v_first(name, state_v_first, transpose_state_layout),
+        **l2norm_options(use_qk_l2norm_in_kernel),
+        **beta_options(name, beta, use_beta_sigmoid_in_kernel, allow_neg_eigval),
+        **gate_options(name, g, use_gate_in_kernel, A_log, dt_bias, lower_bound),
+    )
 
 
 def fused_recurrent_kda(
@@ -195,7 +263,20 @@ def fused_recurrent_kda(
 ) -> Result:
     """KDA, token by token. Like the original, it takes the tiling keywords of `chunk_kda`."""
     name = "fused_recurrent_kda"
-    return run_recurrence("kda", "recurrent", {"q": q, "k": k, "v": v, "g": g, "beta": beta}, head_first, scale, initial_state, output_final_state, cu_seqlens, is_v_first(name, state_v_first, transpose_state_layout), **l2norm_options(use_qk_l2norm_in_kernel), **beta_options(name, beta, use_beta_sigmoid_in_kernel, allow_neg_eigval), **gate_options(name, g, use_gate_in_kernel, A_log, dt_bias, lower_bound))
+    return run_recurrence(
+        "kda",
+        "recurrent",
+        {"q": q, "k": k, "v": v, "g": g, "beta": beta},
+        head_first,
+        scale,
+        initial_state,
+        output_final_state,
+        cu_seqlens,
+        is_v_first(name, state_v_first, transpose_state_layout),
+        **l2norm_options(use_qk_l2norm_in_kernel),
+        **beta_options(name, beta, use_beta_sigmoid_in_kernel, allow_neg_eigval),
+        **gate_options(name, g, use_gate_in_kernel, A_log, dt_bias, lower_bound),
+    )
 
 
 def chunk_simple_gla(
@@ -216,7 +297,17 @@ def chunk_simple_gla(
 ) -> Result:
     """Simple GLA, in chunks."""
     g = with_head_decay("chunk_simple_gla", g, g_gamma, v, head_first)
-    return run_recurrence("simple_gla", "chunk", {"q": q, "k": k, "v": v, "g": g}, head_first, scale, initial_state, output_final_state, cu_seqlens, bool(state_v_first))
+    return run_recurrence(
+        "simple_gla",
+        "chunk",
+        {"q": q, "k": k, "v": v, "g": g},
+        head_first,
+        scale,
+        initial_state,
+        output_final_state,
+        cu_seqlens,
+        bool(state_v_first),
+    )
 
 
 def fused_recurrent_simple_gla(
@@ -240,7 +331,17 @@ def fused_recurrent_simple_gla(
     name = "fused_recurrent_simple_gla"
     refuse(name, reverse=reverse, out=out)
     g = with_head_decay(name, g, g_gamma, v, head_first)
-    return run_recurrence("simple_gla", "recurrent", {"q": q, "k": k, "v": v, "g": g}, head_first, scale, initial_state, output_final_state, cu_seqlens, is_v_first(name, state_v_first, transpose_state_layout))
+    return run_recurrence(
+        "simple_gla",
+        "recurrent",
+        {"q": q, "k": k, "v": v, "g": g},
+        head_first,
+        scale,
+        initial_state,
+        output_final_state,
+        cu_seqlens,
+        is_v_first(name, state_v_first, transpose_state_layout),
+    )
 
 
 def chunk_gla(
@@ -260,7 +361,17 @@ def chunk_gla(
 ) -> Result:
     """GLA, in chunks."""
     refuse("chunk_gla", return_intermediate_states=return_intermediate_states)
-    return run_recurrence("gla", "chunk", {"q": q, "k": k, "v": v, "g": g}, head_first, scale, initial_state, output_final_state, cu_seqlens, bool(state_v_first))
+    return run_recurrence(
+        "gla",
+        "chunk",
+        {"q": q, "k": k, "v": v, "g": g},
+        head_first,
+        scale,
+        initial_state,
+        output_final_state,
+        cu_seqlens,
+        bool(state_v_first),
+    )
 
 
 def fused_recurrent_gla(
@@ -283,7 +394,17 @@ def fused_recurrent_gla(
     """GLA, token by token."""
     name = "fused_recurrent_gla"
     refuse(name, gv=gv, reverse=reverse, out=out)
-    return run_recurrence("gla", "recurrent", {"q": q, "k": k, "v": v, "g": gk}, head_first, scale, initial_state, output_final_state, cu_seqlens, is_v_first(name, state_v_first, transpose_state_layout))
+    return run_recurrence(
+        "gla",
+        "recurrent",
+        {"q": q, "k": k, "v": v, "g": gk},
+        head_first,
+        scale,
+        initial_state,
+        output_final_state,
+        cu_seqlens,
+        is_v_first(name, state_v_first, transpose_state_layout),
+    )
 
 
 def chunk_gated_oja_rule(
@@ -305,7 +426,17 @@ def chunk_gated_oja_rule(
     head_first: bool = False,
 ) -> Result:
     """The gated Oja rule, in chunks."""
-    return run_recurrence("gated_oja_rule", "chunk", {"q": q, "k": k, "v": v, "gv": gv, "beta": beta}, head_first, scale, initial_state, output_final_state, cu_seqlens, **oja_l2norm_options("chunk_gated_oja_rule", use_q_l2norm, use_k_l2norm, use_qk_l2norm_in_kernel))
+    return run_recurrence(
+        "gated_oja_rule",
+        "chunk",
+        {"q": q, "k": k, "v": v, "gv": gv, "beta": beta},
+        head_first,
+        scale,
+        initial_state,
+        output_final_state,
+        cu_seqlens,
+        **oja_l2norm_options("chunk_gated_oja_rule", use_q_l2norm, use_k_l2norm, use_qk_l2norm_in_kernel),
+    )
 
 
 def fused_recurrent_gated_oja_rule(
@@ -325,4 +456,16 @@ def fused_recurrent_gated_oja_rule(
     head_first: bool = False,
 ) -> Result:
     """The gated Oja rule, token by token."""
-    return run_recurrence("gated_oja_rule", "recurrent", {"q": q, "k": k, "v": v, "gv": gv, "beta": beta}, head_first, scale, initial_state, output_final_state, cu_seqlens, **oja_l2norm_options("fused_recurrent_gated_oja_rule", use_q_l2norm, use_k_l2norm, use_qk_l2norm_in_kernel))
+    return run_recurrence(
+        "gated_oja_rule",
+        "recurrent",
+        {"q": q, "k": k, "v": v, "gv": gv, "beta": beta},
+        head_first,
+        scale,
+        initial_state,
+        output_final_state,
+        cu_seqlens,
+        **oja_l2norm_options(
+            "fused_recurrent_gated_oja_rule", use_q_l2norm, use_k_l2norm, use_qk_l2norm_in_kernel
+        ),
+    )

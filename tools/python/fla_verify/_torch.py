@@ -9,8 +9,8 @@ import torch
 from torch.utils.dlpack import from_dlpack
 
 from . import _core
-from ._errors import Unavailable, WrongResult
-from ._frameworks import LONG_NAMES, Arrays, Framework, Pullback
+from ._errors import Unavailable
+from ._frameworks import LONG_NAMES, Arrays, Framework, NotDifferentiable, Pullback
 
 
 class Torch(Framework):
@@ -45,7 +45,7 @@ class Torch(Framework):
 
         def pull_back(cotangents: Arrays) -> Arrays:
             if not any(output.requires_grad for output in outputs.values()):
-                raise WrongResult(
+                raise NotDifferentiable(
                     "autograd cannot differentiate its outputs; "
                     "if it has no backward, pass --forward-only or grads=False"
                 )

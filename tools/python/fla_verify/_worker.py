@@ -13,7 +13,7 @@ from types import ModuleType
 from typing import Any
 
 from . import _core
-from ._declared import declared_of, require_choice
+from ._declared import declared_of, parse_declarations, require_choice
 from ._errors import InputError, summarize
 from ._kernel import Adapter, Form
 
@@ -115,17 +115,18 @@ def _operator_named_in(name: str) -> str:
     return max(matches)[1]
 
 
-def load(name: str, operators: list[str], index: int, timed: bool) -> Adapter:
+def load(name: str, operators: list[str], texts: list[str], index: int, timed: bool) -> Adapter:
     autotune = os.environ.get("FLA_VERIFY_AUTOTUNE") or "all"
     require_choice("FLA_VERIFY_AUTOTUNE", autotune, ("all", "first"))
     if autotune == "first" and not timed:
         _skip_autotuning()
+    declarations = parse_declarations(texts, _find_function)
     if name == "fla" or name.startswith("fla:"):
         from ._fla import fla_adapter
 
-        return fla_adapter(name, index, timed)
+        return fla_adapter(name, declarations, index, timed)
     function = _find_function(name)
-    declared = declared_of(function)
+    declared = declared_of(function).updated(declarations)
     served = [declared.op] if declared.op else operators or [_operator_named_in(name)]
     return Adapter(name, [Form(op, "", function, declared) for op in served], index)
 

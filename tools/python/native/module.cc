@@ -27,6 +27,8 @@ void bind_descriptions(nb::module_& module) {
       .def_prop_ro("rare", [](const InputSpec& s) { return s.presence == Presence::rare; })
       .def_prop_ro("is_offsets", [](const InputSpec& s) { return s.role == Role::offsets; })
       .def_prop_ro("is_slots", [](const InputSpec& s) { return s.role == Role::slots; })
+      .def_prop_ro("is_gate_or_step",
+                   [](const InputSpec& s) { return s.role == Role::gate || s.role == Role::step; })
       .def_prop_ro("is_gate_rate", [](const InputSpec& s) { return s.role == Role::gate_rate; });
 
   nb::class_<OutputSpec>(module, "Output")

@@ -8,6 +8,7 @@
 #include <nanobind/stl/tuple.h>
 #include <nanobind/stl/vector.h>
 
+#include <algorithm>
 #include <array>
 
 #include "reference/core/error.h"
@@ -34,7 +35,7 @@ struct View {
 struct Request {
   const Operator* op;
   std::string variant, precision;
-  bool backward, pooled;
+  bool backward, pooled, has_tokens;
   Options options, defaults;
   std::map<std::string, int64_t> sizes;
   std::map<std::string, View> tensors;
@@ -62,8 +63,10 @@ void store(View& view, const nb::ndarray<const double, nb::c_contig, nb::device:
 
 Request make_request(const Call& call, const FlaCall& step, const std::shared_ptr<const void>& memory) {
   constexpr const char* kKinds[] = {"input", "output", "cotangent", "gradient"};
+  const bool has_tokens = std::ranges::any_of(call.sequences(), &Sequence::length);
   Request request{&call.op(),      step.variant,  std::string(name_of(call.default_precision())),
-                  call.backward(), call.pooled(), call.options()};
+                  call.backward(), call.pooled(), has_tokens,
+                  call.options()};
   for (const OptionSpec& option : call.op().options) {
     const bool derived = option.default_of != nullptr && option.default_of(call) == call.number(option.name);
     request.defaults[option.name] = derived ? call.options().at(option.name) : option.default_text;
@@ -92,6 +95,20 @@ std::string text_of(nb::handle value) {
   return encoded.c_str();
 }
 
+// Whether it only says what its absence would. A law passes such a tensor to a kernel that was given none.
+bool is_neutral(const Field& field, const Tensor& tensor) {
+  if (field.kind != Field::Kind::input || !field.input->neutral) return false;
+  for (int64_t i = 0; i < tensor.size(); ++i) {
+    if (tensor.get(i) != *field.input->neutral) return false;
+  }
+  return true;
+}
+
+InputError input_error(const nb::python_error& error) {
+  const auto part = [&](const char* name) { return text_of(error.value().attr(name)); };
+  return {part("problem"), part("cause"), part("fix")};
+}
+
 class PythonKernel : public Kernel {
  public:
   explicit PythonKernel(nb::object adapter)
@@ -99,10 +116,11 @@ class PythonKernel : public Kernel {
     info_ = {.name = text_of(adapter_.attr("name")),
              .device = text_of(adapter_.attr("device")),
              .versions = text_of(adapter_.attr("versions")),
-             .compiles_per_shape = nb::cast<bool>(adapter_.attr("compiles_per_shape"))};
-    for (const auto& [op, name] :
-         nb::cast<std::vector<std::pair<std::string, std::string>>>(adapter_.attr("variants"))) {
-      info_.variants.push_back({op, name});
+             .compiles_per_shape = nb::cast<bool>(adapter_.attr("compiles_per_shape")),
+             .allocates = true};
+    using Listed = std::tuple<std::string, std::string, std::vector<std::string>>;
+    for (const auto& [op, name, limits] : nb::cast<std::vector<Listed>>(adapter_.attr("variants"))) {
+      info_.variants.push_back({op, name, limits});
     }
   }
 
@@ -118,6 +136,18 @@ class PythonKernel : public Kernel {
   void begin(const Call& call, const std::shared_ptr<const void>& memory) override {
     call_ = call;
     memory_ = memory;
+    remarks_ = {};
+    std::vector<std::string> tensors;
+    for (const Field& field : call.arguments()) {
+      if (!is_neutral(field, call.tensor(field.name))) tensors.push_back(field.name);
+    }
+    const nb::gil_scoped_acquire lock;
+    try {
+      adapter_.attr("require_parameters")(call.op().name, tensors);
+    } catch (nb::python_error& error) {
+      if (is_error(error, "InputError")) throw input_error(error);
+      throw Interrupted{std::move(error)};
+    }
   }
 
   int plan(const FlaCall& call, FlaPlan& plan) override {
@@ -135,7 +165,8 @@ class PythonKernel : public Kernel {
     return guarded(call, [&] {
       reply_with(call, FLA_OK, text_of(adapter_.attr("forward")()));
       set_omitted(adapter_.attr("omitted")());
-      unused_results_ = text_of(adapter_.attr("unused_results")());
+      remarks_.missing = nb::cast<std::vector<std::string>>(adapter_.attr("missing")());
+      remarks_.unused_results = text_of(adapter_.attr("unused_results")());
     });
   }
 
@@ -143,7 +174,15 @@ class PythonKernel : public Kernel {
     return guarded(call, [&] { reply_with(call, FLA_OK, text_of(adapter_.attr("backward")())); });
   }
 
-  std::string unused_results() const override { return unused_results_; }
+  void annotate(Run& run) const override {
+    if (run.outcome == Run::Outcome::ok) {
+      run.missing = remarks_.missing;
+      run.unused_results = remarks_.unused_results;
+    } else {
+      run.declared = remarks_.declared;
+      run.unimplemented = remarks_.unimplemented;
+    }
+  }
 
   std::optional<NativeCall> native_call(const FlaCall& /*call*/) override {
     const auto invoke = [this](const char* method) {
@@ -165,6 +204,8 @@ class PythonKernel : public Kernel {
       step();
       return FLA_OK;
     } catch (nb::python_error& error) {
+      remarks_.declared = is_error(error, "Excluded");
+      remarks_.unimplemented = is_error(error, "Unimplemented");
       if (is_error(error, "Unwanted")) set_omitted(error.value().attr("tensor"));
       if (is_error(error, "Unsupported")) return reply_with(call, FLA_UNSUPPORTED, text_of(error.value()));
       if (!error.matches(PyExc_Exception) && !error.matches(PyExc_SystemExit))
@@ -180,7 +221,7 @@ class PythonKernel : public Kernel {
   std::optional<Call> call_;
   std::shared_ptr<const void> memory_;
   std::array<char, FLA_MESSAGE_BYTES> omitted_{};
-  std::string unused_results_;
+  Run remarks_;  // what annotate() tells
 };
 
 [[noreturn]] void serve_adapter(const nb::callable& load) {
@@ -188,10 +229,10 @@ class PythonKernel : public Kernel {
   serve([&](const std::string& name, const WorkerSettings& settings) {
     const nb::gil_scoped_acquire lock;
     try {
-      return std::make_unique<PythonKernel>(load(name, settings.operators, settings.index, settings.timed));
+      return std::make_unique<PythonKernel>(
+          load(name, settings.operators, settings.declarations, settings.index, settings.timed));
     } catch (const nb::python_error& error) {
-      const auto part = [&](const char* name) { return text_of(error.value().attr(name)); };
-      if (is_error(error, "InputError")) throw InputError(part("problem"), part("cause"), part("fix"));
+      if (is_error(error, "InputError")) throw input_error(error);
       throw Unavailable(is_error(error, "Unavailable") ? text_of(error.value()) : error.what());
     }
   });
@@ -223,6 +264,7 @@ void bind_kernels(nb::module_& module) {
       .def_ro("precision", &Request::precision)
       .def_ro("backward", &Request::backward)
       .def_ro("pooled", &Request::pooled)
+      .def_ro("has_tokens", &Request::has_tokens)
       .def_ro("options", &Request::options)
       .def_ro("defaults", &Request::defaults)
       .def_ro("sizes", &Request::sizes)

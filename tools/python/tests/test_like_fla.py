@@ -65,7 +65,9 @@ def inputs(name, tokens=20, V=32):
 
     named = {"q": unit(16).bfloat16(), "k": unit(16).bfloat16(), "v": unit(V).bfloat16()}
     parameters = SIGNATURES[name].split()
-    channels = (V,) if "oja" in name else (16,) if "kda" in name or "_gla" in name.replace("simple_", "-") else ()
+    channels = (
+        (V,) if "oja" in name else (16,) if "kda" in name or "_gla" in name.replace("simple_", "-") else ()
+    )
     for gate in [gate for gate in ("g", "gk", "gv") if gate in parameters][:1]:
         named[gate] = -torch.rand(1, tokens, 2, *channels) / 8
     named |= {n: x for n, x in (("beta", torch.rand(1, tokens, 2)), ("w", unit(16))) if n in parameters}
@@ -92,7 +94,9 @@ def test_a_caller_that_passes_only_named_keywords_loses_none(name):
     given["k"] *= 3
     offsets = torch.tensor([0, 7, 20], device=DEVICE)
     keywords = {L2NORM: True, "cu_seqlens": offsets, "position_ids": offsets}
-    o, _ = function(**given, **{n: x for n, x in keywords.items() if n in inspect.signature(function).parameters})
+    o, _ = function(
+        **given, **{n: x for n, x in keywords.items() if n in inspect.signature(function).parameters}
+    )
     exact = fla_verify.oracle("gdn", **given, use_qk_l2norm_in_kernel=True, cu_seqlens=offsets)[0]
     assert (o - exact).norm() < 0.02 * exact.norm()
 
@@ -104,7 +108,11 @@ GAMMA = -torch.ones(2, device=DEVICE)
 @pytest.mark.parametrize(
     ("name", "keywords", "named"),
     [
-        *[(name, {"allow_neg_eigval": True}, "use_beta_sigmoid") for name in RECURRENCES if BETA in SIGNATURES[name]],
+        *[
+            (name, {"allow_neg_eigval": True}, "use_beta_sigmoid")
+            for name in RECURRENCES
+            if BETA in SIGNATURES[name]
+        ],
         *[
             (name, {"state_v_first": True, "transpose_state_layout": older}, "older name")
             for name in RECURRENCES
@@ -174,7 +182,14 @@ def test_a_v_first_state_is_contiguous(name, tokens):
 @pytest.mark.parametrize("watched", [False, True])
 @pytest.mark.parametrize(
     "name",
-    ["chunk_kda", "chunk_gla", "chunk_gated_oja_rule", "fused_recurrent_kda", "fused_chunk_based", "parallel_path_attn"],
+    [
+        "chunk_kda",
+        "chunk_gla",
+        "chunk_gated_oja_rule",
+        "fused_recurrent_kda",
+        "fused_chunk_based",
+        "parallel_path_attn",
+    ],
 )
 def test_results_may_be_changed_in_place(name, watched):
     given = trained(inputs(name))

@@ -118,16 +118,11 @@ def test_results_may_come_by_name():
 
 
 @pytest.mark.parametrize(
-    ("pack", "unused"),
-    [
-        (lambda o, state: {"o": o, "state": state}, "key 'state'"),
-        (lambda o, state: (o, None, state), "member 2"),
-    ],
+    "pack", [lambda o, state: {"o": o, "state": state}, lambda o, state: (o, None, state)]
 )
-def test_a_result_that_is_not_judged_names_what_went_unused(pack, unused):
+def test_a_result_that_is_not_recognised_is_no_pass(pack):
     report = check(lambda q, k, v, g, h0: pack(*simple_gla(q, k, v, g, h0=h0)))
-    assert report.ok
-    assert f"final_state: the kernel does not give it; its result's {unused} went unused" in str(report)
+    assert not report.ok
 
 
 def test_a_result_may_follow_the_arguments_but_not_the_sizes():
@@ -138,7 +133,7 @@ def test_a_result_may_follow_the_arguments_but_not_the_sizes():
     def run(*lines, **settings):
         return fla_verify.check("simple_gla", sometimes, cases=lines, grads=False, laws=[], K=4, **settings)
 
-    assert run("T=2", "T=2 without=initial_state").ok
+    assert "it returned final_state for" not in str(run("T=2", "T=2 without=initial_state"))
     for lines in [("T=2", "T=3"), ("T=3", "T=2")]:
         report = run(*lines, no_shrink=True)
         assert report.verdict == "fail"
@@ -179,7 +174,7 @@ def test_ctrl_c_ends_the_run(request):
         (lambda: check(simple_gla, jobs=2), "runs in this process"),
         (lambda: check(""), "--impl is followed by an empty value"),
         (lambda: check(simple_gla, known=""), "--known is followed by an empty value"),
-        (lambda: check("cpu", omit="dq"), "decorate the function"),
+        (lambda: check("cpu", omit="dq"), "are for Python functions"),
         (lambda: fla_verify.fuzz("simple_gla", simple_gla, cases=0), "cases"),
     ],
 )

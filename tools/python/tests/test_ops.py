@@ -71,8 +71,10 @@ def path(q, k, v, w, beta, g=None, cu_seqlens=None):
     ],
 )
 def test_each_function_passes_verification(device, line, function):
+    op = line.split()[0]
+    omit = {"based": ["z"], "path_attn": ["lse"]}.get(op, [])
     fla_verify.check(
-        line.split()[0], function, cases=line, laws="none", no_shrink=True, device=device
+        op, function, cases=line, laws="none", no_shrink=True, device=device, omit=omit
     ).assert_ok()
 
 

@@ -81,12 +81,12 @@ def test_a_kernel_without_states_still_has_its_gradients_checked():
     def stateless(q, k, v, g, beta):
         return loop(q, k, v, g, beta.detach(), 0)[0]
 
-    report = check(stateless)
+    report = check(stateless, omit="final_state")
     assert "initial_state" in report.cases[0]["case"].partition("without=")[2]
     assert failing(report) == {"dbeta"}
 
 
-def test_a_backward_that_is_not_implemented_fails():
+def test_a_backward_that_is_not_implemented_is_not_judged():
     class Forward(torch.autograd.Function):
         @staticmethod
         def forward(ctx, *inputs):
@@ -95,10 +95,23 @@ def test_a_backward_that_is_not_implemented_fails():
     def kernel(q, k, v, g, beta, initial_state):
         return Forward.apply(q, k, v, g, beta, initial_state)
 
-    assert check(kernel).verdict == "fail"
+    assert "NotImplementedError" in str(check(kernel))
     assert check(kernel, backward=False).ok
 
 
+@pytest.mark.parametrize("keys", ["lengths=0", "lengths=0,0 T=3"])
+def test_outputs_may_be_constants_where_there_are_no_tokens(keys):
+    def kernel(q, k, v, g, beta, cu_seqlens, initial_state=None):
+        return torch.zeros_like(v), torch.zeros(len(cu_seqlens) - 1, v.shape[2], k.shape[3], v.shape[3])
+
+    def verdict(more):
+        return fla_verify.check("gdn", kernel, cases=f"{keys} {more}", laws="none", no_shrink=True).verdict
+
+    assert verdict("K=4 V=4 without=initial_state") == "pass"
+    assert verdict("K=4 V=4") == "fail"
+
+
+@fla_verify.declare(omit="final_state")
 def slightly_wrong_dbeta(q, k, v, g, beta):
     beta = beta.double() + 0.002 * (beta - beta.detach()).double()
     return fla_verify.oracle("gdn", q, k, v, g=g, beta=beta)[0]

@@ -1,0 +1,169 @@
+"""Which of a function's parameters takes each of an operator's tensors and options. It never guesses."""
+
+import functools
+import inspect
+import re
+from collections.abc import Callable, Sequence
+from inspect import Parameter
+from typing import Any
+
+from . import _core
+from ._declared import Declared, require_choice
+from ._errors import InputError
+
+Spec = _core.Input | _core.Option
+
+RAW_GATE_FLAG = "use_gate_in_kernel"  # flash-linear-attention's way of saying that A_log is given
+
+# Parameters of flash-linear-attention and its followers that are none of any operator's tensors.
+_NO_TENSORS = (
+    "chunk_indices",
+    "chunk_offsets",
+    "cp_context",
+    "cu_seqlens_cpu",
+    "dot_precision",
+    "g_gamma",
+    "head_first",
+    "max_num_seqs",
+    "method",
+    "stream",
+    "transpose_state_layout",
+)
+_PLAIN_TYPES = {"None", "NoneType", "Optional", "Union", "class", "typing", "bool", "float", "int", "str"}
+
+
+@functools.cache
+def _familiar_names() -> frozenset[str]:
+    names = {RAW_GATE_FLAG, *_NO_TENSORS}
+    for op in _core.operators():
+        specs: list[Spec | _core.Output] = [*op.inputs, *op.options, *op.outputs]
+        names.update(name for spec in specs for name in (spec.name, *spec.aliases))
+    return frozenset(names)
+
+
+def is_familiar(name: str) -> bool:
+    """Whether the name has a known meaning, for some operator or for none."""
+    return name in _familiar_names()
+
+
+def _may_be_a_tensor(parameter: Parameter) -> bool:
+    annotated_plain = set(re.findall(r"\w+", str(parameter.annotation))) <= _PLAIN_TYPES
+    return parameter.default is None and not annotated_plain
+
+
+def _listed(names: Sequence[str]) -> str:
+    return " and ".join(filter(None, [", ".join(names[:-1]), names[-1]]))
+
+
+def _how_to_map(theirs: Sequence[str], ours: Sequence[str]) -> str:
+    pairs = dict(zip(theirs, ours, strict=False))
+    flag = ",".join(f"{a}={b}" for a, b in pairs.items())
+    return f"say what each is, as in --names {flag} or declare(names={pairs})"
+
+
+class Signature:
+    """Raises InputError if the function cannot be called as the operator, or could be in several ways."""
+
+    def __init__(
+        self, op: _core.Operator, function: Callable[..., Any], label: str, declared: Declared
+    ) -> None:
+        self._op, self._label, self._declared = op, label, declared
+        try:  # a Module's parameters are its forward's
+            listed = inspect.signature(getattr(function, "forward", function)).parameters.values()
+        except (TypeError, ValueError) as error:
+            raise self._error(f"its signature cannot be read: {error}.", self._how_to_wrap()) from None
+        self.has_kwargs = any(p.kind is Parameter.VAR_KEYWORD for p in listed)
+        self.parameters = {
+            p.name: p for p in listed if p.kind not in (Parameter.VAR_KEYWORD, Parameter.VAR_POSITIONAL)
+        }
+
+        specs: list[Spec] = [*op.inputs, *op.options]
+        spellings = {spec.name: (spec.name, *spec.aliases) for spec in specs}
+        if any(spec.is_gate_rate for spec in op.inputs):
+            spellings[RAW_GATE_FLAG] = (RAW_GATE_FLAG,)
+        self._mapped = self._mapped_parameters({name for names in spellings.values() for name in names})
+        # Empty for what has no parameter.
+        self.parameter_of = {name: self._find(names) for name, names in spellings.items()}
+        self._require_callable()
+
+    def _error(self, cause: str, fix: str) -> InputError:
+        return InputError(f"{self._label} cannot be called as {self._op.name}.", cause, fix)
+
+    def _how_to_wrap(self) -> str:
+        names = [spec.name for spec in self._op.inputs] + [spec.name for spec in self._op.options]
+        return f"wrap it in a function whose parameters are among {', '.join(names)}."
+
+    def _mapped_parameters(self, arguments: set[str]) -> dict[str, str | None]:
+        """The declared names, less those of results."""
+        outputs = {name for output in self._op.outputs for name in (output.name, *output.aliases)}
+        mapped = {}
+        for theirs, ours in self._declared.names.items():
+            if ours is not None and ours not in arguments:
+                require_choice(f"the name for {theirs}", ours, sorted(arguments | outputs))
+                continue
+            if ours is not None and theirs not in self.parameters and not self.has_kwargs:
+                raise self._error(
+                    f"'{theirs}' is said to be {ours}, but is none of its parameters.",
+                    _core.suggest(theirs, list(self.parameters)),
+                )
+            mapped[theirs] = ours
+        return mapped
+
+    def _find(self, spellings: Sequence[str]) -> str:
+        """A declared name comes first, then the operator's own, then an alias."""
+        own = [name for name in spellings if name in self.parameters and name not in self._mapped]
+        found = [theirs for theirs, ours in self._mapped.items() if ours in spellings]
+        found = found or ([spellings[0]] if spellings[0] in own else own)
+        if len(found) > 1:
+            raise self._error(
+                f"its parameters {_listed(found)} could each be {spellings[0]}.",
+                _how_to_map(found, [spellings[0], *["none"] * len(found)]) + ".",
+            )
+        return found[0] if found else ""
+
+    def _unbound(self) -> list[Parameter]:
+        return [p for p in self.parameters.values() if p.name not in self.parameter_of.values()]
+
+    def _lacking(self) -> list[_core.Input]:
+        return [spec for spec in self._op.inputs if not self.parameter_of[spec.name]]
+
+    def _require_callable(self) -> None:
+        strangers = [p.name for p in self._unbound() if p.default is Parameter.empty]
+        lacking = self._lacking()
+        required = [spec.name for spec in lacking if spec.required and not self.has_kwargs]
+        if not (required or strangers):
+            return
+        cause = (
+            f"it has no parameter for {required[0]}."
+            if required
+            else f"its parameter '{strangers[0]}' has no default, and is nothing that {self._op.name} has."
+        )
+        mapping = (
+            f"{_how_to_map(strangers, [spec.name for spec in lacking])}; or " if strangers and lacking else ""
+        )
+        raise self._error(cause, f"arguments go by name, so {mapping}{self._how_to_wrap()}")
+
+    def require_parameters(self, tensors: Sequence[str]) -> None:
+        """A call with these tensors is skipped for want of a parameter only if that is surely meant."""
+        lacking = [
+            s for s in self._lacking() if s.name in tensors and s.name not in self._declared.unsupported
+        ]
+        unbound = [p for p in self._unbound() if p.name not in self._mapped]
+        strangers = [p.name for p in unbound if _may_be_a_tensor(p) and not is_familiar(p.name)]
+        defining = [spec.name for spec in lacking if spec.is_gate_or_step and not self.has_kwargs]
+        if lacking and strangers:
+            names = [spec.name for spec in lacking]
+            raise self._error(
+                f"it has no parameter for {_listed(names)}, and it is not known what {_listed(strangers)} "
+                f"may be. Left at None, whatever it does with {'them' if strangers[1:] else 'that'} "
+                "would never be judged.",
+                f"{_how_to_map(strangers, names)}. To leave one at its default, give it the name none, "
+                f"as in --names {strangers[-1]}=none.",
+            )
+        if defining:
+            theirs = [p.name for p in unbound if p.default is None] or ["THEIRS"]
+            raise self._error(
+                f"it has no parameter for {_listed(defining)}, without which it is another operator.",
+                f"if a parameter has another name, {_how_to_map(theirs, defining)}. If it has none, say so "
+                f"with --declare unsupported={','.join(defining)} or declare(unsupported={defining}).",
+            )
