@@ -31,33 +31,36 @@ Matrix<Scalar> rows_or(const Head<Scalar>& head, const std::string& name, const 
 
 // The divisor n of a row of this width whose squares sum to s.
 template <class Scalar>
-Scalar divisor(NormFormula formula, Scalar s, Index width) {
-  if (formula == NormFormula::outside) return std::sqrt(s) + kNormEpsilon;
-  if (formula == NormFormula::floor)
-    return std::real(std::sqrt(s)) > kNormEpsilon ? std::sqrt(s) : kNormEpsilon;
-  return std::sqrt(s + kNormEpsilon * static_cast<double>(formula == NormFormula::mean ? width : 1));
+Scalar divisor(NormFormula formula, double epsilon, Scalar s, Index width) {
+  if (formula == NormFormula::outside) return std::sqrt(s) + epsilon;
+  if (formula == NormFormula::floor) return std::real(std::sqrt(s)) > epsilon ? std::sqrt(s) : epsilon;
+  return std::sqrt(s + epsilon * static_cast<double>(formula == NormFormula::mean ? width : 1));
 }
 
 // 2 dn/ds
-double divisor_slope(NormFormula formula, double s, double n) {
+double divisor_slope(NormFormula formula, double epsilon, double s, double n) {
   if (formula == NormFormula::outside) return s > 0 ? 1 / std::sqrt(s) : 0;
-  return formula == NormFormula::floor && n <= kNormEpsilon ? 0 : 1 / n;
+  return formula == NormFormula::floor && n <= epsilon ? 0 : 1 / n;
 }
 
 // y = x / n for each row, where n is usually sqrt(sum(x^2) + epsilon).
 template <class Scalar>
 Matrix<Scalar> normalised(const Call& call, Matrix<Scalar> x) {
   const NormFormula formula = norm_formula(call);
-  for (auto row : x.rowwise()) row *= 1.0 / divisor<Scalar>(formula, row.cwiseProduct(row).sum(), x.cols());
+  const double epsilon = norm_epsilon(call);
+  for (auto row : x.rowwise())
+    row *= 1.0 / divisor<Scalar>(formula, epsilon, row.cwiseProduct(row).sum(), x.cols());
   return x;
 }
 
 // dx = (dy - x (y . dy) 2 dn/ds) / n
 Matrix<double> normalised_backward(const Call& call, const Matrix<double>& x, Matrix<double> d) {
   const NormFormula formula = norm_formula(call);
+  const double epsilon = norm_epsilon(call);
   for (Index t = 0; t < x.rows(); ++t) {
-    const double s = x.row(t).squaredNorm(), n = divisor(formula, s, x.cols());
-    d.row(t) = (d.row(t) - x.row(t) * (x.row(t).dot(d.row(t)) / n * divisor_slope(formula, s, n))) / n;
+    const double s = x.row(t).squaredNorm(), n = divisor(formula, epsilon, s, x.cols());
+    d.row(t) =
+        (d.row(t) - x.row(t) * (x.row(t).dot(d.row(t)) / n * divisor_slope(formula, epsilon, s, n))) / n;
   }
   return d;
 }

@@ -1,5 +1,5 @@
-// Where the l2 norm's epsilon goes. Operators are defined with the first formula; a convention asks for
-// another through an option that only its copy of the description has.
+// The l2 norm's epsilon, and where it goes. Operators are defined with the first formula and 1e-6; a
+// convention asks for others through options that only its copy of the description has.
 #pragma once
 
 #include "reference/core/call.h"
@@ -15,8 +15,12 @@ enum class NormFormula {
 };
 
 inline constexpr const char* kNormFormulaOption = "l2norm_formula";
+inline constexpr const char* kNormEpsilonOption = "l2norm_epsilon";
+inline constexpr double kUsualNormEpsilon = 1e-6;
 
-inline double norm_epsilon(const Call& /*call*/) { return 1e-6; }
+inline double norm_epsilon(const Call& call) {
+  return call.holds(kNormEpsilonOption) ? call.number(kNormEpsilonOption) : kUsualNormEpsilon;
+}
 
 inline NormFormula norm_formula(const Call& call) {
   if (!call.holds(kNormFormulaOption)) return NormFormula::sum;

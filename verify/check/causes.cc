@@ -8,6 +8,7 @@
 
 #include "reference/core/evaluate.h"
 #include "verify/check/mistakes.h"
+#include "verify/conventions/norms.h"
 #include "verify/report/text.h"
 #include "verify/tolerance/rows.h"
 
@@ -108,6 +109,11 @@ std::string find_cause(const Call& full, const Candidate& candidate,
     const double left = squared_error(mistake.call, seen.results, evaluate_oracle(mistake.call));
     if (left <= (1 - kExplained) * error && passes(mistake.call, seen))
       (contradicts(mistake, right) ? partly : fitting).push_back(mistake.description);
+  }
+  if (fitting.empty()) {
+    Candidate all = wrong;
+    all.results.insert(right.results.begin(), right.results.end());
+    if (const std::optional<Norm> norm = fitting_norm({{call, all}})) fitting.push_back(norm->description());
   }
   if (!fitting.empty()) return fmt::format("it matches with {}", fmt::join(fitting, ", and also with "));
   if (partly.empty() || is_zero(call, first, wrong.results.at(first)))

@@ -5,7 +5,6 @@
 #include <algorithm>
 #include <cmath>
 #include <numbers>
-#include <numeric>
 
 #include "verify/check/shared_arguments.h"
 
@@ -13,8 +12,6 @@ namespace fla_verify {
 namespace {
 
 using Mistakes = std::vector<Mistake>;
-
-constexpr double kNormEpsilon = 1e-6;
 
 template <class F>
 Tensor mapped(const Tensor& tensor, const F& f) {
@@ -67,36 +64,6 @@ void add_shared_flags(const Call& call, Mistakes& mistakes) {
     Call changed = call;
     for (const OptionSpec* option : shared.options) changed = changed.with_option(option->name, "false");
     mistakes.push_back({shared.name + "=false", changed});
-  }
-}
-
-// Normalises the rows here, by another formula, and turns the operator's own normalisation off.
-void add_norm_formulas(const Call& call, Mistakes& mistakes) {
-  using Formula = double (*)(double sum_of_squares, double width);
-  const std::pair<const char*, Formula> formulas[] = {
-      {"added to the mean square, not the sum",
-       [](double s, double n) { return std::sqrt(s + n * kNormEpsilon); }},
-      {"used as a floor on the norm", [](double s, double) { return std::max(std::sqrt(s), kNormEpsilon); }},
-      {"added outside the root", [](double s, double) { return std::sqrt(s) + kNormEpsilon; }}};
-  for (const auto& [text, norm] : formulas) {
-    Call changed = call;
-    bool any = false;
-    for (const Field& field : call.arguments()) {
-      const InputSpec* input = field.input;
-      if (input == nullptr || input->raw_when.empty() || !call.holds(input->raw_when)) continue;
-      if (input->role == Role::gate || input->role == Role::step) continue;
-      std::vector<double> values = call.tensor(field.name).values();
-      const int64_t width = field.shape.back();
-      for (auto row = values.begin(); row != values.end(); row += width) {
-        const double length =
-            norm(std::inner_product(row, row + width, row, 0.0), static_cast<double>(width));
-        std::transform(row, row + width, row, [&](double x) { return x / length; });
-      }
-      changed = changed.with({{field.name, Tensor(field.dtype, field.shape, values)}})
-                    .with_option(input->raw_when, "false");
-      any = true;
-    }
-    if (any) mistakes.push_back({fmt::format("the l2 norm's epsilon {}", text), changed});
   }
 }
 
@@ -179,7 +146,6 @@ std::vector<Mistake> known_mistakes(const Call& call) {
     }
   }
   if (call.backward()) return mistakes;  // the rest change what a gradient is taken of
-  add_norm_formulas(call, mistakes);
   add_head_order(call, mistakes);
   add_lost_boundaries(call, mistakes);
   for (const Field& field : call.results()) {

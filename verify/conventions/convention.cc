@@ -3,6 +3,7 @@
 #include <fmt/format.h>
 
 #include <algorithm>
+#include <charconv>
 
 #include "reference/core/error.h"
 #include "verify/cases/text.h"
@@ -26,7 +27,27 @@ const ConventionSetting& setting_of(std::string_view word) {
                     std::string(word.substr(0, word.find('='))), "no setting has that name");
 }
 
+std::string canonical_value(const ConventionSetting& setting, const std::string& text) {
+  if (!setting.numeric) {
+    return find_named(setting.values, &ConventionSetting::Value::name, text,
+                      setting.key + " has no such value")
+        .name;
+  }
+  double number = 0;
+  const char* end = std::from_chars(text.data(), text.data() + text.size(), number).ptr;
+  if (end == text.data() + text.size() && number > 0 && number < 1) return number_text(number);
+  throw InputError(fmt::format("the convention has {}={}", setting.key, text),
+                   setting.key + " takes a number above 0 and below 1",
+                   fmt::format("write it as in {}={}", setting.key, setting.values.back().name));
+}
+
 }  // namespace
+
+std::string number_text(double number) {
+  std::string text = fmt::format("{}", number);
+  if (const std::size_t at = text.find("e-0"); at != std::string::npos) text.erase(at + 2, 1);
+  return text;
+}
 
 const std::vector<ConventionSetting>& convention_settings() {
   static const std::vector<ConventionSetting> all{
@@ -48,10 +69,14 @@ const std::vector<ConventionSetting>& convention_settings() {
         {"fixed", "the kernel always scales by K^-1/2"},
         {"folded", "the caller multiplies q by the scale"}}},
       {"norm",
-       {{"sum", "the l2 norm is sqrt(sum(x^2) + 1e-6)"},
-        {"mean", "the l2 norm is sqrt(K (mean(x^2) + 1e-6))"},
-        {"floor", "the l2 norm is max(sqrt(sum(x^2)), 1e-6)"},
-        {"outside", "the l2 norm is sqrt(sum(x^2)) + 1e-6"}}},
+       {{"sum", "the l2 norm is sqrt(sum(x^2) + norm_eps)"},
+        {"mean", "the l2 norm is sqrt(K (mean(x^2) + norm_eps))"},
+        {"floor", "the l2 norm is max(sqrt(sum(x^2)), norm_eps)"},
+        {"outside", "the l2 norm is sqrt(sum(x^2)) + norm_eps"}}},
+      {"norm_eps",
+       {{"1e-6", "the l2 norm's epsilon is 1e-6"},
+        {"1e-12", "the l2 norm's epsilon is 1e-12; any other number may be given"}},
+       /*numeric=*/true},
       {"padding",
        {{"negative", "a negative slot index marks padding"}, {"zero", "slot index 0 marks padding"}}}};
   return all;
@@ -70,7 +95,7 @@ const std::vector<ConventionPreset>& convention_presets() {
       {"sglang-decode", "state=vk", "SGLang 7e1816d, fused_sigmoid_gating_delta_rule_update"},
       {"flashinfer", "state=vk,gate=linear", "FlashInfer 5e07b58, gdn_prefill.chunk_gated_delta_rule"},
       {"ggml", "state=vk,heads=tiled,scale=fixed", "ggml d99724f, gated_delta_net.cu"},
-      {"mlx", "state=vk,gate=linear,scale=folded,norm=mean", "mlx-lm d78bf58, gated_delta_kernel"}};
+      {"mlx", "state=vk,gate=linear,scale=folded", "mlx-lm 0.32.2, gated_delta_kernel"}};
   return all;
 }
 
@@ -104,11 +129,9 @@ Convention Convention::parse(std::string_view text) {
 
 void Convention::set(std::string_view word) {
   const ConventionSetting& setting = setting_of(word);
-  const ConventionSetting::Value& value =
-      find_named(setting.values, &ConventionSetting::Value::name,
-                 std::string(word.substr(setting.key.size() + 1)), setting.key + " has no such value");
+  const std::string value = canonical_value(setting, std::string(word.substr(setting.key.size() + 1)));
   std::erase_if(settings_, [&](const std::string& other) { return &setting_of(other) == &setting; });
-  if (&value != &setting.values.front()) settings_.emplace_back(word);
+  if (value != setting.values.front().name) settings_.push_back(setting.key + "=" + value);
   std::ranges::sort(settings_, {}, [](const std::string& other) { return &setting_of(other); });
 }
 
@@ -117,6 +140,20 @@ bool Convention::contradictory() const {
 }
 
 bool Convention::has(std::string_view setting) const { return std::ranges::count(settings_, setting) > 0; }
+
+std::string Convention::value(std::string_view key) const {
+  const ConventionSetting& setting = setting_of(key);
+  const auto found =
+      std::ranges::find(settings_, &setting, [](const auto& word) { return &setting_of(word); });
+  return found == settings_.end() ? setting.values.front().name : found->substr(key.size() + 1);
+}
+
+Convention Convention::with(std::string_view setting) const {
+  Convention other = *this;
+  other.preset_ = nullptr;
+  other.set(setting);
+  return other;
+}
 
 std::string Convention::text() const {
   return standard() ? convention_presets().front().name : fmt::format("{}", fmt::join(settings_, ","));
@@ -133,9 +170,7 @@ std::vector<Convention> Convention::neighbours() const {
   std::vector<Convention> all;
   for (const ConventionSetting& setting : convention_settings()) {
     for (const ConventionSetting::Value& value : setting.values) {
-      Convention other = *this;
-      other.preset_ = nullptr;
-      other.set(setting.key + "=" + value.name);
+      const Convention other = with(setting.key + "=" + value.name);
       if (other != *this && !other.contradictory()) all.push_back(other);
     }
   }

@@ -15,6 +15,7 @@ struct ConventionSetting {
 
   std::string key;
   std::vector<Value> values;
+  bool numeric = false;  // it takes any number between 0 and 1, and `values` are the common ones
 };
 
 struct ConventionPreset {
@@ -26,6 +27,9 @@ struct ConventionPreset {
 const std::vector<ConventionSetting>& convention_settings();
 const std::vector<ConventionPreset>& convention_presets();
 
+// As settings spell it: "1e-6".
+std::string number_text(double number);
+
 class Convention {
  public:
   Convention() = default;
@@ -34,7 +38,9 @@ class Convention {
   // Throws InputError.
   static Convention parse(std::string_view text);
 
-  bool has(std::string_view setting) const;  // as in has("state=vk"); false for a default
+  bool has(std::string_view setting) const;       // as in has("state=vk"); false for a default
+  std::string value(std::string_view key) const;  // as in value("state"), which is "kv" by default
+  Convention with(std::string_view setting) const;
   bool standard() const { return settings_.empty(); }
   int size() const { return static_cast<int>(settings_.size()); }
 

@@ -5,6 +5,7 @@
 #include "reference/core/error.h"
 #include "reference/core/evaluate.h"
 #include "verify/check/checker.h"
+#include "verify/conventions/descriptions.h"
 #include "verify/conventions/translate.h"
 
 namespace fla_verify {
@@ -54,9 +55,10 @@ class Port {
     if (!call_.holds("use_" + name + "_l2norm")) return x;
     double sum = 0;
     for (const double element : x) sum += element * element;
-    double norm = std::sqrt(sum + 1e-6 * static_cast<double>(c_.has("norm=mean") ? K : 1));
-    if (c_.has("norm=floor")) norm = std::max(std::sqrt(sum), 1e-6);
-    if (c_.has("norm=outside")) norm = std::sqrt(sum) + 1e-6;
+    const double epsilon = std::stod(c_.value("norm_eps"));
+    double norm = std::sqrt(sum + epsilon * static_cast<double>(c_.has("norm=mean") ? K : 1));
+    if (c_.has("norm=floor")) norm = std::max(std::sqrt(sum), epsilon);
+    if (c_.has("norm=outside")) norm = std::sqrt(sum) + epsilon;
     for (double& element : x) element /= norm;
     return x;
   }
@@ -166,6 +168,30 @@ TEST(Conventions, AMismatchFailsAndNamesTheOneThatFits) {
   EXPECT_THAT(check("", "vllm", plain, false).cause, ::testing::EndsWith("--convention fla"));
 }
 
+// In the one case, most of these look alike: its rows are all longer than their epsilons.
+TEST(Conventions, AnotherNormIsNamedWithItsEpsilon) {
+  for (const std::string kept :
+       {"norm_eps=1e-12", "norm_eps=1e-5", "norm_eps=3e-7", "norm=floor", "norm=floor,norm_eps=1e-12",
+        "norm=outside,norm_eps=1e-8", "norm=mean,norm_eps=1e-5"}) {
+    for (const std::string keys : {"use_k_l2norm=true dtype=fp32", "use_q_l2norm=true use_k_l2norm=true"}) {
+      const std::string line = "T=6 H=1 HV=1 K=8 V=4 values=tiny " + keys;
+      const CaseReport report = check(kept, "", line, false);
+      EXPECT_THAT(report.cause, ::testing::EndsWith("--convention " + kept)) << line;
+      EXPECT_THAT(report.cause, HasSubstr("an epsilon of " + Convention::parse(kept).value("norm_eps")));
+      EXPECT_EQ(check(kept, kept, line, true).status, Status::pass) << kept;
+    }
+  }
+  EXPECT_THAT(check("", "norm_eps=1e-12", "T=6 K=8 V=4 values=tiny use_k_l2norm=true", false).cause,
+              ::testing::EndsWith("--convention fla"));
+}
+
+TEST(Conventions, AnAbsentLinearGateStandsForOne) {
+  EXPECT_EQ(
+      kernel_description(find_operator("kda"), Convention::parse("gate=linear")).find_input("g")->neutral, 1);
+  EXPECT_EQ(
+      kernel_description(find_operator("kda"), Convention::parse("gate_base=2")).find_input("g")->neutral, 0);
+}
+
 TEST(Conventions, AKernelThatWritesItsPaddingSlotFails) {
   const CaseReport report =
       check("", "padding=zero", "T=1 B=3 K=8 V=4 with=state_indices pool=padded", false);
@@ -229,11 +255,14 @@ TEST(Conventions, SpellingAnExpressibleCallLosesNothing) {
 
 TEST(Conventions, ParsesPresetsAndSettings) {
   EXPECT_EQ(Convention::parse(" mlx, scale = argument norm=sum,").text(), "state=vk,gate=linear");
+  EXPECT_EQ(Convention::parse("mlx").value("norm"), "sum");
+  EXPECT_EQ(Convention::parse("norm_eps=0.00001").text(), "norm_eps=1e-5");
+  EXPECT_TRUE(Convention::parse("norm_eps=1e-06").standard());
   EXPECT_THAT(Convention::parse("ggml").description(), HasSubstr("d99724f"));
   EXPECT_THAT(Convention::parse("ggml,state=kv").description(), HasSubstr("changed"));
   EXPECT_TRUE(Convention::parse("").standard());
-  for (const char* bad :
-       {"vlm", "state", "state=", "=vk", "state=kk", "colour=red", "state=vk,mlx", "mlx,gate_base=2"}) {
+  for (const char* bad : {"vlm", "state", "state=", "=vk", "state=kk", "colour=red", "state=vk,mlx",
+                          "mlx,gate_base=2", "norm_eps=0", "norm_eps=1e-6x"}) {
     EXPECT_THROW(Convention::parse(bad), InputError) << bad;
   }
 }

@@ -7,7 +7,7 @@
 #include <map>
 #include <mutex>
 
-#include "reference/recurrences/norm.h"
+#include "verify/conventions/norms.h"
 
 namespace fla_verify {
 namespace {
@@ -42,18 +42,18 @@ void reorder(std::vector<std::string>& axes, const Convention& convention) {
 }  // namespace
 
 const Operator& judged_description(const Operator& op, const Convention& convention) {
-  const std::pair<const char*, NormFormula> formulas[] = {{"norm=mean", NormFormula::mean},
-                                                          {"norm=floor", NormFormula::floor},
-                                                          {"norm=outside", NormFormula::outside}};
-  for (const auto& [setting, formula] : formulas) {
-    if (!convention.has(setting)) continue;
-    const std::string number = std::to_string(static_cast<int>(formula));
-    return copy_of(op, kJudged, setting, [&](Operator& copy) {
-      copy.options.push_back(
-          {.name = kNormFormulaOption, .kind = OptionKind::integer, .default_text = number});
-    });
-  }
-  return find_operator(op.name);
+  const Norm norm = Norm::of(convention);
+  if (norm == Norm()) return find_operator(op.name);
+  return copy_of(op, kJudged, norm.applied_to({}).text(), [&](Operator& copy) {
+    if (norm.formula != Norm().formula) {
+      copy.options.push_back({.name = kNormFormulaOption,
+                              .kind = OptionKind::integer,
+                              .default_text = std::to_string(static_cast<int>(norm.formula))});
+    }
+    copy.options.push_back({.name = kNormEpsilonOption,
+                            .kind = OptionKind::real,
+                            .default_text = fmt::format("{}", norm.epsilon)});
+  });
 }
 
 const Operator& kernel_description(const Operator& op, const Convention& convention) {
@@ -63,6 +63,7 @@ const Operator& kernel_description(const Operator& op, const Convention& convent
     for (InputSpec& input : copy.inputs) {
       reorder(input.axes, convention);
       if (input.role == Role::slots && convention.has("padding=zero")) input.neutral = 0;
+      if (input.role == Role::gate && input.neutral && convention.has("gate=linear")) input.neutral = 1;
     }
     for (OptionSpec& option : copy.options) {
       if (option.name != scale_option().name || !convention.has("scale=folded")) continue;
@@ -70,6 +71,12 @@ const Operator& kernel_description(const Operator& op, const Convention& convent
       option.default_of = nullptr;
     }
   });
+}
+
+Call described_by(const Operator& description, const Tensors& tensors, Options options) {
+  options.erase(kNormFormulaOption);
+  options.erase(kNormEpsilonOption);
+  return {description, tensors, options};
 }
 
 std::string description_key(const Operator& op) {

@@ -9,6 +9,7 @@
 #include "reference/core/evaluate.h"
 #include "verify/cases/edits.h"
 #include "verify/conventions/descriptions.h"
+#include "verify/conventions/norms.h"
 #include "verify/conventions/translated.h"
 #include "verify/tolerance/rows.h"
 
@@ -19,12 +20,14 @@ constexpr int64_t kSquareTokens = 4;
 constexpr double kPlausibleError =
     0.05;  // squared and relative; above it the envelope is not worth computing
 
-// The fewest settings first.
+// The fewest settings first. All keep the norm, which has a search of its own.
 std::vector<Convention> alternatives(const Convention& tried) {
+  const Norm norm = Norm::of(tried);
   std::vector<Convention> all = tried.neighbours();
+  std::erase_if(all, [&](const Convention& other) { return Norm::of(other) != norm; });
   const auto neighbours = std::ssize(all);
   for (const ConventionPreset& preset : convention_presets()) {
-    const Convention convention = Convention::parse(preset.settings);
+    const Convention convention = norm.applied_to(Convention::parse(preset.settings));
     if (convention != tried && std::ranges::count(all, convention) == 0) all.push_back(convention);
   }
   std::stable_sort(all.begin() + neighbours, all.end(),
@@ -58,13 +61,6 @@ bool same_call(const Call& a, const Call& b) {
          });
 }
 
-bool normalises(const Call& call) {
-  return std::ranges::any_of(call.op().inputs, [&](const InputSpec& input) {
-    return input.role != Role::gate && input.role != Role::step && !input.raw_when.empty() &&
-           call.holds(input.raw_when);
-  });
-}
-
 // Whether a kernel is given, or asked for, anything else in the one convention than in the other. A fault
 // that comes and goes would otherwise pass in a convention that changes nothing.
 bool differs(const Call& call, const Convention& a, const Convention& b) {
@@ -72,7 +68,7 @@ bool differs(const Call& call, const Convention& a, const Convention& b) {
   const Tensors outputs = evaluate_oracle(in_a);
   const Tensors back = read_results(in_b, spell_results(in_a, outputs, a), b);
   const auto kept = [&](const auto& entry) { return entry.second.identical(back.at(entry.first)); };
-  return (&in_a.op() != &in_b.op() && normalises(call)) || !std::ranges::all_of(outputs, kept);
+  return !std::ranges::all_of(outputs, kept);
 }
 
 // A kernel that takes heads for tokens would run off its buffers, unless there are as many of both.
@@ -81,6 +77,21 @@ Case square_case(const Case& c) {
   square.set("lengths", "").set("B", "").set("T", kSquareTokens).set("copies", "");
   set_heads(square, kSquareTokens, 1);
   return square;
+}
+
+// One case seldom tells the norms apart, so the kernel is also given rows of every length.
+std::optional<Norm> measured_norm(Implementation& kernel, const RunSettings& settings, const Call& call,
+                                  const Convention& tried, std::optional<Precision> precision) {
+  std::vector<Observation> observations;
+  for (const Call& probe : norm_probes(expressible(call, tried))) {
+    const Run run = Translated(kernel, tried).run(probe, settings);
+    if (run.outcome != Run::Outcome::ok || !run.memory_faults.empty()) return std::nullopt;
+    observations.push_back({probe, {run.results, precision.value_or(run.precision)}});
+    const Observation& first = observations.front();
+    if (observations.size() == 1 && !passes(first.call, first.answer) && !fitting_norm(observations))
+      return std::nullopt;  // the outputs are wrong for another reason
+  }
+  return observations.empty() ? std::nullopt : fitting_norm(observations);
 }
 
 }  // namespace
@@ -97,7 +108,11 @@ std::optional<Convention> fitting_convention(Implementation& kernel, const std::
            passes(call, {run.results, precision.value_or(run.precision)});
   };
   const Call call = build_call(c, false);
-  if (passes_in(tried, call)) return std::nullopt;
+  const bool passed = passes_in(tried, call);
+  if (lost) return std::nullopt;
+  if (const auto norm = measured_norm(kernel, {variant, c.layout()}, call, tried, precision))
+    return norm->applied_to(tried);
+  if (passed) return std::nullopt;
   for (const Convention& other : alternatives(tried)) {
     if (lost) break;
     const bool turned = other.has("head_first=true") != tried.has("head_first=true");
@@ -117,6 +132,8 @@ std::optional<Convention> fitting_convention(const Call& read, const Candidate& 
   Tensors outputs = answer.results;
   std::erase_if(outputs, [&](const auto& entry) { return forward.find_field(entry.first) == nullptr; });
   if (outputs.empty() || passes(read.forward_only(), {outputs, answer.precision})) return std::nullopt;
+  if (const auto norm = fitting_norm({{read.forward_only(), {outputs, answer.precision}}}))
+    return norm->applied_to(tried);
   outputs = spell_results(read, outputs, tried);
   for (const Convention& other : alternatives(tried)) {
     try {
@@ -139,15 +156,14 @@ std::optional<Convention> fitting_convention(const Call& read, const Candidate& 
 
 std::string with_convention(const std::string& cause, const Convention& fitting, const Convention& tried) {
   const std::string advice = "its outputs pass with --convention " + fitting.text();
+  if (const Norm norm = Norm::of(fitting); norm != Norm::of(tried))
+    return fmt::format("it matches with {}; {}", norm.description(), advice);
   if (cause.starts_with("it matches")) return cause + "; " + advice;
   std::vector<std::string> changes;
   for (const ConventionSetting& setting : convention_settings()) {
-    const auto value_in = [&](const Convention& convention) {
-      const auto chosen = std::ranges::find_if(
-          setting.values, [&](const auto& value) { return convention.has(setting.key + "=" + value.name); });
-      return chosen == setting.values.end() ? setting.values.begin() : chosen;
-    };
-    if (value_in(fitting) != value_in(tried)) changes.push_back(value_in(fitting)->meaning);
+    const std::string value = fitting.value(setting.key);
+    if (value == tried.value(setting.key)) continue;
+    changes.push_back(std::ranges::find(setting.values, value, &ConventionSetting::Value::name)->meaning);
   }
   return fmt::format("it matches if {}; {}", fmt::join(changes, " and "), advice);
 }

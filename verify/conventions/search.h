@@ -11,8 +11,8 @@
 
 namespace fla_verify {
 
-// Each of these tries the conventions that differ from `tried` in one setting, and then the presets. They
-// look at the outputs alone.
+// Each of these tries other l2 norms, the conventions that differ from `tried` in one setting, and then the
+// presets. They look at the outputs alone.
 
 // Runs the kernel again in each.
 std::optional<Convention> fitting_convention(Implementation& kernel, const std::string& variant,

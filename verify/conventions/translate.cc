@@ -3,7 +3,6 @@
 #include <algorithm>
 #include <cstring>
 
-#include "reference/recurrences/norm.h"
 #include "verify/conventions/descriptions.h"
 #include "verify/conventions/gates.h"
 
@@ -13,11 +12,6 @@ namespace {
 enum class Way { spell, read };
 
 const std::string kScale = scale_option().name;
-
-Call described_by(const Operator& op, const Tensors& tensors, Options options) {
-  options.erase(kNormFormulaOption);
-  return {op, tensors, options};
-}
 
 const Field* slots_of(const Call& call, const Convention& convention) {
   if (!call.pooled() || !convention.has("padding=zero")) return nullptr;

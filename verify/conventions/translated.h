@@ -21,7 +21,10 @@ class Translated : public Implementation {
   Run run(const Call& call, const RunSettings& settings) override {
     if (convention_.standard()) return kernel_.run(call, settings);
     if (const std::string reason = obstacle(call, convention_); !reason.empty()) {
-      return {.outcome = Run::Outcome::unsupported, .variant = settings.variant, .message = reason};
+      return {.outcome = Run::Outcome::unsupported,
+              .variant = settings.variant,
+              .message = reason,
+              .declared = true};
     }
     Run run = kernel_.run(spell_call(call, convention_), settings);
     run.results = read_results(call, run.results, convention_);

@@ -7,6 +7,7 @@
 #include <span>
 
 #include "reference/core/evaluate.h"
+#include "reference/recurrences/norm.h"
 #include "verify/diagnose/cut.h"
 
 namespace fla_verify {
@@ -65,7 +66,7 @@ Trace key_norms(const Call& call, int64_t head) {
   const Field* key = key_field(call);
   if (key == nullptr) return {};
   Trace trace = row_norms(*key, call.tensor(key->name), head);
-  for (double& x : trace) x = is_raw(call, *key) ? x / std::sqrt(x * x + 1e-6) : x;
+  for (double& x : trace) x = is_raw(call, *key) ? x / std::sqrt(x * x + norm_epsilon(call)) : x;
   return trace;
 }
 
