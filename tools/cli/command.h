@@ -27,6 +27,8 @@ class Flags {
            int64_t least = 0);
   void require(const std::string& name);  // one already added
 
+  std::string command() const;  // whose flags these are
+
  private:
   CLI::App& app_;
 };

@@ -20,17 +20,37 @@ TEST(Startup, ShortensOpenMpsSpinningUnlessTheUserChose) {
     EXPECT_THAT(settings(given), Not(HasSubstr("GOMP_SPINCOUNT = '2000'"))) << given;
 }
 
-TEST(Arguments, AnEmptyValueNeverChangesWhichKernelIsJudged) {
+// The flags that take a value are read from each command's help, so a new one is covered too.
+TEST(Arguments, NoFlagTakesAnEmptyValue) {
+  int flags = 0;
+  for (const std::string command : {"check", "fuzz", "gradcheck", "run", "compare", "export", "inspect",
+                                    "diagnose", "selftest", "bench", "campaign", "merge"}) {
+    const std::string listed =
+        run_shell("fla-verify " + command + R"( --help | sed -nE 's/^ +(-.,)?(--[a-z-]+) (TEXT|N).*/\2/p')")
+            .out;
+    for (const std::string& flag : split_lines(listed)) {
+      const Finished run = run_program({command, flag, ""});
+      EXPECT_EQ(run.code, 2) << command << ' ' << flag;
+      EXPECT_THAT(run.err, HasSubstr(flag + " is followed by an empty value"));
+      ++flags;
+    }
+  }
+  EXPECT_GT(flags, 100);
+}
+
+TEST(Arguments, AVariableThatIsNotSetIsRefusedInEveryForm) {
   const std::pair<std::string, std::string> mistakes[] = {
-      {"check --case 'based T=3' --impl ''", "--impl is followed by an empty value"},
       {"gradcheck --case 'based T=3' --impl=", "--impl is followed"},
-      {"check --case 'based T=3' --convention= --forward-only", "--convention is followed"}};
+      {"check --case 'based T=3' --convention= --forward-only", "--convention is followed"},
+      {"check --case 'based T=3' --convention ' , '", "--convention is followed"},
+      {"check --case 'based T=3' --json --forward-only", "--json has no value before --forward-only"},
+      {"check ''", "check is followed"},
+      {"compare dump --set scale=", "--set gives scale an empty value"}};
   for (const auto& [arguments, says] : mistakes) {
     const Finished run = run_shell("fla-verify " + arguments);
     EXPECT_EQ(run.code, 2) << arguments;
     EXPECT_THAT(run.err, HasSubstr(says));
   }
-  EXPECT_EQ(run_shell("fla-verify check --case 'based T=3' --impl cpu --json '' --known ''").code, 0);
 }
 
 }  // namespace

@@ -3,6 +3,7 @@
 #include <fmt/format.h>
 #include <unistd.h>
 
+#include <algorithm>
 #include <cstdlib>
 #include <iostream>
 #include <optional>
@@ -10,9 +11,6 @@
 
 #include "reference/core/error.h"
 #include "verify/files/io.h"
-#include "verify/report/ci_formats.h"
-#include "verify/report/html.h"
-#include "verify/report/json_report.h"
 #include "verify/report/terminal.h"
 #include "verify/worker/implementation.h"
 
@@ -30,15 +28,11 @@ bool wants_colour() { return isatty(STDOUT_FILENO) != 0 && std::getenv("NO_COLOR
 
 }  // namespace
 
-std::vector<Output::File> Output::formats() {
-  return {{"--json", "Write the whole report to this file, as JSON.", to_json},
-          {"--html", "Write the report to this file, as a page that opens offline.", to_html},
-          {"--junit", "Write the report to this file, as JUnit XML.", to_junit},
-          {"--markdown", "Write a summary to this file, as Markdown.", to_markdown}};
-}
-
 void Output::declare(Flags& flags) {
-  for (File& file : files_) flags.add(file.flag, file.path, file.help);
+  command_ = flags.command();
+  for (const ReportFormat& format : report_formats()) files_.push_back({&format});
+  for (File& file : files_) flags.add(file.format->flag, file.path, file.format->help);
+  flags.add("--overwrite", overwrite_, "Replace output files even if they hold something else.");
 }
 
 void Output::check(const Inputs& inputs, const std::string& extra) const {
@@ -57,6 +51,19 @@ void Output::check(const Inputs& inputs, const std::string& extra) const {
   };
   claim(extra);
   for (const File& file : files_) claim(file.path);
+  for (const File& file : files_)
+    refuse_loss(file.format->flag, file.path, loss_by_report(file.path, *file.format, command_));
+}
+
+void Output::refuse_loss(const std::string& flag, const std::string& path, const std::string& loss) const {
+  if (loss.empty() || overwrite_) return;
+  throw InputError(fmt::format("'{}' {}.", path, loss), fmt::format("{} would replace it.", flag),
+                   fmt::format("put the name of a new file after {}, or pass --overwrite.", flag));
+}
+
+bool Output::writes(const std::filesystem::path& path) const {
+  return std::ranges::any_of(
+      files_, [&](const File& file) { return !file.path.empty() && resolved(file.path) == resolved(path); });
 }
 
 // One file that fails does not cost the others.
@@ -64,7 +71,7 @@ void Output::write(const Report& report) const {
   std::optional<InputError> failure;
   for (const File& file : files_) {
     try {
-      if (!file.path.empty()) write_file(file.path, file.render(report));
+      if (!file.path.empty()) write_file(file.path, file.format->render(report));
     } catch (const InputError& error) {
       failure = error;
     }

@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "tools/cli/command.h"
+#include "tools/cli/report_files.h"
 #include "verify/report/report.h"
 
 namespace fla_verify::cli {
@@ -21,9 +22,17 @@ class Output {
     std::vector<std::string> implementations;  // as --impl takes them
   };
 
-  // For use before the run. Throws InputError if a file cannot be written, is named twice, or is one of
-  // the inputs, which it would overwrite. `extra` is one more file to be written.
+  // For use before the run. Throws InputError if a file cannot be written, is named twice, is one of the
+  // inputs, or holds anything but an earlier report. `extra` is one more file to be written, whose contents
+  // the caller looks at.
   void check(const Inputs& inputs, const std::string& extra = "") const;
+
+  // Throws InputError unless `loss` is empty or --overwrite is given. `loss` says what the file that `flag`
+  // names is or holds, as in "holds the results of another kernel".
+  void refuse_loss(const std::string& flag, const std::string& path, const std::string& loss) const;
+
+  // Whether one of the reports goes there.
+  bool writes(const std::filesystem::path& path) const;
 
   // Prints the report, writes the files, and returns the exit code.
   int emit(Report report) const;
@@ -33,14 +42,13 @@ class Output {
 
  private:
   struct File {
-    std::string flag, help;
-    std::string (*render)(const Report&);
+    const ReportFormat* format;
     std::string path;
   };
 
-  static std::vector<File> formats();
-
-  std::vector<File> files_ = formats();
+  std::string command_;
+  std::vector<File> files_;
+  bool overwrite_ = false;
 };
 
 }  // namespace fla_verify::cli

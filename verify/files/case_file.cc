@@ -2,6 +2,7 @@
 
 #include <fmt/format.h>
 
+#include <algorithm>
 #include <numeric>
 
 #include "reference/core/error.h"
@@ -136,6 +137,16 @@ CaseFile read_case_file(const std::filesystem::path& path) {
   } catch (const InputError& error) {
     throw error.within(path.string());
   }
+}
+
+bool is_written_alike(const CaseFile& a, const CaseFile& b) {
+  const Convention convention = convention_of(a.metadata);
+  if (a.call.op().name != b.call.op().name || convention != convention_of(b.metadata)) return false;
+  const Call first = spell_call(a.call, convention), second = spell_call(b.call, convention);
+  const auto same = [](const auto& x, const auto& y) {
+    return x.first == y.first && x.second.identical(y.second);
+  };
+  return first.options() == second.options() && std::ranges::equal(first.tensors(), second.tensors(), same);
 }
 
 void write_case_file(const std::filesystem::path& path, const CaseFile& file) {

@@ -16,6 +16,10 @@ namespace fla_verify {
 // A file without this key is taken for version 1. Not "format", which torch's own files set to "pt".
 inline constexpr const char* kVersionKey = "fla_verify_format";
 
+inline constexpr const char* kCaseKey = "case";         // the line that `export` made it from
+inline constexpr const char* kSourceKey = "source";     // what gave its results
+inline constexpr const char* kCutFromKey = "cut_from";  // the dump that `diagnose --cut` took it from
+
 struct CaseFile {
   Call call;
   Tensors results;                     // any of call.results(), with their shapes
@@ -29,6 +33,9 @@ struct CaseFile {
 // These throw InputError.
 CaseFile read_case_file(const std::filesystem::path& path);
 void write_case_file(const std::filesystem::path& path, const CaseFile& file);
+
+// Whether the two would be written with the same operator, inputs, cotangents, options and convention.
+bool is_written_alike(const CaseFile& a, const CaseFile& b);
 
 // Splits tensors and metadata that already have a case file's names.
 CaseFile assemble_case(const TensorFile& contents);

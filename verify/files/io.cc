@@ -35,7 +35,7 @@ InputError unwritable(const fs::path& path, const std::string& cause) {
 bool is_stream(const fs::path& path) {
   std::error_code ignored;
   return fs::is_other(fs::status(path, ignored)) || path == "/dev/stdout" || path == "/dev/stderr" ||
-         path.parent_path() == "/dev/fd";
+         path.parent_path() == "/dev/fd" || path.parent_path() == "/proc/self/fd";
 }
 
 std::string from_utf16(std::string bytes, const char* encoding) {
@@ -141,6 +141,8 @@ AtomicFile::AtomicFile(fs::path path) : path_(std::move(path)) {
   } else {
     target_ = fs::weakly_canonical(path_, error);  // a link keeps pointing at the new file
     if (error) throw unwritable(path_, error.message() + ".");
+    // Renaming would replace even a file that its owner has made read-only.
+    if (access(target_.c_str(), W_OK) != 0 && errno == EACCES) throw unwritable(path_, last_error() + ".");
     static std::atomic<int> count = 0;
     do {
       temporary_ = target_.parent_path() / fmt::format(".fla-verify-{}-{}.tmp", getpid(), count++);
@@ -188,6 +190,11 @@ void write_file(const fs::path& path, const Source& source) {
     file.write(source.text(at, std::min(kBlock, source.size() - at)));
   }
   file.commit();
+}
+
+bool has_content(const fs::path& path) {
+  std::error_code error;
+  return !is_stream(path) && fs::file_size(path, error) > 0 && !error;
 }
 
 void check_writable(const fs::path& path) {

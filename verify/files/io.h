@@ -63,6 +63,9 @@ class AtomicFile {
 void write_file(const std::filesystem::path& path, std::string_view text);
 void write_file(const std::filesystem::path& path, const Source& source);
 
+// Whether writing there would replace any bytes. A device or a pipe has none.
+bool has_content(const std::filesystem::path& path);
+
 // Throws what writing would, and leaves nothing behind: for use before a long run.
 void check_writable(const std::filesystem::path& path);
 

@@ -21,9 +21,9 @@ class InScratch : public ::testing::Test {
 
   // Exports one case, and stores the cpu implementation's results with it.
   TensorFile answer(const std::string& convention, const std::string& keys) const {
-    const Finished done =
-        run("fla-verify export --out cases --convention " + convention + " --case 'gdn " + keys +
-            "' && fla-verify run cases/*-000.safetensors --impl cpu -o answer.safetensors");
+    const Finished done = run("rm -rf cases answer.* && fla-verify export --out cases --convention " +
+                              convention + " --case 'gdn " + keys +
+                              "' && fla-verify run cases/*-000.safetensors --impl cpu -o answer.safetensors");
     EXPECT_EQ(done.code, 0) << done.out << done.err;
     return read_safetensors(scratch / "answer.safetensors");
   }
@@ -32,7 +32,7 @@ class InScratch : public ::testing::Test {
 };
 
 TEST_F(InScratch, FilesAreWrittenAndJudgedInAConvention) {
-  const TensorFile file = answer("mlx,norm=sum,head_first=true,heads=tiled", "T=70 H=2 HV=4 K=8 V=4");
+  const TensorFile file = answer("mlx,head_first=true,heads=tiled", "T=70 H=2 HV=4 K=8 V=4");
   EXPECT_THAT(file.tensors.at("final_state").shape(), ElementsAre(1, 4, 4, 8));
   EXPECT_THAT(file.tensors.at("o").shape(), ElementsAre(1, 4, 70, 4));
   EXPECT_GT(file.tensors.at("g").get(0), 0);

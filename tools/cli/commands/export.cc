@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <map>
+#include <set>
 
 #include "fuzz/models.h"
 #include "reference/core/error.h"
@@ -11,7 +12,6 @@
 #include "verify/conventions/files.h"
 #include "verify/conventions/translate.h"
 #include "verify/files/case_file.h"
-#include "verify/files/dump.h"
 #include "verify/report/text.h"
 
 namespace fla_verify::cli {
@@ -27,29 +27,59 @@ void add_case(Case c, std::vector<Case>& cases) {
   if (std::ranges::count(cases, c) == 0) cases.push_back(std::move(c));
 }
 
-// Results may have any name and format, so only what an export holds itself is overwritten.
-void require_no_results(const fs::path& path, const Operator& op) {
-  std::error_code ignored;
-  if (!fs::exists(path, ignored)) return;
-  bool pickled = false;
-  const TorchReader unread = [&](const Sources& files) {
-    pickled = true;
-    return std::map<std::string, Dump>{{files.begin()->first, {}}};
-  };
-  Dump old;
-  try {
-    old = list_dump(Source::of_file(path), path.filename().string(), unread);
-  } catch (const InputError&) {
-    return;  // nothing readable would be lost
+// The folder that cases are added to. No file in it is ever replaced.
+class CaseFolder {
+ public:
+  explicit CaseFolder(fs::path path) : path_(std::move(path)) {
+    make_folder(path_);
+    std::error_code ignored;
+    for (const fs::path& entry : fs::directory_iterator(path_, ignored)) {
+      stems_.insert(entry.stem());
+      if (entry.extension() != ".safetensors") continue;
+      if (const std::string line = case_line_of(entry); !line.empty()) earlier_.emplace(line, entry);
+    }
   }
-  const auto is_argument = [&](const auto& stored) {
-    const std::optional<Field::Kind> kind = kind_of(op, stored.first);
-    return kind == Field::Kind::input || kind == Field::Kind::cotangent;
-  };
-  if (!pickled && std::ranges::all_of(old.tensors, is_argument)) return;
-  throw InputError(fmt::format("'{}' holds results, or other tensors than a case's.", path.string()),
-                   "exporting would overwrite them.", "export to another folder, or move them away.");
-}
+
+  // The file that already holds this case, or else the one that it is now written to. Results are matched to
+  // cases by their names less the extension, so a name is taken whatever its extension.
+  fs::path add(const CaseFile& file) {
+    const auto [first, last] = earlier_.equal_range(file.metadata.at(kCaseKey));
+    for (auto entry = first; entry != last; ++entry) {
+      if (holds(entry->second, file)) return std::move(earlier_.extract(entry).mapped());
+    }
+    for (int number = 0;; ++number) {
+      const std::string stem = fmt::format("{}-{:03}", file.call.op().name, number);
+      if (!stems_.insert(stem).second) continue;
+      fs::path path = path_ / (stem + ".safetensors");
+      write_case_file(path, file);
+      return path;
+    }
+  }
+
+  // The cases that it held before, and that were not added again.
+  int64_t other_cases() const { return std::ssize(earlier_); }
+
+ private:
+  static std::string case_line_of(const fs::path& path) try {
+    return list_safetensors(Source::of_file(path)).values[kCaseKey];
+  } catch (const InputError&) {
+    return "";
+  }
+
+  // Results left in a case would be taken for those of the next run, so they are refused.
+  static bool holds(const fs::path& path, const CaseFile& file) {
+    const CaseFile earlier = read_case_file(path);
+    if (!is_written_alike(earlier, file)) return false;
+    if (earlier.results.empty() && earlier.notes.empty()) return true;
+    throw InputError(fmt::format("'{}' holds results for one of these cases.", path.string()),
+                     "exporting the case again would overwrite them.",
+                     "export to another folder, or move them away.");
+  }
+
+  fs::path path_;
+  std::set<fs::path> stems_;
+  std::multimap<std::string, fs::path> earlier_;  // by case line
+};
 
 class Export : public Command {
  public:
@@ -67,30 +97,30 @@ class Export : public Command {
   int run() override {
     const Convention convention = Convention::parse(convention_);
     std::vector<Case> cases = chosen_cases();
-    std::erase_if(cases, [&](const Case& c) {
+    const auto left_out = std::erase_if(cases, [&](const Case& c) {
       const std::string reason =
           convention.standard() ? "" : obstacle(expressible(build_call(c, false), convention), convention);
       if (!reason.empty()) fmt::print("left out, since {}: {}\n", reason, c.line());
       return !reason.empty();
     });
-    make_folder(folder_);
-    std::vector<fs::path> paths;
-    std::map<std::string, int> counts;
-    for (const Case& c : cases) {
-      paths.push_back(fs::path(folder_) /
-                      fmt::format("{}-{:03}.safetensors", c.op().name, counts[c.op().name]++));
-      require_no_results(paths.back(), c.op());
+    if (cases.empty() || (left_out > 0 && !lines_.empty())) {
+      throw InputError("not every case that was asked for can be written.",
+                       "the convention or the model rules it out.", "change the case, or leave it out.");
     }
-    for (std::size_t i = 0; i < cases.size(); ++i) {
-      CaseFile file{.call = expressible(build_call(cases[i], !forward_only_), convention),
-                    .metadata = {{"case", cases[i].line()}}};
+    CaseFolder folder(folder_);
+    for (const Case& c : cases) {
+      CaseFile file{.call = expressible(build_call(c, !forward_only_), convention),
+                    .metadata = {{kCaseKey, c.line()}}};
       if (!convention.standard()) file.metadata[kConventionKey] = convention.text();
-      write_case_file(paths[i], file);
-      fmt::print("{}  {}\n", printable(paths[i].string()), cases[i].line());
+      fmt::print("{}  {}\n", printable(folder.add(file).string()), c.line());
+    }
+    if (folder.other_cases() > 0) {
+      fmt::print("\nThe folder also keeps {} from earlier exports, which need results too.\n",
+                 counted(folder.other_cases(), "case"));
     }
     fmt::print(
-        "\nWrote {}. Store each one's results under the same file name in another folder, then run\n  {} "
-        "RESULTS --require-results\n",
+        "\nExported {}. Store each one's results under the same file name in another folder, then run\n"
+        "  {} RESULTS\n",
         counted(std::ssize(cases), "case"), printable(shell_command({"fla-verify", "compare", folder_})));
     return 0;
   }

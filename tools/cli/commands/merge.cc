@@ -1,5 +1,7 @@
 #include "fuzz/merge.h"
 
+#include <algorithm>
+
 #include "reference/core/error.h"
 #include "tools/cli/command.h"
 #include "tools/cli/output.h"
@@ -18,6 +20,8 @@ class Merge : public Command {
 
   // An unreadable report costs neither the others' failures nor its own exit code.
   int run() override {
+    const auto own = std::ranges::find_if(paths_, [&](const auto& path) { return is_own_report(path); });
+    if (own != paths_.end() && paths_.size() > 1) paths_.erase(own);
     output_.check({.files = {paths_.begin(), paths_.end()}});
     std::vector<NamedReport> parts;
     std::vector<InputError> errors;
@@ -38,6 +42,13 @@ class Merge : public Command {
   }
 
  private:
+  // On a second run, a glob also matches the report that the first one wrote.
+  bool is_own_report(const std::string& path) const try {
+    return output_.writes(path) && read_report(path).command == "merge";
+  } catch (const InputError&) {
+    return false;
+  }
+
   std::vector<std::string> paths_;
   Output output_;
 };

@@ -38,6 +38,24 @@ bool is_safetensors(const std::filesystem::path& path) try {
   return false;
 }
 
+// What writing the answer to this call there would destroy. An earlier answer from the same source to the
+// same call is no loss, and neither is a copy of the call.
+std::string loss_by_answer(const std::filesystem::path& path, const CaseFile& file,
+                           const std::string& source) {
+  if (!has_content(path)) return "";
+  try {
+    const CaseFile earlier = read_case_file(path);
+    if (!earlier.notes.empty()) return "holds tensors that are no part of this call";
+    if (!is_written_alike(earlier, file)) return "holds another call";
+    if (earlier.results.empty()) return "";
+    if (!earlier.metadata.contains(kSourceKey)) return "holds the results of another kernel";
+    const std::string& other = earlier.metadata.at(kSourceKey);
+    return other == source ? "" : "holds the results of " + other;
+  } catch (const InputError&) {
+    return "is not a case file";
+  }
+}
+
 class RunFile : public Command {
  public:
   void declare(Flags& flags) override {
@@ -67,15 +85,19 @@ class RunFile : public Command {
     describe_implementation(*implementation, report);
     report.operators = {file.call.op().name};
     report.notes = file.notes;
+    if (!in_place) output_.refuse_loss("-o", out_, loss_by_answer(out_, file, what_ran(report)));
     Rerun answer = answer_file(*implementation, file, call.name());
     answer.report.replay = dumps_.replay("run", call, {"--impl", report.implementation, "-o", out_});
     if (answer.answered) {
       file.results = std::move(answer.run.results);
       if (!settings.set.contains("precision")) file.precision = answer.run.precision;
-      file.metadata["source"] = what_ran(report);
+      file.metadata[kSourceKey] = what_ran(report);
+      file.metadata.erase(kCutFromKey);  // it now holds more than `diagnose --cut` would write again
       if (in_place && !keeps_all(call, file))
         report.notes.push_back("the earlier file is kept as " + back_up());
       write_case_file(out_, file);
+    } else if (has_content(out_)) {
+      report.notes.push_back(out_ + " was not written: it still holds what it held before this run");
     }
     if (!answer.answered || is_failure(answer.report.status)) {
       report.add(std::move(answer.report));
