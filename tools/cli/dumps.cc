@@ -5,8 +5,9 @@
 #include "reference/core/domain.h"
 #include "reference/core/error.h"
 #include "tools/cli/kernel_flags.h"
-#include "tools/cli/torch_files.h"
+#include "tools/cli/pickles.h"
 #include "verify/conventions/files.h"
+#include "verify/files/bind_values.h"
 #include "verify/files/names.h"
 #include "verify/report/text.h"
 
@@ -44,6 +45,12 @@ void DumpFlags::declare(Flags& flags) {
 BindSettings DumpFlags::settings() const {
   BindSettings settings = {.forward_only = forward_only_};
   for (const std::string& text : set_) add_pairs("--set", text, settings.set);
+  for (const auto& [key, value] : settings.set) {
+    if (!value.empty()) continue;
+    throw InputError(fmt::format("--set gives {} an empty value.", key),
+                     "a variable that is not set gives such a one.",
+                     fmt::format("give a value, or write {}=none to ignore the one in the file.", key));
+  }
   for (const std::string& text : map_) add_pairs("--map", text, settings.map);
   if (!op_.empty()) settings.set["op"] = op_;
   if (!precision_.empty()) settings.set["precision"] = precision_;
@@ -52,12 +59,14 @@ BindSettings DumpFlags::settings() const {
   return settings;
 }
 
-std::vector<FoundCall> DumpFlags::find(const std::vector<std::string>& paths) const {
-  return find_calls({paths.begin(), paths.end()}, settings(), list_torch_files);
+Collection DumpFlags::find(const std::vector<std::string>& paths) const {
+  return find_calls({paths.begin(), paths.end()}, settings(), list_pickles);
 }
 
 FoundCall DumpFlags::find_one(const std::vector<std::string>& paths) const {
-  std::vector<FoundCall> calls = find(paths);
+  auto [calls, passed_over] = find(paths);
+  if (!passed_over.empty())
+    calls.front().dump.notes.push_back("these files are not used: " + quoted_list(passed_over));
   if (calls.size() == 1) return std::move(calls.front());
   throw InputError(fmt::format("{} calls were found.", calls.size()), "this command takes one.",
                    fmt::format("name one of them, such as '{}'.", calls.front().paths.front().string()));

@@ -1,4 +1,4 @@
-// What the commands that read dumps share: the flags that say how, and the way to .pt files.
+// What the commands that read dumps share: the flags that say how, and the way to pickles.
 #pragma once
 
 #include <filesystem>
@@ -17,7 +17,7 @@ class DumpFlags {
 
   // These throw InputError.
   BindSettings settings() const;
-  std::vector<FoundCall> find(const std::vector<std::string>& paths) const;
+  Collection find(const std::vector<std::string>& paths) const;
   FoundCall find_one(const std::vector<std::string>& paths) const;
 
   // The command that reads this call again in the same way, quoted for a shell.

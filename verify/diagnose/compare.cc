@@ -16,6 +16,24 @@ CaseReport blank_report(const Call& call, const std::string& name) {
   return report;
 }
 
+std::vector<std::string> missing_results(const CaseFile& file, bool needs_all) {
+  std::vector<std::string> all, main_gradients;
+  bool has_gradient = false;
+  for (const Field& field : file.call.results()) {
+    const bool given = file.results.contains(field.name), gradient = field.kind == Field::Kind::gradient;
+    has_gradient |= given && gradient;
+    if (!given) all.push_back(field.name);
+    if (!given && gradient && field.input->presence == Presence::required)
+      main_gradients.push_back(field.name);
+  }
+  if (needs_all) return all;
+  std::vector<std::string> missing = has_gradient ? std::vector<std::string>() : main_gradients;
+  const std::string& output = file.call.results().front().name;
+  const bool whole_backward = has_gradient && main_gradients.empty();
+  if (!file.results.contains(output) && !whole_backward) missing.insert(missing.begin(), output);
+  return missing;
+}
+
 CaseReport compare_results(const CaseFile& file, const std::string& name) {
   CaseReport report = blank_report(file.call, name);
   report.precision = name_of(file.allowed_precision());

@@ -137,20 +137,15 @@ void add_batch_axis(Bound& bound) {
   bound.notes.emplace_back("the tensors have no batch axis, and are read with B = 1");
 }
 
-bool fits(const Tensor& tensor, DType narrow) {
-  const std::vector<double> values = tensor.values();
-  const auto exact = [&](double x) { return std::isnan(x) || round_to(precision_of(narrow), x) == x; };
-  return tensor.dtype() == DType::fp32 && std::ranges::all_of(values, exact);
-}
-
-// Small integers fit any type; values that were rounded to one use its last bit about half of the time.
-bool uses_last_bit(const Tensor& tensor, DType narrow) {
-  const int bits = format_of(precision_of(narrow)).mantissa_bits;
-  const auto odd = [&](double x) {
-    int exponent = 0;
-    return std::abs(std::fmod(std::ldexp(std::frexp(x, &exponent), bits + 1), 2)) == 1;
-  };
-  return std::ranges::count_if(tensor.values(), odd) >= 16;
+// A convention that orders axes is applied later, so what the layout flags state is added to it.
+bool defers_to_convention(Metadata& metadata) {
+  Convention convention = convention_of(metadata);
+  if (!convention.has("head_first=true") && !convention.has("state=vk")) return false;
+  for (const auto& [flag, setting] : {std::pair(kHeadFirst, "head_first=true"), {kStateVFirst, "state=vk"}}) {
+    if (choices(metadata, flag, false).front()) convention = convention.with(setting);
+  }
+  metadata[kConventionKey] = convention.text();
+  return true;
 }
 
 }  // namespace
@@ -168,40 +163,12 @@ std::vector<std::string> axes_of(const Operator& op, std::string_view tensor, in
 
 void restore_axes(Bound& bound, bool case_file) {
   if (!case_file) add_batch_axis(bound);
-  if (bound.contents.metadata.contains(kConventionKey)) return;  // it gives the axes' order
-  const Reading reading = choose_reading(bound, case_file);
+  if (defers_to_convention(bound.contents.metadata)) return;
+  const Reading reading =
+      choose_reading(bound, case_file || bound.contents.metadata.contains(kConventionKey));
   for (auto& [name, tensor] : bound.contents.tensors) {
     const int first = reading.exchanged(axes_of(*bound.op, name, tensor.rank()));
     if (first >= 0) tensor = exchange_axes(tensor, first);
-  }
-}
-
-void restore_types(Bound& bound) {
-  // The inputs of the main type decide, with the outputs that have an input's type.
-  std::vector<const Tensor*> witnesses;
-  for (const auto& [name, tensor] : bound.contents.tensors) {
-    const OutputSpec* output = bound.op->find_output(name);
-    const InputSpec* input = bound.op->find_input(output != nullptr ? output->type : name);
-    if (input != nullptr && input->type == "dtype") witnesses.push_back(&tensor);
-  }
-  for (const DType narrow : {DType::bf16, DType::fp16}) {
-    if (!std::ranges::all_of(
-            witnesses, [&](const Tensor* t) { return t->dtype() == DType::fp32 && fits(*t, narrow); }) ||
-        std::ranges::none_of(witnesses, [&](const Tensor* t) { return uses_last_bit(*t, narrow); })) {
-      continue;
-    }
-    std::vector<std::string> names;
-    for (auto& [name, tensor] : bound.contents.tensors) {
-      const bool witness = std::ranges::count(witnesses, &tensor) > 0;
-      if (!witness && !(fits(tensor, narrow) && uses_last_bit(tensor, narrow))) continue;
-      tensor = tensor.cast(narrow);
-      names.push_back(name);
-    }
-    bound.notes.push_back(
-        fmt::format("{} are float32 that hold only {} values, and are read as such; "
-                    "--precision fp32 says otherwise",
-                    quoted_list(names), name_of(narrow)));
-    return;
   }
 }
 

@@ -1,4 +1,4 @@
-// The part of binding that concerns the order of axes, and types that were widened for saving.
+// The part of binding that concerns the order of axes.
 #pragma once
 
 #include "verify/files/binding.h"
@@ -11,9 +11,6 @@ inline constexpr const char* kStateVFirst = "state_v_first";  // [N, heads, V, K
 // Brings the tensors to the description's axes, by those two metadata keys, which it removes, or else by
 // their shapes. A case file is taken as it is whenever its shapes agree.
 void restore_axes(Bound& bound, bool case_file);
-
-// Undoes a conversion to float32 of what was bf16 or fp16, which is how such tensors get into NumPy.
-void restore_types(Bound& bound);
 
 // The axes of an operator's tensor with this rank; empty if it cannot have that rank.
 std::vector<std::string> axes_of(const Operator& op, std::string_view tensor, int rank);

@@ -3,25 +3,34 @@
 #include <fmt/format.h>
 
 #include <algorithm>
+#include <array>
 #include <charconv>
 
 #include "reference/core/error.h"
 #include "verify/conventions/files.h"
 #include "verify/files/axes.h"
 #include "verify/files/names.h"
+#include "verify/files/raw_gate.h"
 
 namespace fla_verify {
 namespace {
 
 constexpr std::size_t kNamesListed = 12;
 
-bool is_none(std::string_view text) { return text.empty() || lowered(text) == "none" || text == "null"; }
+// A checkpoint's trainer has a precision, and its loss scaler a scale, and neither is the kernel's.
+bool belongs_to_training(std::string_view name) {
+  const std::size_t dot = name.find_last_of("./");
+  const std::string owner = dot == std::string_view::npos ? "" : lowered(leaf_of(name.substr(0, dot)));
+  return std::ranges::any_of(std::array{"trainer", "scaler", "optimizer", "scheduler"},
+                             [&](const char* word) { return owner.ends_with(word); });
+}
 
 // The metadata keys that a name sets.
 std::vector<std::string> keys_of(const Operator& op, std::string_view name) {
   const std::string leaf = lowered(leaf_of(name));
   if (leaf == "precision" || leaf == kVersionKey || leaf == kHeadFirst || leaf == kStateVFirst) return {leaf};
-  if (leaf == kConventionKey) return {leaf};
+  if (leaf == kConventionKey || (leaf == kGateInKernel && op.find_input(Role::gate_rate) != nullptr))
+    return {leaf};
   if (leaf == "transpose_state_layout") return {kStateVFirst};
   std::vector<std::string> keys;
   for (const OptionSpec* option : option_meaning(op, name)) keys.push_back(option->name);
@@ -30,11 +39,24 @@ std::vector<std::string> keys_of(const Operator& op, std::string_view name) {
 
 std::string standard_text(const Operator& op, const std::string& key, const std::string& text) {
   if (const OptionSpec* option = op.find_option(key)) return canonical_option(*option, text);
-  if (key == kHeadFirst || key == kStateVFirst) return canonical_option({.name = key}, text);
+  if (key == kHeadFirst || key == kStateVFirst || key == kGateInKernel)
+    return canonical_option({.name = key}, text);
   if (key == kConventionKey) return Convention::parse(text).text();
   if (key != "precision") return text;
   const std::optional<Precision> precision = parse_precision(lowered(leaf_of(text)));
   return precision ? std::string(name_of(*precision)) : text;
+}
+
+// The keys that a stored value sets. Only in our own files is every precision the kernel's, even a misspelt
+// one: elsewhere "bf16-mixed" or "highest" is a framework's setting.
+std::vector<std::string> stored_keys(const Operator& op, const Dump& dump, const std::string& name,
+                                     const std::string& text) {
+  std::vector<std::string> keys = keys_of(op, name);
+  const bool foreign_precision = keys == std::vector<std::string>{"precision"} &&
+                                 !dump.values.contains(kVersionKey) &&
+                                 !parse_precision(standard_text(op, "precision", text));
+  if (foreign_precision || belongs_to_training(name)) keys.clear();
+  return keys;
 }
 
 Metadata stated_values(const Operator& op, const BindSettings& settings) {
@@ -70,6 +92,8 @@ std::optional<Tensor> integer_list(std::string_view text) {
 }
 
 }  // namespace
+
+bool is_none(std::string_view text) { return text.empty() || lowered(text) == "none" || text == "null"; }
 
 std::string quoted_list(const std::vector<std::string>& names) {
   const auto end = names.begin() + static_cast<std::ptrdiff_t>(std::min(names.size(), kNamesListed));
@@ -119,10 +143,11 @@ Metadata bind_values(const Operator& op, const Dump& dump, const BindSettings& s
   for (const auto& [name, spaced] : dump.values) {
     const std::string text = trimmed(spaced);
     if (is_none(text) || lowered(leaf_of(name)) == "op") continue;
-    const std::vector<std::string> keys = keys_of(op, name);
+    const std::vector<std::string> keys = stored_keys(op, dump, name, text);
     if (keys.empty() && text == kSkipped) continue;  // it has a note already
-    if (keys.empty() && dump.case_file) metadata[name] = spaced;
-    if (keys.empty() && (!dump.case_file || lowered(text) == "true")) unused.push_back(name);
+    const bool kept = dump.case_file && keys_of(op, name).empty();
+    if (kept) metadata[name] = spaced;
+    if (keys.empty() && (!kept || lowered(text) == "true")) unused.push_back(name);
     for (const std::string& key : keys) {
       if (stated.contains(key)) continue;
       const std::string value = standard_text(op, key, text);

@@ -8,10 +8,13 @@
 
 namespace fla_verify {
 
-// The value that the reader of torch.save files leaves in place of an object that it skips.
+// The value that the reader of pickles leaves in place of an object that it skips.
 inline constexpr std::string_view kSkipped = "<skipped>";
 
-// A case file's metadata for this dump, with "head_first" and "state_v_first" where they are stated.
+bool is_none(std::string_view text);  // as Python or JSON spell it
+
+// A case file's metadata for this dump, with "head_first", "state_v_first" and "use_gate_in_kernel" where
+// they are stated.
 Metadata bind_values(const Operator& op, const Dump& dump, const BindSettings& settings,
                      std::vector<std::string>& notes);
 

@@ -9,6 +9,8 @@
 #include "verify/files/axes.h"
 #include "verify/files/bind_values.h"
 #include "verify/files/names.h"
+#include "verify/files/raw_gate.h"
+#include "verify/files/widened.h"
 
 namespace fla_verify {
 namespace {
@@ -52,6 +54,12 @@ bool holds_integers(const StoredTensor& stored) {
   return stored.guess.empty() && stored.type.find("int") != std::string::npos;
 }
 
+// One --map serves a folder that holds calls of several operators.
+bool is_any_operators(const std::string& tensor) {
+  return std::ranges::any_of(operators(),
+                             [&](const Operator* op) { return kind_of(*op, tensor).has_value(); });
+}
+
 class Binder {
  public:
   Binder(const Operator& op, const Dump& dump, const BindSettings& settings)
@@ -66,7 +74,9 @@ class Binder {
     bound_.contents.metadata = bind_values(op_, dump_, settings_, bound_.notes);
     for (const auto& [target, origin] : bound_.origins) bound_.contents.tensors[target] = load(origin);
     restore_axes(bound_, dump_.case_file);
-    if (!dump_.case_file && !bound_.contents.metadata.contains("precision")) restore_types(bound_);
+    apply_gate_flag(bound_, is_known_absent(op_.find_input(Role::gate_rate)));
+    restore_gate_shapes(bound_);
+    if (!bound_.contents.metadata.contains(kVersionKey)) restore_types(bound_, dump_.case_file);
     return std::move(bound_);
   }
 
@@ -77,6 +87,14 @@ class Binder {
     } catch (const InputError& error) {
       throw error.within(fmt::format("tensor '{}'", name));
     }
+  }
+
+  // Whether --map, or a None in the dump, says that the call had no such input.
+  bool is_known_absent(const InputSpec* input) const {
+    if (input == nullptr) return false;
+    return settings_.map.contains(input->name) || std::ranges::any_of(dump_.values, [&](const auto& value) {
+             return is_none(value.second) && tensor_meaning(op_, value.first) == input->name;
+           });
   }
 
   bool wanted(const std::string& target) const {
@@ -104,7 +122,7 @@ class Binder {
   void bind_mapped() {
     const std::vector<std::string> targets = tensor_names(op_);
     for (const auto& [target, given] : settings_.map) {
-      if (target == kEverything) continue;
+      if (target == kEverything || (given.empty() && is_any_operators(target))) continue;
       if (std::ranges::count(targets, target) == 0) {
         throw InputError(fmt::format("--map names '{}'", target),
                          fmt::format("{} has no such tensor. Its name goes first, as in --map {}={}.",

@@ -37,14 +37,26 @@ std::map<std::string, Entry> entries_of(const fs::path& root, const DumpFiles& f
   return entries;
 }
 
+InputError no_dump(const fs::path& folder) {
+  return {fmt::format("{}: the folder holds no dump", folder.string()),
+          "no file in it is safetensors, .npy, .npz, a torch.save file or JSON.",
+          "check the path. Raw binary needs a JSON description: see docs/file-formats.md."};
+}
+
 class Finder {
  public:
   explicit Finder(const BindSettings& settings) : settings_(settings) {}
 
-  void add(const fs::path& path, const TorchReader& torch) {
-    const DumpFiles files = list_dump_files(path, torch);
+  void add(const fs::path& path, const PickleReader& unpickle) {
+    const auto [files, unread] = list_dump_files(path, unpickle);
     std::error_code ignored;
     const bool folder = fs::is_directory(path, ignored);
+    passed_over.insert(passed_over.end(), unread.begin(), unread.end());
+    if (files.empty() && !awaiting_.empty()) return;  // the folder of results, in which none has arrived
+    if (files.empty()) throw no_dump(path);
+    for (const auto& [name, dump] : files) {
+      if (is_meaningless(name, dump)) passed_over.push_back(folder ? path / name : path);
+    }
     std::map<std::string, Entry> entries = entries_of(folder ? path : path.parent_path(), files);
     if (std::erase_if(entries, [&](const auto& entry) { return complete_namesake(entry.second.found); }) >
         0) {
@@ -64,6 +76,7 @@ class Finder {
   }
 
   std::vector<FoundCall> calls;
+  std::vector<std::string> passed_over;
 
  private:
   static bool is_result(const Operator& op, const std::string& name) {
@@ -95,6 +108,18 @@ class Finder {
     return op != nullptr && std::ranges::any_of(dump.tensors, [&](const auto& tensor) {
              return test(*op, meaning(*op, tensor.first));
            });
+  }
+
+  // Several tensors with no name that an operator knows may be a call of their own, with positional
+  // arguments.
+  bool is_meaningless(const std::string& file, const Dump& dump) const {
+    if (dump.tensors.empty()) return dump.values.empty() && !dump.notes.empty();
+    const auto is_known = [&](const auto& tensor) {
+      const std::string name = join_names(dotted_stem(file), tensor.first);
+      return std::ranges::any_of(operators(),
+                                 [&](const Operator* op) { return !meaning(*op, name).empty(); });
+    };
+    return dump.tensors.size() > 1 && std::ranges::none_of(dump.tensors, is_known);
   }
 
   // A loose q.npy is only a part of one.
@@ -131,9 +156,20 @@ class Finder {
     call.paths.insert(call.paths.end(), more.paths.begin(), more.paths.end());
   }
 
+  static void require_same_case(const FoundCall& call, const FoundCall& results) {
+    const auto own = call.dump.values.find(kCaseKey), other = results.dump.values.find(kCaseKey);
+    if (own == call.dump.values.end() || other == results.dump.values.end() || own->second == other->second)
+      return;
+    throw InputError(
+        fmt::format("{}: these are the results of another case", results.name()),
+        fmt::format("they are for '{}', and {} is '{}'.", other->second, call.name(), own->second),
+        "run the kernel on the present cases.");
+  }
+
   bool complete_namesake(const FoundCall& results) {
     const auto [first, last] = awaiting_.equal_range(stem_of(results.paths.front()));
     if (first == last || std::next(first) != last || results.dump.tensors.empty()) return false;
+    require_same_case(calls[first->second], results);
     complete(calls[first->second], results);
     awaiting_.erase(first);
     return true;
@@ -159,11 +195,11 @@ std::string FoundCall::name() const {
   return text;
 }
 
-std::vector<FoundCall> find_calls(const std::vector<fs::path>& paths, const BindSettings& settings,
-                                  const TorchReader& torch) {
+Collection find_calls(const std::vector<fs::path>& paths, const BindSettings& settings,
+                      const PickleReader& unpickle) {
   Finder finder(settings);
-  for (const fs::path& path : paths) finder.add(path, torch);
-  return std::move(finder.calls);
+  for (const fs::path& path : paths) finder.add(path, unpickle);
+  return {std::move(finder.calls), std::move(finder.passed_over)};
 }
 
 }  // namespace fla_verify

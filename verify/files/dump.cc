@@ -4,9 +4,11 @@
 
 #include <algorithm>
 #include <array>
+#include <set>
 
 #include "reference/core/error.h"
 #include "verify/files/description.h"
+#include "verify/files/folder.h"
 #include "verify/files/names.h"
 #include "verify/files/npy.h"
 #include "verify/files/safetensors.h"
@@ -26,13 +28,9 @@ using Open = std::function<std::optional<Source>(const fs::path& relative)>;
 
 std::string extension_of(const fs::path& path) { return lowered(path.extension().string()); }
 
-bool is_hidden(const fs::path& part) {
-  return (part.string().starts_with('.') && part != ".") || part == "__MACOSX";
-}
-
-bool is_listed(const fs::path& relative) {
-  return std::ranges::count(kExtensions, extension_of(relative)) > 0 &&
-         std::none_of(relative.begin(), relative.end(), is_hidden);
+// A file with such a name must be readable. Any other in a folder is read if its content allows.
+bool has_dump_extension(const fs::path& path) {
+  return std::ranges::count(kExtensions, extension_of(path)) > 0;
 }
 
 enum class FileKind { safetensors, npy, zip, pickle, json };
@@ -53,9 +51,11 @@ InputError unknown_kind(const std::string& head, const std::string& name) {
           "for raw binary, name the JSON description of it: see docs/file-formats.md."};
 }
 
+std::string head_of(const Source& source) { return source.text(0, std::min<uint64_t>(source.size(), 32)); }
+
 // By content, since extensions lie. A safetensors length can look like anything, so that test is first.
-FileKind kind_of_file(const Source& source, const std::string& name) {
-  const std::string head = source.text(0, std::min<uint64_t>(source.size(), 32));
+std::optional<FileKind> kind_of_file(const Source& source, const std::string& name) {
+  const std::string head = head_of(source);
   if (extension_of(name).starts_with(".json")) return FileKind::json;
   if (head.size() > 8 && head[8] == '{' && head[7] == '\0' && !head.starts_with("\x93NUMPY")) {
     return FileKind::safetensors;
@@ -63,53 +63,67 @@ FileKind kind_of_file(const Source& source, const std::string& name) {
   if (head.starts_with("\x93NUMPY")) return FileKind::npy;
   if (head.starts_with("PK\3\4") || head.starts_with("PK\5\6")) return FileKind::zip;
   if (head.size() > 2 && head[0] == '\x80' && head[1] >= 2 && head[1] <= 5) return FileKind::pickle;
-  throw unknown_kind(head, name);
+  return std::nullopt;
 }
 
 bool is_torch_archive(const Sources& members) {
   return std::ranges::any_of(members, [](const auto& member) { return member.first.ends_with("/data.pkl"); });
 }
 
-std::string dotted_stem(const std::string& relative) {
-  std::string stem = fs::path(relative).replace_extension().generic_string();
-  std::ranges::replace(stem, '/', '.');
-  return stem;
-}
-
 // Lists the files of one folder or archive, whose own name for errors is `root`.
 class Lister {
  public:
-  Lister(fs::path root, Open open, const TorchReader& torch, int depth = 0)
-      : root_(std::move(root)), open_(std::move(open)), torch_(torch), depth_(depth) {}
+  Lister(fs::path root, Open open, const PickleReader& unpickle, int depth = 0)
+      : root_(std::move(root)), open_(std::move(open)), unpickle_(unpickle), depth_(depth) {}
 
-  DumpFiles list(const Sources& files) {
-    DumpFiles dumps;
-    Sources pickles;
+  // Every file must be a dump.
+  Listing list_all(const Sources& files) && {
+    for (const auto& [name, source] : files) add(name, source);
+    return finish(files);
+  }
+
+  // Raw binary could look like any format, so the descriptions are read before the files of other extensions.
+  Listing list_mixed(const Sources& files) && {
     for (const auto& [name, source] : files) {
-      try {
-        std::optional<Dump> dump = list_one(source, name);
-        if (dump) dumps[name] = std::move(*dump);
-        if (!dump) pickles.emplace(label(name), source);
-      } catch (const InputError& error) {
-        throw error.within(label(name));
+      if (has_dump_extension(name)) add(name, source);
+    }
+    for (const auto& [name, source] : files) {
+      if (has_dump_extension(name) || described_.contains(name)) continue;
+      if (kind_of_file(source, name)) {
+        add(name, source);
+      } else if (!is_document(name, source)) {
+        listing_.passed_over.push_back(label(name));
       }
     }
-    const auto converted = pickles.empty() ? std::map<std::string, Dump>() : torch_(pickles);
-    for (const auto& [name, source] : files) {
-      if (!dumps.contains(name)) dumps[name] = converted.at(label(name));
-      Dump& dump = dumps[name];
-      const bool used = !dump.tensors.empty() || !dump.values.empty();  // one of our reports is not
-      if (used && !source.path().empty()) dump.files.push_back(source.path());
-    }
-    return dumps;
+    return finish(files);
   }
 
  private:
   std::string label(const std::string& name) const { return (root_ / name).string(); }
 
-  // Nothing for a file that only torch can read.
+  void add(const std::string& name, const Source& source) try {
+    const std::optional<Dump> dump = list_one(source, name);
+    listing_.files[name] = dump.value_or(Dump());
+    if (!dump) pickles_.emplace(label(name), source);
+  } catch (const InputError& error) {
+    throw error.within(label(name));
+  }
+
+  Listing finish(const Sources& files) {
+    const auto converted = pickles_.empty() ? std::map<std::string, Dump>() : unpickle_(pickles_);
+    for (auto& [name, dump] : listing_.files) {
+      if (pickles_.contains(label(name))) dump = converted.at(label(name));
+      const bool used = !dump.tensors.empty() || !dump.values.empty();  // one of our reports is not
+      if (const fs::path& path = files.at(name).path(); used && !path.empty()) dump.files.push_back(path);
+    }
+    return std::move(listing_);
+  }
+
+  // Nothing for a pickle.
   std::optional<Dump> list_one(const Source& source, const std::string& name) {
-    switch (kind_of_file(source, name)) {
+    const std::optional<FileKind> kind = kind_of_file(source, name);
+    if (!kind) throw unknown_kind(head_of(source), name);
+    switch (*kind) {
       case FileKind::safetensors:
         return list_safetensors(source);
       case FileKind::npy:
@@ -122,17 +136,19 @@ class Lister {
         break;
     }
     const Sources members = list_zip(source);
-    return is_torch_archive(members) ? std::nullopt : std::optional(list_archive(members));
+    return is_torch_archive(members) ? std::nullopt : std::optional(list_archive(members, name));
   }
 
-  Dump list_json(const Source& source, const fs::path& name) const {
+  Dump list_json(const Source& source, const fs::path& name) {
     if (source.size() > kLongestJson) {
       throw InputError("the JSON file is larger than 256 MiB", "JSON holds options here, not tensors.",
                        "move it out of the dump.");
     }
     std::vector<fs::path> described;
     const auto open_beside = [&](const std::string& path) {
-      std::optional<Source> file = open_((name.parent_path() / path).lexically_normal());
+      const fs::path relative = (name.parent_path() / path).lexically_normal();
+      described_.insert(relative.generic_string());
+      std::optional<Source> file = open_(relative);
       if (file && !file->path().empty()) described.push_back(file->path());
       return file;
     };
@@ -142,24 +158,31 @@ class Lister {
     return dump;
   }
 
-  Dump list_archive(const Sources& members) const {
+  Dump list_archive(const Sources& members, const std::string& name) {
     if (depth_ == kDeepestArchive) {
       throw InputError("archives are nested too deeply", "two levels are read.",
                        "unpack it, and name the folder.");
     }
     Sources listed = members;
-    std::erase_if(listed, [](const auto& member) { return !is_listed(member.first); });
+    std::erase_if(listed, [](const auto& member) { return is_ignored(member.first); });
     const Open open = [&](const fs::path& relative) {
       const auto found = members.find(relative.generic_string());
       return found == members.end() ? std::nullopt : std::optional(found->second);
     };
-    return merge_files(Lister("", open, torch_, depth_ + 1).list(listed));
+    const Listing inner = Lister("", open, unpickle_, depth_ + 1).list_mixed(listed);
+    for (const std::string& member : inner.passed_over)
+      listing_.passed_over.push_back(label(name) + "/" + member);
+    return merge_files(inner.files);
   }
 
   fs::path root_;
   Open open_;
-  const TorchReader& torch_;
+  const PickleReader& unpickle_;
   int depth_;
+
+  Listing listing_;
+  Sources pickles_;                  // by label
+  std::set<std::string> described_;  // the raw files that a description names
 };
 
 Source open_file(const fs::path& path) {
@@ -170,39 +193,41 @@ Source open_file(const fs::path& path) {
   }
 }
 
-Sources files_below(const fs::path& folder) try {
-  Sources files;
-  for (auto entry = fs::recursive_directory_iterator(folder); entry != fs::end(entry); ++entry) {
-    const fs::path relative = entry->path().lexically_relative(folder);
-    if (is_hidden(relative.filename())) entry.disable_recursion_pending();
-    if (is_listed(relative) && !entry->is_directory())
-      files.emplace(relative.generic_string(), open_file(*entry));
-  }
-  if (!files.empty()) return files;
-  throw InputError(fmt::format("{}: the folder holds no dump", folder.string()),
-                   fmt::format("no file in it ends in {}.", fmt::join(kExtensions, ", ")),
-                   "check the path, or name the file itself.");
-} catch (const fs::filesystem_error& error) {
-  throw InputError(fmt::format("{}: the folder cannot be read", folder.string()),
-                   error.code().message() + ".", "check that you may read everything in it.");
-}
-
 }  // namespace
 
-DumpFiles list_dump_files(const fs::path& path, const TorchReader& torch) {
+Listing list_dump_files(const fs::path& path, const PickleReader& unpickle) {
   std::error_code ignored;
   const bool folder = fs::is_directory(path, ignored);
   const fs::path root = folder ? path : path.parent_path();
   const Open open = [&](const fs::path& relative) {
     return fs::exists(root / relative, ignored) ? std::optional(open_file(root / relative)) : std::nullopt;
   };
-  return Lister(root, open, torch)
-      .list(folder ? files_below(path) : Sources{{path.filename(), open_file(path)}});
+  if (!folder) return Lister(root, open, unpickle).list_all({{path.filename(), open_file(path)}});
+
+  Sources files;
+  std::vector<std::string> unopened;  // broken links, pipes, and files that may not be read
+  for (const fs::path& relative : paths_below(root)) {
+    try {
+      files.emplace(relative.generic_string(), open_file(root / relative));
+    } catch (const InputError&) {
+      if (has_dump_extension(relative)) throw;
+      unopened.push_back(root / relative);
+    }
+  }
+  Listing listing = Lister(root, open, unpickle).list_mixed(files);
+  listing.passed_over.insert(listing.passed_over.end(), unopened.begin(), unopened.end());
+  return listing;
 }
 
-Dump list_dump(const Source& source, const std::string& name, const TorchReader& torch) {
+Dump list_dump(const Source& source, const std::string& name, const PickleReader& unpickle) {
   const Open nothing = [](const fs::path&) { return std::nullopt; };
-  return merge_files(Lister("", nothing, torch).list({{name, source}}));
+  return merge_files(Lister("", nothing, unpickle).list_all({{name, source}}).files);
+}
+
+std::string dotted_stem(const std::string& relative) {
+  std::string stem = fs::path(relative).replace_extension().generic_string();
+  std::ranges::replace(stem, '/', '.');
+  return stem;
 }
 
 Dump merge_files(const DumpFiles& files) {

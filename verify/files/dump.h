@@ -12,17 +12,25 @@
 
 namespace fla_verify {
 
-// Lists torch.save files, all at once because starting torch is slow. It gets each with the name that
-// errors should call it, and returns their dumps under those names.
-using TorchReader = std::function<std::map<std::string, Dump>(const Sources& files)>;
+// Lists pickles: torch.save files, and NumPy's arrays of objects. It gets all at once, because starting
+// Python is slow, each with the name that errors should call it, and returns their dumps under those names.
+using PickleReader = std::function<std::map<std::string, Dump>(const Sources& files)>;
 
 // Each readable file's dump, by its relative path; a single file is listed by its name. A file that holds
 // one bare array gives it the empty name.
 using DumpFiles = std::map<std::string, Dump>;
 
-// These throw InputError. In a folder, hidden files and those with other extensions are passed over.
-DumpFiles list_dump_files(const std::filesystem::path& path, const TorchReader& torch);
-Dump list_dump(const Source& source, const std::string& name, const TorchReader& torch);
+struct Listing {
+  DumpFiles files;
+  std::vector<std::string> passed_over;  // files that may hold results, but are in no format that is read
+};
+
+// These throw InputError. A file is known by its content, whatever its extension.
+Listing list_dump_files(const std::filesystem::path& path, const PickleReader& unpickle);
+Dump list_dump(const Source& source, const std::string& name, const PickleReader& unpickle);
+
+// The prefix of a file's names among several: "step.inputs" for "step/inputs.npz".
+std::string dotted_stem(const std::string& relative);
 
 // One dump of several files, each under its path less the extension: "inputs.q". A single file's names stay
 // as they are.

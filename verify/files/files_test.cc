@@ -172,7 +172,7 @@ TEST(Binding, StopsWhereTwoReadingsFitAndNamesTheFlag) {
   EXPECT_THAT(stops(dump_of(call.tensors(), {{"q", "args.0"}})), HasSubstr("--map q=NAME"));
 
   Dump scales = dump_of(call.tensors());
-  scales.values = {{"scale", "0.5"}, {"scaler.scale", "65536"}};
+  scales.values = {{"scale", "0.5"}, {"kwargs.scale", "2"}};
   EXPECT_THAT(stops(scales), HasSubstr("--set scale=VALUE"));
   EXPECT_EQ(read(scales, "gdn", {.set = {{"scale", "0.25"}}}).call.number("scale"), 0.25);
 
@@ -192,6 +192,63 @@ TEST(Binding, AnInputThatCannotBeReadIsNotTakenForAbsent) {
       list_description("{\"cu_seqlens\": [0.0, \"2\", 5]}\r{\"scale\": 2.0}", "", true, nullptr).values;
   EXPECT_EQ(read(dump, "based").call.sequences().size(), 2);
   EXPECT_EQ(read(dump, "based").call.number("scale"), 2);
+}
+
+TEST(Binding, ReadsARawGateAsKernelsTakeIt) {
+  const Call call = call_of("kda T=5 H=1 HV=2 K=3 V=4 with=A_log,dt_bias lower_bound=-5");
+  Tensors flat = call.tensors();
+  flat["dt_bias"] = flat["ddt_bias"] = call.tensor("dt_bias").reshaped({6});
+  flat["A_log"] = call.tensor("A_log").reshaped({1, 1, 2, 1});
+  Dump dump = dump_of(flat);
+  dump.values = {{"kwargs.use_gate_in_kernel", "True"}, {"lower_bound", "-5"}};
+  expect_same_tensors(read(dump, "kda").call, call);
+  EXPECT_EQ(read(dump, "kda").results.at("ddt_bias").shape(), (Shape{2, 3}));
+
+  const CaseFile plain = read(dump, "kda", {.set = {{"use_gate_in_kernel", "false"}}});
+  EXPECT_FALSE(plain.call.holds("A_log") || plain.call.holds("dt_bias") || plain.call.holds("lower_bound"));
+
+  dump.tensors.erase("A_log");
+  EXPECT_THAT(error_of([&] { read(dump, "kda"); }), HasSubstr("--map A_log="));
+  dump.values["kwargs.A_log"] = "None";
+  expect_same_tensors(read(dump, "kda").call, call.with({{"A_log", Tensor(DType::fp32, {2})}}));
+}
+
+TEST(Binding, RestoresTheTypeThatTheStoredValuesShow) {
+  for (const std::string type : {"bf16", "fp16", "fp32"}) {
+    const Call call = call_of("gla T=20 H=1 HV=1 K=8 V=8 dtype=" + type).forward_only();
+    Tensors doubles = call.tensors();
+    doubles["o"] = call.tensor("v");
+    for (auto& [name, tensor] : doubles) tensor = tensor.cast(DType::fp64);
+    Dump dump = dump_of(doubles);
+    dump.case_file = true;
+    expect_same_tensors(read(dump, "gla").call, call);
+    EXPECT_EQ(read(dump, "gla", {.set = {{"precision", "fp64"}}}).call.tensor("q").dtype(), DType::fp64);
+
+    dump.values[kVersionKey] = "1";  // we wrote it, so its types are meant
+    EXPECT_EQ(read(dump, "gla").allowed_precision(), Precision::fp64);
+    doubles["o"].set(0, 1.0 / 3);  // a float64 kernel on round inputs
+    EXPECT_EQ(read(dump_of(doubles), "gla").allowed_precision(), Precision::fp64);
+  }
+}
+
+TEST(Binding, LeavesATrainersSettingsAlone) {
+  Dump dump = dump_of(call_of("gla T=5 H=1 HV=1 K=4 V=4 dtype=fp32").tensors());
+  dump.values = {{"trainer.precision", "bf16"}, {"precision", "16-mixed"}, {"grad_scaler.scale", "65536"}};
+  EXPECT_EQ(read(dump, "gla").allowed_precision(), Precision::fp32);
+  EXPECT_EQ(read(dump, "gla").call.number("scale"), 0.5);
+  dump.values["options.precision"] = "tf32";
+  EXPECT_EQ(read(dump, "gla").allowed_precision(), Precision::tf32);
+}
+
+TEST(Binding, LayoutFlagsHoldBesideAConvention) {
+  const Call call = call_of("gla T=5 H=1 HV=1 K=4 V=4").forward_only();
+  Dump dump = dump_of(call.tensors());
+  dump.values["state_v_first"] = "True";
+  for (const char* convention : {"norm_eps=1e-12", "state=vk"}) {
+    const Tensor state =
+        read(dump, "gla", {.set = {{"convention", convention}}}).call.tensor("initial_state");
+    EXPECT_EQ(state.get(1), call.tensor("initial_state").get(4)) << convention;
+  }
 }
 
 TEST(Binding, PicksOneCallOfManyByItsPrefix) {

@@ -43,9 +43,16 @@ std::string ascii_of(const Source& data) {
   return text;
 }
 
+// numpy.savez(file, cu_seqlens=None) pickles an array whose last item, None, is appended and then put in a
+// tuple: the opcodes N, a and t. Knowing that spares such a file the need for Python.
+bool is_pickled_none(const Source& data) {
+  const uint64_t tail = std::min<uint64_t>(data.size(), 8);
+  return data.text(data.size() - tail, tail).find("Nat") != std::string::npos;
+}
+
 }  // namespace
 
-Dump list_npy(const Source& source, const std::string& label) {
+std::optional<Dump> list_npy(const Source& source, const std::string& label) {
   const int width = source.little_endian(6, 1) == 1 ? 2 : 4;
   const uint64_t length = source.little_endian(8, width), start = 8 + width + length;
   if (length > kLongestHeader) throw damaged();
@@ -59,8 +66,11 @@ Dump list_npy(const Source& source, const std::string& label) {
   Dump dump;
   if (is_text && stored_bytes({"uint8", shape}) == 1) {
     dump.values[""] = ascii_of(data);
-  } else if (is_text || code.starts_with('O') || !header["descr"].is_string()) {
-    dump.notes.push_back(fmt::format("'{}' holds objects or text, not numbers, and is skipped", label));
+  } else if (code.starts_with('O')) {
+    if (!shape.empty() || !is_pickled_none(data)) return std::nullopt;
+    dump.values[""] = "None";
+  } else if (is_text || !header["descr"].is_string()) {
+    dump.notes.push_back(fmt::format("'{}' holds records or text, not numbers, and is skipped", label));
   } else {
     // NumPy counts bytes where safetensors counts bits.
     const std::string type = code == "i8"    ? "int64"

@@ -65,22 +65,20 @@ TEST_F(CaseFiles, ExportedCasesAreRunElsewhereAndCompared) {
   EXPECT_THAT(run.out, AllOf(StartsWith("FAIL  kda  dq is"),
                              HasSubstr("final_state, dk, dv, dg, dbeta and dinitial_state: not given")));
   EXPECT_EQ(shell(read_report(scratch / "report.json").cases.at(1).replay).code, 1);
-  EXPECT_EQ(shell("fla-verify compare cases results --forward-only").code, 0);
+  EXPECT_EQ(shell("fla-verify compare cases results --forward-only --map final_state=").code, 0);
 
-  expect_refusal("export --out results --case 'kda T=9'", "holds results");
   fs::rename(path, scratch / "results/stray.safetensors");
   expect_refusal("compare cases results", "belong to no case");
 }
 
-TEST_F(CaseFiles, MissingResultsAreNoPassWhereTheyAreRequired) {
-  const std::string run = "fla-verify run --impl cpu ",
-                    gate = "fla-verify compare cases res --require-results";
+TEST_F(CaseFiles, ExportedCasesNeedAllTheirResults) {
+  const std::string run = "fla-verify run --impl cpu ", gate = "fla-verify compare cases res";
   const std::string first = "cases/kda-000.safetensors -o res/kda-000.safetensors";
   const std::string second = "cases/kda-001.safetensors -o res/kda-001.safetensors";
   ASSERT_EQ(shell("fla-verify export -o cases --case 'kda T=3 K=4' --case 'kda T=4 K=4' && mkdir res").code,
             0);
+  EXPECT_THAT(shell(gate).out, HasSubstr("results are missing for 2 cases"));
   ASSERT_EQ(shell(run + first).code, 0);
-  EXPECT_EQ(shell("fla-verify compare cases res").code, 0);
   const Finished died = shell(gate);
   EXPECT_EQ(died.code, 3);
   EXPECT_THAT(died.out, HasSubstr("results are missing for 1 case"));
@@ -91,9 +89,14 @@ TEST_F(CaseFiles, MissingResultsAreNoPassWhereTheyAreRequired) {
   Tensors results = read_case_file(scratch / "res/kda-001.safetensors").results;
   results.erase("dg");
   write_safetensors(scratch / "res/kda-001.safetensors", {results});
-  EXPECT_EQ(shell(gate).code, 3);
+  const Finished partial = shell(gate);
+  EXPECT_EQ(partial.code, 3);
+  EXPECT_THAT(partial.out, HasSubstr("--map dg="));
   EXPECT_EQ(shell(gate + " --map dg=").code, 0);
   EXPECT_EQ(shell(gate + " --forward-only").code, 0);
+
+  ASSERT_EQ(shell("cp res/kda-000.safetensors res/kda-001.safetensors").code, 0);
+  expect_refusal("compare cases res", "the results of another case");
 }
 
 TEST_F(CaseFiles, FlagsSupplyAndOverrideTheMetadata) {
@@ -209,15 +212,55 @@ TEST_F(CaseFiles, RightGradientsDoNotPassForAMisnamedOutput) {
   expect_refusal("compare dump", "'attn_result' could be");
 }
 
-TEST_F(CaseFiles, ExportOverwritesOnlyWhatItWrote) {
-  const std::string command = "export oja --out . --case 'oja T=3'", name = "gated_oja_rule-000.safetensors";
-  for (int again = 0; again < 2; ++again) EXPECT_EQ(shell("fla-verify " + command).code, 0);
-  for (const std::string result : {"out", "grad_q", "y"}) {
-    write(name, [&](TensorFile& file) { file.tensors[result] = file.tensors["v"]; });
-    expect_refusal(command, "holds results");
+TEST_F(CaseFiles, ADumpNeedsItsForwardOrItsBackward) {
+  const Tensors exact = evaluate_oracle(build_call(Case::parse(kLine)));
+  const auto code_with = [&](const std::vector<std::string>& names, const std::string& flags = "") {
+    write("dump", [&](TensorFile& file) {
+      for (const std::string& name : names) file.tensors[name] = exact.at(name);
+    });
+    return shell("fla-verify compare dump " + flags).code;
+  };
+  EXPECT_EQ(code_with({"dbeta"}), 3);
+  EXPECT_EQ(code_with({"o"}), 3);  // it has cotangents
+  EXPECT_EQ(code_with({"o"}, "--forward-only"), 0);
+  EXPECT_EQ(code_with({"o", "dq"}), 0);
+  EXPECT_EQ(code_with({"dq", "dk", "dv"}), 0);
+  EXPECT_EQ(code_with({"dq", "dk", "dv"}, "--require-results"), 3);
+}
+
+TEST_F(CaseFiles, EveryFileInAFolderIsJudgedOrKeepsItFromPassing) {
+  const Tensors exact = evaluate_oracle(build_call(Case::parse(kLine)));
+  const auto right = [&](TensorFile& file) { file.tensors.insert(exact.begin(), exact.end()); };
+  ASSERT_EQ(shell("mkdir -p dumps/step elsewhere && ln -s step dumps/latest && ln -s .. dumps/step/up").code,
+            0);
+  write("dumps/step/a.safetensors", right);
+  write("elsewhere/wrong.safetensors", [&](TensorFile& file) {
+    file.tensors["o"] = file.tensors["v"];
+    right(file);
+  });
+  for (const char* name : {"README", "notes.txt", "train.log", "dump.py"})
+    write_file(scratch / "dumps" / name, "saved at step 12");
+  for (int again = 0; again < 2; ++again)
+    EXPECT_THAT(shell("fla-verify compare dumps --json dumps/report.out2").out, HasSubstr("PASS  1 case"));
+  fs::remove(scratch / "dumps/report.out2");
+
+  write("dumps/b.safetensors", right);
+  const auto compare_with = [&](const std::string& make) {
+    return shell("rm -rf dumps/c* && " + make + " && fla-verify compare dumps");
+  };
+  for (const char* make :
+       {"ln -s ../elsewhere dumps/c", "cp elsewhere/* dumps/c.bin", "cp elsewhere/* dumps/c"})
+    EXPECT_EQ(compare_with(make).code, 1) << make;
+  for (const char* make :
+       {"head -c 64 /dev/zero > dumps/c.bin", "gzip < elsewhere/wrong.safetensors > dumps/c.gz",
+        "echo 1.5 -2e3 > dumps/c.txt", "ln -s gone dumps/c"}) {
+    const Finished run = compare_with(make);
+    EXPECT_EQ(run.code, 3) << make;
+    EXPECT_THAT(run.out, HasSubstr("no call could be read from 'dumps/c")) << make;
   }
-  write_file(scratch / name, "\x80\x02 as torch.save begins");
-  expect_refusal(command, "holds results");
+  const Tensor tensor(DType::bf16, {7});
+  write_safetensors(scratch / "positional", {{{"args.0", tensor}, {"args.1", tensor}}});
+  EXPECT_EQ(compare_with("rm dumps/b.safetensors && cp positional dumps/c.safetensors").code, 3);
 }
 
 TEST_F(CaseFiles, InspectShowsWhatKeepsADumpFromBeingACall) {

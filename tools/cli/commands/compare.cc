@@ -11,6 +11,7 @@
 #include "tools/cli/dumps.h"
 #include "tools/cli/output.h"
 #include "verify/conventions/files.h"
+#include "verify/files/bind_values.h"
 #include "verify/report/text.h"
 
 namespace fla_verify::cli {
@@ -22,7 +23,7 @@ class Compare : public Command {
     flags.add("FILE", paths_, "Case files, dumps or folders of them; then, if apart, their results.");
     flags.require("FILE");
     flags.add("--require-results", require_results_,
-              "Exit with 3 if any case lacks a result. --map NAME= excuses one.");
+              "Require every result of a dump, as of an exported case. --map NAME= excuses one.");
     dumps_.declare(flags);
     output_.declare(flags);
   }
@@ -31,8 +32,9 @@ class Compare : public Command {
   int run() override {
     const auto start = std::chrono::steady_clock::now();
     report_ = start_report("compare");
-    const std::vector<FoundCall> calls = dumps_.find(paths_);
+    auto [calls, passed_over] = dumps_.find(paths_);
     output_.check({.files = paths_of(calls)});
+    std::erase_if(passed_over, [&](const std::string& path) { return output_.writes(path); });
 
     std::vector<InputError> errors;
     for (const FoundCall& call : calls) {
@@ -45,6 +47,7 @@ class Compare : public Command {
     int exit_code = 0;
     if (!report_.cases.empty()) {
       finish(calls.size() == 1, errors);
+      report_.incomplete = why_incomplete(passed_over, std::ssize(errors));
       report_.seconds = std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count();
       exit_code = output_.emit(std::move(report_));
     }
@@ -61,13 +64,26 @@ class Compare : public Command {
     if (is_failure(judged.status)) judged.replay = dumps_.replay("compare", call);
     if (std::ranges::count(report_.operators, judged.op) == 0) report_.operators.push_back(judged.op);
     for (const std::string& note : file.notes) files_by_note_[note].push_back(call.name());
-    if (file.metadata.contains("source")) sources_.insert(file.metadata.at("source"));
+    if (file.metadata.contains(kSourceKey)) sources_.insert(file.metadata.at(kSourceKey));
     if (file.metadata.contains(kConventionKey)) conventions_.insert(file.metadata.at(kConventionKey));
+    const bool exported = file.metadata.contains(kCaseKey);
+    if (judged.status == Status::inconclusive && !exported) unsettled_.push_back(call.name());
     report_.add(std::move(judged));
+    count_missing(file, exported || require_results_);
+  }
+
+  void count_missing(const CaseFile& file, bool needs_all) {
+    if (file.results.empty()) {
+      ++unanswered_;
+      return;
+    }
+    std::vector<std::string> missing = missing_results(file, needs_all);
     const Metadata map = dumps_.settings().map;  // a name in it was found, or is excused
-    lacking_ += std::ranges::any_of(file.call.results(), [&](const Field& result) {
-      return !file.results.contains(result.name) && !map.contains(result.name);
-    });
+    std::erase_if(missing, [&](const std::string& name) { return map.contains(name); });
+    lacking_ += missing.empty() ? 0 : 1;
+    for (const std::string& name : missing) {
+      if (std::ranges::count(missing_, name) == 0) missing_.push_back(name);
+    }
   }
 
   void finish(bool single, const std::vector<InputError>& errors) {
@@ -76,12 +92,32 @@ class Compare : public Command {
       report_.notes.push_back(single ? note : fmt::format("{}: {}", which, note));
     }
     for (const InputError& error : errors) report_.notes.push_back("not read: " + error.problem());
-    if (require_results_ && lacking_ > 0)
-      report_.incomplete = "results are missing for " + counted(lacking_, "case");
-    if (!errors.empty()) report_.incomplete = counted(std::ssize(errors), "file") + " could not be read";
     if (!conventions_.empty())
       report_.settings[kConventionKey] = fmt::format("{}", fmt::join(conventions_, "; "));
     if (sources_.size() == 1) report_.settings["source"] = *sources_.begin();
+  }
+
+  std::string why_incomplete(const std::vector<std::string>& passed_over, int64_t unreadable) const {
+    std::vector<std::string> reasons;
+    if (unreadable > 0) reasons.push_back(counted(unreadable, "file") + " could not be read");
+    if (unanswered_ > 0) {
+      reasons.push_back(fmt::format("results are missing for {} of {}", counted(unanswered_, "case"),
+                                    with_commas(std::ssize(report_.cases))));
+    }
+    if (lacking_ > 0) {
+      reasons.push_back(fmt::format(
+          "some results are missing for {}: {} (if the kernel never gives one, pass --map {}=, or "
+          "--forward-only for all gradients)",
+          counted(lacking_, "case"), join_words(missing_), missing_.front()));
+    }
+    if (!unsettled_.empty())
+      reasons.push_back("rounding leaves the verdict open for " + quoted_list(unsettled_));
+    if (!passed_over.empty()) {
+      reasons.push_back(
+          fmt::format("no call could be read from {} (move {} away, or name the files to judge)",
+                      quoted_list(passed_over), passed_over.size() == 1 ? "it" : "them"));
+    }
+    return fmt::format("{}", fmt::join(reasons, "; "));
   }
 
   std::vector<std::string> paths_;
@@ -90,7 +126,10 @@ class Compare : public Command {
   Output output_;
 
   Report report_;
-  int64_t lacking_ = 0;  // cases without all their results
+  int64_t unanswered_ = 0;              // cases without any result
+  int64_t lacking_ = 0;                 // cases with some, but not all that they need
+  std::vector<std::string> missing_;    // from those
+  std::vector<std::string> unsettled_;  // dumps that neither pass nor fail
   std::map<std::string, std::vector<std::string>> files_by_note_;
   std::set<std::string> sources_, conventions_;
 };

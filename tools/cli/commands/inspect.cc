@@ -3,6 +3,7 @@
 #include "tools/cli/dumps.h"
 #include "tools/cli/output.h"
 #include "verify/diagnose/inspection.h"
+#include "verify/files/bind_values.h"
 #include "verify/report/terminal.h"
 #include "verify/report/text.h"
 
@@ -19,7 +20,7 @@ class Inspect : public Command {
   }
 
   int run() override {
-    const std::vector<FoundCall> calls = dumps_.find(paths_);
+    const auto [calls, passed_over] = dumps_.find(paths_);
     output_.check({.files = paths_of(calls)});
     Report report = start_report("inspect");
     report.headline = fmt::format("listed {}; nothing was judged", counted(std::ssize(calls), "dump"));
@@ -30,6 +31,10 @@ class Inspect : public Command {
       report.tables.insert(report.tables.end(), found.tables.begin(), found.tables.end());
       for (const auto& [label, text] : found.facts)
         report.notes.push_back(fmt::format("{}: {}: {}", call.name(), label, text));
+    }
+    if (!passed_over.empty()) {
+      report.notes.push_back("these files are not used: " + quoted_list(passed_over));
+      fmt::print("{}", to_terminal(Facts{{"note", report.notes.back()}}));
     }
     output_.write(report);
     return 0;

@@ -87,6 +87,9 @@ class Recorder:
             p.name for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)
         ]
         self.defaults = {p.name: p.default for p in parameters if p.default is not p.empty}
+        for spec in self.op.inputs:  # so that a reader knows that it was absent, and not just left unsaved
+            if spec.is_gate_rate:
+                self.defaults.setdefault(spec.name, None)
 
     def call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         self.calls += 1

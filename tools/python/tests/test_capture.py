@@ -3,7 +3,7 @@ import weakref
 
 import fla_verify
 import pytest
-from program import report_of
+from program import report_of, run
 
 torch = pytest.importorskip("torch")
 
@@ -130,6 +130,28 @@ def test_an_object_that_is_no_module_names_its_arguments_by_its_call(tmp_path, i
     assert "--map" not in capsys.readouterr().err
     (case,) = report_of(tmp_path, "diagnose", tmp_path)["cases"]
     assert case["tensors"][0]["status"] == "fail"
+
+
+@pytest.mark.parametrize("in_kernel", [False, True])
+@pytest.mark.parametrize("has_rate", [False, True])
+def test_a_call_of_kda_with_its_flat_bias_is_diagnosed(tmp_path, inputs, in_kernel, has_rate):
+    def kda(q, k, v, g, beta, use_gate_in_kernel=False, **kwargs):
+        if use_gate_in_kernel:
+            rate = kwargs.get("A_log", torch.zeros(2)).exp()[:, None]
+            g = -rate * torch.nn.functional.softplus(g + kwargs["dt_bias"].view(2, 4))
+        o, _ = fla_verify.oracle("kda", q, k, v, g=g, beta=beta)
+        return o.float().index_fill(1, torch.tensor(5), torch.nan)
+
+    q, k, v, beta = inputs
+    weights = {"dt_bias": torch.linspace(-1, 1, 8)} | ({"A_log": torch.tensor([0.5, -1])} if has_rate else {})
+    fla_verify.capture(kda, op="kda", out=tmp_path)(q, k, v, -v.abs(), beta, in_kernel, **weights)
+    (case,) = report_of(tmp_path, "diagnose", tmp_path)["cases"]
+    assert case["tensors"][0]["first"]["token"] == 5
+
+    (path,) = tmp_path.glob("*.safetensors")
+    run("run", path, "--impl", "oracle", "-o", tmp_path / "exact")
+    stored, exact = load_file(path)["output.0"], load_file(tmp_path / "exact")["o"]
+    torch.testing.assert_close(stored[:, :5], exact[:, :5])
 
 
 def test_a_misspelt_operator_is_refused_at_once(tmp_path):

@@ -1,4 +1,4 @@
-#include "tools/cli/torch_files.h"
+#include "tools/cli/pickles.h"
 
 #include <fcntl.h>
 #include <fmt/format.h>
@@ -26,10 +26,11 @@ constexpr const char* kProgram = R"(import sys
 sys.path[:] = filter(None, sys.path)
 sys.modules['fla_verify'] = package = type(sys)('fla_verify')
 package.__path__ = [sys.argv[1]]
-from fla_verify._torch_file import convert_folder
+from fla_verify._pickles import convert_folder
 convert_folder(sys.argv[2]))";
 
-constexpr const char* kOtherFormats = "or save the tensors as safetensors or .npz.";
+constexpr const char* kOtherFormats =
+    "or save the tensors as safetensors, or with numpy.savez(file, **tensors).";
 
 class TemporaryFolder {
  public:
@@ -85,16 +86,16 @@ void convert(const fs::path& folder) {
                             : lines.empty() ? "it was killed"
                                             : lines.back();
   throw InputError(
-      fmt::format("torch.save files are read by torch, and '{}' could not do that.", python), cause + ".",
-      fmt::format("put a python3 with torch 2.6 or later on the PATH, or name it in FLA_VERIFY_PYTHON; {}",
+      fmt::format("pickles and torch.save files are read by Python, and '{}' could not do that.", python),
+      cause + ".",
+      fmt::format("put a python3 with NumPy on the PATH, or name it in FLA_VERIFY_PYTHON; {}",
                   kOtherFormats));
 }
 
 Dump converted(const std::shared_ptr<const TemporaryFolder>& folder, int index) {
   if (const fs::path error = folder->file(index, "error"); fs::exists(error)) {
-    throw InputError("torch's weights-only loader cannot read the file.", read_text(error) + ".",
-                     fmt::format("save a dict of tensors with torch.save's defaults, and let that finish; {}",
-                                 kOtherFormats));
+    throw InputError("the pickle cannot be read.", read_text(error) + ".",
+                     fmt::format("save a dict of tensors again, and let that finish; {}", kOtherFormats));
   }
   const Source file = Source::of_file(folder->file(index, "safetensors"));
   Dump dump = list_safetensors(
@@ -106,11 +107,11 @@ Dump converted(const std::shared_ptr<const TemporaryFolder>& folder, int index) 
 
 }  // namespace
 
-std::map<std::string, Dump> list_torch_files(const Sources& files) {
+std::map<std::string, Dump> list_pickles(const Sources& files) {
   const auto folder = std::make_shared<const TemporaryFolder>();
   int index = 0;
   for (const auto& [name, source] : files) {
-    const fs::path path = folder->file(index++, "pt");
+    const fs::path path = folder->file(index++, "pickle");
     if (source.path().empty()) write_file(path, source);
     if (!source.path().empty()) fs::create_symlink(fs::absolute(source.path()), path);
   }
