@@ -15,13 +15,16 @@
 #include "verify/diagnose/cut.h"
 #include "verify/diagnose/survey.h"
 #include "verify/diagnose/traces.h"
+#include "verify/diagnose/unstated.h"
 #include "verify/report/summary.h"
 #include "verify/report/text.h"
 
 namespace fla_verify {
 namespace {
 
-constexpr double kRuined = 0.1;  // RMS error over RMS value, of one head's output
+constexpr double kRuined = 0.1;          // RMS error over RMS value, of one head's output
+constexpr double kAbsorbingGate = -1e5;  // beside it, fp32 keeps other gates to 1% at best
+constexpr double kLeftBehind = 1e-2;     // of a runaway's size
 
 constexpr std::array<std::array<std::string_view, 2>, 5> kCulprits = {{
     {"bad_inputs", "the inputs were already bad"},
@@ -66,18 +69,49 @@ Call head_call(const Call& call, const Location& at) {
   return cut_sequence(cut_group({call}, at.head), at.sequence).call;
 }
 
-// The commonest reason for a NaN from a chunked kernel, if the chunk of `at` allows it.
-std::string steep_gates(const Call& call, const Location& at) {
+struct Explanation {
+  std::string cause, fix;
+};
+
+// Chunked kernels subtract running sums of the gates. What these gates do to that, near the first failing
+// row.
+std::optional<Explanation> explain_by_gates(const Call& call, const Location& at, bool finite) {
   const Trace gates = log_decays(head_call(call, at), at.head % call.group_size());
-  const int64_t begin =
-      std::min(std::max<int64_t>(at.token, 0) / kUsualChunk * kUsualChunk, std::ssize(gates));
-  const double sum = std::accumulate(gates.begin() + begin,
-                                     gates.begin() + std::min(begin + kUsualChunk, std::ssize(gates)), 0.0);
-  if (-sum < std::log(format_of(Precision::fp32).largest)) return "";
-  return fmt::format(
-      "; that chunk's steepest gates sum to {:.0f}, so an exponential of a difference of gate sums overflows "
-      "fp32 unless it is masked first",
-      sum);
+  if (gates.empty()) return std::nullopt;
+  const std::string& name = call.op().find_input(Role::gate)->name;
+  const int64_t first = std::max<int64_t>(at.token, 0) / kUsualChunk * kUsualChunk;
+  const auto begin = gates.begin() + std::min(first, std::ssize(gates));
+  const auto end = gates.begin() + std::min(first + kUsualChunk, std::ssize(gates));
+
+  // A fault in a gradient or a state may start anywhere in the sequence.
+  const auto is_absorbing = [](double g) { return g < kAbsorbingGate; };
+  auto steep = std::find_if(begin, end, is_absorbing);
+  if (steep == end) steep = finite ? gates.end() : std::ranges::find_if(gates, is_absorbing);
+  if (steep != gates.end()) {
+    const Location where = {.sequence = at.sequence, .head = at.head, .token = steep - gates.begin()};
+    return Explanation{
+        fmt::format("the gate {} is {:.3g} at {}. {}", name, *steep, describe_location(where),
+                    std::isinf(*steep)
+                        ? "Every later running sum of gates is then -inf, and the difference of two is NaN"
+                        : "A running sum in fp32 then loses the gates after it"),
+        fmt::format(
+            "to clear the state there, start a new sequence with cu_seqlens, or clamp {} to -30 or more",
+            name)};
+  }
+  const double sum = std::accumulate(begin, end, 0.0);
+  if (finite || -sum < std::log(format_of(Precision::fp32).largest)) return std::nullopt;
+  return Explanation{
+      fmt::format("that chunk's steepest gates sum to {:.0f}, and the exponential of {:.0f} overflows fp32",
+                  sum, -sum),
+      "take exponentials only of differences of gate sums, and mask those above 0 first"};
+}
+
+// Whether a head's stored output is finite throughout, and nowhere near the size that the exact one reaches.
+bool stays_small(const CaseFile& file, const Event& runaway) {
+  if (!file.results.contains(runaway.tensor)) return false;
+  const CaseFile part = cut_sequence(cut_group(file, runaway.at.head), runaway.at.sequence);
+  const auto is_small = [&](double x) { return std::abs(x) < kLeftBehind * runaway.size; };
+  return std::ranges::all_of(part.results.at(runaway.tensor).values(), is_small);
 }
 
 // Asks its questions in the order in which one fault causes the next: inputs, the exact result, the kernel's
@@ -156,6 +190,7 @@ class Doctor {
   bool blame_recurrence() {
     if (!survey_.runaway) return false;
     Event start = *survey_.runaway;
+    if (stays_small(file_, start)) return blame_other_call(start);
     const Call part = head_call(file_.call, start.at);
     const Trace gains = write_gains(part, start.at.head % file_.call.group_size());
     const auto unstable = std::ranges::find_if(gains, [](double gain) { return gain > 2; });
@@ -179,6 +214,23 @@ class Doctor {
             start.tensor));
   }
 
+  // No rounding keeps a runaway small, so the kernel computed something else than the file describes.
+  bool blame_other_call(const Event& runaway) {
+    const std::vector<std::string> flags = flags_shown_by_output(file_);
+    const std::string message = fmt::format("the stored {} stays small where the exact one reaches {:.3g}",
+                                            runaway.tensor, runaway.size);
+    if (flags.empty()) {
+      return conclude(Culprit::undetermined, runaway, message,
+                      "the kernel did not compute the call that this file describes",
+                      "check that the file has the tensors as the kernel got them, and all of its options");
+    }
+    found_.report.status = Status::fail;
+    return conclude(Culprit::kernel, runaway, message,
+                    fmt::format("the kernel {}, though the call has {}=false",
+                                describe_flags(file_.call.op(), flags), fmt::join(flags, "=false and ")),
+                    "make the kernel follow its flags; or, if it always does this, state them with --set");
+  }
+
   bool blame_kernel() {
     const CaseReport& report = found_.report;
     const auto failing = std::ranges::find(report.tensors, Status::fail, &TensorVerdict::status);
@@ -187,8 +239,12 @@ class Doctor {
     found_.at = failing->first.value_or(Location());
     const Field& field = *file_.call.find_field(failing->name);
     if (found_.at.head >= 0) found_.at.head *= file_.call.wide_heads() / field.shape[field.head_axis()];
-    if (failing->test == "finite" && found_.at.sequence >= 0)
-      found_.report.cause += steep_gates(file_.call, found_.at);
+    const bool finite = failing->test != "finite";
+    if (found_.at.sequence < 0 || (finite && !report.cause.empty())) return true;
+    if (const std::optional<Explanation> why = explain_by_gates(file_.call, found_.at, finite)) {
+      found_.report.cause += (report.cause.empty() ? "" : "; ") + why->cause;
+      found_.report.fix = why->fix;
+    }
     return true;
   }
 

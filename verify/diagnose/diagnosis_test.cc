@@ -11,12 +11,14 @@
 #include "verify/diagnose/cut.h"
 #include "verify/diagnose/profile.h"
 #include "verify/diagnose/traces.h"
+#include "verify/diagnose/unstated.h"
 #include "verify/testing/paths.h"
 
 namespace fla_verify::testing {
 namespace {
 
 using ::testing::HasSubstr;
+using ::testing::StartsWith;
 
 CaseFile inputs_of(const std::string& line, bool gradients = false) {
   return {build_call(Case::parse(line), gradients)};
@@ -92,6 +94,49 @@ TEST(Diagnosis, FindsWhereLongKeysMakeTheRecurrenceDiverge) {
     EXPECT_EQ(diagnosis.report.where, std::string(key) + ": sequence 0, head 1, token 200");
     EXPECT_EQ(diagnose(file, "").culprit, Culprit::recurrence);
   }
+}
+
+TEST(Diagnosis, NamesTheGatesThatAChunkedKernelCannotSum) {
+  const auto cause_with = [](double gate, int64_t end) {
+    const CaseFile inputs = inputs_of("gated_delta_rule T=150 H=2 HV=2 K=8 V=8");
+    edit(inputs.call.tensor("g"), 1, 100, end, [=](double, int64_t) { return gate; });
+    const CaseFile file = answered(inputs);
+    edit(file.results.at("o"), 1, 64, 150, [](double, int64_t) { return NAN; });
+    return diagnose(file, "").report.cause;
+  };
+  EXPECT_THAT(cause_with(-HUGE_VAL, 101), StartsWith("the gate g is -inf at sequence 0, head 1, token 100."));
+  EXPECT_THAT(cause_with(-1e30, 101), StartsWith("the gate g is -1e+30 at sequence 0, head 1, token 100."));
+  EXPECT_THAT(cause_with(-9, 120), StartsWith("that chunk's steepest gates sum to"));
+}
+
+TEST(Diagnosis, AnOutputThatStaysSmallIsNoDivergence) {
+  const auto without = [](const std::vector<std::string>& flags) {
+    std::string line = "gated_delta_rule T=150 H=2 HV=2 K=32 V=8 gate=weak";
+    for (const std::string& flag : flags) line += " " + flag + "=true";
+    const CaseFile inputs = inputs_of(line);
+    for (const std::string name : {"q", "k"}) {
+      for (const int64_t head : {0, 1}) {
+        if (inputs.call.holds("use_" + name + "_l2norm"))
+          edit(inputs.call.tensor(name), head, 0, 150, [](double x, int64_t) { return 8 * x; });
+      }
+    }
+    CaseFile file = answered(inputs);
+    for (const std::string& flag : flags) file.call = file.call.with_option(flag, "false");
+    return file;
+  };
+  for (const auto& flags : std::vector<std::vector<std::string>>{
+           {}, {"use_k_l2norm"}, {"use_q_l2norm", "use_k_l2norm"}, {"use_k_l2norm", "beta_is_logit"}}) {
+    const CaseFile file = without(flags);
+    edit(file.results.at("o"), 0, 0, 150, [](double, int64_t) { return NAN; });
+    EXPECT_EQ(flags_shown_by_output(file), flags);
+  }
+
+  CaseFile file = without({"use_q_l2norm", "use_k_l2norm"});
+  const Diagnosis diagnosis = diagnose(file, "");
+  EXPECT_EQ(diagnosis.culprit, Culprit::kernel);
+  EXPECT_THAT(diagnosis.report.cause, StartsWith("the kernel normalised q and k"));
+  file.results["o"] = file.call.tensor("v");
+  EXPECT_THAT(diagnose(file, "").report.cause, HasSubstr("did not compute the call"));
 }
 
 TEST(Diagnosis, OneLongKeyIsNoDivergence) {

@@ -10,6 +10,7 @@
 #include "verify/diagnose/inspection.h"
 #include "verify/diagnose/profile.h"
 #include "verify/diagnose/rerun.h"
+#include "verify/diagnose/unstated.h"
 #include "verify/report/text.h"
 
 namespace fla_verify::cli {
@@ -34,6 +35,23 @@ std::vector<std::string> drop_orphan_gradients(Bound& bound) {
   return broken;
 }
 
+// The same for any spelling of the dump's path, and without the folders that lead to it.
+std::string origin_of(const FoundCall& call) {
+  return std::filesystem::canonical(call.paths.front()).filename();
+}
+
+// What writing a cut there would destroy. An earlier cut of the same dump is no loss.
+std::string loss_by_cut(const std::filesystem::path& path, const FoundCall& call) {
+  if (!has_content(path)) return "";
+  const std::string foreign = fmt::format("was not cut from '{}'", origin_of(call));
+  try {
+    Metadata earlier = list_safetensors(Source::of_file(path)).values;
+    return earlier[kCutFromKey] == origin_of(call) ? "" : foreign;
+  } catch (const InputError&) {
+    return foreign;
+  }
+}
+
 class Diagnose : public Command {
  public:
   void declare(Flags& flags) override {
@@ -49,6 +67,7 @@ class Diagnose : public Command {
   int run() override {
     const FoundCall call = dumps_.find_one(paths_);
     output_.check({paths_of({call}), {implementation_name_}}, cut_);
+    output_.refuse_loss("--cut", cut_, loss_by_cut(cut_, call));
     report_ = start_report("diagnose");
     CaseFile file = read(call);
     Diagnosis diagnosis = examine(file, call.name());
@@ -59,12 +78,13 @@ class Diagnose : public Command {
                       join_words(broken_gradients_));
     }
     add_profile(file, diagnosis);
-    if (!cut_.empty()) write_cut(file, diagnosis);
+    if (!cut_.empty()) write_cut(file, diagnosis, origin_of(call));
 
-    diagnosis.report.replay =
-        dumps_.replay("diagnose", call,
-                      implementation_ ? std::vector<std::string>{"--impl", implementation_name_}
-                                      : std::vector<std::string>());
+    std::vector<std::string> more;
+    if (implementation_) more = {"--impl", implementation_name_};
+    for (const std::string& flag : inferred_) more.insert(more.end(), {"--set", flag + "=true"});
+    diagnosis.report.replay = dumps_.replay("diagnose", call, more);
+    if (!inferred_.empty()) state_inference(file.call.op(), diagnosis.report);
     report_.diagnosis = name_of(diagnosis.culprit);
     report_.headline = headline_of(diagnosis.culprit);
     report_.operators = {file.call.op().name};
@@ -83,10 +103,25 @@ class Diagnose : public Command {
     try {
       Bound bound = bind_dump(call.dump, settings);
       broken_gradients_ = drop_orphan_gradients(bound);
-      return assemble_case(bound);
+      CaseFile file = assemble_case(bound);
+      inferred_ = flags_shown_by_output(file);
+      const auto is_stated = [&](const std::string& flag) { return bound.contents.metadata.contains(flag); };
+      if (std::ranges::any_of(inferred_, is_stated)) inferred_.clear();
+      for (const std::string& flag : inferred_) file.call = file.call.with_option(flag, "true");
+      return file;
     } catch (const InputError& error) {
       throw error.within(call.name());
     }
+  }
+
+  // A kernel that did this unasked would be wrong, so nothing passes until the user has confirmed it.
+  void state_inference(const Operator& op, CaseReport& found) {
+    report_.incomplete =
+        fmt::format("the file does not state {}; confirm with the replay command", join_words(inferred_));
+    found.message = fmt::format(
+        "the stored {} shows that the kernel {}, which the file does not say, so it is read that way{}{}",
+        op.outputs.front().name, describe_flags(op, inferred_), found.message.empty() ? "" : "; ",
+        found.message);
   }
 
   Rerun refresh(CaseFile& file, const std::string& name) const {
@@ -119,14 +154,15 @@ class Diagnose : public Command {
       diagnosis.report.fix += "; " + found.remedy;
   }
 
-  void write_cut(const CaseFile& file, const Diagnosis& diagnosis) {
+  void write_cut(const CaseFile& file, const Diagnosis& diagnosis, const std::string& origin) {
     const Refresh again = [&](CaseFile& part) { return refresh(part, "").answered; };
-    const std::optional<CaseFile> part = cut_down(file, diagnosis, implementation_ ? again : nullptr);
+    std::optional<CaseFile> part = cut_down(file, diagnosis, implementation_ ? again : nullptr);
     if (!part) {
       report_.notes.push_back(
           fmt::format("{} was not written: no part of the call shows a fault by itself", cut_));
       return;
     }
+    part->metadata[kCutFromKey] = origin;
     write_case_file(cut_, *part);
     report_.settings["cut"] =
         fmt::format("{} holds {}, and gets the same diagnosis", cut_, part->metadata.at("cut"));
@@ -139,6 +175,7 @@ class Diagnose : public Command {
 
   std::unique_ptr<Implementation> implementation_;
   std::vector<std::string> broken_gradients_;
+  std::vector<std::string> inferred_;  // flags that the dump leaves out, and its output shows
   Report report_;
 };
 

@@ -2,17 +2,20 @@
 
 import argparse
 import collections
+import dataclasses
 import io
 import json
 import os
+import pickle
 import random
 import shutil
 import zipfile
 
+import fla_verify
 import ml_dtypes
 import numpy as np
 import pytest
-from program import RECORDED, report_of, run
+from program import RECORDED, report_of, run, shell
 
 torch = pytest.importorskip("torch")
 
@@ -56,6 +59,58 @@ def npz_of_bits(folder, tensors):
 
 def npz_compressed_of_float32(folder, tensors):
     np.savez_compressed(folder / "dump.npz", **each(tensors, lambda t: t.float().numpy()))
+
+
+def npz_of_float64(folder, tensors):
+    np.savez(folder / "dump.npz", **each(tensors, lambda t: t.double().numpy()))
+
+
+def safetensors_of_float32_that_names_its_operator(folder, tensors):
+    save_file(each(tensors, torch.Tensor.float), folder / "dump.safetensors", {"op": OP})
+
+
+def npy_of_a_dictionary(folder, tensors):
+    arrays = each(tensors, lambda t: np.asfortranarray(t.float().numpy()))
+    np.save(
+        folder / "dump.npy", {**arrays, "scale": np.float32(0.125), "op": np.str_(OP), "cu_seqlens": None}
+    )
+
+
+def npz_of_dictionaries(folder, tensors):
+    arrays = {
+        n: a.view(ml_dtypes.bfloat16) if a.dtype == np.uint16 else a for n, a in each(tensors, bits).items()
+    }
+    np.savez(folder / "dump.npz", step=arrays, options={"scale": 0.125})
+
+
+def plain_pickle(folder, tensors):
+    arrays = {
+        "gv": tensors["gv"].numpy(),
+        "dgv": tensors["dgv"].transpose(1, 3).numpy().transpose(0, 3, 2, 1),
+    }
+    (folder / "dump.pkl").write_bytes(pickle.dumps(tensors | arrays, protocol=5))
+
+
+Output = collections.namedtuple("Output", "o final_state")
+
+
+@dataclasses.dataclass
+class Step:
+    inputs: dict
+    out: Output
+
+
+def torch_file_of_a_dataclass_and_a_named_tuple(folder, tensors):
+    rest = {name: tensor for name, tensor in tensors.items() if name not in Output._fields}
+    torch.save(Step(rest, Output(tensors["o"], tensors["final_state"])), folder / "dump.pt")
+
+
+def torch_file_of_protocol_4_beside_a_trainer(folder, tensors):
+    layer = torch.nn.Module()
+    layer.A_log = torch.nn.Parameter(torch.ones(1))  # a model's weights are no part of the call
+    others = {"trainer": {"precision": "bf16-mixed"}, "args": argparse.Namespace(scale=9.0), "model": layer}
+    others |= {"fp8": torch.ones(2, dtype=torch.float8_e4m3fn), "sparse": torch.eye(2).to_sparse()}
+    torch.save(tensors | others, folder / "dump.ckpt", pickle_protocol=4)
 
 
 def npz_without_a_batch_axis(folder, tensors):
@@ -127,6 +182,13 @@ def zip_of_npy_files(folder, tensors):
     [
         npz_of_bits,
         npz_compressed_of_float32,
+        npz_of_float64,
+        safetensors_of_float32_that_names_its_operator,
+        npy_of_a_dictionary,
+        npz_of_dictionaries,
+        plain_pickle,
+        torch_file_of_a_dataclass_and_a_named_tuple,
+        torch_file_of_protocol_4_beside_a_trainer,
         npz_without_a_batch_axis,
         npy_files_of_ml_dtypes_in_fortran_order,
         safetensors_head_first_under_other_names,
@@ -165,7 +227,6 @@ def as_if_from_a_gpu(source, target):
 
 
 def test_torch_files_give_the_same_verdict_and_run_nothing(tmp_path, tensors, expected):
-    """One folder of them all, since each start of torch takes seconds."""
     folder, marker = tmp_path / "dumps", tmp_path / "marker"
     (folder / "loose").mkdir(parents=True)
     for name, tensor in tensors.items():
@@ -192,12 +253,13 @@ def test_torch_files_give_the_same_verdict_and_run_nothing(tmp_path, tensors, ex
     }
     nested["itself"] = nested
     torch.save(nested, folder / "nested.pt")
-    (folder / "torch.py").write_text(f"open({str(marker)!r}, 'w')")
+    np.save(folder / "objects.npy", each(tensors, bits) | {"traps": nested["traps"]})
+    (folder / "numpy.py").write_text(f"open({str(marker)!r}, 'w')")
 
     finished = run("compare", ".", "--op", OP, "--json", tmp_path / "report.json", cwd=folder)
     assert finished.returncode == 1, finished.stderr
     report = json.loads((tmp_path / "report.json").read_text())
-    assert [verdicts(case) for case in report["cases"]] == [expected] * 6
+    assert [verdicts(case) for case in report["cases"]] == [expected] * 7
     assert not marker.exists()
     for guess in ("'config' is an object of argparse.Namespace", "head-first", "scale=0.125 is read from"):
         assert guess in finished.stdout
@@ -229,12 +291,35 @@ def test_positional_arguments_need_a_map(tmp_path, tensors):
 
 
 def test_a_torch_file_that_cannot_be_read_says_why(tmp_path, tensors, monkeypatch):
-    torch.save(tensors, tmp_path / "step.pt", pickle_protocol=4)
+    torch.save(tensors, tmp_path / "step.pt", _use_new_zipfile_serialization=False)
+    os.truncate(tmp_path / "step.pt", (tmp_path / "step.pt").stat().st_size - 1)
     finished = run("inspect", tmp_path / "step.pt")
-    assert (finished.returncode, "torch.save's defaults" in finished.stderr) == (2, True)
+    assert (finished.returncode, "past its stored data" in finished.stderr) == (2, True)
     monkeypatch.setenv("FLA_VERIFY_PYTHON", str(tmp_path / "no-python"))
     finished = run("inspect", tmp_path / "step.pt")
     assert (finished.returncode, "FLA_VERIFY_PYTHON" in finished.stderr) == (2, True)
+    np.savez(tmp_path / "step.npz", q=np.ones(3), cu_seqlens=None)
+    assert run("inspect", tmp_path / "step.npz").returncode == 0  # None needs no Python
+
+
+def test_diagnose_finds_a_norm_that_the_dump_leaves_out(tmp_path):
+    q, k, v = torch.randn(3, 1, 100, 2, 32, generator=torch.Generator().manual_seed(0))
+    o, _ = fla_verify.oracle("delta_rule", q, k, v, use_q_l2norm=True, use_k_l2norm=True)
+    dump = {"op": "delta_rule", "q": q, "k": k, "v": v, "o": o.float()}
+
+    def diagnose(**more):
+        torch.save(dump | more, tmp_path / "step.pt")
+        report = report_of(tmp_path, "diagnose", tmp_path / "step.pt")
+        return report["diagnosis"], report["verdict"], report["cases"][0]
+
+    diagnosis, verdict, case = diagnose()
+    assert (diagnosis, verdict) == ("undetermined", "inconclusive")
+    assert "the kernel normalised q and k" in case["message"]
+    assert shell(case["replay"], shell=True).returncode == 0
+    assert diagnose(use_qk_l2norm_in_kernel=False)[:2] == ("kernel", "fail")
+    dump["o"][:, 70:, 1] = torch.nan
+    diagnosis, _, case = diagnose()
+    assert (diagnosis, case["tensors"][0]["first"]["token"]) == ("kernel", 70)
 
 
 def test_claims_of_more_data_than_there_is_are_refused(tmp_path):
@@ -264,12 +349,10 @@ def test_a_damaged_npz_is_refused_or_read_right(save, tmp_path):
     path = tmp_path / "dump.npz"
     save(path, q=np.linspace(1, 2, 8))
     whole, seeded = path.read_bytes(), random.Random(7)
-    right = run("inspect", path).stdout.splitlines()[2]
+    right = run("inspect", path).stdout.splitlines()[2].partition("float64")[2]  # the name may be damaged
     for _ in range(60):
         at = seeded.randrange(len(whole))
         path.write_bytes(whole[:at] + seeded.choice([b"", bytes([whole[at] ^ 0x40]) + whole[at + 1 :]]))
         finished = run("inspect", path)
         assert finished.returncode in (0, 2), at
-        assert finished.returncode == 2 or "float64" not in finished.stdout or right[3:] in finished.stdout, (
-            at
-        )
+        assert finished.returncode == 2 or "float64" not in finished.stdout or right in finished.stdout, at
