@@ -8,6 +8,7 @@
 
 #include <cmath>
 
+#include "fuzz/controls/launch.h"
 #include "fuzz/mutants/pair_decay.h"
 
 namespace fla_verify::mutants {
@@ -32,6 +33,12 @@ Matrix through_workspace(Matrix T, float* workspace) {
     std::copy_n(workspace + i * kChunk, T.columns, T[i]);
   }
   return T;
+}
+
+Matrix stored_as(DLDataType dtype, const Matrix& x) {
+  if (dtype.bits != 16) return x;
+  if (dtype.code == kDLBfloat) return map(x, controls::round_to_bf16);
+  return map(x, [](float value) { return static_cast<float>(static_cast<_Float16>(value)); });
 }
 
 class Chunk {
@@ -94,6 +101,7 @@ class Chunk {
     if (around_.gated || !has(Fault::option_path)) d_write = d_write + decay_.mix_back(dP, X);
     d.x = d_read + d_write;
 
+    if (has(Fault::rounded_cancellation)) d_write = stored_as(around_.dtype, d_write);
     d.g = d.g + X * (d_read - d_write);
     controls::add_scaled(d.g[live_ - 1], 1, column_sums(out_.memory * d_next)[0], d.g.columns);
     d.g = with_columns(d.g, in_.g.columns);

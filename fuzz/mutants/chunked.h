@@ -1,6 +1,8 @@
 // Oja's rule and the delta rules a chunk at a time in float, with the faults that live in that algorithm.
 #pragma once
 
+#include <fla_plugin.h>
+
 #include "fuzz/controls/head.h"
 #include "fuzz/mutants/faults.h"
 
@@ -12,6 +14,7 @@ using controls::Matrix;
 struct Surroundings {
   Fault fault = Fault::none;
   bool gated = true;
+  DLDataType dtype{};          // of the main inputs
   int64_t origin = 0;          // the sequence's first token in its batch entry
   Matrix* gate_sum = nullptr;  // as this head's previous sequence left it
   float* workspace = nullptr;  // kChunk x kChunk

@@ -13,6 +13,7 @@ enum class Fault {
   sign_as_mask,
   factored_decay_range,
   sum_cancellation,
+  rounded_cancellation,
   unstable_inverse,
   narrow_intermediate,
   norm_epsilon,

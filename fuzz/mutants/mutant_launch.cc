@@ -196,6 +196,7 @@ Matrices MutantLaunch::compute(const Head& head) {
 Matrices MutantLaunch::run_maths(const Head& head) {
   return evaluate(head, chunked_scanner({.fault = fault_,
                                          .gated = head.has("g") || head.has("gv"),
+                                         .dtype = call().tensors[0].tensor.dtype,
                                          .origin = head.origin,
                                          .gate_sum = &gate_sums_[head.index],
                                          .workspace = static_cast<float*>(call().workspace)}));

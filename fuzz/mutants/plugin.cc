@@ -29,6 +29,7 @@ const std::vector<Kind>& kinds() {
       {"sign-as-mask", Fault::sign_as_mask},
       {"factored-decay-range", Fault::factored_decay_range},
       {"sum-cancellation", Fault::sum_cancellation},
+      {"rounded-cancellation", Fault::rounded_cancellation, {"kda"}},
       {"unstable-inverse", Fault::unstable_inverse, {"solve_tril"}},
       {"narrow-intermediate", Fault::narrow_intermediate, attention},
       {"norm-epsilon", Fault::norm_epsilon},

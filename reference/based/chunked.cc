@@ -5,6 +5,7 @@
 //   S    = sum_j psi(k_j) (v_j, 1)    over earlier chunks
 //
 // The features cancel where q.k is small beside |q| |k|, so their rounding costs more than that of scores.
+#include <cmath>
 #include <optional>
 
 #include "reference/based/based.h"
@@ -40,6 +41,17 @@ class FeatureMap {
   Var first_, second_, halved_;
 };
 
+// A power of two for each channel that, multiplied into q and divided into k, brings them to one size. Scores
+// stay as they are, and the features of small channels do not underflow fp16.
+Matrix<double> balance(const Matrix<double>& q, const Matrix<double>& k) {
+  Matrix<double> factors(1, q.cols());
+  for (Index c = 0; c < q.cols(); ++c) {
+    const double ratio = k.col(c).norm() / q.col(c).norm();
+    factors(0, c) = std::isnormal(ratio) ? std::exp2(std::trunc(std::log2(ratio) / 2)) : 1;
+  }
+  return factors;
+}
+
 // The sums over earlier chunks. They and their cotangents stay in fp32; only their uses are rounded.
 struct State {
   Var features;  // S
@@ -48,7 +60,8 @@ struct State {
 
 Vars forward(const Head<double>& head, Tape& tape, const Vars& in) {
   const Index width = head["v"].cols();
-  const Var q = round(head.call.number("scale") * in.at("q")), k = round(in.at("k"));
+  const Var factors = tape.constant(balance(head["q"], head["k"]));
+  const Var q = round(head.call.number("scale") * (in.at("q") * factors)), k = round(in.at("k") / factors);
   const Var ones = tape.constant(Matrix<double>::Ones(head.length, 1));
   const Var v = join_columns({round(in.at("v")), ones});  // the last column sums to z
 

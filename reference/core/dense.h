@@ -88,6 +88,9 @@ class DecayWeights {
   // its diagonal.
   Dense<Real> mix(Dense<Real> p, bool transpose, Dense<Real> b) const;
 
+  // D_ij, where there is one gate for each token.
+  Dense<Real> pairs() const { return pairs_; }
+
  private:
   struct Side {
     Index first = 0;

@@ -25,6 +25,13 @@ struct Rounding {
   int chunk = 64;
   int phase = 0;  // shifts the chunk grid: the first chunk has chunk - phase tokens
   uint64_t seed = 0;
+
+  // A tf32 kernel with fp16 inputs also keeps intermediates in fp16, where they may underflow.
+  bool fp16_inputs = false;
+
+  bool has_fp16_range() const {
+    return precision == Precision::fp16 || (precision == Precision::tf32 && fp16_inputs);
+  }
 };
 
 // The algorithm that a GPU uses. The two random kinds also round each head's results, to the finer of

@@ -61,6 +61,7 @@ uint64_t mix_bits(uint64_t a, uint64_t b) {
 template <class Real>
 void apply_rounding(const Rounding& rounding, NoiseKey key, std::span<const Real> values, Real* rounded) {
   Format format = format_of(rounding.precision);
+  if (rounding.has_fp16_range()) format.smallest_normal = format_of(Precision::fp16).smallest_normal;
 
   // Noise as fine as float's own last place would be rounded away, and leave small integers exact.
   if (rounding.precision == Precision::fp32 && is_random(rounding)) format.mantissa_bits -= 2;

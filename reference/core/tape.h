@@ -24,9 +24,10 @@ struct Var {
   Index rows = 0, columns = 0;
 };
 
-// The weights exp(G_i - G_j) for j <= i, held constant: see decay_of().
+// The weights exp(G_i - G_j) for j <= i: see decay_of().
 struct Decay {
   int id = -1;
+  Var G;
 };
 
 struct Transposed {
@@ -59,6 +60,7 @@ class Tape {
   virtual Var variable(const Values& values) = 0;
   virtual Var constant(const Values& values) = 0;
   virtual Matrix<double> value(Var x) const = 0;
+  virtual bool varies(Var x) const = 0;  // with some variable, so that it gets a cotangent
 
   // Add cotangents, run the backward once, then read the gradients of variables.
   virtual void add_cotangent(Var x, const Values& cotangent) = 0;
@@ -68,7 +70,18 @@ class Tape {
   virtual void clear() = 0;
 
   // The primitives behind the free functions below.
-  enum class Unary { exp, log, sqrt, sigmoid, softplus, row_sums, row_maxima, running_sum, detach };
+  enum class Unary {
+    exp,
+    log,
+    sqrt,
+    sigmoid,
+    softplus,
+    row_sums,
+    row_maxima,
+    running_sum,
+    later_sum,
+    detach
+  };
   enum class Binary { add, subtract, multiply, divide };
   enum class Hook { value, cotangent, both, fp32_error };
   virtual Var unary(Unary operation, Var x) = 0;
@@ -83,7 +96,7 @@ class Tape {
   virtual Var block(Var x, Index row, Index column, Index rows, Index columns) = 0;
   virtual Var join(std::span<const Var> parts, bool vertically) = 0;
   virtual Var inverse(Var a) = 0;
-  virtual Var gauge(Var x, Var exponent, double sign) = 0;
+  virtual Var gradient_term(Var x, Var weights, Var target, bool error_only) = 0;
   virtual Decay decay(Var G) = 0;
   virtual Var decayed_scores(Decay decay, Var a, Var b) = 0;
   virtual Var decayed_mix(Decay decay, Var p, Var b) = 0;
@@ -110,6 +123,9 @@ inline Var row_maxima(Var x) { return x.tape->unary(Tape::Unary::row_maxima, x);
 // Row i is the sum of rows 0 to i.
 inline Var running_sum(Var x) { return x.tape->unary(Tape::Unary::running_sum, x); }
 
+// Row i is the sum of the rows after i.
+inline Var later_sum(Var x) { return x.tape->unary(Tape::Unary::later_sum, x); }
+
 // The same values as a constant.
 inline Var detach(Var x) { return x.tape->unary(Tape::Unary::detach, x); }
 
@@ -124,13 +140,6 @@ inline Var with_fp32_error(Var x) { return x.tape->hook(Tape::Hook::fp32_error, 
 // x, less what fp16 would lose to underflow if x were rounded after it is multiplied by the constant factor.
 // Only noise in fp16 has this effect: the other precisions have float's range.
 inline Var with_underflow(Var x, Var factor) { return x.tape->underflow(x, factor); }
-
-// A running sum of gates as a constant.
-inline Var held_gate_sum(Var G) { return with_fp32_error(detach(G)); }
-
-// The running sum of gates that may be -inf. Each is first raised to -100, so that one huge gate does not
-// swallow the rest; gradients pass as if it were not.
-inline Var clamped_gate_sum(Var g) { return running_sum(g.tape->at_least(g, -100)); }
 
 // transpose() costs nothing, and serves only as a factor; transposed() makes a copy.
 inline Transposed transpose(Var x) { return {x}; }
@@ -152,15 +161,24 @@ inline Var join_columns(const std::vector<Var>& parts) { return parts.at(0).tape
 // around the backward's two products with the rounded result.
 inline Var unit_lower_inverse(Var a) { return a.tape->inverse(a); }
 
-// x exp(sign (G - detach(G))), whose value is x. Kernels hold the decay constant and form the gradient of
-// the gate sum G from rounded terms x dx that largely cancel; each use of this adds one such term. G may
-// be repeated to x's shape.
-inline Var gauge(Var x, Var G, double sign) { return x.tape->gauge(x, G, sign); }
+// x itself. The backward also adds weights * dx to the cotangent of `target`, summed to its shape.
+inline Var with_gradient_term(Var x, Var weights, Var target) {
+  return x.tape->gradient_term(x, weights, target, false);
+}
+
+// The same for a term that cancels against another: only the error of forming it in fp32 is added, and
+// only under noise.
+inline Var with_cancelled_term(Var x, Var weights, Var target) {
+  return x.tape->gradient_term(x, weights, target, true);
+}
 
 // Causal products under a decay. G is [C, 1] or [C, channels] and does not increase down its columns.
 //
 //   scores(a, b)_ij = sum_c a_ic b_jc exp(G_ic - G_jc)   for j <= i, else 0
 //   mix(p, b)_ic    = sum_{j <= i} p_ij b_jc exp(G_ic - G_jc)
+//
+// A pair (i, j) adds one number to the gradient of G_i and takes the same from that of G_j. The pairs
+// i = j, which would cancel, are left out.
 inline Decay decay_of(Var G) { return G.tape->decay(G); }
 inline Var scores(Decay decay, Var a, Var b) { return a.tape->decayed_scores(decay, a, b); }
 inline Var mix(Decay decay, Var p, Var b) { return p.tape->decayed_mix(decay, p, b); }

@@ -1,5 +1,6 @@
 // Each operation of the tape: its value, then the step that carries a cotangent d back through it.
 #include <stdexcept>
+#include <utility>
 
 #include "reference/core/tape_record.h"
 
@@ -8,6 +9,9 @@ namespace {
 
 // The relative error of a few operations in fp32.
 constexpr double kFp32Error = 0x1p-22;
+
+// How far apart two tf32 products of the same terms lie.
+constexpr double kTf32Error = 0x1p-11;
 
 void require(bool shapes_agree) {
   if (!shapes_agree) throw std::logic_error("a chunked form combines matrices whose shapes do not agree");
@@ -34,6 +38,7 @@ class TapeOf final : public TapeRecord<Real> {
     if (operation == Unary::detach) return record(at(x));
     if (operation == Unary::sigmoid) return sigmoid(x);
     if (operation == Unary::running_sum) return running_sum(x);
+    if (operation == Unary::later_sum) return later_sum(x);
     if (operation == Unary::row_sums || operation == Unary::row_maxima) return reduce_rows(operation, x);
     const Array y = fresh_like(at(x));
     const auto in = at(x).flat();
@@ -105,15 +110,8 @@ class TapeOf final : public TapeRecord<Real> {
 
   Var underflow(Var x, Var factor) override {
     require(repeats_to(factor, x.rows, x.columns));
-    if (!is_random(this->rounding()) || this->rounding().precision != Precision::fp16) return x;
-    const Real normal = format_of(Precision::fp16).smallest_normal;
-    const Array scaled = fresh_like(at(x)), y = fresh_like(at(x));
-    combine(scaled, at(x), at(factor), std::multiplies());
-    rounded(y, scaled, next_key());
-    combine(y, y, scaled, [normal](Real r, Real s) { return std::abs(s) < normal ? r - s : 0; });
-    combine(y, y, at(factor), [](Real error, Real f) { return error == 0 ? 0 : error / f; });
-    y.flat() += at(x).flat();
-    return record(y, varies(x), [=, this](Array d) { give(x, d); });
+    if (!underflows()) return x;
+    return record(underflowed(at(x), at(factor), next_key()), varies(x), [=, this](Array d) { give(x, d); });
   }
 
   Var product(Var a, bool transpose_a, Var b, bool transpose_b) override {
@@ -189,38 +187,100 @@ class TapeOf final : public TapeRecord<Real> {
     });
   }
 
-  Var gauge(Var x, Var exponent, double sign) override {
-    require(repeats_to(exponent, x.rows, x.columns));
+  Var gradient_term(Var x, Var weights, Var target, bool error_only) override {
+    require(repeats_to(weights, x.rows, x.columns) && repeats_to(target, x.rows, x.columns));
+    if (!varies(target) || (error_only && !is_random(this->rounding()))) return x;
     const NoiseKey key = next_key();
-    if (!varies(exponent)) return x;
     return record(at(x), true, [=, this](Array d) {
       const Array term = fresh_like(d);
-      term.flat() = Real(sign) * at(x).flat() * d.flat();
-      give(exponent, rounded(term, term, key));
+      combine(term, d, at(weights), std::multiplies());
+      give(target, error_only ? fp32_error_of(term, key) : term);
       give(x, d);
     });
   }
 
   Var decayed_scores(Decay decay, Var a, Var b) override {
     require(a.rows == b.rows && a.columns == b.columns);
-    return record(weights(decay).scores(at(a), at(b)), varies(a) || varies(b), [=, this](Array d) {
+    const NoiseKey small = next_key(), sides = next_key();
+    const bool any_varies = varies(a) || varies(b) || varies(decay.G);
+    return record(weights(decay).scores(at(a), at(b)), any_varies, [=, this](Array d) {
       fill_upper<Real>(d, 0, 0);
-      give(a, weights(decay).mix(d, false, at(b)));
-      give(b, weights(decay).mix(d, true, at(a)));
+
+      // With one gate for each token, kernels round the cotangent once it is decayed.
+      if (decay.G.columns == 1 && varies(decay.G) && underflows())
+        d = underflowed(d, weights(decay).pairs(), small);
+      const Array own = take_diagonal(d);
+      const Array da = weights(decay).mix(d, false, at(b)), db = weights(decay).mix(d, true, at(a));
+      add_pairs(decay, at(a), da, at(b), db, sides);
+      give(a, plus_own_pairs(da, own, at(b)));
+      give(b, plus_own_pairs(db, own, at(a)));
     });
   }
 
   Var decayed_mix(Decay decay, Var p, Var b) override {
     require(p.rows == b.rows && p.columns == b.rows);
-    const Array causal = copy_of(at(p));
-    fill_upper<Real>(causal, 0, 0);
-    return record(weights(decay).mix(causal, false, at(b)), varies(p) || varies(b), [=, this](Array d) {
+    const NoiseKey sides = next_key();
+    const Array strict = copy_of(at(p));
+    fill_upper<Real>(strict, 0, 0);
+    const Array own = take_diagonal(strict), earlier = weights(decay).mix(strict, false, at(b));
+    const bool any_varies = varies(p) || varies(b) || varies(decay.G);
+    return record(plus_own_pairs(copy_of(earlier), own, at(b)), any_varies, [=, this](Array d) {
+      const Array db = weights(decay).mix(strict, true, d);
+      add_pairs(decay, d, earlier, at(b), db, sides);
       give(p, weights(decay).scores(d, at(b)));
-      give(b, weights(decay).mix(causal, true, d));
+      give(b, plus_own_pairs(db, own, d));
     });
   }
 
  private:
+  // Returns the diagonal as a column, and leaves zeros in its place.
+  Array take_diagonal(Array square) {
+    const Array diagonal = fresh(square.rows, 1);
+    for (Index i = 0; i < square.rows; ++i) diagonal.data[i] = std::exchange(square.row(i)[i], 0);
+    return diagonal;
+  }
+
+  // Adds own_i x_ic to sums_ic.
+  static Array plus_own_pairs(Array sums, Array own, Array x) {
+    for (Index i = 0; i < x.rows; ++i) sums.row_range(i, 1).flat() += own.data[i] * x.row_range(i, 1).flat();
+    return sums;
+  }
+
+  // G's cotangent gets a da, the pairs in which a token is the later, less b db, those in which it is the
+  // earlier. With a gate per channel the two come from different products, which kernels take in tf32.
+  void add_pairs(Decay decay, Array a, Array da, Array b, Array db, NoiseKey key) {
+    if (!varies(decay.G)) return;
+    const Rounding& rounding = this->rounding();
+    const Array term = fresh_like(a);
+    term.flat() = a.flat() * da.flat();
+    if (decay.G.columns > 1 && is_random(rounding) && rounding.precision >= Precision::tf32)
+      apply_jitter<Real>(kTf32Error, rounding.seed, key, std::span(term.data, term.size()), term.data);
+    term.flat() -= b.flat() * db.flat();
+    give(decay.G, term);
+  }
+
+  bool underflows() const { return is_random(this->rounding()) && this->rounding().has_fp16_range(); }
+
+  Array underflowed(Array x, Array factor, NoiseKey key) {
+    const Real normal = format_of(Precision::fp16).smallest_normal;
+    const Array scaled = fresh_like(x), y = fresh_like(x);
+    combine(scaled, x, factor, std::multiplies());
+    rounded(y, scaled, key);
+    combine(y, y, scaled, [normal](Real r, Real s) { return std::abs(s) < normal ? r - s : 0; });
+    combine(y, y, factor, [](Real error, Real f) { return error == 0 ? 0 : error / f; });
+    y.flat() += x.flat();
+    return y;
+  }
+
+  Array fp32_error_of(Array x, NoiseKey key) {
+    Rounding rounding = this->rounding();
+    rounding.precision = std::min(rounding.precision, Precision::fp32);
+    const Array error = fresh_like(x);
+    apply_rounding<Real>(rounding, key, std::span(x.data, x.size()), error.data);
+    error.flat() -= x.flat();
+    return error;
+  }
+
   Var repeat(Var x, Index rows, Index columns) {
     require(repeats_to(x, rows, columns));
     const Array y = zeros(rows, columns);
@@ -255,6 +315,18 @@ class TapeOf final : public TapeRecord<Real> {
     return record(y, varies(x), [=, this](Array d) {
       for (Index i = d.rows - 1; i > 0; --i) d.row_range(i - 1, 1).flat() += d.row_range(i, 1).flat();
       give(x, d);
+    });
+  }
+
+  Var later_sum(Var x) {
+    const Array y = zeros(x.rows, x.columns);
+    for (Index i = x.rows - 1; i > 0; --i)
+      y.row_range(i - 1, 1).flat() = y.row_range(i, 1).flat() + at(x).row_range(i, 1).flat();
+    return record(y, varies(x), [=, this](Array d) {
+      const Array dx = zeros(x.rows, x.columns);
+      for (Index i = 1; i < x.rows; ++i)
+        dx.row_range(i, 1).flat() = dx.row_range(i - 1, 1).flat() + d.row_range(i - 1, 1).flat();
+      give(x, dx);
     });
   }
 

@@ -53,6 +53,7 @@ class TapeRecord : public Tape {
   }
 
   Matrix<double> value(Var x) const override { return widened(at(x)); }
+  bool varies(Var x) const override { return nodes_[x.id].varies; }
 
   void add_cotangent(Var x, const Values& cotangent) override { give(x, at(constant(cotangent))); }
 
@@ -77,7 +78,7 @@ class TapeRecord : public Tape {
 
   Decay decay(Var G) override {
     decays_.emplace_back(arena_, at(G));
-    return {static_cast<int>(decays_.size()) - 1};
+    return {static_cast<int>(decays_.size()) - 1, G};
   }
 
  protected:
@@ -108,7 +109,6 @@ class TapeRecord : public Tape {
   }
 
   Array at(Var x) const { return nodes_[x.id].value; }
-  bool varies(Var x) const { return nodes_[x.id].varies; }
   const DecayWeights<Real>& weights(Decay decay) const { return decays_[decay.id]; }
 
   Array fresh(Index rows, Index columns) { return Array::allocate(arena_, rows, columns); }
@@ -189,7 +189,7 @@ class TapeRecord : public Tape {
 
   struct Node {
     Array value, cotangent;
-    bool varies = false;  // with some variable
+    bool varies = false;
     const void* step = nullptr;
     void (*run)(const void* step, Array cotangent) = nullptr;
   };

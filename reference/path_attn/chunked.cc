@@ -11,6 +11,7 @@
 #include <limits>
 #include <optional>
 
+#include "reference/core/gates.h"
 #include "reference/path_attn/blocks.h"
 #include "reference/path_attn/path_attn.h"
 
@@ -20,22 +21,25 @@ namespace {
 // Queries are taped in panels with about this many scores, which bounds the tape's memory.
 constexpr Index kPanelScores = 1 << 19, kShortestPanel = 256;
 
-// Adds G_i - G_j to the logits. The gradient of G is a row sum less a column sum of their cotangent, and
-// kernels do not round the two alike.
+// Adds G_i - G_j to the logits. The gradient of G is a row sum less a column sum of one copy of their
+// cotangent: see gates.h.
 class Gate {
  public:
   explicit Gate(Var g) {
     const Var G = running_sum(g);
-    column_ = held_gate_sum(G) + (G - detach(G));
+    column_ = with_fp32_error(G);
     row_ = transposed(column_);
+    target_ = cancellation_target(G);
+    one_ = g.tape->constant(Matrix<double>::Ones(1, 1));
   }
 
   Var add_to(Var scores, const Chunk& queries) const {
-    return round_cotangent(scores + rows_of(column_, queries)) - columns_of(row_, 0, scores.columns);
+    const Var gated = scores + rows_of(column_, queries) - columns_of(row_, 0, scores.columns);
+    return with_cancelled_term(gated, one_, target_.rows == 1 ? target_ : rows_of(target_, queries));
   }
 
  private:
-  Var column_, row_;
+  Var column_, row_, target_, one_;
 };
 
 class Panel {

@@ -23,7 +23,7 @@ class Stage {
     const Chunk all{0, end};
     const Var k = round(load("k", all)), w1 = round(load("w1", all)), w2 = round(load("w2", all));
     v_ = round(load("v", all));
-    if (head.has("g_cumsum")) G_ = held_gate_sum(load("g_cumsum", all));
+    if (head.has("g_cumsum")) G_ = with_fp32_error(load("g_cumsum", all));
     for (Chunk tokens{0, block}; tokens.begin + block < end; tokens.begin += block) {
       blocks_.push_back({tokens, rows_of(k, tokens), rows_of(w1, tokens), rows_of(w2, tokens)});
     }
@@ -34,7 +34,7 @@ class Stage {
     const std::vector<Var> scores = path::scores_with_earlier(load("q", queries), queries.begin,
                                                               std::span(blocks_).first(earlier_blocks));
     tape_.begin_chunk({-2 - queries.begin, queries.size});
-    const Var M = held_gate_sum(ln2 * load("M", queries));
+    const Var M = with_fp32_error(ln2 * load("M", queries));
     Var numerator = round(load("o", queries)), total = load("L", queries), top = M;
 
     if (earlier_blocks > 0) {

@@ -6,13 +6,13 @@
 //   O  = (Q exp G) M^T + scores(Q, X) U                    Oja: (Q M) exp G + mix(Q U^T, X)
 //   M <- M exp(G_last) + U^T (X exp(G_last - G))
 //
-// The carried memory and its cotangent are never rounded; their uses in a product are. The decay is held
-// constant, and the gates' gradient comes from gauge(), as the difference of rounded terms that it is in a
-// kernel. A beta per channel has no chunked form, so its chunks are single tokens.
+// The carried memory and its cotangent are never rounded; their uses in a product are. gates.h says how
+// the gates' gradient is formed. A beta per channel has no chunked form, so its chunks are single tokens.
 #include <algorithm>
 #include <cmath>
 #include <vector>
 
+#include "reference/core/gates.h"
 #include "reference/core/noise.h"
 #include "reference/core/tape.h"
 #include "reference/recurrences/norm.h"
@@ -29,8 +29,16 @@ struct Activated {
   double late_scale;  // what q lacks of the scale
 };
 
+// What one chunk hands to the next. The gates' total serves only the backward: a kernel's running sum may
+// span the sequence, and so carry a chunk's fp32 error to all those before it.
+template <class Value>
+struct Carried {
+  Value memory, gate_total;
+};
+
 struct ChunkResult {
-  Var o, memory;
+  Var o;
+  Carried<Var> carried;
 };
 
 Var divisor(NormFormula formula, double epsilon, Var x) {
@@ -60,7 +68,7 @@ Var raw_gate(const Call& call, const Vars& in, Var a) {
 // The part of the scale that goes on the output, and not on q. A kernel may apply it at either end. That
 // matters only in fp16, where a scale above 1 that comes last magnifies what has underflowed.
 double late_scale(const Call& call, const Rounding& rounding) {
-  const bool late = rounding.precision == Precision::fp16 && rounding.kind == Rounding::Kind::independent;
+  const bool late = rounding.has_fp16_range() && rounding.kind == Rounding::Kind::independent;
   return late ? std::max(std::abs(call.number("scale")), 1.0) : 1.0;
 }
 
@@ -110,46 +118,57 @@ Var corrections(Rule rule, const Activated& in, const Addresses& x, Var start) {
   return with_residual_error(round(fresh - matmul(W, transpose(start))), T, weighted_x, weighted_y, start);
 }
 
-Var outputs(Rule rule, Var q, const Addresses& x, Var sum, Var start, Var U) {
+Var outputs(Rule rule, Var q, const Addresses& x, Var cancelled, Var start, Var U) {
   if (rule == Rule::oja) {
     // The backward contracts over the gated axis, so it must decay `do` before it rounds it.
     const Var earlier = round_value(round_cotangent(matmul(round(q), start)) * x.from_start);
     const Var weights = round(lower(matmul(round(q), transpose(U))));
-    return gauge(earlier + round(mix(x.decay, weights, round(x.write))), sum, 1);
+    const Var o = earlier + round(mix(x.decay, weights, round(x.write)));
+    return with_cancelled_term(o, o, cancelled);
   }
-  q = gauge(q, sum, 1);
+  q = with_cancelled_term(q, q, cancelled);
   const Var earlier = round(matmul(round(q * x.from_start), transpose(start)));
   const Var weights = round(scores(x.decay, round(q), round(x.write)));
   return earlier + round(matmul(weights, U));
 }
 
 // A kernel may put a head's decay on U in place of X. That errs as much, except where the product underflows.
-Var written(const Addresses& x, Var U, Var to_end) {
+// The gradient of the old memory's decay comes from the rounded copies of that memory and of the cotangent.
+Var next_memory(const Addresses& x, Var memory, Var start, Var U, Var to_end) {
   if (to_end.columns == 1) U = with_underflow(U, to_end);
-  return round_cotangent(matmul(transpose(U), round(x.write * to_end)));
+  const Var carry = last_row(x.from_start), added = matmul(transpose(U), round(x.write * to_end));
+  return memory * detach(carry) + round_cotangent(with_gradient_term(added, start, carry));
 }
 
-// An fp32 kernel may go token by token, and read a token's own write back from the rounded memory. Each
-// channel of the reading then errs by the size of its terms, however well those cancel.
-Var with_own_write_error(Rule rule, Var o, const Activated& in, Var U) {
+// A kernel may go token by token, and read a token's own write back from the fp32 memory. Each channel of
+// the reading then errs by the size of its terms, however well those cancel. That shows in an fp32 output,
+// and at any precision in the gates' gradient, from which the reading cancels.
+Var with_own_write_error(Rule rule, Var o, const Activated& in, Var U, Var cancelled) {
   constexpr double kRootOfZero = 1e-37;
   const Rounding& rounding = o.tape->rounding();
-  if (rounding.precision != Precision::fp32 || !is_random(rounding)) return o;
+  const bool fp32 = rounding.precision == Precision::fp32;
+  if (!is_random(rounding) || !(fp32 || o.tape->varies(cancelled))) return o;
   const Var terms = in.q * (rule == Rule::oja ? U : in.x);
   const Var reading = sqrt(row_sums(terms * terms) + kRootOfZero) * (rule == Rule::oja ? in.x : U);
-  return o + (round(reading) - reading);
+  if (rule == Rule::oja || cancelled.columns == 1) {
+    o = with_cancelled_term(o, reading, cancelled);
+  } else {
+    o = with_cancelled_term(o, U, row_sums(detach(terms) * cancelled));
+  }
+  return fp32 ? o + (round(reading) - reading) : o;
 }
 
-ChunkResult chunk_forward(Rule rule, const Activated& in, Var memory) {
-  const Var sum = clamped_gate_sum(in.g), G = held_gate_sum(sum);
-  const Var G_last = rows_of(G, G.rows - 1, 1);
-  const Addresses x{gauge(in.x, sum, 1), gauge(in.x, sum, -1), exp(G), decay_of(G)};
-  const Var start = round(memory);
+ChunkResult chunk_forward(Rule rule, const Activated& in, const Carried<Var>& before) {
+  const Var sum = clamped_gate_sum(in.g), G = with_fp32_error(sum);
+  const Var cancelled = cancellation_target(sum) + before.gate_total, gate_total = last_row(cancelled);
+  const Addresses x{with_cancelled_term(in.x, in.x, cancelled), with_cancelled_term(in.x, in.x, cancelled),
+                    exp(G), decay_of(G)};
+  const Var start = round(before.memory);
   const Var U = corrections(rule, in, x, start);
-  const Var added = written(x, U, exp(G_last - G));
-  const Var o = with_own_write_error(rule, outputs(rule, in.q, x, sum, start, U), in, U);
+  const Var memory = next_memory(x, before.memory, start, U, decay_to_end(in.g, G));
+  const Var o = with_own_write_error(rule, outputs(rule, in.q, x, cancelled, start, U), in, U, cancelled);
   return {in.late_scale == 1 ? o : in.late_scale * o,
-          gauge(memory * exp(G_last) + added, rows_of(sum, G.rows - 1, 1), 1)};
+          {with_cancelled_term(memory, memory, gate_total), gate_total}};
 }
 
 bool is_parameter(const InputSpec& input) {
@@ -169,21 +188,23 @@ class Scan {
       if (head_.call.backward()) checkpoints.push_back(memory);
       record(segment, memory);
       for (const Recorded& part : recorded_) rows(results_["o"], part.chunk) = tape_.value(part.o);
-      memory = tape_.value(last_memory_);
+      memory = tape_.value(last_.memory);
     }
     results_["final_state"] = oriented(rule_, memory);
     if (!head_.call.backward()) return std::move(results_);
 
-    Matrix<double> d_memory = backward(memory_from(rule_, head_, "dfinal_state"));
+    Cotangents d = backward({memory_from(rule_, head_, "dfinal_state"), no_gates()});
     for (Index s = std::ssize(segments) - 2; s >= 0; --s) {
       record(segments[s], checkpoints[s]);
-      d_memory = backward(d_memory);
+      d = backward(d);
     }
-    results_["dinitial_state"] = oriented(rule_, d_memory);
+    results_["dinitial_state"] = oriented(rule_, d.memory);
     return std::move(results_);
   }
 
  private:
+  using Cotangents = Carried<Matrix<double>>;
+
   struct Recorded {
     Chunk chunk;
     Vars inputs;
@@ -193,6 +214,11 @@ class Scan {
   template <class Rows>
   static auto rows(Rows& matrix, const Chunk& chunk) -> decltype(matrix.middleRows(0, 0)) {
     return matrix.middleRows(chunk.begin, chunk.size);
+  }
+
+  bool gated() const { return head_.has(gate_name(rule_)); }
+  Matrix<double> no_gates() const {
+    return Matrix<double>::Zero(1, gated() ? head_[gate_name(rule_)].cols() : 1);
   }
 
   // The last segment is the full one, since it alone is recorded once.
@@ -212,7 +238,8 @@ class Scan {
   void record(const std::vector<Chunk>& segment, const Matrix<double>& memory) {
     tape_.clear();
     recorded_.clear();
-    first_memory_ = last_memory_ = tape_.variable(memory);
+    first_ =
+        last_ = {tape_.variable(memory), gated() ? tape_.variable(no_gates()) : tape_.constant(no_gates())};
     for (const Chunk& chunk : segment) {
       tape_.begin_chunk(chunk);
       Vars inputs;
@@ -221,15 +248,16 @@ class Scan {
         inputs[input.name] =
             tape_.variable(rows(head_[input.name], is_parameter(input) ? Chunk{0, 1} : chunk));
       }
-      const ChunkResult result = chunk_forward(rule_, activate(rule_, head_.call, inputs), last_memory_);
+      const ChunkResult result = chunk_forward(rule_, activate(rule_, head_.call, inputs), last_);
       recorded_.push_back({chunk, std::move(inputs), result.o});
-      last_memory_ = result.memory;
+      last_ = result.carried;
     }
   }
 
   // Over the segment that is on the tape.
-  Matrix<double> backward(const Matrix<double>& d_memory) {
-    tape_.add_cotangent(last_memory_, d_memory);
+  Cotangents backward(const Cotangents& d) {
+    tape_.add_cotangent(last_.memory, d.memory);
+    tape_.add_cotangent(last_.gate_total, d.gate_total);
     for (const Recorded& part : recorded_) {
       if (head_.has("do")) tape_.add_cotangent(part.o, rows(head_["do"], part.chunk));
     }
@@ -240,7 +268,7 @@ class Scan {
         rows(results_["d" + name], parameter ? Chunk{0, 1} : part.chunk) += tape_.gradient(input);
       }
     }
-    return tape_.gradient(first_memory_);
+    return {tape_.gradient(first_.memory), tape_.gradient(first_.gate_total)};
   }
 
   Rule rule_;
@@ -248,7 +276,7 @@ class Scan {
   Tape& tape_;
   Matrices<double> results_;
   std::vector<Recorded> recorded_;
-  Var first_memory_, last_memory_;
+  Carried<Var> first_, last_;
 };
 
 }  // namespace

@@ -5,6 +5,7 @@
 #include <numeric>
 
 #include "verify/cases/case.h"
+#include "verify/cases/channel_scales.h"
 #include "verify/cases/regimes.h"
 
 namespace fla_verify {
@@ -39,6 +40,22 @@ void make_unit(std::span<double> values, Precision precision) {
   }
 }
 
+RowFiller scaled(RowFiller filler, ChannelScales scales) {
+  return [filler = std::move(filler), scales = std::move(scales)](const Row& row, std::span<double> values) {
+    filler(row, values);
+    scales.apply(row, values);
+  };
+}
+
+// Gives written keys their unit length.
+RowFiller in_domain(RowFiller filler, Role role, DType dtype) {
+  if (role != Role::written_key) return filler;
+  return [filler = std::move(filler), dtype](const Row& row, std::span<double> values) {
+    filler(row, values);
+    make_unit(values, precision_of(dtype));
+  };
+}
+
 class Builder {
  public:
   explicit Builder(const Case& c) : case_(c), root_(c.seed()), lengths_(c.lengths()) {
@@ -55,19 +72,22 @@ class Builder {
     const Shape shape = case_.shape_of(axes);
     if (spec.role == Role::derived) return {dtype, shape};
     const bool raw = !spec.raw_when.empty() && case_.holds(spec.raw_when);
-    return fill(spec.name, axes[0], shape, dtype,
-                raw ? raw_filler(spec.role) : filler(spec.role, dtype, spec.finite));
+    const RowFiller rows = scaled(raw ? raw_filler(spec.role) : filler(spec.role, spec.finite),
+                                  ChannelScales::of_input(case_, spec));
+    return fill(spec.name, axes[0], shape, dtype, raw ? rows : in_domain(rows, spec.role, dtype));
   }
 
   Tensor cotangent(const Field& output) const {
     const bool ordinary = case_.is_default("cotangent");
     return fill("d" + output.name, output.axes[0], output.shape, output.dtype,
-                elementwise(ordinary && integers() ? regime("values") : regime("cotangent")));
+                scaled(elementwise(ordinary && integers() ? regime("values") : regime("cotangent")),
+                       ChannelScales::of_cotangent(case_, *output.output)));
   }
 
   Tensor draw(std::string_view label, Role role, const Shape& shape) const {
-    return fill(label, "B", shape, DType::fp64,
-                label == "unread" ? elementwise(regime("unread")) : filler(role, DType::fp64, true));
+    if (label == "unread") return fill(label, "B", shape, DType::fp64, elementwise(regime("unread")));
+    const RowFiller rows = scaled(filler(role, true), ChannelScales::of_draw(case_, role));
+    return fill(label, "B", shape, DType::fp64, in_domain(rows, role, DType::fp64));
   }
 
  private:
@@ -98,7 +118,7 @@ class Builder {
     return elementwise([](const Row& row, int64_t c) { return 2 * row.own.at(c).normal(); });
   }
 
-  RowFiller filler(Role role, DType dtype, bool finite) const {
+  RowFiller filler(Role role, bool finite) const {
     switch (role) {
       case Role::query:
       case Role::value:
@@ -106,10 +126,7 @@ class Builder {
       case Role::key:
         return sized_keys();
       case Role::written_key:
-        return [direction = elementwise(regime("keys")), dtype](const Row& row, std::span<double> values) {
-          direction(row, values);
-          make_unit(values, precision_of(dtype));
-        };
+        return elementwise(regime("keys"));
       case Role::gate:
         return gates(finite, false);
       case Role::gate_sum:

@@ -102,22 +102,26 @@ RegimeKey steps() {
 }
 
 RegimeKey values() {
-  return {"values",
-          "queries, values and keys that need not have unit length",
-          {Role::query, Role::value, Role::key},
-          {{"normal", "unit variance", 10, normal},
-           {"tiny", "near 0.001", 2, [](const Row& r, int64_t c) { return 1e-3 * normal(r, c); }},
-           {"large", "near 4", 2, [](const Row& r, int64_t c) { return 4 * normal(r, c); }},
-           {"heavy", "row sizes from 0.02 to 5", 2,
-            [](const Row& r, int64_t c) { return log_uniform(whole(r), 0.02, 5) * normal(r, c); }},
-           {"fading", "row sizes from 1 down to 1e-5, and rows of zeros", 2,
-            [](const Row& r, int64_t c) {
-              return whole(r).at(1).below(8) == 0 ? 0 : log_uniform(whole(r), 1e-5, 1) * normal(r, c);
-            }},
-           {"positive", "uniform in (0, 1), so that sums do not cancel", 1, uniform},
-           {"constant", "the same row for every token", 1,
-            [](const Row& r, int64_t c) { return r.stream.at(c).normal(); }},
-           {"integers", "whole numbers from -2 to 2, in states and cotangents too", 1, small_integer}}};
+  return {
+      "values",
+      "queries, values and keys that need not have unit length",
+      {Role::query, Role::value, Role::key},
+      {{"normal", "unit variance", 10, normal},
+       {"tiny", "near 0.001", 2, [](const Row& r, int64_t c) { return 1e-3 * normal(r, c); }},
+       {"large", "near 4", 2, [](const Row& r, int64_t c) { return 4 * normal(r, c); }},
+       {"heavy", "row sizes from 0.02 to 5", 2,
+        [](const Row& r, int64_t c) { return log_uniform(whole(r), 0.02, 5) * normal(r, c); }},
+       {"fading", "row sizes from 1 down to 1e-5, and rows of zeros", 2,
+        [](const Row& r, int64_t c) {
+          return whole(r).at(1).below(8) == 0 ? 0 : log_uniform(whole(r), 1e-5, 1) * normal(r, c);
+        }},
+       {"positive", "uniform in (0, 1), so that sums do not cancel", 1, uniform},
+       {"constant", "the same row for every token", 1,
+        [](const Row& r, int64_t c) { return r.stream.at(c).normal(); }},
+       {"integers", "whole numbers from -2 to 2, in states and cotangents too", 1, small_integer},
+       // channel_scales.h gives these two their factors.
+       {"outliers", "values near 0.1, and one channel in 32 that is 100 to 1000 times as large", 2, normal},
+       {"opposed", "each channel of q is scaled by up to 1024, and that of k by the inverse", 2, normal}}};
 }
 
 RegimeKey states() {

@@ -60,10 +60,15 @@ std::string describe_where(const Call& call, const std::vector<TensorVerdict>& v
   if (verdict == verdicts.end()) return "";
   const Location first = *verdict->first, last = verdict->last.value_or(first);
 
+  const std::string channels = first.channel < 0 ? "" : span_text("channel", first.channel, last.channel);
+  if (verdict->test == "channel" && verdict->failing_rows == 0)
+    return fmt::format("{}: head {}, {}{}", verdict->name, first.head, channels, clean_heads(call, *verdict));
+
   std::vector<std::string> parts;
   if (first.sequence >= 0 && call.sequences().size() > 1)
     parts.push_back(fmt::format("sequence {}", first.sequence));
   if (first.head >= 0) parts.push_back(fmt::format("head {}", first.head));
+  if (!channels.empty()) parts.push_back(channels);
   if (first.row >= 0) parts.push_back(span_text("row", first.row, last.row));
   if (first.token >= 0) parts.push_back(span_text("token", first.token, last.token));
   if (first.token > 0)

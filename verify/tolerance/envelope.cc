@@ -57,6 +57,7 @@ std::vector<std::vector<TensorVerdict>> judge(const Call& call, std::span<const 
       for (auto& group : found) parts.push_back(std::move(group[c][result]));
       TensorVerdict& verdict = verdicts[c].emplace_back(tolerance::summarize(call, field, parts));
       tolerance::check_idle_slots(call, field, given->second, verdict);
+      tolerance::check_padding(call, field, given->second, verdict);
     }
   }
   return verdicts;

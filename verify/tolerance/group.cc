@@ -22,7 +22,7 @@ struct Stage {
 };
 
 constexpr double kNever = std::numeric_limits<double>::infinity();
-constexpr Stage kQuick{0, kFamilies, 0.5, kNever}, kFull{0, 6 * kFamilies, 1, 2};
+constexpr Stage kQuick{0, kFamilies, 0.5, kNever}, kFull{0, 6 * kFamilies, 1, 3};
 constexpr Stage kStages[] = {
     kQuick, {0, 2 * kFamilies, 0.6, kNever}, kFull, {6 * kFamilies, 18 * kFamilies, 1, 1}};
 
@@ -32,6 +32,14 @@ constexpr double kGross = 30;
 
 // Honest error can carry a result this close to its type's largest value over the edge.
 constexpr double kFits = 0.9;
+
+// A finer precision is tried only if the errors are at most this share of the declared precision's noise.
+struct Finer {
+  Precision precision;
+  double plausible;
+};
+
+constexpr Finer kFiner[] = {{Precision::fp64, 1e-3}, {Precision::fp32, 0.1}, {Precision::tf32, 0.3}};
 
 double sum(const std::vector<double>& values) { return std::accumulate(values.begin(), values.end(), 0.0); }
 
@@ -48,8 +56,13 @@ std::string fp16_overflow(double peak) {
 
 // What one candidate gave for one result.
 struct Answer {
+  // The noise includes the rounding of a result to the kernel's precision, but not to a coarser type.
+  const Errors& error_at(Precision precision) const {
+    return precision_of(stored) > precision ? beyond_storage : error;
+  }
+
   DType stored = DType::fp32;
-  Moments error;
+  Errors error, beyond_storage;
   double error_energy = 0;
 };
 
@@ -64,17 +77,32 @@ class Group {
         evaluate_chunked(call_, {});  // noise is measured against this, so a bug in it cannot widen a limit
   }
 
-  GroupVerdict judge(std::size_t candidate, Precision precision, std::size_t result) {
+  // One for each of Call::results().
+  std::vector<GroupVerdict> judge(std::size_t candidate, Precision precision) {
     const Answers& answers = answers_[candidate];
-    if (!answers[result]) return {};
-    const Answer& answer = *answers[result];
-    NoisyRuns& noise = noise_.try_emplace(precision, call_, rows_, clean_, precision, threads_).first->second;
+    std::vector<GroupVerdict> verdicts(answers.size());
+    for (std::size_t result = 0; result < answers.size(); ++result) {
+      if (answers[result]) verdicts[result] = judge(answers, result, precision);
+    }
+    for (const Field::Kind kind : {Field::Kind::output, Field::Kind::gradient})
+      try_finer_precisions(answers, precision, kind, verdicts);
+    return verdicts;
+  }
 
-    GroupVerdict verdict{.error_energy = answer.error_energy, .signal_energy = sum(signals_[result].power)};
+ private:
+  GroupVerdict judge(const Answers& answers, std::size_t result, Precision precision) {
+    const Answer& answer = *answers[result];
+    NoisyRuns& noise =
+        noise_.try_emplace(precision, call_, views_, clean_, precision, threads_).first->second;
+
+    GroupVerdict verdict{.precision_met = precision,
+                         .error_energy = answer.error_energy,
+                         .signal_energy = sum(views_[result].signal().power)};
     const bool finite = std::isfinite(answer.error_energy);
     bool lost = is_drowned(noise, kQuick) && is_drowned(noise, kFull);
     for (const Stage& stage : kStages) {
-      verdict.score = score(evidence(noise, result, stage), answer.error, precision, answer.stored);
+      verdict.score =
+          score(evidence(noise, result, stage), answer.error_at(precision), precision, answer.stored);
       const double ratio = verdict.score.worst.value;
       if (ratio > 1 && stage.last_run >= kFull.last_run) lost |= is_drowned(noise, stage);
       if (verdict.score.overall > kGross && stage.last_run > kQuick.last_run) break;
@@ -87,9 +115,9 @@ class Group {
       verdict.note = overflow;
     } else if (!finite) {
       verdict.status = Status::fail;
-      verdict.note =
-          fmt::format("not finite, although the exact result is at most {:.3g}", signals_[result].peak);
-      if (precision == Precision::fp16) verdict.cause = fp16_overflow(noise.peak());
+      verdict.note = fmt::format("not finite, although the exact result is at most {:.3g}",
+                                 views_[result].signal().peak);
+      if (noise.has_fp16_range()) verdict.cause = fp16_overflow(noise.peak());
       if (!verdict.cause.empty()) verdict.note += "; likely cause: " + verdict.cause;
     } else if (lost || !verdict.score.noise_finite) {
       verdict.status = Status::inconclusive;
@@ -102,35 +130,57 @@ class Group {
     return verdict;
   }
 
- private:
+  // The outputs come from one kernel and the gradients from another. One small error among large ones is
+  // chance, and not worth new runs.
+  void try_finer_precisions(const Answers& answers, Precision declared, Field::Kind kind,
+                            std::vector<GroupVerdict>& verdicts) {
+    std::vector<std::size_t> passed;
+    for (std::size_t result = 0; result < answers.size(); ++result) {
+      if (call_.results()[result].kind == kind && verdicts[result].status == Status::pass)
+        passed.push_back(result);
+    }
+    for (const auto& [finer, share] : kFiner) {
+      const auto plausible = [&](std::size_t result) {
+        const Answer& answer = *answers[result];
+        if (finer == Precision::fp64 && answer.stored != DType::fp64) return false;
+        return sum(answer.error_at(finer).rows.square) <=
+               squared(share) * verdicts[result].score.noise_energy;
+      };
+      // tf32's truncation costs more than fp16's rounding.
+      const bool is_finer = finer < declared && (finer != Precision::tf32 || declared == Precision::bf16);
+      if (!is_finer || !std::ranges::all_of(passed, plausible)) continue;
+      std::erase_if(passed, [&](std::size_t result) {
+        const bool met = judge(answers, result, finer).status == Status::pass;
+        if (met) verdicts[result].precision_met = finer;
+        return met;
+      });
+    }
+  }
+
   void read_answers(const Call& whole, int64_t h, std::span<const Candidate> candidates) {
     const Tensors exact = evaluate_oracle(call_);
     answers_.resize(candidates.size());
     for (std::size_t result = 0; result < call_.results().size(); ++result) {
       const Field& field = call_.results()[result];
-      const Rows& rows = rows_.emplace_back(call_, field);
       const Tensor& truth = exact.at(field.name);
-      signals_.push_back(signal_of(rows, truth));
+      const Views& views = views_.emplace_back(call_, field, truth);
 
       for (std::size_t c = 0; c < candidates.size(); ++c) {
         std::optional<Answer>& answer = answers_[c].emplace_back();
         const auto given = candidates[c].results.find(field.name);
         if (given == candidates[c].results.end()) continue;
         const Tensor values = whole.group_of(whole.results()[result], given->second, h);
-        answer = Answer{values.dtype(), error_moments(rows, values, truth)};
-        answer->error_energy = sum(answer->error.square);
-
-        // The noise includes the rounding of a result to the kernel's precision, but not to a coarser type.
-        if (precision_of(values.dtype()) > candidates[c].precision) {
-          answer->error = error_moments(rows, values, truth, /*forgive_storage=*/true);
-        }
+        answer = Answer{values.dtype(), views.errors(values, truth)};
+        answer->error_energy = sum(answer->error.rows.square);
+        if (precision_of(values.dtype()) > std::min(candidates[c].precision, Precision::fp32))
+          answer->beyond_storage = views.errors(values, truth, /*forgive_storage=*/true);
       }
     }
   }
 
   Evidence evidence(NoisyRuns& noise, std::size_t result, const Stage& stage) const {
-    return {rows_[result], signals_[result], noise.errors(result, stage.first_run, stage.last_run),
-            longest_sequence(call_)};
+    return {views_[result], noise.errors(result, stage.first_run, stage.last_run), longest_sequence(call_),
+            noise.has_fp16_range()};
   }
 
   // A case is drowned when its main output is. Blind gradients only weaken a pass.
@@ -143,7 +193,7 @@ class Group {
     for (std::size_t other = 0; other < fields.size(); ++other) {
       if (fields[result].kind == Field::Kind::output && fields[other].kind != Field::Kind::output) continue;
       const DType stored = answers[other] ? answers[other]->stored : fields[other].dtype;
-      const double peak = signals_[other].peak;
+      const double peak = views_[other].signal().peak;
       if (!(peak <= kFits * format_of(precision_of(stored)).largest)) {
         return fmt::format("the exact {} reaches {:.3g}, too large for {}", fields[other].name, peak,
                            name_of(stored));
@@ -154,8 +204,7 @@ class Group {
 
   Call call_;
   int threads_;
-  std::vector<Rows> rows_;
-  std::vector<Signal> signals_;
+  std::vector<Views> views_;
   std::vector<Answers> answers_;
   Tensors clean_;
   std::map<Precision, NoisyRuns> noise_;
@@ -167,11 +216,7 @@ std::vector<std::vector<GroupVerdict>> judge_group(const Call& call, int64_t h,
                                                    std::span<const Candidate> candidates, int threads) {
   Group group(call, h, candidates, threads);
   std::vector<std::vector<GroupVerdict>> verdicts(candidates.size());
-  for (std::size_t c = 0; c < candidates.size(); ++c) {
-    for (std::size_t result = 0; result < call.results().size(); ++result) {
-      verdicts[c].push_back(group.judge(c, candidates[c].precision, result));
-    }
-  }
+  for (std::size_t c = 0; c < candidates.size(); ++c) verdicts[c] = group.judge(c, candidates[c].precision);
   return verdicts;
 }
 

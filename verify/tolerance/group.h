@@ -15,6 +15,7 @@ struct GroupVerdict {
   Status status = Status::skipped;
   std::string note, cause;
   Score score;
+  Precision precision_met = Precision::bf16;   // of a pass
   double error_energy = 0, signal_energy = 0;  // sums over the rows of their mean squares
 };
 

@@ -5,31 +5,34 @@
 #include <cmath>
 
 #include "reference/core/evaluate.h"
+#include "verify/tolerance/evidence.h"
 #include "verify/tolerance/parallel.h"
-#include "verify/tolerance/rule.h"
 
 namespace fla_verify::tolerance {
 namespace {
 
 struct Family {
   Rounding::Kind kind;
-  int chunk;
+  int first_chunk, chunk;  // in its first two runs, and after them
 };
 
-constexpr std::array<Family, kFamilies> kPlan = {{{Rounding::Kind::keyed, 128},
-                                                  {Rounding::Kind::keyed, 64},
-                                                  {Rounding::Kind::keyed, 16},
-                                                  {Rounding::Kind::independent, 128}}};
+// Errors grow with the chunk, and so does the cost. Only a result that is in doubt meets the longest.
+constexpr std::array<Family, kFamilies> kPlan = {{{Rounding::Kind::keyed, 128, 256},
+                                                  {Rounding::Kind::keyed, 64, 64},
+                                                  {Rounding::Kind::keyed, 16, 16},
+                                                  {Rounding::Kind::independent, 128, 256}}};
 
 // Every second run of a family shifts the chunk grid. Golden-ratio steps spread the shifts evenly.
-Rounding rounding_of(int run, Precision precision) {
+Rounding rounding_of(const Call& call, int run, Precision precision) {
   const Family& family = kPlan[run % kFamilies];
-  const double shift = (run / kFamilies) % 2 == 0 ? 0 : std::fmod(run * 0.381966, 1.0);
+  const int round = run / kFamilies, chunk = round < 2 ? family.first_chunk : family.chunk;
+  const double shift = round % 2 == 0 ? 0 : std::fmod(run * 0.381966, 1.0);
   return {.kind = family.kind,
           .precision = std::max(precision, Precision::fp32),
-          .chunk = family.chunk,
-          .phase = static_cast<int>(shift * family.chunk),
-          .seed = static_cast<uint64_t>(run) + 1};
+          .chunk = chunk,
+          .phase = static_cast<int>(shift * chunk),
+          .seed = static_cast<uint64_t>(run) + 1,
+          .fp16_inputs = call.default_precision() == Precision::fp16};
 }
 
 // The chunked form rounds the operands of products. That is nearly all the error of a kernel whose operands
@@ -41,32 +44,36 @@ double magnification(Precision precision, int64_t longest) {
   return accumulation(longest) / 2 * (precision == Precision::fp32 ? 1 : 0x1p-24);
 }
 
-void magnify(Moments& moments, double factor) {
-  for (double& square : moments.square) square *= factor * factor;
-  for (double& product : moments.product) product *= factor;
+void magnify(Errors& errors, double factor) {
+  for (Moments* view : {&errors.rows, &errors.balanced, &errors.channels}) {
+    for (double& square : view->square) square *= factor * factor;
+    for (double& product : view->product) product *= factor;
+  }
 }
 
 }  // namespace
 
-NoisyRuns::NoisyRuns(const Call& call, const std::vector<Rows>& rows, const Tensors& clean,
+NoisyRuns::NoisyRuns(const Call& call, const std::vector<Views>& views, const Tensors& clean,
                      Precision precision, int threads)
     : call_(call),
-      rows_(rows),
+      views_(views),
       clean_(clean),
       precision_(precision),
       threads_(threads),
-      errors_(rows.size()) {}
+      errors_(views.size()) {}
 
-std::span<const Moments> NoisyRuns::errors(std::size_t result, int first, int last) {
+std::span<const Errors> NoisyRuns::errors(std::size_t result, int first, int last) {
   extend_to(last);
   return std::span(errors_[result]).subspan(first, last - first);
 }
+
+bool NoisyRuns::has_fp16_range() const { return rounding_of(call_, 0, precision_).has_fp16_range(); }
 
 double NoisyRuns::peak() {
   if (!peak_) {
     std::array<double, kFamilies> peaks{};
     parallel_for(kFamilies, threads_, [&](int64_t run) {
-      evaluate_chunked(call_, rounding_of(static_cast<int>(run), precision_), &peaks[run]);
+      evaluate_chunked(call_, rounding_of(call_, static_cast<int>(run), precision_), &peaks[run]);
     });
     peak_ = std::ranges::max(peaks);
   }
@@ -76,15 +83,15 @@ double NoisyRuns::peak() {
 void NoisyRuns::extend_to(int count) {
   const int done = static_cast<int>(errors_.front().size());
   if (count <= done) return;
-  for (std::vector<Moments>& runs : errors_) runs.resize(count);
+  for (std::vector<Errors>& runs : errors_) runs.resize(count);
 
   const double factor = magnification(precision_, longest_sequence(call_));
   parallel_for(count - done, threads_, [&](int64_t i) {
     const int run = done + static_cast<int>(i);
-    const Tensors noisy = evaluate_chunked(call_, rounding_of(run, precision_));
-    for (std::size_t result = 0; result < rows_.size(); ++result) {
+    const Tensors noisy = evaluate_chunked(call_, rounding_of(call_, run, precision_));
+    for (std::size_t result = 0; result < views_.size(); ++result) {
       const std::string& name = call_.results()[result].name;
-      errors_[result][run] = error_moments(rows_[result], noisy.at(name), clean_.at(name));
+      errors_[result][run] = views_[result].errors(noisy.at(name), clean_.at(name));
       if (factor != 1) magnify(errors_[result][run], factor);
     }
   });

@@ -5,19 +5,21 @@
 #include <vector>
 
 #include "reference/core/call.h"
-#include "verify/tolerance/rows.h"
+#include "verify/tolerance/views.h"
 
 namespace fla_verify::tolerance {
 
 // Noisy runs of one call at one precision, made on demand. Run r is the same whenever it is made.
 class NoisyRuns {
  public:
-  // `rows` follows Call::results(), and `clean` is the chunked form without rounding. All must outlive this.
-  NoisyRuns(const Call& call, const std::vector<Rows>& rows, const Tensors& clean, Precision precision,
+  // `views` follows Call::results(), and `clean` is the chunked form without rounding. All must outlive this.
+  NoisyRuns(const Call& call, const std::vector<Views>& views, const Tensors& clean, Precision precision,
             int threads);
 
   // The errors of one result in runs [first, last).
-  std::span<const Moments> errors(std::size_t result, int first, int last);
+  std::span<const Errors> errors(std::size_t result, int first, int last);
+
+  bool has_fp16_range() const;  // whether the rounded values underflow and overflow as fp16's do
 
   // The largest value that the first run of any family has to round. It costs those runs again.
   double peak();
@@ -26,11 +28,11 @@ class NoisyRuns {
   void extend_to(int count);
 
   const Call& call_;
-  const std::vector<Rows>& rows_;
+  const std::vector<Views>& views_;
   const Tensors& clean_;
   Precision precision_;
   int threads_;
-  std::vector<std::vector<Moments>> errors_;  // [result][run]
+  std::vector<std::vector<Errors>> errors_;  // [result][run]
   std::optional<double> peak_;
 };
 

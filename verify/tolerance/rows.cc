@@ -4,7 +4,6 @@
 #include <bit>
 #include <cmath>
 #include <limits>
-#include <utility>
 
 namespace fla_verify::tolerance {
 namespace {
@@ -43,17 +42,11 @@ double beyond_storage(double value, double truth, const Format& format) {
   return error - std::clamp(error, -half_step, half_step);
 }
 
-// The sums of e^2 and of e x.
-template <class Error>
-std::pair<double, double> sums_of(const double* x, int64_t count, Error error) {
-  double square = 0, product = 0;
-#pragma omp simd reduction(+ : square, product)
-  for (int64_t i = 0; i < count; ++i) {
-    const double e = error(i);
-    square += e * e;
-    product += e * x[i];
-  }
-  return {square, product};
+double mean_of_products(std::span<const double> a, std::span<const double> b) {
+  double sum = 0;
+#pragma omp simd reduction(+ : sum)
+  for (std::size_t i = 0; i < a.size(); ++i) sum += a[i] * b[i];
+  return sum / static_cast<double>(a.size());
 }
 
 }  // namespace
@@ -113,20 +106,33 @@ int64_t longest_sequence(const Call& call) {
   return longest;
 }
 
-Moments error_moments(const Rows& rows, const Tensor& values, const Tensor& truth, bool forgive_storage) {
-  Moments moments{std::vector<double>(rows.count()), std::vector<double>(rows.count())};
+double RowError::mean_square() const { return mean_of_products(error, error); }
+double RowError::mean_product() const { return mean_of_products(error, truth); }
+
+void for_each_error(const Rows& rows, const Tensor& values, const Tensor& truth, bool forgive_storage,
+                    const std::function<void(const RowError&)>& visit) {
   const Format stored = format_of(precision_of(values.dtype()));
   const int64_t width = rows.width();
   RowReader given(values, width), exact(truth, width);
+  std::vector<double> error(width);
 
   for_each_row(rows, [&](int64_t row, int64_t first) {
     const double *got = given.at(first), *want = exact.at(first);
-    const auto [square, product] =
-        forgive_storage
-            ? sums_of(want, width, [&](int64_t i) { return beyond_storage(got[i], want[i], stored); })
-            : sums_of(want, width, [&](int64_t i) { return got[i] - want[i]; });
-    moments.square[row] = square / width;
-    moments.product[row] = product / width;
+    if (forgive_storage) {
+      for (int64_t i = 0; i < width; ++i) error[i] = beyond_storage(got[i], want[i], stored);
+    } else {
+#pragma omp simd
+      for (int64_t i = 0; i < width; ++i) error[i] = got[i] - want[i];
+    }
+    visit({row, row / rows.positions(), error, std::span(want, width)});
+  });
+}
+
+Moments error_moments(const Rows& rows, const Tensor& values, const Tensor& truth) {
+  Moments moments{std::vector<double>(rows.count()), std::vector<double>(rows.count())};
+  for_each_error(rows, values, truth, false, [&](const RowError& e) {
+    moments.square[e.row] = e.mean_square();
+    moments.product[e.row] = e.mean_product();
   });
   return moments;
 }

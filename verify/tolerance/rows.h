@@ -3,6 +3,8 @@
 #pragma once
 
 #include <cstdint>
+#include <functional>
+#include <span>
 #include <vector>
 
 #include "reference/core/call.h"
@@ -50,10 +52,22 @@ struct Moments {
   std::vector<double> product;  // mean of e x
 };
 
-// Of `values - truth`. With `forgive_storage`, each error is first shortened by the half step that storing
-// the value in its type may have cost.
-Moments error_moments(const Rows& rows, const Tensor& values, const Tensor& truth,
-                      bool forgive_storage = false);
+// Of `values - truth`.
+Moments error_moments(const Rows& rows, const Tensor& values, const Tensor& truth);
+
+// One judged row of `values - truth`.
+struct RowError {
+  int64_t row, head;
+  std::span<const double> error, truth;
+
+  double mean_square() const;
+  double mean_product() const;
+};
+
+// With `forgive_storage`, each error is first shortened by the half step that storing the value in its type
+// may have cost.
+void for_each_error(const Rows& rows, const Tensor& values, const Tensor& truth, bool forgive_storage,
+                    const std::function<void(const RowError&)>& visit);
 
 struct Signal {
   std::vector<double> power;  // mean of x^2, for each row

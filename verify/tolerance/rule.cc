@@ -4,48 +4,19 @@
 #include <array>
 #include <cmath>
 #include <deque>
-#include <limits>
 #include <numeric>
 
 namespace fla_verify::tolerance {
 namespace {
 
-constexpr double kRowLimit = 7;        // in sigmas
-constexpr int64_t kBorrowWindow = 64;  // a token borrows half the largest sigma this near,
-constexpr double kBorrowCap = 3;       // up to this multiple of its own
+constexpr int64_t kBorrowWindow = 64;  // a token borrows half the largest sigma this near
 constexpr double kRmsLimit = 1.5;
 constexpr double kRmsSpread = 4, kRmsScatter = 9;
 constexpr double kSlopeLimit = 8, kFamilySlopeLimit = 6;
-constexpr double kSlopeFloor = 1e-3;  // tf32 operands are truncated, which is a bias
 constexpr double kDrowned = 0.25;
-constexpr double kNegligible = 0x1p-100;
-constexpr double kInfinity = std::numeric_limits<double>::infinity();
-
-double squared(double x) { return x * x; }
-
-// A NaN must never look like a small ratio.
-double ratio_of(double error, double limit) {
-  const double ratio = error / limit;
-  return std::isnan(ratio) ? kInfinity : ratio;
-}
 
 void keep_worse(Ratio& worst, const Ratio& other) {
   if (other.value > worst.value) worst = other;
-}
-
-// Each row's variance in its worst family.
-std::vector<double> measured_variance(std::span<const Moments> runs) {
-  const std::size_t count = runs.front().square.size();
-  const double repeats = static_cast<double>(runs.size()) / kFamilies;
-  std::vector<double> variance(count);
-  for (std::size_t family = 0; family < kFamilies; ++family) {
-    for (std::size_t row = 0; row < count; ++row) {
-      double sum = 0;
-      for (std::size_t run = family; run < runs.size(); run += kFamilies) sum += runs[run].square[row];
-      variance[row] = std::isnan(sum) ? kInfinity : std::max(variance[row], sum / repeats);
-    }
-  }
-  return variance;
 }
 
 // Errors peak at chunk edges, and the kernel's edges are unknown.
@@ -63,39 +34,17 @@ void borrow_from_neighbours(std::span<double> variance) {
   }
 }
 
-// The errors that no noisy run need show.
-struct Floors {
-  Floors(const Evidence& evidence, Precision precision, const Format& stored) {
-    // Equal terms added to a large state round the same way each time, so this grows with their number.
-    const double sums = format_of(std::min(precision, Precision::fp32)).unit_roundoff;
-    const double roundings = accumulation(evidence.longest) + static_cast<double>(evidence.longest) / 2;
-    of_row = std::max(stored.unit_roundoff, sums * roundings);
-
-    // A scalar such as (q.k) (do.v) has only second-order noise where both factors are exactly 0. A kernel
-    // that forms it through the state keeps a first-order error, as large as its neighbours have.
-    of_segment = evidence.rows.width() == 1 ? 2 * sums : 0;
-
-    const auto half_step = [](const Format& format) { return format.unit_roundoff * format.smallest_normal; };
-    absolute = std::max({half_step(stored), half_step(format_of(precision)), kNegligible});
-    slope = precision >= Precision::tf32 ? kSlopeFloor : std::min(kSlopeFloor, of_row);
-  }
-
-  double of_row, of_segment;  // relative to their RMS
-  double absolute, slope;
-};
-
-std::vector<double> row_variance(const Evidence& evidence, const Floors& floors) {
-  std::vector<double> variance = measured_variance(evidence.runs);
-  const std::vector<double>& power = evidence.signal.power;
-  for (const Segment& segment : evidence.rows.segments()) {
+std::vector<double> row_variance(const Evidence& evidence, const Floors& floors, Moments Errors::* view,
+                                 const std::vector<double>& power) {
+  const Rows& rows = evidence.views.rows();
+  std::vector<double> variance = measured_variance(evidence.runs, view);
+  for (const Segment& segment : rows.segments()) {
     const int64_t count = segment.end - segment.begin;
-    if (evidence.rows.per_token()) borrow_from_neighbours(std::span(variance).subspan(segment.begin, count));
+    if (rows.per_token()) borrow_from_neighbours(std::span(variance).subspan(segment.begin, count));
     const double mean_power =
         std::accumulate(power.begin() + segment.begin, power.begin() + segment.end, 0.0) / count;
-    const double common = squared(floors.of_segment) * mean_power + squared(floors.absolute);
-    for (int64_t row = segment.begin; row < segment.end; ++row) {
-      variance[row] += squared(floors.of_row / 2) * power[row] + common;
-    }
+    for (int64_t row = segment.begin; row < segment.end; ++row)
+      variance[row] += floors.variance(power[row], rows.width() == 1 ? mean_power : 0);
   }
   return variance;
 }
@@ -120,7 +69,7 @@ class SegmentTests {
       : runs_(evidence.runs),
         segment_(segment),
         variance_(variance),
-        power_(weighted_mean(evidence.signal.power)) {}
+        power_(weighted_mean(evidence.views.signal().power)) {}
 
   // Where one rounding error moves a whole segment, as when a key repeats, nothing averages out. The runs of
   // a family then scatter by 0.6 of their size, and the limit grows to that of a row.
@@ -154,7 +103,7 @@ class SegmentTests {
   std::array<Sample, kFamilies> by_family(Statistic statistic) const {
     std::array<Sample, kFamilies> families;
     for (std::size_t run = 0; run < runs_.size(); ++run) {
-      const double value = (this->*statistic)(runs_[run]);
+      const double value = (this->*statistic)(runs_[run].rows);
       families[run % kFamilies].add({1, value, value * value});
     }
     return families;
@@ -171,56 +120,87 @@ class SegmentTests {
     return sum / static_cast<double>(segment_.end - segment_.begin);
   }
 
-  std::span<const Moments> runs_;
+  std::span<const Errors> runs_;
   Segment segment_;
   std::span<const double> variance_;
   double power_;
 };
 
+// A wrong row makes channels fail too. So channels speak for a head only if its sequences pass without them,
+// or if the fault is confined to some.
+void add_channels(const Rows& rows, std::vector<ChannelScore> channels, Score& score) {
+  std::vector<bool> fails(rows.heads());
+  for (std::size_t i = 0; i < rows.segments().size(); ++i) {
+    if (score.segments[i].value > 1) fails[rows.segments()[i].head] = true;
+  }
+  for (std::size_t i = 0; i < rows.segments().size(); ++i) {
+    const int64_t head = rows.segments()[i].head;
+    const Ratio ratio{channels[head].ratio, "channel"};
+    if (!fails[head]) keep_worse(score.segments[i], ratio);
+    if (!fails[head] || channels[head].confined) keep_worse(score.worst, ratio);
+  }
+  for (int64_t head = 0; head < rows.heads(); ++head) {
+    if (channels[head].ratio <= 1 || (fails[head] && !channels[head].confined)) channels[head] = {};
+  }
+  score.channels = std::move(channels);
+}
+
 }  // namespace
 
-double accumulation(int64_t tokens) { return 4 * std::sqrt(1 + static_cast<double>(tokens) / 16); }
+Score score(const Evidence& evidence, const Errors& error, Precision precision, DType stored) {
+  const Views& views = evidence.views;
+  const Floors floors(evidence, precision, stored);
+  const std::vector<double>&power = views.signal().power, &balanced_power = views.balanced_power();
+  const std::vector<double> variance = row_variance(evidence, floors, &Errors::rows, power);
+  std::vector<double> balanced_variance;
+  if (!balanced_power.empty())
+    balanced_variance = row_variance(evidence, floors, &Errors::balanced, balanced_power);
 
-Score score(const Evidence& evidence, const Moments& error, Precision precision, DType stored) {
-  const Floors floors(evidence, precision, format_of(precision_of(stored)));
-  const std::vector<double> variance = row_variance(evidence, floors);
-  Score result{.rows = std::vector<float>(evidence.rows.count())};
+  // The ratio of a row whose errors have these mean squares.
+  const auto row_ratio = [&](int64_t row, const std::vector<double>& plain,
+                             const std::vector<double>& balanced) {
+    const double ratio = ratio_of(std::sqrt(plain[row]), kSigmas * std::sqrt(variance[row]));
+    if (balanced.empty()) return ratio;
+    return std::max(ratio, ratio_of(std::sqrt(balanced[row]), kSigmas * std::sqrt(balanced_variance[row])));
+  };
 
-  double error_energy = 0, noise_energy = 0;
-  for (const Segment& segment : evidence.rows.segments()) {
+  Score result{.rows = std::vector<float>(views.rows().count())};
+  double error_energy = 0;
+  for (const Segment& segment : views.rows().segments()) {
     Ratio worst;
     for (int64_t row = segment.begin; row < segment.end; ++row) {
-      const double limit = kRowLimit * std::sqrt(variance[row]), size = std::sqrt(evidence.signal.power[row]);
-      const double ratio = ratio_of(std::sqrt(error.square[row]), limit);
+      const double ratio = row_ratio(row, error.rows.square, error.balanced.square);
       keep_worse(worst, {ratio, "row"});
       result.rows[row] = static_cast<float>(std::isinf(ratio) ? ratio : std::min(ratio, 1e38));
-      error_energy += error.square[row];
-      noise_energy += variance[row];
-      result.live_rows += size > 0;
-      result.blind_rows += size > 0 && size <= limit;
-      result.noise_finite &= std::isfinite(limit);
+      error_energy += error.rows.square[row];
+      result.noise_energy += variance[row];
+      result.live_rows += power[row] > 0;
+      result.blind_rows += power[row] > 0 && row_ratio(row, power, balanced_power) <= 1;
+      result.noise_finite &= std::isfinite(variance[row]);
     }
 
     // A failing row says more than a statistic that it dominates.
     if (worst.value <= 2) {
       const SegmentTests tests(evidence, segment, variance);
-      keep_worse(worst, tests.rms_test(error));
-      keep_worse(worst, tests.slope_test(error, floors.slope));
+      keep_worse(worst, tests.rms_test(error.rows));
+      keep_worse(worst, tests.slope_test(error.rows, floors.slope));
     }
     result.segments.push_back(worst);
     keep_worse(result.worst, worst);
   }
-  result.overall = noise_energy > 0 ? std::sqrt(error_energy / noise_energy) : 0;
+  add_channels(views.rows(), score_channels(evidence, floors, error), result);
+  result.overall = result.noise_energy > 0 ? std::sqrt(error_energy / result.noise_energy) : 0;
   return result;
 }
 
 bool drowned(const Evidence& evidence) {
-  std::vector<double> noise(evidence.rows.heads()), signal(noise.size());
-  const std::vector<double> variance = measured_variance(evidence.runs);
-  for (const Segment& segment : evidence.rows.segments()) {
+  const Rows& rows = evidence.views.rows();
+  std::vector<double> noise(rows.heads()), signal(noise.size());
+  const std::vector<double> variance = measured_variance(evidence.runs, &Errors::rows);
+  for (const Segment& segment : rows.segments()) {
     for (int64_t row = segment.begin; row < segment.end; ++row) {
       noise[segment.head] += variance[row];
-      signal[segment.head] += evidence.signal.power[row] + squared(kNegligible);
+      signal[segment.head] += evidence.views.signal().power[row] + squared(kNegligible);
     }
   }
   for (std::size_t head = 0; head < noise.size(); ++head) {

@@ -27,6 +27,10 @@ class Scores {
     return group(head).score.segments[sequence * heads_per_group_ + head % heads_per_group_];
   }
 
+  const ChannelScore& channels(int64_t head) const {
+    return group(head).score.channels[head % heads_per_group_];
+  }
+
  private:
   const Rows& rows_;
   std::span<const GroupVerdict> groups_;
@@ -63,11 +67,17 @@ void locate_failure(const Rows& rows, const Scores& scores, TensorVerdict& verdi
 
     verdict.failing_rows += failing;
     verdict.failing_heads.push_back(segment.head);
+    const ChannelScore& channels = scores.channels(segment.head);
+    const auto locate = [&](int64_t row, int64_t channel) {
+      Location location = rows.locate(segment, row);
+      location.channel = channel;
+      return location;
+    };
     if (!verdict.first) {
-      verdict.first = rows.locate(segment, first);
-      verdict.last = rows.locate(segment, last);
+      verdict.first = locate(first, channels.first);
+      verdict.last = locate(last, channels.last);
     }
-    if (ratio > worst) verdict.worst = rows.locate(segment, highest);
+    if (ratio > worst) verdict.worst = locate(highest, channels.first == channels.last ? channels.first : -1);
     worst = std::max(worst, ratio);
   }
   std::vector<int64_t>& heads = verdict.failing_heads;
@@ -83,6 +93,14 @@ const GroupVerdict& decisive(std::span<const GroupVerdict> groups) {
   });
 }
 
+void fail_exactly(TensorVerdict& verdict, std::string note) {
+  verdict.status = Status::fail;
+  verdict.ratio.reset();
+  verdict.precision_met.clear();
+  verdict.test = "exact";
+  verdict.note = std::move(note);
+}
+
 }  // namespace
 
 TensorVerdict summarize(const Call& call, const Field& field, std::span<const GroupVerdict> groups) {
@@ -94,12 +112,15 @@ TensorVerdict summarize(const Call& call, const Field& field, std::span<const Gr
 
   double error = 0, signal = 0;
   int64_t live = 0, blind = 0;
+  Precision met = Precision::fp64;
   for (const GroupVerdict& group : groups) {
+    met = std::max(met, group.precision_met);
     error += group.error_energy;
     signal += group.signal_energy;
     live += group.score.live_rows;
     blind += group.score.blind_rows;
   }
+  if (verdict.status == Status::pass) verdict.precision_met = name_of(met);
   verdict.relative_error = error == 0 ? 0 : std::sqrt(error / signal);
   verdict.blind_share = live == 0 ? 0 : static_cast<double>(blind) / static_cast<double>(live);
 
@@ -128,11 +149,23 @@ void check_idle_slots(const Call& call, const Field& field, const Tensor& result
       now = now.cast(DType::fp64);
     }
     if (now.identical(was)) continue;
-    verdict.status = Status::fail;
-    verdict.ratio.reset();
-    verdict.test = "exact";
-    verdict.note = fmt::format("slot {} of the pool belongs to no sequence, but was changed", slot);
+    fail_exactly(verdict, fmt::format("slot {} of the pool belongs to no sequence, but was changed", slot));
   }
+}
+
+void check_padding(const Call& call, const Field& field, const Tensor& result, TensorVerdict& verdict) {
+  const int axis = field.axis("T");
+  if (!call.packed() || field.kind != Field::Kind::gradient || axis < 0 || verdict.status == Status::fail)
+    return;
+  const int64_t end = call.sequences().empty() ? 0 : call.sequences().back().end, T = field.shape[axis];
+  if (end == T) return;
+  const std::vector<double> padding = result.slice(axis, end, T).values();
+  const auto wrong = std::ranges::find_if(padding, [](double value) { return value != 0; });
+  if (wrong == padding.end()) return;
+  fail_exactly(verdict,
+               fmt::format("token {} lies past the last offset, so its gradient must be 0, but it holds "
+                           "{:.3g}, which training would add to the weights",
+                           end + (wrong - padding.begin()) * (T - end) / std::ssize(padding), *wrong));
 }
 
 }  // namespace fla_verify::tolerance

@@ -13,4 +13,7 @@ TensorVerdict summarize(const Call& call, const Field& field, std::span<const Gr
 // Fails the verdict if `result` is a state pool and a slot that no sequence uses differs from the input's.
 void check_idle_slots(const Call& call, const Field& field, const Tensor& result, TensorVerdict& verdict);
 
+// Fails the verdict if `result` is a gradient that is not zero for some token past the last offset.
+void check_padding(const Call& call, const Field& field, const Tensor& result, TensorVerdict& verdict);
+
 }  // namespace fla_verify::tolerance

@@ -1,0 +1,34 @@
+// A chunk's gates on the tape, and the rounding that their gradient is allowed.
+//
+// Token i reads what token j wrote, decayed by exp(G_i - G_j). The state before the chunk counts as j = -1,
+// and the one after it as i = C. The gradient of g_t is the sum of the pairs that cross t, j < t <= i, and
+// each of those carries exp(g_t). Kernels reach it as a running sum, from the end, of q dq - k dk, in which
+// every other pair enters twice with opposite signs. Under a steep gate those are nearly all of each term,
+// so a well-arranged kernel leaves them out, or gives both copies one rounding. What remains of them is the
+// error of fp32 sums.
+#pragma once
+
+#include "reference/core/tape.h"
+
+namespace fla_verify {
+
+// The running sum of gates that may be -inf. Each is first raised to -100, so that one huge gate does not
+// swallow the rest; gradients pass as if it were not.
+inline Var clamped_gate_sum(Var g) { return running_sum(g.tape->at_least(g, -100)); }
+
+inline Var last_row(Var x) { return rows_of(x, x.rows - 1, 1); }
+
+// The target for with_cancelled_term(), given the gates' running sum. A term's error reaches the gates up to
+// its token. Beside operands narrower than fp32 it may reach all the gates of `sum`: that is what a total
+// less a prefix costs.
+inline Var cancellation_target(Var sum) {
+  return sum.tape->rounding().precision >= Precision::tf32 ? last_row(sum) : sum;
+}
+
+// exp(G_last - G), whose gradient goes straight to the later gates g.
+inline Var decay_to_end(Var g, Var G) {
+  const Var held = detach(G), decay = exp(last_row(held) - held);
+  return g.tape->varies(g) ? with_gradient_term(decay, decay, later_sum(g)) : decay;
+}
+
+}  // namespace fla_verify

@@ -1,0 +1,87 @@
+#include "verify/cases/channel_scales.h"
+
+#include <algorithm>
+#include <cmath>
+
+namespace fla_verify {
+namespace {
+
+// These keep a state within fp16's range over thousands of tokens.
+constexpr double kOrdinaryValue = 0.125;
+constexpr int kLeastExponent = -5, kGreatestExponent = 10;
+
+constexpr int64_t kChannelsPerOutlier = 32;
+
+std::vector<double> outliers(const Case& c, int64_t width) {
+  std::vector<double> factors(width, kOrdinaryValue);
+  for (int64_t first = 0; first < width; first += kChannelsPerOutlier) {
+    const RandomKey key = RandomKey(c.seed()).at("outliers").at(first);
+    factors[first + key.below(std::min(kChannelsPerOutlier, width - first))] *=
+        portable::log_uniform(key.at(1), 100, 1000);
+  }
+  return factors;
+}
+
+const std::string& query_axis(const Case& c) { return c.op().find_input(Role::query)->axes.back(); }
+
+// Powers of two: the queries' if sign is 1, and the keys' if it is -1. Keys of unit length have no channel
+// above 1.
+std::vector<double> opposed(const Case& c, int sign) {
+  const auto is_unit_key = [&](const InputSpec& input) {
+    return input.role == Role::written_key && input.axes.back() == query_axis(c);
+  };
+  const bool unit_keys = std::ranges::any_of(c.op().inputs, is_unit_key) ||
+                         std::ranges::count(c.op().derived_from, Role::written_key) > 0;
+  std::vector<double> factors(c.size(query_axis(c)));
+  for (std::size_t channel = 0; channel < factors.size(); ++channel) {
+    const RandomKey key = RandomKey(c.seed()).at("opposed").at(channel);
+    const int exponent = kLeastExponent + static_cast<int>(key.below(kGreatestExponent - kLeastExponent + 1));
+    factors[channel] = std::ldexp(1.0, sign * (unit_keys ? std::max(exponent, 0) : exponent));
+  }
+  return factors;
+}
+
+bool is_opposed(const Case& c) {
+  return c.text("values") == "opposed" && c.op().find_input(Role::query) != nullptr;
+}
+
+bool has_key_rows(const Case& c, const std::vector<std::string>& axes) {
+  return axes.size() == 4 && axes[0] == "N" && axes[2] == query_axis(c);
+}
+
+}  // namespace
+
+ChannelScales ChannelScales::of_input(const Case& c, const InputSpec& input) {
+  ChannelScales scales;
+  const bool state = input.role == Role::state;
+
+  // The values are what the main output is linear in: for Oja's rule, k.
+  if (c.text("values") == "outliers" && !state &&
+      std::ranges::count(c.op().outputs.front().linear_in, input.name) > 0) {
+    scales.of_columns_ = outliers(c, c.size(input.axes.back()));
+  }
+  if (!is_opposed(c)) return scales;
+  if (state && has_key_rows(c, input.axes)) scales.of_rows_ = opposed(c, -1);
+  return input.axes.back() == query_axis(c) && !state ? of_draw(c, input.role) : scales;
+}
+
+ChannelScales ChannelScales::of_cotangent(const Case& c, const OutputSpec& output) {
+  ChannelScales scales;
+  if (is_opposed(c) && has_key_rows(c, output.axes)) scales.of_rows_ = opposed(c, 1);
+  return scales;
+}
+
+ChannelScales ChannelScales::of_draw(const Case& c, Role role) {
+  ChannelScales scales;
+  if (is_opposed(c) && (role == Role::query || role == Role::key || role == Role::written_key))
+    scales.of_columns_ = opposed(c, role == Role::query ? 1 : -1);
+  return scales;
+}
+
+void ChannelScales::apply(const Row& row, std::span<double> values) const {
+  for (std::size_t c = 0; c < of_columns_.size(); ++c) values[c] *= of_columns_[c];
+  if (of_rows_.empty()) return;
+  for (double& value : values) value *= of_rows_[row.token];
+}
+
+}  // namespace fla_verify
