@@ -22,8 +22,6 @@ namespace fla_verify::recurrences {
 
 enum class Rule { linear, delta, oja };
 
-constexpr double kNormEpsilon = 1e-6;
-
 inline std::string gate_name(Rule rule) { return rule == Rule::oja ? "gv" : "g"; }
 
 // Turns a state S into M, or back.
