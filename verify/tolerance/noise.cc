@@ -13,7 +13,7 @@ namespace {
 
 struct Family {
   Rounding::Kind kind;
-  int first_chunk, chunk;  // in its first two runs, and after them
+  int first_chunk, chunk;  // in its first run, and after it
 };
 
 // Errors grow with the chunk, and so does the cost. Only a result that is in doubt meets the longest.
@@ -25,8 +25,9 @@ constexpr std::array<Family, kFamilies> kPlan = {{{Rounding::Kind::keyed, 128, 2
 // Every second run of a family shifts the chunk grid. Golden-ratio steps spread the shifts evenly.
 Rounding rounding_of(const Call& call, int run, Precision precision) {
   const Family& family = kPlan[run % kFamilies];
-  const int round = run / kFamilies, chunk = round < 2 ? family.first_chunk : family.chunk;
-  const double shift = round % 2 == 0 ? 0 : std::fmod(run * 0.381966, 1.0);
+  const int round = run / kFamilies, chunk = round == 0 ? family.first_chunk : family.chunk;
+  const int earlier = family.chunk == family.first_chunk ? round : round - 1;  // runs with this chunk
+  const double shift = earlier % 2 == 1 ? std::fmod(run * 0.381966, 1.0) : 0;
   return {.kind = family.kind,
           .precision = std::max(precision, Precision::fp32),
           .chunk = chunk,
