@@ -10,7 +10,6 @@
 #include <mutex>
 #include <numeric>
 
-#include "reference/core/error.h"
 #include "verify/cases/edits.h"
 #include "verify/cases/keys.h"
 #include "verify/cases/regimes.h"
@@ -136,6 +135,9 @@ void draw_key(Case& c, const CaseKey& key, const Space& space) {
     weights[0] = key.name == "layout" ? 6 : 2;
   }
   c.set(key.name, key.choices[weighted(weights)]);
+  for (const auto& [name, value] : space.usual) {
+    if (name == key.name && chance(40)) c.set(name, value);
+  }
 }
 
 void draw_options(Case& c) {
@@ -215,83 +217,29 @@ Case any_case(const Operator& op, const Space& space, Stratum stratum) {
   return tidied(without_unmet(with_needs(c)));
 }
 
-bool fixes_shape(const Operator& op, const Space& space) {
-  return std::ranges::any_of(space.fixed, [&](const auto& entry) {
-    const CaseKey* key = find_key(op, entry.first);
-    return key != nullptr &&
-           (key->kind == Kind::count || key->kind == Kind::size || key->kind == Kind::lengths);
-  });
-}
-
 template <class Draw>
-Case sample(uint64_t seed, const Space& space, const Draw& draw) {
+Case sample(uint64_t seed, const Draw& draw) {
   const std::lock_guard lock(rapidcheck_mutex);
   const rc::Gen<Case> generator = rc::gen::exec([&] { return draw().set("seed", between(0, 9999)); });
-  return with_fixed_keys(generator(rc::Random(seed), rc::kNominalSize).value(), space);
+  return generator(rc::Random(seed), rc::kNominalSize).value();
 }
 
 }  // namespace
 
 Case draw_case(const Operator& op, const Space& space, Stratum stratum, uint64_t seed) {
-  if (stratum == Stratum::many_copies) {
-    if (!fixes_shape(op, space)) return sample(seed, space, [&] { return many_copies(op, space); });
-    stratum = Stratum::one_chunk;
-  }
-  return sample(seed, space, [&] { return any_case(op, space, stratum); });
+  return sample(seed, [&] {
+    return stratum == Stratum::many_copies ? many_copies(op, space) : any_case(op, space, stratum);
+  });
 }
 
 Case draw_neighbour(const Case& c, const Space& space, uint64_t seed) {
   std::vector<CaseKey> regimes = case_keys(c.op());
   std::erase_if(regimes, [](const CaseKey& key) { return key.kind != Kind::regime; });
-  return sample(seed, space, [&] {
+  return sample(seed, [&] {
     Case next = c;
     draw_key(next, one_of(regimes), space);
     return tidied(next);
   });
-}
-
-std::optional<Case> within(const Space& space, const Case& c) {
-  if (!c.valid() || !fits_fixed_keys(c, space)) return std::nullopt;
-  try {
-    return with_fixed_keys(c, space);
-  } catch (const InputError&) {
-    return std::nullopt;
-  }
-}
-
-bool keeps_fixed_keys(const Case& c, const Case& changed, const Space& space) {
-  return std::ranges::all_of(space.fixed, [&](const auto& entry) {
-    const auto& [key, value] = entry;
-    if (find_key(c.op(), key) == nullptr || changed.text(key) == c.text(key)) return true;
-    return with_needs(Case(c).set(key, value)).text(key) != c.text(key);
-  });
-}
-
-bool fits_fixed_keys(const Case& c, const Space& space) {
-  return c.size("copies") == 1 || !fixes_shape(c.op(), space);
-}
-
-Case with_fixed_keys(Case c, const Space& space) {
-  if (space.fixed.empty()) return c;
-  const auto fixes = [&](std::string_view name) {
-    return std::ranges::any_of(space.fixed, [&](const auto& entry) { return entry.first == name; });
-  };
-  if (c.packed() && (fixes("T") || fixes("B"))) {
-    const int64_t longest = longest_length(c);
-    c.set("lengths", "").set("T", longest);
-  }
-  if (space.longest > 0) c = capped_lengths(c, space.longest);
-  if (fixes("lengths")) c.set("T", "").set("B", "");
-  const int64_t group = group_size(c);
-  for (const auto& [key, value] : space.fixed) {
-    if (find_key(c.op(), key) != nullptr) c.set(key, value);
-  }
-  const std::string& wide = c.op().wide_heads;
-  if (!fixes(wide)) set_heads(c, c.size("H"), group);
-  if (!fixes("H") && c.size(wide) % c.size("H") != 0) c.set("H", 1);
-  c = fixes("without") ? without_unmet(c) : with_needs(c);
-  c.validate();
-  return c;
 }
 
 }  // namespace fla_verify

@@ -11,6 +11,7 @@
 #include "fuzz/shard.h"
 #include "fuzz/stream.h"
 #include "reference/core/error.h"
+#include "verify/check/scope.h"
 #include "verify/report/text.h"
 
 namespace fla_verify {
@@ -108,6 +109,17 @@ void add_new(std::vector<Item>& items, const std::vector<Item>& more) {
   }
 }
 
+// A whole suite meets the obligations, and random cases must. Reports from before obligations have no
+// selection.
+std::string selection_of(const std::vector<NamedReport>& parts) {
+  for (const char* selection : {kSuiteCases, kRandomCases, kGivenCases}) {
+    if (std::ranges::any_of(parts,
+                            [&](const NamedReport& part) { return part.report.selection == selection; }))
+      return selection;
+  }
+  return "";
+}
+
 // Each key with all the values that it has.
 Texts joined(const std::vector<NamedReport>& parts, Texts Report::* member) {
   std::map<std::string, std::vector<std::string>> values;
@@ -174,10 +186,14 @@ Report merge_reports(std::vector<NamedReport> parts) {
     add_new(merged.operators, part.report.operators);
     add_new(merged.notes, part.report.notes);
     merged.seconds += part.report.seconds;
+    merged.gaps.insert(merged.gaps.end(), part.report.gaps.begin(), part.report.gaps.end());
+    if (part.report.selection == kGivenCases) add_new(merged.unverified, part.report.unverified);
   }
+  merged.selection = selection_of(parts);
   gather_cases(parts, merged);
   merge_faults(merged.cases);
   measure_coverage(merged, merged.settings.contains("extreme"));
+  state_scope(merged);
   merged.drop_unused_maps();
   return merged;
 }

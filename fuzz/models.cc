@@ -8,6 +8,7 @@
 
 #include "reference/core/error.h"
 #include "verify/cases/keys.h"
+#include "verify/cases/regimes.h"
 #include "verify/cases/text.h"
 
 namespace fla_verify {
@@ -63,8 +64,10 @@ void use_model(std::string_view text, RunPlan& plan) {
     const bool fixed =
         std::ranges::any_of(plan.space.fixed, [&](const auto& entry) { return entry.first == pair[0]; });
     const auto has_key = [&](const Operator* op) { return find_key(*op, pair[0]) != nullptr; };
-    if (!fixed && std::ranges::any_of(plan.operators, has_key))
-      plan.space.fixed.emplace_back(pair[0], pair[1]);
+    if (fixed || std::ranges::none_of(plan.operators, has_key)) continue;
+    // Training moves gates far from where they start, and a steep one hides every fault of the carried state.
+    const bool regime = std::ranges::count(regime_keys(), pair[0], &RegimeKey::name) > 0;
+    (regime ? plan.space.usual : plan.space.fixed).emplace_back(pair[0], pair[1]);
   }
   plan.space.model = text;
   plan.space.longest = std::max(kShortestCap, kTokensTimesHeads * ways / model.wide_heads);

@@ -19,9 +19,10 @@ struct Model {
 
 const std::vector<Model>& models();
 
-// Gives every case of a run the model's keys, except those that the plan already fixes, and picks the model's
-// operator if the plan names none. "NAME/8" divides the heads as 8-way tensor parallelism does. Sequences are
-// kept shorter the more heads there are. Throws InputError.
+// Gives every case of a run the model's shapes, and its regimes where the case aims at no other, except for
+// keys that the plan already fixes. Picks the model's operator if the plan names none. "NAME/8" divides the
+// heads as 8-way tensor parallelism does. Sequences are kept shorter the more heads there are. Throws
+// InputError.
 void use_model(std::string_view text, RunPlan& plan);
 
 }  // namespace fla_verify

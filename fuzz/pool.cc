@@ -73,6 +73,12 @@ void Worker::restart() {
   history_.clear();
 }
 
+std::optional<Refit> Worker::refit(const Case& declined, const CheckSettings& settings, const Space& space) {
+  const Operator& op = declined.op();
+  return refitters_.try_emplace({&op, settings.variant}, *implementation_, op, settings, space)
+      .first->second.refit(declined);
+}
+
 void run_jobs(const Opener& open, Worker& own, int jobs, const std::function<std::optional<Job>()>& next,
               const std::function<void(Judged)>& consume) {
   if (jobs == 1) {

@@ -2,11 +2,13 @@
 #pragma once
 
 #include <functional>
+#include <map>
 #include <memory>
 #include <optional>
 #include <vector>
 
 #include "verify/check/checker.h"
+#include "verify/check/refit.h"
 
 namespace fla_verify {
 
@@ -27,9 +29,13 @@ class Worker {
   Judged check(const Case& c, const CheckSettings& settings);
   void restart();
 
+  // The nearest case that the settings' variant takes. A worker serves one run, whose space never changes.
+  std::optional<Refit> refit(const Case& declined, const CheckSettings& settings, const Space& space);
+
  private:
   std::shared_ptr<Implementation> implementation_;
   std::vector<Case> history_;
+  std::map<std::pair<const Operator*, std::string>, Refitter> refitters_;  // by variant
 };
 
 using Job = std::function<std::vector<Judged>(Worker&)>;

@@ -3,10 +3,12 @@
 #include <fmt/format.h>
 
 #include <algorithm>
+#include <set>
 
 #include "fuzz/runner.h"
 #include "fuzz/stream.h"
 #include "reference/core/error.h"
+#include "verify/check/scope.h"
 #include "verify/check/suite.h"
 
 namespace fla_verify {
@@ -25,6 +27,35 @@ double closeness(const Judged& judged) {
   return closest;
 }
 
+// A case that every variant declines gives its place to the nearest one that one of them takes.
+Judged check_or_refit(Worker& worker, const Case& c, const CheckSettings& settings, const Space& space) {
+  Judged judged = worker.check(c, settings);
+  const auto declined = [](const CaseReport& r) {
+    return r.status == Status::skipped && !r.refusals.empty() && r.refusals.front().taken.empty();
+  };
+  if (!std::ranges::all_of(judged.reports, declined)) return judged;
+  for (const CaseReport& report : judged.reports) {
+    CheckSettings one = settings;
+    one.variant = report.variant;
+    const std::optional<Refit> refit = worker.refit(c, one, space);
+    if (!refit) continue;
+    Judged again = worker.check(refit->taken, settings);
+    std::ranges::copy(refit->refusals, std::back_inserter(again.reports.front().refusals));
+    return again;
+  }
+  return judged;
+}
+
+void run_all(Runner& runner, const std::vector<Case>& cases, const CheckSettings& settings) {
+  size_t next = 0;
+  runner.run([&]() -> std::optional<Job> {
+    if (next == cases.size()) return std::nullopt;
+    return [&, &c = cases[next++]](Worker& worker) {
+      return runner.stopped() ? std::vector<Judged>() : std::vector{worker.check(c, settings)};
+    };
+  });
+}
+
 Job batch_job(CaseStream& stream, int64_t batch, const FuzzPlan& plan, const Runner& runner) {
   return [&stream, batch, &plan, &runner, fresh = stream.fresh_cases(batch)](Worker& worker) {
     std::vector<Judged> done;
@@ -36,7 +67,7 @@ Job batch_job(CaseStream& stream, int64_t batch, const FuzzPlan& plan, const Run
                          : stream.steered_case(std::ranges::max_element(done, {}, closeness)->judged, index);
       CheckSettings settings = plan.check;
       if (!settings.laws && settings.oracle) settings.laws = stream.laws_for(index);
-      done.push_back(worker.check(c, settings));
+      done.push_back(check_or_refit(worker, c, settings, runner.space()));
       for (CaseReport& report : done.back().reports) report.index = index;
     }
     return done;
@@ -69,30 +100,29 @@ Report run_check(const Opener& open, const RunPlan& given, const std::vector<Cas
     if (std::ranges::count(plan.operators, &c.op()) == 0) plan.operators.push_back(&c.op());
   }
   Runner runner("check", open, plan);
+  Report& report = runner.report();
+  report.selection = cases.empty() ? kSuiteCases : kGivenCases;
+  std::vector<Case> all;
+  all.reserve(cases.size());
+  for (const Case& c : cases) all.push_back(pinned_as_written(c, runner.space()));
   runner.replay_known();
+  const size_t first = report.cases.size();
   if (!cases.empty()) {
-    std::vector<Case> fixed;
-    fixed.reserve(cases.size());
-    for (const Case& c : cases) fixed.push_back(with_fixed_keys(c, runner.space()));
-    runner.run_in_order(fixed);
+    runner.run_in_order(all);
+    report.unverified = unjudged_given_cases(std::span(report.cases).subspan(first));
     return runner.finish();
   }
 
-  std::vector<Case> all;
+  std::set<std::string> seen;
   for (const Operator* op : runner.runnable_operators()) {
-    for (Case c : suite(*op, runner.space().extreme)) {
-      if (!fits_fixed_keys(c, runner.space())) continue;
-      c = with_fixed_keys(c, runner.space());
-      if (std::ranges::count(all, c) == 0) all.push_back(c);
+    for (const Limits& limits : runner.limits_of(*op)) {
+      for (const Case& c : suite(*op, runner.space(), limits)) {
+        if (seen.insert(c.line()).second) all.push_back(c);
+      }
     }
   }
-  size_t next = 0;
-  runner.run([&]() -> std::optional<Job> {
-    if (next == all.size()) return std::nullopt;
-    return [&, &c = all[next++]](Worker& worker) {
-      return runner.stopped() ? std::vector<Judged>() : std::vector{worker.check(c, plan.check)};
-    };
-  });
+  run_all(runner, all, plan.check);
+  run_all(runner, runner.refit_declined(first), plan.check);
   return runner.finish();
 }
 
@@ -100,6 +130,7 @@ Report run_fuzz(const Opener& open, const FuzzPlan& plan) {
   Runner runner("fuzz", open, plan);
   if (plan.budget || !plan.cases) runner.set_budget(plan.budget.value_or(kDefaultBudget));
   Report& report = runner.report();
+  report.selection = kRandomCases;
   report.settings["seed"] = std::to_string(plan.seed);
   if (plan.cases) report.settings["cases"] = std::to_string(*plan.cases);
   if (plan.shards > 1) report.settings["shard"] = fmt::format("{}/{}", plan.shard, plan.shards);
@@ -110,7 +141,8 @@ Report run_fuzz(const Opener& open, const FuzzPlan& plan) {
   if (plan.shard == 0 && std::filesystem::exists(memory)) runner.replay_remembered(read_case_list(memory));
 
   std::vector<CaseStream> streams;
-  for (const Operator* op : runner.runnable_operators()) streams.emplace_back(*op, runner.space(), plan.seed);
+  for (const Operator* op : runner.runnable_operators())
+    streams.emplace_back(*op, runner.space(), plan.seed, runner.limits_of(*op));
 
   // Operators take turns, a batch at a time, and shards take turns at each operator's batches.
   int64_t turn = 0;

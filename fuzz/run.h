@@ -36,7 +36,8 @@ struct FuzzPlan : RunPlan {
   std::filesystem::path memory;  // the folder that remembers failures; empty for none
 };
 
-// Runs the given cases in order in one worker or, if there are none, each operator's fixed suite.
+// Runs the given cases in order in one worker or, if there are none, each operator's suite, fitted to the
+// kernel.
 Report run_check(const Opener& open, const RunPlan& plan, const std::vector<Case>& cases = {});
 
 Report run_fuzz(const Opener& open, const FuzzPlan& plan);

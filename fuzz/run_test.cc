@@ -147,7 +147,7 @@ TEST(Fuzz, ReplaysRememberedFailuresWithThePinnedKeys) {
     fake.tamper = [](const Call& call, auto&, auto& run) { only_size_four(call, run); };
   };
   const Report report = run_fuzz(fakes(mended), plan);
-  EXPECT_EQ(report.verdict(), Verdict::pass);
+  EXPECT_THAT(new_faults(report), ElementsAre());
   EXPECT_THAT(names(report), ElementsAre("simple_gla T=9 H=1 K=4 V=4", ::testing::_));
 }
 

@@ -17,6 +17,11 @@ class Runner {
   const std::vector<const Operator*>& operators() const { return operators_; }
   const Space& space() const { return space_; }
 
+  std::vector<Limits> limits_of(const Operator& op);  // one for each variant
+
+  // Cases in place of those of the report, from `first` on, that a variant declined. None is in it already.
+  std::vector<Case> refit_declined(size_t first);
+
   // Leaves out an operator that the implementation has no kernel for, with one skipped case to say so.
   std::vector<const Operator*> runnable_operators();
 
@@ -36,6 +41,7 @@ class Runner {
   std::chrono::duration<double> elapsed() const { return std::chrono::steady_clock::now() - start_; }
   void consume(Judged judged);
   void examine(const Judged& judged, CaseReport& report);
+  void advise_on_error(CaseReport& report);
   void note(const std::string& text);  // once, unless it is empty
   void add(CaseReport report);
 

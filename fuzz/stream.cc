@@ -10,7 +10,7 @@ namespace {
 // Coverage steering starts afresh after this many batches, so that a shard need not replay the whole stream.
 constexpr int64_t kEpochBatches = 21;
 constexpr int64_t kEpochCases = kEpochBatches * kFreshCases;
-constexpr int kDraws = 2;
+constexpr int kDraws = 2, kFirstDraws = 24;
 
 // One in 14 fresh cases is one in 19 of all, and 10 in 14 that span chunks are 53% of all.
 Stratum stratum_of(int64_t fresh) {
@@ -24,32 +24,58 @@ Stratum stratum_of(int64_t fresh) {
 
 }  // namespace
 
-CaseStream::CaseStream(const Operator& op, Space space, uint64_t seed)
-    : op_(&op), space_(std::move(space)), key_(RandomKey(seed).at(op.name)) {}
+CaseStream::CaseStream(const Operator& op, Space space, uint64_t seed, std::vector<Limits> variants)
+    : op_(&op), space_(std::move(space)), variants_(std::move(variants)), key_(RandomKey(seed).at(op.name)) {
+  if (variants_.empty()) variants_.emplace_back();
+}
+
+Case CaseStream::fitted(const Case& c, RandomKey key) const {
+  Case pinned = inside(c, space_);
+  if (std::ranges::any_of(variants_, [&](const Limits& limits) { return limits.admit(pinned); }))
+    return pinned;
+  return inside(c, space_, variants_[key.at("variant").below(std::ssize(variants_))]);
+}
+
+Case CaseStream::next_fresh_case(int64_t fresh) {
+  const auto merit = [&](const Case& c) {
+    const Traits traits = awaited_.empty() ? Traits() : traits_of(c, true);
+    return std::pair(
+        std::ranges::count_if(awaited_, [&](const Obligation* o) { return o->is_met_by(traits); }),
+        covered_->new_pairs(c));
+  };
+  std::vector<Case> draws;
+  for (int i = 0; i < (awaited_.empty() ? kDraws : kFirstDraws); ++i) {
+    const RandomKey key = key_.at("fresh").at(fresh).at(i);
+    draws.push_back(fitted(draw_case(*op_, space_, stratum_of(fresh), key.bits()), key));
+  }
+  Case best = std::ranges::max(draws, {}, merit);
+  covered_->add(best);
+  std::erase_if(awaited_, [traits = traits_of(best, true), fresh](const Obligation* o) {
+    return fresh >= 2 * kFreshCases || o->is_met_by(traits);  // the limits may rule it out
+  });
+  return best;
+}
 
 std::vector<Case> CaseStream::fresh_cases(int64_t batch) {
   if (batch / kEpochBatches != epoch_) {
     epoch_ = batch / kEpochBatches;
     epoch_cases_.clear();
     covered_.emplace(*op_, space_.extreme);
+    awaited_.clear();
+    for (const Obligation& obligation : obligations(*op_, space_.extreme)) {
+      if (epoch_ == 0 && !obligation.what.empty() && obligation.rank != Obligation::Rank::further)
+        awaited_.push_back(&obligation);
+    }
   }
   const int64_t first = batch % kEpochBatches * kFreshCases;
-  while (std::ssize(epoch_cases_) < first + kFreshCases) {
-    const int64_t fresh = epoch_ * kEpochCases + std::ssize(epoch_cases_);
-    std::vector<Case> draws;
-    draws.reserve(kDraws);
-    for (int i = 0; i < kDraws; ++i) {
-      draws.push_back(draw_case(*op_, space_, stratum_of(fresh), key_.at("fresh").at(fresh).at(i).bits()));
-    }
-    epoch_cases_.push_back(
-        std::ranges::max(draws, {}, [&](const Case& c) { return covered_->new_pairs(c); }));
-    covered_->add(epoch_cases_.back());
-  }
+  while (std::ssize(epoch_cases_) < first + kFreshCases)
+    epoch_cases_.push_back(next_fresh_case(epoch_ * kEpochCases + std::ssize(epoch_cases_)));
   return {epoch_cases_.begin() + first, epoch_cases_.begin() + first + kFreshCases};
 }
 
 Case CaseStream::steered_case(const Case& closest, int64_t index) const {
-  return draw_neighbour(Case(closest).set("copies", ""), space_, key_.at("steered").at(index).bits());
+  const RandomKey key = key_.at("steered").at(index);
+  return fitted(draw_neighbour(Case(closest).set("copies", ""), space_, key.bits()), key);
 }
 
 std::vector<std::string> CaseStream::laws_for(int64_t index) const {

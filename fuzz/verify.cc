@@ -68,10 +68,13 @@ FuzzPlan plan_for(const std::string& op, const VerifySettings& settings) {
                        "write it as in dtype=fp16");
     plan.space.fixed.emplace_back(pair[0], pair[1]);
   }
+  if (!settings.limits.empty()) plan.check.limits = {settings.limits};
   if (!settings.model.empty()) use_model(settings.model, plan);
   if (settings.cases > 0) plan.cases = settings.cases;
   plan.seed = settings.seed;
   if (!settings.gradients) plan.triage.replay_flags = {"--forward-only"};
+  if (!settings.limits.empty())
+    plan.triage.replay_flags.insert(plan.triage.replay_flags.end(), {"--limit", settings.limits});
   return plan;
 }
 

@@ -19,10 +19,12 @@ struct VerifySettings {
   bool gradients = true;
   int64_t cases = 0;  // this many random ones; 0 runs the fixed suite
   uint64_t seed = 0;
+  std::string limits;  // what the kernel takes, as --limit: "K=64,128 T<=1"
 };
 
 // A kernel on host tensors. It returns each of call.results() by name, and they are rounded to their stored
-// types. It throws Unsupported for a call that it does not serve, which is then skipped.
+// types. It throws Unsupported for a call that it does not serve, and the nearest one that it serves is
+// judged.
 using HostKernel = std::function<Tensors(const Call& call)>;
 
 class Unsupported : public std::runtime_error {

@@ -92,10 +92,45 @@ std::string present_mutants(const SelftestPlan& plan, const std::vector<MutantTr
       count_kinds([](const MutantTrial& trial) { return trial.usual_test_fails.value_or(false); }));
 }
 
+// One row for each kind, whose trials follow each other in the order of the fronts.
+std::string present_fronts(const SelftestPlan& plan, const std::vector<FrontTrial>& trials, Report& report) {
+  Table table{
+      "Planted faults behind narrow fronts",
+      "Which command caught the fault, and for fuzz at which case; or what it needs that the front lacks.",
+      {"kind"}};
+  for (const Front& front : fronts()) table.columns.push_back(front.name);
+  int64_t possible = 0, by_suite = 0, by_fuzz = 0;
+  for (const FrontTrial& trial : trials) {
+    if (trial.front == fronts().data()) table.rows.push_back({trial.kind});
+    std::string& cell = table.rows.back().emplace_back("-");
+    if (const std::string_view need = hidden_by(*trial.front, trial.kind); !need.empty()) {
+      cell = fmt::format("needs {}", need);
+      continue;
+    }
+    CaseReport c{.name = fmt::format("mutant:{} behind {}", trial.kind, trial.front->name),
+                 .op = kFrontOperator};
+    if (caught(trial.by_suite) || caught(trial.by_fuzz)) {
+      cell = caught(trial.by_suite) ? "check" : fmt::format("fuzz {}", trial.by_fuzz.cases);
+      c.status = Status::pass;
+    } else if (missed(trial.by_fuzz, plan)) {
+      cell = "missed";
+      c.status = Status::fail;
+      c.message = fmt::format("{} was not caught in {}", c.name, counted(plan.cases, "case"));
+    }
+    ++possible;
+    by_suite += caught(trial.by_suite);
+    by_fuzz += caught(trial.by_fuzz);
+    report.add(std::move(c));
+  }
+  report.tables.push_back(std::move(table));
+  return fmt::format("behind narrow fronts, check caught {} and fuzz {} more of the {} that can show",
+                     by_suite, by_fuzz, counted(possible, "fault"));
+}
+
 std::string present_controls(const std::vector<ControlTrial>& trials, Report& report) {
   Table table{"Correct implementations",
-              "worst ratio: the nearest that a pass came to its limit.",
-              {"control", "operator", "cases", "false alarms", "inconclusive", "skipped", "worst ratio"}};
+              "Error / limit is the closest that a passing result came to failing, which it does above 1.",
+              {"control", "operator", "cases", "false alarms", "inconclusive", "skipped", "error / limit"}};
   Tally all;
   for (const ControlTrial& trial : trials) {
     Tally sum;
@@ -119,9 +154,11 @@ std::string present_controls(const std::vector<ControlTrial>& trials, Report& re
 }  // namespace
 
 void present(const SelftestPlan& plan, const std::vector<MutantTrial>& mutants,
-             const std::vector<ControlTrial>& controls, Report& report) {
+             const std::vector<FrontTrial>& fronts, const std::vector<ControlTrial>& controls,
+             Report& report) {
   std::vector<std::string> clauses;
   if (!mutants.empty()) clauses.push_back(present_mutants(plan, mutants, report));
+  if (!fronts.empty()) clauses.push_back(present_fronts(plan, fronts, report));
   if (!controls.empty()) clauses.push_back(present_controls(controls, report));
   if (clauses.empty()) clauses.emplace_back("no mutant or control that was asked for ran on these operators");
   if (!report.incomplete.empty()) clauses.push_back("the run is incomplete: " + report.incomplete);

@@ -17,6 +17,7 @@ namespace fla_verify {
 namespace {
 
 using selftest::ControlTrial;
+using selftest::FrontTrial;
 using selftest::MutantTrial;
 using Task = std::function<void()>;
 
@@ -101,10 +102,14 @@ Report run_selftest(const SelftestPlan& plan) {
   report.settings["seeds"] = std::to_string(plan.seeds);
 
   std::vector<MutantTrial> mutants;
+  std::vector<FrontTrial> fronts;
   std::vector<ControlTrial> controls;
   for (const std::string& kind : plan.kinds) {
-    for (const Operator* op : operators_of(mutant_implementation(kind), plan, report))
-      mutants.push_back({kind, op});
+    for (const Operator* op : operators_of(mutant_implementation(kind), plan, report)) {
+      if (plan.bare) mutants.push_back({kind, op});
+      if (!plan.fronts || op->name != selftest::kFrontOperator || kind.starts_with("cuda-")) continue;
+      for (const selftest::Front& front : selftest::fronts()) fronts.push_back({kind, &front});
+    }
   }
   for (const std::string& name : plan.controls) {
     for (const Operator* op : operators_of(control_implementation(name), plan, report))
@@ -112,12 +117,16 @@ Report run_selftest(const SelftestPlan& plan) {
   }
 
   std::vector<Task> tasks;
+  tasks.reserve(fronts.size());
+  for (FrontTrial& trial : fronts)
+    tasks.emplace_back(
+        [&] { selftest::search_behind_front(plan, mutant_implementation(trial.kind), trial); });
   for (MutantTrial& trial : mutants) add_tasks(plan, trial, tasks);
   for (ControlTrial& trial : controls) add_tasks(plan, trial, tasks);
   run_tasks(tasks, plan);
 
   if (plan.interrupted()) report.incomplete = "interrupted";
-  selftest::present(plan, mutants, controls, report);
+  selftest::present(plan, mutants, fronts, controls, report);
   report.seconds = std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count();
   return report;
 }

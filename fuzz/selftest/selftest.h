@@ -20,8 +20,10 @@ struct SelftestPlan {
   int64_t seeds = 1;           // each mutant must be caught on every one
   int64_t cases = 500;         // within which it must be caught
   int64_t control_cases = 40;  // for each control, operator and seed
+  bool bare = true;            // whether the mutants are tried as they are
   bool shrink = true;          // the first seed's catch, and false alarms
   bool run_suite = true;       // also try each mutant on the fixed suite of `check`
+  bool fronts = false;         // and behind each narrow front, on the first seed
   int jobs = 0;                // 0 means one for each core
 
   std::function<bool()> interrupted = [] { return false; };

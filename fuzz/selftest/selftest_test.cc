@@ -82,6 +82,20 @@ TEST(Selftest, FuzzSoonCatchesCancellationInAHeadsGate) {
   EXPECT_EQ(report.verdict(), Verdict::pass) << to_terminal(report, false);
 }
 
+TEST(Selftest, TriesAFaultBehindEachFrontInWhichItCanShow) {
+  SelftestPlan plan = quick_plan("gated_delta_rule");
+  plan.kinds = {"overwrite"};
+  plan.bare = false;
+  plan.fronts = true;
+  const Report report = run_selftest(plan);
+  EXPECT_EQ(report.verdict(), Verdict::pass) << to_terminal(report, false);
+  EXPECT_THAT(report.headline, HasSubstr("fuzz 3 more of the 3 faults"));
+
+  plan.kinds = {"grid-limit"};
+  plan.cases = 1;
+  EXPECT_EQ(run_selftest(plan).verdict(), Verdict::fail);
+}
+
 TEST(Selftest, FuzzCatchesTheCudaKinds) {
   if (gpu_count() == 0) GTEST_SKIP() << "no GPU";
   SelftestPlan plan = quick_plan("gated_oja_rule");

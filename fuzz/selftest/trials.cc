@@ -81,6 +81,17 @@ Catch search_fuzz(const SelftestPlan& plan, const std::string& implementation, c
   return first_failure(run_fuzz(on_one_thread(implementation), run));
 }
 
+void search_behind_front(const SelftestPlan& plan, const std::string& implementation, FrontTrial& trial) {
+  if (!hidden_by(*trial.front, trial.kind).empty()) return;
+  FuzzPlan run = plan_for(plan, implementation, find_operator(kFrontOperator), false);
+  run.stop_at_first = true;
+  run.seed = plan.first_seed;
+  run.cases = plan.cases;
+  const Opener open = behind(*trial.front, on_one_thread(implementation), run);
+  if (plan.run_suite) trial.by_suite = first_failure(run_check(open, run));
+  if (!trial.by_suite.failure) trial.by_fuzz = first_failure(run_fuzz(open, run));
+}
+
 Tally count_alarms(const SelftestPlan& plan, const std::string& implementation, const Operator& op,
                    uint64_t seed, int64_t shard, int64_t shards) {
   FuzzPlan run = plan_for(plan, implementation, op, plan.shrink);

@@ -3,6 +3,7 @@
 
 #include <optional>
 
+#include "fuzz/selftest/fronts.h"
 #include "fuzz/selftest/selftest.h"
 
 namespace fla_verify::selftest {
@@ -19,6 +20,13 @@ struct MutantTrial {
   std::optional<bool> usual_test_fails;  // none if the run was interrupted first
   Catch by_suite;
   std::vector<Catch> by_seed;
+};
+
+// `fuzz` runs only if `check` misses, and neither if the fault cannot show.
+struct FrontTrial {
+  std::string kind;
+  const Front* front = nullptr;
+  Catch by_suite, by_fuzz;
 };
 
 // Counts of cases.
@@ -47,8 +55,11 @@ Catch search_fuzz(const SelftestPlan& plan, const std::string& implementation, c
 Tally count_alarms(const SelftestPlan& plan, const std::string& implementation, const Operator& op,
                    uint64_t seed, int64_t shard, int64_t shards);
 
+void search_behind_front(const SelftestPlan& plan, const std::string& implementation, FrontTrial& trial);
+
 // Adds the tables, the cases and the headline.
 void present(const SelftestPlan& plan, const std::vector<MutantTrial>& mutants,
-             const std::vector<ControlTrial>& controls, Report& report);
+             const std::vector<FrontTrial>& fronts, const std::vector<ControlTrial>& controls,
+             Report& report);
 
 }  // namespace fla_verify::selftest

@@ -46,6 +46,9 @@ void Judging::declare(Flags& flags) {
             "Use a model's shapes and gate range; see `list models`. NAME/8 takes an eighth of its heads.");
   flags.add("--forward-only", forward_only_, "Leave the gradients out.");
   flags.add("--set", fixed_, "KEY=VALUE that every case gets, such as dtype=fp16.");
+  flags.add(
+      "--limit", limits_,
+      "What the kernel takes, such as K=64,128 or 'T<=1' or without=cu_seqlens. Cases are built inside it.");
   flags.add("--extreme", extreme_, "Include gates down to -inf, and junk in elements that must not be read.");
   flags.add("--laws", laws_, "Only these laws, separated by commas, or none.");
   flags.add("--laws-only", laws_only_, "Check the laws without the oracle: for cases of full model size.");
@@ -66,6 +69,7 @@ Opener Judging::prepare(RunPlan& plan) const {
     if (std::ranges::count(plan.operators, op) == 0) plan.operators.push_back(op);
   }
   plan.check = {.gradients = !forward_only_, .oracle = !laws_only_, .precision = kernel_.precision()};
+  plan.check.limits = limits_;
   if (!laws_.empty()) plan.check.laws = parse_laws(laws_);
   plan.space = {.extreme = extreme_, .fixed = parse_fixed(fixed_)};
   plan.check.convention = Convention::parse(convention_);
@@ -92,6 +96,7 @@ Opener Judging::prepare(RunPlan& plan) const {
 std::vector<std::string> Judging::replay_flags() const {
   std::vector<std::string> words = kernel_.arguments();
   if (!sanitizer_tool_.empty()) words.insert(words.end(), {"--sanitizer-tool", sanitizer_tool_});
+  for (const std::string& limit : limits_) words.insert(words.end(), {"--limit", limit});
   if (forward_only_) words.emplace_back("--forward-only");
   if (sanitize_) words.emplace_back("--sanitize");
   return words;

@@ -27,7 +27,7 @@ class Judging {
  private:
   std::vector<std::string> replay_flags() const;
 
-  std::vector<std::string> operators_, fixed_;
+  std::vector<std::string> operators_, fixed_, limits_;
   std::string known_, laws_, sanitizer_tool_, convention_, model_;
   bool forward_only_ = false, laws_only_ = false, extreme_ = false, no_shrink_ = false, sanitize_ = false;
   bool fail_fast_ = false;

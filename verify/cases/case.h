@@ -45,6 +45,7 @@ class Case {
 
   std::string text(std::string_view key) const;  // its value or its default
   bool is_default(std::string_view key) const;
+  bool gives(std::string_view key) const { return values_.contains(key); }  // even as its default
   int64_t size(std::string_view axis) const;
   uint64_t seed() const;
   Layout layout() const;

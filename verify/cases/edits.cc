@@ -66,6 +66,11 @@ Case capped_lengths(Case c, int64_t cap) {
   return c;
 }
 
+Case unpacked(Case c) {
+  const int64_t longest = longest_length(c);
+  return c.packed() ? c.set("lengths", "").set("T", longest) : c;
+}
+
 int64_t longest_length(const Case& c) { return std::ranges::max(c.lengths()); }
 
 int64_t tail_length(const Case& c) {

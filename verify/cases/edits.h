@@ -14,6 +14,7 @@ int64_t group_size(const Case& c);
 // New lengths for its sequences, packed or not; the tokens past the last offset stay.
 void set_sequences(Case& c, const std::vector<int64_t>& lengths);
 Case capped_lengths(Case c, int64_t cap);
+Case unpacked(Case c);  // a packed case becomes its longest sequence
 int64_t longest_length(const Case& c);
 int64_t tail_length(const Case& c);
 

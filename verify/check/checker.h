@@ -20,10 +20,15 @@ struct CheckSettings {
   std::string variant;                 // only this one
   std::optional<std::vector<std::string>> laws;  // only these, of law_names()
   Convention convention;                         // that the kernel keeps
+  std::vector<std::string> limits;               // that every variant has, beside those it declares
 };
 
 // The laws of laws(), and "repeatability", which also shows that no result depends on stray memory.
 std::vector<std::string> law_names();
+
+// The implementation's variants for an operator, or the one that the settings name.
+std::vector<Variant> variants_of(Implementation& implementation, const Operator& op,
+                                 const CheckSettings& settings);
 
 // A report for each variant that the implementation has for the case's operator, or one that says that it
 // has none.

@@ -179,13 +179,19 @@ TEST(Suite, LeavesExtremeRegimesToThoseWhoAsk) {
   EXPECT_EQ(std::ranges::count_if(suite(find_operator("kda"), true), huge), 1);
 }
 
-TEST(Suite, SetsTheOptionsOfOneArgumentTogetherAndLast) {
+TEST(Suite, SetsTheOptionsOfOneArgumentTogether) {
   const auto both = [](const Case& c) { return c.holds("use_q_l2norm") && c.holds("use_k_l2norm"); };
   for (const Operator* op : operators()) {
     if (op->find_option("use_q_l2norm") == nullptr) continue;
-    const std::vector<Case> cases = suite(*op);
-    EXPECT_EQ(std::ranges::find_if(cases, both) - cases.begin(), std::ssize(cases) - 1) << op->name;
+    EXPECT_EQ(std::ranges::count_if(suite(*op), both), 1) << op->name;
   }
+}
+
+TEST(Suite, KeepsTheNumbersThatExportedFilesHave) {
+  const std::vector<Case> cases = suite(find_operator("gdn"));
+  EXPECT_EQ(cases.at(6), Case::parse("gdn T=600 H=2 K=64 V=32 gate=weak"));
+  EXPECT_EQ(cases.at(56),
+            Case::parse("gdn T=70 HV=2 use_q_l2norm=true use_k_l2norm=true gate=weak values=fading"));
 }
 
 }  // namespace

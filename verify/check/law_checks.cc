@@ -91,6 +91,8 @@ void check_law(const Answered& answered, const Law& law, RandomKey key, CaseRepo
     settings.layout = layout;
     const Run run = answered.implementation.run(call, settings);
     if (!record_outcome(call, run, report, law.condition) || is_failure(report.status)) throw LawStopped();
+    const auto lost = [&](const std::string& name) { return answered.run.results.contains(name); };
+    if (std::ranges::any_of(run.missing, lost)) throw LawStopped();
     witnesses.push_back({call, {run.results, std::max(run.precision, answered.run.precision)}});
     return run.results;
   };
@@ -137,22 +139,23 @@ void check_repeatability(const Answered& answered, Fill fill, CaseReport& report
   }
 }
 
-void check_copies(const Answered& answered, int64_t copies, CaseReport& report) {
+Run check_copies(const Answered& answered, int64_t copies, CaseReport& report) {
   const Call& call = answered.call;
   const std::string condition =
       fmt::format("{} copies run in one call, with {} sequences × heads", with_commas(copies),
                   with_commas(copies * std::ssize(call.sequences()) * call.wide_heads()));
   const Call many = repeat_call(call, copies);
-  const Run run = answered.implementation.run(many, answered.settings);
+  Run run = answered.implementation.run(many, answered.settings);
   if (run.outcome != Run::Outcome::unsupported) note_check(report, "copies");
-  if (!record_outcome(many, run, report, condition)) return;
+  if (!record_outcome(many, run, report, condition)) return run;
   std::vector<int64_t> chosen = odd_copies(call, run.results, copies);
   chosen.push_back(0);
   for (const int64_t copy : chosen) {
-    if (is_failure(report.status)) return;
+    if (is_failure(report.status)) break;
     const Tensors part = results_of_copy(call, run.results, copies, copy);
     settle(answered, part, {{call, {part, answered.run.precision}}}, "copies", condition, report);
   }
+  return run;
 }
 
 }  // namespace fla_verify

@@ -26,6 +26,7 @@ struct Answered {
 // Each adds its name to the report's checks if it applies, and a finding if it fails.
 void check_law(const Answered& answered, const Law& law, RandomKey key, CaseReport& report);
 void check_repeatability(const Answered& answered, Fill fill, CaseReport& report);
-void check_copies(const Answered& answered, int64_t copies, CaseReport& report);
+Run check_copies(const Answered& answered, int64_t copies,
+                 CaseReport& report);  // returns the run of them all
 
 }  // namespace fla_verify

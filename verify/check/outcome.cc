@@ -35,7 +35,8 @@ bool record_outcome(const Call& call, const Run& run, CaseReport& report, const 
     case Run::Outcome::not_run:
       if (is_failure(report.status)) return false;
       report.status = Status::skipped;
-      report.message = run.message;
+      report.message = run.message + (run.outcome == Run::Outcome::not_run ? suffix : "");
+      report.not_run |= run.outcome == Run::Outcome::not_run;
       return false;
     case Run::Outcome::ok:
       break;
@@ -43,9 +44,14 @@ bool record_outcome(const Call& call, const Run& run, CaseReport& report, const 
   for (const MemoryFault& fault : run.memory_faults) {
     add_finding(report, {"memory", fault.tensor, fault.problem + suffix});
   }
+  if (report.unused_results.empty()) report.unused_results = run.unused_results;
   for (const Field& field : call.results()) {
     if (run.results.contains(field.name) || std::ranges::count(run.omitted, field.name) > 0) continue;
-    add_finding(report, {"missing", field.name, "it was not returned, nor declared as omitted" + suffix});
+    if (std::ranges::count(run.missing, field.name) == 0) {
+      add_finding(report, {"missing", field.name, "it was not returned, nor declared as omitted" + suffix});
+    } else if (std::ranges::count(report.missing, field.name) == 0) {
+      report.missing.push_back(field.name);
+    }
   }
   return true;
 }

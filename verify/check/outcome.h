@@ -10,6 +10,11 @@ namespace fla_verify {
 // there are results to judge.
 bool record_outcome(const Call& call, const Run& run, CaseReport& report, const std::string& context = "");
 
+// Of the run that declined a case. `taken` is the line of the case that the kernel takes in its place.
+inline Refusal refusal_of(const Run& run, std::string declined, std::string taken = "") {
+  return {std::move(declined), std::move(taken), run.message, run.declared, run.unimplemented};
+}
+
 // Adds a finding, unless the report has it, and fails the case.
 void add_finding(CaseReport& report, Finding finding);
 

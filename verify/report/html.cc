@@ -6,6 +6,7 @@
 #include <span>
 
 #include "reference/core/operator.h"
+#include "verify/report/conclusion.h"
 #include "verify/report/page_assets.h"
 #include "verify/report/summary.h"
 #include "verify/report/svg.h"
@@ -88,10 +89,11 @@ bool has_tokens(const CaseReport& c, std::string_view result) {
 
 std::string figure(const CaseReport& c, const TensorVerdict& tensor) {
   std::string says =
-      fmt::format("{}, worst ratio {}", name_of(tensor.status), format_ratio(severity(tensor)));
+      fmt::format("{}, error / limit {}", name_of(tensor.status), format_ratio(severity(tensor)));
   if (tensor.test == "rms" || tensor.test == "slope") {
     says += fmt::format(", from the {} test of a whole head; the map shows single rows", tensor.test);
   }
+  if (tensor.test == "channel") says += ", from one channel over all its rows; the map shows single rows";
   std::vector<int64_t> starts;
   if (has_tokens(c, tensor.name))
     starts = c.sequence_starts.empty() ? std::vector<int64_t>{0} : c.sequence_starts;
@@ -130,8 +132,11 @@ class Page {
       html_ += section("Along the sequence", element("div", plots, "plots") + caption(kPlotsCaption));
     for (const Table& table : report_.tables) html_ += section(table.title, table_html(table));
     html_ += section("Summary", table_html(summary_table(report_)) + histogram());
+    const Table accuracy = accuracy_table(report_);
+    html_ += section(accuracy.title, table_html(accuracy));
     if (report_.diagnosis.empty()) add_passes();
-    html_ += section("Left open", report_.diagnosis.empty() ? facts_html(unjudged(report_)) : "");
+    html_ += section("Scope", facts_html(scope_facts(report_)));
+    html_ += section("Not judged", report_.diagnosis.empty() ? facts_html(unjudged(report_)) : "");
     html_ += section("Coverage", coverage());
     html_ += section("Cases", report_.cases.size() > 1 ? case_list() : "");
     html_ += section("This run", facts_html(circumstances()));
@@ -142,10 +147,12 @@ class Page {
   void add_header() {
     const Verdict verdict = report_.verdict();
     const std::string label = report_.diagnosis.empty() ? verdict_label(verdict) : "DIAGNOSIS";
+    const std::string scope = verdict_scope(report_);
     std::string line = "fla-verify " + report_.command;
     if (!report_.implementation.empty()) line += " · " + what_ran(report_);
     html_ += element("header",
-                     element("h1", label + " " + element("span", escape_markup(conclusion(report_)))) +
+                     element("h1", label + " " + element("span", escape_markup(verdict_reason(report_)))) +
+                         (scope.empty() ? "" : element("p", escape_markup(scope))) +
                          element("p", escape_markup(line)),
                      name_of(verdict)) +
              "\n";
@@ -183,7 +190,7 @@ class Page {
       if (c.status != Status::pass || worst == nullptr || worst->map.cells.empty() || shown == kFaultsShown)
         continue;
       const std::string title =
-          fmt::format("{}: {}, worst ratio {}", kernel_name(c), c.name, format_ratio(severity(*worst)));
+          fmt::format("{}: {}, error / limit {}", kernel_name(c), c.name, format_ratio(severity(*worst)));
       const Facts replay = c.replay.empty() ? Facts() : Facts{{"replay", c.replay}};
       html += folded(title, facts_html(replay) + details(c, report_.cases.size() == 1), shown++ == 0);
     }
@@ -197,7 +204,7 @@ class Page {
       if (worst != nullptr && c.status != Status::inconclusive) ratios.push_back(severity(*worst));
     }
     if (ratios.size() < kManyCases) return "";
-    return element("figure", element("figcaption", "Cases by their worst ratio") +
+    return element("figure", element("figcaption", "Cases by their largest error / limit") +
                                  element("div", svg::ratio_histogram(ratios), "scroll"));
   }
 
@@ -217,15 +224,15 @@ class Page {
       std::string rows;
       for (const auto& [key, chips] : by_key)
         rows += element("dt", escape_markup(key)) + element("dd", chips);
-      html += folded(fmt::format("{}: {} of {} pairs of features", op, with_commas(seen.pairs_seen),
-                                 with_commas(seen.pairs_possible)),
+      html += folded(fmt::format("{}: {} of {} pairs of these settings were judged together", op,
+                                 with_commas(seen.pairs_seen), with_commas(seen.pairs_possible)),
                      element("dl", rows, "features"),
                      report_.coverage.size() == 1 && report_.cases.size() >= kManyCases);
     }
-    return html.empty()
-               ? ""
-               : html +
-                     caption("Counts are of conclusive cases. No such case had a feature that is outlined.");
+    return html.empty() ? ""
+                        : html + caption(
+                                     "Each count is of the judged cases that had the setting. An outlined "
+                                     "one was never judged.");
   }
 
   std::string case_list() const {
@@ -237,14 +244,14 @@ class Page {
       return std::tuple(is_failure(c->status), c->status == Status::pass,
                         worst == nullptr ? 0 : severity(*worst));
     });
-    Table table = {.columns = {"status", "ratio", "result", "kernel", "case"}};
+    Table table = {.columns = {"status", "error / limit", "result", "kernel", "case"}};
     for (const CaseReport* c : std::span(order).first(std::min(order.size(), kCasesListed))) {
       const TensorVerdict* worst = c->worst_tensor();
       table.rows.push_back({std::string(c->known ? "known" : name_of(c->status)),
                             worst == nullptr ? "" : format_ratio(severity(*worst)),
                             worst == nullptr ? "" : worst->name, c->variant, c->name});
     }
-    const std::string all = counted(std::ssize(order), "case");
+    const std::string all = counted(std::ssize(order), "result");
     return folded(order.size() > kCasesListed
                       ? fmt::format("The worst {} of {}; --json has all", kCasesListed, all)
                       : all + ", the worst first",
@@ -278,7 +285,7 @@ std::string to_html(const Report& report) {
 {}</main>
 <script>{}</script></body></html>
 )",
-                     escape_markup(fmt::format("fla-verify {}: {}", report.command, conclusion(report))),
+                     escape_markup(fmt::format("fla-verify {}: {}", report.command, verdict_reason(report))),
                      kPageStyle, Page(report).body(), kPageScript);
 }
 

@@ -9,6 +9,7 @@
 #include "reference/core/error.h"
 #include "verify/files/io.h"
 #include "verify/files/json.h"
+#include "verify/report/conclusion.h"
 
 namespace fla_verify {
 namespace {
@@ -28,6 +29,7 @@ void keys(Location& x, auto&& key) {
   key("head", x.head);
   key("token", x.token);
   key("row", x.row);
+  key("channel", x.channel);
 }
 
 void keys(ErrorMap& x, auto&& key) {
@@ -51,6 +53,7 @@ void keys(TensorVerdict& x, auto&& key) {
   key("failing_rows", x.failing_rows);
   key("blind_share", x.blind_share);
   key("relative_error", x.relative_error);
+  key("precision_met", x.precision_met);
   key("map", x.map);
 }
 
@@ -58,6 +61,23 @@ void keys(Finding& x, auto&& key) {
   key("check", x.check, kAlways);
   key("tensor", x.tensor);
   key("message", x.message, kAlways);
+}
+
+void keys(Refusal& x, auto&& key) {
+  key("declined", x.declined, kAlways);
+  key("taken", x.taken);
+  key("message", x.message);
+  key("declared", x.declared);
+  key("unimplemented", x.unimplemented);
+}
+
+void keys(Gap& x, auto&& key) {
+  key("op", x.op, kAlways);
+  key("what", x.what, kAlways);
+  key("cause", x.cause, kAlways);
+  key("why", x.why, kAlways);
+  key("limit", x.limit);
+  key("implied", x.implied);
 }
 
 void keys(CaseReport& x, auto&& key) {
@@ -83,6 +103,10 @@ void keys(CaseReport& x, auto&& key) {
   key("signature", x.signature);
   key("duplicate", x.duplicate);
   key("known", x.known);
+  key("refusals", x.refusals);
+  key("missing", x.missing);
+  key("unused_results", x.unused_results);
+  key("not_run", x.not_run);
 }
 
 void keys(Coverage& x, auto&& key) {
@@ -122,6 +146,10 @@ void keys(Report& x, auto&& key) {
   key("headline", x.headline);
   key("incomplete", x.incomplete);
   key("seconds", x.seconds);
+  key("selection", x.selection);
+  key("scope", x.scope);
+  key("never_judged", x.gaps);
+  key("unverified", x.unverified);
 }
 
 struct AnyKey {
@@ -253,6 +281,7 @@ std::string to_json_line(const CaseReport& report) { return to_text(encode(repor
 std::string to_json(const Report& report) {
   std::string text =
       fmt::format("{{\"schema\": {}, \"verdict\": \"{}\",\n", kSchema, name_of(report.verdict()));
+  text += fmt::format(" \"conclusion\": {},\n", to_text(Json(conclusion(report))));
   each_encoded(report, [&](const char* name, const Json& value, bool) {
     text += fmt::format(" \"{}\": {},\n", name, to_text(value));
   });

@@ -3,6 +3,7 @@
 #include <map>
 
 #include "verify/report/ci_formats.h"
+#include "verify/report/conclusion.h"
 #include "verify/report/summary.h"
 #include "verify/report/terminal.h"
 #include "verify/report/text.h"
@@ -31,8 +32,8 @@ struct Suite {
 
 std::string counts(std::map<std::string, int64_t> outcomes) {
   const int64_t tests = outcomes[""] + outcomes["failure"] + outcomes["error"] + outcomes["skipped"];
-  return fmt::format(R"(tests="{}" failures="{}" errors="{}" skipped="{}")", tests, outcomes["failure"],
-                     outcomes["error"], outcomes["skipped"]);
+  return fmt::format(R"(tests="{}" failures="{}" errors="{}")", tests, outcomes["failure"],
+                     outcomes["error"]);
 }
 
 std::string outcome_of(const CaseReport& c) {
@@ -45,11 +46,20 @@ std::string properties(const Report& report) {
   std::map<std::string, std::string> all = report.environment;
   all.insert(report.settings.begin(), report.settings.end());
   if (!report.implementation.empty()) all["implementation"] = report.implementation;
+  all["verdict"] = fmt::format("{}  {}", verdict_label(report.verdict()), conclusion(report));
   std::string text = "    <properties>\n";
   for (const auto& [name, value] : all) {
     text += fmt::format("      <property name=\"{}\" value=\"{}\"/>\n", attribute(name), attribute(value));
   }
   return text + "    </properties>\n";
+}
+
+// One kernel's rows of a table.
+std::string printed(const std::string& kernel, Table table) {
+  std::erase_if(table.rows, [&](const std::vector<std::string>& row) { return row.front() != kernel; });
+  return table.rows.empty()
+             ? ""
+             : fmt::format("    <system-out>{}</system-out>\n", escape_markup(to_terminal(table)));
 }
 
 }  // namespace
@@ -67,12 +77,16 @@ std::string to_junit(const Report& report) {
                              to_terminal(unjudged(report)));
   }
 
+  const Table accuracy = accuracy_table(report);
   std::string body;
   std::map<std::string, int64_t> totals;
-  for (const auto& [name, suite] : suites) {
+  const std::string shared = properties(report);
+  for (auto& [name, suite] : suites) {
     for (const auto& [outcome, count] : suite.outcomes) totals[outcome] += count;
-    body += fmt::format("  <testsuite name=\"{}\" {}>\n{}{}  </testsuite>\n", attribute(name),
-                        counts(suite.outcomes), properties(report), suite.body);
+    // Jenkins' schema allows the count of skips here, but not on <testsuites>.
+    body += fmt::format("  <testsuite name=\"{}\" {} skipped=\"{}\">\n{}{}{}  </testsuite>\n",
+                        attribute(name), counts(suite.outcomes), suite.outcomes["skipped"], shared,
+                        suite.body, printed(name, accuracy));
   }
   return fmt::format(
       "<?xml version=\"1.0\" encoding=\"UTF-8\"?>\n<testsuites name=\"fla-verify {}\" {} time=\"{:.3f}\">\n{}"

@@ -4,6 +4,7 @@
 #include <span>
 
 #include "verify/report/ci_formats.h"
+#include "verify/report/conclusion.h"
 #include "verify/report/summary.h"
 #include "verify/report/terminal.h"
 #include "verify/report/text.h"
@@ -70,7 +71,7 @@ std::string to_markdown(const Report& report) {
     text += fmt::format("And {}.\n\n", counted(std::ssize(faults) - kFaultsShown, "more fault"));
   }
   for (const Table& table : report.tables) text += table_of(table);
-  text += table_of(summary_table(report));
+  text += table_of(summary_table(report)) + table_of(accuracy_table(report));
 
   Facts facts = closing_facts(report);
   if (report.environment.contains("fla-verify"))

@@ -68,7 +68,8 @@ Verdict Report::verdict() const {
   }
   const bool covered =
       std::ranges::all_of(operators, [&](const std::string& op) { return passed.contains(op); });
-  return incomplete.empty() && covered && !passed.empty() ? Verdict::pass : Verdict::inconclusive;
+  return incomplete.empty() && unverified.empty() && covered && !passed.empty() ? Verdict::pass
+                                                                                : Verdict::inconclusive;
 }
 
 int Report::exit_code() const {
@@ -89,6 +90,21 @@ void Report::drop_unused_maps() {
     for (TensorVerdict& tensor : c.tensors) tensor.map = {};
     c.sequence_starts = std::vector<int64_t>();
   }
+}
+
+std::vector<std::span<const CaseReport>> by_case(std::span<const CaseReport> reports) {
+  std::vector<std::span<const CaseReport>> cases;
+  for (const CaseReport& c : reports) {
+    const bool same = !cases.empty() && cases.back().front().name == c.name &&
+                      cases.back().front().index == c.index &&
+                      std::ranges::count(cases.back(), c.variant, &CaseReport::variant) == 0;
+    if (same) {
+      cases.back() = {cases.back().data(), cases.back().size() + 1};
+    } else {
+      cases.emplace_back(&c, 1);
+    }
+  }
+  return cases;
 }
 
 Report start_report(std::string command) {

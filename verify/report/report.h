@@ -4,6 +4,7 @@
 #include <cstdint>
 #include <map>
 #include <optional>
+#include <span>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -21,6 +22,15 @@ struct Finding {
 
 // A verdict's ratio; without one, infinity for a failure and else 0.
 double severity(const TensorVerdict& tensor);
+
+// A kernel's refusal of a case, or of a part of it.
+struct Refusal {
+  std::string declined;  // a case line
+  std::string taken;  // the nearest case that it takes, if one was found; the same if only the backward fails
+  std::string message;
+  bool declared = false;       // it follows from the kernel's signature or from a declaration
+  bool unimplemented = false;  // it raised NotImplementedError, which may not be meant as a limit
+};
 
 // One case on one kernel.
 struct CaseReport {
@@ -46,6 +56,11 @@ struct CaseReport {
   bool duplicate = false;  // an earlier case has the same signature
   bool known = false;      // on the --known list: reported, but does not fail the run
 
+  std::vector<Refusal> refusals;     // of this case, or of the one that it stands in for
+  std::vector<std::string> missing;  // results that the kernel neither gave nor declared omitted
+  std::string unused_results;        // a clause on what it returned that is no result of the operator
+  bool not_run = false;              // the verifier could not make a call; `message` says why
+
   // Among the tensors that passed or failed, the one furthest over its limit, or nearest to it. A failure
   // without a ratio counts as infinitely far. Null if there is none.
   const TensorVerdict* worst_tensor() const;
@@ -55,6 +70,16 @@ struct CaseReport {
 struct Coverage {
   std::map<std::string, int64_t> features;
   int64_t pairs_seen = 0, pairs_possible = 0;
+};
+
+// Something that a run never judged.
+struct Gap {
+  std::string op;
+  std::string what;      // "packed sequences"
+  std::string cause;     // "pinned", "declared", "declined", "inconclusive" or "unreached"
+  std::string why;       // the cause in words
+  std::string limit;     // of "declined": the limit that would declare it
+  bool implied = false;  // by another gap, as empty sequences are by packed ones
 };
 
 // Rows of text that a command adds to its report: timings, a self-test's catches, a gradient check.
@@ -93,8 +118,14 @@ struct Report {
   std::string incomplete;  // why this run cannot be a pass: "interrupted", "shard 2/4 is missing"
   double seconds = 0;
 
-  // fail: a case failed and is not known. pass: none did, the run is complete, and every operator has a
-  // conclusive pass. Else inconclusive.
+  // Of `check`, `fuzz` and their merges: see verify/check/scope.h.
+  std::string selection;                     // how the cases were chosen: "suite", "random" or "given"
+  std::map<std::string, std::string> scope;  // what the judged cases cover, by operator and under "all"
+  std::vector<Gap> gaps;
+  std::vector<std::string> unverified;  // what was asked for and not judged, each with its fix
+
+  // fail: a case failed and is not known. pass: none did, the run is complete, nothing is unverified, and
+  // every operator has a conclusive pass. Else inconclusive.
   Verdict verdict() const;
   int exit_code() const;  // 0, 1 or 3
 
@@ -108,6 +139,9 @@ struct Report {
 };
 
 std::string_view name_of(Verdict verdict);
+
+// The reports of each case, which follow each other: one for each variant.
+std::vector<std::span<const CaseReport>> by_case(std::span<const CaseReport> reports);
 
 // A report with its environment filled in, as far as this process knows it.
 Report start_report(std::string command);

@@ -31,7 +31,7 @@ TEST(Report, PassesOnlyWithAConclusivePassForEveryOperator) {
   report.cases = {case_of("kda", Status::pass), case_of("gla", Status::inconclusive),
                   case_of("gla", Status::skipped)};
   EXPECT_EQ(report.exit_code(), 3);
-  EXPECT_THAT(to_terminal(report), HasSubstr("NOT VERIFIED  no conclusive pass for gla"));
+  EXPECT_THAT(to_terminal(report), HasSubstr("NOT VERIFIED  no case of gla passed"));
   EXPECT_THAT(to_junit(report), HasSubstr(R"(errors="1")"));
 
   report.add(case_of("gla", Status::pass));
@@ -72,8 +72,24 @@ TEST(Terminal, ShowsEachFaultOnceAndFirst) {
                                "  needs   K ≠ V\n"
                                "  also    2 more cases with this fault\n"
                                "  replay  fla-verify check\n\nSummary"));
-  EXPECT_THAT(text, HasSubstr("0.25 (o)     90.0%"));
+  EXPECT_THAT(text, HasSubstr("0.25 (o)       90.0%"));
   EXPECT_THAT(text, HasSubstr("FAIL  3 of 4 cases failed, with 1 distinct fault"));
+}
+
+TEST(Terminal, GivesPlainErrorsAndTheFinestPrecisionThatEveryPassMet) {
+  Report report;
+  for (const auto& [error, met] : {std::pair(0.001, "fp32"), {0.002, "tf32"}, {0.009, "fp32"}}) {
+    CaseReport& c = report.cases.emplace_back(case_of("kda", Status::pass));
+    c.precision = "bf16";
+    c.tensors[0].relative_error = error;
+    c.tensors[0].precision_met = met;
+  }
+  CaseReport& failure = report.cases.emplace_back(case_of("kda", Status::fail));
+  failure.tensors[0].relative_error = 0.5;
+  failure.tensors[0].first = Location{.head = 1, .channel = 63};
+  EXPECT_THAT(to_terminal(report),
+              ::testing::AllOf(::testing::ContainsRegex("kda +bf16 +tf32 +o 0.002"),
+                               HasSubstr("off by  o 0.5"), HasSubstr("head 1, channel 63")));
 }
 
 TEST(JsonReport, ReadsBackWhole) {
@@ -91,6 +107,7 @@ TEST(JsonReport, ReadsBackWhole) {
                        2,
                        0.5,
                        HUGE_VAL,
+                       "fp32",
                        {1, 2, 1, {0.1F, HUGE_VALF}}});
   c.findings = {{"memory", "o", "written past its end"}};
   c.after = {"kda T=1"};

@@ -6,6 +6,8 @@
 #include <cctype>
 #include <cmath>
 
+#include "reference/core/dtype.h"
+#include "verify/report/conclusion.h"
 #include "verify/report/text.h"
 
 namespace fla_verify {
@@ -90,22 +92,61 @@ struct Tally {
   }
 };
 
-std::string pair_coverage(const Report& report, const std::string& op) {
-  const auto found = report.coverage.find(op);
-  if (found == report.coverage.end() || found->second.pairs_possible <= 0) return kNothing;
-  return fmt::format("{} of {}", with_commas(found->second.pairs_seen),
-                     with_commas(found->second.pairs_possible));
+// A variant's skip says nothing if another one ran the case, and a case that all of them skip counts once.
+std::vector<const CaseReport*> telling_reports(const Report& report) {
+  std::vector<const CaseReport*> telling;
+  for (const std::span<const CaseReport> variants : by_case(report.cases)) {
+    const size_t before = telling.size();
+    for (const CaseReport& c : variants) {
+      if (c.status != Status::skipped || c.not_run) telling.push_back(&c);
+    }
+    if (telling.size() == before) telling.push_back(&variants.back());
+  }
+  return telling;
 }
 
-std::string why_not_verified(const Report& report) {
-  if (!report.incomplete.empty()) return "the run is incomplete: " + report.incomplete;
-  std::vector<std::string> unproven;
-  for (const std::string& op : report.operators) {
-    const auto proves = [&](const CaseReport& c) { return c.op == op && c.status == Status::pass; };
-    if (std::ranges::none_of(report.cases, proves)) unproven.push_back(op);
-  }
-  return unproven.empty() ? "no case passed conclusively" : "no conclusive pass for " + join_words(unproven);
+std::string describe_check(const Finding& finding) {
+  if (finding.check == "error") return "the kernel reported an error";
+  if (finding.check == "missing") return "the kernel did not return " + finding.tensor;
+  if (finding.check == "memory") return "the kernel used memory that is not its own";
+  if (finding.check == "repeatability") return "the same call gave another result when it was repeated";
+  if (finding.check == "copies") return "the result is wrong when the call has very many sequences";
+  return fmt::format("a call that must give the same result gave a wrong one (the law {})", finding.check);
 }
+
+std::string format_error(double error) { return error == 0 ? "0" : fmt::format("{:.2g}", error); }
+
+// "o 0.31, dq 0.2"
+std::string relative_errors(const CaseReport& c) {
+  std::vector<std::string> parts;
+  for (const TensorVerdict& t : c.tensors) {
+    if (t.status != Status::skipped && t.relative_error > 0)
+      parts.push_back(t.name + " " + format_error(t.relative_error));
+  }
+  return parts.empty() ? "" : fmt::format("{} (RMS error over RMS value)", fmt::join(parts, ", "));
+}
+
+// The passes of one kernel that were allowed one precision's rounding.
+struct Accuracy {
+  std::vector<std::pair<std::string, std::vector<double>>> errors;  // by result, in the operator's order
+  std::optional<Precision> met;                                     // by all of them
+
+  void add(const TensorVerdict& tensor) {
+    auto found = std::ranges::find(errors, tensor.name, &decltype(errors)::value_type::first);
+    if (found == errors.end()) found = errors.insert(found, {tensor.name, {}});
+    found->second.push_back(tensor.relative_error);
+    met = std::max(met, parse_precision(tensor.precision_met));
+  }
+
+  std::string medians() {
+    std::vector<std::string> parts;
+    for (auto& [name, values] : errors) {
+      std::ranges::nth_element(values, values.begin() + std::ssize(values) / 2);
+      parts.push_back(name + " " + format_error(values[values.size() / 2]));
+    }
+    return fmt::format("{}", fmt::join(parts, ", "));
+  }
+};
 
 }  // namespace
 
@@ -143,8 +184,11 @@ std::string verdict_label(Verdict verdict) {
 
 std::string describe_location(const Location& at) {
   std::vector<std::string> parts;
-  for (const auto& [axis, index] :
-       {std::pair("sequence", at.sequence), {"head", at.head}, {"token", at.token}, {"row", at.row}}) {
+  for (const auto& [axis, index] : {std::pair("sequence", at.sequence),
+                                    {"head", at.head},
+                                    {"token", at.token},
+                                    {"row", at.row},
+                                    {"channel", at.channel}}) {
     if (index >= 0) parts.push_back(fmt::format("{} {}", axis, index));
   }
   return fmt::format("{}", fmt::join(parts, ", "));
@@ -160,7 +204,7 @@ std::string describe_case(const CaseReport& c) {
     add_clause(clauses, failing, "fails too", "fail too");
   }
   if (clauses.empty() && !c.findings.empty()) {
-    clauses.push_back(fmt::format("the {} check fails", c.findings.front().check));
+    clauses.push_back(describe_check(c.findings.front()));
   }
   add_clause(clauses, names_with(c, Status::pass), "passes", "pass");
   add_clause(clauses, names_with(c, Status::inconclusive), "is inconclusive", "are inconclusive");
@@ -178,6 +222,7 @@ Facts facts_of(const Fault& fault) {
     if (tensor.status == Status::fail && tensor.note != c.cause) facts.emplace_back(tensor.name, tensor.note);
   }
   for (const Finding& finding : c.findings) facts.emplace_back(finding.check, describe_finding(finding));
+  facts.emplace_back("off by", relative_errors(c));
   facts.emplace_back("needs", c.needs);
   facts.emplace_back("cause", c.cause);
   facts.emplace_back("fix", c.fix);
@@ -188,27 +233,6 @@ Facts facts_of(const Fault& fault) {
   facts.emplace_back("replay", c.replay);
   std::erase_if(facts, [](const auto& fact) { return fact.second.empty(); });
   return facts;
-}
-
-std::string conclusion(const Report& report) {
-  if (!report.headline.empty()) return report.headline;
-  const Verdict verdict = report.verdict();
-  if (verdict == Verdict::inconclusive) return why_not_verified(report);
-
-  int64_t failed = 0, known = 0, distinct = 0;
-  for (const Fault& fault : faults_of(report)) {
-    (fault.first->known ? known : failed) += 1 + fault.repeats;
-    distinct += !fault.first->known;
-  }
-  const int64_t all = std::ssize(report.cases);
-  const int64_t shown =
-      verdict == Verdict::fail ? failed : std::ranges::count(report.cases, Status::pass, &CaseReport::status);
-  std::string text = shown == all ? counted(all, "case") : with_commas(shown) + " of " + counted(all, "case");
-  text += verdict == Verdict::fail ? " failed" : " passed";
-  if (distinct < failed) text += ", with " + counted(distinct, "distinct fault");
-  if (known > 0) text += "; " + counted(known, "known failure");
-  if (!report.incomplete.empty()) text += "; the run is incomplete: " + report.incomplete;
-  return text;
 }
 
 std::string what_ran(const Report& report) {
@@ -234,21 +258,46 @@ Table summary_table(const Report& report) {
   Table table = {
       .title = "Summary",
       .caption =
-          "Ratio is error over limit, among passes. Strength is the share of rows that would fail if zeroed.",
-      .columns = {"operator", "pass", "fail", "skipped", "inconclusive", "worst ratio", "strength"}};
-  if (!report.coverage.empty()) table.columns.emplace_back("feature pairs");
+          "Error / limit is the closest that a passing result came to failing, which it does above 1. Zeroed "
+          "rows "
+          "caught is the share of result rows that would have failed had the kernel written zeros there. The "
+          "weakest result is in brackets.",
+      .columns = {"operator", "pass", "fail", "skipped", "inconclusive", "error / limit",
+                  "zeroed rows caught"}};
   for (const auto& [name, tally] : tallies) {
     table.rows.push_back({name, with_commas(tally.passed), with_commas(tally.failed),
                           with_commas(tally.skipped), with_commas(tally.inconclusive), tally.worst_ratio(),
                           tally.strength()});
-    if (!report.coverage.empty()) table.rows.back().push_back(pair_coverage(report, tally.op));
+  }
+  return table;
+}
+
+Table accuracy_table(const Report& report) {
+  if (!report.diagnosis.empty()) return {};
+  std::map<std::pair<std::string, std::string>, Accuracy> groups;
+  for (const CaseReport& c : report.cases) {
+    for (const TensorVerdict& tensor : c.tensors) {
+      if (c.status == Status::pass && tensor.status == Status::pass)
+        groups[{kernel_name(c), c.precision}].add(tensor);
+    }
+  }
+  Table table = {
+      .title = "Accuracy of the passes",
+      .caption =
+          "Each was allowed the rounding of one precision, and would pass under every precision down to "
+          "the finest met. Relative error is RMS error over RMS value, in the median case.",
+      .columns = {"operator", "allowed", "finest met", "relative error"}};
+  for (auto& [key, group] : groups) {
+    table.rows.push_back(
+        {key.first, key.second, group.met ? std::string(name_of(*group.met)) : kNothing, group.medians()});
   }
   return table;
 }
 
 Facts unjudged(const Report& report) {
   std::map<std::pair<std::string, std::string>, std::vector<const CaseReport*>> reasons;
-  for (const CaseReport& c : report.cases) {
+  for (const CaseReport* each : telling_reports(report)) {
+    const CaseReport& c = *each;
     const auto add = [&](std::string_view label, const std::string& reason) {
       reasons[{std::string(label), fmt::format("{}: {}", kernel_name(c), reason)}].push_back(&c);
     };
@@ -282,8 +331,18 @@ Facts unjudged(const Report& report) {
   return facts;
 }
 
+Facts scope_facts(const Report& report) {
+  Facts facts;
+  for (const std::string& op : report.operators) {
+    if (report.operators.size() > 1 && report.scope.contains(op))
+      facts.emplace_back("scope", verdict_scope(report, op));
+  }
+  return facts;
+}
+
 Facts closing_facts(const Report& report) {
   Facts facts = report.diagnosis.empty() ? unjudged(report) : Facts();
+  std::ranges::copy(scope_facts(report), std::back_inserter(facts));
   for (const std::string& note : report.notes) facts.emplace_back("note", note);
   if (!report.implementation.empty()) facts.emplace_back("ran", what_ran(report));
   for (const auto& [key, value] : report.settings) facts.emplace_back(key, value);
@@ -291,8 +350,8 @@ Facts closing_facts(const Report& report) {
 }
 
 Table tensor_table(const CaseReport& c) {
-  Table table = {
-      .columns = {"result", "status", "ratio", "strength", "RMS error", "first failing row", "note"}};
+  Table table = {.columns = {"result", "status", "error / limit", "zeroed rows caught", "relative error",
+                             "finest precision met", "first failing row", "note"}};
   for (const TensorVerdict& t : c.tensors) {
     const bool judged = t.status != Status::skipped;
     table.rows.push_back(
@@ -300,7 +359,8 @@ Table tensor_table(const CaseReport& c) {
          t.ratio || t.status == Status::fail ? format_ratio(severity(t)) : kNothing,
          t.status == Status::pass ? format_share(1 - t.blind_share) : kNothing,
          judged && std::isfinite(t.relative_error) ? fmt::format("{:.2g}", t.relative_error) : kNothing,
-         t.first ? describe_location(*t.first) : "", t.note});
+         t.precision_met.empty() ? kNothing : t.precision_met, t.first ? describe_location(*t.first) : "",
+         t.note});
   }
   const auto ends_blank = [](const std::vector<std::string>& row) { return row.back().empty(); };
   while (!table.rows.empty() && std::ranges::all_of(table.rows, ends_blank)) {

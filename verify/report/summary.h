@@ -35,19 +35,22 @@ std::string describe_case(const CaseReport& c);
 // Everything that is known of a fault, in the order in which it is read: case, where, needs, cause, replay.
 Facts facts_of(const Fault& fault);
 
-// The verdict's reason, in one line: "2 of 400 cases failed, with 1 distinct fault".
-std::string conclusion(const Report& report);
-
 // "cpu on Intel Xeon": which implementation ran, and on what. Empty if none did.
 std::string what_ran(const Report& report);
 
-// One row for each kernel: counts, the worst passing ratio, the strength of the pass and coverage.
+// One row for each kernel: counts, the worst passing ratio and the strength of the pass.
 Table summary_table(const Report& report);
+
+// One row for each kernel and precision: the plain relative errors, and the finest precision that was met.
+Table accuracy_table(const Report& report);
 
 // Why cases were skipped or inconclusive, and which results were not judged, most frequent first.
 Facts unjudged(const Report& report);
 
-// Those, then the notes, what ran, and the settings.
+// Each operator's scope, where there are several and the last line can only sum them up.
+Facts scope_facts(const Report& report);
+
+// Those two, then the notes, what ran, and the settings.
 Facts closing_facts(const Report& report);
 
 // One row for each result of a case.

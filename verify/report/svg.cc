@@ -284,7 +284,7 @@ std::string ratio_histogram(const std::vector<double>& ratios) {
   body += path("limit", upright(x(1), kTop, kBottom));
   body += text((kLeft + kRight) / 2, kBottom + 33, "middle",
                "worst error over limit of a case; the ends hold all beyond them");
-  return framed(kWidth, kBottom + kAxisHeight, "cases by their worst ratio", body);
+  return framed(kWidth, kBottom + kAxisHeight, "cases by their largest error over its limit", body);
 }
 
 }  // namespace fla_verify::svg

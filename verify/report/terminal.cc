@@ -6,6 +6,7 @@
 #include <algorithm>
 #include <span>
 
+#include "verify/report/conclusion.h"
 #include "verify/report/text.h"
 
 namespace fla_verify {
@@ -25,6 +26,19 @@ std::string painted(const std::string& label, Verdict verdict, bool colour) {
 std::string padding(std::string_view text, std::size_t width) {
   std::string spaces(width - std::min(width, display_width(text)), ' ');
   return spaces;
+}
+
+// Indented, and broken at spaces.
+std::string paragraph(std::string_view text) {
+  constexpr std::size_t kWidth = 110;
+  std::string lines;
+  while (!text.empty()) {
+    const std::size_t end =
+        text.size() <= kWidth ? text.size() : std::min(text.rfind(' ', kWidth), text.size());
+    lines += fmt::format("  {}\n", text.substr(0, end));
+    text.remove_prefix(std::min(end + 1, text.size()));
+  }
+  return lines;
 }
 
 std::string faults_section(const Report& report, bool colour) {
@@ -99,14 +113,16 @@ std::string to_terminal(const Table& table) {
     for (std::size_t i = 0; i < row.size(); ++i) line += "  " + row[i] + padding(row[i], widths[i]);
     text += line.substr(0, line.find_last_not_of(' ') + 1) + "\n";
   }
-  return table.caption.empty() ? text : text + "  " + printable(table.caption) + "\n";
+  return text + paragraph(printable(table.caption));
 }
 
 std::string to_terminal(const Report& report, bool colour) {
   if (!report.diagnosis.empty()) return diagnosis_text(report, colour);
   std::string text = faults_section(report, colour);
   for (const Table& table : report.tables) text += to_terminal(table) + "\n";
-  if (const Table summary = summary_table(report); !summary.rows.empty()) text += to_terminal(summary) + "\n";
+  for (const Table& table : {summary_table(report), accuracy_table(report)}) {
+    if (!table.rows.empty()) text += to_terminal(table) + "\n";
+  }
   if (const Facts facts = closing_facts(report); !facts.empty()) text += to_terminal(facts) + "\n";
 
   const Verdict verdict = report.verdict();

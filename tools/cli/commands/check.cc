@@ -32,8 +32,8 @@ class Check : public Command {
   Judging judging_;
 };
 
-const Registration<Check> registration("check", 10,
-                                       "Run a fixed suite of revealing cases, or the given ones.");
+const Registration<Check> registration(
+    "check", 10, "Run a suite of revealing cases that fits the kernel, or the given ones.");
 
 }  // namespace
 }  // namespace fla_verify::cli

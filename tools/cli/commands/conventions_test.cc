@@ -70,14 +70,14 @@ TEST_F(InScratch, AWrongPresetIsInTheReportAndTheReplayLine) {
 }
 
 TEST_F(InScratch, AModelGivesItsShapesAndGates) {
-  EXPECT_EQ(
-      run("fla-verify fuzz --impl cpu --model Qwen3.5-27B/16 --set T=3 --cases 2 --no-memory --json r.json")
-          .code,
-      0);
+  EXPECT_EQ(run("fla-verify fuzz --impl cpu --model Qwen3.5-27B/16 --set T=3 --cases 8 --seed 1 --no-memory "
+                "--json r.json")
+                .code,
+            0);
   const Report report = read_report(scratch / "r.json");
   EXPECT_THAT(report.operators, ElementsAre("gated_delta_rule"));
   EXPECT_THAT(report.cases[1].name, HasSubstr("HV=3 K=128 V=128"));
-  EXPECT_EQ(report.settings.at("gate"), "qwen");
+  EXPECT_THAT(report.cases, ::testing::Contains(::testing::Field(&CaseReport::name, HasSubstr("gate=qwen"))));
   for (const char* bad : {"qwen4", "olmo-hybrid/4", "olmo-hybrid/0", "olmo-hybrid/"}) {
     EXPECT_EQ(run(std::string("fla-verify check --model ") + bad).code, 2) << bad;
   }

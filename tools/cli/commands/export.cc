@@ -132,7 +132,7 @@ class Export : public Command {
     named.reserve(operators_.size());
     for (const std::string& name : operators_) named.push_back(&find_operator(name));
     if (!model_.empty()) use_model(model_, plan);
-    if (!lines_.empty()) plan.space.longest = 0;
+    plan.space.extreme = extreme_;
     std::vector<Case> cases;
     for (const std::string& line : lines_) {
       const Case c = Case::parse(line);
@@ -140,13 +140,11 @@ class Export : public Command {
         throw InputError(fmt::format("--case is a case of {}.", c.op().name),
                          "that operator is not among those named.", "name no operator beside --case.");
       }
-      add_case(with_fixed_keys(c, plan.space), cases);
+      add_case(pinned_as_written(c, plan.space), cases);
     }
     if (!lines_.empty()) return cases;
     for (const Operator* op : named.empty() ? operators() : named) {
-      for (const Case& c : suite(*op, extreme_)) {
-        if (fits_fixed_keys(c, plan.space)) add_case(with_fixed_keys(c, plan.space), cases);
-      }
+      for (const Case& c : suite(*op, plan.space)) add_case(c, cases);
     }
     return cases;
   }

@@ -48,7 +48,8 @@ TEST_F(Program, SaysThatTheCpuRanWhereThereIsNoGpu) {
 }
 
 TEST_F(Program, FuzzesEveryOperator) {
-  EXPECT_EQ(run({"fuzz", "--impl", "cpu", "--cases", "2", "--seed", "1", "--no-memory"}), 0);
+  EXPECT_EQ(run({"fuzz", "--impl", "cpu", "--cases", "2", "--seed", "1", "--no-memory"}), 3);
+  EXPECT_THAT(report.unverified, ::testing::Each(HasSubstr("too few cases")));
   EXPECT_EQ(report.cases.size(), 2 * operators().size());
   EXPECT_EQ(report.coverage.size(), operators().size());
 }

@@ -66,17 +66,23 @@ class Selftest : public Command {
     flags.add("--cases", cases_, "A fault must be caught within this many cases; 500 by default.", 1);
     flags.add("--control-cases", control_cases_, "Cases for each control, operator and seed; 40 by default.",
               1);
-    flags.add("--no-check", no_check_, "Do not try the mutants on the fixed suite.");
+    flags.add("--no-check", no_check_, "Do not try the mutants on the suite of check.");
+    flags.add("--fronts", fronts_,
+              "Whether mutants also run as kernels that take few types and sizes: also (the default), only "
+              "or none.");
     flags.add("--no-shrink", no_shrink_, "Report cases as they are found.");
     flags.add("-j,--jobs", jobs_, "Searches at once; by default one for each core.");
     output_.declare(flags);
   }
 
   int run() override {
+    require_choice("--fronts", fronts_, {"also", "only", "none"});
     SelftestPlan plan{.kinds = kinds_.empty() ? kinds_for_this_machine() : names_in(kinds_),
                       .controls = controls_.empty() ? control_names() : names_in(controls_),
+                      .bare = fronts_ != "only",
                       .shrink = !no_shrink_,
                       .run_suite = !no_check_,
+                      .fronts = fronts_ != "none",
                       .interrupted = interrupted,
                       .on_progress = show_progress};
     for (const std::string& name : operators_) {
@@ -99,7 +105,7 @@ class Selftest : public Command {
 
  private:
   std::vector<std::string> operators_;
-  std::string kinds_, controls_;
+  std::string kinds_, controls_, fronts_ = "also";
   std::optional<int64_t> seed_, seeds_, cases_, control_cases_, jobs_;
   bool no_check_ = false, no_shrink_ = false;
   Output output_;

@@ -88,7 +88,10 @@ def test_a_pass_shows_its_strength_its_sequences_and_what_it_ran_on(show, page):
     assert page.locator("svg .level3, svg .level4, svg .level5, svg .level6").count() == 0
     assert page.locator(".sequence-edge").first.get_attribute("d").count("M") >= 2
     text = page.inner_text("main")
-    assert all(word in text for word in ("strength", "cpu on the CPU", run("--version").stdout.split()[1]))
+    assert all(
+        word in text
+        for word in ("zeroed rows caught", "K = V = 16", "cpu on the CPU", run("--version").stdout.split()[1])
+    )
 
 
 def test_a_sequence_of_65536_tokens(show, page, tmp_path):
@@ -126,7 +129,7 @@ def test_ten_thousand_cases(show, page, tmp_path):
     (tmp_path / "long.json").write_text(json.dumps(report))
 
     assert show("merge", "long.json", code=1) == "FAIL 19 of 10,000 cases failed, with 1 distinct fault"
-    assert page.get_by_role("img", name="cases by their worst ratio").is_visible()
+    assert page.get_by_role("img", name="cases by their largest error over its limit").is_visible()
     assert page.locator(".features span").count() > 10
     assert page.evaluate("document.documentElement.scrollHeight") < 5000
 

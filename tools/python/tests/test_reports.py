@@ -23,10 +23,30 @@ def folder(tmp_path_factory):
 
 def test_junit_counts_its_cases_and_keeps_names_as_text(folder):
     suites = ElementTree.parse(folder / "r.xml").getroot()
-    assert [suites.get(key) for key in ("tests", "failures", "errors", "skipped")] == ["2", "1", "0", "1"]
+    assert [suites.get(key) for key in ("tests", "failures", "errors")] == ["2", "1", "0"]
+    assert sum(int(suite.get("skipped")) for suite in suites) == 1
     (failed,) = suites.findall(".//testcase[failure]")
     assert failed.get("name") == f"dumps/{HOSTILE}.npz"
     assert "replay  fla-verify compare" in failed.find("failure").text
+
+
+def test_junit_has_only_what_the_schema_of_jenkins_allows(tmp_path):
+    counts = {"name", "tests", "failures", "errors"}
+    allowed = {
+        "testsuites": counts | {"time"},
+        "testsuite": counts | {"time", "skipped"},
+        "testcase": {"name", "classname", "time"},
+        "property": {"name", "value"},
+        **{tag: {"message", "type"} for tag in ("failure", "error", "skipped")},
+        **{tag: set() for tag in ("properties", "system-out")},
+    }
+    cases = ("--case", "gla T=2 K=4 V=4", "--case", "gla T=3 K=4 V=4")
+    assert (
+        run("check", "--impl", "cpu", *cases, "--limit", "T=2", "--junit", tmp_path / "r.xml").returncode == 3
+    )
+    for element in ElementTree.parse(tmp_path / "r.xml").iter():
+        assert set(element.attrib) <= allowed[element.tag]
+        assert element.tag != "testsuite" or counts <= set(element.attrib)
 
 
 def test_markdown_makes_no_markup_of_names(folder):

@@ -1,0 +1,132 @@
+#include "verify/cases/space.h"
+
+#include <fmt/format.h>
+
+#include <algorithm>
+
+#include "reference/core/error.h"
+#include "verify/cases/edits.h"
+#include "verify/cases/keys.h"
+
+namespace fla_verify {
+namespace {
+
+using Kind = CaseKey::Kind;
+
+bool is_fixed(std::string_view key, const Space& space) {
+  return std::ranges::any_of(space.fixed, [&](const auto& entry) { return entry.first == key; });
+}
+
+bool fixes_shape(const Operator& op, const Space& space) {
+  return std::ranges::any_of(space.fixed, [&](const auto& entry) {
+    const CaseKey* key = find_key(op, entry.first);
+    return key != nullptr &&
+           (key->kind == Kind::count || key->kind == Kind::size || key->kind == Kind::lengths);
+  });
+}
+
+// The fixed counts and sizes as limits, so that K=V does not move a K that is fixed.
+Limits fixed_numbers(const Case& c, const Space& space) {
+  std::vector<std::string> texts;
+  for (const CaseKey& key : case_keys(c.op())) {
+    if ((key.kind == Kind::count || key.kind == Kind::size) && is_fixed(key.name, space))
+      texts.push_back(key.name + "=" + c.text(key.name));
+  }
+  return {c.op(), texts};
+}
+
+}  // namespace
+
+std::optional<Case> within(const Space& space, const Case& c) {
+  if (!c.valid() || !fits_fixed_keys(c, space)) return std::nullopt;
+  try {
+    return with_fixed_keys(c, space);
+  } catch (const InputError&) {
+    return std::nullopt;
+  }
+}
+
+bool keeps_fixed_keys(const Case& c, const Case& changed, const Space& space) {
+  return std::ranges::all_of(space.fixed, [&](const auto& entry) {
+    const auto& [key, value] = entry;
+    if (find_key(c.op(), key) == nullptr || changed.text(key) == c.text(key)) return true;
+    return with_needs(Case(c).set(key, value)).text(key) != c.text(key);
+  });
+}
+
+bool fits_fixed_keys(const Case& c, const Space& space) {
+  return c.size("copies") == 1 || !fixes_shape(c.op(), space);
+}
+
+Case with_fixed_keys(Case c, const Space& space) {
+  for (const auto& [key, value] : space.usual) {
+    if (find_key(c.op(), key) != nullptr && c.is_default(key)) c.set(key, value);
+  }
+  if (space.fixed.empty()) return c;
+  const auto fixes = [&](std::string_view name) { return is_fixed(name, space); };
+  if (fixes("T") || fixes("B")) c = unpacked(c);
+  if (space.longest > 0) c = capped_lengths(c, space.longest);
+  if (fixes("lengths")) c.set("T", "").set("B", "");
+  const int64_t group = group_size(c);
+  for (const auto& [key, value] : space.fixed) {
+    if (find_key(c.op(), key) != nullptr) c.set(key, value);
+  }
+  const std::string& wide = c.op().wide_heads;
+  if (!fixes(wide)) set_heads(c, c.size("H"), group);
+  if (!fixes("H") && c.size(wide) % c.size("H") != 0) c.set("H", 1);
+  c = fixes("without") ? without_unmet(c) : with_needs(c);
+  c.validate();
+  return c;
+}
+
+Case pinned_as_written(const Case& c, Space space) {
+  space.longest = 0;
+  std::erase_if(space.usual, [&](const auto& entry) { return c.gives(entry.first); });
+  const Case pinned = with_fixed_keys(c, space);
+  for (const CaseKey& key : case_keys(c.op())) {
+    if (!c.gives(key.name) || pinned.text(key.name) == c.text(key.name)) continue;
+    std::vector<std::string> pins;
+    pins.reserve(space.fixed.size());
+    for (const auto& [name, value] : space.fixed) pins.push_back(fmt::format("{}={}", name, value));
+    throw InputError(fmt::format("the case '{}' has {}={}.", c.line(), key.name, c.text(key.name)),
+                     fmt::format("{} gives every case {}, so this one would not run as it is written.",
+                                 space.model.empty() ? "--set" : "--model or --set", fmt::join(pins, " ")),
+                     fmt::format("take {} out of the case, or leave that flag out.", key.name));
+  }
+  return pinned;
+}
+
+Case inside(const Case& c, const Space& space, const Limits& limits) {
+  Case result = with_fixed_keys(Case(c).set("copies", ""), space);
+  if (!limits.admit(result)) {
+    const std::optional<Case> fitted = nearest_inside(result, limits + fixed_numbers(result, space));
+    if (fitted && fitted->valid() && keeps_fixed_keys(result, *fitted, space)) result = *fitted;
+  }
+  const Case many = with_affordable_copies(c, result, space);
+  return limits.admit(many) ? many : result;
+}
+
+Case with_affordable_copies(const Case& original, Case changed, const Space& space) {
+  if (original.size("copies") == 1 || is_fixed("copies", space)) return changed;
+  const auto state_size = [](const Case& c) {
+    int64_t size = 1;
+    for (const AxisSpec& axis : c.op().sizes) size *= c.size(axis.name);
+    return size;
+  };
+  const auto heads = [](const Case& c) { return c.size(c.op().wide_heads) * std::ssize(c.lengths()); };
+  const int64_t state = state_size(changed);
+  const bool cheap = state <= std::max(state_size(original), Space().largest_copied_state);
+  changed.set("copies", "");
+  if (longest_length(changed) > longest_length(original) || changed != without_states(changed))
+    return changed;
+  if (!cheap && state > space.largest_copied_state) return changed;
+
+  Case many = changed;
+  many.set("copies", (original.size("copies") * heads(original) - 1) / heads(changed) + 1);
+  for (const OptionalTensor& tensor : optional_tensors(many.op())) {
+    if (!cheap && tensor.output != nullptr) many.set_present(tensor.name, false);
+  }
+  return many.valid() && keeps_fixed_keys(changed, many, space) ? many : changed;
+}
+
+}  // namespace fla_verify

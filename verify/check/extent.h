@@ -1,0 +1,27 @@
+#pragma once
+
+#include <cstdint>
+#include <map>
+#include <set>
+#include <string>
+
+#include "verify/cases/traits.h"
+
+namespace fla_verify {
+
+// The types, sizes and features of a set of cases.
+class Extent {
+ public:
+  void add(const Operator& op, const Traits& traits);
+
+  // "bf16; K = V = 128; T up to 600; up to 6 heads, grouped too; gradients". Empty if there is no case.
+  std::string text() const;
+
+ private:
+  std::set<std::string> types_, features_;
+  std::map<std::string, std::set<int64_t>> sizes_;
+  std::set<int64_t> lengths_, heads_;
+  bool sizes_equal_ = true, grouped_ = false;
+};
+
+}  // namespace fla_verify
