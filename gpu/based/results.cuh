@@ -194,7 +194,7 @@ class Results {
       const float size = fmaxf(largest[half], 0x1p-24F);
       const float bound =
           fmaxf(units.of[kConstant], size * fmaxf(units.of[kLinear], size * units.of[kQuadratic]));
-      const float unit = unit_for(fmaxf(bound, unit_[half] * 0x1p-50F));
+      const float unit = unit_for(fmaxf(bound, unit_[half] * 0x1p-50F), kLeastUnit);
 #pragma unroll
       for (int degree = 0; degree < kDegrees; ++degree)
         weight[degree][half] = units.of[degree] * inverse(unit);
@@ -261,7 +261,7 @@ class Results {
       // Going forward every a is positive, and their sum is at hand.
 #pragma unroll
       for (int half = 0; half < 2; ++half)
-        unit_[half] = unit_for(kPulls ? row_largest(square, half) : warp_max<4>(z_[half]));
+        unit_[half] = unit_for(kPulls ? row_largest(square, half) : warp_max<4>(z_[half]), kLeastUnit);
       scale_rows(square, {inverse(unit_[0]), inverse(unit_[1])});
     }
 #pragma unroll

@@ -85,7 +85,8 @@ class RunningState {
       const float weights[kDegrees] = {feature_weight(3, 8, scale), fabsf(scale), scale * scale};
 #pragma unroll
       for (int degree = 0; degree < kDegrees; ++degree)
-        units.of[degree] = unit_for(maxima.read(Part(degree)) * (unit(Part(degree)) * weights[degree]));
+        units.of[degree] =
+            unit_for(maxima.read(Part(degree)) * (unit(Part(degree)) * weights[degree]), kLeastUnit);
       if (thread_index() % kWarpgroupSize == 0) copy.units = units;
     }
 #pragma unroll

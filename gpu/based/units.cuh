@@ -3,7 +3,7 @@
 // all 11 bits to every element that is at least 2^-28 of the largest, or 2^-25 with a coarse unit.
 //
 // Features of degree 0, 1 and 2 differ by the size of a key, so each degree has a unit of its own. Channels
-// have none, which sets a limit: see docs/kernels/based.md.
+// have none: range.cuh says when that is not enough.
 #pragma once
 
 #include "gpu/device/units.cuh"
@@ -23,34 +23,10 @@ FLA_DEVICE Units plain_units() { return {{1.0F, 1.0F, 1.0F, 1.0F}}; }
 
 inline constexpr float kLeastUnit = 0x1p-120F;
 
-// For values up to `largest`, which is not negative.
-FLA_DEVICE float unit_for(float largest, float least = kLeastUnit) {
-  return fmaxf(__uint_as_float(__float_as_uint(largest) & 0x7f800000U) * 0x1p-14F, least);
-}
-
-// Up to 8 times larger, so that similar values mostly get the same.
+// Up to 8 times larger than unit_for, so that similar values mostly get the same.
 FLA_DEVICE float coarse_unit_for(float largest, float least) {
   constexpr uint32_t kLowExponent = 3U << 23;
   return __uint_as_float((__float_as_uint(unit_for(largest, least)) + kLowExponent) & ~kLowExponent);
-}
-
-// The largest magnitude among the lane's elements of one of its rows.
-FLA_DEVICE float lane_largest(const Accumulator& block, int half) {
-  const float* x = block.x + 2 * half;
-  return fmaxf(fmaxf(fabsf(x[0]), fabsf(x[1])), fmaxf(fabsf(x[4]), fabsf(x[5])));
-}
-
-// The same for the whole row.
-FLA_DEVICE float row_largest(const Accumulator& block, int half) {
-  return warp_max<4>(lane_largest(block, half));
-}
-
-template <int kBlocks>
-FLA_DEVICE float row_largest(const Accumulator (&blocks)[kBlocks], int half) {
-  float largest = lane_largest(blocks[0], half);
-#pragma unroll
-  for (int n = 1; n < kBlocks; ++n) largest = fmaxf(largest, lane_largest(blocks[n], half));
-  return warp_max<4>(largest);
 }
 
 // The largest value of each part in a warpgroup: each thread posts, then comes a barrier. Another must lie
@@ -59,11 +35,7 @@ class alignas(16) Maxima {
  public:
   // Of a value that is neither negative nor NaN.
   FLA_DEVICE void post(Part part, float value) {
-#ifdef __CUDA_ARCH__
-    const float largest = __uint_as_float(__reduce_max_sync(~0U, __float_as_uint(value)));
-#else
-    const float largest = warp_max(value);
-#endif
+    const float largest = warp_largest(value);
     if (lane_index() == 0) by_warp_[part][warp_index() % 4] = largest;
   }
 

@@ -121,6 +121,7 @@ struct FactorShared {
   Octets near[kKinds][kSide], far[kKinds][kSide];  // levels 4 and 5; a block that is read has kind 0 alone
   float totals[kSide][kWarpSize];                  // each channel's decay over each block of tokens
   float beta[kChunk];
+  float largest[kSide];  // of each warp's share of W
   uint64_t loaded;
 };
 
@@ -145,6 +146,15 @@ struct Scores {
       if (row >> level != column >> level) continue;
       use(nth_token(level, true, row), nth_token(level, false, column), within[level][2 * kind + e % 2]);
     }
+  }
+
+  // A bound on the lane's scores of one kind.
+  FLA_DEVICE float largest(int kind) const {
+    float most = fmaxf(lane_largest(same), fmaxf(lane_largest(near[kind]), lane_largest(far[kind])));
+#pragma unroll
+    for (const auto& level : within)
+      most = fmaxf(most, fmaxf(fabsf(level[2 * kind]), fabsf(level[2 * kind + 1])));
+    return most;
   }
 
   // Calls use(row, column, block) for the others.
@@ -250,18 +260,20 @@ FLA_DEVICE void add_between_blocks(Scores<kKinds>& scores, const Shared& shared)
 }
 
 template <class T, int kKinds>
-FLA_DEVICE void store_weights(Triangle& weights, const Scores<kKinds>& scores, Tile<T, 16, 16>& tile) {
+FLA_DEVICE void store_weights(Triangle& weights, const Scores<kKinds>& scores, Tile<T, 16, 16>& tile,
+                              float factor) {
   Accumulator diagonal;
 #pragma unroll
   for (int e = 0; e < Accumulator::kSize; ++e)
-    diagonal.x[e] = Accumulator::row(e) == Accumulator::column(e) ? scores.same.x[e] : 0.0F;
+    diagonal.x[e] = Accumulator::row(e) == Accumulator::column(e) ? scores.same.x[e] * factor : 0.0F;
   store_block(tile, 0, 0, diagonal);
   sync_warp();
-  scores.for_each_pair(kKinds - 1, [&](int i, int j, float score) { tile(i, j) = from_float<T>(score); });
+  scores.for_each_pair(kKinds - 1,
+                       [&](int i, int j, float score) { tile(i, j) = from_float<T>(score * factor); });
   sync_warp();
   weights.at(warp_index(), warp_index()).put(load_a(tile, 0, 0));
   scores.for_each_block(kKinds - 1, [&](int row, int column, const Accumulator& block) {
-    weights.at(row, column).put(to_a<T>(block));
+    weights.at(row, column).put(to_a<T>(block * factor));
   });
 }
 
@@ -318,7 +330,11 @@ __global__ void __launch_bounds__(kChunkThreads, kAddresses&& kProbes ? 3 : 4)
     add_between_blocks<T>(scores, shared);
   }
 
-  if constexpr (kProbes) store_weights(p.x_weights[record.index], scores, shared.own[warp].diagonal);
+  if constexpr (kProbes) {
+    const float unit = choose_weight_unit<T>(scores.largest(Shared::kKinds - 1), shared.largest);
+    if (kNeedsUnits<T> && thread_index() == 0) p.x_weight_units[record.index] = unit;
+    store_weights(p.x_weights[record.index], scores, shared.own[warp].diagonal, inverse(unit));
+  }
   if (kAddresses && p.corrects) {
     store_gram(shared.matrix, scores, shared.beta);
     solve<T>(p.solvers[record.index], shared.matrix, shared.beta);

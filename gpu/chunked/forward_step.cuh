@@ -17,6 +17,7 @@ struct ForwardParts {
   TokenPanel<T>& rows;  // Y, which the reading replaces
   Strip u, reading;
   Rounded<T> rounded, written;
+  TraceUnits units;  // of `rounded`, and of the memory's copy
 
   FLA_DEVICE ForwardParts(Memory<Stage>& rows_of_memory, const Stage& chunk, TokenPanel<T>& contents)
       : memory(rows_of_memory), stage(chunk), rows(contents) {}
@@ -30,22 +31,30 @@ struct ForwardParts {
     const auto probed = [this](const Rounded<T>& m, int panel) {
       if constexpr (kReads) start_product<Stage::kOverChannels>(reading, m, stage.probes(panel), panel > 0);
     };
-    memory.recall(trace, contents, probed);
+    units.memory = memory.recall(trace, contents, probed);
 #pragma unroll
     for (int i = 0; i < kSide; ++i) rounded[i] = get_block<true>(rows, i, warp_in_group());
   }
 
-  // From Y in `rounded` and M X+^T in `u` to U in `u`.
+  // These two go from Y in `rounded` and M X+^T in `u` to U in both.
   FLA_DEVICE void start_correction() {
+    Strip errors;
 #pragma unroll
     for (int i = 0; i < kSide; ++i) {
-      Accumulator error = to_accumulator(rounded[i]);
-      add_product(error, u[i], stage.weighted(by_row(-1.0F, -1.0F), Span::kFromStart, i));
-      rounded[i] = to_a<T>(error * broadcast_columns(stage.solver.beta + 16 * i));
+      errors[i] = to_accumulator(rounded[i]);
+      add_product(errors[i], u[i], stage.weighted(by_row(-units.memory, -units.memory), Span::kFromStart, i));
+      errors[i] = errors[i] * broadcast_columns(stage.solver.beta + 16 * i);
     }
-    begin_products(rounded);
+    units.tokens = round_in_unit(rounded, errors);
+    begin_products();
     start_product<Over::kColumns>(u, rounded, stage.solver.inverse, false);
     commit_products();
+  }
+
+  FLA_DEVICE void finish_correction() {
+    wait_products(u);
+    convert<T>(u, units.tokens);
+    units.tokens = round_in_unit(rounded, u);
   }
 
   FLA_DEVICE void decay_reading() {
@@ -58,17 +67,22 @@ struct ForwardParts {
   // were scaled in between.
   FLA_DEVICE Strip& within() { return Stage::kByToken ? reading : u; }
 
-  FLA_DEVICE void start_within() {
+  FLA_DEVICE void start_within(const StepFactors& factors) {
+    if constexpr (kNeedsUnits<T>) {
+      convert<T>(reading, units.memory * inverse(units.tokens * factors.weight_unit));
+      pin(reading);
+    }
     begin_products();
     start_product<Over::kColumns>(within(), rounded, stage.weights, Stage::kByToken);
     commit_products();
   }
 
-  FLA_DEVICE void finish_reading(float scale) {
+  FLA_DEVICE void finish_reading(const StepFactors& factors) {
+    const float factor = factors.scale * (units.tokens * factors.weight_unit);
 #pragma unroll
     for (int i = 0; i < kSide; ++i) {
       if constexpr (!Stage::kByToken) add_product(reading[i], u[i], by_row(1.0F, 1.0F));
-      put_block<true>(rows, i, warp_in_group(), to_a<T>(reading[i] * scale));
+      put_block<true>(rows, i, warp_in_group(), to_a<T>(reading[i] * factor));
     }
   }
 
@@ -79,10 +93,10 @@ struct ForwardParts {
     if constexpr (Stage::kByToken) {
 #pragma unroll
       for (int i = 0; i < kSide; ++i)
-        u[i] = stage.weighted(kInSums ? u[i] : to_accumulator(rounded[i]), Span::kToEnd, i);
+        u[i] = stage.weighted(kInSums ? u[i] : to_accumulator(rounded[i]) * units.tokens, Span::kToEnd, i);
       memory.add_small_outer(u, written, addresses);
     } else {
-      memory.add_outer(rounded, addresses);
+      memory.add_outer(rounded, {units.tokens, units.tokens}, addresses);
     }
   }
 };
@@ -92,7 +106,7 @@ struct ForwardCase {
   template <class Stage, class T>
     requires(!Memory<Stage>::kWide)
   static FLA_DEVICE void run(Memory<Stage>& memory, const Stage& stage, TokenPanel<T>& rows,
-                             const auto& trace, float scale) {
+                             const auto& trace, const StepFactors& factors) {
     ForwardParts<Stage, T> step(memory, stage, rows);
     step.template recall<kCorrects, kReads>(trace);
     if constexpr (kCorrects) {
@@ -106,17 +120,17 @@ struct ForwardCase {
       wait_products<1>(step.reading);
       step.decay_reading();
     }
-    if constexpr (kCorrects) {
-      wait_products(step.u);
-      round_strip(step.rounded, step.u);
-    }
-    if constexpr (kReads) step.start_within();
-    step.template start_write<kCorrects>();
-    trace.put_tokens(step.rounded);
+    if constexpr (kCorrects) step.finish_correction();
+    if constexpr (kReads) step.start_within(factors);
+    // With units the write waits for its own products, so it goes last, which frees the reading's registers.
+    constexpr bool kWritesLast = kNeedsUnits<T> && Stage::kByToken;
+    if constexpr (!kWritesLast) step.template start_write<kCorrects>();
+    trace.put_tokens(step.rounded, step.units);
     if constexpr (kReads) {
-      wait_products<1>(step.within());
-      step.finish_reading(scale);
+      wait_products<kWritesLast ? 0 : 1>(step.within());
+      step.finish_reading(factors);
     }
+    if constexpr (kWritesLast) step.template start_write<kCorrects>();
     wait_products(memory.panels);
   }
 
@@ -124,22 +138,21 @@ struct ForwardCase {
   template <class Stage, class T>
     requires Memory<Stage>::kWide
   static FLA_DEVICE void run(Memory<Stage>& memory, const Stage& stage, TokenPanel<T>& rows,
-                             const auto& trace, float scale) {
+                             const auto& trace, const StepFactors& factors) {
     ForwardParts<Stage, T> step(memory, stage, rows);
     step.template recall<kCorrects, kReads>(trace);
     if constexpr (kCorrects) {
       wait_products(step.u);
       step.start_correction();
-      wait_products(step.u);
-      round_strip(step.rounded, step.u);
+      step.finish_correction();
     }
-    trace.put_tokens(step.rounded);
+    trace.put_tokens(step.rounded, step.units);
     if constexpr (kReads) {
       wait_products(step.reading);
       step.decay_reading();
-      step.start_within();
+      step.start_within(factors);
       wait_products(step.within());
-      step.finish_reading(scale);
+      step.finish_reading(factors);
     }
     memory.decay(stage);
     step.template start_write<false>();

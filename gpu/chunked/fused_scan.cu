@@ -10,6 +10,7 @@
 // Shared memory: 197 kB. Rounding: that of the two kernels apart.
 #include "gpu/chunked/forward_step.cuh"
 #include "gpu/chunked/readout.cuh"
+#include "gpu/chunked/trace_units.cuh"
 
 namespace fla_verify::gpu::chunked {
 namespace {
@@ -46,7 +47,8 @@ struct FusedShared {
   ProbePart<T> probes;
   ChannelStage<T, kPanels> step;
   Square memories[kPanels][kPanels], corrections[kPanels];  // as in a Trace
-  PairWeights<T> weights;
+  TraceUnits units[kPanels * kSide];
+  ReadWeights weights;
   RelaySignals signals[3];
 };
 
@@ -109,13 +111,29 @@ struct SharedTrace {
   int y_panel;
   TraceRows kept;
 
-  FLA_DEVICE void put_tokens(const Rounded<T>& strip) const {
+  FLA_DEVICE void put_tokens(const Rounded<T>& strip, const TraceUnits& units) const {
     put(shared.corrections[y_panel], strip);
-    kept.put_tokens(strip);
+    if (kNeedsUnits<T> && lane_index() == 0) shared.units[warp_index()] = units;
+    kept.put_tokens(strip, units);
   }
   FLA_DEVICE void put_memory(int panel, const Rounded<T>& strip) const {
     put(shared.memories[panel][y_panel], strip);
     kept.put_memory(panel, strip);
+  }
+
+  // As unify_units, once both readers have met.
+  template <class Barrier>
+  FLA_DEVICE TraceUnits unify(int y_blocks, Barrier meet) const {
+    const CommonUnits common(shared.units, y_blocks);
+    if (common.differ) {
+      const TraceUnits own = warp_index() < y_blocks ? shared.units[warp_index()] : common.largest;
+      convert_rows(shared.corrections[y_panel], warp_in_group(), own.tokens, common.largest.tokens);
+#pragma unroll 1
+      for (auto& memories : shared.memories)
+        convert_rows(memories[y_panel], warp_in_group(), own.memory, common.largest.memory);
+      meet();
+    }
+    return common.largest;
   }
 
   static FLA_DEVICE void put(Square& square, const Rounded<T>& strip) {
@@ -138,9 +156,10 @@ FLA_DEVICE void scan_and_read(Relays<T>& relays, FusedShared<T>& shared, const S
     for (int step = 0; step < share.steps; ++step) {
       auto& stage = relays.step.acquire();
       const SharedTrace<T> trace{shared, reader, share.trace_at(p, step, reader)};
-      ForwardCase<true, false>::run(memory, stage, stage.rows[reader], trace, scale);
+      ForwardCase<true, false>::run(memory, stage, stage.rows[reader], trace, {scale, 1.0F});
       relays.step.release();
       meet();
+      const TraceUnits units = kNeedsUnits<T> ? trace.unify(p.y_blocks, meet) : TraceUnits{};
 
       const auto& [b] = relays.probes.acquire();  // its fence also publishes the trace
       Strip sums;
@@ -154,18 +173,14 @@ FLA_DEVICE void scan_and_read(Relays<T>& relays, FusedShared<T>& shared, const S
       for (int n = 0; n < kPanels; ++n) start_recall<T>(sums, b[n], shared.memories[reader][n], n > 0);
       commit_products();
       wait_products<1>(weights);
-      if (!kWholeRows || reader == 0) {
-        store_weights<true, T>(shared.weights, kept_weights(p, share.record_at(p, step)), weights, scale,
-                               first_block);
-      }
+      if (!kWholeRows || reader == 0)
+        store_weights<T>(shared.weights, weights, scale * units.tokens, first_block);
       wait_products(sums);
       relays.probes.release();
       meet();
 
       auto& [gates, x] = relays.addresses.template acquire<false>();
-      finish_reading(sums, scale, shared.weights, gates[reader], x[reader]);
-#pragma unroll
-      for (int i = 0; i < kSide; ++i) put_block<true>(x[reader], i, warp_in_group(), to_a<T>(sums[i]));
+      finish_reading(sums, scale * units.memory, shared.weights, gates[reader], x[reader]);
       relays.addresses.release();
     }
   });
@@ -236,13 +251,13 @@ void scan_and_read_along_y(Problem p, int* choice, Stream stream) {
                     .row_panels = kPanels,
                     .readers = kPanels,
                     .splits = 1};
-    if (p.y_weights == nullptr) scan.problem.forward = {};
+    if (p.forward_only) scan.problem.forward = {};
     launch(p.is_bf16() ? fused_scan_kernel<Bf16> : fused_scan_kernel<Fp16>, {blocks, kRelayThreads, kBytes},
            stream, {ReadMaps(p), scan});
   }
-  if (p.fusion.certain) return;
-  scan_from_starts(p, stream);
-  read_along_y(p, stream);
+  if (!p.fusion.certain) scan_from_starts(p, stream);
+  if (!p.fusion.certain || !p.forward_only) unify_units(p, p.forward, stream);
+  if (!p.fusion.certain) read_along_y(p, stream);
 }
 
 }  // namespace fla_verify::gpu::chunked

@@ -1,24 +1,27 @@
-// The gradients of x, y, g and beta in one chunk, from the traces of both scans. In the notation of
-// problem.cuh and readout.cuh, with M the memory before the chunk, dM the cotangent after it, O the stored
-// reading along y and N = strict_lower(D U^T):
+// The gradients of x, y, g and beta in one chunk, and the reading along y, from the traces of both scans. In
+// the notation of problem.cuh and readout.cuh, with M the memory before the chunk, dM the cotangent after it
+// and N = strict_lower(D U^T):
 //
+//   O    = scale read(B)                                       the reading along y
 //   R    = read(D) over j < i                                  x as it reads the memory
-//   F_j  = (U dM)_j exp(G_last - G_j)                          x as it writes the next chunk's memory
-//   E_j  = F_j + sum_{i >= j} (P_ij A_i - N_ij beta_i X_i) exp(G_i - G_j)
+//   E_j  = (U dM)_j exp(G_last - G_j) + sum_{i >= j} (P_ij A_i - N_ij beta_i X_i) exp(G_i - G_j)
 //
 //   dy   = beta D            dbeta_i = D_i . Y_i - X_i . R_i            dx = E - beta R
-//   dg_t = sum_{i >= t} (A O - X (beta R + E))_i + sum_j (X F)_j + exp(G_last) colsum(M dM)
 //
-// A linear rule has R = N = 0 and beta = 1.
+// A O - beta X R sums the loss's terms by their later token, and X E by their earlier one. crossings.cuh
+// takes dg from both as they are formed. A linear rule has R = N = 0 and beta = 1.
 //
 // Ownership
 //   Block: one chunk of one head, 64 channels of X at a time, and for each 64 channels of Y at a time.
-//   Warp:  16 of those channels of X, over all tokens: up the chunk for R, then down it for E and dg.
-//          With the first panel it also makes one row of blocks of N, and 16 tokens of dy.
+//   Warp:  16 of those channels of X, over all tokens: up the chunk for O and R, then down it for E.
+//          With the first panel it also makes one row of blocks of P and N, and 16 tokens of dy.
 //
 // Shared memory: 94 kB, for two blocks on a multiprocessor. A third would make the registers spill.
+// The code must stay within the 128 kB of the instruction cache, or the kernel takes twice as long.
 //
-// Rounding to 16 bits: N, each level's decayed X, beta X and A, and the results (but see results.cuh).
+// Rounding to 16 bits: P and N, which share a unit; each level's decayed X, beta X and A; and the results
+// (but see results.cuh).
+#include "gpu/chunked/crossings.cuh"
 #include "gpu/chunked/readout.cuh"
 #include "gpu/chunked/results.cuh"
 #include "gpu/core/runtime.h"
@@ -29,51 +32,70 @@ namespace fla_verify::gpu::chunked {
 namespace {
 
 struct GradientParams {
-  PanelMap x, y, a, o, gates, dx, dy, dgates;
+  PanelMap x, y, a, b, gates, o, dx, dy, dgates;
   Problem problem;
 };
 
 template <class T>
 struct ContentTiles {
   Square u, d, memory, dmemory;
-  TokenPanel<T> y;  // becomes dy
+  TokenPanel<T> b;
+  TokenPanel<T> y;  // becomes dy, and later holds O
 };
 
 template <class T>
 struct AddressTiles {
-  GatePanel gates;        // becomes dg
-  TokenPanel<T> x, a, o;  // o becomes dx
+  GatePanel gates;     // becomes dg
+  TokenPanel<T> x, a;  // x becomes dx
 };
+
+enum Weights { kP, kN };
 
 template <class T>
 struct GradientShared {
   ContentTiles<T> contents;
   AddressTiles<T> addresses;
-  PairWeights<T> p, n;
-  alignas(16) float beta[kChunk];
+  Triangle weights[2];
+  TraceUnits forward, reverse;
+  float beta[kChunk];
   float dbeta[kSide][kChunk];  // each warp's share
+  float largest[kSide];        // of each warp's weights
+  float weight_unit;
   uint64_t contents_loaded, addresses_loaded;
+
+  static FLA_DEVICE float unit(const float& stored) { return kNeedsUnits<T> ? stored : 1.0F; }
 };
 
 // A warp's sums over Y, for its 16 channels of X.
+template <class T, bool kCorrects>
 struct ContentSums {
+  Strip probed = {};      // (B M)^T
   Strip read = {};        // (D M)^T
   Strip written = {};     // (U dM)^T
   Accumulator carried{};  // M^T dM, whose diagonal is colsum(M dM)
 
-  // `weights` sums D U^T.
-  template <class T>
-  FLA_DEVICE void add(const ContentTiles<T>& tiles, Strip& weights, bool corrects, bool with_weights) {
-    run_products([&] { start_recall<T>(written, tiles.u, tiles.dmemory, true); }, written);
-    if (corrects) {
-      run_products([&] { start_recall<T>(read, tiles.d, tiles.memory, true); }, read);
-      if (with_weights) run_products([&] { start_weights<T>(weights, tiles.d, tiles.u, true); }, weights);
-    }
+  FLA_DEVICE void add(const ContentTiles<T>& tiles) {
+    begin_products(probed, read, written);
+    start_recall<T>(probed, tiles.b, tiles.memory, true);
+    if constexpr (kCorrects) start_recall<T>(read, tiles.d, tiles.memory, true);
+    start_recall<T>(written, tiles.u, tiles.dmemory, true);
+    commit_products();
 #pragma unroll
     for (int k = 0; k < kSide; ++k) {
       mma(carried, tiles.memory.at(k, warp_index()).template a_transposed<T>(),
           tiles.dmemory.at(k, warp_index()).template b_transposed<T>());
     }
+    wait_products(probed, read, written);
+  }
+
+  // From the traces' units to that of the weights. It also applies the scale.
+  FLA_DEVICE void finish(const GradientShared<T>& shared, float scale) {
+    const float m = shared.unit(shared.forward.memory) * inverse(shared.unit(shared.weight_unit));
+    const float dm = shared.unit(shared.reverse.memory);
+    scale_rows(probed, {scale * m, scale * m});
+    convert<T>(read, m * shared.reverse.tokens);
+    convert<T>(written, dm * inverse(shared.weight_unit) * shared.forward.tokens);
+    convert<T>(carried, m * dm);
   }
 
   // This lane's share of colsum(M dM), for its upper or its lower row.
@@ -83,78 +105,104 @@ struct ContentSums {
   }
 };
 
+// A warp's row of blocks of B U^T and of D U^T.
+template <class T, bool kCorrects>
+struct WeightSums {
+  Strip p = {}, n = {};
+
+  FLA_DEVICE void add(const ContentTiles<T>& tiles) {
+    begin_products(p, n);
+    start_weights<T>(p, tiles.b, tiles.u, true);
+    if constexpr (kCorrects) start_weights<T>(n, tiles.d, tiles.u, true);
+    commit_products();
+    wait_products(p, n);
+  }
+
+  // Leaves P and N in shared memory.
+  FLA_DEVICE void store(GradientShared<T>& shared, float scale) const {
+    float factors[] = {scale, 1.0F};
+    if constexpr (kNeedsUnits<T>) {
+      factors[kP] *= shared.forward.tokens;
+      factors[kN] = shared.forward.tokens * shared.reverse.tokens;
+      const float own =
+          fmaxf(lower_largest<true>(p) * fabsf(factors[kP]), lower_largest<false>(n) * factors[kN]);
+      const float unit = unit_for(block_largest(own, shared.largest, [] { sync_block(); }), kLeastUnit);
+      if (thread_index() == 0) shared.weight_unit = unit;
+      for (float& factor : factors) factor *= inverse(unit);
+    }
+    store_lower<true, T>(shared.weights[kP], p, factors[kP]);
+    if constexpr (kCorrects) store_lower<false, T>(shared.weights[kN], n, factors[kN]);
+  }
+};
+
 // Replaces the warp's 16 tokens of y by dy, and adds D . Y to dbeta.
-template <class T>
+template <bool kCorrects, class T>
 FLA_DEVICE void content_gradient(GradientShared<T>& shared, const auto& dy) {
   const int warp = warp_index(), row = 16 * warp + Accumulator::row(0);
+  const float unit = shared.unit(shared.reverse.tokens);
   float dots[2] = {};
-#pragma unroll
+#pragma unroll 1
   for (int k = 0; k < kSide; ++k) {
-    const Accumulator d = to_accumulator(shared.contents.d.at(k, warp).template a_transposed<T>());
-    const Accumulator y = to_accumulator(get_block(shared.contents.y, warp, k));
+    const Accumulator d = to_accumulator(shared.contents.d.at(k, warp).template a_transposed<T>()) * unit;
+    if constexpr (kCorrects) {
+      const Accumulator y = to_accumulator(get_block(shared.contents.y, warp, k));
 #pragma unroll
-    for (int e = 0; e < Accumulator::kSize; ++e) dots[row_half(e)] += d.x[e] * y.x[e];
-    sync_warp();
-    dy.put(warp, k, d * by_row(shared.beta[row], shared.beta[row + 8]));
+      for (int e = 0; e < Accumulator::kSize; ++e) dots[row_half(e)] += d.x[e] * y.x[e];
+      sync_warp();
+    }
+    dy.put(warp, k, kCorrects ? d * by_row(shared.beta[row], shared.beta[row + 8]) : d);
   }
+  if constexpr (!kCorrects) return;
   fold_lanes<2, 2>(dots);
   if (lane_index() % 2 == 0) shared.dbeta[warp][row + 4 * (lane_index() & 2)] += dots[0];
   sync_warp();
 }
 
 template <class T>
-FLA_DEVICE void fetch_traces(const Loads& loads, ContentTiles<T>& tiles, const Problem& p,
-                             const Record& record, int panel, int y_panel) {
+FLA_DEVICE void fetch_contents(const Loads& loads, ContentTiles<T>& tiles, const GradientParams& launch,
+                               const Record& record, int panel, int y_panel) {
+  const Problem& p = launch.problem;
   const int64_t tokens = record.index * p.y_panels + y_panel;
   const int64_t memory = (record.index * p.x_panels + panel) * p.y_panels + y_panel;
   loads.copy(&tiles.u, p.forward.tokens + tokens);
-  loads.copy(&tiles.d, p.reverse.tokens + tokens);
+  if (p.corrects || panel == 0) loads.copy(&tiles.d, p.reverse.tokens + tokens);
   loads.copy(&tiles.memory, p.forward.memories + memory);
   loads.copy(&tiles.dmemory, p.reverse.memories + memory);
+  loads.load(tiles.b, p.b.tensor, launch.b, record.place(y_panel, p.b.group));
 }
 
-// The first tiles are on their way on entry, and the next panel's are on return.
-template <class T>
-FLA_DEVICE void sum_over_contents(ContentSums& sums, GradientShared<T>& shared, OwnLoads& loads,
+// Each turn sums one panel of Y and fetches the next, which after the last belongs to the next panel of X.
+// The very first turn only fetches. After the next barrier the tile of y is free.
+template <class T, bool kCorrects>
+FLA_DEVICE void sum_over_contents(ContentSums<T, kCorrects>& sums, GradientShared<T>& shared, OwnLoads& loads,
                                   const GradientParams& launch, const Record& record, int panel) {
   const Problem& p = launch.problem;
   ContentTiles<T>& tiles = shared.contents;
-  Strip weights = {};
+  WeightSums<T, kCorrects> weights;
 #pragma unroll 1
-  for (int y_panel = 0; y_panel < p.y_panels; ++y_panel) {
+  for (int y_panel = panel == 0 ? -1 : 0; y_panel < p.y_panels; ++y_panel) {
     const bool last = y_panel + 1 == p.y_panels;
-    loads.finish();
-    publish_panels();
-    sums.add(tiles, weights, p.corrects, panel == 0);
-    if (panel == 0)
-      content_gradient(shared, ResultPanel(tiles.y, p.dy, [&] { return record.place(y_panel); }));
-    sync_block();
-    if (panel == 0) store_results(&tiles.y, p.dy, launch.dy, record.place(y_panel));
+    if (y_panel >= 0) {
+      loads.finish();
+      publish_panels();
+      sums.add(tiles);
+      if (panel == 0) {
+        weights.add(tiles);
+        content_gradient<kCorrects>(shared,
+                                    ResultPanel(tiles.y, p.dy, [&] { return record.place(y_panel); }));
+      }
+      sync_block();
+      if (panel == 0) store_results(&tiles.y, p.dy, launch.dy, record.place(y_panel));
+    }
     if (!last || panel + 1 < p.x_panels)
-      fetch_traces(loads, tiles, p, record, last ? panel + 1 : panel, last ? 0 : y_panel + 1);
-    if (panel == 0 && !last) {
-      wait_stores();
+      fetch_contents(loads, tiles, launch, record, last ? panel + 1 : panel, last ? 0 : y_panel + 1);
+    if (panel > 0) continue;
+    if (last) weights.store(shared, p.scale);
+    wait_stores();
+    if (kCorrects && !last) {
       sync_block();
       loads.load(tiles.y, p.y.tensor, launch.y, record.place(y_panel + 1, p.y.group));
     }
-  }
-  if (panel == 0) store_weights<false, T>(shared.n, {}, weights, 1.0F);
-}
-
-// Replaces each element by its sum with all later tokens of its channel. `later` holds those of later blocks.
-FLA_DEVICE void sum_to_end(Accumulator& block, float (&later)[2]) {
-#pragma unroll
-  for (int pair = 3; pair >= 0; --pair) {
-    float total = block.x[2 * pair] + block.x[2 * pair + 1], after = later[pair % 2];
-#pragma unroll
-    for (int mask = 1; mask <= 2; mask *= 2) {
-      const float other = shuffle_xor(total, mask);
-      if ((lane_index() & mask) == 0) after += other;
-      total += other;
-    }
-    block.x[2 * pair + 1] += after;
-    block.x[2 * pair] += block.x[2 * pair + 1];
-    later[pair % 2] += total;
   }
 }
 
@@ -167,46 +215,134 @@ FLA_DEVICE void subtract_from_dbeta(float* dbeta, const Accumulator& products) {
   if ((lane & 4) == 0) dbeta[Accumulator::column(0) + (lane & 8) / 8 + (lane & 16) / 2] -= sums[0];
 }
 
-// The sweep down the chunk, which mirrors add_earlier_tokens for two sources: A under P, and -beta X under
-// N.
-template <class T>
-class LaterTokens {
+// A warp's two sweeps over its 16 channels. All sums are in the weights' unit.
+template <class T, bool kCorrects>
+class Sweeps {
  public:
-  // E for block j, given (U dM)^T for it. Call it for j = 3, 2, 1, 0. `from_memory` becomes F.
-  FLA_DEVICE Accumulator gather(const GradientShared<T>& shared, int j, Accumulator& from_memory,
-                                OperandA<T> stored_a, const Accumulator& erased) {
-    if constexpr (kNeedsUnits<T>) stored_a = to_a<T>(to_accumulator(stored_a) * shared.p.unit(j));
-    Accumulator sums = from_memory;
+  FLA_DEVICE Sweeps(ContentSums<T, kCorrects>& sums, GradientShared<T>& shared)
+      : sums_(sums), shared_(shared), unit_(shared.unit(shared.weight_unit)) {}
+
+  // Calls put(i, O) for each block, and leaves -beta R in place of (D M)^T.
+  template <class Put>
+  FLA_DEVICE void up(Put put) {
+    EarlierTokens<T> earlier;
+    Accumulator from_start = by_row(1.0F, 1.0F);
 #pragma unroll
-    for (int i = kSide - 1; i > j; --i) {
-      sums = sums * totals_[i];
-      mma(sums, a_[i], shared.p.blocks.at(i, j).template b_transposed<T>());
-      mma(sums, erased_[i], shared.n.blocks.at(i, j).template b_transposed<T>());
-    }
-    const Ladder ladder(shared.addresses.gates, j, warp_index());
-    OperandA<T> a_levels[kLevels], erased_levels[kLevels];
-    a_[j] = climb(a_levels, ladder, to_accumulator(stored_a));
-    erased_[j] = climb(erased_levels, ladder, erased * shared.n.unit(j));
-    const OperandB<T> p = shared.p.blocks.at(j, j).template b_transposed<T>(),
-                      n = shared.n.blocks.at(j, j).template b_transposed<T>();
-    from_memory = from_memory * to_end_;
+    for (int i = 0; i < kSide; ++i) {
+      const Ladder ladder(shared_.addresses.gates, i, warp_index());
+      const OperandA<T> stored_x = load(shared_.addresses.x, i);
+      const Accumulator a = to_accumulator(load(shared_.addresses.a, i)), erased = erased_at(i, stored_x);
+      Accumulator readings[kReadings] = {sums_.probed[i]};
+      if constexpr (kCorrects) readings[kN] = sums_.read[i];
+      const auto terms = [&] {
+        Accumulator products = a * readings[kP];
+        if constexpr (kCorrects) add_product(products, erased, readings[kN]);
+        return products;
+      };
+
 #pragma unroll
-    for (int level = kLevels - 1; level >= 0; --level) {
-      ladder.step_out(from_memory, level);
-      ladder.step_out(sums, level);
-      add_level<false>(sums, a_levels[level], p, level);
-      add_level<false>(sums, erased_levels[level], n, level);
+      for (int block = 0; block < i; ++block) spanning_.add<true>(block, ladder, terms(), from_start);
+      Crossings<true> crossings(ladder, dg_[i]);
+      earlier.gather(readings, shared_.weights, i, ladder, stored_x,
+                     [&](int level) { crossings.add(level, terms()); });
+      add_product(dg_[i], terms(), by_row(1.0F, 1.0F));
+      from_start = from_start * ladder.whole();
+
+      add_own_token(readings[kP], shared_.weights[kP], i, stored_x);
+      put(i, readings[kP] * unit_);
+      if constexpr (kCorrects) {
+        subtract_from_dbeta(shared_.dbeta[warp_index()] + 16 * i,
+                            to_accumulator(stored_x) * readings[kN] * unit_);
+        sums_.read[i] = minus_beta(i) * readings[kN];
+      }
     }
-    add_level<false>(sums, stored_a, p, -1);
-    totals_[j] = ladder.whole();
-    to_end_ = to_end_ * totals_[j];
-    return sums;
+#pragma unroll
+    for (int i = 0; i < 2 * kSide; ++i)
+      spanning_.add(i / 2, i % 2, from_start.x[i % 2 * 2] * sums_.carried_share(i % 2));
   }
 
-  // Over the blocks gathered so far.
-  FLA_DEVICE float decay(int half) const { return to_end_.x[2 * half]; }
+  // Calls put(j, dx) for each block. It mirrors EarlierTokens for two sources: A under P, and -beta X under
+  // N.
+  template <class Put>
+  FLA_DEVICE void down(Put put) {
+    OperandA<T> later[kReadings][kSide];
+    Accumulator totals[kSide];
+#pragma unroll
+    for (int j = kSide - 1; j >= 0; --j) {
+      const Ladder ladder(shared_.addresses.gates, j, warp_index());
+      const OperandA<T> stored_x = load(shared_.addresses.x, j), stored_a = load(shared_.addresses.a, j);
+      const Accumulator x = to_accumulator(stored_x);
+      const auto weights = [&](int n, int i) {
+        return shared_.weights[n].at(i, j).template b_transposed<T>();
+      };
+
+      Accumulator sums = sums_.written[j];
+#pragma unroll
+      for (int i = kSide - 1; i > j; --i) {
+        sums = sums * totals[i];
+        spanning_.add<false>(i, ladder, x * sums, decay_between(totals, j, i));
+#pragma unroll
+        for (int n = 0; n < kReadings; ++n) mma(sums, later[n][i], weights(n, i));
+      }
+
+      OperandA<T> levels[kReadings][kLevels];
+      OperandB<T> own[kReadings];
+#pragma unroll
+      for (int n = 0; n < kReadings; ++n) {
+        later[n][j] = climb(levels[n], ladder, n == kP ? to_accumulator(stored_a) : erased_at(j, stored_x));
+        own[n] = weights(n, j);
+      }
+      Crossings<false> crossings(ladder, dg_[j]);
+#pragma unroll
+      for (int level = kLevels - 1; level >= 0; --level) {
+        ladder.step_out(sums, level);
+        crossings.add(level, x * sums);
+#pragma unroll
+        for (int n = 0; n < kReadings; ++n) add_level<false>(sums, levels[n][level], own[n], level);
+      }
+      add_level<false>(sums, stored_a, own[kP], -1);
+      totals[j] = ladder.whole();
+      if constexpr (kCorrects) add_product(sums, sums_.read[j], by_row(1.0F, 1.0F));
+      sync_warp();
+      put(j, sums * unit_);
+    }
+  }
+
+  // After both, in place of the gates.
+  FLA_DEVICE void leave_gate_gradient() const {
+#pragma unroll
+    for (int j = 0; j < kSide; ++j) {
+      const float spanning[] = {spanning_.sum(j, 0), spanning_.sum(j, 1)};
+#pragma unroll
+      for (int e = 0; e < Accumulator::kSize; ++e)
+        shared_.addresses.gates.transposed(j, warp_index(), e) =
+            (dg_[j].x[e] + spanning[row_half(e)]) * unit_;
+    }
+  }
 
  private:
+  static constexpr int kReadings = kCorrects ? 2 : 1;
+
+  static FLA_DEVICE OperandA<T> load(const TokenPanel<T>& tile, int block) {
+    return get_block<true>(tile, block, warp_index());
+  }
+
+  FLA_DEVICE Accumulator minus_beta(int block) const {
+    return broadcast_columns(shared_.beta + 16 * block) * -1.0F;
+  }
+
+  FLA_DEVICE Accumulator erased_at(int block, const OperandA<T>& x) const {
+    return kCorrects ? to_accumulator(x) * minus_beta(block) : Accumulator{};
+  }
+
+  // Over the blocks strictly between j and i.
+  static FLA_DEVICE Accumulator decay_between(const Accumulator (&totals)[kSide], int j, int i) {
+    Accumulator decay = by_row(1.0F, 1.0F);
+#pragma unroll
+    for (int block = j + 1; block < i; ++block) decay = decay * totals[block];
+    return decay;
+  }
+
   // Rounds readers times in_L for each level L within the block, and returns the next.
   static FLA_DEVICE OperandA<T> climb(OperandA<T> (&levels)[kLevels], const Ladder& ladder,
                                       Accumulator readers) {
@@ -219,104 +355,70 @@ class LaterTokens {
     return to_a<T>(readers);
   }
 
-  OperandA<T> a_[kSide], erased_[kSide];
-  Accumulator totals_[kSide], to_end_ = by_row(1.0F, 1.0F);
+  ContentSums<T, kCorrects>& sums_;
+  GradientShared<T>& shared_;
+  const float unit_;
+  Strip dg_ = {};
+  BlockCrossings spanning_;
 };
 
-// Adds each channel's constant to dg. `dead` has a bit for each of the lane's elements.
-FLA_DEVICE void finish_gate_gradient(GatePanel& tile, const float (&constant)[2], uint32_t dead) {
-#pragma unroll
-  for (int i = 0; i < kSide * Accumulator::kSize; ++i) {
-    const int j = i / Accumulator::kSize, e = i % Accumulator::kSize;
-    float& dg = tile.transposed(j, warp_index(), e);
-    dg = (dead >> i & 1) != 0 ? 0.0F : dg + constant[row_half(e)];
-  }
+// Leaves O in the tile of y, dx in that of x, and dg in that of the gates.
+template <class T, bool kCorrects>
+FLA_DEVICE void address_gradients(ContentSums<T, kCorrects>& sums, GradientShared<T>& shared,
+                                  const Problem& p, auto place) {
+  const ResultPanel reading(shared.contents.y, p.along_y, place), dx(shared.addresses.x, p.dx, place);
+  sums.finish(shared, p.scale);
+  Sweeps<T, kCorrects> sweeps(sums, shared);
+  sweeps.up([&](int i, const Accumulator& block) {
+    if (p.along_y.present()) reading.template put<true>(i, warp_index(), block);
+  });
+  sweeps.down([&](int j, const Accumulator& block) { dx.template put<true>(j, warp_index(), block); });
+  sweeps.leave_gate_gradient();
 }
 
-// Leaves dx in the tile of o, and dg in that of the gates.
-template <class T>
-FLA_DEVICE void address_gradients(ContentSums& sums, GradientShared<T>& shared, const Problem& p,
-                                  auto place) {
-  AddressTiles<T>& tiles = shared.addresses;
-  const ResultPanel reading(tiles.o, p.along_y, place), result(tiles.o, p.dx, place);
-  const bool corrects = p.corrects;
-  const int channels = warp_index();
-  if (corrects) add_earlier_tokens<false>(sums.read, shared.n, tiles.gates, tiles.x);
-
-  LaterTokens<T> later;
-  float running[2] = {}, constant[2] = {};
-  uint32_t dead = 0;
-#pragma unroll
-  for (int j = kSide - 1; j >= 0; --j) {
-    const auto load = [&](const auto& tile) { return get_block<true>(tile, j, channels); };
-    const Accumulator minus_beta = broadcast_columns(shared.beta + 16 * j) * (corrects ? -1.0F : 0.0F);
-    Accumulator x = to_accumulator(load(tiles.x));
-    subtract_from_dbeta(shared.dbeta[warp_index()] + 16 * j, x * sums.read[j]);
-    const Accumulator as_reader = minus_beta * sums.read[j];
-    Accumulator dx = later.gather(shared, j, sums.written[j], load(tiles.a), x * minus_beta);
-
-    x = to_accumulator(load(tiles.x));  // again, to spare the registers in between
-    Accumulator dg = to_accumulator(load(tiles.a)) * reading.get_transposed(j, channels);
-#pragma unroll
-    for (int e = 0; e < Accumulator::kSize; ++e) {
-      dg.x[e] += x.x[e] * (as_reader.x[e] - dx.x[e]);
-      dx.x[e] += as_reader.x[e];
-      constant[row_half(e)] += x.x[e] * sums.written[j].x[e];
-    }
-    sync_warp();
-    result.template put<true>(j, channels, dx);
-    sum_to_end(dg, running);
-#pragma unroll
-    for (int e = 0; e < Accumulator::kSize; ++e) {
-      float& gate = tiles.gates.transposed(j, channels, e);
-      if (gate < kDeadGate) dead |= 1U << (Accumulator::kSize * j + e);
-      gate = dg.x[e];
-    }
-  }
-#pragma unroll
-  for (int half = 0; half < 2; ++half) {
-    constant[half] = warp_sum<4>(constant[half] + later.decay(half) * sums.carried_share(half));
-  }
-  finish_gate_gradient(tiles.gates, constant, dead);
-}
-
-template <class T>
+template <class T, bool kCorrects>
 __global__ void __launch_bounds__(kChunkThreads, 2)
     gradient_kernel(const __grid_constant__ GradientParams launch) {
   const Problem& p = launch.problem;
   auto& shared = panel_memory<GradientShared<T>>();
   const Record record(p);
   if (record.idle()) return;
-  const int token = thread_index();
   OwnLoads contents(shared.contents_loaded), addresses(shared.addresses_loaded);
-  if (!p.corrects && token < kChunk) shared.beta[token] = 1.0F;
   as_vector<float2>(shared.dbeta[warp_index()] + 2 * lane_index()) = {0.0F, 0.0F};
   sync_block();
 
-  fetch_traces(contents, shared.contents, p, record, 0, 0);
-  contents.load(shared.contents.y, p.y.tensor, launch.y, record.place(0, p.y.group));
-  if (p.corrects) contents.copy(&shared.beta, &p.solvers[record.index].beta);
-  addresses.copy(&shared.p.blocks, p.y_weights + record.index);
-  if constexpr (kNeedsUnits<T>) addresses.copy(&shared.p.units, p.y_units + record.index);
+  if constexpr (kCorrects) contents.copy(&shared.beta, &p.solvers[record.index].beta);
+  if constexpr (kNeedsUnits<T>) {
+    contents.copy(&shared.forward, p.forward.units_of(record.index, p.y_panels));
+    contents.copy(&shared.reverse, p.reverse.units_of(record.index, p.y_panels));
+  }
 #pragma unroll 1
   for (int panel = 0; panel < p.x_panels; ++panel) {
     AddressTiles<T>& tiles = shared.addresses;
-    addresses.load(tiles.x, p.x.tensor, launch.x, record.place(panel, p.x.group));
-    addresses.load(tiles.a, p.a.tensor, launch.a, record.place(panel, p.a.group));
-    if (!bypasses_panels<T>(p.along_y)) addresses.load(tiles.o, p.along_y, launch.o, record.place(panel));
+#pragma unroll 1
+    for (int n = 0; n < 2; ++n) {
+      const Grouped& source = n == 0 ? p.x : p.a;
+      addresses.load(n == 0 ? tiles.x : tiles.a, source.tensor, n == 0 ? launch.x : launch.a,
+                     record.place(panel, source.group));
+    }
     addresses.load(tiles.gates, p.gates, launch.gates, record.place(panel));
-    ContentSums sums;
+    ContentSums<T, kCorrects> sums;
     sum_over_contents(sums, shared, contents, launch, record, panel);
     addresses.finish_earlier();  // with the first contents
     address_gradients(sums, shared, p, [&] { return record.place(panel); });
     sync_block();
-    store_results(&tiles.o, p.dx, launch.dx, record.place(panel));
+#pragma unroll 1
+    for (int n = 0; n < (p.along_y.present() ? 2 : 1); ++n) {
+      store_results(n == 0 ? &tiles.x : &shared.contents.y, n == 0 ? p.dx : p.along_y,
+                    n == 0 ? launch.dx : launch.o, record.place(panel));
+    }
     if (p.dgates.present()) store_panels(&tiles.gates, p.dgates, launch.dgates, record.place(panel));
     wait_stores();
     sync_block();
   }
 
-  if (token >= kChunk) return;
+  const int token = thread_index();
+  if (!kCorrects || token >= kChunk) return;
   float dbeta = 0.0F;
 #pragma unroll
   for (int warp = 0; warp < kSide; ++warp) dbeta += shared.dbeta[warp][token];
@@ -324,14 +426,19 @@ __global__ void __launch_bounds__(kChunkThreads, 2)
   record.of(p.dbeta).store(token, 0, dbeta);
 }
 
+template <class T>
+auto kernel_of_type(const Problem& p) {
+  return p.corrects ? gradient_kernel<T, true> : gradient_kernel<T, false>;
+}
+
 }  // namespace
 
 void find_gradients(const Problem& p, Stream stream) {
   const auto map = [&](const GlobalTensor& tensor) { return map_panels(tensor, p.sequences); };
-  launch(p.is_bf16() ? gradient_kernel<Bf16> : gradient_kernel<Fp16>,
+  launch(p.is_bf16() ? kernel_of_type<Bf16>(p) : kernel_of_type<Fp16>(p),
          {p.records(), kChunkThreads, sizeof(GradientShared<Bf16>)}, stream,
-         {map(p.x.tensor), map(p.y.tensor), map(p.a.tensor), map(p.along_y), map_gates(p.gates, p.sequences),
-          map(p.dx), map(p.dy), map_gates(p.dgates, p.sequences), p});
+         {map(p.x.tensor), map(p.y.tensor), map(p.a.tensor), map(p.b.tensor), map_gates(p.gates, p.sequences),
+          map(p.along_y), map(p.dx), map(p.dy), map_gates(p.dgates, p.sequences), p});
 }
 
 }  // namespace fla_verify::gpu::chunked

@@ -48,6 +48,19 @@ class Ladder {
   // Each channel's decay over all 16 tokens.
   FLA_DEVICE Accumulator whole() const { return by_row(totals_[0] * totals_[2], totals_[1] * totals_[3]); }
 
+  // The sum of `terms` times in_level, or out_level, over one of the lane's pairs of tokens. The level is
+  // from 1 to 4.
+  template <bool kIn>
+  FLA_DEVICE float share(const Accumulator& terms, int pair, int level) const {
+    const float *term = terms.x + 2 * pair, *decay = decays_.x + 2 * pair;
+    float sum = kIn ? decay[0] * fmaf(decay[1], term[1], term[0]) : fmaf(decay[1], term[0], term[1]);
+#pragma unroll
+    for (int lower = 1; lower <= 2; ++lower) {
+      if (lower < level) multiply_if(((lane_index() & lower) != 0) == kIn, sum, neighbours_[lower - 1][pair]);
+    }
+    return level == kLevels && pair / 2 == int{kIn} ? sum * totals_[pair ^ 2] : sum;
+  }
+
  private:
   // The later or the earlier run of each two takes the other's decay.
   FLA_DEVICE void step(Accumulator& block, int level, bool later) const {

@@ -28,22 +28,14 @@
 
 #include "gpu/chunked/panel_map.cuh"
 #include "gpu/device/decay.cuh"
+#include "gpu/device/units.cuh"
 #include "gpu/recurrent/tokens.cuh"
 
 namespace fla_verify::gpu::chunked {
 
-// Below this a decay is zero in fp32, and so is its gate's gradient; the sums would give their rounding
-// noise.
-inline constexpr float kDeadGate = -87.0F;
-
 struct Solver {
   Triangle inverse;  // T
   float beta[kChunk];
-};
-
-// Of each row of blocks in a matrix of weights: see PairWeights.
-struct alignas(16) RowUnits {
-  float of[kSide];
 };
 
 // One panel of 64 channels.
@@ -84,10 +76,20 @@ struct alignas(16) TokenGates {
   }
 };
 
+// Of 16 rows of a trace in fp16. After unify_units, a record's first holds for all its rows.
+struct alignas(16) TraceUnits {
+  float tokens = 1.0F, memory = 1.0F;
+};
+
 // What a scan leaves for each chunk.
 struct Trace {
-  Square* tokens;    // [record, y panel]: U or D, as [y, token]
-  Square* memories;  // [record, x panel, y panel]: M before the chunk or dM after it, as [y, x]
+  Square* tokens;     // [record, y panel]: U or D, as [y, token]
+  Square* memories;   // [record, x panel, y panel]: M before the chunk or dM after it, as [y, x]
+  TraceUnits* units;  // [record, y panel, row of blocks]; null in bf16
+
+  FLA_DEVICE TraceUnits* units_of(int64_t record, int y_panels) const {
+    return units + record * y_panels * kSide;
+  }
 };
 
 // How the scans cut long sequences: see segments.cuh.
@@ -120,6 +122,7 @@ struct Problem {
   int y_panels;
   int y_blocks;   // of 16 channels
   bool corrects;  // false in a linear rule, which has no T and no beta
+  bool forward_only;
   float scale;
   BetaRule beta_rule;
 
@@ -138,8 +141,7 @@ struct Problem {
   Addresses* addresses;       // [record, x panel]; null if they are
   Square* decayed;            // Z as [channel, token], likewise
   Triangle* x_weights;        // W
-  Triangle* y_weights;        // P; null if no backward follows
-  RowUnits* y_units;          // P's; likewise, and null in bf16
+  float* x_weight_units;      // W's; null in bf16
   Trace forward, reverse;     // the forward's may be null if nothing reads it
 
   int64_t records() const { return sequences.chunk_slots(kChunk) * heads; }
@@ -147,6 +149,15 @@ struct Problem {
   bool is_bf16() const { return x.tensor.dtype == DType::kBf16; }
   FLA_HOST_DEVICE int x_heads() const { return heads / x.group; }
   FLA_DEVICE int blocks_in(int y_panel) const { return min(y_blocks - kSide * y_panel, int{kSide}); }
+
+  template <class T>
+  FLA_DEVICE float x_weight_unit(int64_t record) const {
+    return kNeedsUnits<T> && x_weights != nullptr ? x_weight_units[record] : 1.0F;
+  }
+  template <class T>
+  FLA_DEVICE TraceUnits forward_units(int64_t record) const {
+    return kNeedsUnits<T> ? *forward.units_of(record, y_panels) : TraceUnits{};
+  }
 };
 
 // The record that a block of a chunk-parallel kernel works on.
@@ -207,9 +218,13 @@ void scan_and_read_along_y(Problem problem, int* choice, Stream stream);
 inline bool can_fuse(const Problem& p) { return p.x_panels == 2 && p.y_panels == 2; }
 
 void scan_reverse(const Problem& problem, Stream stream);
+void unify_units(const Problem& problem, const Trace& trace,
+                 Stream stream);  // between a scan and its readers
 void read_along_x(const Problem& problem, Stream stream);
-void read_along_y(const Problem& problem, Stream stream);  // also P
+void read_along_y(const Problem& problem, Stream stream);
+
+// These also give along_y, if it is present.
 void find_gradients(const Problem& problem, Stream stream);
-void find_gradients_by_token(const Problem& problem, Stream stream);  // also along_y
+void find_gradients_by_token(const Problem& problem, Stream stream);
 
 }  // namespace fla_verify::gpu::chunked

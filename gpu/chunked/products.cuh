@@ -6,6 +6,7 @@
 #include "gpu/chunked/panels.cuh"
 #include "gpu/device/panel_mma.cuh"
 #include "gpu/device/rows.cuh"
+#include "gpu/device/units.cuh"
 
 namespace fla_verify::gpu::chunked {
 
@@ -13,12 +14,29 @@ using Strip = Accumulator[kSide];
 template <class T>
 using Rounded = OperandA<T>[kSide];
 
+// The least unit of weights and other operands that may be all zero. It keeps the sums finite.
+inline constexpr float kLeastUnit = 0x1p-30F;
+
 // The result is ready for any begin_products that follows.
 template <class T>
-FLA_DEVICE void round_strip(Rounded<T>& rounded, const Strip& strip) {
+FLA_DEVICE void round_strip(Rounded<T>& rounded, const Strip& strip, float unit = 1.0F) {
 #pragma unroll
-  for (int i = 0; i < kSide; ++i) rounded[i] = to_a<T>(strip[i]);
+  for (int i = 0; i < kSide; ++i) rounded[i] = to_a<T>(strip[i] * inverse(unit));
   pin(rounded);
+}
+
+// The unit for a warp's rows.
+template <class T, class Blocks>
+FLA_DEVICE float warp_unit(const Blocks& blocks) {
+  return kNeedsUnits<T> ? usual_unit_for(warp_largest(lane_largest(blocks))) : 1.0F;
+}
+
+// Rounds a warp's rows in their unit, and returns that.
+template <class T>
+FLA_DEVICE float round_in_unit(Rounded<T>& rounded, const Strip& strip) {
+  const float unit = warp_unit<T>(strip);
+  round_strip(rounded, strip, unit);
+  return unit;
 }
 
 // Calls `start`, and waits for the products that it starts in these accumulators.
@@ -29,19 +47,6 @@ FLA_DEVICE void run_products(Start start, Registers&... sums) {
   commit_products();
   wait_products(sums...);
 }
-
-// fp16 has little range, so an operand with a decay in it is first multiplied by a power of two: the one that
-// takes its largest magnitude to just under 2^15. The sums that it joins are multiplied and divided likewise.
-struct Lift {
-  float up = 1.0F, down = 1.0F;
-
-  static FLA_DEVICE Lift to_top(float peak) {
-    constexpr int kBias = 127, kTop = 14, kMost = 30;
-    const int exponent = static_cast<int>(__float_as_uint(peak) >> 23) - kBias;
-    const int shift = max(-kMost, min(kTop - exponent, kMost));
-    return {__uint_as_float((kBias + shift) << 23), __uint_as_float((kBias - shift) << 23)};
-  }
-};
 
 namespace detail {
 

@@ -6,6 +6,7 @@
 //
 // Shared memory: 21 kB. Rounding: none but the result's own (but see results.cuh).
 #include "gpu/chunked/problem.cuh"
+#include "gpu/chunked/products.cuh"
 #include "gpu/chunked/results.cuh"
 #include "gpu/core/runtime.h"
 
@@ -35,6 +36,8 @@ __global__ void __launch_bounds__(kChunkThreads, 5) read_x_kernel(const __grid_c
   const Record record(p, block_index() / panels);
   if (record.idle()) return;
   const bool written = warp_index() < p.blocks_in(y_panel);
+  const TraceUnits units = p.forward_units<T>(record.index);
+  const float unit = units.tokens * p.x_weight_unit<T>(record.index), factor = p.scale * unit;
 
   Accumulator sums[kSide] = {};
   OperandB<T> u[kSide], memory[kSide];
@@ -53,14 +56,15 @@ __global__ void __launch_bounds__(kChunkThreads, 5) read_x_kernel(const __grid_c
     }
   }
   sync_block();
+  convert<T>(sums, units.memory * inverse(unit));
 #pragma unroll
   for (int i = 0; i < kSide; ++i) {
 #pragma unroll
     for (int j = 0; j <= i; ++j) mma(sums[i], shared.weights.at(i, j).template get<T>(), u[j]);
     if (bypasses_panels<T>(p.along_x)) {
-      store_rows<float>(record.of(p.along_x, y_panel), 16 * i, 16 * warp_index(), sums[i] * p.scale);
+      store_rows<float>(record.of(p.along_x, y_panel), 16 * i, 16 * warp_index(), sums[i] * factor);
     } else {
-      store_block(shared.result, 16 * i, 16 * warp_index(), sums[i] * p.scale);
+      store_block(shared.result, 16 * i, 16 * warp_index(), sums[i] * factor);
     }
   }
   if (bypasses_panels<T>(p.along_x)) return;

@@ -6,9 +6,9 @@
 //
 // Shared memory: 54 kB, for four blocks on a multiprocessor. The result replaces X in its panel.
 //
-// Rounding to 16 bits: P, each level's decayed X, and the result (but see results.cuh).
+// Rounding to 16 bits: P, each level's decayed X, and the result.
 #include "gpu/chunked/readout.cuh"
-#include "gpu/chunked/results.cuh"
+#include "gpu/chunked/transfer.cuh"
 #include "gpu/core/runtime.h"
 
 namespace fla_verify::gpu::chunked {
@@ -24,7 +24,7 @@ struct ReadShared {
   GatePanel gates;
   TokenPanel<T> b, x;
   Square corrections, memory;
-  PairWeights<T> weights;
+  ReadWeights weights;
   uint64_t contents_loaded, addresses_loaded;
 };
 
@@ -37,6 +37,7 @@ __global__ void __launch_bounds__(kChunkThreads, 4) read_y_kernel(const __grid_c
   const Record record(p);
   if (record.idle()) return;
   const float scale = p.slots.of(record.chunk.sequence) < 0 ? 0.0F : p.scale;
+  const TraceUnits units = p.forward_units<T>(record.index);
 
   OwnLoads contents(shared.contents_loaded), addresses(shared.addresses_loaded);
   sync_block();
@@ -67,15 +68,12 @@ __global__ void __launch_bounds__(kChunkThreads, 4) read_y_kernel(const __grid_c
       sync_block();
       fetch_contents(last ? panel + 1 : panel, last ? 0 : y_panel + 1);
     }
-    if (panel == 0) store_weights<true, T>(shared.weights, kept_weights(p, record.index), weights, scale);
+    if (panel == 0) store_weights<T>(shared.weights, weights, scale * units.tokens);
 
     addresses.finish_earlier();  // with the first contents
-    finish_reading(sums, scale, shared.weights, shared.gates, shared.x);
-    const ResultPanel result(shared.x, p.along_y, [&] { return record.place(panel); });
-#pragma unroll
-    for (int i = 0; i < kSide; ++i) result.template put<true>(i, warp_in_group(), sums[i]);
+    finish_reading(sums, scale * units.memory, shared.weights, shared.gates, shared.x);
     sync_block();
-    store_results(&shared.x, p.along_y, maps.reading, record.place(panel));
+    store_panels(&shared.x, p.along_y, maps.reading, record.place(panel));
     wait_stores();
     sync_block();
   }

@@ -8,7 +8,6 @@
 
 #include "gpu/chunked/ladder.cuh"
 #include "gpu/chunked/products.cuh"
-#include "gpu/device/units.cuh"
 
 namespace fla_verify::gpu::chunked {
 
@@ -23,26 +22,11 @@ struct ReadMaps {
         reading(map_panels(p.along_y, p.sequences)) {}
 };
 
-// P or N. They grow with the state and may not fit fp16, so there each row of blocks is stored in a unit: the
-// least power of two, from 1 up, that makes it fit. Whatever a row multiplies makes up for it.
-template <class T>
-struct PairWeights {
+// P for a reading. In fp16 each row of blocks has a unit, which the sums of its tokens take on.
+struct ReadWeights {
   Triangle blocks;
-  RowUnits units;
-
-  FLA_DEVICE float unit(int row) const { return kNeedsUnits<T> ? units.of[row] : 1.0F; }
+  float units[kSide];
 };
-
-// Where in the workspace a copy goes, if anywhere.
-struct KeptWeights {
-  Triangle* blocks = nullptr;
-  RowUnits* units = nullptr;
-};
-
-FLA_DEVICE KeptWeights kept_weights(const Problem& p, int64_t record) {
-  return {p.y_weights == nullptr ? nullptr : p.y_weights + record,
-          p.y_units == nullptr ? nullptr : p.y_units + record};
-}
 
 // B is a TokenPanel, or a Square as [y, token].
 template <class Probes>
@@ -60,90 +44,125 @@ FLA_DEVICE void start_weights(Accumulator (&weights)[kBlocks], const Probes& b, 
   start_product<T, kOverY<Probes>, Over::kRows>(weights, b, u, add, first);
 }
 
-// Rounds those blocks to scale lower(B U^T), with or without its diagonal.
-template <bool kWithDiagonal, class T, int kBlocks>
-FLA_DEVICE void store_weights(PairWeights<T>& target, const KeptWeights& copy,
-                              const Accumulator (&weights)[kBlocks], float scale, int first = 0) {
-  const int row = warp_in_group();
-  const auto lower = [&](int n) {
-    Accumulator block = weights[n] * scale;
+// The warp's block in this column of lower(B U^T), with or without the diagonal.
+template <bool kWithDiagonal>
+FLA_DEVICE Accumulator lower_block(Accumulator block, int column) {
 #pragma unroll
-    for (int e = 0; e < Accumulator::kSize; ++e) {
-      const int lead = Accumulator::row(e) - Accumulator::column(e) + int{kWithDiagonal};
-      if (first + n == row && lead <= 0) block.x[e] = 0.0F;
-    }
-    return block;
-  };
-  if constexpr (kNeedsUnits<T>) {
-    static_assert(kBlocks == kSide, "a unit needs the whole row");
-    float peak = 0.0F;
-#pragma unroll
-    for (int n = 0; n < kSide; ++n) {
-      if (n > row) continue;
-      for (const float weight : lower(n).x) peak = fmaxf(peak, fabsf(weight));
-    }
-    const Lift lift = Lift::to_top(warp_max(peak));
-    scale *= fminf(lift.up, 1.0F);
-    if (lane_index() == 0) {
-      target.units.of[row] = fmaxf(lift.down, 1.0F);
-      if (copy.units != nullptr) copy.units->of[row] = fmaxf(lift.down, 1.0F);
-    }
+  for (int e = 0; e < Accumulator::kSize; ++e) {
+    const int lead = Accumulator::row(e) - Accumulator::column(e) + int{kWithDiagonal};
+    if (column == warp_in_group() && lead <= 0) block.x[e] = 0.0F;
   }
+  return block;
+}
+
+// The largest magnitude among the lane's elements of those blocks.
+template <bool kWithDiagonal>
+FLA_DEVICE float lower_largest(const Strip& weights) {
+  float largest = 0.0F;
+#pragma unroll
+  for (int n = 0; n < kSide; ++n) {
+    if (n <= warp_in_group())
+      largest = fmaxf(largest, lane_largest(lower_block<kWithDiagonal>(weights[n], n)));
+  }
+  return largest;
+}
+
+// Rounds them, from column `first` on, times a factor.
+template <bool kWithDiagonal, class T, int kBlocks>
+FLA_DEVICE void store_lower(Triangle& target, const Accumulator (&weights)[kBlocks], float factor,
+                            int first = 0) {
+  const int row = warp_in_group();
 #pragma unroll
   for (int n = 0; n < kBlocks; ++n) {
-    if (first + n > row) continue;
-    const OperandA<T> rounded = to_a<T>(lower(n));
-    target.blocks.at(row, first + n).put(rounded);
-    if (copy.blocks != nullptr) copy.blocks->at(row, first + n).put(rounded);
+    if (first + n <= row)
+      target.at(row, first + n).put(to_a<T>(lower_block<kWithDiagonal>(weights[n] * factor, first + n)));
   }
 }
 
-// Turns (B M)^T in `sums` into read(B)^T. Earlier blocks of tokens join by Horner's rule, and a token's own
-// block by the ladder.
-template <bool kWithDiagonal, class T>
-FLA_DEVICE void add_earlier_tokens(Strip& sums, const PairWeights<T>& weights, const GatePanel& gates,
-                                   const TokenPanel<T>& addresses) {
-  const int channels = warp_in_group();
-  OperandA<T> written[kSide];
-  Accumulator totals[kSide];
-#pragma unroll
-  for (int i = 0; i < kSide; ++i) {
-    sums[i] = sums[i] * inverse(weights.unit(i));
-#pragma unroll
-    for (int j = 0; j < i; ++j) {
-      sums[i] = sums[i] * totals[j];
-      mma(sums[i], written[j], weights.blocks.at(i, j).template b<T>());
-    }
-    const Ladder ladder(gates, i, channels);
-    OperandA<T> levels[kLevels + 1] = {get_block<true>(addresses, i, channels)};
-    Accumulator x = to_accumulator(levels[0]);
+// P, from B U^T. In fp16 the blocks must be a whole row.
+template <class T, int kBlocks>
+FLA_DEVICE void store_weights(ReadWeights& target, const Accumulator (&weights)[kBlocks], float scale,
+                              int first = 0) {
+  if constexpr (kNeedsUnits<T>) {
+    const float unit = usual_unit_for(warp_largest(lower_largest<true>(weights)) * fabsf(scale));
+    if (lane_index() == 0) target.units[warp_in_group()] = unit;
+    scale *= inverse(unit);
+  }
+  store_lower<true, T>(target.blocks, weights, scale, first);
+}
+
+// The sweep up a chunk, for readings that share their X. Earlier blocks of tokens join by Horner's rule, and
+// a token's own block by the ladder.
+template <class T>
+class EarlierTokens {
+ public:
+  // Turns block i of each (B M)^T into that of read(B)^T over j < i. Call it for i = 0, 1, 2, 3. It calls
+  // stepped(level) after each step down the ladder.
+  template <int kReadings, class Stepped>
+  FLA_DEVICE void gather(Accumulator (&sums)[kReadings], const Triangle* weights, int i, const Ladder& ladder,
+                         const OperandA<T>& stored_x, Stepped stepped) {
+    OperandA<T> levels[kLevels + 1] = {stored_x};
+    Accumulator x = to_accumulator(stored_x);
 #pragma unroll
     for (int level = 0; level < kLevels; ++level) {
       ladder.step_out(x, level);
       levels[level + 1] = to_a<T>(x);
     }
-    const OperandB<T> own = weights.blocks.at(i, i).template b<T>();
+    OperandB<T> own[kReadings];
+#pragma unroll
+    for (int n = 0; n < kReadings; ++n) {
+#pragma unroll
+      for (int j = 0; j < i; ++j) {
+        sums[n] = sums[n] * totals_[j];
+        mma(sums[n], written_[j], weights[n].at(i, j).template b<T>());
+      }
+      own[n] = weights[n].at(i, i).template b<T>();
+    }
 #pragma unroll
     for (int level = kLevels - 1; level >= 0; --level) {
-      ladder.step_in(sums[i], level);
-      add_level<true>(sums[i], levels[level], own, level);
+#pragma unroll
+      for (int n = 0; n < kReadings; ++n) ladder.step_in(sums[n], level);
+      stepped(level);
+#pragma unroll
+      for (int n = 0; n < kReadings; ++n) add_level<true>(sums[n], levels[level], own[n], level);
     }
-    sums[i] = sums[i] * ladder.decays();
-    if constexpr (kWithDiagonal) add_level<true>(sums[i], levels[0], own, -1);
-    sums[i] = sums[i] * weights.unit(i);
-    written[i] = levels[kLevels];
-    totals[i] = ladder.whole();
+#pragma unroll
+    for (int n = 0; n < kReadings; ++n) sums[n] = sums[n] * ladder.decays();
+    written_[i] = levels[kLevels];
+    totals_[i] = ladder.whole();
   }
+
+ private:
+  OperandA<T> written_[kSide];
+  Accumulator totals_[kSide];
+};
+
+// Completes a reading's block i with each token's pair with itself.
+template <class T>
+FLA_DEVICE void add_own_token(Accumulator& sums, const Triangle& weights, int i,
+                              const OperandA<T>& stored_x) {
+  add_level<true>(sums, stored_x, weights.at(i, i).template b<T>(), -1);
 }
 
-// From (B M)^T to scale read(B), which the caller may then put in the warp's channels of X.
+// From (B M)^T, which lacks `factor`, to scale read(B). It replaces the warp's channels of X.
 template <class T>
-FLA_DEVICE void finish_reading(Strip& sums, float scale, const PairWeights<T>& weights,
-                               const GatePanel& gates, const TokenPanel<T>& x) {
+FLA_DEVICE void finish_reading(const Strip& recalled, float factor, const ReadWeights& weights,
+                               const GatePanel& gates, TokenPanel<T>& x) {
+  const int channels = warp_in_group();
+  EarlierTokens<T> earlier;
+  OperandA<T> results[kSide];
 #pragma unroll
-  for (int i = 0; i < kSide; ++i) sums[i] = sums[i] * scale;
-  add_earlier_tokens<true>(sums, weights, gates, x);
+  for (int i = 0; i < kSide; ++i) {
+    const float unit = kNeedsUnits<T> ? weights.units[i] : 1.0F;
+    const OperandA<T> stored_x = get_block<true>(x, i, channels);
+    Accumulator sums[] = {recalled[i] * (factor * inverse(unit))};
+    earlier.gather(sums, &weights.blocks, i, Ladder(gates, i, channels), stored_x, [](int /*level*/) {});
+    add_own_token(sums[0], weights.blocks, i, stored_x);
+    results[i] = to_a<T>(sums[0] * unit);
+  }
   sync_warp();
+#pragma unroll
+  for (int i = 0; i < kSide; ++i) put_block<true>(x, i, channels, results[i]);
 }
 
 }  // namespace fla_verify::gpu::chunked

@@ -2,7 +2,7 @@
 //
 //                  forward                               backward
 //   Oja            addresses, scan and along y           probes, along x, reverse scan, gradients
-//   channel gates  both factors, scan and along x        along y, reverse scan, gradients
+//   channel gates  both factors, scan and along x        reverse scan, gradients and along y
 //   head gates     token factors, scan and along x       reverse scan, gradients and along y
 //
 // l2 norms and raw gates are passes of their own, before and after. So are the sums over a group of heads,
@@ -35,12 +35,13 @@ Output take_tensor(Arena& arena, const Input& like, int64_t heads, DType dtype) 
 
 Trace take_trace(Arena& arena, const Problem& p) {
   return {arena.take<Square>(p.records() * p.y_panels),
-          arena.take<Square>(p.records() * p.x_panels * p.y_panels)};
+          arena.take<Square>(p.records() * p.x_panels * p.y_panels),
+          p.is_bf16() ? nullptr : arena.take<TraceUnits>(p.records() * p.y_panels * kSide)};
 }
 
-void take_y_weights(Arena& arena, Problem& p) {
-  p.y_weights = arena.take<Triangle>(p.records());
-  if (!p.is_bf16()) p.y_units = arena.take<RowUnits>(p.records());
+void take_x_weights(Arena& arena, Problem& p) {
+  p.x_weights = arena.take<Triangle>(p.records());
+  if (!p.is_bf16()) p.x_weight_units = arena.take<float>(p.records());
 }
 
 // A state, or its cotangent, as the memory.
@@ -89,6 +90,7 @@ struct Forward {
     p.y_panels = ceil_div(p.y.tensor.columns, kChunk);
     p.y_blocks = ceil_div(p.y.tensor.columns, 16);
     p.corrects = args.op != Recurrence::kSimpleGla && args.op != Recurrence::kGla;
+    p.forward_only = args.forward_only;
     p.scale = in.scale;
     p.beta_rule = in.beta_rule;
   }
@@ -101,8 +103,7 @@ struct Forward {
     if (by_token && !args.forward_only) p.token_gates = arena.take<TokenGates>(p.records());
     if (!by_token) p.addresses = arena.take<Addresses>(p.records() * p.x_panels);
     if (!by_token && !is_oja(args)) p.decayed = arena.take<Square>(p.records() * p.x_panels);
-    if (!is_oja(args)) p.x_weights = arena.take<Triangle>(p.records());
-    if (is_oja(args) && !args.forward_only) take_y_weights(arena, p);
+    if (!is_oja(args)) take_x_weights(arena, p);
     if (is_oja(args) && p.sequences.packed()) fusion_choice = arena.take<int>(1);
     if (is_oja(args) || !args.forward_only) p.forward = take_trace(arena, p);
   }
@@ -134,13 +135,12 @@ struct Backward {
     p.reverse = take_trace(arena, p);
     if (forward.by_token && p.x_panels > 2) p.token_partials = arena.take<float2>(p.records() * kChunk);
     if (is_oja(args)) {
-      p.x_weights = arena.take<Triangle>(p.records());
+      take_x_weights(arena, p);
       p.decayed = arena.take<Square>(p.records() * p.x_panels);
-    } else if (!forward.by_token) {
-      take_y_weights(arena, p);
     }
 
     (is_oja(args) ? p.a : p.b) = {d.d_o};
+    p.along_x = p.along_y = {};
     (is_oja(args) ? p.along_x : p.along_y) = dq ? dq : d.dq;
     (is_oja(args) ? p.dy : p.dx) = dk ? dk : d.dk;
     (is_oja(args) ? p.dx : p.dy) = d.dv;
@@ -177,6 +177,7 @@ void chunked_forward(const RecurrenceArgs& args, const Workspace& workspace, Str
   } else {
     find_segment_starts(p, stream);
     scan_from_starts(p, stream);
+    unify_units(p, p.forward, stream);
   }
   zero_unowned_tokens(p.sequences, {args.o}, stream);
 }
@@ -187,9 +188,12 @@ void chunked_backward(const RecurrenceArgs& args, const RecurrenceGradients& d, 
   const Forward forward(kept, args);
   const Backward backward(arena, args, d, forward);
   const Problem& p = backward.problem;
-  if (is_oja(args)) factor_probes(p, stream);
-  if (!forward.by_token) (is_oja(args) ? read_along_x : read_along_y)(p, stream);
+  if (is_oja(args)) {
+    factor_probes(p, stream);
+    read_along_x(p, stream);
+  }
   scan_reverse(p, stream);
+  unify_units(p, p.reverse, stream);
   (forward.by_token ? find_gradients_by_token : find_gradients)(p, stream);
 
   if (backward.dq) key_gradient(args.q, args.use_q_l2norm, backward.dq, d.dq, stream);

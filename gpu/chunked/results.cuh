@@ -7,12 +7,13 @@
 
 #include "gpu/chunked/transfer.cuh"
 #include "gpu/device/rows.cuh"
+#include "gpu/device/units.cuh"
 
 namespace fla_verify::gpu::chunked {
 
 template <class T>
 FLA_DEVICE bool bypasses_panels(const GlobalTensor& result) {
-  return std::is_same_v<T, Fp16> && result.dtype == DType::kFp32;
+  return kNeedsUnits<T> && result.dtype == DType::kFp32;
 }
 
 // One panel of a result. `place` is a function, so that the PanelPlace takes registers only where it is used.
@@ -28,22 +29,30 @@ class ResultPanel {
     if (!bypasses_panels<T>(tensor_)) {
       put_block<kTransposed>(panel_, row, column, to_a<T>(block));
     } else {
-      store_rows<float>(from_block<kTransposed>(row, column), 0, 0, block);
+      store_wide<kTransposed>(place_(), 16 * row, 16 * column, block);
     }
   }
 
-  // Of a result of an earlier kernel.
-  FLA_DEVICE Accumulator get_transposed(int row, int column) const {
-    if (!bypasses_panels<T>(tensor_)) return to_accumulator(get_block<true>(panel_, row, column));
-    return load_rows<float>(from_block<true>(row, column), 0, 0);
-  }
-
  private:
+  // As store_rows, in fewer instructions, since the workspace's rows are whole runs of 8 floats.
   template <bool kTransposed>
-  FLA_DEVICE GlobalMatrix from_block(int row, int column) const {
-    const GlobalMatrix part = place_().in(tensor_).from(16 * row, 16 * column);
-    if constexpr (!kTransposed) return part;
-    return {part.data, 1, part.row_stride, part.columns, part.rows, DType::kFp32, false};
+  FLA_DEVICE void store_wide(const PanelPlace& place, int token, int channel,
+                             const Accumulator& block) const {
+    const int row = pinned(lane_index()) / 4, column = pinned(lane_index()) % 4 * 2;
+    token += kTransposed ? column : row;
+    channel += kChunk * place.panel;
+    if (channel >= tensor_.columns) return;
+    const int64_t* strides = tensor_.strides;
+    float* first = reinterpret_cast<float*>(tensor_.data) +
+                   (place.tokens.batch * strides[0] + (place.tokens.begin + token) * strides[1] +
+                    (place.head * strides[2] + channel + (kTransposed ? row : column)));
+#pragma unroll
+    for (int e = 0; e < Accumulator::kSize; ++e) {
+      const int down = 8 * row_half(e), right = e % 2 + e / 4 * 8;
+      const int tokens = kTransposed ? right : down, channels = kTransposed ? down : right;
+      if (tokens < place.tokens.length - token && (channels < 8 || channel + 8 < tensor_.columns))
+        first[tokens * strides[1] + channels] = block.x[e];
+    }
   }
 
   TokenPanel<T>& panel_;

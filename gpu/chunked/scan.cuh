@@ -10,7 +10,7 @@
 // Shared memory: as many stages as fit, up to 3. At X = 128 a stage takes from 54 to 75 kB.
 //
 // Rounding to 16 bits: the copy of M that is multiplied and stored (the carried M stays fp32), and each
-// product's left factor.
+// product's left factor. In fp16 each has a unit for the warp's 16 rows, or for each row.
 #pragma once
 
 #include <algorithm>
@@ -34,12 +34,14 @@ struct ScanParams {
 // Where a lane leaves its words of a chunk's trace.
 struct TraceRows {
   uint32_t *tokens, *memories;  // in a Square; `memories` is of the first x panel
+  TraceUnits* units;
   int y_panels;
   bool wanted;
 
   template <class T>
-  FLA_DEVICE void put_tokens(const Rounded<T>& strip) const {
+  FLA_DEVICE void put_tokens(const Rounded<T>& strip, const TraceUnits& of_both) const {
     put(tokens, strip);
+    if (kNeedsUnits<T> && wanted && lane_index() == 0) *units = of_both;
   }
   template <class T>
   FLA_DEVICE void put_memory(int panel, const Rounded<T>& strip) const {
@@ -56,6 +58,11 @@ struct TraceRows {
   }
 };
 
+// What a step multiplies its readings by.
+struct StepFactors {
+  float scale, weight_unit;  // the second is W's
+};
+
 // A reader's rows of the memory, and what both steps do with them.
 template <class Stage>
 struct Memory {
@@ -68,14 +75,15 @@ struct Memory {
   Rounded<T> rounded[kWide ? 1 : kPanels];
 
   // Each `start` is called as start(rounded, panel) for every panel, and its products are committed as one
-  // group. Meanwhile the memory goes to the trace.
+  // group. Meanwhile the memory goes to the trace. Returns its unit.
   template <class... Start>
-  FLA_DEVICE void recall(const auto& trace, Start... start) {
+  FLA_DEVICE float recall(const auto& trace, Start... start) {
+    const float unit = warp_unit<T>(panels);
     if constexpr (kWide) {
 #pragma unroll
       for (int panel = 0; panel < kPanels; ++panel) {
         pin(panels[panel]);  // or it would be rounded early
-        round_strip(rounded[0], panels[panel]);
+        round_strip(rounded[0], panels[panel], unit);
         begin_products();
         (start(rounded[0], panel), ...);
         commit_products();
@@ -89,12 +97,13 @@ struct Memory {
         commit_products();
       };
 #pragma unroll
-      for (int panel = 0; panel < kPanels; ++panel) round_strip(rounded[panel], panels[panel]);
+      for (int panel = 0; panel < kPanels; ++panel) round_strip(rounded[panel], panels[panel], unit);
       begin_products();
       (start_group(start), ...);
 #pragma unroll
       for (int panel = 0; panel < kPanels; ++panel) trace.put_memory(panel, rounded[panel]);
     }
+    return unit;
   }
 
   FLA_DEVICE void decay(const Stage& stage) {
@@ -104,37 +113,32 @@ struct Memory {
     }
   }
 
-  // Starts and commits M[y, c] += rows[y, token] columns(panel)[c, token].
+  // Starts and commits M[y, c] += units[y] rows[y, token] columns(panel)[c, token].
   template <class Columns>
-  FLA_DEVICE void add_outer(const Rounded<T>& rows, Columns columns) {
+  FLA_DEVICE void add_outer(const Rounded<T>& rows, const float (&units)[2], Columns columns) {
+    if constexpr (kNeedsUnits<T>) scale_rows(panels, {inverse(units[0]), inverse(units[1])});
     begin_products(panels);
 #pragma unroll
     for (int panel = 0; panel < kPanels; ++panel)
       start_product<Stage::kOverTokens>(panels[panel], rows, columns(panel), true);
     commit_products();
+    if constexpr (kNeedsUnits<T>) {
+      wait_products(panels);
+      scale_rows(panels, units);
+    }
   }
 
   // The same for rows that a decay or the scale may have made small. It rounds them into `rounded_rows`.
   template <class Columns>
   FLA_DEVICE void add_small_outer(Strip& rows, Rounded<T>& rounded_rows, Columns columns) {
-    if constexpr (std::is_same_v<T, Fp16>) {
-      float peaks[2] = {};
+    float units[2] = {1.0F, 1.0F};
+    if constexpr (kNeedsUnits<T>) {
 #pragma unroll
-      for (int e = 0; e < kSide * Accumulator::kSize; ++e) {
-        peaks[row_half(e)] =
-            fmaxf(peaks[row_half(e)], fabsf(rows[e / Accumulator::kSize].x[e % Accumulator::kSize]));
-      }
-      const Lift upper = Lift::to_top(warp_max<4>(peaks[0])), lower = Lift::to_top(warp_max<4>(peaks[1]));
-      scale_rows(rows, {upper.up, lower.up});
-      scale_rows(panels, {upper.up, lower.up});
-      round_strip(rounded_rows, rows);
-      add_outer(rounded_rows, columns);
-      wait_products(panels);
-      scale_rows(panels, {upper.down, lower.down});
-    } else {
-      round_strip(rounded_rows, rows);
-      add_outer(rounded_rows, columns);
+      for (int half = 0; half < 2; ++half) units[half] = unit_for(row_largest(rows, half), kLeastUnit);
+      scale_rows(rows, {inverse(units[0]), inverse(units[1])});
     }
+    round_strip(rounded_rows, rows);
+    add_outer(rounded_rows, units, columns);
   }
 
   // Calls visit(element, pointer, inside) for each of the lane's elements, with its place in the warp's rows
@@ -212,7 +216,8 @@ struct ScanShare {
              (2 * Square::kDown * warp_in_group() + lane_index());
     };
     return {own(trace.tokens, record * p.y_panels + y_panel),
-            own(trace.memories, record * p.x_panels * p.y_panels + y_panel), p.y_panels,
+            own(trace.memories, record * p.x_panels * p.y_panels + y_panel),
+            trace.units_of(record, p.y_panels) + (kSide * y_panel + warp_in_group()), p.y_panels,
             trace.tokens != nullptr};
   }
 
@@ -291,9 +296,10 @@ FLA_DEVICE void read_stages(Relay<Stage>& relay, const ScanShare<Step::kReverse>
     Step::choose(p, [&](auto step_kind) {
 #pragma unroll 1
       for (int step = 0; step < share.steps; ++step) {
+        const float weight_unit = p.x_weight_unit<typename Stage::Element>(share.record_at(p, step));
         Stage& stage = relay.acquire();
         step_kind.run(memory, stage, stage.rows[reader], share.trace_at(p, step, share.first_panel + reader),
-                      scale);
+                      {scale, weight_unit});
         relay.release();
       }
     });

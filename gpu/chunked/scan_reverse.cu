@@ -11,9 +11,11 @@ template <bool kCorrects>
 struct ReverseCase {
   template <class Stage, class T>
   static FLA_DEVICE void run(Memory<Stage>& memory, const Stage& stage, const TokenPanel<T>& rows,
-                             const TraceRows& trace, float scale) {
+                             const TraceRows& trace, const StepFactors& factors) {
+    const float scale = factors.scale, probed_factor = scale * factors.weight_unit;
     Strip d, probed;
-    memory.recall(trace, [&](const Rounded<T>& m, int panel) {
+    TraceUnits units;
+    units.memory = memory.recall(trace, [&](const Rounded<T>& m, int panel) {
       start_product<Stage::kOverChannels>(d, m, stage.write(panel), panel > 0);
     });
     Rounded<T> b, rounded, left;
@@ -25,10 +27,10 @@ struct ReverseCase {
     wait_products(d, probed);
 #pragma unroll
     for (int i = 0; i < kSide; ++i) {
-      d[i] = stage.weighted(d[i], Span::kToEnd, i);
-      add_product(d[i], probed[i], by_row(scale, scale));
+      d[i] = stage.weighted(d[i] * units.memory, Span::kToEnd, i);
+      add_product(d[i], probed[i], by_row(probed_factor, probed_factor));
     }
-    round_strip(rounded, d);
+    units.tokens = round_in_unit(rounded, d);
     // D's products run beside those of B^T Z, if there are registers for both.
     constexpr bool kWide = Memory<Stage>::kWide;
     const auto start_solving = [&] {
@@ -51,7 +53,8 @@ struct ReverseCase {
         start_solving();
       }
       wait_products<kWide ? 0 : 1>(d, rounded);
-      round_strip(rounded, d);
+      convert<T>(d, units.tokens);
+      units.tokens = round_in_unit(rounded, d);
 #pragma unroll
       for (int i = 0; i < kSide; ++i) {
         weighted[i] =
@@ -60,7 +63,7 @@ struct ReverseCase {
       wait_products(memory.panels, left);
       memory.add_small_outer(weighted, left, [&](int panel) -> auto& { return stage.read(panel); });
     }
-    trace.put_tokens(rounded);
+    trace.put_tokens(rounded, units);
     wait_products(memory.panels, left);
   }
 };

@@ -7,6 +7,12 @@
 
 namespace fla_verify::gpu::chunked {
 
+// W's unit, from a bound on each lane's share of it. All four warps call it.
+template <class T>
+FLA_DEVICE float choose_weight_unit(float largest, float (&shares)[kSide]) {
+  return kNeedsUnits<T> ? usual_unit_for(block_largest(largest, shares, [] { sync_block(); })) : 1.0F;
+}
+
 // One block of scores(X, X), with its rows scaled by beta.
 FLA_DEVICE void store_scores(gpu::Square& matrix, const float* beta, int row, int column,
                              const Accumulator& block) {

@@ -22,6 +22,7 @@ struct TokenShared {
     gpu::Square matrices[2];                   // for even and odd heads
   };
   TokenGates heads[kSide];
+  float largest[kSide];  // of each warp's share of A X^T
 };
 
 // A lane's share of one head's gates and beta; nothing if the group has no such head.
@@ -98,6 +99,8 @@ __global__ void __launch_bounds__(kChunkThreads, 4) token_factor_kernel(const __
     sync_block();
   }
 
+  const float unit = choose_weight_unit<T>(lane_largest(weights), shared.largest);
+  convert<T>(weights, inverse(unit));
 #pragma unroll 1
   for (int member = 0; member < p.x.group; ++member) {
     if (member > 0 && member % kSide == 0) {
@@ -108,6 +111,7 @@ __global__ void __launch_bounds__(kChunkThreads, 4) token_factor_kernel(const __
     const TokenGates& head = shared.heads[member % kSide];
     gpu::Square& matrix = shared.matrices[member % 2];
     const int64_t record = group.record(p, member);
+    if (kNeedsUnits<T> && thread_index() == 0) p.x_weight_units[record] = unit;
 #pragma unroll
     for (int j = 0; j < kSide; ++j) {
       if (j > warp) continue;

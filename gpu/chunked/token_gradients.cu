@@ -6,6 +6,11 @@
 //   O = scale exp(G) B M + P X          R = exp(G) D M + N X                 F = exp(G_last - G) U dM
 //   E = F + P^T A - (beta N)^T X
 //
+//   dg_t = sum_{i >= t} (A . O - X . (beta R + E - F))_i + sum_{j < t} (X . F)_j + exp(G_last) sum(M dM)
+//
+// In the first sum each pair of tokens from t on comes twice, and cancels. To keep dg's digits, both copies
+// come from one rounding of P or N, and a token's pair with itself, which no gate weakens, is left out.
+//
 // Ownership
 //   Block:  every so-manyth group of records. For each it takes 128 channels of X in a pass, within a pass
 //           every head of the group, and within a head 64 channels of Y in a stage.
@@ -15,7 +20,8 @@
 //
 // Shared memory: 220 kB. A smaller GPU gets 99 kB: relays of one stage, in which P and N replace U, D and M.
 //
-// Rounding to 16 bits: P, N, beta N and the results (but see results.cuh).
+// Rounding to 16 bits: P without its diagonal and N, which share a unit; and the results (but see
+// results.cuh).
 #include <algorithm>
 
 #include "gpu/chunked/problem.cuh"
@@ -31,6 +37,10 @@ namespace {
 constexpr int kReaders = kMostReaders;
 constexpr int kHalf = kSide / kReaders;  // blocks of columns of P and N for each reader
 constexpr int kReaderBarrier = 1;
+
+// Below this a decay is zero in fp32, and so is its gate's gradient; the sums would give their rounding
+// noise.
+constexpr float kDeadGate = -87.0F;
 
 struct GradientParams {
   PanelMap x, a, b, y, o, dx, dy;
@@ -57,14 +67,29 @@ struct Label {
   int64_t record;
 };
 
+// beta = power mantissa. N is rounded with the mantissa in it, so that beta N follows without rounding.
+struct SplitBeta {
+  static constexpr uint32_t kFraction = 0x007fffffU;
+  float beta;
+
+  FLA_DEVICE float power() const { return __uint_as_float(__float_as_uint(beta) & ~kFraction); }
+  FLA_DEVICE float mantissa() const {
+    return __uint_as_float((__float_as_uint(beta) & kFraction) | 0x3f800000U);
+  }
+};
+
+// What the readers exchange about one head.
 struct Weights {
-  Square p, n, erasing;  // the last is -beta N
+  Square p, n, erasing;                                                  // the last is -beta N
+  float diagonal[kChunk];                                                // P's
+  float later_terms[kReaders][kChunk], earlier_terms[kReaders][kChunk];  // of dg's two sums
+  float dbeta[kReaders][kChunk];
 };
 
 // The two relays' stages follow it, and then the weights if there is room.
 struct GradientShared {
-  float gate_terms[kReaders][kChunk], dbeta[kReaders][kChunk];
-  float constants[kReaders * kSide], peaks[kReaders * kSide];  // of each warp
+  TraceUnits forward[kMostStages], reverse[kMostStages];       // of each stage
+  float carried[kReaders * kSide], largest[kReaders * kSide];  // of each warp
   RelaySignals signals[2];
   PanelPlace address_places[kMostStages];
   Label labels[kMostStages], heads[kReaders * kSide];  // of each stage, and of each warp's last
@@ -142,6 +167,10 @@ struct Loader {
       contents.loads().copy(stage.dmemory + n, p.reverse.memories + memory);
     }
     contents.loads().copy(&stage.head, p.token_gates + record);
+    if constexpr (kNeedsUnits<T>) {
+      contents.loads().copy(shared.forward + contents.index(), p.forward.units_of(record, p.y_panels));
+      contents.loads().copy(shared.reverse + contents.index(), p.reverse.units_of(record, p.y_panels));
+    }
     contents.loads().load(stage.b, p.b.tensor, launch.b, place);
     contents.finish_stores();
     if (kCorrects && first_panel == 0) contents.loads().load(stage.y, p.y.tensor, launch.y, place);
@@ -193,7 +222,7 @@ class HeadGradients {
       : shared_(shared), p_(p), first_panel_(first_panel), reader_(reader) {}
 
   // Sums over one panel of Y.
-  FLA_DEVICE void add(ContentStage<T>& stage, int y_panel) {
+  FLA_DEVICE void add(ContentStage<T>& stage, int index, int y_panel) {
     constexpr Over kRows = Over::kRows, kColumns = Over::kColumns;
     const int own = has_channels() ? reader_ : 0, first = kHalf * reader_;
     begin_products(o_, r_, e_, p_half_, n_half_);
@@ -204,51 +233,62 @@ class HeadGradients {
     if constexpr (kCorrects) start_product<T, kRows, kRows>(n_half_, stage.d, stage.u, true, first);
     commit_products();
     add_carried(stage.memory[own], stage.dmemory[own]);
-    if (first_panel_ == 0 && y_panel % kReaders == reader_) make_dy(stage);
+    if (first_panel_ == 0 && y_panel % kReaders == reader_)
+      make_dy(stage, units(shared_.reverse[index]).tokens);
     wait_products(o_, r_, e_, p_half_, n_half_);
   }
 
-  // Applies the decays, and leaves P, N and -beta N in shared memory.
-  FLA_DEVICE void weigh(Weights& weights, const TokenGates& head, const Label& label) {
-    if (lane_index() == 0) shared_.heads[warp_index()] = label;
+  // Applies the decays, and leaves P, N and -beta N in shared memory. `index` is the last stage's.
+  FLA_DEVICE void weigh(Weights& weights, const TokenGates& head, int index) {
+    if (lane_index() == 0) shared_.heads[warp_index()] = shared_.labels[index];
+    const TraceUnits forward = units(shared_.forward[index]), reverse = units(shared_.reverse[index]);
     float from_start[2], to_end[2];
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-      beta_[half] = head.beta[token(half)];
-      from_start[half] = head.gates.decay_through(token(half));
-      to_end[half] = head.gates.decay(kChunk - 1, token(half));
+      beta_[half] = {head.beta[token(half)]};
+      from_start[half] = head.gates.decay_through(token(half)) * forward.memory;
+      to_end[half] = head.gates.decay(kChunk - 1, token(half)) * (forward.tokens * reverse.memory);
     }
-    carried_ *= head.gates.decay_through(kChunk - 1);
+    carried_ *= head.gates.decay_through(kChunk - 1) * (forward.memory * reverse.memory);
     last_factor_ = reader_ == 0 ? (head.gate(thread_in_group() % kChunk) < kDeadGate ? 0.0F : 1.0F)
                                 : head.beta_slope[thread_in_group() % kChunk];
+    const Accumulator of_d = by_row(beta_[0].mantissa(), beta_[1].mantissa()) * reverse.tokens;
 #pragma unroll
     for (int j = 0; j < kHalf; ++j) {
       const int column = kHalf * reader_ + j;
-      const Accumulator decay = head.decays(warp_in_group(), column);
+      const Accumulator decay = head.decays(warp_in_group(), column) * forward.tokens;
       p_half_[j] = p_half_[j] * decay * p_.scale;
-      n_half_[j] = n_half_[j] * decay;
-      if (column == warp_in_group()) keep_strictly_lower(n_half_[j]);
+      n_half_[j] = n_half_[j] * decay * of_d;
+      if (column != warp_in_group()) continue;
+      float diagonal[2] = {};
+      add_diagonal(diagonal, p_half_[j]);
+      if (Accumulator::row(0) / 2 == lane_index() % 4) {
+        weights.diagonal[token(0)] = diagonal[0];
+        weights.diagonal[token(1)] = diagonal[1];
+      }
+      keep_strictly_lower(p_half_[j]);
+      keep_strictly_lower(n_half_[j]);
     }
-    if constexpr (std::is_same_v<T, Fp16>) lift_ = find_lift();
+    if constexpr (kNeedsUnits<T>) unit_ = find_unit();
+    const float up = inverse(unit_);
 #pragma unroll
     for (int j = 0; j < kHalf; ++j) {
       const int row = warp_in_group(), column = kHalf * reader_ + j;
-      weights.p.at(row, column).put(to_a<T>(p_half_[j] * lift_.up));
+      weights.p.at(row, column).put(to_a<T>(p_half_[j] * up));
       if constexpr (kCorrects) {
-        weights.n.at(row, column).put(to_a<T>(n_half_[j] * lift_.up));
-        weights.erasing.at(row, column)
-            .put(to_a<T>(n_half_[j] * by_row(-beta_[0] * lift_.up, -beta_[1] * lift_.up)));
+        weights.n.at(row, column).put(to_a<T>(n_half_[j] * up));
+        weights.erasing.at(row, column).put(to_a<T>(n_half_[j] * (minus_power() * up)));
       }
     }
-    scale_rows(o_, {from_start[0] * p_.scale * lift_.up, from_start[1] * p_.scale * lift_.up});
-    scale_rows(r_, {from_start[0] * lift_.up, from_start[1] * lift_.up});
-    scale_rows(e_, {to_end[0] * lift_.up, to_end[1] * lift_.up});
+    scale_rows(o_, {from_start[0] * p_.scale * up, from_start[1] * p_.scale * up});
+    scale_rows(r_, {from_start[0] * of_d.x[0] * up, from_start[1] * of_d.x[2] * up});
+    scale_rows(e_, {to_end[0] * up, to_end[1] * up});
     // For the weights. It also keeps the stage's release from overtaking the loads of beta_ and last_factor_.
     publish_panels();
   }
 
   // Adds this head's O and dx to the group's, and writes dg and dbeta.
-  FLA_DEVICE void finish(const Weights& weights, const TokenPanel<T>& x, const TokenPanel<T>& a, Strip& all_o,
+  FLA_DEVICE void finish(Weights& weights, const TokenPanel<T>& x, const TokenPanel<T>& a, Strip& all_o,
                          Strip& all_dx) {
     constexpr Over kRows = Over::kRows, kColumns = Over::kColumns;
     const auto own = [](const TokenPanel<T>& panel, int c) {
@@ -267,39 +307,46 @@ class HeadGradients {
       start_product<T, kColumns, kRows>(r_, weights.n, x, true);
     }
     commit_products();
-    const Accumulator down = by_row(lift_.down, lift_.down);
+    const Accumulator unit = by_row(unit_, unit_),
+                      diagonal = by_row(weights.diagonal[token(0)], weights.diagonal[token(1)]);
     wait_products<1>(o_);
 #pragma unroll
     for (int c = 0; c < kSide; ++c) {
-      add_dots(terms, own(a, c), o_[c]);
-      add_product(all_o[c], o_[c], down);
+      const Accumulator probe = own(a, c);
+      add_dots(terms, probe, o_[c]);
+      add_product(all_o[c], o_[c], unit);
+      add_product(all_dx[c], probe, diagonal);
     }
     wait_products(r_, e_);
 #pragma unroll
     for (int c = 0; c < kSide; ++c) {
       const Accumulator address = own(x, c);
       add_dots(as_address, address, e_[c]);
-      add_product(all_dx[c], e_[c], down);
+      add_product(all_o[c], address, diagonal);
+      add_product(all_dx[c], e_[c], unit);
       if constexpr (kCorrects) {
         add_dots(read, address, r_[c]);
-        add_product(all_dx[c], r_[c], by_row(-beta_[0] * lift_.down, -beta_[1] * lift_.down));
+        add_product(all_dx[c], r_[c], minus_power() * unit_);
       }
     }
 
     // A reader with no channels has zeros for X and A, so only `carried_` needs leaving out.
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-      const float term = warp_sum<4>(terms[half] - beta_[half] * read[half] - as_address[half]) * lift_.down;
-      const float dbeta = warp_sum<4>(dbeta_[half] - read[half] * lift_.down);
+      const float later =
+          warp_sum<4>(terms[half] - beta_[half].power() * read[half] - (as_address[half] - written[half]));
+      const float earlier = warp_sum<4>(written[half]);
+      const float dbeta =
+          warp_sum<4>(dbeta_[half] - read[half] * unit_ * fast_reciprocal(beta_[half].mantissa()));
       if (lane_index() % 4 != 0) continue;
-      shared_.gate_terms[reader_][token(half)] = term;
-      shared_.dbeta[reader_][token(half)] = dbeta;
+      weights.later_terms[reader_][token(half)] = later * unit_;
+      weights.earlier_terms[reader_][token(half)] = earlier * unit_;
+      weights.dbeta[reader_][token(half)] = dbeta;
     }
-    const float constant =
-        warp_sum((written[0] + written[1]) * lift_.down + (has_channels() ? carried_ : 0.0F));
-    if (lane_index() == 0) shared_.constants[warp_index()] = constant;
+    const float carried = warp_sum(has_channels() ? carried_ : 0.0F);
+    if (lane_index() == 0) shared_.carried[warp_index()] = carried;
     sync_readers();
-    if (thread_in_group() < kChunk) write_token_gradient();
+    if (thread_in_group() < kChunk) write_token_gradient(weights);
     sync_warp();
   }
 
@@ -308,6 +355,10 @@ class HeadGradients {
     return 16 * warp_in_group() + thread_in_group() % kWarpSize / 4 + 8 * half;
   }
   FLA_DEVICE bool has_channels() const { return first_panel_ + reader_ < p_.x_panels; }
+  static FLA_DEVICE TraceUnits units(const TraceUnits& stored) {
+    return kNeedsUnits<T> ? stored : TraceUnits{};
+  }
+  FLA_DEVICE Accumulator minus_power() const { return by_row(-beta_[0].power(), -beta_[1].power()); }
 
   // The sum of M dM, elementwise.
   FLA_DEVICE void add_carried(const Square& memory, const Square& dmemory) {
@@ -322,45 +373,43 @@ class HeadGradients {
   }
 
   // Replaces Y by dy, and adds D . Y to dbeta.
-  FLA_DEVICE void make_dy(ContentStage<T>& stage) {
+  FLA_DEVICE void make_dy(ContentStage<T>& stage, float unit) {
     const int warp = warp_in_group();
-    const Accumulator beta = by_row(stage.head.beta[token(0)], stage.head.beta[token(1)]);
+    const Accumulator beta = by_row(stage.head.beta[token(0)], stage.head.beta[token(1)]) * unit;
     Accumulator product{};
 #pragma unroll
     for (int c = 0; c < kSide; ++c) {
       const OperandA<T> d = stage.d.at(c, warp).template a_transposed<T>();
       if constexpr (kCorrects) mma(product, d, to_b(get_block(stage.y[0], warp, c)));
-      put_block(stage.y[0], warp, c, kCorrects ? to_a<T>(to_accumulator(d) * beta) : d);
+      put_block(stage.y[0], warp, c, kCorrects || kNeedsUnits<T> ? to_a<T>(to_accumulator(d) * beta) : d);
     }
-    add_diagonal(dbeta_, product);
+    add_diagonal(dbeta_, product * unit);
   }
 
-  // One lift for all three matrices, since their products share sums.
-  FLA_DEVICE Lift find_lift() {
-    float peak = 0.0F;
+  // One unit for all three matrices, since their products share sums.
+  FLA_DEVICE float find_unit() {
+    float largest = lane_largest(p_half_);
 #pragma unroll
-    for (int i = 0; i < kHalf * Accumulator::kSize; ++i) {
-      const int j = i / Accumulator::kSize, e = i % Accumulator::kSize;
-      peak = fmaxf(peak, fmaxf(fabsf(p_half_[j].x[e]),
-                               fabsf(n_half_[j].x[e]) * fmaxf(1.0F, fabsf(beta_[row_half(e)]))));
-    }
-    peak = warp_max(peak);
-    if (lane_index() == 0) shared_.peaks[warp_index()] = peak;
-    sync_readers();
-    return Lift::to_top(warp_max<kReaders * kSide>(shared_.peaks[lane_index() % (kReaders * kSide)]));
+    for (int half = 0; kCorrects && half < 2; ++half)
+      largest = fmaxf(largest, lane_largest(n_half_, half) * fmaxf(1.0F, fabsf(beta_[half].power())));
+    return unit_for(block_largest(largest, shared_.largest, [] { sync_readers(); }), kLeastUnit);
   }
 
   // The first reader's thread t writes dg of token t, and the second's dbeta.
-  FLA_DEVICE void write_token_gradient() const {
+  FLA_DEVICE void write_token_gradient(const Weights& weights) const {
     const int t = thread_in_group();
     const Label& label = shared_.heads[warp_index()];
-    float sum = shared_.dbeta[0][t] + shared_.dbeta[1][t];
+    const auto of_both = [](const float (&terms)[kReaders][kChunk], int i) {
+      return i < 0 ? 0.0F : terms[0][i] + terms[1][i];
+    };
+    float sum = of_both(weights.dbeta, t);
     if (reader_ == 0) {
-      const auto term = [&](int i) { return shared_.gate_terms[0][i] + shared_.gate_terms[1][i]; };
       const int lane = lane_index(), last = kWarpSize - 1;
-      const float later = (t < kWarpSize ? term(t + kWarpSize) : 0.0F) +
-                          (lane < kReaders * kSide ? shared_.constants[lane] : 0.0F);
-      sum = shuffle(warp_prefix_sum(term(t ^ last)), lane ^ last) + warp_sum(later);
+      const float beyond = t < kWarpSize ? of_both(weights.later_terms, t + kWarpSize)
+                                         : of_both(weights.earlier_terms, t - 1 - kWarpSize);
+      sum = shuffle(warp_prefix_sum(of_both(weights.later_terms, t ^ last)), lane ^ last) +
+            warp_prefix_sum(of_both(weights.earlier_terms, t - 1)) +
+            warp_sum(beyond + (lane < kReaders * kSide ? shared_.carried[lane] : 0.0F));
     }
     if (p_.x_panels > kReaders) {
       float2& both = p_.token_partials[label.record * kChunk + t];
@@ -381,10 +430,11 @@ class HeadGradients {
   int first_panel_, reader_;
   Strip o_ = {}, r_ = {}, e_ = {};
   Accumulator p_half_[kHalf] = {}, n_half_[kHalf] = {};
-  float dbeta_[2] = {}, beta_[2] = {};
+  float dbeta_[2] = {};
+  SplitBeta beta_[2] = {};
   float carried_ = 0.0F;      // the lane's share of the sum of M dM
   float last_factor_ = 0.0F;  // of write_token_gradient: whether the gate is live, or beta's slope
-  Lift lift_;
+  float unit_ = 1.0F;         // of the weights, and of the sums once they are weighed
 };
 
 // Into the reader's panel, which every warp's products have finished with.
@@ -422,10 +472,10 @@ __global__ void __launch_bounds__(kRelayThreads, 1)
 #pragma unroll 1
         for (int n = 0; n < p.y_panels; ++n) {
           if (n > 0) contents.release();
-          head.add(contents.acquire(), n);
+          head.add(contents.acquire(), contents.index(), n);
         }
         if (tight) sync_readers();
-        head.weigh(weights, contents.current().head, shared.labels[contents.index()]);
+        head.weigh(weights, contents.current().head, contents.index());
         if (!tight) contents.release();
         if (member == 0) addresses.acquire();
         head.finish(weights, addresses.current().x[reader], addresses.current().a[reader], all_o, all_dx);

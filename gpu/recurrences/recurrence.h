@@ -74,8 +74,8 @@ RecurrencePlan plan(const RecurrenceArgs& args);
 
 void recurrence(const RecurrenceArgs& args, const Workspace& workspace, Stream stream);
 
-// Follows a forward with the same arguments. That call's inputs, its `o` and the saved bytes of its workspace
-// must be as it left them, so it must not have updated its state in place.
+// Follows a forward with the same arguments. That call's inputs and the saved bytes of its workspace must be
+// as it left them, so it must not have updated its state in place.
 void recurrence_backward(const RecurrenceArgs& args, const RecurrenceGradients& gradients,
                          const Workspace& saved, const Workspace& workspace, Stream stream);
 
