@@ -3,6 +3,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <optional>
 
 #include "gpu/based/shares.cuh"
 #include "gpu/core/check.h"
@@ -15,10 +16,21 @@ using namespace taylor;
 
 constexpr int kMaxValueSize = 256;
 
+// Of the workspace, for all passes of one direction.
 struct Layout {
   Sweep sweep;
   Spans spans;
   Shares shares;
+  DType dtype;
+  bool may_fuse;
+
+  bool fuses(Pass pass) const { return may_fuse && can_fuse(dtype, pass, sweep); }
+};
+
+// With fp16, the fused kernels' results may have to be made again without them: see range.cuh.
+struct Layouts {
+  Layout first;
+  std::optional<Layout> again;
   size_t bytes;
 };
 
@@ -69,7 +81,7 @@ int span_segments(const Sweep& sweep, int64_t batch, int segment) {
   return static_cast<int>(2 * span + 1 >= per_row ? per_row : span);
 }
 
-Layout lay_out(const BasedArgs& args, bool backward, const Workspace& workspace) {
+Layout lay_out(const BasedArgs& args, bool backward, bool may_fuse, Arena& arena) {
   const int64_t batch = args.q.shape[0], tokens = args.q.shape[1];
   Sweep sweep{
       .sequences = {args.cu_seqlens, batch, tokens},
@@ -82,35 +94,64 @@ Layout lay_out(const BasedArgs& args, bool backward, const Workspace& workspace)
   const auto boundaries = [&](int64_t spacing) {
     return tokens > spacing ? batch * tokens / spacing * sweep.heads * sweep.tiles : 0;
   };
-  Arena arena(workspace);
+  const auto fuses = [&](Pass pass) { return may_fuse && can_fuse(args.q.dtype, pass, sweep); };
   Spans spans{};
-  Shares shares = can_fuse(args.q.dtype, Pass::kOutput, sweep) ? plan_shares(sweep, arena) : Shares{};
+  Shares shares = fuses(Pass::kOutput) ? plan_shares(sweep, arena) : Shares{};
   with_type(args.q.dtype, [&]<class T>(T) {
-    if (can_fuse(args.q.dtype, backward ? Pass::kKeyGradients : Pass::kOutput, sweep)) return;
+    if (fuses(backward ? Pass::kKeyGradients : Pass::kOutput)) return;
     sweep.states = arena.take<State<kPiecesOf<T>>>(boundaries(kSegmentOf<T>));
     spans.segments = span_segments(sweep, batch, kSegmentOf<T>);
     const int64_t totals = boundaries(int64_t{spans.segments} * kSegmentOf<T>);
     if (totals > 0) spans.totals = arena.take<float>(totals * Spans::kFloats);
   });
   if (backward) {
-    const bool by_tile = sweep.tiles > 1 && can_fuse(args.q.dtype, Pass::kKeyGradients, sweep);
+    const bool by_tile = sweep.tiles > 1 && fuses(Pass::kKeyGradients);
     const int64_t rows = batch * tokens * args.q.shape[2] * (by_tile ? sweep.tiles : 1);
     sweep.weights = arena.take<Weights>(rows);
     if (by_tile) shares.parts = arena.take<float>(rows * kChannels);
   }
-  return {sweep, spans, shares, arena.bytes()};
+  return {sweep, spans, shares, args.q.dtype, may_fuse};
+}
+
+Layouts lay_out(const BasedArgs& args, bool backward, const Workspace& workspace) {
+  Arena arena(workspace);
+  Layouts layouts{lay_out(args, backward, true, arena)};
+  if (args.q.dtype == DType::kFp16 && layouts.first.fuses(backward ? Pass::kQueryGradient : Pass::kOutput)) {
+    Layout again = lay_out(args, backward, false, arena);
+    again.sweep.peaks = arena.take<Peaks>(1);
+    layouts.again = again;
+  }
+  layouts.bytes = arena.bytes();
+  return layouts;
 }
 
 // `summed` says that the layout already holds this direction's states or totals.
-void run_pass(DType dtype, Pass pass, const Layout& layout, const Own& own, bool summed, Stream stream) {
+void run_pass(Pass pass, const Layout& layout, const Own& own, bool summed, Stream stream) {
   const bool reverse = pass == Pass::kKeyGradients;
-  if (can_fuse(dtype, pass, layout.sweep)) {
-    if (!summed) launch_totals(dtype, reverse, layout.sweep, layout.shares, stream);
-    launch_fused(dtype, pass, layout.sweep, layout.shares, own, stream);
+  if (layout.fuses(pass)) {
+    if (!summed) launch_totals(layout.dtype, reverse, layout.sweep, layout.shares, stream);
+    launch_fused(layout.dtype, pass, layout.sweep, layout.shares, own, stream);
   } else {
-    if (!summed) launch_states(dtype, layout.sweep, layout.spans, reverse, stream);
-    launch_segments(dtype, pass, layout.sweep, own, stream);
+    if (!summed) launch_states(layout.dtype, layout.sweep, layout.spans, reverse, stream);
+    launch_segments(layout.dtype, pass, layout.sweep, own, stream);
   }
+}
+
+// `saved` is the forward's layout, if its memory was kept.
+void run_backward(const BasedArgs& args, const BasedGradients& gradients, Layout layout,
+                  const std::optional<Layout>& saved, Stream stream) {
+  const bool summed = saved && layout.fuses(Pass::kOutput) == layout.fuses(Pass::kQueryGradient);
+  Layout forward = summed ? *saved : layout;
+  forward.sweep.weights = layout.sweep.weights;
+  forward.shares.parts = layout.shares.parts;
+  run_pass(Pass::kQueryGradient, forward,
+           {args.q, gradients.d_o, args.o, args.z, gradients.dz, gradients.dq, args.use_norm}, summed,
+           stream);
+
+  layout.sweep.other = args.q;
+  layout.sweep.other_values = gradients.d_o;
+  run_pass(Pass::kKeyGradients, layout,
+           {.x = args.k, .values = args.v, .o = gradients.dv, .dx = gradients.dk}, false, stream);
 }
 
 }  // namespace
@@ -158,9 +199,11 @@ size_t backward_workspace_bytes(const BasedArgs& args) {
 
 void based(const BasedArgs& args, const Workspace& workspace, Stream stream) {
   Checker("based").workspace("the workspace", workspace, workspace_bytes(args));
-  const Layout layout = lay_out(args, false, workspace);
-  run_pass(args.q.dtype, Pass::kOutput, layout,
-           {.x = args.q, .o = args.o, .z = args.z, .use_norm = args.use_norm}, false, stream);
+  const auto [layout, again, bytes] = lay_out(args, false, workspace);
+  const Own own{.x = args.q, .o = args.o, .z = args.z, .use_norm = args.use_norm};
+  if (again) launch_peaks(args.q, args.k, layout.sweep.sequences, again->sweep.peaks, stream);
+  run_pass(Pass::kOutput, layout, own, false, stream);
+  if (again) run_pass(Pass::kOutput, *again, own, false, stream);
   if (layout.shares.count == 0)  // else the fused kernel does it
     zero_unowned_tokens(layout.sweep.sequences, {args.o, args.z}, stream);
 }
@@ -170,21 +213,12 @@ void based_backward(const BasedArgs& args, const BasedGradients& gradients, cons
   check(args, gradients);
   Checker("based").workspace("the workspace", workspace, backward_workspace_bytes(args));
   if (saved.data != nullptr) Checker("based").workspace("saved", saved, workspace_bytes(args));
-  const DType dtype = args.q.dtype;
-  Layout layout = lay_out(args, true, workspace);
-  const bool summed = saved.data != nullptr && can_fuse(dtype, Pass::kOutput, layout.sweep) ==
-                                                   can_fuse(dtype, Pass::kQueryGradient, layout.sweep);
-  Layout forward = summed ? lay_out(args, false, saved) : layout;
-  forward.sweep.weights = layout.sweep.weights;
-  forward.shares.parts = layout.shares.parts;
-  run_pass(dtype, Pass::kQueryGradient, forward,
-           {args.q, gradients.d_o, args.o, args.z, gradients.dz, gradients.dq, args.use_norm}, summed,
-           stream);
-
-  layout.sweep.other = args.q;
-  layout.sweep.other_values = gradients.d_o;
-  run_pass(dtype, Pass::kKeyGradients, layout,
-           {.x = args.k, .values = args.v, .o = gradients.dv, .dx = gradients.dk}, false, stream);
+  const auto [layout, again, bytes] = lay_out(args, true, workspace);
+  if (again) launch_peaks(args.q, args.k, layout.sweep.sequences, again->sweep.peaks, stream);
+  run_backward(args, gradients, layout,
+               saved.data != nullptr ? std::optional(lay_out(args, false, saved).first) : std::nullopt,
+               stream);
+  if (again) run_backward(args, gradients, *again, std::nullopt, stream);
   zero_unowned_tokens(layout.sweep.sequences, {gradients.dq, gradients.dk, gradients.dv}, stream);
 }
 

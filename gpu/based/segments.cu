@@ -12,6 +12,7 @@
 #include "gpu/based/results.cuh"
 #include "gpu/based/segment_loads.cuh"
 #include "gpu/core/runtime.h"
+#include "gpu/device/order.cuh"
 
 namespace fla_verify::gpu::taylor {
 namespace {
@@ -100,6 +101,8 @@ class Segment {
 template <class T, Pass kPass>
 __global__ void __launch_bounds__(kWarpgroupSize, kResidentOf<T>)
     segment_kernel(const __grid_constant__ SegmentParams p) {
+  await_earlier_kernels();
+  if (kNeedsUnits<T> && p.sweep.is_done()) return;
   Segment<T, kPass>(p).run();
 }
 
@@ -111,7 +114,7 @@ void launch_pass(const Sweep& sweep, const Own& own, Stream stream) {
   const SegmentParams params{sweep, own, sweep.heads * (kReverse ? 1 : sweep.group), splits};
   const Grid grid{sweep.sequences.chunk_slots(kSegmentOf<T>) * params.heads * params.splits, kWarpgroupSize,
                   sizeof(SegmentShared<T>)};
-  launch(segment_kernel<T, kPass>, grid, stream, params);
+  launch(segment_kernel<T, kPass>, early(grid), stream, params);
 }
 
 }  // namespace

@@ -13,6 +13,7 @@
 // Rounding, to the type's pieces: r y; the features; e; the stored copy of the state, but not its moments.
 #include "gpu/based/sweep.cuh"
 #include "gpu/core/runtime.h"
+#include "gpu/device/order.cuh"
 
 namespace fla_verify::gpu::taylor {
 namespace {
@@ -208,8 +209,10 @@ class Slot {
 
 template <class T>
 __global__ void __launch_bounds__(kThreads, 1) states_kernel(const __grid_constant__ Params p) {
+  await_earlier_kernels();
   auto& stages = panel_memory<Stage<T>[2]>();
   const Sweep& sweep = p.sweep;
+  if (kNeedsUnits<T> && sweep.is_done()) return;
   const Job job = find_job<T>(p);
   if (job.steps <= 0) return;
 
@@ -251,8 +254,9 @@ void launch_states(DType dtype, const Sweep& sweep, const Spans& spans, bool rev
     if (sweep.sequences.tokens <= kSegmentOf<T>) return;
     const Grid grid{sweep.sequences.chunk_slots(spans.segments * kSegmentOf<T>) * sweep.heads * sweep.tiles,
                     kThreads, 2 * sizeof(Stage<T>)};
-    if (spans.totals != nullptr) launch(states_kernel<T>, grid, stream, Params{sweep, spans, reverse, true});
-    launch(states_kernel<T>, grid, stream, Params{sweep, spans, reverse, false});
+    if (spans.totals != nullptr)
+      launch(states_kernel<T>, early(grid), stream, Params{sweep, spans, reverse, true});
+    launch(states_kernel<T>, early(grid), stream, Params{sweep, spans, reverse, false});
   });
 }
 

@@ -13,6 +13,7 @@
 #pragma once
 
 #include "gpu/based/moments.cuh"
+#include "gpu/based/range.cuh"
 #include "gpu/device/sequences.cuh"
 
 namespace fla_verify::gpu::taylor {
@@ -57,6 +58,10 @@ struct Sweep {
   float scale;
   Weights* weights;  // [tile, B, HQ, T], for the backward; the segment kernels use one tile
   void* states;      // [boundary, H, tile]
+  Peaks* peaks;      // null unless the fused kernels have gone first
+
+  // Whether the segment kernels have nothing to do. A whole warp asks.
+  FLA_DEVICE bool is_done() const { return peaks != nullptr && peaks->suit_fusion(scale); }
 
   FLA_HOST_DEVICE int64_t batch() const { return sequences.packed() ? 1 : sequences.count; }
 

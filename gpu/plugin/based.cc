@@ -20,14 +20,9 @@ BasedGradients based_gradients(const Call& call) {
   return {call.tensor("do"), call.tensor("dz"), call.tensor("dq"), call.tensor("dk"), call.tensor("dv")};
 }
 
-// bf16's states are small beside the call's tensors, and so are fp16's if the kernels are fused. The others
-// are not worth their memory.
+// bf16's states are small beside the call's tensors. The others are not worth their memory.
 bool keeps_states(const Call& call) {
-  if (!call.needs_backward()) return false;
-  const BasedArgs args = based_args(call);
-  const int64_t values = args.v.shape[0] * args.v.shape[1] * args.v.shape[2] * args.v.shape[3];
-  return args.v.dtype == DType::kBf16 ||
-         (args.v.dtype == DType::kFp16 && workspace_bytes(args) <= static_cast<size_t>(values) * 2);
+  return call.needs_backward() && call.tensor("v").dtype == DType::kBf16;
 }
 
 void plan(const Call& call, FlaPlan& plan) {
