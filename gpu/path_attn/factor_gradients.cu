@@ -10,6 +10,7 @@
 //
 // A thread block is one warpgroup, for one block of one head. Every factor is Fine. Shared memory: 96 KB, or
 // 144 KB for wide heads.
+#include "gpu/path_attn/cotangent_unit.cuh"
 #include "gpu/path_attn/keys.cuh"
 
 namespace fla_verify::gpu::path {
@@ -51,7 +52,7 @@ class FactorGradients {
     for (int i = 0; i < p_.panels; ++i) write_gradients(i);
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-      const float sum = warp_sum<4>(d_beta_[half]);
+      const float sum = warp_sum<4>(d_beta_[half]) * unit_;
       if (lane_index() % 4 == 0) p_.dbeta.tokens(tokens(), at_.head).store(strip_row(half), 0, sum);
     }
   }
@@ -148,6 +149,8 @@ class FactorGradients {
     start_product(dw, transpose(scaled_da()), panel.w);
     start_product(dk, transpose(dz()), panel.w);
     Products<T>::finish(dw, dk);
+    convert<T>(dw, unit_);
+    convert<T>(dk, unit_);
     write_panel<float>(p_.dw.tokens(tokens(), at_.head), i, dw);
     write_panel<T>(p_.dk.tokens(tokens(), at_.head), i, dk);
   }
@@ -155,6 +158,7 @@ class FactorGradients {
   const Problem& p_;
   const Place at_;
   const int64_t entry_;
+  const float unit_ = cotangent_unit<T>(p_, at_);
   Scratch<T>& scratch_;
   Factors<T, kPanels>& f_;
   Operand<Fine<T>> solver_;  // -N^T

@@ -2,7 +2,7 @@
 // head; each warp sums a stretch of its blocks, and then scans it from the total of the stretches before.
 #include <algorithm>
 
-#include "gpu/path_attn/problem.cuh"
+#include "gpu/path_attn/cotangent_unit.cuh"
 
 namespace fla_verify::gpu::path {
 namespace {
@@ -58,13 +58,15 @@ FLA_DEVICE void scan_blocks(int blocks, Value value, Visit visit) {
 struct GatedHead {
   TokenRange whole;
   int head, blocks;
-  int64_t first_entry;
+  int64_t first_entry, first_key_entry;
 
   FLA_DEVICE explicit GatedHead(const Problem& p) : head(block_index() % (p.heads * p.group)) {
     const int sequence = block_index() / (p.heads * p.group);
     whole = p.sequences.sequence(sequence);
     blocks = ceil_div(whole.length, kBlock);
-    first_entry = int64_t{head} * p.slots + p.sequences.first_slot(sequence, kBlock);
+    const int64_t first_slot = p.sequences.first_slot(sequence, kBlock);
+    first_entry = int64_t{head} * p.slots + first_slot;
+    first_key_entry = int64_t{head / p.group} * p.slots + first_slot;
   }
 };
 
@@ -95,11 +97,12 @@ __global__ void __launch_bounds__(kMaxWarps* kWarpSize)
   const GatedHead own(p);
   const GlobalMatrix dg = p.dg.tokens(own.whole, own.head);
   const float* sums = p.d_gate_sums + own.first_entry * kBlock;
+  const float unit = cotangent_unit(p, own.first_key_entry, own.blocks);
   const auto token = [&](int block, int i) { return (own.blocks - block) * kBlock - 1 - i; };
   scan_blocks(
       own.blocks, [&](int block, int i) { return double{sums[token(block, i)]}; },
       [&](int block, int i, double before, double since, double /*total*/) {
-        dg.store(token(block, i), 0, static_cast<float>(before + since));
+        dg.store(token(block, i), 0, static_cast<float>(before + since) * unit);
       });
 }
 

@@ -13,6 +13,7 @@
 // Shared memory: 99 KB, or 163 KB for wide heads. In fp32 the keys' sheets do not fit, and are read in place.
 //
 // Rounding to the inputs' type: Y, p, dS, dY and the copy of dX.
+#include "gpu/path_attn/cotangent_unit.cuh"
 #include "gpu/path_attn/walk.cuh"
 
 namespace fla_verify::gpu::path {
@@ -91,6 +92,7 @@ class OwnBlock {
     p_.d_keys.at(key_entry())[panel_].store(dk_);
     p_.d_w.at(key_entry())[panel_].store(dw_);
     p_.d_u.at(key_entry())[panel_].store(du_);
+    convert<T>(dv_, unit_);
     write_panel(p_.dv.tokens(tokens(), at_.head), panel_, dv_, s_.d_o[panel_]);
   }
 
@@ -210,7 +212,8 @@ class OwnBlock {
   }
 
   // The loads for the next head may be under way.
-  FLA_DEVICE void write_query_gradients(int head, const Strip& dq) {
+  FLA_DEVICE void write_query_gradients(int head, Strip& dq) {
+    convert<T>(dq, unit_);
     write_panel(p_.dq.tokens(tokens(), head), panel_, dq, panel_ == 0 ? s_.y : s_.weights);
     if (!p_.dg.present() || thread_index() >= kBlock) return;
     float sum = 0.0F;
@@ -223,6 +226,7 @@ class OwnBlock {
   const Place at_;
   const int panel_;
   Sheets& s_;
+  const float unit_ = cotangent_unit<T>(p_, at_);
   Strip dk_ = {}, dw_ = {}, du_ = {}, dv_;
 };
 

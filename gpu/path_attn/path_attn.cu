@@ -50,6 +50,7 @@ size_t lay_out(Problem& p, Direction direction, const Workspace& workspace) {
   p.d_queries = sums(queries, head);
   for (auto* array : {&p.d_carried_keys, &p.d_values}) *array = sums(keys, head);
   p.d_transforms = sheets(nodes, transform, fine);
+  if (p.q.dtype == DType::kFp16) p.largest = arena.take<path::LargestRows>(keys);
 
   // The levels are done with their arrays before the own blocks start on theirs.
   const Arena common = arena;
@@ -232,6 +233,7 @@ void path_attn_backward(const PathAttnArgs& args, const PathAttnGradients& gradi
   passes.for_each(workspace, [&](const Problem& p) {
     sum_gates(p, stream);
     prepare_keys(p, stream);
+    find_largest_rows(p, stream);
     prepare_queries(p, stream);
     query_gradients(p, stream);
     key_gradients(p, stream);

@@ -46,6 +46,11 @@ struct alignas(16) QueryTerms {
   LongSum before;
 };
 
+// Among a block's tokens, in all heads of a group: see cotangent_unit.cuh.
+struct alignas(16) LargestRows {
+  float v, d_o, dlse;
+};
+
 // An array in the workspace with `width` sheets or sums in each entry.
 struct SheetArray {
   void* data = nullptr;
@@ -111,6 +116,7 @@ struct Problem {
   SheetArray d_passed_keys;                    // by carried_entry
   SumsArray d_carried_keys, d_values, d_keys, d_w, d_u, d_c, d_transform_shares;  // by key_entry
   SheetArray d_transforms;
+  LargestRows* largest;  // by key_entry; null unless the type is fp16
 
   // Entries of carried_keys for each slot: the left nodes of level l hold at most (blocks + 2^l) / 2 blocks.
   FLA_HOST_DEVICE int key_copies() const { return levels == 0 ? 0 : (levels + 1) / 2 + 1; }
@@ -180,6 +186,7 @@ void sum_gates(const Problem& p, Stream stream);
 void prepare_keys(const Problem& p, Stream stream);
 void attend(const Problem& p, Stream stream);
 
+void find_largest_rows(const Problem& p, Stream stream);
 void prepare_queries(const Problem& p, Stream stream);
 void query_gradients(const Problem& p, Stream stream);
 void key_gradients(const Problem& p, Stream stream);

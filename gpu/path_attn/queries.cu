@@ -2,6 +2,7 @@
 // of every right node that holds them. A thread block is one warpgroup, for one block of one head.
 //
 // Rounding: as in the forward.
+#include "gpu/path_attn/cotangent_unit.cuh"
 #include "gpu/path_attn/walk.cuh"
 
 namespace fla_verify::gpu::path {
@@ -31,12 +32,14 @@ __global__ void __launch_bounds__(kWarpgroupSize) prepare_queries_kernel(const _
   Operand<T> x[kPanels], y;
 #pragma unroll
   for (int panel = 0; panel < kPanels; ++panel) read_panel(x[panel], p.q.tokens(tokens, head), panel);
+  const float per_unit = inverse(cotangent_unit<T>(p, at));
   float delta[2] = {};
 #pragma unroll 1
   for (int panel = 0; panel < kPanels; ++panel) {
     Strip o, d_o;
     read_panel<T>(o, p.o.tokens(tokens, head), panel);
     read_panel<T>(d_o, p.d_o.tokens(tokens, head), panel);
+    convert<T>(d_o, per_unit);
     add_row_dots(delta, o, d_o);
     write_sheet(p.d_outputs.at<T>(entry)[panel], d_o);
   }
@@ -46,7 +49,7 @@ __global__ void __launch_bounds__(kWarpgroupSize) prepare_queries_kernel(const _
     const float log_total = row < tokens.length ? lse * kLog2E : INFINITY;
     terms.log_total[row] = log_total;
     terms.shift[row] = since - log_total;
-    terms.offset[row] = p.scale * (dlse - (half == 0 ? deltas[0] : deltas[1]));
+    terms.offset[row] = p.scale * (dlse * per_unit - (half == 0 ? deltas[0] : deltas[1]));
     if (row == 0) terms.before = before;
     p.d_gate_sums[entry * kBlock + row] = 0.0F;
   }
