@@ -44,8 +44,8 @@ def peer_functions(op: str) -> dict[str, Function]:
 class Problem:
     """Values as in a case line's default regimes."""
 
-    def __init__(self, point: Point) -> None:
-        torch.manual_seed(0)
+    def __init__(self, point: Point, seed: int = 0) -> None:
+        torch.manual_seed(seed)
         self._point, self._dtype = point, _DTYPES[point.dtype]
         self._tokens = (1, point.batch * point.tokens) if point.packing else (point.batch, point.tokens)
         self.options: dict[str, Any] = {}

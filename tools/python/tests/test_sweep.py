@@ -92,7 +92,7 @@ def test_a_run_that_is_cut_short_is_no_pass(sweep):
 def test_accuracy_gives_each_sides_error(sweep):
     finished = sweep("--small", "path_attn", script="accuracy.py")
     assert finished.returncode == 0, finished.stderr
-    rows = [line.split()[-4:] for line in finished.stdout.splitlines()]
+    rows = [line.split()[-4:] for line in finished.stdout.splitlines() if " w " in line]
     assert [name for name, *_ in rows] == 2 * ["o", "dq", "dk", "dv", "dw", "dbeta"]
     for (_, ours, theirs, _), (_, ours_when_parallel, *_) in zip(rows[:6], rows[6:], strict=True):
         assert 0 < float(ours) < float(ours_when_parallel)
