@@ -1,5 +1,7 @@
 #include "verify/diagnose/compare.h"
 
+#include <fmt/format.h>
+
 #include "verify/check/causes.h"
 #include "verify/check/where.h"
 #include "verify/conventions/files.h"
@@ -7,6 +9,28 @@
 #include "verify/tolerance/envelope.h"
 
 namespace fla_verify {
+namespace {
+
+// A dump seldom says that its fp32 inputs went through tensor cores, or were cast after they were saved.
+std::string coarser_precision(const Call& call, const Candidate& failing) {
+  std::vector<Candidate> coarser;
+  for (const Precision precision : {Precision::fp32, Precision::tf32, Precision::bf16}) {
+    if (precision > failing.precision && failing.precision < Precision::fp16)
+      coarser.push_back({failing.results, precision});
+  }
+  if (coarser.empty()) return "";
+  const std::vector<std::vector<TensorVerdict>> verdicts = judge(call, coarser);
+  for (std::size_t i = 0; i < coarser.size(); ++i) {
+    if (combined_status(verdicts[i]) != Status::pass) continue;
+    return fmt::format(
+        "it passes with --precision {}, so this may be rounding; state the precision that the kernel is "
+        "meant to have",
+        name_of(coarser[i].precision));
+  }
+  return "";
+}
+
+}  // namespace
 
 CaseReport blank_report(const Call& call, const std::string& name) {
   CaseReport report = {.name = name, .op = call.op().name};
@@ -53,6 +77,7 @@ CaseReport compare_results(const CaseFile& file, const std::string& name) {
   if (const auto fitting = fitting_convention(file.call, candidate, tried)) {
     report.cause = with_convention(report.cause, *fitting, tried);
   }
+  if (report.cause.empty()) report.cause = coarser_precision(file.call, candidate);
   return report;
 }
 

@@ -175,6 +175,14 @@ TEST(Diagnosis, SaysWhatIsMissingWhenNothingIsWrong) {
   }
 }
 
+TEST(Compare, NamesThePrecisionThatADumpWouldPassIn) {
+  CaseFile file = inputs_of("gated_delta_rule T=70 H=1 HV=1 K=16 V=16 dtype=fp32");
+  file.results = evaluate_chunked(file.call, {Rounding::Kind::nearest, Precision::tf32});
+  EXPECT_THAT(compare_results(file, "").cause, HasSubstr("--precision tf32"));
+  edit(file.results.at("o"), 0, 30, 31, [](double x, int64_t) { return 2 * x; });
+  EXPECT_EQ(compare_results(file, "").cause, "");
+}
+
 // Else a cut could fail for no fault of the kernel's.
 TEST(Cut, ExactResultsStayExactInEveryPart) {
   for (const Operator* op : operators()) {

@@ -76,7 +76,10 @@ class Binder {
     restore_axes(bound_, dump_.case_file);
     apply_gate_flag(bound_, is_known_absent(op_.find_input(Role::gate_rate)));
     restore_gate_shapes(bound_);
-    if (!bound_.contents.metadata.contains(kVersionKey)) restore_types(bound_, dump_.case_file);
+    if (!bound_.contents.metadata.contains(kVersionKey)) {  // the types in our own files are meant
+      restore_types(bound_, dump_.case_file);
+      unify_types(bound_);
+    }
     return std::move(bound_);
   }
 
@@ -230,8 +233,24 @@ class Binder {
     return targets;
   }
 
+  // The absent gradients that it could be, in a dump that has others.
+  std::vector<std::string> gradient_readings(const std::string& name) const {
+    const auto is_gradient = [&](const auto& bound) {
+      return kind_of(op_, bound.first) == Field::Kind::gradient;
+    };
+    const StoredTensor& stored = dump_.tensors.at(name);
+    if (holds_integers(stored) || std::ranges::none_of(bound_.origins, is_gradient)) return {};
+    std::vector<std::string> targets;
+    for (const auto& [input, origin] : bound_.origins) {
+      if (op_.find_input(input) != nullptr && is_open("d" + input) &&
+          dump_.tensors.at(origin).shape == stored.shape)
+        targets.push_back("d" + input);
+    }
+    return targets;
+  }
+
   // Taking an optional input for absent, when it is only misnamed, would blame a correct kernel. Judging the
-  // other results without the main one would pass a wrong kernel.
+  // other results without a misnamed one would pass a wrong kernel.
   void require_nothing_overlooked() const {
     for (const InputSpec& spec : op_.inputs) {
       if (is_open(spec.name)) require_no_value_for(spec);
@@ -240,10 +259,10 @@ class Binder {
         std::ranges::any_of(bound_.origins, [&](const auto& bound) { return is_result(bound.first); });
     for (const std::string& name : unknown_) {
       std::vector<std::string> targets = readings(op_.inputs, name);
-      const std::vector<std::string> outputs = readings(op_.outputs, name);
-      const bool main_output = has_result && std::ranges::count(outputs, op_.outputs.front().name) > 0;
-      if (targets.empty() && !main_output) continue;
-      targets.insert(targets.end(), outputs.begin(), outputs.end());
+      std::vector<std::string> results = readings(op_.outputs, name);
+      std::ranges::copy(gradient_readings(name), std::back_inserter(results));
+      if (targets.empty() && (!has_result || results.empty())) continue;
+      targets.insert(targets.end(), results.begin(), results.end());
       throw InputError(fmt::format("'{}' could be {}", name, fmt::join(targets, " or ")),
                        "it has the shape for that, and no tensor has such a name.",
                        fmt::format("pass --map {}={}, or --map {}= if the call had none.",

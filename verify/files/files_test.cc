@@ -164,6 +164,13 @@ TEST(Binding, StopsWhereTwoReadingsFitAndNamesTheFlag) {
   EXPECT_THAT(stops(dump_of(answered, {{"final_state", "S"}})),
               HasSubstr("--map initial_state=S or --map final_state=S"));
 
+  Tensors backward = call.tensors();
+  backward["o"] = backward["dv"] = call.tensor("v");
+  backward["final_state"] = call.tensor("initial_state");
+  backward["dbeta"] = backward["dg"] = call.tensor("g");
+  EXPECT_THAT(stops(dump_of(backward, {{"final_state", "S"}})), HasSubstr("--map final_state=S"));
+  EXPECT_THAT(stops(dump_of(backward, {{"dg", "dforget"}})), HasSubstr("--map dg=dforget"));
+
   const Call even = call_of("gated_delta_rule T=5 H=2 K=4 V=4 without=initial_state").forward_only();
   Tensors gated = even.tensors();
   gated["o"] = gated["z"] = even.tensor("v");  // every size of a state, but 4 only once
@@ -228,6 +235,19 @@ TEST(Binding, RestoresTheTypeThatTheStoredValuesShow) {
     EXPECT_EQ(read(dump, "gla").allowed_precision(), Precision::fp64);
     doubles["o"].set(0, 1.0 / 3);  // a float64 kernel on round inputs
     EXPECT_EQ(read(dump_of(doubles), "gla").allowed_precision(), Precision::fp64);
+  }
+}
+
+TEST(Binding, TakesThePrecisionOfAutocastFromTheNarrowestType) {
+  const Call call = call_of("gla T=20 H=1 HV=1 K=8 V=8 dtype=fp32").forward_only();
+  for (const std::string narrow : {"q", "o"}) {
+    Tensors tensors = call.tensors();
+    tensors[narrow] = call.tensor("v").cast(DType::bf16);
+    const CaseFile file = read(dump_of(tensors), "gla");
+    EXPECT_EQ(file.allowed_precision(), Precision::bf16) << narrow;
+    EXPECT_TRUE(file.call.tensor("k").identical(call.tensor("k")));
+    EXPECT_EQ(read(dump_of(tensors), "gla", {.set = {{"precision", "tf32"}}}).allowed_precision(),
+              Precision::tf32);
   }
 }
 

@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <set>
 
 #include "verify/files/bind_values.h"
 
@@ -79,6 +80,30 @@ void restore_types(Bound& bound, bool needs_output) {
     if (precision_of(narrow) <= coarsest && shows_type(bound, narrow, needs_output))
       return narrow_to(bound, narrow);
   }
+}
+
+void unify_types(Bound& bound) {
+  std::set<DType> inputs;
+  Precision coarsest = Precision::fp64;
+  std::string narrowest;
+  for (const auto& [name, tensor] : bound.contents.tensors) {
+    if (!is_witness(*bound.op, name) || !is_floating(tensor.dtype())) continue;
+    if (bound.op->find_input(name) != nullptr) inputs.insert(tensor.dtype());
+    if (precision_of(tensor.dtype()) > coarsest) coarsest = precision_of(tensor.dtype()), narrowest = name;
+  }
+  if (inputs.empty() || (inputs.size() == 1 && precision_of(*inputs.begin()) == coarsest)) return;
+  const DType common = inputs.size() == 1             ? *inputs.begin()
+                       : inputs.contains(DType::fp64) ? DType::fp64
+                                                      : DType::fp32;
+  for (auto& [name, tensor] : bound.contents.tensors) {
+    if (is_witness(*bound.op, name) && bound.op->find_input(name) != nullptr && is_floating(tensor.dtype()))
+      tensor = tensor.cast(common);
+  }
+  if (!bound.contents.metadata.try_emplace("precision", name_of(coarsest)).second) return;
+  bound.notes.push_back(
+      fmt::format("{0} is {1} beside wider inputs, as under autocast, so the kernel may round to {1}; "
+                  "--precision says otherwise",
+                  narrowest, name_of(coarsest)));
 }
 
 }  // namespace fla_verify

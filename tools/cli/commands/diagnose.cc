@@ -5,6 +5,7 @@
 
 #include "reference/core/domain.h"
 #include "tools/cli/dumps.h"
+#include "tools/cli/kernel_flags.h"
 #include "tools/cli/output.h"
 #include "verify/diagnose/diagnosis.h"
 #include "verify/diagnose/inspection.h"
@@ -60,6 +61,7 @@ class Diagnose : public Command {
     flags.add("--impl", implementation_name_,
               "Run this kernel on the inputs, in place of any stored results.");
     flags.add("--cut", cut_, "Write a small case file with the same diagnosis here.");
+    declarations_.declare(flags);
     dumps_.declare(flags);
     output_.declare(flags);
   }
@@ -80,8 +82,8 @@ class Diagnose : public Command {
     add_profile(file, diagnosis);
     if (!cut_.empty()) write_cut(file, diagnosis, origin_of(call));
 
-    std::vector<std::string> more;
-    if (implementation_) more = {"--impl", implementation_name_};
+    std::vector<std::string> more = declarations_.arguments();
+    if (implementation_) more.insert(more.begin(), {"--impl", implementation_name_});
     for (const std::string& flag : inferred_) more.insert(more.end(), {"--set", flag + "=true"});
     diagnosis.report.replay = dumps_.replay("diagnose", call, more);
     if (!inferred_.empty()) state_inference(file.call.op(), diagnosis.report);
@@ -135,12 +137,13 @@ class Diagnose : public Command {
   // A kernel that crashes or writes astray on valid inputs is wrong, whatever its values are.
   Diagnosis examine(CaseFile& file, const std::string& name) {
     if (implementation_name_.empty()) return diagnose(file, name);
-    implementation_ = open_implementation(implementation_name_, {.operators = {file.call.op().name}});
+    implementation_ = open_implementation(implementation_name_, {.operators = {file.call.op().name}, .declarations = declarations_.texts()});
     describe_implementation(*implementation_, report_);
     Rerun answer = refresh(file, name);
     if (is_failure(answer.report.status) && !domain_error(file.call))
       return {Culprit::kernel, std::move(answer.report)};
     if (!answer.answered) report_.notes.push_back("the kernel gave no results: " + answer.run.message);
+    if (!answer.run.missing.empty()) report_.incomplete = "the kernel did not return " + join_words(answer.run.missing);
     return diagnose(file, name);
   }
 
@@ -170,6 +173,7 @@ class Diagnose : public Command {
 
   std::vector<std::string> paths_;
   std::string implementation_name_, cut_;
+  DeclarationFlags declarations_;
   DumpFlags dumps_;
   Output output_;
 

@@ -4,6 +4,7 @@
 
 #include "reference/core/error.h"
 #include "tools/cli/dumps.h"
+#include "tools/cli/kernel_flags.h"
 #include "tools/cli/output.h"
 #include "verify/conventions/files.h"
 #include "verify/conventions/gates.h"
@@ -64,6 +65,7 @@ class RunFile : public Command {
     flags.add("-o,--out", out_, "The case file to write: the inputs, with the results.");
     flags.require("-o,--out");
     flags.add("--impl", implementation_, "The implementation to run. Default: cuda with a GPU, else cpu.");
+    declarations_.declare(flags);
     dumps_.declare(flags);
     output_.declare(flags);
   }
@@ -80,14 +82,20 @@ class RunFile : public Command {
     output_.check(inputs, out_);
 
     const std::unique_ptr<Implementation> implementation =
-        open_implementation(implementation_, {.operators = {file.call.op().name}});
+        open_implementation(implementation_, {.operators = {file.call.op().name}, .declarations = declarations_.texts()});
     Report report = start_report("run");
     describe_implementation(*implementation, report);
     report.operators = {file.call.op().name};
     report.notes = file.notes;
     if (!in_place) output_.refuse_loss("-o", out_, loss_by_answer(out_, file, what_ran(report)));
     Rerun answer = answer_file(*implementation, file, call.name());
-    answer.report.replay = dumps_.replay("run", call, {"--impl", report.implementation, "-o", out_});
+    std::vector<std::string> more = declarations_.arguments();
+    more.insert(more.begin(), {"--impl", report.implementation, "-o", out_});
+    answer.report.replay = dumps_.replay("run", call, more);
+    if (!answer.run.missing.empty()) {
+      report.incomplete = fmt::format("the kernel did not return {}; if it never does, pass --declare omit={}",
+                                      join_words(answer.run.missing), fmt::join(answer.run.missing, ","));
+    }
     if (answer.answered) {
       file.results = std::move(answer.run.results);
       if (!settings.set.contains("precision")) file.precision = answer.run.precision;
@@ -99,7 +107,7 @@ class RunFile : public Command {
     } else if (has_content(out_)) {
       report.notes.push_back(out_ + " was not written: it still holds what it held before this run");
     }
-    if (!answer.answered || is_failure(answer.report.status)) {
+    if (!answer.answered || is_failure(answer.report.status) || !report.incomplete.empty()) {
       report.add(std::move(answer.report));
       return output_.emit(std::move(report));
     }
@@ -151,6 +159,7 @@ class RunFile : public Command {
 
   std::vector<std::string> paths_;
   std::string out_, implementation_;
+  DeclarationFlags declarations_;
   DumpFlags dumps_;
   Output output_;
 };

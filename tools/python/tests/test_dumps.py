@@ -322,6 +322,21 @@ def test_diagnose_finds_a_norm_that_the_dump_leaves_out(tmp_path):
     assert (diagnosis, case["tensors"][0]["first"]["token"]) == ("kernel", 70)
 
 
+def test_run_and_diagnose_take_a_functions_names_and_declarations(tmp_path):
+    (tmp_path / "kernel.py").write_text(
+        "import numpy as np\n"
+        "def f(q, k, v, decay):\n"
+        "    return (q * k).sum(-1, keepdims=True) * v / np.sqrt(np.float32(q.shape[-1]))\n"
+    )
+    line = "simple_gla T=1 H=1 HV=1 K=4 V=4 dtype=fp32 without=initial_state"
+    run("export", "-o", tmp_path, "--forward-only", "--case", line)
+    words = ["simple_gla-000.safetensors", "--impl", "kernel.py:f", "--names", "decay=g"]
+    for command in (["run", "-o", "out"], ["diagnose"]):
+        assert run(*command, *words, cwd=tmp_path).returncode == 3
+        assert run(*command, *words, "--declare", "omit=final_state", cwd=tmp_path).returncode == 0
+    assert run("compare", "out", "--map", "final_state=", cwd=tmp_path).returncode == 0
+
+
 def test_claims_of_more_data_than_there_is_are_refused(tmp_path):
     header = io.BytesIO()
     np.lib.format.write_array_header_1_0(
