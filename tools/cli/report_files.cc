@@ -39,7 +39,7 @@ const std::vector<ReportFormat>& report_formats() {
 std::string loss_by_report(const std::filesystem::path& path, const ReportFormat& format,
                            const std::string& command) {
   if (!has_content(path)) return "";
-  const std::string foreign = fmt::format("is not a report that {} wrote", format.flag);
+  std::string foreign = fmt::format("is not a report that {} wrote", format.flag);
   try {
     const Source file = Source::of_file(path);
     const std::string head = file.text(0, std::min(file.size(), kHeadBytes));

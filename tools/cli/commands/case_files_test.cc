@@ -221,6 +221,7 @@ TEST_F(CaseFiles, ADumpNeedsItsForwardOrItsBackward) {
     return shell("fla-verify compare dump " + flags).code;
   };
   EXPECT_EQ(code_with({"dbeta"}), 3);
+  EXPECT_EQ(shell("fla-verify diagnose dump").code, 3);
   EXPECT_EQ(code_with({"o"}), 3);  // it has cotangents
   EXPECT_EQ(code_with({"o"}, "--forward-only"), 0);
   EXPECT_EQ(code_with({"o", "dq"}), 0);

@@ -7,6 +7,7 @@
 #include "tools/cli/dumps.h"
 #include "tools/cli/kernel_flags.h"
 #include "tools/cli/output.h"
+#include "verify/diagnose/compare.h"
 #include "verify/diagnose/diagnosis.h"
 #include "verify/diagnose/inspection.h"
 #include "verify/diagnose/profile.h"
@@ -44,7 +45,7 @@ std::string origin_of(const FoundCall& call) {
 // What writing a cut there would destroy. An earlier cut of the same dump is no loss.
 std::string loss_by_cut(const std::filesystem::path& path, const FoundCall& call) {
   if (!has_content(path)) return "";
-  const std::string foreign = fmt::format("was not cut from '{}'", origin_of(call));
+  std::string foreign = fmt::format("was not cut from '{}'", origin_of(call));
   try {
     Metadata earlier = list_safetensors(Source::of_file(path)).values;
     return earlier[kCutFromKey] == origin_of(call) ? "" : foreign;
@@ -79,6 +80,8 @@ class Diagnose : public Command {
           fmt::format("the upstream gradient: {} came out non-finite, and it may have been so too",
                       join_words(broken_gradients_));
     }
+    if (const std::vector<std::string> missing = missing_results(file, false); !missing.empty())
+      report_.incomplete = "there is no result for " + join_words(missing);
     add_profile(file, diagnosis);
     if (!cut_.empty()) write_cut(file, diagnosis, origin_of(call));
 
@@ -137,13 +140,15 @@ class Diagnose : public Command {
   // A kernel that crashes or writes astray on valid inputs is wrong, whatever its values are.
   Diagnosis examine(CaseFile& file, const std::string& name) {
     if (implementation_name_.empty()) return diagnose(file, name);
-    implementation_ = open_implementation(implementation_name_, {.operators = {file.call.op().name}, .declarations = declarations_.texts()});
+    implementation_ = open_implementation(
+        implementation_name_, {.operators = {file.call.op().name}, .declarations = declarations_.texts()});
     describe_implementation(*implementation_, report_);
     Rerun answer = refresh(file, name);
     if (is_failure(answer.report.status) && !domain_error(file.call))
       return {Culprit::kernel, std::move(answer.report)};
     if (!answer.answered) report_.notes.push_back("the kernel gave no results: " + answer.run.message);
-    if (!answer.run.missing.empty()) report_.incomplete = "the kernel did not return " + join_words(answer.run.missing);
+    if (!answer.run.missing.empty())
+      report_.incomplete = "the kernel did not return " + join_words(answer.run.missing);
     return diagnose(file, name);
   }
 

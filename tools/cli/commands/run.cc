@@ -81,8 +81,8 @@ class RunFile : public Command {
     if (in_place) inputs.files.clear();
     output_.check(inputs, out_);
 
-    const std::unique_ptr<Implementation> implementation =
-        open_implementation(implementation_, {.operators = {file.call.op().name}, .declarations = declarations_.texts()});
+    const std::unique_ptr<Implementation> implementation = open_implementation(
+        implementation_, {.operators = {file.call.op().name}, .declarations = declarations_.texts()});
     Report report = start_report("run");
     describe_implementation(*implementation, report);
     report.operators = {file.call.op().name};
@@ -93,8 +93,9 @@ class RunFile : public Command {
     more.insert(more.begin(), {"--impl", report.implementation, "-o", out_});
     answer.report.replay = dumps_.replay("run", call, more);
     if (!answer.run.missing.empty()) {
-      report.incomplete = fmt::format("the kernel did not return {}; if it never does, pass --declare omit={}",
-                                      join_words(answer.run.missing), fmt::join(answer.run.missing, ","));
+      report.incomplete =
+          fmt::format("the kernel did not return {}; if it never does, pass --declare omit={}",
+                      join_words(answer.run.missing), fmt::join(answer.run.missing, ","));
     }
     if (answer.answered) {
       file.results = std::move(answer.run.results);

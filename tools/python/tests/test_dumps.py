@@ -91,6 +91,12 @@ def plain_pickle(folder, tensors):
     (folder / "dump.pkl").write_bytes(pickle.dumps(tensors | arrays, protocol=5))
 
 
+def pickle_of_jax_arrays(folder, tensors):
+    jnp = pytest.importorskip("jax.numpy")
+    arrays = each(tensors, lambda t: jnp.asarray(t.float().numpy(), str(t.dtype).removeprefix("torch.")))
+    (folder / "dump.pkl").write_bytes(pickle.dumps(arrays))
+
+
 Output = collections.namedtuple("Output", "o final_state")
 
 
@@ -187,6 +193,7 @@ def zip_of_npy_files(folder, tensors):
         npy_of_a_dictionary,
         npz_of_dictionaries,
         plain_pickle,
+        pickle_of_jax_arrays,
         torch_file_of_a_dataclass_and_a_named_tuple,
         torch_file_of_protocol_4_beside_a_trainer,
         npz_without_a_batch_axis,
