@@ -10,46 +10,20 @@
 #include "reference/core/error.h"
 #include "reference/core/evaluate.h"
 #include "verify/cases/case.h"
-#include "verify/report/report.h"
+#include "verify/tolerance/testing/trial.h"
 
 namespace fla_verify {
 namespace {
 
 using ::testing::ElementsAre;
 using ::testing::HasSubstr;
-
-// A case, and an honest answer to it that a test may then spoil.
-struct Trial {
-  explicit Trial(const char* line, Rounding::Kind kind = Rounding::Kind::nearest, int chunk = 32)
-      : call(build_call(Case::parse(line))), answer{{}, call.default_precision()} {
-    const Tensors exact =
-        evaluate_chunked(call, {.kind = kind, .precision = answer.precision, .chunk = chunk});
-    for (const Field& field : call.results())
-      answer.results[field.name] = exact.at(field.name).cast(field.dtype);
-  }
-
-  void scale(const std::string& name, double factor, int64_t first = 0, int64_t count = -1) {
-    Tensor& tensor = answer.results.at(name);
-    const int64_t end = count < 0 ? tensor.size() : first + count;
-    for (int64_t i = first; i < end; ++i) tensor.set(i, factor * tensor.get(i));
-  }
-
-  Status status() const { return combined_status(judge(call, answer)); }
-
-  TensorVerdict verdict(const std::string& name) const {
-    const std::vector<TensorVerdict> verdicts = judge(call, answer);
-    return *std::ranges::find(verdicts, name, &TensorVerdict::name);
-  }
-
-  Call call;
-  Candidate answer;
-};
+using tolerance::Trial;
 
 TEST(Envelope, PassesHonestRoundingInEveryType) {
   for (const Operator* op : operators()) {
     for (const char* dtype : {"bf16", "fp16", "fp32", "fp64"}) {
       const std::string line = op->name + " lengths=70,0,3 H=2 dtype=" + dtype;
-      EXPECT_EQ(Trial(line.c_str()).status(), Status::pass) << line;
+      EXPECT_EQ(Trial(line).status(), Status::pass) << line;
     }
   }
 }
@@ -89,7 +63,7 @@ TEST(Envelope, SeesASmallScaleErrorThatNoRowShows) {
 TEST(Envelope, SeesAScaleErrorOfThreeInAThousandInFp16) {
   for (const Operator* op : operators()) {
     if (op->outputs.front().name != "o") continue;
-    Trial trial((op->name + " T=200 dtype=fp16").c_str());
+    Trial trial(op->name + " T=200 dtype=fp16");
     trial.scale("o", 1.003);
     EXPECT_EQ(trial.verdict("o").status, Status::fail) << op->name;
   }
@@ -155,7 +129,7 @@ TEST(Envelope, AllowsForOneTermAddedManyTimesInFp32) {
   for (int seed = 0; seed < 20; ++seed) {
     const std::string line =
         "simple_gla T=250 K=1 V=2 dtype=fp32 without=g,do,dfinal_state values=constant state=large";
-    Trial trial((line + " seed=" + std::to_string(seed)).c_str());
+    Trial trial(line + " seed=" + std::to_string(seed));
     const Call& call = trial.call;
     for (int64_t i = 0; i < 2; ++i) {
       auto state = static_cast<float>(call.tensor("initial_state").get(i));
@@ -219,9 +193,38 @@ TEST(Envelope, HoldsAKernelToThePrecisionItDeclares) {
       exact("gated_oja_rule T=40 K=16 V=16", Rounding::Kind::none);
   rounded.answer.precision = exact.answer.precision = Precision::fp32;
   EXPECT_EQ(exact.status(), Status::pass);
+  EXPECT_EQ(rounded.verdict("o").status, Status::fail);
   EXPECT_EQ(rounded.verdict("final_state").status, Status::fail);
   exact.scale("o", 1.005);
   EXPECT_EQ(exact.verdict("o").status, Status::fail);
+}
+
+TEST(Envelope, NamesTheFinestPrecisionThatAPassMeets) {
+  const char* line = "gated_delta_rule T=100 H=2 K=32 V=32";
+  Trial trial(line);
+  EXPECT_EQ(trial.verdict("o").precision_met, "bf16");
+  for (const Precision precision : {Precision::tf32, Precision::fp32}) {
+    trial.answer_with({.kind = Rounding::Kind::nearest, .precision = precision});
+    for (const char* name : {"o", "final_state", "dg", "dinitial_state"})
+      EXPECT_EQ(trial.verdict(name).precision_met, name_of(precision)) << name;
+  }
+  trial.scale("final_state", 1.0003, 32 * 32, 32 * 32);
+  EXPECT_EQ(trial.verdict("final_state").precision_met, "tf32");
+  trial.scale("final_state", 2);
+  EXPECT_EQ(trial.verdict("final_state").precision_met, "");
+}
+
+TEST(Envelope, AllowsATf32KernelTheUnderflowOfItsFp16Inputs) {
+  Trial trial("gla T=70 K=16 V=16 dtype=fp16 gate=steep values=fading");
+  trial.answer.precision = Precision::tf32;
+  EXPECT_EQ(trial.status(), Status::pass);
+}
+
+TEST(Envelope, AllowsForChunksOf256) {
+  for (const char* line : {"delta_rule T=250 K=16 V=16 dtype=fp16 keys=basis state=large seed=4",
+                           "simple_gla T=200 K=4 V=2 without=do gate=fast"}) {
+    EXPECT_EQ(Trial(line, Rounding::Kind::nearest, 256).status(), Status::pass) << line;
+  }
 }
 
 TEST(Envelope, FailsAValueThatIsNotFinite) {
@@ -267,10 +270,16 @@ TEST(Envelope, AnInfiniteGateHidesNothingAfterIt) {
   EXPECT_EQ(trial.status(), Status::fail);
 }
 
-TEST(Envelope, IgnoresTokensPastTheLastOffset) {
-  Trial trial("based lengths=5,3 T=12 V=8");
-  for (int64_t i = 8 * 8; i < 12 * 8; ++i) trial.answer.results.at("o").set(i, NAN);
-  EXPECT_EQ(trial.status(), Status::pass);
+TEST(Envelope, IgnoresOutputsPastTheLastOffsetButNotGradients) {
+  for (const double junk : {1e-3, static_cast<double>(NAN)}) {
+    Trial trial("based lengths=5,3 T=12 V=8");
+    for (int64_t i = 8 * 8; i < 12 * 8; ++i) trial.answer.results.at("o").set(i, junk);
+    EXPECT_EQ(trial.status(), Status::pass);
+    trial.answer.results.at("dv").set(10 * 8 + 3, junk);
+    const TensorVerdict dv = trial.verdict("dv");
+    EXPECT_EQ(dv.status, Status::fail);
+    EXPECT_THAT(dv.note, HasSubstr("token 10 lies past the last offset"));
+  }
 }
 
 TEST(Envelope, IgnoresPaddingButGuardsIdleSlots) {
@@ -287,6 +296,8 @@ TEST(Envelope, IgnoresPaddingButGuardsIdleSlots) {
   const TensorVerdict pool = trial.verdict("final_state");
   EXPECT_EQ(pool.status, Status::fail);
   EXPECT_EQ(pool.test, "exact");
+  trial.scale("final_state", 0);
+  EXPECT_THAT(trial.verdict("final_state").note, HasSubstr("slot " + std::to_string(idle)));
 }
 
 TEST(Envelope, JudgesAResultWithOnlyAHeadAxis) {

@@ -11,10 +11,14 @@ double half_smallest_step(const Format& format) { return format.unit_roundoff * 
 
 Floors::Floors(const Evidence& evidence, Precision precision, DType stored) {
   // Equal terms added to a large state round the same way each time, so this grows with their number.
-  const Format storage = format_of(precision_of(stored));
   const double sums = format_of(std::min(precision, Precision::fp32)).unit_roundoff;
   const double roundings = accumulation(evidence.longest) + static_cast<double>(evidence.longest) / 2;
-  of_own = std::max(storage.unit_roundoff, sums * roundings);
+
+  // A type coarser than the precision has been forgiven its one rounding. A gradient may have had more:
+  // autograd adds up its shares in that type.
+  const Format storage = format_of(precision_of(stored));
+  const bool forgiven = precision_of(stored) > precision && !evidence.views.is_gradient();
+  of_own = std::max(forgiven ? 0 : storage.unit_roundoff, sums * roundings);
 
   // A scalar such as (q.k) (do.v) has only second-order noise where both factors are exactly 0. A kernel
   // that forms it through the state keeps a first-order error, as large as its neighbours have.

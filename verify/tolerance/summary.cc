@@ -93,12 +93,17 @@ const GroupVerdict& decisive(std::span<const GroupVerdict> groups) {
   });
 }
 
-void fail_exactly(TensorVerdict& verdict, std::string note) {
+// A result that has failed already keeps that test, and gains the note.
+void fail_exactly(TensorVerdict& verdict, const std::string& note) {
+  if (verdict.status == Status::fail) {
+    verdict.note += (verdict.note.empty() ? "" : "; ") + note;
+    return;
+  }
   verdict.status = Status::fail;
   verdict.ratio.reset();
   verdict.precision_met.clear();
   verdict.test = "exact";
-  verdict.note = std::move(note);
+  verdict.note = note;
 }
 
 }  // namespace
@@ -141,7 +146,7 @@ void check_idle_slots(const Call& call, const Field& field, const Tensor& result
     if (sequence.state >= 0) used[sequence.state] = true;
   }
 
-  for (int64_t slot = 0; slot < field.shape[axis] && verdict.status != Status::fail; ++slot) {
+  for (int64_t slot = 0; slot < field.shape[axis]; ++slot) {
     if (used[slot]) continue;
     Tensor was = before.slice(axis, slot, slot + 1), now = result.slice(axis, slot, slot + 1);
     if (now.dtype() != was.dtype()) {
@@ -150,13 +155,13 @@ void check_idle_slots(const Call& call, const Field& field, const Tensor& result
     }
     if (now.identical(was)) continue;
     fail_exactly(verdict, fmt::format("slot {} of the pool belongs to no sequence, but was changed", slot));
+    return;
   }
 }
 
 void check_padding(const Call& call, const Field& field, const Tensor& result, TensorVerdict& verdict) {
   const int axis = field.axis("T");
-  if (!call.packed() || field.kind != Field::Kind::gradient || axis < 0 || verdict.status == Status::fail)
-    return;
+  if (!call.packed() || field.kind != Field::Kind::gradient || axis < 0) return;
   const int64_t end = call.sequences().empty() ? 0 : call.sequences().back().end, T = field.shape[axis];
   if (end == T) return;
   const std::vector<double> padding = result.slice(axis, end, T).values();

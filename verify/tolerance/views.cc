@@ -34,7 +34,9 @@ void divide_by_rows(const Rows& rows, std::vector<double>& sums) {
 }  // namespace
 
 Views::Views(const Call& call, const Field& field, const Tensor& truth)
-    : rows_(call, field), signal_(signal_of(rows_, truth)) {
+    : rows_(call, field),
+      is_gradient_(field.kind == Field::Kind::gradient),
+      signal_(signal_of(rows_, truth)) {
   const int64_t width = rows_.width();
   if (width < 2) return;
   channel_power_.resize(rows_.heads() * width);

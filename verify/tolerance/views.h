@@ -26,6 +26,7 @@ class Views {
   Errors errors(const Tensor& values, const Tensor& truth, bool forgive_storage = false) const;
 
   const Rows& rows() const { return rows_; }
+  bool is_gradient() const { return is_gradient_; }
   const Signal& signal() const { return signal_; }
 
   // The means of x^2.
@@ -36,6 +37,7 @@ class Views {
   void choose_weights();
 
   Rows rows_;
+  bool is_gradient_;
   Signal signal_;
   std::vector<double> weights_;  // of each channel's square in a balanced row
   std::vector<double> balanced_power_, channel_power_;

@@ -1,0 +1,46 @@
+"""The pass/fail rule, against kernels that round for real and share no code with its noise model."""
+
+import fla_verify
+import pytest
+
+torch = pytest.importorskip("torch")
+from arrangements import kernel  # noqa: E402
+
+QUICK = {"laws": "none", "no_shrink": True}
+
+# Each is hard on some arrangement: a large state that a long chunk overwrites, gradients that decay to
+# nothing, rows that are nearly zero beside large ones, and channels of very different sizes.
+HARD = [
+    "T=250 dtype=fp16 keys=basis state=large",
+    "T=150 gate=fast without=do",
+    "T=150 gate=spiky values=fading cotangent=fading",
+    "lengths=70,1,9 values=outliers",
+    "T=70 dtype=fp16 values=opposed",
+]
+
+
+def failing(report):
+    return {t["name"] for case in report.cases for t in case["tensors"] if t["status"] == "fail"}
+
+
+@pytest.mark.parametrize("op", ["gated_delta_rule", "kda", "simple_gla"])
+@pytest.mark.parametrize(
+    "how",
+    [
+        {"chunk": 1},
+        {"chunk": 24, "residual_first": True},
+        {"chunk": 64, "total_less_prefix": True},
+        {"chunk": 256},
+    ],
+    ids=lambda how: str(how["chunk"]),
+)
+def test_honest_kernels_pass(op, how):
+    cases = [f"K=16 V=16 {keys}" for keys in (HARD[3:] if how["chunk"] == 1 else HARD)]
+    report = fla_verify.check(op, kernel(op, **how), cases=cases, **QUICK)
+    assert {case["status"] for case in report.cases} == {"pass"}
+
+
+def test_a_gate_gradient_from_two_roundings_of_one_matrix_fails():
+    case = "T=256 H=4 K=32 V=32 with=A_log"
+    assert not failing(fla_verify.check("gdn", kernel("gdn"), cases=case, **QUICK))
+    assert failing(fla_verify.check("gdn", kernel("gdn", fault=True), cases=case, **QUICK)) == {"dg", "dA_log"}
