@@ -5,6 +5,10 @@
 namespace fla_verify::tolerance {
 namespace {
 
+// One rounding error in a running sum stays in its channel for many rows, so a channel's RMS has longer tails
+// than a row's.
+constexpr double kRmsSigmas = 8;
+
 constexpr double kStandsClear = 2;
 
 double median(std::vector<double> values) {
@@ -60,7 +64,7 @@ std::vector<ChannelScore> score_channels(const Evidence& evidence, const Floors&
       const double floor = floors.variance(power[i], mean_power);
       const double bias = floors.slope * std::sqrt(power[i]);
       ratios[c] =
-          std::max(ratio_of(std::sqrt(error.channels.square[i]), kSigmas * std::sqrt(whole + floor)),
+          std::max(ratio_of(std::sqrt(error.channels.square[i]), kRmsSigmas * std::sqrt(whole + floor)),
                    ratio_of(std::sqrt(square_along(error, i)), kSigmas * std::sqrt(along + floor) + bias));
     }
     scores[head] = locate(ratios);

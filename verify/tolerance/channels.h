@@ -1,5 +1,5 @@
 // The test of each channel of a head, over all its rows. With e the candidate's error against the true
-// values x, both RMS(e) and the part of e along x must be within 7 of their own sigmas. The second sees a
+// values x, RMS(e) must be within 8 sigmas, and the part of e along x within 7 of its own. The second sees a
 // wrong factor that is too small for the first.
 #pragma once
 

@@ -14,7 +14,7 @@ namespace fla_verify::tolerance {
 // Noisy run r belongs to family r % kFamilies.
 inline constexpr int kFamilies = 4;
 
-inline constexpr double kSigmas = 7;     // the limit of a row or a channel
+inline constexpr double kSigmas = 7;     // the limit of one error
 inline constexpr double kBorrowCap = 3;  // a sigma borrows from others up to this multiple of itself
 inline constexpr double kNegligible = 0x1p-100;
 

@@ -26,6 +26,9 @@ constexpr Stage kQuick{0, kFamilies, 0.5, kNever}, kFull{0, 6 * kFamilies, 1, 3}
 constexpr Stage kStages[] = {
     kQuick, {0, 2 * kFamilies, 0.6, kNever}, kFull, {6 * kFamilies, 18 * kFamilies, 1, 1}};
 
+// A doubt about a finer precision than the declared one is worth fewer runs.
+constexpr Stage kFinerStages[] = {kQuick, {0, 2 * kFamilies, 0.6, 1.5}, {0, kFull.last_run, 1, 1}};
+
 // Few runs can miss a row's noise altogether, as when no chunk joins it to a large neighbour, but not the
 // noise of a whole result. So they settle a failure only if the whole is this many sigmas off.
 constexpr double kGross = 30;
@@ -82,7 +85,7 @@ class Group {
     const Answers& answers = answers_[candidate];
     std::vector<GroupVerdict> verdicts(answers.size());
     for (std::size_t result = 0; result < answers.size(); ++result) {
-      if (answers[result]) verdicts[result] = judge(answers, result, precision);
+      if (answers[result]) verdicts[result] = judge(answers, result, precision, kStages);
     }
     for (const Field::Kind kind : {Field::Kind::output, Field::Kind::gradient})
       try_finer_precisions(answers, precision, kind, verdicts);
@@ -90,7 +93,8 @@ class Group {
   }
 
  private:
-  GroupVerdict judge(const Answers& answers, std::size_t result, Precision precision) {
+  GroupVerdict judge(const Answers& answers, std::size_t result, Precision precision,
+                     std::span<const Stage> stages) {
     const Answer& answer = *answers[result];
     NoisyRuns& noise =
         noise_.try_emplace(precision, call_, views_, clean_, precision, threads_).first->second;
@@ -100,7 +104,7 @@ class Group {
                          .signal_energy = sum(views_[result].signal().power)};
     const bool finite = std::isfinite(answer.error_energy);
     bool lost = is_drowned(noise, kQuick) && is_drowned(noise, kFull);
-    for (const Stage& stage : kStages) {
+    for (const Stage& stage : stages) {
       verdict.score =
           score(evidence(noise, result, stage), answer.error_at(precision), precision, answer.stored);
       const double ratio = verdict.score.worst.value;
@@ -150,7 +154,7 @@ class Group {
       const bool is_finer = finer < declared && (finer != Precision::tf32 || declared == Precision::bf16);
       if (!is_finer || !std::ranges::all_of(passed, plausible)) continue;
       std::erase_if(passed, [&](std::size_t result) {
-        const bool met = judge(answers, result, finer).status == Status::pass;
+        const bool met = judge(answers, result, finer, kFinerStages).status == Status::pass;
         if (met) verdicts[result].precision_met = finer;
         return met;
       });
