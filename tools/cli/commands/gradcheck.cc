@@ -3,10 +3,13 @@
 #include <algorithm>
 #include <chrono>
 
+#include "fuzz/run.h"
 #include "tools/cli/command.h"
 #include "tools/cli/kernel_flags.h"
 #include "tools/cli/output.h"
 #include "tools/cli/progress.h"
+#include "verify/check/limited.h"
+#include "verify/check/scope.h"
 #include "verify/diagnose/rerun.h"
 #include "verify/report/text.h"
 
@@ -19,31 +22,34 @@ class Gradcheck : public Command {
     flags.add("OP", operators_,
               "Operators; by default all that the implementation has and that have a backward.");
     kernel_.declare(flags);
-    flags.add("--case", lines_, "A case line to use in place of the built-in ones.");
+    flags.add("--case", lines_, "A case line to use in place of the built-in ones and the suite.");
     output_.declare(flags);
   }
 
   int run() override {
     const auto start = std::chrono::steady_clock::now();
-    const CheckSettings settings{.precision = kernel_.precision()};
+    const std::vector<Case> cases = asked_cases();
     WorkerSettings worker = kernel_.worker();
-    std::vector<Case> cases = asked_cases();
     for (const Case& c : cases) worker.operators.push_back(c.op().name);
     output_.check({.implementations = {kernel_.implementation()}});
 
-    const std::unique_ptr<Implementation> implementation =
-        open_implementation(kernel_.implementation(), worker);
-    if (cases.empty()) cases = supported_cases(implementation->info());
+    RunPlan plan{.check = {.precision = kernel_.precision()},
+                 .triage = {.replay_flags = kernel_.arguments(), .interrupted = interrupted},
+                 .on_case = Progress()};
     Report report = start_report("gradcheck");
-    describe_implementation(*implementation, report);
-
     catch_interrupts();
-    for (const Operator* op : operators()) {
-      std::vector<Case> own;
-      std::ranges::copy_if(cases, std::back_inserter(own), [&](const Case& c) { return &c.op() == op; });
-      if (own.empty()) continue;
-      report.operators.push_back(op->name);
-      if (!interrupted()) add(gradcheck(*implementation, *op, own, settings), report);
+    take_apart(*open_implementation(kernel_.implementation(), worker), cases, plan, report);
+
+    // Most faults need a particular shape, layout or regime, which the few cases above lack.
+    if (lines_.empty() && !plan.operators.empty() && !interrupted()) {
+      Report suite = run_check(opener_of(kernel_.implementation(), worker), plan);
+      suite.command = report.command;
+      suite.tables = std::move(report.tables);
+      for (CaseReport& c : report.cases) suite.add(std::move(c));
+      report = std::move(suite);
+    } else {
+      report.selection = kGivenCases;
+      state_scope(report);
     }
     if (interrupted()) report.incomplete = "interrupted";
     report.seconds = std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count();
@@ -74,12 +80,40 @@ class Gradcheck : public Command {
     return cases;
   }
 
-  void add(GradientReport found, Report& report) const {
-    for (CaseReport& c : found.cases) {
-      if (is_failure(c.status)) c.replay = replay_of(c);
-      report.add(std::move(c));
+  // The built-in cases, moved inside the limits of each variant.
+  static std::vector<Case> fitted(const std::vector<Case>& cases, Implementation& implementation) {
+    const Operator& op = cases.front().op();
+    const Limited limited(implementation, op, {});
+    std::vector<Case> moved;
+    for (const Variant& variant : variants_of(implementation, op, {})) {
+      for (const Case& c : cases) {
+        const Case nearest = inside(c, {}, limited.limits(variant.name));
+        if (std::ranges::count(moved, nearest) == 0) moved.push_back(nearest);
+      }
     }
-    report.tables.push_back(std::move(found.table));
+    return moved.empty() ? cases : moved;
+  }
+
+  // Runs each case cotangent by cotangent, and adds its operator to the plan.
+  void take_apart(Implementation& implementation, std::vector<Case> cases, RunPlan& plan,
+                  Report& report) const {
+    if (cases.empty()) cases = supported_cases(implementation.info());
+    describe_implementation(implementation, report);
+    for (const Operator* op : operators()) {
+      std::vector<Case> own;
+      std::ranges::copy_if(cases, std::back_inserter(own), [&](const Case& c) { return &c.op() == op; });
+      if (own.empty()) continue;
+      plan.operators.push_back(op);
+      report.operators.push_back(op->name);
+      if (interrupted()) continue;
+      GradientReport found =
+          gradcheck(implementation, *op, lines_.empty() ? fitted(own, implementation) : own, plan.check);
+      for (CaseReport& c : found.cases) {
+        if (is_failure(c.status)) c.replay = replay_of(c);
+        report.add(std::move(c));
+      }
+      report.tables.push_back(std::move(found.table));
+    }
   }
 
   std::string replay_of(const CaseReport& c) const {
