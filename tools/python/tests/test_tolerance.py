@@ -6,7 +6,7 @@ import pytest
 torch = pytest.importorskip("torch")
 from arrangements import kernel  # noqa: E402
 
-QUICK = {"laws": "none", "no_shrink": True}
+QUICK = {"laws": "none", "no_shrink": True, "device": "cpu"}
 
 # Each is hard on some arrangement: a large state that a long chunk overwrites, gradients that decay to
 # nothing, rows that are nearly zero beside large ones, and channels of very different sizes.
@@ -43,4 +43,15 @@ def test_honest_kernels_pass(op, how):
 def test_a_gate_gradient_from_two_roundings_of_one_matrix_fails():
     case = "T=256 H=4 K=32 V=32 with=A_log"
     assert not failing(fla_verify.check("gdn", kernel("gdn"), cases=case, **QUICK))
-    assert failing(fla_verify.check("gdn", kernel("gdn", fault=True), cases=case, **QUICK)) == {"dg", "dA_log"}
+    assert failing(fla_verify.check("gdn", kernel("gdn", fault=True), cases=case, **QUICK)) == {
+        "dg",
+        "dA_log",
+    }
+
+
+# It shows only in fp32, under fading cotangents.
+def test_gradcheck_catches_a_fault_that_needs_a_particular_case(program, built):
+    built("lib/libfla_verify_mutants.so")
+    done = program("gradcheck", "gdn", "--impl", "mutant:sum-cancellation")
+    assert done.returncode == 1
+    assert "Gradients of gated_delta_rule" in done.stdout
