@@ -171,6 +171,20 @@ TEST_F(NarrowKernel, GradientsThatWereAskedForMustBeJudged) {
   EXPECT_THAT(conclusion(check()), AllOf(HasSubstr("passed"), HasSubstr("forward only")));
 }
 
+TEST_F(NarrowKernel, GradientsOfOneTokenOrOfTheStateAloneAreNotEnough) {
+  kernel.takes = "K=4";
+  kernel.declares = {"K=4 V=4"};
+  plan.check.gradients = true;
+  for (const bool by_length : {true, false}) {
+    kernel.tamper = [by_length](const Call& call, auto&, auto& run) {
+      if (call.backward() && (by_length ? call.size("T") > 1 : call.holds("do")))
+        run = {.outcome = Outcome::unsupported};
+      if (call.tensor("q").dtype() == DType::fp64) run = {.outcome = Outcome::error};
+    };
+    expect_unverified(check(), "--forward-only");
+  }
+}
+
 TEST_F(NarrowKernel, ABackwardForOneSizeGetsItsOwnCases) {
   kernel.declares = {"K=16,32 V=16 T<=2"};
   kernel.takes = "V=16";

@@ -30,6 +30,7 @@ constexpr Row kFirstRows[] = {
     {"", "sequences of more than 64 tokens", "T>1 T>64", essential},
     {"", "more than one head", "H>1", essential},
     {"", "gradients", "with=gradients", essential},
+    {"", "gradients over more than 64 tokens", "T>1 T>64 with=gradients", essential},
     {"", "bf16", "dtype=bf16", core},
     {"", "calls without cu_seqlens", "without=cu_seqlens"},
     {"T=1 B=3 H=2", "sequences of one token", "T=1"},
@@ -137,7 +138,7 @@ class List {
     }
   }
 
-  // The limits that say that a case has the option or tensor, and all that this needs.
+  // The limits that say that a case has the option or tensor, and the unusual ones that this needs.
   std::string having(const std::string& name) const {
     const OptionSpec* option = op_.find_option(name);
     const InputSpec* input = op_.find_input(name);
@@ -145,6 +146,8 @@ class List {
     if (option == nullptr && input == nullptr) return text + " with=gradients";
     for (const Condition& need : option != nullptr ? option->needs : input->needs) {
       const OptionSpec* needed = op_.find_option(need);
+      const InputSpec* tensor = op_.find_input(need);
+      if (tensor != nullptr && tensor->presence == Presence::usual) continue;
       if (!need.starts_with('!') && (needed == nullptr || needed->default_text != "true"))
         text += " " + having(need);
     }
@@ -189,7 +192,8 @@ class List {
         add(with_needs(c), name, having(tensor.name));
         continue;
       }
-      const bool defines_operator = role == Role::gate || role == Role::step;
+      const bool defines_operator =
+          role == Role::gate || role == Role::step || tensor.output == op_.outputs.data();
       add(usual, name, having(tensor.name),
           defines_operator ? essential : (role == Role::state ? core : further));
       add(c, tensor.input != nullptr ? "calls without " + name : "", "without=" + tensor.name);

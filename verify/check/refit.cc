@@ -176,8 +176,10 @@ Refitter::Answer Refitter::ask(const Case& c, bool gradients) {
     const Call call = expressible(build_call(c, gradients), settings_.convention);
     run = Translated(kernel_, settings_.convention).run(call, {settings_.variant, c.layout()});
   }
+  // Nobody asked for fp64, so a kernel need not decline it politely.
+  const bool may_raise = errors_decline_ || c.text("dtype") == "fp64";
   const bool declined =
-      run->outcome == Run::Outcome::unsupported || (errors_decline_ && run->outcome == Run::Outcome::error);
+      run->outcome == Run::Outcome::unsupported || (may_raise && run->outcome == Run::Outcome::error);
   return entry->second = {!declined, declined ? *run : Run()};
 }
 

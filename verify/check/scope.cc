@@ -42,6 +42,10 @@ Traits shown_by(const Case& c, bool gradients) {
   return traits;
 }
 
+bool needs_gradients(const Obligation& obligation) {
+  return std::ranges::count(obligation.shows.all(), kGradients, &Limit::key) > 0;
+}
+
 bool refuses_backward(const Refusal& refusal) { return refusal.declined == refusal.taken; }
 
 Traits shown_by(const CaseReport& report, bool gradients_asked) {
@@ -130,8 +134,7 @@ class Assessment {
 
   void explain_unmet() {
     for (const Obligation* obligation : unmet_) {
-      const bool needs_gradients = std::ranges::count(obligation->shows.all(), kGradients, &Limit::key) > 0;
-      if (needs_gradients && !gradients_asked_)
+      if (needs_gradients(*obligation) && !gradients_asked_)
         offer(*obligation, 0, {.cause = kPinned, .why = "--forward-only"});
       if (report_.selection != kGivenCases) {
         offer(*obligation, 5,
@@ -167,15 +170,15 @@ class Assessment {
       if (gap.cause == kUnreached && report_.selection == kRandomCases) {
         if (obligation->rank != Rank::further) unreached.push_back(gap.what);
       } else if (obligation->rank == Rank::essential) {
-        add_reason(essential_gap(gap));
+        add_reason(essential_gap(gap, needs_gradients(*obligation)));
       }
     }
     check_enough_cases(unreached);
   }
 
-  static std::string essential_gap(const Gap& gap) {
-    const std::string text = fmt::format("no case judged {} ({})", gap.what, gap.why);
-    if (gap.what == kGradients) return fmt::format("{}; {}", text, kForwardOnlyFix);
+  static std::string essential_gap(const Gap& gap, bool of_gradients) {
+    const std::string text = fmt::format("no judged case had {} ({})", gap.what, gap.why);
+    if (of_gradients) return fmt::format("{}; {}", text, kForwardOnlyFix);
     if (gap.limit.empty()) return text;
     return fmt::format("{}; if that is meant, {}", text, how_to_declare(gap.limit));
   }

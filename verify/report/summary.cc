@@ -106,7 +106,7 @@ std::vector<const CaseReport*> telling_reports(const Report& report) {
 }
 
 std::string describe_check(const Finding& finding) {
-  if (finding.check == "error") return "the kernel reported an error";
+  if (finding.check == "error") return "the call ended in an error";
   if (finding.check == "missing") return "the kernel did not return " + finding.tensor;
   if (finding.check == "memory") return "the kernel used memory that is not its own";
   if (finding.check == "repeatability") return "the same call gave another result when it was repeated";
@@ -295,34 +295,40 @@ Table accuracy_table(const Report& report) {
 }
 
 Facts unjudged(const Report& report) {
-  std::map<std::pair<std::string, std::string>, std::vector<const CaseReport*>> reasons;
-  for (const CaseReport* each : telling_reports(report)) {
-    const CaseReport& c = *each;
-    const auto add = [&](std::string_view label, const std::string& reason) {
-      reasons[{std::string(label), fmt::format("{}: {}", kernel_name(c), reason)}].push_back(&c);
+  struct Open {
+    std::vector<const CaseReport*> cases;
+    std::vector<std::string> results;  // none if it is the whole case
+  };
+  std::map<std::tuple<std::string, std::string, std::string>, Open> reasons;  // by label, kernel and reason
+  for (const CaseReport* c : telling_reports(report)) {
+    const auto add = [&](std::string_view label, const std::string& reason, const std::string& result) {
+      Open& open = reasons[{std::string(label), kernel_name(*c), reason}];
+      if (open.cases.empty() || open.cases.back() != c) open.cases.push_back(c);
+      if (!result.empty() && std::ranges::count(open.results, result) == 0) open.results.push_back(result);
     };
-    const bool explained =
-        (c.status == Status::skipped || c.status == Status::inconclusive) && !c.message.empty();
-    if (explained) add(name_of(c.status), first_line(c.message));
-    std::map<std::pair<Status, std::string>, std::vector<std::string>> by_note;
-    for (const TensorVerdict& t : c.tensors) {
-      const bool open = t.status == Status::skipped || t.status == Status::inconclusive;
-      if (open && !(explained && t.status == c.status)) by_note[{t.status, t.note}].push_back(t.name);
-    }
-    for (const auto& [why, names] : by_note) {
-      add(why.first == Status::skipped ? "not judged" : "inconclusive",
-          join_words(names) + (why.second.empty() ? "" : ": " + why.second));
+    const auto is_open = [](Status status) {
+      return status == Status::skipped || status == Status::inconclusive;
+    };
+    const bool explained = is_open(c->status) && !c->message.empty();
+    if (explained) add(name_of(c->status), first_line(c->message), "");
+    for (const TensorVerdict& t : c->tensors) {
+      if (is_open(t.status) && !(explained && t.status == c->status))
+        add(t.status == Status::skipped ? "not judged" : "inconclusive", t.note, t.name);
     }
   }
   std::vector<const decltype(reasons)::value_type*> order;
   order.reserve(reasons.size());
   for (const auto& entry : reasons) order.push_back(&entry);
-  std::ranges::stable_sort(order, std::greater(), [](const auto* entry) { return entry->second.size(); });
+  std::ranges::stable_sort(order, std::greater(),
+                           [](const auto* entry) { return entry->second.cases.size(); });
   Facts facts;
   for (std::size_t i = 0; i < std::min(order.size(), kReasonsShown); ++i) {
-    const auto& [reason, cases] = *order[i];
+    const auto& [label, kernel, reason] = order[i]->first;
+    const auto& [cases, results] = order[i]->second;
+    std::vector<std::string> parts{kernel, join_words(results), reason};
+    std::erase(parts, "");
     const std::string which = cases.size() == 1 ? cases.front()->name : counted(std::ssize(cases), "case");
-    facts.emplace_back(reason.first, fmt::format("{} ({})", reason.second, which));
+    facts.emplace_back(label, fmt::format("{} ({})", fmt::join(parts, ": "), which));
   }
   if (order.size() > kReasonsShown) {
     facts.emplace_back("and",
