@@ -16,6 +16,7 @@ constexpr std::string_view kTokens = "T > 1", kBackward = "gradients", kFinerTyp
 // front.
 constexpr std::pair<std::string_view, std::string_view> kNeeds[] = {{"overread", kOddSize},
                                                                     {"overwrite", kBackward},
+                                                                    {"unwritten-memory", kTokens},
                                                                     {"sign-as-mask", kTokens},
                                                                     {"factored-decay-range", kTokens},
                                                                     {"sum-cancellation", kBackward},

@@ -100,6 +100,8 @@ constexpr Row kLaterRows[] = {
     {"T=100 H=2 values=outliers", "outlier channels", "values=outliers"},
     {"T=200 H=1 values=opposed dtype=fp16", "values that cancel", "values=opposed"},
     {"T=200 H=1 K=32 V=32 values=opposed"},
+    // A decode step. With this seed one raw gate falls below -88, where exp(-g) overflows in fp32.
+    {"T=1 B=4 H=2 K=32 V=32 gate=steep with=A_log,dt_bias seed=339"},
 };
 
 class List {

@@ -81,15 +81,24 @@ class CaseFolder {
   std::multimap<std::string, fs::path> earlier_;  // by case line
 };
 
+void require_inside(const Case& c, const Limits& limits) {
+  const Limit* broken = limits.broken_by(traits_of(c));
+  if (broken == nullptr) return;
+  throw InputError(fmt::format("the case '{}' is outside the limit {}.", c.line(), broken->text),
+                   "that limit contradicts --case, --model or another limit.", "leave one of them out.");
+}
+
 class Export : public Command {
  public:
   void declare(Flags& flags) override {
-    flags.add("OP", operators_, "The operators whose fixed suite is written. Default: all.");
+    flags.add("OP", operators_, "The operators whose suite is written. Default: all.");
     flags.add("-o,--out", folder_, "The folder to write the case files in.");
     flags.require("-o,--out");
     flags.add("--case", lines_, "A case line to write, in place of the suite. May be repeated.");
     flags.add("--convention", convention_, "How to spell the tensors; see `list conventions`.");
     flags.add("--model", model_, "Use a model's shapes and gate range; see `list models`.");
+    flags.add("--limit", limits_,
+              "What the kernel takes, such as K=128 or dtype=bf16. The suite is built inside it.");
     flags.add("--forward-only", forward_only_, "Write no cotangents.");
     flags.add("--extreme", extreme_, "Include the regimes that kernels opt into.");
   }
@@ -97,6 +106,7 @@ class Export : public Command {
   int run() override {
     const Convention convention = Convention::parse(convention_);
     std::vector<Case> cases = chosen_cases();
+    for (const Case& c : cases) require_inside(c, Limits(c.op(), limits_));
     const auto left_out = std::erase_if(cases, [&](const Case& c) {
       const std::string reason =
           convention.standard() ? "" : obstacle(expressible(build_call(c, false), convention), convention);
@@ -109,7 +119,7 @@ class Export : public Command {
     }
     CaseFolder folder(folder_);
     for (const Case& c : cases) {
-      CaseFile file{.call = expressible(build_call(c, !forward_only_), convention),
+      CaseFile file{.call = expressible(build_call(c, with_gradients(c)), convention),
                     .metadata = {{kCaseKey, c.line()}}};
       if (!convention.standard()) file.metadata[kConventionKey] = convention.text();
       fmt::print("{}  {}\n", printable(folder.add(file).string()), c.line());
@@ -126,6 +136,10 @@ class Export : public Command {
   }
 
  private:
+  bool with_gradients(const Case& c) const {
+    return !forward_only_ && Limits(c.op(), limits_).broken_by(traits_of(c, true)) == nullptr;
+  }
+
   std::vector<Case> chosen_cases() const {
     RunPlan plan;
     std::vector<const Operator*>& named = plan.operators;
@@ -144,12 +158,12 @@ class Export : public Command {
     }
     if (!lines_.empty()) return cases;
     for (const Operator* op : named.empty() ? operators() : named) {
-      for (const Case& c : suite(*op, plan.space)) add_case(c, cases);
+      for (const Case& c : suite(*op, plan.space, Limits(*op, limits_))) add_case(c, cases);
     }
     return cases;
   }
 
-  std::vector<std::string> operators_, lines_;
+  std::vector<std::string> operators_, lines_, limits_;
   std::string folder_, convention_, model_;
   bool forward_only_ = false, extreme_ = false;
 };

@@ -47,6 +47,15 @@ TEST_F(Program, SaysThatTheCpuRanWhereThereIsNoGpu) {
   EXPECT_EQ(run_shell("CUDA_VISIBLE_DEVICES= fla-verify check --impl cuda --case 'based T=3'").code, 3);
 }
 
+TEST_F(Program, ExportsASuiteInsideLimits) {
+  const std::vector<std::string> command{"export",          "gla",     "--out",
+                                         scratch / "cases", "--limit", "K=4 V=4 dtype=fp16"};
+  const testing::Finished exported = run_program(command);
+  EXPECT_THAT(exported.out,
+              AllOf(HasSubstr("H=2 HV=6 K=4 V=4 dtype=fp16"), ::testing::Not(HasSubstr("K=64"))));
+  EXPECT_EQ(run_shell("fla-verify " + shell_command(command) + " --case 'gla T=2'").code, 2);
+}
+
 TEST_F(Program, FuzzesEveryOperator) {
   EXPECT_EQ(run({"fuzz", "--impl", "cpu", "--cases", "2", "--seed", "1", "--no-memory"}), 3);
   EXPECT_THAT(report.unverified, ::testing::Each(HasSubstr("too few cases")));
