@@ -108,7 +108,7 @@ class Compare : public Command {
       reasons.push_back(fmt::format(
           "some results are missing for {}: {} (if the kernel never gives one, pass --map {}=, or "
           "--forward-only for all gradients)",
-          counted(lacking_, "case"), join_words(missing_), missing_.front()));
+          counted(lacking_, "case"), join_words(missing_), missing_.size() == 1 ? missing_.front() : "NAME"));
     }
     if (!unsettled_.empty())
       reasons.push_back("rounding leaves the verdict open for " + quoted_list(unsettled_));
