@@ -6,6 +6,7 @@
 #include <cmath>
 
 #include "verify/cases/case.h"
+#include "verify/conventions/translate.h"
 #include "verify/device/gpu.h"
 #include "verify/memory/strided.h"
 
@@ -108,6 +109,12 @@ void expect_round_trip(std::unique_ptr<Space> owned, const Call& call) {
 
 TEST(Arena, KeepsValuesOnTheHost) {
   for (const char* keys : {"B=3 T=5", "lengths=70,0,3"}) expect_round_trip(host_space(), call_of(keys));
+}
+
+TEST(Arena, KeepsValuesWhoseHeadsComeFirst) {
+  const Convention turned = Convention::parse("head_first=true,state=vk");
+  for (const char* keys : {"B=1 T=5", "B=2 T=5", "lengths=70,0,3"})
+    expect_round_trip(host_space(), spell_call(call_of(keys), turned));
 }
 
 TEST(Arena, KeepsValuesOnTheGpu) {

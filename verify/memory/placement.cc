@@ -71,12 +71,13 @@ Placement broadcast(const Field& field, const Tensor* values) {
   return {strides};
 }
 
-// The outermost of batch, states and tokens that has several slices.
+// The outermost axis that has several slices, up to the tokens or the states: the heads, if they come first.
+// Every axis outside it has one, so the slices hold the whole tensor.
 Placement far(const Field& field) {
   const Shape dense = dense_strides(field.shape);
   if (element_count(field.shape) == 0) return {dense};
-  for (const int axis : {field.axis("B"), field.axis("N"), field.axis("T")}) {
-    if (axis < 0 || field.shape[axis] < 2) continue;
+  for (int axis = 0; axis <= row_axis(field); ++axis) {
+    if (field.shape[axis] < 2) continue;
     const int64_t pitch = round_up(dense[axis], 128) + 128;
     return {.strides = strides_with_pitch(field.shape, axis, pitch), .far_axis = axis};
   }

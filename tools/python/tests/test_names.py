@@ -130,12 +130,12 @@ def test_a_required_tensor_that_the_case_lacks_follows_the_convention():
 
     def kernel(q, k, v, g, initial_state):
         seen.update(g=g, shape=initial_state.shape)
-        o, state = simple_gla(q, k, v, g, h0=initial_state.swapaxes(2, 3))
+        o, state = simple_gla(q, k, v, np.log(g), h0=initial_state.swapaxes(2, 3))
         return o, state.swapaxes(2, 3)
 
-    report = check(kernel, "without=g,initial_state", convention="state=vk")
+    report = check(kernel, "without=g,initial_state", convention="state=vk,gate=linear")
     assert seen["shape"] == (1, 2, 3, 4)
-    assert (seen["g"] == 0).all()
+    assert (seen["g"] == 1).all()
     report.assert_ok()
 
 

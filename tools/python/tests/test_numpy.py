@@ -251,3 +251,19 @@ def test_importing_the_package_imports_no_framework():
     assert (
         subprocess.run([sys.executable, "-c", code], cwd=Path(fla_verify.__file__).parents[1]).returncode == 0
     )
+
+
+def test_a_state_in_the_wrong_slot_fails_and_the_slot_is_named():
+    written = []
+
+    def kernel(q, k, v, g, h0, state_indices):
+        o, state = simple_gla(q, k, v, g, h0=h0[state_indices])
+        written.append((state_indices[0] + 1) % len(h0))
+        h0[written[-1]] = state[0]
+        return o, h0
+
+    report = fla_verify.check(
+        "simple_gla", kernel, cases="T=32 H=2 HV=4 K=8 V=8 with=state_indices layout=far", no_shrink=True
+    )
+    assert report.verdict == "fail"
+    assert f"slot {written[0]} of the pool" in str(report)
