@@ -4,7 +4,7 @@
 //   worker              Greeting                             Run            Timing
 //
 // Each answer is preceded by Reply::ready, and by any number of Reply::busy. In place of a Greeting or
-// a Run there may be Reply::mistake and a Mistake.
+// a Run there may be Reply::bad_input and a BadInput.
 #pragma once
 
 #include "reference/core/error.h"
@@ -14,7 +14,7 @@
 namespace fla_verify {
 
 enum class Request : uint32_t { run, time };
-enum class Reply : uint32_t { ready = 0x666c6172, busy, mistake };
+enum class Reply : uint32_t { ready = 0x666c6172, busy, bad_input };
 
 struct Opening {
   std::string name;
@@ -27,7 +27,7 @@ struct Greeting {
 };
 
 // The parts of an InputError.
-struct Mistake {
+struct BadInput {
   std::string problem, cause, fix;
 };
 
@@ -39,7 +39,7 @@ struct RunRequest {
 };
 
 inline void transfer(Channel& channel, Variant& v) { channel(v.op, v.name, v.limits); }
-inline void transfer(Channel& channel, Mistake& m) { channel(m.problem, m.cause, m.fix); }
+inline void transfer(Channel& channel, BadInput& b) { channel(b.problem, b.cause, b.fix); }
 inline void transfer(Channel& channel, MemoryFault& f) { channel(f.tensor, f.problem); }
 
 inline void transfer(Channel& channel, Opening& o) {
@@ -66,13 +66,13 @@ inline void transfer(Channel& channel, Timing& t) {
   channel(t.problem, t.milliseconds, t.repetitions, t.extra_bytes, t.copy_bytes_per_second);
 }
 
-// Receives what follows `reply`. Throws InputError for a Mistake.
+// Receives what follows `reply`. Throws InputError for a BadInput.
 template <class Answer>
 void receive_answer(Channel& channel, Reply reply, Answer& answer) {
-  if (reply == Reply::mistake) {
-    Mistake mistake;
-    channel(mistake);
-    throw InputError(mistake.problem, mistake.cause, mistake.fix);
+  if (reply == Reply::bad_input) {
+    BadInput bad;
+    channel(bad);
+    throw InputError(bad.problem, bad.cause, bad.fix);
   }
   if (reply != Reply::ready) throw ChannelBroken("a garbled message");
   channel(answer);

@@ -57,8 +57,8 @@ void reply(int socket, Answer answer, Reply kind = Reply::ready) {
   Channel(socket, Channel::Direction::send)(kind, answer).flush();
 }
 
-void report_mistake(int socket, const InputError& error) {
-  reply(socket, Mistake{error.problem(), error.cause(), error.fix()}, Reply::mistake);
+void report_bad_input(int socket, const InputError& error) {
+  reply(socket, BadInput{error.problem(), error.cause(), error.fix()}, Reply::bad_input);
 }
 
 Opening read_opening(int socket) {
@@ -73,7 +73,7 @@ std::unique_ptr<Implementation> open_kernel(const KernelLoader& load) {
   try {
     return run_in_process(load(opening.name, opening.settings), opening.settings);
   } catch (const InputError& error) {
-    report_mistake(verifier, error);
+    report_bad_input(verifier, error);
   } catch (const Unavailable& error) {
     reply(verifier, Greeting{.unavailable = error.what()});
   }
@@ -96,7 +96,7 @@ std::unique_ptr<Implementation> open_kernel(const KernelLoader& load) {
     try {
       reply(socket, implementation.run(call, run.settings));
     } catch (const InputError& error) {
-      report_mistake(socket, error);
+      report_bad_input(socket, error);
     }
   }
 }
