@@ -10,6 +10,7 @@
 #include "reference/core/error.h"
 #include "tools/cli/bench_rows.h"
 #include "tools/cli/command.h"
+#include "tools/cli/kernel_flags.h"
 #include "tools/cli/output.h"
 #include "tools/cli/progress.h"
 #include "verify/report/text.h"
@@ -89,6 +90,7 @@ class Bench : public Command {
   void declare(Flags& flags) override {
     flags.add("OP", operators_, "Operators to time; all that the implementation has by default.");
     flags.add("--impl", implementation_, "The implementation; see `list`.");
+    declarations_.declare(flags);
     flags.add("--against", against_,
               "Another one to time in the same run, at its fastest form: fla, for one.");
     flags.add("--case", lines_, "A case line to time in place of the standard rows.");
@@ -110,11 +112,13 @@ class Bench : public Command {
     for (std::string& name : operators_) name = find_operator(name).name;
     WorkerSettings settings{.operators = operators_, .timed = true, .interrupted = interrupted};
     for (const std::string& line : lines_) settings.operators.push_back(Case::parse(line).op().name);
-    ours_.push_back(open_implementation(implementation_, settings));
+    WorkerSettings declared = settings;
+    declared.declarations = declarations_.texts();
+    ours_.push_back(open_implementation(implementation_, declared));
     const std::vector<BenchRow> rows = choose_rows(*ours_.front());
     const int jobs = choose_jobs();
     while (hard_ && jobs > 1 && ours_.size() < 3)
-      ours_.push_back(open_implementation(implementation_, settings));
+      ours_.push_back(open_implementation(implementation_, declared));
     const auto opponent = against_.empty() ? nullptr : open_implementation(against_, settings);
 
     begin_report(ours_.front()->info(), opponent.get());
@@ -223,8 +227,10 @@ class Bench : public Command {
     std::fprintf(stderr, "%s\n", printable(fmt::format("{}", fmt::join(cells, "  "))).c_str());
     table.rows.push_back(std::move(cells));
     if (is_failure(ours.status)) {
-      ours.replay =
-          shell_command({"fla-verify", "check", "--impl", report_.implementation, "--case", ours.name});
+      std::vector<std::string> words{"fla-verify",           "check",  "--impl",
+                                     report_.implementation, "--case", ours.name};
+      std::ranges::copy(declarations_.arguments(), std::back_inserter(words));
+      ours.replay = shell_command(words);
     }
     report_.add(std::move(ours));
   }
@@ -253,6 +259,7 @@ class Bench : public Command {
 
   std::vector<std::string> operators_, lines_;
   std::string implementation_, against_, rows_;
+  DeclarationFlags declarations_;
   bool forward_only_ = false, whole_ = false, hard_ = false;
   std::optional<int64_t> jobs_;
   Output output_;
