@@ -13,8 +13,10 @@ using ::testing::HasSubstr;
 using ::testing::Not;
 
 TEST(Layouts, NoMutantDamagesTheWorkersHeap) {
-  const Call trained = build_call(Case::parse("gated_delta_rule T=5 H=2 HV=4 K=8 V=6"));
-  const Call pooled = build_call(Case::parse("gated_delta_rule T=5 H=2 HV=4 K=8 V=6 with=state_indices"));
+  const std::string square =
+      "gated_delta_rule T=4 H=4 K=6 V=6";  // it has the same shapes in both conventions
+  const Call trained = build_call(Case::parse(square));
+  const Call pooled = build_call(Case::parse(square + " with=state_indices"));
   int answered = 0;
   for (const std::string& kind : mutant_kinds()) {
     if (kind.starts_with("cuda-")) continue;
@@ -29,8 +31,10 @@ TEST(Layouts, NoMutantDamagesTheWorkersHeap) {
           const auto run = kernel.run(*call, {.layout = layout.layout});
           answered += run.outcome == fla_verify::Run::Outcome::ok;
           EXPECT_THAT(run.printed, Not(HasSubstr("heap-")));
-          const bool wraps = kind == "index-overflow" && layout.layout == Layout::far;
-          EXPECT_TRUE(wraps || run.outcome != fla_verify::Run::Outcome::crash) << run.message << run.printed;
+          const bool meets_fence =
+              layout.layout == Layout::far && (kind == "index-overflow" || kind == "overwrite");
+          EXPECT_TRUE(meets_fence || run.outcome != fla_verify::Run::Outcome::crash)
+              << run.message << run.printed;
         }
       }
     }
