@@ -25,7 +25,8 @@ struct RunPlan {
   std::vector<Entry> known;    // failures that are expected, and do not fail the run
   bool stop_at_first = false;  // failure that is not known
 
-  std::function<void(const Report&)> on_case;  // after each, on the calling thread
+  std::function<void(const Report&)> on_case;        // after each, on the calling thread
+  std::function<void(const CaseReport&)> on_judged;  // before that, where other long work may come between
 };
 
 struct FuzzPlan : RunPlan {

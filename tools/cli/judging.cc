@@ -7,6 +7,7 @@
 #include "fuzz/models.h"
 #include "reference/core/error.h"
 #include "tools/cli/progress.h"
+#include "tools/cli/watchdog.h"
 #include "verify/cases/text.h"
 
 namespace fla_verify::cli {
@@ -121,6 +122,14 @@ std::vector<std::string> Judging::arguments() const {
     if (given) words.emplace_back(flag);
   }
   return words;
+}
+
+int Judging::finish_watched(const std::string& command, RunPlan& plan,
+                            const std::function<Report()>& run) const {
+  Report blank = start_report(command);
+  blank.implementation = kernel_.implementation();
+  return finish(
+      run_watched(plan, run, std::move(blank), [this](Report report) { return finish(std::move(report)); }));
 }
 
 int Judging::finish(Report report) const {

@@ -1,6 +1,7 @@
 // The arguments that `check` and `fuzz` share, and what they do around a run: progress and Ctrl-C.
 #pragma once
 
+#include <functional>
 #include <optional>
 #include <string>
 #include <vector>
@@ -23,6 +24,10 @@ class Judging {
   std::vector<std::string> arguments() const;
 
   int finish(Report report) const;
+
+  // Finishes the report that `run` makes from the plan or, if an interruption does not end it soon, one of
+  // the cases so far.
+  int finish_watched(const std::string& command, RunPlan& plan, const std::function<Report()>& run) const;
 
  private:
   std::vector<std::string> replay_flags() const;

@@ -20,7 +20,8 @@ class Progress {
   int64_t failed_ = 0;
 };
 
-// After this, the first SIGINT or SIGTERM only makes interrupted() true. The second ends the program.
+// After this, SIGINT, SIGTERM and SIGHUP only make interrupted() true. One that comes three seconds or more
+// after the first ends the program. Earlier ones do not, because `timeout` and shells send each signal twice.
 void catch_interrupts();
 bool interrupted();
 

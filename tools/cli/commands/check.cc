@@ -24,7 +24,7 @@ class Check : public Command {
       if (std::ranges::count(plan.operators, &c.op()) == 0) plan.operators.push_back(&c.op());
     }
     const Opener open = judging_.prepare(plan);
-    return judging_.finish(run_check(open, plan, cases));
+    return judging_.finish_watched("check", plan, [&] { return run_check(open, plan, cases); });
   }
 
  private:

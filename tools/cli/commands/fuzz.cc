@@ -34,7 +34,7 @@ class Fuzz : public Command {
     plan.seed = seed_ ? *seed_ : (shard_.empty() ? std::random_device()() % kFreshSeeds : 0);
     if (!no_memory_) plan.memory = memory_;
     const Opener open = judging_.prepare(plan);
-    return judging_.finish(run_fuzz(open, plan));
+    return judging_.finish_watched("fuzz", plan, [&] { return run_fuzz(open, plan); });
   }
 
  private:
