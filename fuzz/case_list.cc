@@ -68,11 +68,32 @@ std::vector<std::string> words_of_record(std::string_view text) {
   return words;
 }
 
+// Returns the text without its brackets.
+std::string read_extents(std::string text, ErrorExtents& extents) {
+  for (size_t open = text.find('['); open != std::string::npos; open = text.find('[')) {
+    const size_t close = text.find(']', open);
+    if (close == std::string::npos) {
+      throw InputError("a record has '[' and no ']'.", "brackets hold the extent of one result.",
+                       "write it as in 'o[error=2%,token>=64]'.");
+    }
+    const std::vector<std::string> before = words_of(text.substr(0, open));
+    extents[before.empty() ? "" : split(before.back(), ',').back()] =
+        ErrorExtent::parse(text.substr(open + 1, close - open - 1));
+    text.replace(open, close + 1 - open, " ");
+  }
+  return text;
+}
+
 void read_record(std::string_view text, Entry& entry) {
   const Case& listed = entry.cases.back();
-  const std::vector<std::string> words = words_of_record(text);
+  const std::vector<std::string> words = words_of_record(read_extents(std::string(text), entry.extents));
   auto end = std::ranges::find(words, kUnless);
   entry.symptom = Symptom::parse(fmt::format("{}", fmt::join(words.begin(), end, " ")), listed.op());
+  for (const auto& [name, extent] : entry.extents) {
+    if (entry.symptom->tensors().marks.contains(name)) continue;
+    throw InputError(fmt::format("a record has brackets after '{}'.", name), "only a result has an extent.",
+                     "write it as in 'o[error=2%,token>=64]'.");
+  }
   while (end != words.end()) {
     const auto begin = end + 1;
     end = std::find(begin, words.end(), kUnless);
@@ -107,7 +128,11 @@ std::string Entry::line() const {
 
 std::string Entry::text() const {
   if (!symptom) return line();
-  std::string text = fmt::format("{} {} {}", line(), kArrow, symptom->text());
+  std::string text = fmt::format("{} {}", line(), kArrow);
+  for (const std::string& mark : symptom->marks) {
+    const std::string extent = extents.contains(mark) ? extents.at(mark).text() : "";
+    text += extent.empty() ? " " + mark : fmt::format(" {}[{}]", mark, extent);
+  }
   for (const Case& c : spared) text += fmt::format(" {} {}", kUnless, changes(cases.back(), c));
   return text;
 }

@@ -1,8 +1,8 @@
 // Files of case lines: lists of known failures, and the fuzzer's memory of what it has found.
 //
 // One entry a line. Blank lines and `#` comments are ignored. An entry that needs earlier calls has them
-// first, separated by `;`. What it fails with may follow, after `->`, and then after each `unless` the keys
-// of a case that is free of it.
+// first, separated by `;`. What it fails with may follow, after `->`, with each result's extent in
+// brackets, and then after each `unless` the keys of a case that is free of it.
 #pragma once
 
 #include <filesystem>
@@ -10,6 +10,7 @@
 #include <string>
 #include <vector>
 
+#include "fuzz/error_extent.h"
 #include "fuzz/symptom.h"
 #include "verify/cases/case.h"
 
@@ -20,6 +21,7 @@ struct Entry {
   std::string origin;       // "known.txt:3"
   std::optional<Symptom> symptom;
   std::vector<Case> spared;  // neighbours of the last case that the fault does not reach
+  ErrorExtents extents;
 
   std::string line() const;  // its cases
   std::string text() const;  // and its record

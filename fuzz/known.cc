@@ -60,41 +60,49 @@ std::vector<Case> revealing_forms(const Case& c, bool few_shapes) {
   return forms;
 }
 
-// A case must have the first need, and under a record every other that is surely part of the fault.
 bool is_in_reach(const KnownFault& fault, const Case& c) {
-  const std::vector<Need>& needs = fault.needs.needs;
-  return std::ranges::all_of(needs, [&](const Need& need) {
-    const bool counts = &need == &needs.front() || (fault.recorded && !need.may_only_reveal);
-    return !counts || need.is_met_by(c);
-  });
+  return unmet_need(fault.needs, fault.recorded, c) == nullptr;
 }
 
-// What an entry answers for, of these marks. With no record that is all of them, provided that its fault has
-// one of them, and spoils an output if they do.
+// What an entry answers for, of these marks. With no record, its fault may also reach other tensors in the
+// revealing forms, but an output only if it spoils one in its own case.
 Symptom answered(KnownFault& fault, const Symptom& marks, const Space& space, const CheckCase& check) {
-  const Operator& op = fault.listed.op();
-  const auto covers = [&](const Symptom& own) {
-    return !(own & marks).empty() && (marks.outputs(op).empty() || !own.outputs(op).empty());
-  };
-  if (fault.recorded) return marks & fault.symptom;
-  if (covers(fault.symptom)) return marks;
-  if (fault.symptom.tensors().empty() || marks.tensors().empty()) return marks & fault.symptom;
-  if (!fault.revealed) fault.revealed = wrong_when_revealed(fault.listed, space, false, check);
-  return covers(fault.symptom | *fault.revealed) ? marks : marks & fault.symptom;
+  if (fault.recorded || (marks - fault.symptom).empty() || fault.symptom.tensors().empty())
+    return marks & fault.symptom;
+  if (!fault.revealed) {
+    const Operator& op = fault.listed.op();
+    Symptom all;
+    for (const CaseReport& form : check_revealing_forms(fault.listed, space, false, check))
+      all = all | one_fault_in(form, fault.symptom);
+    if (fault.symptom.outputs(op).empty()) all = all - all.outputs(op);
+    fault.revealed = all - all.checks() - fault.others;
+  }
+  return marks & (fault.symptom | *fault.revealed);
 }
 
 }  // namespace
 
-Symptom wrong_when_revealed(const Case& failing, const Space& space, bool few_shapes,
-                            const CheckCase& check) {
-  Symptom wrong;
+std::vector<CaseReport> check_revealing_forms(const Case& failing, const Space& space, bool few_shapes,
+                                              const CheckCase& check) {
+  std::vector<CaseReport> reports;
   std::set<std::string> seen{failing.line()};
   for (const Case& form : revealing_forms(failing, few_shapes)) {
     const std::optional<Case> fixed = within(space, form);
-    if (fixed && seen.insert(fixed->line()).second)
-      wrong.marks.merge(Symptom::of(check(*fixed)).tensors().marks);
+    if (fixed && seen.insert(fixed->line()).second) reports.push_back(check(*fixed));
   }
-  return wrong;
+  return reports;
+}
+
+const Need* unmet_need(const Needs& needs, bool recorded, const Case& c) {
+  for (const Need& need : needs.needs) {
+    const bool counts = &need == &needs.needs.front() || (recorded && !need.may_only_reveal);
+    if (counts && !need.is_met_by(c)) return &need;
+  }
+  return nullptr;
+}
+
+bool outgrows(const KnownFault& fault, const Failure& failure) {
+  return !(beyond(fault.extents, failure.shown) & failure.symptom).empty();
 }
 
 bool strays_into(const KnownFault& fault, const Failure& failure, const Case& other) {
@@ -104,23 +112,29 @@ bool strays_into(const KnownFault& fault, const Failure& failure, const Case& ot
 
 void excuse(KnownFault& fault, Failure& failure, const Space& space, const CheckCase& check) {
   const std::vector<Need>& needs = fault.needs.needs;
-  if (needs.empty()) failure.symptom = failure.symptom - fault.symptom;
+  if (needs.empty())
+    failure.symptom = failure.symptom - (fault.symptom - beyond(fault.extents, failure.shown));
   if (!is_in_reach(fault, failure.at)) return;
 
   // A plain case may still show the fault without its first need, and then loses the others in turn.
   const bool has_all =
       std::ranges::all_of(needs, [&](const Need& need) { return need.is_met_by(failure.at); });
   Case without = failure.at;
+  const ErrorExtents shown = failure.shown;
   for (const Need& need : needs) {
     if (answered(fault, failure.symptom, space, check).empty()) return;
     without = need.remove(without);
     if (!without.valid()) return;
     const CaseReport report = check(without);
-    failure.symptom = failure.symptom - answered(fault, failure.symptom.cleared_by(report), space, check);
+    const Symptom cleared = failure.symptom.cleared_by(report) - beyond(fault.extents, shown, report);
+    failure.symptom = failure.symptom - answered(fault, cleared, space, check);
 
     // What is left moves by one step only: a case stripped of more may be too bare for another entry to
     // judge.
-    if (&need == &needs.front() && (failure.symptom - Symptom::of(report)).empty()) failure.at = without;
+    if (&need == &needs.front() && (failure.symptom - Symptom::of(report)).empty()) {
+      failure.at = without;
+      if (!need.may_only_reveal) failure.shown = extents_of(report);  // else it would show less of the same
+    }
     if (!has_all) return;
   }
 }

@@ -36,6 +36,19 @@ Bug scaled_past(int64_t length, const std::string& name, double factor) {
   };
 }
 
+// Scales the tokens [first, last) of o, in calls of more than `length`.
+Bug tokens_scaled(int64_t length, int64_t first, int64_t last, double factor) {
+  return [=](const Call& call, Run& run) {
+    const int64_t tokens = call.size("T");
+    Tensor& o = run.results.at("o");
+    for (int64_t i = 0; i < o.size() && tokens > length; ++i) {
+      const int64_t token = i / (o.shape()[2] * o.shape()[3]) % tokens;
+      if (token >= first && token < last) o.set(i, o.get(i) * factor);
+    }
+  };
+}
+
+const Bug kLateRows = tokens_scaled(64, 64, 1000, 1.05);
 const Bug kHalvedDg = scaled_past(64, "dg", 0.5);
 const Bug kCrash = [](const Call& call, Run& run) {
   if (call.size("T") > 64) run.outcome = Run::Outcome::crash;
@@ -72,6 +85,16 @@ class Known : public ::testing::Test {
     return lines;
   }
 
+  // The same without their extents.
+  static Lines words_offered(const Report& report) {
+    Lines lines = offered(report);
+    for (std::string& line : lines) {
+      for (size_t open = line.find('['); open != std::string::npos; open = line.find('['))
+        line.erase(open, line.find(']') + 1 - open);
+    }
+    return lines;
+  }
+
   testing::ScratchDir scratch;
   RunPlan plan;
   Lines cases{"T=9", "T=70", "T=128 dtype=fp16", "T=130 H=1 HV=2", "T=80 gate=steep"};
@@ -80,12 +103,75 @@ class Known : public ::testing::Test {
 TEST_F(Known, AStoredLineStillExcusesItsFaultAndIsOfferedARecord) {
   const Report report = check({kHalvedDg}, {"# dg -> halved", kListed + "  # fails: o"});
   EXPECT_EQ(report.verdict(), Verdict::pass);
-  EXPECT_THAT(report.notes, ElementsAre(EndsWith("write: simple_gla T=65 H=1 K=1 V=1 -> dg unless T=64")));
+  EXPECT_THAT(report.notes,
+              ElementsAre(EndsWith("write: simple_gla T=65 H=1 K=1 V=1 -> dg[error=50%] unless T=64")));
+}
+
+TEST_F(Known, TheOfferedLinesExcuseAFaintFaultInOneRound) {
+  plan.check.gradients = false;
+  cases = {"T=128 H=2",      "T=9", "T=65 H=8", "T=66 B=4", "T=65 dtype=fp16", "T=600 dtype=fp32",
+           "T=70 gate=steep"};
+  for (const bool shrink : {true, false}) {
+    plan.triage.shrink = shrink;
+    const Lines lines = offered(check({kLateRows}, {}));
+    EXPECT_THAT(lines, Each(HasSubstr("token>=64]")));
+    EXPECT_EQ(verdict({kLateRows}, lines), Verdict::pass) << lines.at(0);
+  }
+}
+
+TEST_F(Known, ALargerErrorOrOneInOtherRowsIsNotExcused) {
+  plan.check.gradients = false;
+  cases = {"T=100 dtype=fp16", "T=9", "T=200 dtype=fp16"};
+  const Lines lines = offered(check({kLateRows}, {}));
+  ASSERT_EQ(verdict({kLateRows}, lines), Verdict::pass);
+  EXPECT_THAT(check({tokens_scaled(64, 64, 1000, 1.12)}, lines).notes, Contains(HasSubstr("has grown")));
+
+  for (const Bug& bug : {tokens_scaled(64, 64, 1000, 100), tokens_scaled(128, 64, 1000, 2),
+                         tokens_scaled(128, 0, 64, 0), tokens_scaled(128, 3, 4, 1.05)}) {
+    const Report report = check({kLateRows, bug}, lines);
+    EXPECT_EQ(report.verdict(), Verdict::fail);
+    Lines both = offered(report);
+    both.insert(both.begin(), lines.begin(), lines.end());
+    EXPECT_EQ(verdict({kLateRows, bug}, both), Verdict::pass) << both.back();
+  }
+}
+
+TEST_F(Known, AWorseFaultIsNotShrunkIntoTheKnownOne) {
+  plan.check.gradients = false;
+  cases = {"T=200 dtype=fp16"};
+  const Lines lines = offered(check({kLateRows}, {}));
+  EXPECT_THAT(check({kLateRows, tokens_scaled(128, 0, 64, 0)}, lines).cases.back().shrunk,
+              HasSubstr("T=129"));
+}
+
+TEST_F(Known, ALineWithoutExtentsDoesNotExcuseRowsBeforeTheLengthThatItNeeds) {
+  cases = {"T=9", "T=200 dtype=fp16"};
+  for (const std::string record : {"", " -> o unless T=64"}) {
+    const Lines list{kListed + " dtype=fp16" + record};
+    EXPECT_EQ(verdict({kLateRows}, list), Verdict::pass);
+    EXPECT_EQ(verdict({kLateRows, tokens_scaled(128, 0, 64, 0)}, list), Verdict::fail);
+  }
+}
+
+TEST_F(Known, ExtentsReadAsTheyAreWritten) {
+  const std::string line =
+      kListed + " -> dg[error=inf%,head>=1] o[error=0.62%,error<=15%,token>=64] unless T=64";
+  for (const std::string& spelled :
+       {line,
+        kListed + " -> o [error = 0.62%, error <= 15%, token >= 64], dg[head>=1,error=inf%] unless T=64"}) {
+    write_file(scratch / "list", spelled);
+    EXPECT_EQ(read_case_list(scratch / "list").at(0).text(), line);
+  }
+  for (const char* record :
+       {"o[", "o[error=5]", "o[token>=-1]", "o[rows>=1]", "[token>=1]", "crash[head>=1]"}) {
+    write_file(scratch / "list", kListed + " -> " + record);
+    EXPECT_THROW(read_case_list(scratch / "list"), InputError) << record;
+  }
 }
 
 TEST_F(Known, AWrongGradientDoesNotExcuseAnOutput) {
   for (const std::string& line : {kListed, kListed + " -> dg"}) {
-    EXPECT_THAT(offered(check({kHalvedDg, scaled_past(128, "o", NAN)}, {line})),
+    EXPECT_THAT(words_offered(check({kHalvedDg, scaled_past(128, "o", NAN)}, {line})),
                 ElementsAre("simple_gla T=129 H=1 K=1 V=1 -> nonfinite o unless T=128"));
     EXPECT_EQ(verdict({kHalvedDg, scaled_past(128, "o", 0.8)}, {line}), Verdict::fail);
   }
@@ -105,8 +191,19 @@ TEST_F(Known, ARecordExcusesOnlyItsWords) {
   EXPECT_EQ(verdict({kHalvedDg, wide}, {kListed + " -> dg dk"}), Verdict::pass);
 }
 
-TEST_F(Known, AStoredLineExcusesWhatItsFaultSpoilsInLongerCases) {
-  EXPECT_EQ(verdict({kHalvedDg, scaled_past(127, "dv", NAN)}, {kListed}), Verdict::pass);
+TEST_F(Known, ALineWithNoRecordExcusesOneFault) {
+  const Bug faint = scaled_past(64, "o", 1.05);
+  EXPECT_EQ(verdict({faint}, {kListed}), Verdict::pass);
+  EXPECT_EQ(verdict({faint, scaled_past(64, "final_state", 1.1)}, {kListed}), Verdict::pass);
+  EXPECT_EQ(verdict({kHalvedDg, scaled_past(127, "dv", NAN)}, {kListed}), Verdict::fail);
+  EXPECT_EQ(verdict({faint, scaled_past(100, "final_state", 0)}, {kListed}), Verdict::fail);
+
+  const std::vector<Bug> bugs{faint, scaled_past(64, "final_state", 0)};
+  const Report report = check(bugs, {kListed});
+  EXPECT_EQ(report.verdict(), Verdict::fail);
+  EXPECT_THAT(report.notes,
+              Contains(HasSubstr("'final_state' is too wrong to be taken for the same fault as 'o'")));
+  EXPECT_EQ(verdict(bugs, {kListed, offered(report).at(0)}), Verdict::pass);
 }
 
 TEST_F(Known, AStoredLineExcusesACaseThatShowsItsFaultInAnotherTensorAlone) {
@@ -141,13 +238,15 @@ TEST_F(Known, AStoredLineExcusesTheNanThatItsTriggerGivesElsewhere) {
 TEST_F(Known, TheOfferedRecordHasATensorInWhichTheFaultIsTooFaintForItsCase) {
   const std::vector<Bug> bugs{kHalvedDg, scaled_past(64, "dq", 1.004)};
   const Lines lines = offered(check(bugs, {}));
-  EXPECT_THAT(lines, ElementsAre("simple_gla T=65 H=1 K=1 V=1 -> dg dq unless T=64"));
+  EXPECT_THAT(words_offered(check(bugs, {})),
+              ElementsAre("simple_gla T=65 H=1 K=1 V=1 -> dg dq unless T=64"));
   const Report report = check(bugs, lines);
   EXPECT_EQ(report.verdict(), Verdict::pass);
   EXPECT_EQ(Symptom::of(report.cases.front()).text(), "dg");
 }
 
 TEST_F(Known, AFaultThatSpreadsFailsUntilItIsListedAgain) {
+  cases.emplace_back("T=9 without=g");
   Lines lines = offered(check({kHalvedDg}, {}));
   lines.push_back(lines.at(0));  // neither may excuse the other's spread
   const Bug everywhere = scaled_past(0, "dg", 0.5);
@@ -178,7 +277,7 @@ TEST_F(Known, NoOfferedLineSparesACaseThatAlreadyFailsWithItsWords) {
   for (const std::string& line : {offered(check(bugs, {})).at(0), note.substr(note.rfind(": ") + 2)}) {
     const Report report = check(bugs, {line});
     EXPECT_THAT(report.notes, Each(Not(HasSubstr("should spare")))) << line;
-    ASSERT_THAT(offered(report), ElementsAre("simple_gla T=17 H=1 K=1 V=1 -> dv unless T=16")) << line;
+    ASSERT_THAT(words_offered(report), ElementsAre("simple_gla T=17 H=1 K=1 V=1 -> dv unless T=16")) << line;
     EXPECT_EQ(verdict(bugs, {line, offered(report)[0]}), Verdict::pass) << line;
   }
 }
@@ -194,7 +293,8 @@ TEST_F(Known, ARecordDoesNotReachACaseThatLacksALaterNeed) {
   };
   cases = {"lengths=70", "lengths=3,5"};
   const Lines lines = offered(check({when_packed(kHalvedDg)}, {}));
-  EXPECT_THAT(lines, ElementsAre(EndsWith("V=1 -> dg unless T=65 lengths=default unless lengths=64")));
+  EXPECT_THAT(lines,
+              ElementsAre(EndsWith("V=1 -> dg[error=50%] unless T=65 lengths=default unless lengths=64")));
   EXPECT_EQ(verdict({when_packed(kHalvedDg)}, lines), Verdict::pass);
   EXPECT_EQ(verdict({when_packed(kHalvedDg), several}, lines), Verdict::fail);
 }
@@ -318,7 +418,7 @@ TEST_F(Known, ExcusesATensorThatAnOptionCarriesTheFaultTo) {
   cases = {"T=9", "T=70 use_k_l2norm=true"};
   const std::vector<Bug> bugs{scaled_past(64, "dv", 0.5), through_the_norm};
   EXPECT_EQ(verdict(bugs, {kListed}), Verdict::pass);
-  EXPECT_THAT(offered(check(bugs, {})), ElementsAre(HasSubstr("dk dv")));
+  EXPECT_THAT(words_offered(check(bugs, {})), ElementsAre(HasSubstr("dk dv")));
 }
 
 TEST_F(Known, AdvisesRemovalOnlyIfWhatTheEntryMayFailWithWasChecked) {

@@ -144,7 +144,9 @@ void Runner::run_in_order(const std::vector<Case>& cases) {
   worker_.restart();
   std::vector<Judged> all;  // triage waits, since it would disturb the worker
   for (const Case& c : cases) {
-    if (!stopped()) all.push_back(worker_.check(c, plan_.check));
+    if (stopped()) break;
+    all.push_back(worker_.check(c, plan_.check));
+    if (plan_.on_judged) std::ranges::for_each(all.back().reports, plan_.on_judged);
   }
   for (Judged& judged : all) consume(std::move(judged));
 }
@@ -164,10 +166,8 @@ void Runner::consume(Judged judged) {
 }
 
 void Runner::examine(const Judged& judged, CaseReport& report) {
-  if (const std::optional<Entry> entry =
-          triage_.examine(judged.judged, judged.history, report, out_of_time())) {
-    note("To expect this fault, list it in a --known file: " + entry->text());
-  }
+  if (plan_.on_judged) plan_.on_judged(report);
+  triage_.examine(judged.judged, judged.history, report, out_of_time());
   if (report.known && judged.judged.size("copies") > 1 && std::ranges::count(report.checks, "copies") == 0)
     note("A known failure kept the copies of this case from being checked: " + report.name);
   if (!report.known && !report.duplicate) advise_on_error(report);
@@ -203,6 +203,7 @@ void Runner::add(CaseReport report) {
 }
 
 Report Runner::finish() {
+  offer_entries();
   if (plan_.triage.interrupted()) report_.incomplete = "interrupted";
   measure_coverage(report_, space_.extreme);
   state_scope(report_);

@@ -49,6 +49,30 @@ std::string note_on(const Entry& entry, const std::vector<CaseReport>& reports, 
                      entry.text());
 }
 
+// What the entry still answers for, given the report of its own case.
+Symptom expected_of(const Entry& entry, const CaseReport& report) {
+  return entry.symptom ? *entry.symptom - grown(entry.extents, extents_of(report)) : one_fault_in(report);
+}
+
+// Why the entry does not excuse its own case.
+std::string complaint_about(const Entry& entry, const CaseReport& report) {
+  const Symptom shown = Symptom::of(report);
+  if (!entry.symptom) {
+    return fmt::format("{} has no record, and '{}' is too wrong to be taken for the same fault as '{}'",
+                       entry.origin, (shown - one_fault_in(report)).text(), one_fault_in(report).text());
+  }
+  const ErrorExtents now = extents_of(report);
+  if (const Symptom worse = grown(entry.extents, now); !worse.empty()) {
+    const std::string& name = *worse.marks.begin();
+    ErrorExtent extent = now.at(name);
+    extent.largest.reset();
+    return fmt::format("{} records {}[{}], but that has grown or moved to {}[{}]", entry.origin, name,
+                       entry.extents.at(name).text(), name, extent.text());
+  }
+  return fmt::format("{} is known to fail with '{}', but now fails with '{}'", entry.origin,
+                     entry.symptom->text(), shown.text());
+}
+
 }  // namespace
 
 std::optional<Judged> Runner::replay(const Entry& entry) {
@@ -78,12 +102,15 @@ std::vector<Judged> Runner::failing_spared(const Entry& entry, const std::string
 void Runner::expect(const Entry& entry, Judged& judged) {
   CaseReport& report = judged.reports.front();
   if (const std::optional<Entry> fuller =
-          triage_.expect(judged.judged, judged.history, report, entry.symptom)) {
-    note(fmt::format(
-        "{} has no record, so it excuses whatever comes and goes with its fault; so that anything "
-        "worse fails, write: {}",
-        entry.origin, fuller->text()));
+          triage_.expect(entry, expected_of(entry, report), judged.history, report)) {
+    note(fmt::format("{} has no record, so it cannot tell if its fault has grown; write: {}", entry.origin,
+                     fuller->text()));
   }
+}
+
+void Runner::offer_entries() {
+  for (const Entry& entry : triage_.offered_entries())
+    note("To expect this fault, list it in a --known file: " + entry.text());
 }
 
 void Runner::require_excuse(Judged judged, const std::string& complaint) {
@@ -120,7 +147,9 @@ void Runner::replay_known() {
   }
 
   const auto shown = [](const Listed& listed) { return Symptom::of(listed.judged.reports.front()); };
-  const auto record = [&](const Listed& listed) { return listed.entry->symptom.value_or(shown(listed)); };
+  const auto record = [&](const Listed& listed) {
+    return expected_of(*listed.entry, listed.judged.reports.front());
+  };
   const auto learn = [&](bool spread) {
     for (Listed& listed : failing) {
       if (listed.spread.empty() == spread || (shown(listed) & record(listed)).empty()) continue;
@@ -141,9 +170,7 @@ void Runner::replay_known() {
   learn(true);
   for (const Listed& listed : failing) {
     if ((shown(listed) - record(listed)).empty()) continue;
-    require_excuse(listed.judged,
-                   fmt::format("{} is known to fail with '{}', but now fails with '{}'", listed.entry->origin,
-                               record(listed).text(), shown(listed).text()));
+    require_excuse(listed.judged, complaint_about(*listed.entry, listed.judged.reports.front()));
   }
   for (Judged& judged : unrelated) consume(std::move(judged));
 }

@@ -3,12 +3,14 @@
 
 #include <chrono>
 #include <functional>
+#include <map>
 #include <optional>
 #include <string>
 #include <vector>
 
 #include "fuzz/case_list.h"
 #include "fuzz/known.h"
+#include "fuzz/offer.h"
 #include "verify/check/checker.h"
 
 namespace fla_verify {
@@ -27,15 +29,16 @@ class Triage {
   // No case that it tries changes a key that `space` fixes.
   Triage(Implementation& implementation, CheckSettings check, TriageSettings settings, Space space);
 
-  // Learns a known fault from its entry's failure, of which only the `recorded` part counts, if there is a
-  // record. Without one, returns the entry that has one.
-  std::optional<Entry> expect(const Case& c, const std::vector<Case>& history, CaseReport& report,
-                              const std::optional<Symptom>& recorded);
+  // Learns a known fault from its entry's failure, of which only the `expected` part counts. If the entry has
+  // no record, returns one that has.
+  std::optional<Entry> expect(const Entry& entry, const Symptom& expected, const std::vector<Case>& history,
+                              CaseReport& report);
 
-  // For a new fault, returns the entry that would make it known. In a `hurry`, only a kernel's first fault is
-  // looked into, and the others are grouped by their symptoms.
-  std::optional<Entry> examine(const Case& c, const std::vector<Case>& history, CaseReport& report,
-                               bool hurry);
+  // In a `hurry`, only a kernel's first fault is looked into, and the others are grouped by their symptoms.
+  void examine(const Case& c, const std::vector<Case>& history, CaseReport& report, bool hurry);
+
+  // The entries that would make every new failure so far a known one.
+  std::vector<Entry> offered_entries();
 
  private:
   struct Fault {
@@ -43,6 +46,9 @@ class Triage {
     std::string variant, signature;
     Symptom symptom;
     Needs needs;
+
+    // Its entry's has the empty key. Cases which that would not reach get one for each need that they lack.
+    std::map<std::string, Offer> offers;
   };
   struct Findings {
     Entry smallest;
@@ -51,15 +57,15 @@ class Triage {
 
   // Each returns the earlier fault that accounts for the failure, or else leaves in it what none does.
   const KnownFault* recognise_known(Failure& failure, const CaseReport& report);
-  const Fault* recognise(Failure& failure, const CaseReport& report, bool hurry);
+  Fault* recognise(Failure& failure, const CaseReport& report, bool hurry);
 
   Findings investigate(const Failure& failure, const std::vector<Case>& history, CaseReport& report,
                        bool known);
 
-  // Widens an entry's record to the tensors that its fault spoils in larger cases, less `others`, and keeps
-  // the spared cases that show none of it.
-  Entry completed(Entry entry, const CaseReport& report, const Symptom& others);
-  CheckCase checker_for(const CaseReport& report, std::vector<std::string> laws);
+  // Covers the failure. With `reveal`, it also covers what the fault spoils in larger cases, less what the
+  // report shows besides the failure.
+  Offer offer_for(const Entry& entry, const Failure& failure, const CaseReport& report, bool reveal);
+  CheckCase checker_for(const std::string& variant, std::vector<std::string> laws);
   std::string replay_command(const CaseReport& report) const;
 
   Implementation& implementation_;
