@@ -36,13 +36,15 @@ constexpr double kGross = 30;
 // Honest error can carry a result this close to its type's largest value over the edge.
 constexpr double kFits = 0.9;
 
-// A finer precision is tried only if the errors are at most this share of the declared precision's noise.
+// A finer precision is tried only if the errors are at most a share of the declared precision's noise. Less
+// is left of an error once its storage is forgiven.
 struct Finer {
   Precision precision;
-  double plausible;
+  double share, forgiven_share;
 };
 
-constexpr Finer kFiner[] = {{Precision::fp64, 1e-3}, {Precision::fp32, 0.1}, {Precision::tf32, 0.3}};
+constexpr Finer kFiner[] = {
+    {Precision::fp64, 1e-3, 0}, {Precision::fp32, 0.05, 0.01}, {Precision::tf32, 0.25, 0.1}};
 
 double sum(const std::vector<double>& values) { return std::accumulate(values.begin(), values.end(), 0.0); }
 
@@ -134,8 +136,9 @@ class Group {
     return verdict;
   }
 
-  // The outputs come from one kernel and the gradients from another. One small error among large ones is
-  // chance, and not worth new runs.
+  // The outputs come from one kernel and the gradients from another, and most of a kernel's results must
+  // make a precision plausible. One small error may be chance, and a gate's gradient may have no more noise
+  // in bf16 than in fp32.
   void try_finer_precisions(const Answers& answers, Precision declared, Field::Kind kind,
                             std::vector<GroupVerdict>& verdicts) {
     std::vector<std::size_t> passed;
@@ -143,16 +146,18 @@ class Group {
       if (call_.results()[result].kind == kind && verdicts[result].status == Status::pass)
         passed.push_back(result);
     }
-    for (const auto& [finer, share] : kFiner) {
+    for (const Finer& option : kFiner) {
+      const Precision finer = option.precision;
       const auto plausible = [&](std::size_t result) {
         const Answer& answer = *answers[result];
         if (finer == Precision::fp64 && answer.stored != DType::fp64) return false;
+        const double share = precision_of(answer.stored) > finer ? option.forgiven_share : option.share;
         return sum(answer.error_at(finer).rows.square) <=
                squared(share) * verdicts[result].score.noise_energy;
       };
       // tf32's truncation costs more than fp16's rounding.
       const bool is_finer = finer < declared && (finer != Precision::tf32 || declared == Precision::bf16);
-      if (!is_finer || !std::ranges::all_of(passed, plausible)) continue;
+      if (!is_finer || 2 * std::ranges::count_if(passed, plausible) <= std::ssize(passed)) continue;
       std::erase_if(passed, [&](std::size_t result) {
         const bool met = judge(answers, result, finer, kFinerStages).status == Status::pass;
         if (met) verdicts[result].precision_met = finer;

@@ -1,5 +1,7 @@
 """The pass/fail rule, against kernels that round for real and share no code with its noise model."""
 
+import json
+
 import fla_verify
 import pytest
 
@@ -55,3 +57,11 @@ def test_gradcheck_catches_a_fault_that_needs_a_particular_case(program, built):
     done = program("gradcheck", "gdn", "--impl", "mutant:sum-cancellation")
     assert done.returncode == 1
     assert "Gradients of gated_delta_rule" in done.stdout
+
+
+# Under these gates dg errs as much in fp32 as the noise allows in bf16.
+def test_fp32_arithmetic_on_bf16_inputs_meets_fp32(program, built, tmp_path):
+    case, report = "gdn T=140 H=4 K=32 V=32 gate=edge", tmp_path / "report.json"
+    program("check", "--impl", built("lib/libfla_verify_unmutated.so"), "--case", case, "--json", report)
+    (judged,) = json.loads(report.read_text())["cases"]
+    assert {tensor["precision_met"] for tensor in judged["tensors"]} == {"fp32"}
