@@ -42,13 +42,6 @@ double beyond_storage(double value, double truth, const Format& format) {
   return error - std::clamp(error, -half_step, half_step);
 }
 
-double mean_of_products(std::span<const double> a, std::span<const double> b) {
-  double sum = 0;
-#pragma omp simd reduction(+ : sum)
-  for (std::size_t i = 0; i < a.size(); ++i) sum += a[i] * b[i];
-  return sum / static_cast<double>(a.size());
-}
-
 }  // namespace
 
 Rows::Rows(const Call& call, const Field& field) {
@@ -106,8 +99,16 @@ int64_t longest_sequence(const Call& call) {
   return longest;
 }
 
-double RowError::mean_square() const { return mean_of_products(error, error); }
-double RowError::mean_product() const { return mean_of_products(error, truth); }
+void RowError::put_into(Moments& moments) const {
+  double square = 0, product = 0;
+#pragma omp simd reduction(+ : square, product)
+  for (std::size_t i = 0; i < error.size(); ++i) {
+    square += error[i] * error[i];
+    product += error[i] * truth[i];
+  }
+  moments.square[row] = square / static_cast<double>(error.size());
+  moments.product[row] = product / static_cast<double>(error.size());
+}
 
 void for_each_error(const Rows& rows, const Tensor& values, const Tensor& truth, bool forgive_storage,
                     const std::function<void(const RowError&)>& visit) {
@@ -130,10 +131,7 @@ void for_each_error(const Rows& rows, const Tensor& values, const Tensor& truth,
 
 Moments error_moments(const Rows& rows, const Tensor& values, const Tensor& truth) {
   Moments moments{std::vector<double>(rows.count()), std::vector<double>(rows.count())};
-  for_each_error(rows, values, truth, false, [&](const RowError& e) {
-    moments.square[e.row] = e.mean_square();
-    moments.product[e.row] = e.mean_product();
-  });
+  for_each_error(rows, values, truth, false, [&](const RowError& e) { e.put_into(moments); });
   return moments;
 }
 

@@ -60,8 +60,7 @@ struct RowError {
   int64_t row, head;
   std::span<const double> error, truth;
 
-  double mean_square() const;
-  double mean_product() const;
+  void put_into(Moments& moments) const;
 };
 
 // With `forgive_storage`, each error is first shortened by the half step that storing the value in its type

@@ -72,8 +72,7 @@ Errors Views::errors(const Tensor& values, const Tensor& truth, bool forgive_sto
                 .balanced = {.square = std::vector<double>(balanced_power_.size())},
                 .channels = zero_moments(channel_power_.size())};
   for_each_error(rows_, values, truth, forgive_storage, [&](const RowError& e) {
-    errors.rows.square[e.row] = e.mean_square();
-    errors.rows.product[e.row] = e.mean_product();
+    e.put_into(errors.rows);
     if (channel_power_.empty()) return;
     const int64_t first = e.head * rows_.width();
     add_products(&errors.channels.square[first], e.error, e.error);
