@@ -4,6 +4,7 @@
 #include <bit>
 #include <cmath>
 #include <limits>
+#include <numeric>
 
 namespace fla_verify::tolerance {
 namespace {
@@ -100,14 +101,9 @@ int64_t longest_sequence(const Call& call) {
 }
 
 void RowError::put_into(Moments& moments) const {
-  double square = 0, product = 0;
-#pragma omp simd reduction(+ : square, product)
-  for (std::size_t i = 0; i < error.size(); ++i) {
-    square += error[i] * error[i];
-    product += error[i] * truth[i];
-  }
-  moments.square[row] = square / static_cast<double>(error.size());
-  moments.product[row] = product / static_cast<double>(error.size());
+  const auto width = static_cast<double>(error.size());
+  moments.square[row] = std::transform_reduce(error.begin(), error.end(), error.begin(), 0.0) / width;
+  moments.product[row] = std::transform_reduce(error.begin(), error.end(), truth.begin(), 0.0) / width;
 }
 
 void for_each_error(const Rows& rows, const Tensor& values, const Tensor& truth, bool forgive_storage,

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <iterator>
+#include <numeric>
 
 namespace fla_verify::tolerance {
 namespace {
@@ -13,9 +14,8 @@ constexpr double kSpread = 16;
 Moments zero_moments(std::size_t count) { return {std::vector<double>(count), std::vector<double>(count)}; }
 
 double weighted_mean_square(std::span<const double> values, const double* weights) {
-  double sum = 0;
-#pragma omp simd reduction(+ : sum)
-  for (std::size_t c = 0; c < values.size(); ++c) sum += weights[c] * values[c] * values[c];
+  const double sum = std::transform_reduce(values.begin(), values.end(), weights, 0.0, std::plus(),
+                                           [](double x, double weight) { return weight * x * x; });
   return sum / static_cast<double>(values.size());
 }
 
