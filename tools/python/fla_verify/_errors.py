@@ -51,4 +51,4 @@ def summarize(error: BaseException) -> str:
     text = " ".join(str(error).split())
     if len(text) > 600:  # compilers put the reason last
         text = f"{text[:250]} ... {text[-350:]}"
-    return f"{type(error).__name__}: {text}{place}"
+    return f"{type(error).__name__}{text and ': '}{text}{place}"

@@ -137,9 +137,9 @@ class _Operator:
         return list(self._call(arguments).empty_gradients().values())
 
     def _remember(self, ctx: Any, inputs: tuple[Any, ...], output: list[Tensor]) -> None:
-        real = all(type(x) is Tensor for x in output)  # and not a compiler's stand-ins
+        real = all(type(x) is Tensor for x in output)  # else a compiler's, which drops a needless copy
         ctx.versions = [_Version(x) for x in output[:-1]] if real else []
-        ctx.save_for_backward(*inputs[: len(self._inputs)], *[x.data if real else x for x in output])
+        ctx.save_for_backward(*inputs[: len(self._inputs)], *[x.data if real else x.clone() for x in output])
         ctx.settings = inputs[len(self._inputs) : -1]
         ctx.set_materialize_grads(False)
         if self._detaches:

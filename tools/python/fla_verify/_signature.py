@@ -98,6 +98,11 @@ class Signature:
         outputs = {name for output in self._op.outputs for name in (output.name, *output.aliases)}
         mapped = {}
         for theirs, ours in self._declared.names.items():
+            if ours in self.parameters and theirs in arguments and theirs not in self.parameters:
+                raise self._error(
+                    f"the names {theirs}={ours} are the wrong way round.",
+                    f"put the function's name first, as in --names {ours}={theirs}.",
+                )
             if ours is not None and ours not in arguments:
                 require_choice(f"the name for {theirs}", ours, sorted(arguments | outputs))
                 continue

@@ -216,3 +216,20 @@ def test_checkpointing_frees_an_output_that_is_changed_in_place():
     value = checkpoint(loss, use_reentrant=False)
     assert memory[0]() is None
     torch.testing.assert_close(*(torch.autograd.grad(x, list(given.values())) for x in (value, loss())))
+
+
+def test_compiled_code_takes_the_keywords_and_changes_in_place():
+    given = trained(inputs("chunk_kda"))
+    flags = dict.fromkeys([L2NORM, *BETA.split(), "safe_gate", "state_v_first", "output_final_state"], True)
+
+    def step():
+        o, state = ops.chunk_kda(**given, **RAW, **flags, lower_bound=-5.0)
+        return o.mul_(2), state
+
+    def gradients(function):
+        o, state = function()
+        loss = o.float().sum() + state.mul_(3).view(-1)[:100].sum()
+        return torch.autograd.grad(loss, list(given.values()))
+
+    compiled = torch.compile(step, fullgraph=True, backend="aot_eager")
+    torch.testing.assert_close(gradients(compiled), gradients(step))

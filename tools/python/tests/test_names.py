@@ -50,6 +50,10 @@ def test_a_missing_gate_is_an_error_unless_the_user_says_so():
     assert fla_verify.check("simple_gla", ungated, grads=False, unsupported="g", laws="none", K=4, V=4).ok
 
 
+def test_a_limit_also_says_that_there_is_no_gate():
+    assert fla_verify.check("simple_gla", ungated, grads=False, limits=["without=g", "K=4 V=4 T<=70"]).ok
+
+
 def test_a_missing_beta_is_an_error():
     with pytest.raises(fla_verify.InputError, match="no parameter for beta"):
         fla_verify.check("gdn", simple_gla, cases=SMALL, grads=False)
@@ -99,7 +103,8 @@ def test_results_are_mapped_or_dismissed():
         return {name for name, status in statuses(report).items() if status == "pass"}, report
 
     assert judged()[0] == {"o"}
-    assert not judged()[1].ok
+    assert judged()[1].verdict == "inconclusive"
+    assert "key 'steps' went unused" in str(judged(last="final_state")[1])
     passed, report = judged(last="final_state", steps=None)
     assert passed == {"o", "final_state"}
     report.assert_ok()
@@ -121,7 +126,7 @@ def test_an_output_that_is_not_returned_is_no_pass_unless_declared():
     def kernel(q, k, v, g, h0):
         return simple_gla(q, k, v, g, h0=h0)[0]
 
-    assert not check(kernel).ok
+    assert check(kernel).verdict == "inconclusive"
     assert check(kernel, omit="final_state").ok
 
 
@@ -189,6 +194,7 @@ def test_keywords_declare_for_a_name():
         ("--declare=omit", "has no value"),
         ("--declare=backward=no", "backward has the value 'no'"),
         ("--names=decay", "pairs each"),
+        ("--names=g=decay", "--names decay=g"),
         ("--names=decay=gg", "the name for decay"),
         ("--names=decays=g", "did you mean 'decay'"),
     ],

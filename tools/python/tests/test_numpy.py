@@ -122,7 +122,8 @@ def test_results_may_come_by_name():
 )
 def test_a_result_that_is_not_recognised_is_no_pass(pack):
     report = check(lambda q, k, v, g, h0: pack(*simple_gla(q, k, v, g, h0=h0)))
-    assert not report.ok
+    assert report.verdict == "inconclusive"
+    assert "went unused" in str(report)
 
 
 def test_a_result_may_follow_the_arguments_but_not_the_sizes():

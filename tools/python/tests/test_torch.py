@@ -95,7 +95,9 @@ def test_a_backward_that_is_not_implemented_is_not_judged():
     def kernel(q, k, v, g, beta, initial_state):
         return Forward.apply(q, k, v, g, beta, initial_state)
 
-    assert "NotImplementedError" in str(check(kernel))
+    report = check(kernel)
+    assert report.verdict == "inconclusive"
+    assert "NotImplementedError" in str(report)
     assert check(kernel, backward=False).ok
 
 
