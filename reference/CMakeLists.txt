@@ -35,9 +35,9 @@ if(TARGET fla_reference_other)
 endif()
 set(FLA_VERIFY_ORACLES ${oracles} PARENT_SCOPE)
 
-# Only descriptions generate values that must be the same everywhere; the rest may fuse multiply and add.
+# Only specs generate values that must be the same everywhere; the rest may fuse multiply and add.
 set(numerical ${sources})
-list(FILTER numerical INCLUDE REGEX "/(oracle|dense|tape_operations)[^/]*\\.cc$")
+list(FILTER numerical INCLUDE REGEX "/(definition|dense|tape_operations)[^/]*\\.cc$")
 set_source_files_properties(${numerical} PROPERTIES COMPILE_OPTIONS -ffp-contract=fast)
 
 fla_tests(reference_test FOLDERS . LINK fla_reference)

@@ -1,4 +1,4 @@
-// Every operator. Each function is defined in description.cc of the operator's folder.
+// Every operator. Each function is defined in the spec.cc of its folder under operators/, or of recurrences/.
 #include "reference/core/operator.h"
 
 namespace fla_verify {

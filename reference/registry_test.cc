@@ -210,7 +210,7 @@ TEST(Registry, AnOperatorRunsInsideAParallelRegion) {
   }
 }
 
-// The oracle works on bands of the state's rows, and small states have only one.
+// Eigen and the tape multiply large matrices by other code than small ones.
 TEST(Registry, WideRecurrencesAgreeWithTheirChunkedForms) {
   for (const char* name : {"gated_oja_rule", "kda"}) {
     const Call call = CallMaker(find_operator(name), 0, 20, 60).make();

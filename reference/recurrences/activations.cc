@@ -1,6 +1,7 @@
 #include "reference/recurrences/activations.h"
 
 #include <cmath>
+#include <utility>
 
 #include "reference/recurrences/norm.h"
 
@@ -20,13 +21,6 @@ double logistic_slope(double x) { return logistic(x) * logistic(-x); }
 template <class Scalar>
 Scalar soft_plus(Scalar x) {
   return std::real(x) > 0 ? x + log_one_plus(std::exp(-x)) : log_one_plus(std::exp(x));
-}
-
-template <class Scalar>
-Matrix<Scalar> rows_or(const Head<Scalar>& head, const std::string& name, const Chunk& span,
-                       double absent = 0) {
-  if (head.has(name)) return head[name].middleRows(span.begin, span.size);
-  return Matrix<Scalar>::Constant(span.size, 1, absent);
 }
 
 // The divisor n of a row of this width whose squares sum to s.
@@ -65,18 +59,24 @@ Matrix<double> normalised_backward(const Call& call, const Matrix<double>& x, Ma
   return d;
 }
 
+// 1, unless the operator has a gate for each channel.
+Index gate_width(const Call& call) {
+  const InputSpec* gate = call.op().find_input(Role::gate);
+  return gate == nullptr || gate->axes.back() == call.op().wide_heads ? 1 : call.size(gate->axes.back());
+}
+
 // a = the raw gate + dt_bias
 template <class Scalar>
-Matrix<Scalar> biased_gate(Rule rule, const Head<Scalar>& head, const Chunk& span) {
-  Matrix<Scalar> a = rows_or(head, gate_name(rule), span);
+Matrix<Scalar> biased_gate(Rule rule, const Head<Scalar>& head) {
+  Matrix<Scalar> a = head.get_or(gate_name(rule), head.length, gate_width(head.call), 0);
   if (head.has("dt_bias")) a.rowwise() += head["dt_bias"].row(0);
   return a;
 }
 
 // With A = exp(A_log), g = -A softplus(a), or lower_bound sigmoid(A a).
 template <class Scalar>
-Matrix<Scalar> gate(Rule rule, const Head<Scalar>& head, const Chunk& span) {
-  Matrix<Scalar> a = biased_gate(rule, head, span);
+Matrix<Scalar> gate(Rule rule, const Head<Scalar>& head) {
+  Matrix<Scalar> a = biased_gate(rule, head);
   if (!head.has("A_log")) return a;
   const Scalar A = std::exp(head["A_log"](0, 0));
   if (!head.call.holds("lower_bound")) return -A * a.unaryExpr(&soft_plus<Scalar>);
@@ -84,20 +84,19 @@ Matrix<Scalar> gate(Rule rule, const Head<Scalar>& head, const Chunk& span) {
 }
 
 // Returns da.
-Matrix<double> raw_gate_backward(Rule rule, const Head<double>& head, const Chunk& span,
-                                 const Matrix<double>& g, const Matrix<double>& dg,
-                                 Matrices<double>& gradients) {
-  const Matrix<double> a = biased_gate(rule, head, span);
+Matrix<double> raw_gate_backward(Rule rule, const Head<double>& head, const Matrix<double>& g,
+                                 const Matrix<double>& dg, Matrices<double>& gradients) {
+  const Matrix<double> a = biased_gate(rule, head);
   const double A = std::exp(head["A_log"](0, 0));
   Matrix<double> da;
   if (head.call.holds("lower_bound")) {
     da = head.call.number("lower_bound") * A * (A * a).unaryExpr(&logistic_slope).cwiseProduct(dg);
-    gradients["dA_log"](0, 0) += da.cwiseProduct(a).sum();
+    gradients["dA_log"].setConstant(1, 1, da.cwiseProduct(a).sum());
   } else {
     da = -A * a.unaryExpr(&logistic<double>).cwiseProduct(dg);
-    gradients["dA_log"](0, 0) += dg.cwiseProduct(g).sum();
+    gradients["dA_log"].setConstant(1, 1, dg.cwiseProduct(g).sum());
   }
-  if (head.has("dt_bias")) gradients["ddt_bias"] += da.colwise().sum();
+  if (head.has("dt_bias")) gradients["ddt_bias"] = da.colwise().sum();
   return da;
 }
 
@@ -106,44 +105,41 @@ double largest_beta(const Call& call) { return call.holds("allow_neg_eigval") ? 
 }  // namespace
 
 template <class Scalar>
-Tokens<Scalar> activate(Rule rule, const Head<Scalar>& head, const Chunk& span) {
+Tokens<Scalar> activate(Rule rule, const Head<Scalar>& head) {
   const Call& call = head.call;
-  Tokens<Scalar> tokens{.q = rows_or(head, "q", span),
-                        .x = rows_or(head, "k", span),
-                        .y = rows_or(head, "v", span),
-                        .g = gate(rule, head, span),
-                        .beta = rows_or(head, "beta", span, 1)};
+  Tokens<Scalar> tokens{.q = head["q"],
+                        .k = head["k"],
+                        .v = head["v"],
+                        .g = gate(rule, head),
+                        .beta = head.get_or("beta", head.length, 1, 1)};
   if (call.holds("use_q_l2norm")) tokens.q = normalised(call, tokens.q);
-  if (call.holds("use_k_l2norm")) tokens.x = normalised(call, tokens.x);
+  if (call.holds("use_k_l2norm")) tokens.k = normalised(call, tokens.k);
   if (call.holds("beta_is_logit"))
     tokens.beta = largest_beta(call) * tokens.beta.unaryExpr(&logistic<Scalar>);
-  tokens.q *= call.number("scale");
-  if (rule == Rule::oja) tokens.x.swap(tokens.y);
+  if (rule == Rule::oja && tokens.beta.cols() == 1)
+    tokens.beta = tokens.beta.replicate(1, call.size("K")).eval();
   return tokens;
 }
 
-void activate_backward(Rule rule, const Head<double>& head, const Chunk& span, const Tokens<double>& tokens,
-                       const Tokens<double>& d, Matrices<double>& gradients) {
+Matrices<double> activate_backward(Rule rule, const Head<double>& head, const Tokens<double>& tokens,
+                                   Tokens<double> d) {
   const Call& call = head.call;
-  const auto put = [&](const std::string& input, const Matrix<double>& gradient) {
-    if (head.has(input)) gradients["d" + input].middleRows(span.begin, span.size) = gradient;
-  };
-  const Matrix<double> dq = call.number("scale") * d.q;
-  const Matrix<double>& dk = rule == Rule::oja ? d.y : d.x;
-  put("q", call.holds("use_q_l2norm") ? normalised_backward(call, rows_or(head, "q", span), dq) : dq);
-  put("k", call.holds("use_k_l2norm") ? normalised_backward(call, rows_or(head, "k", span), dk) : dk);
-  put("v", rule == Rule::oja ? d.x : d.y);
-  put(gate_name(rule),
-      head.has("A_log") ? raw_gate_backward(rule, head, span, tokens.g, d.g, gradients) : d.g);
-  if (call.holds("beta_is_logit")) {
-    put("beta",
-        largest_beta(call) * rows_or(head, "beta", span).unaryExpr(&logistic_slope).cwiseProduct(d.beta));
-  } else {
-    put("beta", d.beta);
-  }
+  Matrices<double> gradients;
+  if (call.holds("use_q_l2norm")) d.q = normalised_backward(call, head["q"], d.q);
+  if (call.holds("use_k_l2norm")) d.k = normalised_backward(call, head["k"], d.k);
+  if (head.has("A_log")) d.g = raw_gate_backward(rule, head, tokens.g, d.g, gradients);
+  if (head.has("beta") && head["beta"].cols() == 1) d.beta = d.beta.rowwise().sum().eval();
+  if (call.holds("beta_is_logit"))
+    d.beta = largest_beta(call) * head["beta"].unaryExpr(&logistic_slope).cwiseProduct(d.beta);
+  gradients["dq"] = std::move(d.q);
+  gradients["dk"] = std::move(d.k);
+  gradients["dv"] = std::move(d.v);
+  gradients["d" + gate_name(rule)] = std::move(d.g);
+  gradients["dbeta"] = std::move(d.beta);
+  return gradients;
 }
 
-template Tokens<double> activate(Rule, const Head<double>&, const Chunk&);
-template Tokens<Complex> activate(Rule, const Head<Complex>&, const Chunk&);
+template Tokens<double> activate(Rule, const Head<double>&);
+template Tokens<Complex> activate(Rule, const Head<Complex>&);
 
 }  // namespace fla_verify::recurrences

@@ -1,5 +1,8 @@
-// The six recurrences are one. For each token a memory M decays, learns to answer an address x with a
-// target y, and is read:
+// This folder holds what the six recurrences share: their spec, their activations, the oracle's loop over
+// tokens and one noise model. Each has its own definition, in reference/operators/NAME/.
+//
+// The noise model treats the six as one. For each token a memory M decays, learns to answer an address x with
+// a target y, and is read:
 //
 //   M <- M diag(exp g)
 //   u  = y   or   beta (y - M x)
@@ -16,7 +19,7 @@
 #include <algorithm>
 #include <string>
 
-#include "reference/core/head.h"
+#include "reference/recurrences/definition.h"
 
 namespace fla_verify::recurrences {
 
@@ -60,8 +63,8 @@ Matrices<Scalar> zero_results(const Head<Scalar>& head) {
   return results;
 }
 
-template <class Scalar>
-Matrices<Scalar> oracle(Rule rule, const Head<Scalar>& head);
+Matrices<double> oracle(Rule rule, const Definition& definition, const Head<double>& head);
+Matrices<Complex> complex_forward(Rule rule, const Definition& definition, const Head<Complex>& head);
 
 Matrices<double> chunked(Rule rule, const Head<double>& head, Tape& tape);
 
