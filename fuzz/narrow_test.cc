@@ -98,6 +98,7 @@ void wrong_when_grouped(const Call& call, const RunSettings& /*settings*/, Run& 
 TEST_F(NarrowKernel, AFaultInGroupedHeadsShowsBehindEveryKindOfLimit) {
   kernel.tamper = wrong_when_grouped;
   plan.stop_at_first = true;
+  plan.check.limits = {"T<=64 copies=1"};
   for (const char* takes :
        {"dtype=bf16 K=16 V=16", "dtype=fp32 K=V K<=32", "T%64=0 K=32 V=16,32 with=cu_seqlens"}) {
     kernel.takes = takes;
@@ -129,7 +130,7 @@ TEST_F(NarrowKernel, IsNeverCalledOutsideWhatItDeclares) {
   kernel.declares = {kernel.takes};
   kernel.refusal.outcome = Outcome::crash;
   plan.check.laws.reset();
-  plan.check.limits = {"T<=32 copies=1"};
+  plan.check.limits = {"T<=16 HV<=2 copies=1"};
   EXPECT_EQ(check().verdict(), Verdict::pass);
   EXPECT_EQ(count(fuzz(8), Status::skipped), 0);
 }
@@ -147,7 +148,7 @@ TEST_F(NarrowKernel, FuzzSpendsEveryCaseInsideLimitsThatItLearnsWhateverTheWorke
 TEST_F(NarrowKernel, ToDeclineMostOfTheOperatorNeedsADeclaration) {
   for (const std::string limit : {"T<=1", "T<=16", "without=g", "H=1"}) {
     kernel.takes = limit;
-    kernel.declares = {"K=4 V=4"};
+    kernel.declares = {"K=4 V=4 T<=65 HV<=2 N<=2"};
     expect_unverified(check(), "limits=[\"" + limit);
     kernel.declares.push_back(limit);
     EXPECT_EQ(check().verdict(), Verdict::pass) << limit;
@@ -173,7 +174,7 @@ TEST_F(NarrowKernel, GradientsThatWereAskedForMustBeJudged) {
 
 TEST_F(NarrowKernel, GradientsOfOneTokenOrOfTheStateAloneAreNotEnough) {
   kernel.takes = "K=4";
-  kernel.declares = {"K=4 V=4"};
+  kernel.declares = {"K=4 V=4 T<=65 HV<=2 N=1"};
   plan.check.gradients = true;
   for (const bool by_length : {true, false}) {
     kernel.tamper = [by_length](const Call& call, auto&, auto& run) {
@@ -246,6 +247,27 @@ TEST_F(NarrowKernel, TooShortAFuzzRunIsNoPassButItsShardsAre) {
 TEST_F(NarrowKernel, ACaseCountsOnceHoweverManyVariantsRunIt) {
   kernel.variants = {"a", "b", "c"};
   EXPECT_EQ(verdict_reason(check({"T=1 K=16 V=16", "T=2 K=16 V=16"})), "2 cases passed");
+}
+
+TEST_F(NarrowKernel, EachVariantGetsItsOwnCasesOrIsNamed) {
+  kernel.variants = {"general", "fast", "idle"};
+  kernel.takes = "T<=2";
+  kernel.declares = {"T=1 K=4 V=4 HV<=4 dtype=bf16,fp16"};
+  kernel.tamper = [](const Call& call, const RunSettings& settings, auto& run) {
+    if (settings.variant == "fast") wrong_when_grouped(call, settings, run);
+    if (settings.variant == "idle" || (settings.variant == "fast" && call.tensor("q").dtype() != DType::fp16))
+      run = {.outcome = Outcome::unsupported};
+  };
+  EXPECT_THAT(conclusion(check()), AllOf(HasSubstr("failed"), HasSubstr("the variant idle")));
+}
+
+TEST(Suite, HasWideHeadsInEachTypeWhereTheSizesMustBeEqual) {
+  const std::vector<Case> cases = suite(op(), {}, Limits(op(), {"K=V"}));
+  for (const char* type : {"bf16", "fp16", "fp32"}) {
+    EXPECT_TRUE(std::ranges::any_of(cases, [&](const Case& c) {
+      return c.text("dtype") == type && c.size("V") >= 128;
+    })) << type;
+  }
 }
 
 TEST_F(NarrowKernel, AnErrorThatMayBeALimitComesWithItsFlag) {

@@ -16,10 +16,6 @@ using Numbers = std::vector<int64_t>;
 
 constexpr int64_t kLongestFitted = 1 << 16, kMostHeads = 256, kLargestGroup = 64;
 
-double distance(int64_t a, int64_t b) {
-  return std::abs(std::log(static_cast<double>(a + 1) / static_cast<double>(b + 1)));
-}
-
 bool allowed(const Limits& limits, std::string_view key, int64_t value) {
   return std::ranges::all_of(limits.all(), [&](const Limit& l) { return l.key != key || l.allows(value); });
 }
@@ -101,7 +97,7 @@ void fit_sizes(Case& c, const Limits& limits) {
     double cost = 0;
     for (size_t a = 0, rest = combination; a < axes.size(); ++a, rest /= sizes.size()) {
       part.numbers[axes[a]] = {sizes[rest % sizes.size()]};
-      cost += distance(sizes[rest % sizes.size()], wanted.size(axes[a]));
+      cost += size_distance(sizes[rest % sizes.size()], wanted.size(axes[a]));
     }
     if (cost >= least || !holds_for(limits, part)) continue;
     least = cost;
@@ -117,8 +113,8 @@ void fit_heads(Case& c, const Limits& limits) {
   double least = std::numeric_limits<double>::infinity();
   for (int64_t g = 1; g <= (wide == "H" ? 1 : std::max(group, kLargestGroup)); ++g) {
     for (int64_t h = 1; h <= std::max(heads, kMostHeads); ++h) {
-      const double cost = distance(h, heads) + distance(g, group) + (h == 1 && heads > 1 ? kLoss : 0) +
-                          (g == 1 && group > 1 ? kLoss : 0);
+      const double cost = size_distance(h, heads) + size_distance(g, group) +
+                          (h == 1 && heads > 1 ? kLoss : 0) + (g == 1 && group > 1 ? kLoss : 0);
       if (cost >= least || !allowed(limits, "H", h) || !allowed(limits, wide, h * g)) continue;
       if (!holds_for(limits, {.numbers = {{"H", {h}}, {wide, {h * g}}, {"group", {g}}}})) continue;
       least = cost;
@@ -138,6 +134,12 @@ void fit_sequences(Case& c, const Limits& limits) {
 }
 
 }  // namespace
+
+double size_distance(int64_t size, int64_t wanted) {
+  constexpr double kShrinking = 1.1;
+  const double growth = std::log(static_cast<double>(size) / static_cast<double>(wanted));
+  return std::max(growth, -kShrinking * growth);
+}
 
 std::optional<Case> nearest_inside(Case c, const Limits& limits) {
   if (limits.admit(c)) return c;

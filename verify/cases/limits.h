@@ -54,6 +54,10 @@ std::vector<std::string> limit_words(std::string_view text);
 // The case, changed as little as the limits require. Nothing if they admit no such case.
 std::optional<Case> nearest_inside(Case c, const Limits& limits);
 
+// How far a size or count is from the wanted one. Of two that are as far, the larger is nearer: it shows
+// more.
+double size_distance(int64_t size, int64_t wanted);
+
 // Limits that admit `taken` but not `declined`, for advice.
 std::string limit_between(const Case& declined, const Case& taken);
 

@@ -3,7 +3,6 @@
 #include <fmt/format.h>
 
 #include <algorithm>
-#include <cmath>
 
 #include "verify/cases/edits.h"
 #include "verify/cases/keys.h"
@@ -64,8 +63,7 @@ Cases nearer_sizes(const Case& c) {
     std::vector<std::pair<double, Case>> longer;
     for (const auto& [cost, start] : all) {
       for (const int64_t size : sizes) {
-        const double ratio = static_cast<double>(size) / static_cast<double>(c.size(axis.name));
-        longer.emplace_back(cost + std::abs(std::log(ratio)), Case(start).set(axis.name, size));
+        longer.emplace_back(cost + size_distance(size, c.size(axis.name)), Case(start).set(axis.name, size));
       }
     }
     all = std::move(longer);

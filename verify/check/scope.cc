@@ -85,6 +85,7 @@ class Assessment {
     if (extent.text().empty()) return explain_nothing_judged();
     check_obligations();
     check_results();
+    check_variants();
     if (unverified.empty()) check_unimplemented();
   }
 
@@ -139,7 +140,7 @@ class Assessment {
       if (report_.selection != kGivenCases) {
         offer(*obligation, 5,
               {.cause = kUnreached,
-               .why = report_.selection == kRandomCases ? "no case drew it" : "no affordable case has it"});
+               .why = report_.selection == kRandomCases ? "no case drew it" : "no case reached it"});
       }
       for (const Gap& gap : report_.gaps) {
         if (gap.op == op_.name && gap.what == obligation->what &&
@@ -235,6 +236,19 @@ class Assessment {
       }
       return add_reason(fmt::format("the kernel does not implement '{}' ({}); if that is meant, {}",
                                     found->declined, quote(found->message), fix));
+    }
+  }
+
+  // Variants that the others' passes say nothing about.
+  void check_variants() {
+    std::set<std::string> seen;
+    for (const CaseReport* c : cases_) {
+      if (c->status != Status::skipped) seen.insert(c->variant);
+    }
+    for (const CaseReport* c : cases_) {
+      if (report_.selection != kGivenCases && seen.insert(c->variant).second)
+        gaps.push_back(
+            {op_.name, "the variant " + c->variant, kDeclined, "it took no case: " + quote(c->message)});
     }
   }
 
