@@ -28,7 +28,7 @@ jobs:
           sudo apt-get install -y zlib1g-dev
           pip install -r requirements.txt ./third_party/fla-verify
 
-      - name: Check the fixed suite
+      - name: Check the suite
         run: |
           mkdir -p reports
           fla-verify check gated_delta_rule --impl "$KERNEL" \

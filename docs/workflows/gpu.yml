@@ -32,7 +32,7 @@ jobs:
           "$RUNNER_TEMP/venv/bin/pip" install -r requirements.txt ./third_party/fla-verify
           echo "$RUNNER_TEMP/venv/bin" >> "$GITHUB_PATH"
 
-      - name: Check the fixed suite
+      - name: Check the suite
         run: |
           mkdir -p reports
           fla-verify check gated_delta_rule --impl "$KERNEL" \

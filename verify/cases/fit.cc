@@ -22,10 +22,18 @@ bool allowed(const Limits& limits, std::string_view key, int64_t value) {
 
 // It leans upwards, since a larger case shows more. Without any allowed value it returns `wanted`.
 int64_t nearest(const Limits& limits, std::string_view key, int64_t wanted) {
+  // Past the largest number that the limits name, what they allow repeats with their moduli.
+  int64_t last = wanted, period = 1;
+  for (const Limit& limit : limits.all()) {
+    if (limit.key != key || limit.numbers.empty()) continue;
+    last = std::max(last, std::min(std::ranges::max(limit.numbers), kLongestFitted));
+    period = std::min(period * std::clamp<int64_t>(limit.modulus, 1, kLongestFitted), kLongestFitted);
+  }
+  last += period;
   int64_t up = wanted, down = wanted;
-  while (up <= kLongestFitted && !allowed(limits, key, up)) ++up;
+  while (up <= last && !allowed(limits, key, up)) ++up;
   while (down > 0 && !allowed(limits, key, down)) --down;
-  if (up > kLongestFitted) return down > 0 ? down : wanted;
+  if (up > last) return down > 0 ? down : wanted;
   return down > 0 && up * down > 4 * wanted * wanted ? down : up;
 }
 

@@ -178,7 +178,7 @@ class Assessment {
   }
 
   static std::string essential_gap(const Gap& gap, bool of_gradients) {
-    const std::string text = fmt::format("no judged case had {} ({})", gap.what, gap.why);
+    std::string text = fmt::format("no judged case had {} ({})", gap.what, gap.why);
     if (of_gradients) return fmt::format("{}; {}", text, kForwardOnlyFix);
     if (gap.limit.empty()) return text;
     return fmt::format("{}; if that is meant, {}", text, how_to_declare(gap.limit));
