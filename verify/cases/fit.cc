@@ -46,12 +46,16 @@ bool holds_for(const Limits& limits, const Traits& part) {
 void set_feature(Case& c, const std::string& name, bool present) {
   std::vector<int64_t> lengths = c.lengths();
   if (name == offsets_input().name) {
-    if (present && !c.packed()) c.set_lengths(lengths);
-    if (!present) c = unpacked(c);
+    c = present ? c.set_lengths(lengths) : unpacked(c);
   } else if (name == kPadding) {
-    if (!present && c.packed()) c.set("T", "");
+    c.set_lengths(lengths);
+    if (present) c.set("T", c.size("T") + 1);
+  } else if (name == kEmptySequences && present) {
+    if (!c.packed()) c.set_lengths(lengths);
+    lengths.push_back(0);
+    set_sequences(c, lengths);
   } else if (name == kEmptySequences) {
-    std::ranges::replace(lengths, 0, present ? 0 : 1);
+    std::ranges::replace(lengths, 0, 1);
     set_sequences(c, lengths);
   } else if (name != kGradients) {
     c.set_present(name, present);

@@ -38,6 +38,7 @@ const Example kExamples[] = {{"K=64,128", "K=100 V=7", "K=128 V=7"},
                              {"with=cu_seqlens", "B=2 T=5", "lengths=5,5"},
                              {"without=padding", "lengths=3,4 T=9", "lengths=3,4"},
                              {"without=empty_sequences", "lengths=0,4", "lengths=1,4"},
+                             {"with=padding,empty_sequences", "T=3", "lengths=3,0 T=4"},
                              {"without=g", "with=A_log,dt_bias", "without=g"},
                              {"with=A_log", "without=g", "with=A_log"}};
 

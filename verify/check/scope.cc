@@ -103,9 +103,13 @@ class Assessment {
         std::ranges::find_if(cases_, [](const CaseReport* c) { return !c->refusals.empty(); });
     if (declined == cases_.end() || report_.selection == kGivenCases) return;
     const Refusal& refusal = (*declined)->refusals.front();
-    add_reason(fmt::format("the kernel took no case ({}); {}", quote(refusal.message),
-                           refusal.declared ? "see that its limits agree with each other and with --set"
-                                            : "say what it takes, as in --limit K=80 --limit dtype=fp16"));
+    add_reason(
+        refusal.declared
+            ? "no case fits the kernel's signature and limits; see that they agree with each other and with "
+              "--set"
+            : fmt::format(
+                  "the kernel took no case ({}); say what it takes, as in --limit K=80 --limit dtype=fp16",
+                  quote(refusal.message)));
   }
 
   // Among explanations of one gap, the one that counts has the lowest rank.
