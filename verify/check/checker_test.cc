@@ -187,6 +187,12 @@ TEST(Suite, SetsTheOptionsOfOneArgumentTogether) {
   }
 }
 
+TEST(Suite, HasEachSizeOfAnAxisThatListsThem) {
+  const std::vector<Case> cases = suite(find_operator("solve_tril"));
+  for (const int64_t size : {16, 32, 64})
+    EXPECT_TRUE(std::ranges::any_of(cases, [&](const Case& c) { return c.size("C") == size; })) << size;
+}
+
 TEST(Suite, KeepsTheNumbersThatExportedFilesHave) {
   const std::vector<Case> cases = suite(find_operator("gdn"));
   EXPECT_EQ(cases.at(6), Case::parse("gdn T=600 H=2 K=64 V=32 gate=weak"));

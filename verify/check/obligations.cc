@@ -113,6 +113,7 @@ class List {
     add_optional_tensors();
     add_shared_options();
     add_rows(kLaterRows);
+    add_listed_sizes();
   }
 
   std::vector<Obligation> all;
@@ -212,6 +213,16 @@ class List {
         if (!option->samples.empty()) c = with_option(c, option->name, option->samples.front());
       }
       add(c);
+    }
+  }
+
+  // An axis with only a few sizes, such as a chunk's, has code for each.
+  void add_listed_sizes() {
+    for (const AxisSpec& axis : op_.sizes) {
+      for (const int64_t size : axis.option.empty() ? axis.choices : std::vector<int64_t>()) {
+        const std::string exactly = fmt::format("{}={}", axis.name, size);
+        add(Case(base_).set(axis.name, size), exactly, exactly);
+      }
     }
   }
 
