@@ -12,13 +12,25 @@ void fill_upper(Dense<Real> x, Index diagonal, Real fill) {
 }
 
 template <class Real>
+void add_product(Dense<Real> out, Dense<Real> a, bool transpose_a, Dense<Real> b, bool transpose_b) {
+  if (transpose_a) {
+    out.matrix().noalias() += a.matrix().transpose() * b.matrix();
+  } else if (transpose_b) {
+    out.matrix().noalias() += a.matrix() * b.matrix().transpose();
+  } else {
+    out.matrix().noalias() += a.matrix() * b.matrix();
+  }
+  if (out.lower) fill_upper<Real>(out, 0, 0);
+}
+
+template <class Real>
 void invert_unit_lower(Dense<Real> out, Dense<Real> a) {
   constexpr Index kBlock = 12;  // rows, which take the terms of all earlier blocks as one product
   out.flat().setZero();
   for (Index first = 0; first < a.rows; first += kBlock) {
     const Index count = std::min(kBlock, a.rows - first);
     add_product(out.block(first, 0, count, first), a.block(first, 0, count, first), false,
-                out.block(0, 0, first, first).as_lower(), false);
+                out.block(0, 0, first, first), false);
     for (Index i = first; i < first + count; ++i) {
       auto row = out.block(i, 0, 1, first + count).flat();
       for (Index k = first; k < i; ++k) row += a.row(i)[k] * out.block(k, 0, 1, first + count).flat();
@@ -105,7 +117,7 @@ Dense<Real> DecayWeights<Real>::mix(Dense<Real> p, bool transpose, Dense<Real> b
   if (tiles_.empty()) {
     const Dense<Real> decayed = Dense<Real>::allocate(*arena_, p.rows, p.columns);
     decayed.flat() = p.flat() * pairs_.flat();
-    add_product(out, decayed.as_lower(), transpose, b, false);
+    add_product(out, decayed, transpose, b, false);
     return out;
   }
   Real *sources = arena_->allocate<Real>(b.size()), *sums = arena_->allocate<Real>(b.size());
@@ -119,6 +131,8 @@ Dense<Real> DecayWeights<Real>::mix(Dense<Real> p, bool transpose, Dense<Real> b
   return out;
 }
 
+template void add_product(Dense<float>, Dense<float>, bool, Dense<float>, bool);
+template void add_product(Dense<double>, Dense<double>, bool, Dense<double>, bool);
 template void fill_upper(Dense<float>, Index, float);
 template void fill_upper(Dense<double>, Index, double);
 template void invert_unit_lower(Dense<float>, Dense<float>);

@@ -13,7 +13,7 @@ struct Dense {
   Real* data = nullptr;
   Index rows = 0, columns = 0, stride = 0;
 
-  // Only j <= i matters. Products skip the rest, which is zero in a factor and left unfinished in a result.
+  // Only j <= i matters. A product sets the rest of such a result to zero, so that it cannot overflow.
   bool lower = false;
 
   static Dense allocate(MatrixArena& arena, Index rows, Index columns) {
