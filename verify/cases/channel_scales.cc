@@ -10,6 +10,9 @@ namespace {
 constexpr double kOrdinaryValue = 0.125;
 constexpr int kLeastExponent = -5, kGreatestExponent = 10;
 
+// The gradient of a small channel of k is as large as the queries. This keeps it within fp16's range.
+constexpr double kOpposedCotangent = 0x1p-5;
+
 constexpr int64_t kChannelsPerOutlier = 32;
 
 std::vector<double> outliers(const Case& c, int64_t width) {
@@ -67,7 +70,9 @@ ChannelScales ChannelScales::of_input(const Case& c, const InputSpec& input) {
 
 ChannelScales ChannelScales::of_cotangent(const Case& c, const OutputSpec& output) {
   ChannelScales scales;
-  if (is_opposed(c) && has_key_rows(c, output.axes)) scales.of_rows_ = opposed(c, 1);
+  if (!is_opposed(c)) return scales;
+  scales.of_all_ = kOpposedCotangent;
+  if (has_key_rows(c, output.axes)) scales.of_rows_ = opposed(c, 1);
   return scales;
 }
 
@@ -80,8 +85,8 @@ ChannelScales ChannelScales::of_draw(const Case& c, Role role) {
 
 void ChannelScales::apply(const Row& row, std::span<double> values) const {
   for (std::size_t c = 0; c < of_columns_.size(); ++c) values[c] *= of_columns_[c];
-  if (of_rows_.empty()) return;
-  for (double& value : values) value *= of_rows_[row.token];
+  const double factor = of_all_ * (of_rows_.empty() ? 1 : of_rows_[row.token]);
+  for (double& value : values) value *= factor;
 }
 
 }  // namespace fla_verify

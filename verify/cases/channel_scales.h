@@ -23,6 +23,7 @@ class ChannelScales {
   void apply(const Row& row, std::span<double> values) const;
 
  private:
+  double of_all_ = 1;
   std::vector<double> of_columns_, of_rows_;  // a state has the keys' channels as its rows
 };
 

@@ -14,20 +14,27 @@ namespace {
 struct Family {
   Rounding::Kind kind;
   int first_chunk, chunk;  // in its first run, and after it
+  int other_chunk;         // in some of its last runs
 };
 
 // Errors grow with the chunk, and so does the cost. Only a result that is in doubt meets the longest.
-constexpr std::array<Family, kFamilies> kPlan = {{{Rounding::Kind::keyed, 128, 256},
-                                                  {Rounding::Kind::keyed, 64, 64},
-                                                  {Rounding::Kind::keyed, 16, 16},
-                                                  {Rounding::Kind::independent, 128, 256}}};
+constexpr std::array<Family, kFamilies> kPlan = {{{Rounding::Kind::keyed, 128, 256, 128},
+                                                  {Rounding::Kind::keyed, 64, 64, 48},
+                                                  {Rounding::Kind::keyed, 16, 16, 32},
+                                                  {Rounding::Kind::independent, 128, 256, 128}}};
 
-// Every second run of a family shifts the chunk grid. Golden-ratio steps spread the shifts evenly.
+constexpr int kFirstLateRound = 6;
+
+// Every second run of a family shifts the chunk grid. Golden-ratio steps spread the shifts evenly. When a key
+// repeats, the error at an edge also depends on how many chunks came before, so in the last runs every second
+// shift gives way to another chunk size.
 Rounding rounding_of(const Call& call, int run, Precision precision) {
   const Family& family = kPlan[run % kFamilies];
-  const int round = run / kFamilies, chunk = round == 0 ? family.first_chunk : family.chunk;
-  const int earlier = family.chunk == family.first_chunk ? round : round - 1;  // runs with this chunk
-  const double shift = earlier % 2 == 1 ? std::fmod(run * 0.381966, 1.0) : 0;
+  const int round = run / kFamilies;
+  const int turn = family.chunk == family.first_chunk ? round : round - 1;  // among the runs with `chunk`
+  const bool other = round >= kFirstLateRound && turn % 4 == 3;
+  const int chunk = other ? family.other_chunk : (round == 0 ? family.first_chunk : family.chunk);
+  const double shift = turn % 2 == 1 && !other ? std::fmod(run * 0.381966, 1.0) : 0;
   return {.kind = family.kind,
           .precision = std::max(precision, Precision::fp32),
           .chunk = chunk,

@@ -17,7 +17,7 @@ HARD = [
     "T=150 gate=fast without=do",
     "T=150 gate=spiky values=fading cotangent=fading",
     "lengths=70,1,9 values=outliers",
-    "T=70 dtype=fp16 values=opposed",
+    "T=70 dtype=fp16 values=opposed use_k_l2norm=true",
 ]
 
 
