@@ -220,6 +220,15 @@ TEST(Envelope, AllowsATf32KernelTheUnderflowOfItsFp16Inputs) {
   EXPECT_EQ(trial.status(), Status::pass);
 }
 
+// At every second token, a large value meets a state's cotangent that has underflowed.
+TEST(Envelope, AllowsForChunksOf2) {
+  const Trial trial(
+      "gla B=3 T=127 H=2 HV=6 K=8 V=48 dtype=fp16 gate_dtype=dtype use_q_l2norm=true "
+      "without=initial_state,do gate=edge values=outliers seed=4230",
+      Rounding::Kind::nearest, 2);
+  EXPECT_EQ(trial.status(), Status::pass);
+}
+
 TEST(Envelope, AllowsForChunksOf256) {
   for (const char* line : {"delta_rule T=250 K=16 V=16 dtype=fp16 keys=basis state=large seed=4",
                            "simple_gla T=200 K=4 V=2 without=do gate=fast"}) {

@@ -13,27 +13,30 @@ namespace {
 
 struct Family {
   Rounding::Kind kind;
-  int first_chunk, chunk;  // in its first run, and after it
-  int other_chunk;         // in some of its last runs
+  int first_chunk, chunk;          // in its first run, and after it
+  std::array<int, 2> late_chunks;  // in place of its last shifts, by turns; 0 keeps the shift
 };
 
 // Errors grow with the chunk, and so does the cost. Only a result that is in doubt meets the longest.
-constexpr std::array<Family, kFamilies> kPlan = {{{Rounding::Kind::keyed, 128, 256, 128},
-                                                  {Rounding::Kind::keyed, 64, 64, 48},
-                                                  {Rounding::Kind::keyed, 16, 16, 32},
-                                                  {Rounding::Kind::independent, 128, 256, 128}}};
+constexpr std::array<Family, kFamilies> kPlan = {{{Rounding::Kind::keyed, 128, 256, {0, 128}},
+                                                  {Rounding::Kind::keyed, 64, 64, {0, 48}},
+                                                  {Rounding::Kind::keyed, 16, 16, {1, 32}},
+                                                  {Rounding::Kind::independent, 128, 256, {0, 128}}}};
 
 constexpr int kFirstLateRound = 6;
 
-// Every second run of a family shifts the chunk grid. Golden-ratio steps spread the shifts evenly. When a key
-// repeats, the error at an edge also depends on how many chunks came before, so in the last runs every second
-// shift gives way to another chunk size.
+// Every second run of a family shifts the chunk grid. Golden-ratio steps spread the shifts evenly. The last
+// runs also try other sizes: when a key repeats, the error at an edge depends on how many chunks came before,
+// and in chunks of 1 every token is at an edge. Those cost too much where a token meets all earlier ones, and
+// fp32's noise allows for them already.
 Rounding rounding_of(const Call& call, int run, Precision precision) {
   const Family& family = kPlan[run % kFamilies];
   const int round = run / kFamilies;
   const int turn = family.chunk == family.first_chunk ? round : round - 1;  // among the runs with `chunk`
-  const bool other = round >= kFirstLateRound && turn % 4 == 3;
-  const int chunk = other ? family.other_chunk : (round == 0 ? family.first_chunk : family.chunk);
+  const int late = round >= kFirstLateRound && turn % 2 == 1 ? family.late_chunks[turn / 2 % 2] : 0;
+  const bool by_token = !call.op().quadratic && precision >= Precision::tf32;
+  const bool other = late > (by_token ? 0 : 1);
+  const int chunk = other ? late : (round == 0 ? family.first_chunk : family.chunk);
   const double shift = turn % 2 == 1 && !other ? std::fmod(run * 0.381966, 1.0) : 0;
   return {.kind = family.kind,
           .precision = std::max(precision, Precision::fp32),
