@@ -85,6 +85,7 @@ class Assessment {
     if (extent.text().empty()) return explain_nothing_judged();
     check_obligations();
     check_results();
+    for (const OutputSpec& output : op_.outputs) check_returned_always(output.name);
     check_variants();
     if (unverified.empty()) check_unimplemented();
   }
@@ -254,6 +255,30 @@ class Assessment {
         gaps.push_back(
             {op_.name, "the variant " + c->variant, kDeclined, "it took no case: " + quote(c->message)});
     }
+  }
+
+  // An output that follows the arguments, as a state that is not returned for packed sequences.
+  void check_returned_always(const std::string& output) {
+    std::vector<Traits> returned, missing;
+    for (const CaseReport* c : cases_) {
+      const auto tensor = std::ranges::find(c->tensors, output, &TensorVerdict::name);
+      if (std::ranges::count(c->missing, output) > 0) {
+        missing.push_back(shown_by(*c, gradients_asked_));
+      } else if (tensor != c->tensors.end() && is_conclusive(tensor->status)) {
+        returned.push_back(shown_by(*c, gradients_asked_));
+      }
+    }
+    if (returned.empty() || missing.empty()) return;
+    const auto explains = [&](const Obligation& obligation) {
+      const auto meets = [&](const Traits& traits) { return obligation.is_met_by(traits); };
+      return !obligation.what.empty() && std::ranges::all_of(missing, meets) &&
+             std::ranges::none_of(returned, meets);
+    };
+    const std::vector<Obligation>& all = obligations(op_, report_.settings.contains("extreme"));
+    const auto found = std::ranges::find_if(all, explains);
+    const std::string which = found != all.end() ? found->what : counted(std::ssize(missing), "case");
+    gaps.push_back(
+        {op_.name, fmt::format("{} for {}", output, which), kDeclined, "the kernel did not return it"});
   }
 
   // Results that cases had, and that none of them judged.

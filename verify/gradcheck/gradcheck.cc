@@ -8,6 +8,7 @@
 #include "reference/core/error.h"
 #include "reference/core/evaluate.h"
 #include "verify/check/outcome.h"
+#include "verify/check/scope.h"
 #include "verify/gradcheck/derivatives.h"
 #include "verify/gradcheck/findings.h"
 
@@ -70,7 +71,9 @@ class Checker {
   void check(const Case& c) {
     const Probes probes = probe_oracle(build_call(c, /*gradients=*/false));
     std::map<std::string, std::vector<Judged>> by_variant;
-    for (const Drive& drive : drives_of(c)) {
+    const size_t first = reports_.size();
+    const std::vector<Drive> drives = drives_of(c);
+    for (const Drive& drive : drives) {
       const Call call = build_call(drive.c);
       const Tensors exact = evaluate_oracle(call);
       for (CaseReport& report : check_case(implementation_, drive.c, settings_)) {
@@ -86,6 +89,9 @@ class Checker {
         if (!report.tensors.empty()) by_variant[report.variant].push_back({drive.label, reports_.size()});
         reports_.push_back(std::move(report));
       }
+      if (&drive == drives.data())
+        std::ranges::copy(unjudged_given_cases(std::span(reports_).subspan(first)),
+                          std::back_inserter(unjudged_));
     }
     for (const auto& [variant, judged] : by_variant) {
       const std::optional<Probes> own = probe_own_forward(reports_[judged.back().report]);
@@ -94,8 +100,9 @@ class Checker {
     }
   }
 
-  std::vector<CaseReport>& reports() { return reports_; }
-  Table table(const Operator& op) const { return findings_.table(op); }
+  GradientReport finish(const Operator& op) {
+    return {std::move(reports_), findings_.table(op), std::move(unjudged_)};
+  }
 
  private:
   struct Judged {
@@ -139,6 +146,7 @@ class Checker {
   Implementation& implementation_;
   CheckSettings settings_;
   std::vector<CaseReport> reports_;
+  std::vector<std::string> unjudged_;
   GradientFindings findings_;
 };
 
@@ -179,7 +187,7 @@ GradientReport gradcheck(Implementation& implementation, const Operator& op, std
   for (const Case& c : cases) require_backward(c);
   Checker checker(implementation, settings);
   for (const Case& c : cases) checker.check(c);
-  return {std::move(checker.reports()), checker.table(op)};
+  return checker.finish(op);
 }
 
 }  // namespace fla_verify

@@ -6,6 +6,7 @@
 #pragma once
 
 #include <span>
+#include <string>
 #include <vector>
 
 #include "verify/check/checker.h"
@@ -19,8 +20,9 @@ std::vector<Case> gradient_cases(const Operator& op);
 void require_backward(const Case& c);
 
 struct GradientReport {
-  std::vector<CaseReport> cases;  // for each case, choice of cotangents and kernel
-  Table table;                    // the worst figures for each input
+  std::vector<CaseReport> cases;      // for each case, choice of cotangents and kernel
+  Table table;                        // the worst figures for each input
+  std::vector<std::string> unjudged;  // why, for each case whose main output's backward was not judged
 };
 
 // Checks cases of one operator. Each must have a backward.

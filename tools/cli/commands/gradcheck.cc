@@ -51,12 +51,33 @@ class Gradcheck : public Command {
       report.selection = kGivenCases;
       state_scope(report);
     }
+    if (report.unverified.empty()) require_gradients(plan.operators, report);
     if (interrupted()) report.incomplete = "interrupted";
     report.seconds = std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count();
     return output_.emit(std::move(report));
   }
 
  private:
+  // The suite passes a kernel that declares that it has no backward. This command must not.
+  static void require_gradients(const std::vector<const Operator*>& checked, Report& report) {
+    for (const Operator* op : checked) {
+      const auto is_judged_gradient = [&](const TensorVerdict& tensor) {
+        return tensor.status != Status::skipped && op->find_output(tensor.name) == nullptr;
+      };
+      const auto has_one = [&](const CaseReport& c) {
+        return c.op == op->name && std::ranges::any_of(c.tensors, is_judged_gradient);
+      };
+      if (std::ranges::none_of(report.cases, has_one))
+        report.unverified.push_back("the kernel gave no gradient of " + op->name +
+                                    "; `check` judges a forward alone");
+    }
+  }
+
+  bool is_given(const Operator& op) const {
+    return std::ranges::any_of(lines_,
+                               [&](const std::string& line) { return &Case::parse(line).op() == &op; });
+  }
+
   // A named operator gets the built-in cases unless a --case is for it.
   std::vector<Case> asked_cases() const {
     std::vector<Case> cases;
@@ -113,6 +134,7 @@ class Gradcheck : public Command {
         report.add(std::move(c));
       }
       report.tables.push_back(std::move(found.table));
+      if (is_given(*op)) std::ranges::move(found.unjudged, std::back_inserter(report.unverified));
     }
   }
 

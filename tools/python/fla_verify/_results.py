@@ -1,6 +1,7 @@
 """Reads what a function returned as the operator's results."""
 
 from collections.abc import Mapping
+from dataclasses import fields, is_dataclass
 from typing import Any
 
 from . import _core
@@ -12,6 +13,8 @@ Names = Mapping[str, str | None]  # the declared ones
 def _holds_floats(value: object) -> bool:
     if isinstance(value, Mapping | tuple | list):
         return any(map(_holds_floats, value.values() if isinstance(value, Mapping) else value))
+    if is_dataclass(value) and not isinstance(value, type):
+        return any(_holds_floats(getattr(value, field.name, None)) for field in fields(value))
     return "float" in str(getattr(value, "dtype", ""))
 
 
@@ -19,8 +22,8 @@ def _members(returned: Any, known: set[str]) -> tuple[dict[str, Any], bool]:
     """The members by key, field or position, and whether it is by position."""
     if isinstance(returned, Mapping):
         return {str(key): value for key, value in returned.items()}, False
-    if (fields := getattr(returned, "_fields", ())) and set(fields) <= known:
-        return dict(zip(fields, returned, strict=True)), False
+    if (labels := getattr(returned, "_fields", ())) and set(labels) <= known:
+        return dict(zip(labels, returned, strict=True)), False
     members = returned if isinstance(returned, tuple | list) else [returned]
     return {str(position): value for position, value in enumerate(members)}, True
 

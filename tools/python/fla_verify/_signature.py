@@ -51,12 +51,26 @@ def _may_be_a_tensor(parameter: Parameter) -> bool:
     return parameter.default is None and not annotated_plain
 
 
+def _resembles(theirs: str, spec: Spec) -> bool:
+    """As `softmax_scale` does `scale`, or `recurrent_state` does `state`, an alias."""
+    return any(f"_{theirs}".endswith(f"_{name}") for name in (spec.name, *spec.aliases))
+
+
+def _likely_pairs(theirs: Sequence[str], lacking: Sequence[_core.Input]) -> dict[str, str]:
+    """For the example in a message: by name where one resembles, else in order, the usual tensors first."""
+    pairs: dict[str, str] = {}
+    for name in theirs:
+        if alike := [s.name for s in lacking if _resembles(name, s) and s.name not in pairs.values()]:
+            pairs[name] = alike[0]
+    rest = [s.name for s in sorted(lacking, key=lambda s: s.rare) if s.name not in pairs.values()]
+    return pairs | dict(zip((name for name in theirs if name not in pairs), rest, strict=False))
+
+
 def _listed(names: Sequence[str]) -> str:
     return " and ".join(filter(None, [", ".join(names[:-1]), names[-1]]))
 
 
-def _how_to_map(theirs: Sequence[str], ours: Sequence[str]) -> str:
-    pairs = dict(zip(theirs, ours, strict=False))
+def _how_to_map(pairs: dict[str, str]) -> str:
     flag = ",".join(f"{a}={b}" for a, b in pairs.items())
     return f"say what each is, as in --names {flag} or declare(names={pairs})"
 
@@ -84,6 +98,7 @@ class Signature:
         self._mapped = self._mapped_parameters({name for names in spellings.values() for name in names})
         # Empty for what has no parameter.
         self.parameter_of = {name: self._find(names) for name, names in spellings.items()}
+        self._require_no_renamed_number()
         self._require_callable()
 
     def _error(self, cause: str, fix: str) -> InputError:
@@ -122,7 +137,7 @@ class Signature:
         if len(found) > 1:
             raise self._error(
                 f"its parameters {_listed(found)} could each be {spellings[0]}.",
-                _how_to_map(found, [spellings[0], *["none"] * len(found)]) + ".",
+                _how_to_map(dict.fromkeys(found, "none") | {found[0]: spellings[0]}) + ".",
             )
         return found[0] if found else ""
 
@@ -131,6 +146,20 @@ class Signature:
 
     def _lacking(self) -> list[_core.Input]:
         return [spec for spec in self._op.inputs if not self.parameter_of[spec.name]]
+
+    def _require_no_renamed_number(self) -> None:
+        lacking = [o for o in self._op.options if o.kind == "real" and not self.parameter_of[o.name]]
+        for parameter in self._unbound():
+            if parameter.name in self._mapped or isinstance(parameter.default, bool):
+                continue
+            for option in lacking:
+                if _resembles(parameter.name, option):
+                    raise self._error(
+                        f"it has no parameter for {option.name}, and {parameter.name} may be that. "
+                        "Whatever it does with it would never be judged.",
+                        f"{_how_to_map({parameter.name: option.name})}. To leave it at its default, "
+                        f"pass --names {parameter.name}=none.",
+                    )
 
     def _require_callable(self) -> None:
         strangers = [p.name for p in self._unbound() if p.default is Parameter.empty]
@@ -143,9 +172,7 @@ class Signature:
             if required
             else f"its parameter '{strangers[0]}' has no default, and is nothing that {self._op.name} has."
         )
-        mapping = (
-            f"{_how_to_map(strangers, [spec.name for spec in lacking])}; or " if strangers and lacking else ""
-        )
+        mapping = f"{_how_to_map(_likely_pairs(strangers, lacking))}; or " if strangers and lacking else ""
         raise self._error(cause, f"arguments go by name, so {mapping}{self._how_to_wrap()}")
 
     def require_parameters(self, tensors: Sequence[str]) -> None:
@@ -162,13 +189,14 @@ class Signature:
                 f"it has no parameter for {_listed(names)}, and it is not known what {_listed(strangers)} "
                 f"may be. Left at None, whatever it does with {'them' if strangers[1:] else 'that'} "
                 "would never be judged.",
-                f"{_how_to_map(strangers, names)}. To leave one at its default, give it the name none, "
-                f"as in --names {strangers[-1]}=none.",
+                f"{_how_to_map(_likely_pairs(strangers, lacking))}. To leave one at its default, "
+                f"give it the name none, as in --names {strangers[-1]}=none.",
             )
         if defining:
             theirs = [p.name for p in unbound if p.default is None] or ["THEIRS"]
+            mapping = _how_to_map(dict(zip(theirs, defining, strict=False)))
             raise self._error(
                 f"it has no parameter for {_listed(defining)}, without which it is another operator.",
-                f"if a parameter has another name, {_how_to_map(theirs, defining)}. If it has none, say so "
+                f"if a parameter has another name, {mapping}. If it has none, say so "
                 f"with --declare unsupported={','.join(defining)} or declare(unsupported={defining}).",
             )

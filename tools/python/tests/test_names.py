@@ -1,6 +1,7 @@
 """Binding never guesses: unknown names, the means to map them, and declarations without a decorator."""
 
 import collections
+import dataclasses
 import json
 import shlex
 
@@ -72,6 +73,25 @@ def test_any_unknown_parameter_that_could_be_a_lacking_tensor_is_an_error(keys, 
     assert f"{tensor} is declared unsupported" in check(kernel, keys, unsupported=tensor).to_json()
 
 
+def test_a_scale_under_another_name_is_an_error_until_it_is_mapped():
+    def ignores_it(q, k, v, g, h0=None, softmax_scale: float | None = None):
+        return simple_gla(q, k, v, g, h0=h0)
+
+    with pytest.raises(fla_verify.InputError, match="--names softmax_scale=scale"):
+        check(ignores_it)
+    assert check(ignores_it, "scale=0.05", names={"softmax_scale": "scale"}).verdict == "fail"
+    assert check(ignores_it, names={"softmax_scale": None}).ok
+
+
+def test_the_suggested_names_are_the_likely_ones():
+    with pytest.raises(fla_verify.InputError, match="--names log_a=g,lr=beta,s0=initial_state "):
+        fla_verify.check(
+            "gdn", lambda q, k, v, log_a=None, lr=None, s0=None: None, cases="with=A_log", framework="numpy"
+        )
+    with pytest.raises(fla_verify.InputError, match="--names last_state=initial_state,decay=g "):
+        check(lambda q, k, v, last_state=None, decay=None: renamed(q, k, v))
+
+
 def test_kwargs_do_not_hide_an_unknown_parameter():
     with pytest.raises(fla_verify.InputError, match="decay=g"):
         check(lambda q, k, v, decay=None, **rest: renamed(q, k, v))
@@ -128,6 +148,35 @@ def test_an_output_that_is_not_returned_is_no_pass_unless_declared():
 
     assert check(kernel).verdict == "inconclusive"
     assert check(kernel, omit="final_state").ok
+
+
+def test_the_verdict_names_the_calls_for_which_a_state_is_not_returned():
+    def kernel(q, k, v, g, h0=None):
+        o, state = simple_gla(q, k, v, g, h0=h0)
+        return o if h0 is None else (o, state)
+
+    report = fla_verify.check(
+        "simple_gla", kernel, cases=[SMALL, f"{SMALL} without=initial_state"], grads=False
+    )
+    report.assert_ok()
+    assert "final_state for calls without initial_state (the kernel did not return it)" in str(report)
+
+
+def test_floats_inside_a_dataclass_are_an_unknown_result():
+    cache = dataclasses.make_dataclass("Cache", ["steps"])
+
+    def with_cache(steps):
+        return lambda q, k, v, g, h0: (*simple_gla(q, k, v, g, h0=h0), cache(steps))
+
+    assert check(with_cache(np.full(3, np.nan))).verdict == "inconclusive"
+    assert check(with_cache(3)).ok
+
+
+def test_gradcheck_does_not_pass_a_kernel_without_a_backward(program):
+    words = ["--impl", f"{__file__}:simple_gla", "--declare=backward=false", "--declare=limits=K=4 V=4 T<=2"]
+    done = program("gradcheck", "simple_gla", *words)
+    assert done.returncode == 3
+    assert "gave no gradient of simple_gla" in done.stdout
 
 
 def test_a_required_tensor_that_the_case_lacks_follows_the_convention():
@@ -203,3 +252,19 @@ def test_a_bad_declaration_gets_its_cause(program, flag, message):
     done = program("check", "simple_gla", "--impl", f"{__file__}:renamed", flag)
     assert done.returncode == 2
     assert message in done.stderr
+
+
+def test_gradcheck_does_not_pass_a_given_case_that_was_skipped(program, tmp_path):
+    pytest.importorskip("torch")
+    (tmp_path / "step.py").write_text(
+        "import torch\n"
+        "def kernel(q, k, v, g, scale):\n"
+        "    state = k[:, 0, :, :, None].double() * v[:, 0, :, None, :]\n"
+        "    return (scale * q.double()[..., None] * state[:, None]).sum(-2)\n"
+    )
+    words = ["gradcheck", "--impl", f"{tmp_path}/step.py:kernel", "--declare=limits=T<=1"]
+    words += ["--declare=omit=final_state", "--case", "simple_gla T=1 K=4 V=4"]
+    assert program(*words).returncode == 0
+    done = program(*words, "--case", "simple_gla T=9 K=4 V=4")
+    assert done.returncode == 3
+    assert "T=9" in done.stdout.splitlines()[-1]
