@@ -33,9 +33,17 @@ std::string quote(const std::string& message) {
   return '"' + line + '"';
 }
 
-// A case that is judged forward only shows nothing of its cotangents.
+// A gate of 0 and an absent gate show the same, whatever the regime. A case that is judged forward only shows
+// nothing of its cotangents.
 Traits shown_by(const Case& c, bool gradients) {
   Traits traits = traits_of(c, gradients);
+  for (const InputSpec& input : c.op().inputs) {
+    if (input.role == Role::gate && (!c.present(input.name) || c.text("gate") == "none")) {
+      traits.choices["gate"] = "none";
+      traits.features.erase(input.name);
+    }
+    if (input.role == Role::step && !c.present(input.name)) traits.choices.erase("beta");
+  }
   for (const OutputSpec& output : c.op().outputs) {
     if (!gradients) traits.features.erase("d" + output.name);
   }

@@ -45,3 +45,21 @@ def test_a_value_error_for_offsets_comes_with_the_limit_that_ends_it():
     report = fla_verify.check("simple_gla", unpacked, K=4, V=4, **QUICK)
     assert "--limit without=cu_seqlens" in report.cases[-1]["fix"]
     fla_verify.check("simple_gla", unpacked, K=4, V=4, limits=["without=cu_seqlens"], **QUICK).assert_ok()
+
+
+def test_gates_of_zero_alone_are_not_enough():
+    def without_decay(q, k, v, g, h0=None):
+        if g.any():
+            raise fla_verify.Unsupported("no decay")
+        return simple_gla(q, k, v, g, h0=h0)
+
+    def check(*limits):
+        limits = ["K=4 V=4 T<=70 copies=1", *limits]
+        return fla_verify.check("simple_gla", without_decay, grads=False, laws="none", limits=limits)
+
+    report = check()
+    assert report.verdict == "inconclusive"
+    assert "no judged case had g (" in str(report)
+    assert "steep gates" in str(report).split("Never judged")[-1]
+    assert check("without=g").ok
+    assert check("gate=none").ok
