@@ -50,6 +50,7 @@ if(FLA_VERIFY_TESTS)
   add_library(fla_kernels_emulated STATIC ${emulation_sources})
   fla_emulate(fla_kernels_emulated ${library_sources})
   fla_configure(fla_kernels_emulated)
+  target_link_libraries(fla_kernels_emulated PRIVATE Boost::context)
   target_compile_definitions(fla_kernels_emulated PUBLIC FLA_EMULATED)
   target_compile_options(fla_kernels_emulated PUBLIC -fno-strict-aliasing -Wno-unknown-pragmas
                                               PRIVATE -O1 -fvisibility=hidden)

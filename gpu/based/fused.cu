@@ -7,7 +7,7 @@
 //     loader    finds the chunks (steps.cuh), fetches the other side, and writes its features
 //     keeper    holds the state, transposed, in fp32; before adding a chunk it gives a copy to a reader
 //     readers   two, which take the chunks in turn, fetch their own side and write the results
-//   pipeline.cuh has what they share. Every result has one writer, and sums have a fixed order. Past a
+//   shared.cuh has what they share. Every result has one writer, and sums have a fixed order. Past a
 //   sequence's end everything loads as zero.
 //
 // A first launch, with two loaders that take turns and no readers, sums the states that cross from one share
@@ -16,7 +16,7 @@
 //
 // Rounding to the input type: r y; the features; r e and r e y; the copy of the state. For fp16 each is first
 // divided by a unit (units.cuh), which is chosen anew for every chunk.
-#include "gpu/based/pipeline.cuh"
+#include "gpu/based/shared.cuh"
 #include "gpu/based/results.cuh"
 #include "gpu/core/runtime.h"
 #include "gpu/device/order.cuh"
@@ -63,18 +63,17 @@ class Loader {
       sync_warp();
       const Pieces<1, T> y{{load_a(stage.y, first_row(), 0)}};
       const Progress later = post(step + kAhead * kLoaders);
-      if (step >= 2) await(kAdded, step);
+      shared_.features_pipeline.wait_empty(turn(step));
       store_pieces<true>(stage.others.y, 0, first_row(), y);
       if (uniformly(now.remaining > 0)) {
         store_features<kReverse>(shared_.features[step & 1], stage.units, y, stage.others, stage.maxima,
                                  kLoaderMaxima + (step & 1));
       }
-      signal(kLoaded, step);
+      shared_.features_pipeline.arrive_full(turn(step));
       start_stage(step + kAhead * kLoaders, later.tokens);
       now = next;
       next = later;
     }
-    drain(kAdded, step, kLoaders);
   }
 
  private:
@@ -119,37 +118,32 @@ class Keeper {
       state_.load(shared_.earlier);
       sync_named(kKeeperAlone, kWarpgroupSize);
     }
-    int step = 0;
 #pragma unroll 1
-    for (; uniformly(now.tokens > 0); ++step) {
+    for (int step = 0; uniformly(now.tokens > 0); ++step) {
       if constexpr (!kTotals) copy_state(step, uniformly(now.passed > 0));
-      await(kLoaded, step);
+      shared_.features_pipeline.wait_full(turn(step));
       publish_panels();
-      if (!kTotals) signal(kCopied, step);
+      if (!kTotals) shared_.copies_pipeline.arrive_full(turn(step));
       const Progress next = shared_.steps[step + 1].progress;
       if (uniformly(now.remaining > 0)) {
         const Stage<T>& stage = shared_.stages[step % kStages];
         state_.add(stage.others, shared_.features[step & 1][0], stage.units, uniformly(now.passed == 0));
       }
-      signal(kAdded, step);
+      shared_.features_pipeline.arrive_empty(turn(step));
       now = next;
     }
-    if constexpr (kTotals) {
-      state_.store(p_.shares.total(p_.shares.own()));
-    } else {
-      drain(kRead, step);
-    }
+    if constexpr (kTotals) state_.store(p_.shares.total(p_.shares.own()));
   }
 
  private:
   FLA_DEVICE void copy_state(int step, bool has_state) {
-    if (kNeedsUnits<T> && has_state) state_.post_maxima(shared_.maxima);
-    if (step >= 2) {
-      await(kRead, step);
-    } else if (kNeedsUnits<T>) {
+    Maxima& maxima = shared_.maxima[step & 1];
+    if constexpr (kNeedsUnits<T>) {
+      if (has_state) state_.post_maxima(maxima);
       sync_named(kKeeperAlone, kWarpgroupSize);
     }
-    if (has_state) state_.copy_to(shared_.copies[step & 1], p_.sweep.scale, shared_.maxima);
+    shared_.copies_pipeline.wait_empty(turn(step));
+    if (has_state) state_.copy_to(shared_.copies[step & 1], p_.sweep.scale, maxima);
   }
 
   const Params& p_;
@@ -175,7 +169,7 @@ class Reader {
       const bool has_state = uniformly(now.passed > 0);
       Rows rows(p_.sweep.scale);
       take_own_side(rows, chunk, now.tokens);
-      await(kCopied, step);
+      shared_.copies_pipeline.wait_full(turn(step));
       const Progress next = shared_.steps[step + kReaders].progress;
       start_own_side(shared_.steps[step + kReaders], next.tokens);
 
@@ -184,7 +178,7 @@ class Reader {
       rows.clear_output();  // only now, when its registers are free
       rows.add_pairs(shared_.stages[step % kStages].others, 0, true, true);
       if (has_state) rows.read_state(copy.values, copy.units, [&] { rows.add_moments(copy.moments); });
-      signal(kRead, step);
+      shared_.copies_pipeline.arrive_empty(turn(step));
       store(rows, chunk, now);
       now = next;
     }
@@ -287,6 +281,7 @@ FLA_DEVICE void zero_unowned_outputs(const Params& p) {
 
 template <class T, Pass kPass>
 __global__ void __launch_bounds__(kThreads, 1) fused_kernel(const __grid_constant__ Params p) {
+  panel_memory<Shared<T>>().init();
   await_earlier_kernels();
   constexpr bool kReverse = kPass == Pass::kKeyGradients;
   const int role = warpgroup_index();
@@ -307,6 +302,7 @@ __global__ void __launch_bounds__(kThreads, 1) fused_kernel(const __grid_constan
 
 template <class T, bool kReverse>
 __global__ void __launch_bounds__(kTotalThreads, 1) totals_kernel(const __grid_constant__ Params p) {
+  panel_memory<Shared<T>>().init();
   await_earlier_kernels();
   const Shares& shares = p.shares;
   const int piece = shares.own(), end = shares.begin<kReverse>(piece + 1);

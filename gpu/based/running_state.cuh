@@ -8,7 +8,6 @@
 #pragma once
 
 #include "gpu/based/feature_panel.cuh"
-#include "gpu/device/panel_mma.cuh"
 
 namespace fla_verify::gpu::taylor {
 
@@ -133,12 +132,6 @@ class RunningState {
   }
 
 #ifdef FLA_WGMMA
-  template <int kRows>
-  static FLA_DEVICE uint64_t descriptor(const Panel<T, kRows>& panel, int row, int token) {
-    return slice_descriptor<Over::kColumns>(reinterpret_cast<const Panel<T, kPanelWidth>&>(*panel.at(row, 0)),
-                                            token);
-  }
-
   // clang-format off
 #define FLA_ISSUE_STATE(type)                                                                               \
   asm volatile(                                                                                             \
@@ -150,14 +143,14 @@ class RunningState {
       "%80, %81, add, 1, 1, 1, 0;\n}"                                                                       \
       : FLA_BLOCKS_64("+f"), FLA_BLOCK("+f", 4), FLA_BLOCK("+f", 5), FLA_BLOCK("+f", 6), FLA_BLOCK("+f", 7), \
         FLA_BLOCK("+f", 8), FLA_BLOCK("+f", 9)                                                              \
-      : "l"(slice_descriptor<Over::kRows>(chunk.w[0], first)), "l"(descriptor(phi, 0, first)),              \
+      : "l"(descriptor_of(chunk.w[0], first, 0)), "l"(descriptor_of(phi, 0, first)),                        \
         "r"(int{add}));                                                                                     \
   asm volatile(                                                                                             \
       "{\n.reg .pred add;\nsetp.ne.b32 add, %10, 0;\n"                                                      \
       "wgmma.mma_async.sync.aligned.m64n16k16.f32." type "." type " {" FLA_SUMS_16 "}, "                    \
       "%8, %9, add, 1, 1, 0, 0;\n}"                                                                         \
       : FLA_BLOCK("+f", kSlots)                                                                             \
-      : "l"(descriptor(phi, kMomentRows, first)), "l"(descriptor(chunk.y[0], 0, first)), "r"(int{add}))
+      : "l"(descriptor_of(phi, kMomentRows, first)), "l"(descriptor_of(chunk.y[0], 0, first)), "r"(int{add}))
 // clang-format on
 #endif
 

@@ -47,7 +47,7 @@ struct ForwardParts {
     }
     units.tokens = round_in_unit(rounded, errors);
     begin_products();
-    start_product<Over::kColumns>(u, rounded, stage.solver.inverse, false);
+    start_triangle_product<Over::kColumns>(u, rounded, stage.solver.inverse, false);
     commit_products();
   }
 
@@ -73,7 +73,7 @@ struct ForwardParts {
       pin(reading);
     }
     begin_products();
-    start_product<Over::kColumns>(within(), rounded, stage.weights, Stage::kByToken);
+    start_triangle_product<Over::kColumns>(within(), rounded, stage.weights, Stage::kByToken);
     commit_products();
   }
 

@@ -49,22 +49,19 @@ struct FusedShared {
   Square memories[kPanels][kPanels], corrections[kPanels];  // as in a Trace
   TraceUnits units[kPanels * kSide];
   ReadWeights weights;
-  RelaySignals signals[3];
+  PipelineBarriers barriers[3];
 };
 
 template <class T>
 struct Relays {
-  // Relays of one stage use every kMostStages-th barrier, so those of three interleave.
-  static constexpr int kReadersBarrier = 3 * kMostStages + 1;
-
-  Relay<ChannelStage<T, kPanels>> step;
-  Relay<ProbePart<T>> probes;
-  Relay<AddressPart<T>> addresses;
+  Pipeline<ChannelStage<T, kPanels>> step;
+  Pipeline<ProbePart<T>> probes;
+  Pipeline<AddressPart<T>> addresses;
 
   explicit FLA_DEVICE Relays(FusedShared<T>& shared)
-      : step(shared.signals[0], reinterpret_cast<char*>(&shared.step), 0, 1, kPanels, 1),
-        probes(shared.signals[1], reinterpret_cast<char*>(&shared.probes), 0, 1, kPanels, 2),
-        addresses(shared.signals[2], reinterpret_cast<char*>(&shared.addresses), 0, 1, kPanels, 3) {}
+      : step(shared.barriers[0], &shared.step, 1, kPanels),
+        probes(shared.barriers[1], &shared.probes, 1, kPanels),
+        addresses(shared.barriers[2], &shared.addresses, 1, kPanels) {}
 };
 
 template <class T>
@@ -76,30 +73,30 @@ FLA_DEVICE void load_parts(Relays<T>& relays, const ScanShare<false>& share, con
   for (int step = 0; step <= share.steps; ++step) {
     const bool fills = step < share.steps;
     const TokenRange tokens = share.tokens_at(step);
-    auto& stage = relays.step.claim();
+    auto& stage = relays.step.producer_acquire();
     if (fills) {
       const int64_t record = share.record_at(p, step);
-      const Loads loads = relays.step.loads();
+      const Loads loads(relays.step.full_barrier());
       loads.copy(stage.addresses, p.addresses + record * kPanels, kPanels);
       loads.copy(&stage.solver, p.solvers + record);
       loads.load(stage.rows, p.y.tensor, launch.scan.maps.rows, {tokens, y_head, 0});
-      relays.step.send();
+      relays.step.producer_commit();
     }
-    auto& [b] = relays.probes.claim();
+    auto& [b] = relays.probes.producer_acquire();
     if (fills) {
-      relays.probes.loads().load(b, p.b.tensor, maps.b, {tokens, b_head, 0});
-      relays.probes.send();
+      Loads(relays.probes.full_barrier()).load(b, p.b.tensor, maps.b, {tokens, b_head, 0});
+      relays.probes.producer_commit();
     }
-    auto& [gates, x] = relays.addresses.claim();
+    auto& [gates, x] = relays.addresses.producer_acquire();
     if (step > 0)
       store_panels(x, p.along_y, maps.reading, {share.tokens_at(step - 1), share.head, 0}, kPanels);
 #pragma unroll 1
     for (int n = 0; fills && n < kPanels; ++n)
-      relays.addresses.loads().load(gates[n], p.gates, maps.gates, {tokens, share.head, n});
-    relays.addresses.finish_stores();
+      Loads(relays.addresses.full_barrier()).load(gates[n], p.gates, maps.gates, {tokens, share.head, n});
+    finish_stores();
     if (fills) {
-      relays.addresses.loads().load(x, p.x.tensor, maps.x, {tokens, x_head, 0});
-      relays.addresses.send();
+      Loads(relays.addresses.full_barrier()).load(x, p.x.tensor, maps.x, {tokens, x_head, 0});
+      relays.addresses.producer_commit();
     }
   }
 }
@@ -122,8 +119,7 @@ struct SharedTrace {
   }
 
   // As unify_units, once both readers have met.
-  template <class Barrier>
-  FLA_DEVICE TraceUnits unify(int y_blocks, Barrier meet) const {
+  FLA_DEVICE TraceUnits unify(int y_blocks) const {
     const CommonUnits common(shared.units, y_blocks);
     if (common.differ) {
       const TraceUnits own = warp_index() < y_blocks ? shared.units[warp_index()] : common.largest;
@@ -131,7 +127,7 @@ struct SharedTrace {
 #pragma unroll 1
       for (auto& memories : shared.memories)
         convert_rows(memories[y_panel], warp_in_group(), own.memory, common.largest.memory);
-      meet();
+      sync_readers();
     }
     return common.largest;
   }
@@ -150,18 +146,17 @@ FLA_DEVICE void scan_and_read(Relays<T>& relays, FusedShared<T>& shared, const S
   constexpr int kWeightBlocks = kWholeRows ? kSide : kSide / kPanels;
   const int first_block = kWholeRows ? 0 : kWeightBlocks * reader;
   const Problem& p = launch.problem;
-  const auto meet = [] { sync_named(Relays<T>::kReadersBarrier, kPanels * kWarpgroupSize); };
   carry_rows<ChannelStage<T, kPanels>>(share, launch, reader, [&](auto& memory, float scale) {
 #pragma unroll 1
     for (int step = 0; step < share.steps; ++step) {
-      auto& stage = relays.step.acquire();
+      auto& stage = relays.step.consumer_wait();
       const SharedTrace<T> trace{shared, reader, share.trace_at(p, step, reader)};
       ForwardCase<true, false>::run(memory, stage, stage.rows[reader], trace, {scale, 1.0F});
-      relays.step.release();
-      meet();
-      const TraceUnits units = kNeedsUnits<T> ? trace.unify(p.y_blocks, meet) : TraceUnits{};
+      relays.step.consumer_release();
+      sync_readers();
+      const TraceUnits units = kNeedsUnits<T> ? trace.unify(p.y_blocks) : TraceUnits{};
 
-      const auto& [b] = relays.probes.acquire();  // its fence also publishes the trace
+      const auto& [b] = relays.probes.consumer_wait();  // its fence also publishes the trace
       Strip sums;
       Accumulator weights[kWeightBlocks];
       begin_products();
@@ -176,25 +171,25 @@ FLA_DEVICE void scan_and_read(Relays<T>& relays, FusedShared<T>& shared, const S
       if (!kWholeRows || reader == 0)
         store_weights<T>(shared.weights, weights, scale * units.tokens, first_block);
       wait_products(sums);
-      relays.probes.release();
-      meet();
+      relays.probes.consumer_release();
+      sync_readers();
 
-      auto& [gates, x] = relays.addresses.template acquire<false>();
+      auto& [gates, x] = relays.addresses.template consumer_wait<false>();
       finish_reading(sums, scale * units.memory, shared.weights, gates[reader], x[reader]);
-      relays.addresses.release();
+      relays.addresses.consumer_release();
     }
   });
 }
 
 template <class T>
-__global__ void __launch_bounds__(kRelayThreads, 1)
+__global__ void __launch_bounds__(kRoleThreads, 1)
     fused_scan_kernel(const __grid_constant__ FusedParams launch) {
   if (!launch.scan.problem.fusion.on()) return;
   const ScanShare<false> share(launch.scan);
   if (share.idle) return;
   auto& shared = panel_memory<FusedShared<T>>();
   Relays<T> relays(shared);
-  run_roles<216>(
+  run_roles<kPanels, 216>(
       kPanels, [&] { load_parts(relays, share, launch); },
       [&](int reader) { scan_and_read(relays, shared, share, launch.scan, reader); });
 }
@@ -252,7 +247,7 @@ void scan_and_read_along_y(Problem p, int* choice, Stream stream) {
                     .readers = kPanels,
                     .splits = 1};
     if (p.forward_only) scan.problem.forward = {};
-    launch(p.is_bf16() ? fused_scan_kernel<Bf16> : fused_scan_kernel<Fp16>, {blocks, kRelayThreads, kBytes},
+    launch(p.is_bf16() ? fused_scan_kernel<Bf16> : fused_scan_kernel<Fp16>, {blocks, kRoleThreads, kBytes},
            stream, {ReadMaps(p), scan});
   }
   if (!p.fusion.certain) scan_from_starts(p, stream);

@@ -26,7 +26,7 @@
 #include "gpu/chunked/results.cuh"
 #include "gpu/core/runtime.h"
 #include "gpu/device/rows.cuh"
-#include "gpu/recurrent/fold.cuh"
+#include "gpu/device/fold.cuh"
 
 namespace fla_verify::gpu::chunked {
 namespace {

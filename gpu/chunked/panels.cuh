@@ -9,31 +9,6 @@ namespace fla_verify::gpu::chunked {
 template <class T>
 using TokenPanel = Panel<T, kChunk>;
 
-// Pinned, since these kernels have no registers for the addresses that would be hoisted out of their loops.
-FLA_DEVICE int thread_in_group() { return pinned(thread_index()) & (kWarpgroupSize - 1); }
-FLA_DEVICE int warp_in_group() { return thread_in_group() / kWarpSize; }
-
-// This lane's row address for block (row, column), whose quarters are taken down first, or across first.
-template <bool kAcross, class PanelType>
-FLA_DEVICE auto* lane_address(PanelType& panel, int row, int column) {
-  const int lane = thread_in_group() % kWarpSize, lower = kAcross ? lane / 16 : lane / 8 % 2,
-            right = kAcross ? lane / 8 % 2 : lane / 16;
-  return panel.at(lane % 8, 16 * column + 8 * right) + kChunk * (16 * row + 8 * lower);
-}
-
-// Block (row, column), as it is stored or transposed.
-template <bool kTransposed = false, class T>
-FLA_DEVICE OperandA<T> get_block(const TokenPanel<T>& panel, int row, int column) {
-  OperandA<T> a;
-  load_matrices<kTransposed>(a.r, lane_address<kTransposed>(panel, row, column));
-  return a;
-}
-
-template <bool kTransposed = false, class T>
-FLA_DEVICE void put_block(TokenPanel<T>& panel, int row, int column, const OperandA<T>& a) {
-  store_matrices<kTransposed>(lane_address<kTransposed>(panel, row, column), a.r);
-}
-
 // Whether every 16 bytes of a row are all inside the matrix or all outside, and aligned.
 FLA_DEVICE bool has_whole_vectors(const GlobalMatrix& matrix) {
   return matrix.vectorized && matrix.columns % 8 == 0;

@@ -237,7 +237,7 @@ struct ScanShare {
 };
 
 template <class Stage, bool kReverse>
-FLA_DEVICE void load_stages(Relay<Stage>& relay, const ScanShare<kReverse>& share, const ScanParams& launch) {
+FLA_DEVICE void load_stages(Pipeline<Stage>& relay, const ScanShare<kReverse>& share, const ScanParams& launch) {
   const Problem& p = launch.problem;
   const Grouped& rows = kReverse ? p.b : p.y;
   const int x_head = share.head / p.x.group, rows_head = share.head / rows.group;
@@ -245,24 +245,25 @@ FLA_DEVICE void load_stages(Relay<Stage>& relay, const ScanShare<kReverse>& shar
   for (int step = 0; step < share.steps + launch.stages; ++step) {
     const bool fills = step < share.steps;
     const bool stores = !kReverse && p.along_x.present() && step >= launch.stages;
-    Stage& stage = relay.claim();
+    Stage& stage = relay.producer_acquire();
+    const Loads loads(relay.full_barrier());
     if (stores) {
       store_panels(stage.rows, p.along_x, launch.maps.reading,
                    {share.tokens_at(step - launch.stages), share.head, share.first_panel}, share.readers);
     }
     if (fills) {
       const int64_t record = share.record_at(p, step);
-      if (p.corrects) relay.loads().copy(&stage.solver, p.solvers + record);
-      if (p.x_weights != nullptr) relay.loads().copy(&stage.weights, p.x_weights + record);
-      stage.fetch_panels(relay, p, record, launch.maps, {share.tokens_at(step), x_head, 0});
+      if (p.corrects) loads.copy(&stage.solver, p.solvers + record);
+      if (p.x_weights != nullptr) loads.copy(&stage.weights, p.x_weights + record);
+      stage.fetch_panels(loads, p, record, launch.maps, {share.tokens_at(step), x_head, 0});
     }
-    if (stores) relay.finish_stores();
+    if (stores) finish_stores();
     if (fills) {
-      relay.loads().load(stage.rows, rows.tensor, launch.maps.rows,
+      loads.load(stage.rows, rows.tensor, launch.maps.rows,
                          {share.tokens_at(step), rows_head, share.first_panel}, share.readers);
-      relay.send();
+      relay.producer_commit();
     } else {
-      relay.retire();
+      relay.producer_skip();
     }
   }
 }
@@ -289,7 +290,7 @@ FLA_DEVICE void carry_rows(const ScanShare<kReverse>& share, const ScanParams& l
 }
 
 template <class Stage, class Step>
-FLA_DEVICE void read_stages(Relay<Stage>& relay, const ScanShare<Step::kReverse>& share,
+FLA_DEVICE void read_stages(Pipeline<Stage>& relay, const ScanShare<Step::kReverse>& share,
                             const ScanParams& launch, int reader) {
   const Problem& p = launch.problem;
   carry_rows<Stage>(share, launch, reader, [&](Memory<Stage>& memory, float scale) {
@@ -297,10 +298,10 @@ FLA_DEVICE void read_stages(Relay<Stage>& relay, const ScanShare<Step::kReverse>
 #pragma unroll 1
       for (int step = 0; step < share.steps; ++step) {
         const float weight_unit = p.x_weight_unit<typename Stage::Element>(share.record_at(p, step));
-        Stage& stage = relay.acquire();
+        Stage& stage = relay.consumer_wait();
         step_kind.run(memory, stage, stage.rows[reader], share.trace_at(p, step, share.first_panel + reader),
                       {scale, weight_unit});
-        relay.release();
+        relay.consumer_release();
       }
     });
   });
@@ -309,15 +310,14 @@ FLA_DEVICE void read_stages(Relay<Stage>& relay, const ScanShare<Step::kReverse>
 // Step has kReverse, and choose(problem, use), which calls use with an object that has run(). A step is
 // compiled for each case, since a branch among its products would make them wait for one another.
 template <class Stage, class Step>
-__global__ void __launch_bounds__(kRelayThreads, 1) scan_kernel(const __grid_constant__ ScanParams launch) {
+__global__ void __launch_bounds__(kRoleThreads, 1) scan_kernel(const __grid_constant__ ScanParams launch) {
   if (launch.problem.fusion.on()) return;
   const ScanShare<Step::kReverse> share(launch);
   if (share.idle) return;
   char* const shared = &panel_memory<char>();
-  Relay<Stage> relay(*reinterpret_cast<RelaySignals*>(shared), shared + kPanelAlignment, launch.stage_bytes,
-                     launch.stages, share.readers, 1);
+  Pipeline<Stage> relay(*reinterpret_cast<PipelineBarriers*>(shared), shared + kPanelAlignment, launch.stages, share.readers, launch.stage_bytes);
   // The widest memory needs every register that the loader can spare.
-  run_roles<Stage::kPanels == 4 ? 240 : 232>(
+  run_roles<kMostReaders, Stage::kPanels == 4 ? 240 : kReaderRegisters>(
       share.readers, [&] { load_stages(relay, share, launch); },
       [&](int reader) { read_stages<Stage, Step>(relay, share, launch, reader); });
 }
@@ -338,7 +338,7 @@ void launch_scan(const Problem& p, bool summarize, Stream stream) {
     maps.a = map_panels(p.a.tensor, p.sequences);
   }
   if (!Step::kReverse) maps.reading = map_panels(p.along_x, p.sequences);
-  launch(scan_kernel<Stage, Step>, {segments * splits, kRelayThreads, kPanelAlignment + stages * bytes},
+  launch(scan_kernel<Stage, Step>, {segments * splits, kRoleThreads, kPanelAlignment + stages * bytes},
          stream, {maps, p, summarize, row_panels, readers, splits, stages, static_cast<int>(bytes)});
 }
 

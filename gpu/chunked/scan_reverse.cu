@@ -22,7 +22,7 @@ struct ReverseCase {
 #pragma unroll
     for (int i = 0; i < kSide; ++i) b[i] = get_block<true>(rows, i, warp_in_group());
     begin_products(b);
-    start_product<Over::kRows>(probed, b, stage.weights, false);
+    start_triangle_product<Over::kRows>(probed, b, stage.weights, false);
     commit_products();
     wait_products(d, probed);
 #pragma unroll
@@ -35,7 +35,7 @@ struct ReverseCase {
     constexpr bool kWide = Memory<Stage>::kWide;
     const auto start_solving = [&] {
       begin_products(rounded);
-      start_product<Over::kRows>(d, rounded, stage.solver.inverse, false);
+      start_triangle_product<Over::kRows>(d, rounded, stage.solver.inverse, false);
       commit_products();
     };
     if constexpr (kCorrects && !kWide) start_solving();

@@ -4,7 +4,7 @@
 
 #include "gpu/chunked/problem.cuh"
 #include "gpu/chunked/products.cuh"
-#include "gpu/chunked/relay.cuh"
+#include "gpu/chunked/roles.cuh"
 
 namespace fla_verify::gpu::chunked {
 
@@ -34,10 +34,10 @@ struct ChannelStage {
     return sizeof(ChannelStage) - (with_probes ? 0 : sizeof(Triangle) + sizeof(Square[kPanels]));
   }
 
-  FLA_DEVICE void fetch_panels(Relay<ChannelStage>& relay, const Problem& p, int64_t record,
+  FLA_DEVICE void fetch_panels(const Loads& loads, const Problem& p, int64_t record,
                                const ScanMaps& /*maps*/, const PanelPlace& /*place*/) {
-    relay.loads().copy(addresses, p.addresses + record * kPanels, kPanels);
-    if (p.x_weights != nullptr) relay.loads().copy(decayed, p.decayed + record * kPanels, kPanels);
+    loads.copy(addresses, p.addresses + record * kPanels, kPanels);
+    if (p.x_weights != nullptr) loads.copy(decayed, p.decayed + record * kPanels, kPanels);
   }
 
   FLA_DEVICE const Square& read(int panel) const { return addresses[panel].read; }
@@ -64,11 +64,11 @@ struct TokenStage {
 
   static size_t bytes(bool /*with_probes*/) { return sizeof(TokenStage); }
 
-  FLA_DEVICE void fetch_panels(Relay<TokenStage>& relay, const Problem& p, int64_t record,
+  FLA_DEVICE void fetch_panels(const Loads& loads, const Problem& p, int64_t record,
                                const ScanMaps& maps, const PanelPlace& place) {
-    relay.loads().copy(&decays, p.token_decays + record);
-    relay.loads().load(x, p.x.tensor, maps.x, place);
-    if (p.x_weights != nullptr) relay.loads().load(a, p.a.tensor, maps.a, place);
+    loads.copy(&decays, p.token_decays + record);
+    loads.load(x, p.x.tensor, maps.x, place);
+    if (p.x_weights != nullptr) loads.load(a, p.a.tensor, maps.a, place);
   }
 
   FLA_DEVICE const TokenPanel<T>& read(int panel) const { return x[panel]; }

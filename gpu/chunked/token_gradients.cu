@@ -26,7 +26,7 @@
 
 #include "gpu/chunked/problem.cuh"
 #include "gpu/chunked/products.cuh"
-#include "gpu/chunked/relay.cuh"
+#include "gpu/chunked/roles.cuh"
 #include "gpu/chunked/results.cuh"
 #include "gpu/core/runtime.h"
 #include "gpu/triangular/inverse.cuh"
@@ -36,7 +36,6 @@ namespace {
 
 constexpr int kReaders = kMostReaders;
 constexpr int kHalf = kSide / kReaders;  // blocks of columns of P and N for each reader
-constexpr int kReaderBarrier = 1;
 
 // Below this a decay is zero in fp32, and so is its gate's gradient; the sums would give their rounding
 // noise.
@@ -90,7 +89,7 @@ struct Weights {
 struct GradientShared {
   TraceUnits forward[kMostStages], reverse[kMostStages];       // of each stage
   float carried[kReaders * kSide], largest[kReaders * kSide];  // of each warp
-  RelaySignals signals[2];
+  PipelineBarriers barriers[2];
   PanelPlace address_places[kMostStages];
   Label labels[kMostStages], heads[kReaders * kSide];  // of each stage, and of each warp's last
 };
@@ -101,8 +100,6 @@ constexpr int kStages = 2;
 constexpr size_t kRoomyBytes = kFixedBytes + kStages * kStageBytes + sizeof(Weights),
                  kTightBytes = kFixedBytes + kStageBytes;
 static_assert(sizeof(ContentStage<Bf16>) % kPanelAlignment == 0 && kTightBytes <= size_t{99} << 10);
-
-FLA_DEVICE void sync_readers() { sync_named(kReaderBarrier, kReaders * kWarpgroupSize); }
 
 // Calls visit(group, first x panel) for each of the block's passes.
 template <class Visit>
@@ -121,8 +118,8 @@ template <class T, bool kCorrects>
 struct Loader {
   const GradientParams& launch;
   GradientShared& shared;
-  Relay<AddressStage<T>>& addresses;
-  Relay<ContentStage<T>>& contents;
+  Pipeline<AddressStage<T>>& addresses;
+  Pipeline<ContentStage<T>>& contents;
 
   // X and A are needed only at the end of a head, so they follow the first head's stages.
   FLA_DEVICE void run() const {
@@ -138,16 +135,16 @@ struct Loader {
     });
 #pragma unroll 1
     for (int stage = 0; stage < launch.stages; ++stage) {
-      claim_contents();
-      contents.finish_stores();
-      contents.retire();
-      claim_addresses();
-      addresses.retire();
+      acquire_contents();
+      finish_stores();
+      contents.producer_skip();
+      acquire_addresses();
+      addresses.producer_skip();
     }
   }
 
-  FLA_DEVICE ContentStage<T>& claim_contents() const {
-    ContentStage<T>& stage = contents.claim();
+  FLA_DEVICE ContentStage<T>& acquire_contents() const {
+    ContentStage<T>& stage = contents.producer_acquire();
     const Label& label = shared.labels[contents.index()];
     if (contents.is_used() && label.first_pass)
       store_panels(stage.y, launch.problem.dy, launch.dy, label.place, 1);
@@ -156,47 +153,49 @@ struct Loader {
 
   FLA_DEVICE void load_contents(int64_t record, int first_panel, const PanelPlace& place) const {
     const Problem& p = launch.problem;
-    ContentStage<T>& stage = claim_contents();
+    ContentStage<T>& stage = acquire_contents();
+    const Loads loads(contents.full_barrier());
     const int64_t tokens = record * p.y_panels + place.panel;
-    contents.loads().copy(&stage.u, p.forward.tokens + tokens);
-    if (kCorrects || first_panel == 0) contents.loads().copy(&stage.d, p.reverse.tokens + tokens);
+    loads.copy(&stage.u, p.forward.tokens + tokens);
+    if (kCorrects || first_panel == 0) loads.copy(&stage.d, p.reverse.tokens + tokens);
 #pragma unroll 1
     for (int n = 0; n < min(int{kReaders}, p.x_panels - first_panel); ++n) {
       const int64_t memory = (record * p.x_panels + first_panel + n) * p.y_panels + place.panel;
-      contents.loads().copy(stage.memory + n, p.forward.memories + memory);
-      contents.loads().copy(stage.dmemory + n, p.reverse.memories + memory);
+      loads.copy(stage.memory + n, p.forward.memories + memory);
+      loads.copy(stage.dmemory + n, p.reverse.memories + memory);
     }
-    contents.loads().copy(&stage.head, p.token_gates + record);
+    loads.copy(&stage.head, p.token_gates + record);
     if constexpr (kNeedsUnits<T>) {
-      contents.loads().copy(shared.forward + contents.index(), p.forward.units_of(record, p.y_panels));
-      contents.loads().copy(shared.reverse + contents.index(), p.reverse.units_of(record, p.y_panels));
+      loads.copy(shared.forward + contents.index(), p.forward.units_of(record, p.y_panels));
+      loads.copy(shared.reverse + contents.index(), p.reverse.units_of(record, p.y_panels));
     }
-    contents.loads().load(stage.b, p.b.tensor, launch.b, place);
-    contents.finish_stores();
-    if (kCorrects && first_panel == 0) contents.loads().load(stage.y, p.y.tensor, launch.y, place);
+    loads.load(stage.b, p.b.tensor, launch.b, place);
+    finish_stores();
+    if (kCorrects && first_panel == 0) loads.load(stage.y, p.y.tensor, launch.y, place);
     if (thread_in_group() == 0) shared.labels[contents.index()] = {place, first_panel == 0, record};
-    contents.send();
+    contents.producer_commit();
   }
 
-  FLA_DEVICE AddressStage<T>& claim_addresses() const {
+  FLA_DEVICE AddressStage<T>& acquire_addresses() const {
     const Problem& p = launch.problem;
-    AddressStage<T>& stage = addresses.claim();
+    AddressStage<T>& stage = addresses.producer_acquire();
     if (addresses.is_used()) {
       const PanelPlace place = shared.address_places[addresses.index()];
       const int count = min(int{kReaders}, p.x_panels - place.panel);
       store_results(stage.x, p.dx, launch.dx, place, count);
       store_results(stage.a, p.along_y, launch.o, place, count);
-      addresses.finish_stores();
+      finish_stores();
     }
     return stage;
   }
 
   FLA_DEVICE void load_addresses(const PanelPlace& place) const {
-    AddressStage<T>& stage = claim_addresses();
-    addresses.loads().load(stage.x, launch.problem.x.tensor, launch.x, place);
-    addresses.loads().load(stage.a, launch.problem.a.tensor, launch.a, place);
+    AddressStage<T>& stage = acquire_addresses();
+    const Loads loads(addresses.full_barrier());
+    loads.load(stage.x, launch.problem.x.tensor, launch.x, place);
+    loads.load(stage.a, launch.problem.a.tensor, launch.a, place);
     if (thread_in_group() == 0) shared.address_places[addresses.index()] = place;
-    addresses.send();
+    addresses.producer_commit();
   }
 };
 
@@ -444,16 +443,13 @@ FLA_DEVICE void put_result(const auto& panel, const Strip& result) {
 }
 
 template <class T, bool kCorrects>
-__global__ void __launch_bounds__(kRelayThreads, 1)
+__global__ void __launch_bounds__(kRoleThreads, 1)
     token_gradient_kernel(const __grid_constant__ GradientParams launch) {
   const Problem& p = launch.problem;
   auto& shared = panel_memory<GradientShared>();
   char* const stages = &panel_memory<char>() + kFixedBytes;
-  Relay<AddressStage<T>> addresses(shared.signals[0], stages, sizeof(AddressStage<T>), launch.stages,
-                                   kReaders, kReaderBarrier + 1);
-  Relay<ContentStage<T>> contents(shared.signals[1], stages + launch.stages * sizeof(AddressStage<T>),
-                                  sizeof(ContentStage<T>), launch.stages, kReaders,
-                                  kReaderBarrier + 1 + addresses.kBarriers);
+  Pipeline<AddressStage<T>> addresses(shared.barriers[0], stages, launch.stages, kReaders);
+  Pipeline<ContentStage<T>> contents(shared.barriers[1], stages + launch.stages * sizeof(AddressStage<T>), launch.stages, kReaders);
 
 #ifdef FLA_WGMMA
   constexpr bool tight = false;
@@ -471,15 +467,15 @@ __global__ void __launch_bounds__(kRelayThreads, 1)
         HeadGradients<T, kCorrects> head(shared, p, first_panel, reader);
 #pragma unroll 1
         for (int n = 0; n < p.y_panels; ++n) {
-          if (n > 0) contents.release();
-          head.add(contents.acquire(), contents.index(), n);
+          if (n > 0) contents.consumer_release();
+          head.add(contents.consumer_wait(), contents.index(), n);
         }
         if (tight) sync_readers();
         head.weigh(weights, contents.current().head, contents.index());
-        if (!tight) contents.release();
-        if (member == 0) addresses.acquire();
+        if (!tight) contents.consumer_release();
+        if (member == 0) addresses.consumer_wait();
         head.finish(weights, addresses.current().x[reader], addresses.current().a[reader], all_o, all_dx);
-        if (tight) contents.release();
+        if (tight) contents.consumer_release();
       }
       const auto place = [&] {
         PanelPlace own = shared.address_places[addresses.index()];
@@ -488,10 +484,10 @@ __global__ void __launch_bounds__(kRelayThreads, 1)
       };
       put_result(ResultPanel(addresses.current().a[reader], p.along_y, place), all_o);
       put_result(ResultPanel(addresses.current().x[reader], p.dx, place), all_dx);
-      addresses.release();
+      addresses.consumer_release();
     });
   };
-  run_roles(kReaders, [&] { Loader<T, kCorrects>{launch, shared, addresses, contents}.run(); }, read);
+  run_roles<kReaders, kReaderRegisters>(kReaders, [&] { Loader<T, kCorrects>{launch, shared, addresses, contents}.run(); }, read);
 }
 
 template <class T>
@@ -508,7 +504,7 @@ void find_gradients_by_token(const Problem& problem, Stream stream) {
   const int64_t groups = problem.record_groups();
   launch(
       problem.is_bf16() ? kernel_of_type<Bf16>(problem) : kernel_of_type<Fp16>(problem),
-      {std::min<int64_t>(groups, limits.multiprocessors), kRelayThreads, roomy ? kRoomyBytes : kTightBytes},
+      {std::min<int64_t>(groups, limits.multiprocessors), kRoleThreads, roomy ? kRoomyBytes : kTightBytes},
       stream,
       {map(problem.x.tensor), map(problem.a.tensor), map(problem.b.tensor), map(problem.y.tensor),
        map(problem.along_y), map(problem.dx), map(problem.dy), problem, static_cast<int>(groups),

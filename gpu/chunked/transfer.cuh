@@ -1,5 +1,5 @@
 // A warpgroup's copies between a chunk in global memory and shared memory. On sm_90a the copy engine makes
-// those that it can, and ties them to a signal. The others are cp.async or plain stores.
+// those that it can, and ties them to an mbarrier. The others are cp.async or plain stores.
 #pragma once
 
 #include "gpu/chunked/gate_panel.cuh"
@@ -20,22 +20,15 @@ inline constexpr int kBoxes = sizeof(PanelType) / kBoxBytes;
 template <int kMostPanels, class PanelType>
 FLA_DEVICE bool load_boxes([[maybe_unused]] PanelType* panels, [[maybe_unused]] const PanelMap& map,
                            [[maybe_unused]] const PanelPlace& place, [[maybe_unused]] int count,
-                           [[maybe_unused]] uint64_t& signal) {
+                           [[maybe_unused]] uint64_t& barrier) {
 #ifdef FLA_WGMMA
   if (!map.usable || !place.is_whole_chunk()) return false;
   if (thread_in_group() != 0) return true;
-  asm volatile("mbarrier.expect_tx.relaxed.cta.shared::cta.b64 [%0], %1;" ::"r"(shared_address(&signal)),
-               "r"(count * int{sizeof(PanelType)})
-               : "memory");
+  expect_bytes(barrier, count * sizeof(PanelType));
 #pragma unroll
   for (int n = 0; n < kMostPanels * kBoxes<PanelType>; ++n) {
     if (n >= count * kBoxes<PanelType>) break;
-    asm volatile(
-        "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1, {%2, %3, "
-        "%4, %5}], [%6];" ::"r"(shared_address(panels) + n * kBoxBytes),
-        "l"(&map), "r"(kChunk * place.panel + kChunk / kBoxes<PanelType> * n), "r"(place.head),
-        "r"(place.tokens.begin), "r"(place.tokens.batch), "r"(shared_address(&signal))
-        : "memory");
+    load_box(shared_address(panels) + n * kBoxBytes, &map, {kChunk * place.panel + kChunk / kBoxes<PanelType> * n, place.head, place.tokens.begin, place.tokens.batch}, barrier);
   }
   return true;
 #else
@@ -52,11 +45,7 @@ FLA_DEVICE bool store_boxes([[maybe_unused]] const PanelType* panels, [[maybe_un
   publish_panels();
 #pragma unroll 1
   for (int n = 0; n < count * kBoxes<PanelType>; ++n) {
-    asm volatile("cp.async.bulk.tensor.4d.global.shared::cta.bulk_group [%1, {%2, %3, %4, %5}], [%0];" ::"r"(
-                     shared_address(panels) + n * kBoxBytes),
-                 "l"(&map), "r"(kChunk * place.panel + kChunk / kBoxes<PanelType> * n), "r"(place.head),
-                 "r"(place.tokens.begin), "r"(place.tokens.batch)
-                 : "memory");
+    store_box(shared_address(panels) + n * kBoxBytes, &map, {kChunk * place.panel + kChunk / kBoxes<PanelType> * n, place.head, place.tokens.begin, place.tokens.batch});
   }
   return true;
 #else
@@ -66,17 +55,17 @@ FLA_DEVICE bool store_boxes([[maybe_unused]] const PanelType* panels, [[maybe_un
 
 }  // namespace detail
 
-// Starts loads that end on one signal.
+// Starts loads that end on one mbarrier.
 class Loads {
  public:
-  explicit FLA_DEVICE Loads(uint64_t& landed) : signal_(landed) {}
+  explicit FLA_DEVICE Loads(uint64_t& landed) : barrier_(landed) {}
 
   // From the workspace.
   template <class Item>
   FLA_DEVICE void copy(Item* target, const Item* source, int count = 1) const {
     static_assert(sizeof(Item) % 16 == 0);
 #ifdef FLA_WGMMA
-    if (thread_in_group() == 0) copy_bulk(target, source, count * sizeof(Item), signal_);
+    if (thread_in_group() == 0) copy_bulk(target, source, count * sizeof(Item), barrier_);
 #else
     for (int byte = 16 * thread_in_group(); byte < count * int{sizeof(Item)}; byte += 16 * kWarpgroupSize) {
       copy_async(reinterpret_cast<char*>(target) + byte, reinterpret_cast<const char*>(source) + byte);
@@ -88,7 +77,7 @@ class Loads {
   template <class T, int kPanels>
   FLA_DEVICE void load(TokenPanel<T> (&panels)[kPanels], const GlobalTensor& tensor, const PanelMap& map,
                        const PanelPlace& place, int count = kPanels) const {
-    if (!detail::load_boxes<kPanels>(panels, map, place, count, signal_))
+    if (!detail::load_boxes<kPanels>(panels, map, place, count, barrier_))
       load_panels(panels, place.in(tensor), count);
   }
 
@@ -101,7 +90,7 @@ class Loads {
   // A single gate, or none, is repeated for every channel.
   FLA_DEVICE void load(GatePanel& panel, const GlobalTensor& gates, const PanelMap& map,
                        const PanelPlace& place) const {
-    if (detail::load_boxes<1>(&panel, map, place, 1, signal_)) return;
+    if (detail::load_boxes<1>(&panel, map, place, 1, barrier_)) return;
     if (gates.columns > 1) {
       load_gates(panel, place.in(gates));
     } else {
@@ -110,10 +99,10 @@ class Loads {
   }
 
  protected:
-  FLA_DEVICE uint64_t& signal() const { return signal_; }
+  FLA_DEVICE uint64_t& barrier() const { return barrier_; }
 
  private:
-  uint64_t& signal_;
+  uint64_t& barrier_;
 };
 
 // The loads of a block that is one warpgroup, and waits for them itself.
@@ -122,7 +111,9 @@ class OwnLoads : public Loads {
   // A barrier must come before the first finish().
   explicit FLA_DEVICE OwnLoads(uint64_t& landed) : Loads(landed) {
 #ifdef FLA_WGMMA
-    if (thread_index() == 0) init_signal(landed, 1);
+    if (thread_index() != 0) return;
+    init_mbarrier(landed, 1);
+    publish_panels();
 #endif
   }
 
@@ -136,8 +127,8 @@ class OwnLoads : public Loads {
   // The same, if another's finish() has come since they were started. It leaves later loads on their way.
   FLA_DEVICE void finish_earlier() {
 #ifdef FLA_WGMMA
-    if (thread_index() == 0) arrive_signal(signal());
-    wait_signal(signal(), phase_);
+    if (thread_index() == 0) arrive_mbarrier(barrier());
+    wait_mbarrier(barrier(), phase_);
 #endif
     phase_ ^= 1;
     sync_block();
@@ -159,7 +150,7 @@ FLA_DEVICE void store_panels(const PanelType* panels, const GlobalTensor& tensor
 // After it and a barrier, the stored panels may be filled again.
 FLA_DEVICE void wait_stores() {
 #ifdef FLA_WGMMA
-  asm volatile("cp.async.bulk.commit_group;\ncp.async.bulk.wait_group.read 0;" ::: "memory");
+  wait_box_stores();
 #endif
 }
 

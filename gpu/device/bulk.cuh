@@ -1,5 +1,5 @@
-// Hopper's bulk copies, and the barriers in shared memory that they signal. These exist only with FLA_WGMMA;
-// a kernel that uses them has a second way to copy for other GPUs and the emulation.
+// Hopper's bulk copies, which one thread starts and the copy engine makes. They exist only with FLA_WGMMA; a
+// kernel that uses them has a second way to copy for other GPUs and the emulation.
 #pragma once
 
 #include "gpu/device/warpgroup.cuh"
@@ -8,38 +8,42 @@
 
 namespace fla_verify::gpu {
 
-// A signal completes a phase once it has had `arrivals` arrivals and all the copies tied to it have landed.
-// A barrier must separate this from its first use.
-FLA_DEVICE void init_signal(uint64_t& signal, int arrivals) {
-  asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(shared_address(&signal)), "r"(arrivals)
+// The barrier's present phase also waits for this many bytes of bulk copies.
+FLA_DEVICE void expect_bytes(uint64_t& barrier, uint32_t bytes) {
+  asm volatile("mbarrier.expect_tx.relaxed.cta.shared::cta.b64 [%0], %1;" ::"r"(shared_address(&barrier)),
+               "r"(bytes)
                : "memory");
-  asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
-}
-
-FLA_DEVICE void arrive_signal(uint64_t& signal) {
-  asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(shared_address(&signal)) : "memory");
-}
-
-// Waits for the phase of this parity. A fresh signal has just completed one of parity 1.
-FLA_DEVICE void wait_signal(uint64_t& signal, int parity) {
-  asm volatile(
-      "{\n.reg .pred done;\nWAIT:\n"
-      "mbarrier.try_wait.parity.shared::cta.b64 done, [%0], %1;\n"
-      "@done bra DONE;\nbra WAIT;\nDONE:\n}" ::"r"(shared_address(&signal)),
-      "r"(parity)
-      : "memory");
 }
 
 // Starts a copy from global to shared memory. Both addresses and the size are multiples of 16 bytes.
-FLA_DEVICE void copy_bulk(void* shared, const void* global, uint32_t bytes, uint64_t& signal) {
-  asm volatile("mbarrier.expect_tx.relaxed.cta.shared::cta.b64 [%0], %1;" ::"r"(shared_address(&signal)),
-               "r"(bytes)
-               : "memory");
+FLA_DEVICE void copy_bulk(void* shared, const void* global, uint32_t bytes, uint64_t& barrier) {
+  expect_bytes(barrier, bytes);
   asm volatile(
       "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];" ::"r"(
           shared_address(shared)),
-      "l"(global), "r"(bytes), "r"(shared_address(&signal))
+      "l"(global), "r"(bytes), "r"(shared_address(&barrier))
       : "memory");
+}
+
+// These start moving one box of a tensor map, whose corner is given innermost axis first. The barrier must
+// expect a load's bytes.
+FLA_DEVICE void load_box(uint32_t shared, const void* map, const int (&corner)[4], uint64_t& barrier) {
+  asm volatile(
+      "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1, {%2, %3, "
+      "%4, %5}], [%6];" ::"r"(shared),
+      "l"(map), "r"(corner[0]), "r"(corner[1]), "r"(corner[2]), "r"(corner[3]), "r"(shared_address(&barrier))
+      : "memory");
+}
+
+FLA_DEVICE void store_box(uint32_t shared, const void* map, const int (&corner)[4]) {
+  asm volatile("cp.async.bulk.tensor.4d.global.shared::cta.bulk_group [%1, {%2, %3, %4, %5}], [%0];" ::"r"(shared),
+               "l"(map), "r"(corner[0]), "r"(corner[1]), "r"(corner[2]), "r"(corner[3])
+               : "memory");
+}
+
+// Waits until this thread's stores have read their boxes.
+FLA_DEVICE void wait_box_stores() {
+  asm volatile("cp.async.bulk.commit_group;\ncp.async.bulk.wait_group.read 0;" ::: "memory");
 }
 
 }  // namespace fla_verify::gpu

@@ -96,6 +96,36 @@ FLA_DEVICE void wait_copies() {
   asm volatile("cp.async.wait_group %0;" ::"n"(kPending) : "memory");
 }
 
+// An mbarrier, in shared memory, completes a phase once it has had `arrivals` arrivals and all the copies tied to
+// it have landed. A barrier must separate this from its first use.
+FLA_DEVICE void init_mbarrier(uint64_t& barrier, int arrivals) {
+  asm volatile("mbarrier.init.shared.b64 [%0], %1;" ::"r"(shared_address(&barrier)), "r"(arrivals) : "memory");
+}
+FLA_DEVICE void arrive_mbarrier(uint64_t& barrier) {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("mbarrier.arrive.shared.b64 _, [%0];" ::"r"(shared_address(&barrier)) : "memory");
+#else
+  asm volatile("{.reg .b64 state; mbarrier.arrive.shared.b64 state, [%0];}" ::"r"(shared_address(&barrier)) : "memory");
+#endif
+}
+// Ties all the copies that this thread has started to the present phase.
+FLA_DEVICE void tie_copies_to(uint64_t& barrier) {
+  asm volatile("cp.async.mbarrier.arrive.shared.b64 [%0];" ::"r"(shared_address(&barrier)) : "memory");
+}
+// Waits for the phase of this parity. A fresh barrier has just completed one of parity 1.
+FLA_DEVICE void wait_mbarrier(uint64_t& barrier, int parity) {
+  asm volatile(
+      "{\n.reg .pred done;\nWAIT:\n"
+#if __CUDA_ARCH__ >= 900
+      "mbarrier.try_wait.parity.shared.b64 done, [%0], %1;\n@done bra DONE;\n"
+#else
+      "mbarrier.test_wait.parity.shared.b64 done, [%0], %1;\n@done bra DONE;\nnanosleep.u32 32;\n"
+#endif
+      "bra WAIT;\nDONE:\n}" ::"r"(shared_address(&barrier)),
+      "r"(parity)
+      : "memory");
+}
+
 FLA_DEVICE void prefetch(const void* global) { asm volatile("prefetch.global.L2 [%0];" ::"l"(global)); }
 
 // Four 8x8 matrices of 16-bit elements. Lane 8m + i gives the address of row i of matrix m; r[m] of lane

@@ -8,38 +8,13 @@
 //   other work that leaves a and c alone;  wait_products(c);
 #pragma once
 
-#include "gpu/device/mma.cuh"
+#include "gpu/device/swizzled_panel.cuh"
 
 #if defined(__CUDA_ARCH_FEAT_SM90_ALL) && !defined(FLA_PORTABLE_MMA)
 #define FLA_WGMMA
 #endif
 
 namespace fla_verify::gpu {
-
-inline constexpr int kWarpgroupSize = 4 * kWarpSize;
-inline constexpr int kPanelWidth = 64;
-inline constexpr int kPanelBlocks = kPanelWidth / 16;
-
-// Rows of 128 bytes, whose 16-byte vectors are permuted by the row number: wgmma's 128-byte swizzle. A panel
-// must start at a multiple of 1,024 bytes, so panels come first in a struct given to panel_memory.
-template <class T, int kRows>
-struct alignas(16) Panel {
-  static_assert(sizeof(T) == 2 && kRows % 8 == 0);
-  T elements[kRows * kPanelWidth];
-
-  FLA_DEVICE T* at(int row, int column) { return elements + row * kPanelWidth + (column ^ (row & 7) * 8); }
-  FLA_DEVICE const T* at(int row, int column) const { return const_cast<Panel*>(this)->at(row, column); }
-};
-
-template <class Shared>
-FLA_DEVICE Shared& panel_memory() {
-#ifdef FLA_EMULATED
-  return shared_memory<Shared>();
-#else
-  extern __shared__ __align__(1024) unsigned char aligned_block_memory[];
-  return *reinterpret_cast<Shared*>(aligned_block_memory);
-#endif
-}
 
 // Provably the same in all lanes, so that the compiler keeps what follows from it in uniform registers.
 FLA_DEVICE int warpgroup_index() { return shuffle(thread_index() / kWarpgroupSize, 0); }
@@ -59,23 +34,15 @@ FLA_DEVICE void grow_registers() {
 #endif
 }
 
-// Which index of the panel a product sums over.
-enum class Over { kColumns, kRows };
-
-// The block at (row, column), as the right factor of one warp's product.
-template <Over kOver, class T, int kRows>
-FLA_DEVICE OperandB<T> load_panel_block(const Panel<T, kRows>& panel, int row, int column) {
-  const int lane = lane_index();
-  OperandB<T> block;
-  if constexpr (kOver == Over::kRows) {
-    load_matrices<true>(block.r, panel.at(row + lane % 16, column + lane / 16 * 8));
-  } else {
-    load_matrices(block.r, panel.at(row + lane % 8 + lane / 16 * 8, column + (lane & 8)));
-  }
-  return block;
-}
-
 #ifdef FLA_WGMMA
+
+// In units of 16 bytes: the address of (row, column), then twice the distance between groups of 8 rows; then
+// the swizzle.
+template <class T, int kRows>
+FLA_DEVICE uint64_t descriptor_of(const Panel<T, kRows>& panel, int row, int column) {
+  const uint32_t address = (shared_address(panel.elements) >> 4 & 0x3fff) + (row * kPanelWidth + column) / 8;
+  return (address + (64U << 16)) | uint64_t{64U | 1U << 30} << 32;
+}
 
 // The instruction's text depends on the type and the width, and its constraints on whether it adds.
 #define FLA_BLOCK(use, n)                                                                         \
@@ -120,6 +87,35 @@ FLA_DEVICE void descriptor_mma(Accumulator* c, const OperandA<T>& a, uint64_t de
   }
 }
 
+// clang-format off
+#define FLA_ISSUE_SHARED(type, n, operands, use)                                                       \
+  asm volatile("wgmma.mma_async.sync.aligned.m64n" #n "k16.f32." type "." type " {" FLA_SUMS_##n "}, " \
+               operands ";"                                                                            \
+               : FLA_BLOCKS_##n(use)                                                                   \
+               : "l"(a), "l"(b), "n"(int{kOverA == Over::kRows}), "n"(int{kOverB == Over::kRows}))
+#define FLA_ISSUE_PANELS(type, adds, use)                                      \
+  do {                                                                         \
+    if constexpr (kBlocks == 2) {                                              \
+      FLA_ISSUE_SHARED(type, 32, "%16, %17, " adds ", 1, 1, %18, %19", use);   \
+    } else {                                                                   \
+      FLA_ISSUE_SHARED(type, 64, "%32, %33, " adds ", 1, 1, %34, %35", use);   \
+    }                                                                          \
+  } while (false)
+// clang-format on
+
+// kBlocks blocks of c = a b or c += a b, from the factors' descriptors.
+template <class T, Over kOverA, Over kOverB, int kBlocks>
+FLA_DEVICE void descriptor_mma(Accumulator* c, uint64_t a, uint64_t b, bool add) {
+  static_assert(kBlocks == 2 || kBlocks == kPanelBlocks);
+  if constexpr (std::is_same_v<T, Bf16>) {
+    if (add) FLA_ISSUE_PANELS("bf16", "1", "+f");
+    if (!add) FLA_ISSUE_PANELS("bf16", "0", "=f");
+  } else {
+    if (add) FLA_ISSUE_PANELS("f16", "1", "+f");
+    if (!add) FLA_ISSUE_PANELS("f16", "0", "=f");
+  }
+}
+
 #endif
 
 // c = a B, or c += a B, where B's corner is (row, column) of the panel. Both are multiples of 16.
@@ -128,10 +124,7 @@ FLA_DEVICE void warpgroup_mma(Accumulator (&c)[kBlocks], const OperandA<T>& a, c
                               int row, int column, bool add) {
   static_assert(kBlocks == 1 || kBlocks == 2 || kBlocks == 4);
 #ifdef FLA_WGMMA
-  // In units of 16 bytes: the address, then twice the distance between groups of 8 rows; then the swizzle.
-  const uint32_t address = (shared_address(b.elements) >> 4 & 0x3fff) + (row * kPanelWidth + column) / 8;
-  const uint64_t descriptor = (address + (64U << 16)) | uint64_t{64U | 1U << 30} << 32;
-  descriptor_mma<kOver, kBlocks>(c, a, descriptor, add);
+  descriptor_mma<kOver, kBlocks>(c, a, descriptor_of(b, row, column), add);
 #else
 #pragma unroll
   for (int n = 0; n < kBlocks; ++n) {
@@ -196,66 +189,5 @@ FLA_DEVICE void wait_products(Registers&... registers) {
 #endif
   (pin(registers), ...);
 }
-
-// Starts filling `rows` rows of a panel, from `first_row` on, from the top left of `source`, with zeros
-// beyond its edges. The source has the panel's type. Otherwise as load_tile.
-template <int kThreads, class T, int kRows>
-FLA_DEVICE void load_panel(Panel<T, kRows>& panel, const GlobalMatrix& source, int thread, int first_row = 0,
-                           int rows = kRows) {
-  static_assert(kThreads % 64 == 0, "a thread keeps its place in the swizzle");
-  constexpr int kRowStep = kThreads / 8;
-  const int column = thread % 8 * 8, count = min(source.columns - column, 8);
-  int row = first_row + thread / 8;
-  T* target = panel.at(row, column);
-  const T* data = reinterpret_cast<const T*>(source.data) + source.offset(row, column);
-  const int end = first_row + rows, live_end = count > 0 ? min(end, source.rows) : 0;
-  const auto advance = [&] {  // NOLINTBEGIN(bugprone-infinite-loop): this moves `row`
-    row += kRowStep;
-    target += kRowStep * kPanelWidth;
-    data += kRowStep * source.row_stride;
-  };
-  if (source.vectorized) {
-#pragma unroll 2
-    for (; row < live_end; advance()) copy_async(target, data, count * int{sizeof(T)});
-  } else {
-#pragma unroll 1
-    for (; row < live_end; advance()) {
-#pragma unroll
-      for (int i = 0; i < 8; ++i) target[i] = i < count ? data[i * source.column_stride] : T{0};
-    }
-  }
-#pragma unroll 1
-  for (; row < end; advance()) as_vector<uint4>(target) = uint4{0, 0, 0, 0};
-}  // NOLINTEND(bugprone-infinite-loop)
-
-// Walks over blocks of rows that fill panels side by side, with one pointer for each thread of a warpgroup.
-// The matrix is vectorized, and exactly as wide as the panels.
-template <class T>
-class PanelStream {
- public:
-  FLA_DEVICE explicit PanelStream(const GlobalMatrix& source)
-      : data_(reinterpret_cast<const T*>(source.data) + (row() * source.row_stride + column())),
-        stride_(source.row_stride) {}
-
-  // Starts loading the next block, then moves by `blocks` blocks.
-  template <int kRows, int kPanels>
-  FLA_DEVICE void load(Panel<T, kRows> (&panels)[kPanels], int blocks) {
-#pragma unroll
-    for (int step = 0; step < kRows; step += kRowStep) {
-#pragma unroll
-      for (int p = 0; p < kPanels; ++p)
-        copy_async(panels[p].at(row(), column()) + step * kPanelWidth, data_ + p * kPanelWidth);
-      data_ += (step + kRowStep < kRows ? kRowStep : blocks * kRows - step) * stride_;
-    }
-  }
-
- private:
-  static constexpr int kRowStep = kWarpgroupSize / 8;
-  static FLA_DEVICE int row() { return static_cast<int>(threadIdx.x % kWarpgroupSize / 8); }
-  static FLA_DEVICE int column() { return static_cast<int>(threadIdx.x % 8 * 8); }
-
-  const T* data_;
-  int64_t stride_;
-};
 
 }  // namespace fla_verify::gpu

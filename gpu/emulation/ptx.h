@@ -121,6 +121,10 @@ template <int kPending = 0>
 void wait_copies() {
   emulation::wait_copies(kPending);
 }
+void init_mbarrier(uint64_t& barrier, int arrivals);
+void arrive_mbarrier(uint64_t& barrier);
+void tie_copies_to(uint64_t& barrier);
+void wait_mbarrier(uint64_t& barrier, int parity);
 inline void prefetch(const void* /*global*/) {}
 
 template <bool kTranspose = false>

@@ -6,15 +6,17 @@
 #include "gpu/core/runtime.h"
 
 #include <algorithm>
+#include <boost/context/fiber.hpp>
+#include <boost/context/pooled_fixedsize_stack.hpp>
 #include <cstdio>
 #include <cstdlib>
 #include <cstring>
+#include <map>
 #include <mutex>
 #include <vector>
 
 #include "gpu/device/ptx.cuh"
 #include "gpu/emulation/block.h"
-#include "gpu/emulation/fiber.h"
 
 namespace fla_verify::gpu {
 
@@ -30,6 +32,11 @@ constexpr int kBarriers = 16;
 
 constexpr int kPoison = 0xff;  // NaN in every float type
 constexpr size_t kGuardBytes = 4096;
+
+// Not a whole number of pages, so that the stacks' tops do not share a few cache sets.
+constexpr size_t kStackBytes = (size_t{256} << 10) + 448;
+
+using Fiber = boost::context::fiber;
 
 struct Copy {
   void* shared;
@@ -56,6 +63,12 @@ struct Barrier {
   bool any = false;
 };
 
+struct MBarrier {
+  int arrivals = 0, pending = 0, parity = 0;  // the last is the present phase's
+  std::vector<int> waiting;
+  std::vector<Copy> copies;
+};
+
 struct Block {
   alignas(1024) unsigned char shared[kSharedBytes + kGuardBytes];
   size_t shared_bytes = 0;
@@ -65,7 +78,10 @@ struct Block {
   std::vector<int> ready;
   int live = 0;
   bool reversed = false;
+  std::map<const uint64_t*, MBarrier> mbarriers;
   Fiber host;
+  Fiber* left = nullptr;  // the place of the fiber that ran last
+  boost::context::pooled_fixedsize_stack stacks{kStackBytes};
   void (*body)(const void*) = nullptr;
   const void* closure = nullptr;
 };
@@ -79,41 +95,64 @@ Block block;
 
 Thread& current() { return block.threads[threadIdx.x]; }
 
-void run_next(Fiber& from) {
+// The fiber to go on with, in place of `from`.
+Fiber& next_after(Fiber& from) {
+  block.left = &from;
   if (block.ready.empty()) {
     if (block.live > 0) fault("deadlock: some threads never reach a barrier or a warp-wide instruction");
-    from.switch_to(block.host);
-    return;
+    return block.host;
   }
   threadIdx.x = block.ready.back();
   block.ready.pop_back();
-  if (&current().fiber != &from) from.switch_to(current().fiber);
+  return current().fiber;
+}
+
+void run_next(Fiber& from) {
+  if (Fiber& next = next_after(from); &next != &from) {
+    Fiber last = std::move(next).resume();
+    *block.left = std::move(last);
+  }
+}
+
+void wake(std::vector<int>& waiting) {
+  std::sort(waiting.begin(), waiting.end());
+  if (!block.reversed) std::reverse(waiting.begin(), waiting.end());
+  block.ready.insert(block.ready.end(), waiting.begin(), waiting.end());
+  waiting.clear();
 }
 
 void open(Barrier& barrier) {
-  std::sort(barrier.waiting.begin(), barrier.waiting.end());
-  if (!block.reversed) std::reverse(barrier.waiting.begin(), barrier.waiting.end());
-  for (const int thread : barrier.waiting) {
-    block.threads[thread].barrier_result = barrier.any;
-    block.ready.push_back(thread);
-  }
-  barrier.waiting.clear();
+  for (const int thread : barrier.waiting) block.threads[thread].barrier_result = barrier.any;
+  wake(barrier.waiting);
   barrier.arrived = 0;
   barrier.any = false;
 }
 
-void thread_entry() {
+void land(const Copy& copy) {
+  std::memset(copy.shared, 0, copy.size);
+  if (copy.bytes > 0) std::memcpy(copy.shared, copy.global, copy.bytes);
+}
+
+MBarrier& mbarrier_at(const uint64_t& place) {
+  const auto found = block.mbarriers.find(&place);
+  if (found == block.mbarriers.end()) fault("an mbarrier that was not initialised");
+  return found->second;
+}
+
+Fiber thread_entry(Fiber&& last) {
+  *block.left = std::move(last);
   block.body(block.closure);
   --block.live;
   if (block.live > 0 && block.barriers[0].arrived == block.live) open(block.barriers[0]);
-  run_next(current().fiber);
+  return std::move(next_after(current().fiber));
 }
 
 void run_block(int threads) {
   std::memset(block.shared, kPoison, block.shared_bytes + kGuardBytes);
   for (Barrier& barrier : block.barriers) barrier.arrived = 0;
+  block.mbarriers.clear();
   for (int i = 0; i < threads; ++i) {
-    block.threads[i].fiber.reset(thread_entry);
+    block.threads[i].fiber = Fiber(std::allocator_arg, block.stacks, thread_entry);
     block.threads[i].copies.clear();
     block.threads[i].committed_groups = 0;
     block.ready.push_back(block.reversed ? i : threads - 1 - i);
@@ -176,16 +215,42 @@ void copy_async(void* shared, const void* global, int size, int bytes) {
 void wait_copies(int pending) {
   std::vector<Copy>& copies = current().copies;
   auto copy = copies.begin();
-  for (; copy != copies.end() && copy->group < current().committed_groups - pending; ++copy) {
-    std::memset(copy->shared, 0, copy->size);
-    if (copy->bytes > 0) std::memcpy(copy->shared, copy->global, copy->bytes);
-  }
+  for (; copy != copies.end() && copy->group < current().committed_groups - pending; ++copy) land(*copy);
   copies.erase(copies.begin(), copy);
 }
 
 }  // namespace emulation
 
 void commit_copies() { ++emulation::current().committed_groups; }
+
+void init_mbarrier(uint64_t& barrier, int arrivals) {
+  emulation::require_shared(&barrier, sizeof(barrier));
+  emulation::block.mbarriers[&barrier] = {arrivals, arrivals};
+}
+
+// Copies land only as their phase completes.
+void arrive_mbarrier(uint64_t& barrier) {
+  emulation::MBarrier& state = emulation::mbarrier_at(barrier);
+  if (--state.pending > 0) return;
+  std::ranges::for_each(state.copies, emulation::land);
+  state.copies.clear();
+  state.pending = state.arrivals;
+  state.parity ^= 1;
+  emulation::wake(state.waiting);
+}
+
+void tie_copies_to(uint64_t& barrier) {
+  auto &own = emulation::current().copies, &tied = emulation::mbarrier_at(barrier).copies;
+  tied.insert(tied.end(), own.begin(), own.end());
+  own.clear();
+}
+
+void wait_mbarrier(uint64_t& barrier, int parity) {
+  emulation::MBarrier& state = emulation::mbarrier_at(barrier);
+  if (state.parity != parity) return;
+  state.waiting.push_back(static_cast<int>(threadIdx.x));
+  emulation::run_next(emulation::current().fiber);
+}
 
 DeviceLimits device_limits() { return {emulation::multiprocessors, emulation::kSharedBytes}; }
 

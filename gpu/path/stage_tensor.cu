@@ -15,8 +15,8 @@
 #include <algorithm>
 
 #include "gpu/core/runtime.h"
-#include "gpu/path/attention.cuh"
-#include "gpu/path/pipeline.cuh"
+#include "gpu/device/pipeline.cuh"
+#include "gpu/path/steps.cuh"
 #include "gpu/path/stage.cuh"
 
 namespace fla_verify::gpu::path {
@@ -26,7 +26,7 @@ template <class Key, class W, int kPanels, int kKeys>
 struct Tiling {
   static constexpr int kReaders = kPanels == 1 ? 3 : 2;
   static constexpr int kQueries = kReaders * 64;
-  static constexpr int kLoaderRegisters = kPanels == 1 ? 32 : 24;
+  static constexpr int kThreads = (kReaders + 1) * kWarpgroupSize;
   static constexpr int kReaderRegisters = kPanels == 1 ? 160 : 240;
 
   struct Stage {
@@ -34,11 +34,9 @@ struct Tiling {
     Panel<W, kKeys> w1[kPanels], w2[kPanels];
     float bias[kKeys];  // of each key: logit_scale (anchor - g_cumsum)
     float anchor;
-    uint64_t free;
-    char keeps_panels_aligned[1024 - (kKeys + 2) * sizeof(float) - sizeof(uint64_t)];
+    char keeps_panels_aligned[kPanelAlignment - (kKeys + 1) * sizeof(float)];
   };
-  static_assert(sizeof(Stage) % 1024 == 0);
-  using Ring = Pipeline<Stage, kReaders>;
+  static_assert(sizeof(Stage) % kPanelAlignment == 0);
 
   // The blocks that any of a tile's queries visit.
   static FLA_DEVICE int blocks_before(const Chunk& queries) {
@@ -67,7 +65,7 @@ class RaggedStream {
 };
 
 template <class Key, class W, int kPanels, int kKeys, template <class> class Source>
-FLA_DEVICE void load_keys(const StageParams& p, const Chunk& queries) {
+FLA_DEVICE void load_keys(auto& ring, const StageParams& p, const Chunk& queries) {
   using Tiles = Tiling<Key, W, kPanels, kKeys>;
   const int blocks = Tiles::blocks_before(queries), head = p.query_head(), key_head = head / p.group;
   if (blocks == 0) return;
@@ -79,19 +77,21 @@ FLA_DEVICE void load_keys(const StageParams& p, const Chunk& queries) {
   const int key = thread_index() % kWarpgroupSize;
   GlobalMatrix gates = p.g_cumsum.tokens(latest, head);
   float gate = gates.load(key), anchor = gates.load(kKeys - 1);
-  typename Tiles::Ring(p.stages, blocks).load([&](int item, typename Tiles::Stage& stage) {
+#pragma unroll 1
+  for (int block = blocks - 1; block >= 0; --block) {
+    auto& stage = ring.producer_acquire();
     w1.load(stage.w1, -1);
     k.load(stage.k, -1);
     w2.load(stage.w2, -1);
     v.load(stage.v, -1);
-    if (key >= kKeys) return;
-    stage.bias[key] = (anchor - gate) * p.logit_scale;
+    if (key < kKeys) stage.bias[key] = (anchor - gate) * p.logit_scale;
     if (key == 0) stage.anchor = anchor;
-    if (item + 1 == blocks || !p.g_cumsum.present()) return;
+    ring.producer_commit();
+    if (key >= kKeys || block == 0 || !p.g_cumsum.present()) continue;
     gates.data -= kKeys * gates.row_stride * element_bytes(gates.dtype);
     gate = load_float(gates.data, gates.dtype, key * gates.row_stride);
     anchor = load_float(gates.data, gates.dtype, (kKeys - 1) * gates.row_stride);
-  });
+  }
 }
 
 // One warpgroup's 64 queries.
@@ -100,22 +100,16 @@ class Reader {
  public:
   FLA_DEVICE Reader(const StageParams& p, const Chunk& queries) : p_(p), queries_(queries) {}
 
-  FLA_DEVICE void run(int reader) {
+  FLA_DEVICE void run(auto& ring, int reader) {
     const int first_query = queries_.index * Tiles::kQueries, blocks = Tiles::blocks_before(queries_);
     const int own_blocks =
         reader * 64 < queries_.tokens.length ? (first_query + reader * 64 + 63) / kKeys : 0;
     const int warp_blocks = (first_query + warp_index() * 16) / kKeys;
-    typename Tiles::Ring ring(p_.stages, blocks);
     resume();
-    int block = blocks - 1;
-#pragma unroll 1
-    for (; block >= own_blocks; --block) {
-      ring.acquire(reader);
-      ring.release();
-    }
-    for (; block >= 0; --block) {
-      attend(ring.acquire(reader), kKeys == 64 || block < warp_blocks);
-      ring.release();
+    ring.consumer_skip(blocks - own_blocks);
+    for (int block = min(blocks, own_blocks) - 1; block >= 0; --block) {
+      attend(ring.consumer_wait(), kKeys == 64 || block < warp_blocks);
+      ring.consumer_release();
     }
     finish();
   }
@@ -206,24 +200,20 @@ class Reader {
 };
 
 template <class Key, class W, int kPanels, int kKeys>
-__global__ void __launch_bounds__((Tiling<Key, W, kPanels, kKeys>::Ring::kThreads), 1)
+__global__ void __launch_bounds__((Tiling<Key, W, kPanels, kKeys>::kThreads), 1)
     stage_kernel(const __grid_constant__ StageParams p) {
   using Tiles = Tiling<Key, W, kPanels, kKeys>;
   const Chunk queries = p.queries(Tiles::kQueries);
   if (queries.tokens.length == 0) return;
-  Tiles::Ring::prepare(p.stages);
-  const int role = warpgroup_index();
-  if (role == Tiles::kReaders) {
-    shrink_registers<Tiles::kLoaderRegisters>();
+  Pipeline<typename Tiles::Stage> ring(panel_memory<PipelineBarriers>(), &panel_memory<char>() + kPanelAlignment, p.stages, Tiles::kReaders);
+  const auto produce = [&] {
     if (p.keys_fill_panels) {
-      load_keys<Key, W, kPanels, kKeys, PanelStream>(p, queries);
+      load_keys<Key, W, kPanels, kKeys, PanelStream>(ring, p, queries);
     } else {
-      load_keys<Key, W, kPanels, kKeys, RaggedStream>(p, queries);
+      load_keys<Key, W, kPanels, kKeys, RaggedStream>(ring, p, queries);
     }
-  } else {
-    grow_registers<Tiles::kReaderRegisters>();
-    Reader<Key, W, kPanels, kKeys>(p, queries).run(role);
-  }
+  };
+  run_roles<Tiles::kReaders, Tiles::kReaderRegisters>(Tiles::kReaders, produce, [&](int reader) { Reader<Key, W, kPanels, kKeys>(p, queries).run(ring, reader); });
 }
 
 template <class Key, class W, int kPanels, int kKeys>
@@ -233,10 +223,8 @@ void launch_tiling(StageParams& p, Stream stream) {
   p.keys_fill_panels = std::ranges::all_of(std::array{p.k, p.v, p.w1, p.w2}, [](const GlobalTensor& tensor) {
     return tensor.vectorized && tensor.columns == kPanels * kPanelWidth;
   });
-  p.stages =
-      Tiles::Ring::kMaxStages * kStageBytes <= device_limits().shared_bytes ? Tiles::Ring::kMaxStages : 2;
-  launch(stage_kernel<Key, W, kPanels, kKeys>,
-         {p.blocks(Tiles::kQueries), Tiles::Ring::kThreads, p.stages * kStageBytes}, stream, p);
+  p.stages = kPanelAlignment + 3 * kStageBytes <= device_limits().shared_bytes ? 3 : 2;
+  launch(stage_kernel<Key, W, kPanels, kKeys>, {p.blocks(Tiles::kQueries), Tiles::kThreads, kPanelAlignment + p.stages * kStageBytes}, stream, p);
 }
 
 template <class Key, class W>

@@ -11,7 +11,7 @@
 //
 // Rounding to the inputs' type: Y; the queries at their block's edge and after each node; the softmax
 // weights.
-#include "gpu/path/attention.cuh"
+#include "gpu/device/softmax.cuh"
 #include "gpu/path_attn/walk.cuh"
 
 namespace fla_verify::gpu::path {
@@ -42,22 +42,22 @@ FLA_DEVICE void send_own_blocks(ItemRing<T, kPanels>& ring, const Problem& p, co
                                 int query_head) {
   const int64_t entry = p.key_entry(at, at.block);
   for (int reader = 0; reader < ring.readers(); ++reader) {
-    auto& item = ring.claim();
+    auto& item = ring.producer_acquire();
     ring.copy(item.heads[0], p.w_sheets.at<T>(entry + reader), kPanels);
     ring.copy(item.heads[1], p.u_sheets.at<T>(entry + reader), kPanels);
-    ring.send();
+    ring.producer_commit();
   }
   for (int reader = 0; reader < ring.readers(); ++reader) {
-    auto& item = ring.claim();
+    auto& item = ring.producer_acquire();
     ring.copy(item.heads[0], p.keys.at<T>(entry + reader), kPanels);
     ring.copy(item.heads[1], p.c_sheets.at<T>(entry + reader));
-    ring.send();
+    ring.producer_commit();
   }
   for (int reader = 0; reader < ring.readers(); ++reader) {
-    auto& item = ring.claim();
+    auto& item = ring.producer_acquire();
     ring.copy(item.heads[1], p.values.at<T>(entry + reader), kPanels);
     ring.copy(&item.gates, p.gates + p.query_entry(at, query_head, at.block + reader));
-    ring.send();
+    ring.producer_commit();
   }
 }
 
@@ -70,7 +70,7 @@ class Attention {
   FLA_DEVICE void run(const Place& at, int query_head) {
     const TokenRange tokens = at.tokens(at.block + reader_);
     attend_own_block(p_.q.tokens(tokens, query_head));
-    if (reader_ + 1 < ring_.readers()) ring_.skip(at.block > 0 ? 1 + kPanels : 1);
+    if (reader_ + 1 < ring_.readers()) ring_.consumer_skip(at.block > 0 ? 1 + kPanels : 1);
 #pragma unroll 1
     for (int rest = at.block + reader_; rest != 0;) {
       const int blocks = rest & -rest;
@@ -118,11 +118,11 @@ class Attention {
         assign(scores_, parked().rounded);
         park(parked().exact, scores_);
       }
-      const auto& item = ring_.acquire();
+      const auto& item = ring_.consumer_wait();
       Products<T>::begin();
       start_product(scores_, parked().exact, item.transform[0], false);
       Products<T>::finish(scores_);
-      ring_.release();
+      ring_.consumer_release();
       park(parked().rounded, scores_);
     } else {
       carry_queries(x_, ring_);
@@ -160,7 +160,7 @@ class Attention {
   FLA_DEVICE void visit_in_order(int count) {
 #pragma unroll 1
     for (; count > 0; --count) {
-      const auto& item = ring_.acquire();
+      const auto& item = ring_.consumer_wait();
       const float between = before_ - item.gates.through;
       Strip after;  // loaded ahead of the products, which hide the wait
 #pragma unroll
@@ -176,13 +176,13 @@ class Attention {
       assign(weights_, scores_);
       start_mix(item);
       wait_for_mix();
-      ring_.release();
+      ring_.consumer_release();
     }
   }
 
   // Readers that work `together` take turns. One turn covers an item's mix and the next item's scores.
   FLA_DEVICE void visit_in_turns(int count, bool together) {
-    const Item<T, kPanels>* item = &ring_.acquire();
+    const Item<T, kPanels>* item = &ring_.consumer_wait();
     ring_.take_turn(together);
     start_scores(*item);
     ring_.pass_turn(together);
@@ -191,33 +191,33 @@ class Attention {
     while (true) {
       weigh(*item);
       if (--count == 0) break;
-      const Item<T, kPanels>* next = &ring_.acquire();
+      const Item<T, kPanels>* next = &ring_.consumer_wait();
       ring_.take_turn(together);
       start_mix(*item);
       start_scores(*next);
       ring_.pass_turn(together);
       wait_for_mix();
       wait_for_scores();
-      ring_.release();
+      ring_.consumer_release();
       item = next;
     }
     ring_.take_turn(together);
     start_mix(*item);
     ring_.pass_turn(together);
     wait_for_mix();
-    ring_.release();
+    ring_.consumer_release();
   }
 
   // An item's softmax runs under the previous one's mix and the next one's scores.
   FLA_DEVICE void visit_overlapped(int count) {
-    const Item<T, kPanels>*previous = nullptr, *item = &ring_.acquire();
+    const Item<T, kPanels>*previous = nullptr, *item = &ring_.consumer_wait();
     const auto visit = [&](auto has_previous, auto has_next) {
       const float between = before_ - item->gates.through;
       Strip logits;
       float keep[2];
       find_logits(logits, scores_, {p_.logit_scale, p_.logit_scale}, item->gates.after);
       pin(logits);
-      const Item<T, kPanels>* next = has_next ? &ring_.acquire() : nullptr;
+      const Item<T, kPanels>* next = has_next ? &ring_.consumer_wait() : nullptr;
       if constexpr (has_previous) start_mix(*previous);
       if constexpr (has_next) start_scores(*next);
       pin(logits);
@@ -226,7 +226,7 @@ class Attention {
       if constexpr (has_next) wait_for_scores();
       if constexpr (has_previous) {
         wait_for_mix();
-        ring_.release();
+        ring_.consumer_release();
       }
       softmax_.rescale(keep);
       assign(weights_, logits);
@@ -245,7 +245,7 @@ class Attention {
     }
     start_mix(*previous);
     wait_for_mix();
-    ring_.release();
+    ring_.consumer_release();
   }
 
   // The readers' items alternate.
@@ -255,23 +255,23 @@ class Attention {
 #pragma unroll
     for (int panel = 0; panel < kPanels; ++panel) read_panel(x[panel], queries, panel);
     set_queries(x);
-    ring_.skip(reader_);
-    const auto& first = ring_.acquire();
+    ring_.consumer_skip(reader_);
+    const auto& first = ring_.consumer_wait();
     find_overlaps(y, x, first.heads[0]);
     carry_to_edge(x, y, first.heads[1]);
-    ring_.release();
+    ring_.consumer_release();
 
-    ring_.skip(others);
-    const auto& second = ring_.acquire();
+    ring_.consumer_skip(others);
+    const auto& second = ring_.consumer_wait();
     start_scores(second);
     Products<T>::begin(y);
     start_product(scores_, y, second.heads[1][0]);
     Products<T>::finish(scores_, y);
-    ring_.release();
+    ring_.consumer_release();
     set_queries(x);
 
-    ring_.skip(others);
-    const auto& third = ring_.acquire();
+    ring_.consumer_skip(others);
+    const auto& third = ring_.consumer_wait();
     const GateTerms& gates = third.gates;
     since_[0] = gates.since[strip_row(0)];
     since_[1] = gates.since[strip_row(1)];
@@ -284,7 +284,7 @@ class Attention {
     start_mix(third);
     wait_for_mix();
     ring_.release_after_reads();
-    ring_.skip(others - reader_);
+    ring_.consumer_skip(others - reader_);
   }
 
   FLA_DEVICE void finish(const TokenRange& tokens, int query_head) {
@@ -315,7 +315,7 @@ class Attention {
 };
 
 template <class T, int kPanels, Cover kCover>
-__global__ void __launch_bounds__(kRingThreads, resident_here(kResident<kCover>))
+__global__ void __launch_bounds__(kWalkThreads, resident_here(kResident<kCover>))
     attend_kernel(const __grid_constant__ Walk walk) {
   await_earlier_kernels();
   const Problem& p = walk.p;

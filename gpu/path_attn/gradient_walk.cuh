@@ -9,8 +9,8 @@ namespace fla_verify::gpu::path {
 // The loader sends one item with a block's head for each of `readers`. The blocks are neighbours.
 template <class T, int kPanels>
 FLA_DEVICE void send_heads(ItemRing<T, kPanels>& ring, const Sheet<T>* heads, int readers) {
-  ring.copy(ring.claim().heads[0], heads, readers * kPanels);
-  ring.send();
+  ring.copy(ring.producer_acquire().heads[0], heads, readers * kPanels);
+  ring.producer_commit();
 }
 
 // The loop over the next `count` items. For each, `step` starts two groups of products, into its `weights`
@@ -26,7 +26,7 @@ FLA_DEVICE void visit_pairs(ItemRing<T, kPanels>& ring, int count, bool together
     step.differentiate(item);
     pin(step.d_weights);
   };
-  const Item<T, kPanels>* item = &ring.acquire();
+  const Item<T, kPanels>* item = &ring.consumer_wait();
   ring.take_turn(together);
   step.start_scores(*item);
   ring.pass_turn(together);
@@ -34,7 +34,7 @@ FLA_DEVICE void visit_pairs(ItemRing<T, kPanels>& ring, int count, bool together
   step.round();
 #pragma unroll 1
   while (--count > 0) {
-    const Item<T, kPanels>* next = &ring.acquire();
+    const Item<T, kPanels>* next = &ring.consumer_wait();
     ring.take_turn(together);
     if constexpr (kSpareRegisters) {
       step.start_scores(*next);
@@ -47,7 +47,7 @@ FLA_DEVICE void visit_pairs(ItemRing<T, kPanels>& ring, int count, bool together
     ring.pass_turn(together);
     find_gradients(*next, std::integral_constant<int, kSpareRegisters ? 1 : 0>{});
     if constexpr (kSpareRegisters) step.wait_for_mix();
-    ring.release();
+    ring.consumer_release();
     step.round();
     item = next;
   }
@@ -55,7 +55,7 @@ FLA_DEVICE void visit_pairs(ItemRing<T, kPanels>& ring, int count, bool together
   step.start_mix(*item);
   ring.pass_turn(together);
   step.wait_for_mix();
-  ring.release();
+  ring.consumer_release();
 }
 
 }  // namespace fla_verify::gpu::path

@@ -63,7 +63,7 @@ class KeyGradients {
       p_.d_carried_keys.at(p_.key_entry(at, block))[panel].store(dk_[panel]);
       p_.d_values.at(p_.key_entry(at, block))[panel].store(dv_[panel]);
     }
-    if (reader > 0) ring_.skip(1 + kPanels + 2 * p_.group);
+    if (reader > 0) ring_.consumer_skip(1 + kPanels + 2 * p_.group);
   }
 
   // The steps of visit_pairs. Rows are keys here, and columns are queries.
@@ -115,7 +115,7 @@ class KeyGradients {
   using Head = std::conditional_t<kKeysInSheets<T, kPanels>, Sheet<T>*, Operand<T>[kPanels]>;
 
   FLA_DEVICE void receive(Head& head, int reader) {
-    const Sheet<T>* sheets = ring_.acquire().heads[reader];
+    const Sheet<T>* sheets = ring_.consumer_wait().heads[reader];
     if constexpr (kKeysInSheets<T, kPanels>) {
       Operand<T> rows[kPanels];
       assign_panels(rows, sheets);
@@ -132,7 +132,7 @@ class KeyGradients {
   }
 
   FLA_DEVICE void receive_gates(int reader) {
-    const GateTerms& gates = ring_.acquire().reader_gates[reader];
+    const GateTerms& gates = ring_.consumer_wait().reader_gates[reader];
     through_ = gates.through;
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
@@ -155,23 +155,23 @@ class KeyGradients {
 template <class T, int kPanels>
 FLA_DEVICE void send_queries(ItemRing<T, kPanels>& ring, const Problem& p, const Place& at, int head,
                              int level) {
-  ring.copy(ring.claim().reader_gates, p.gates + p.query_entry(at, head, at.block), kMaxReaders);
-  ring.send();
+  ring.copy(ring.producer_acquire().reader_gates, p.gates + p.query_entry(at, head, at.block), kMaxReaders);
+  ring.producer_commit();
   const int first = sibling(level, at.block), blocks = sibling_blocks(at, level);
   const Sheet<T>* queries = p.level_queries.at<T>(p.level_entry(at, head, level, first));
   const int64_t entry = p.query_entry(at, head, first);
 #pragma unroll 1
   for (int64_t block = 0; block < blocks; ++block) {
-    auto& item = ring.claim();
+    auto& item = ring.producer_acquire();
     ring.copy(item.heads[0], queries + block * kPanels, kPanels);
     ring.copy(item.heads[1], p.d_outputs.at<T>(entry + block), kPanels);
     ring.copy(&item.queries, p.query_terms + entry + block);
-    ring.send();
+    ring.producer_commit();
   }
 }
 
 template <class T, int kPanels>
-__global__ void __launch_bounds__(kRingThreads, 1) key_gradient_kernel(const __grid_constant__ Walk walk) {
+__global__ void __launch_bounds__(kWalkThreads, 1) key_gradient_kernel(const __grid_constant__ Walk walk) {
   await_earlier_kernels();
   const Problem& p = walk.p;
   const Place at = p.place(walk.order.place(block_index()), kMaxReaders);

@@ -31,13 +31,13 @@ class QueryGradients {
       shift_[half] = terms.shift[strip_row(half)];
       offset_[half] = terms.offset[strip_row(half)];
     }
-    assign_panels(d_o_, ring_.acquire().heads[reader]);
+    assign_panels(d_o_, ring_.consumer_wait().heads[reader]);
     ring_.release_after_reads();
 
 #pragma unroll 1
     for (int level = p_.levels - 1; level >= 0; --level) {
       if (!in_right_node(level, block)) continue;
-      assign_panels(x_, ring_.acquire().heads[level > 0 ? reader : 0]);
+      assign_panels(x_, ring_.consumer_wait().heads[level > 0 ? reader : 0]);
       ring_.release_after_reads();
       if (sibling(level, block) > 0) {
         Sheet<T>* passed = p_.d_passed_queries.at<T>(p_.level_entry(at, head, level, block));
@@ -51,7 +51,7 @@ class QueryGradients {
 #pragma unroll
     for (int panel = 0; panel < kPanels; ++panel) p_.d_queries.at(entry)[panel].store(dx_[panel]);
     add_row_sums(p_.d_gate_sums + entry * kBlock, d_gate_);
-    if (reader + 1 < ring_.readers()) ring_.skip(at.block > 0 ? 2 + kPanels : 2);
+    if (reader + 1 < ring_.readers()) ring_.consumer_skip(at.block > 0 ? 2 + kPanels : 2);
   }
 
   // The steps of visit_pairs.
@@ -100,7 +100,7 @@ class QueryGradients {
 };
 
 template <class T, int kPanels>
-__global__ void __launch_bounds__(kRingThreads, 1) query_gradient_kernel(const __grid_constant__ Walk walk) {
+__global__ void __launch_bounds__(kWalkThreads, 1) query_gradient_kernel(const __grid_constant__ Walk walk) {
   await_earlier_kernels();
   const Problem& p = walk.p;
   const Place at = p.place(walk.order.place_from_end(block_index() / p.group), kMaxReaders);

@@ -1,10 +1,9 @@
-// Products of 64 x 64 matrices:  add_product(c, a, transpose(b))  does  c += a b^T.
+// device/product.cuh for every type, in the notation of matrices:  add_product(c, a, transpose(b))  does  c += a b^T.
 //
 // The left factor is an operand or a sheet, and the right one a sheet. 16-bit types use the tensor cores,
 // Split three times over. fp32 uses plain fp32 arithmetic, so one kernel serves every type.
 #pragma once
 
-#include "gpu/device/panel_mma.cuh"
 #include "gpu/path_attn/sheet.cuh"
 
 namespace fla_verify::gpu::path {
@@ -78,26 +77,19 @@ FLA_OUTLINED void multiply(Strip& c, const Left& a, Factor<float, kTransposed> b
   for_each_element([&](int n, int i, int, int) { c[n].x[i] = add ? c[n].x[i] + sum[n].x[i] : sum[n].x[i]; });
 }
 
+// Which index a right factor sums over.
+constexpr Over over(bool transposed) { return transposed ? Over::kColumns : Over::kRows; }
+
 template <class T, bool kTransposed>
   requires(sizeof(T) == 2)
 FLA_DEVICE void multiply(Strip& c, const Operand<T>& a, Factor<T, kTransposed> b, bool add) {
-#pragma unroll
-  for (int n = 0; n < kPanelBlocks; ++n) {
-    if constexpr (kTransposed) {
-      warpgroup_mma<Over::kColumns>(c, a.blocks[n], b.sheet, 0, 16 * n, add || n > 0);
-    } else {
-      warpgroup_mma<Over::kRows>(c, a.blocks[n], b.sheet, 16 * n, 0, add || n > 0);
-    }
-  }
+  gpu::start_product<over(kTransposed)>(c, a.blocks, b.sheet, add);
 }
 
 template <class T, bool kLeftTransposed, bool kTransposed>
   requires(sizeof(T) == 2)
 FLA_DEVICE void multiply(Strip& c, Factor<T, kLeftTransposed> a, Factor<T, kTransposed> b, bool add) {
-  constexpr Over kOverA = kLeftTransposed ? Over::kRows : Over::kColumns;
-  constexpr Over kOverB = kTransposed ? Over::kColumns : Over::kRows;
-#pragma unroll
-  for (int n = 0; n < kPanelBlocks; ++n) panel_mma<kOverA, kOverB>(c, a.sheet, b.sheet, 16 * n, add || n > 0);
+  gpu::start_product<T, over(!kLeftTransposed), over(kTransposed)>(c, a.sheet, b.sheet, add);
 }
 
 FLA_DEVICE const Operand<Bf16>& part(const Operand<Split>& a, bool high) { return high ? a.high : a.low; }

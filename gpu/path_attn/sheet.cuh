@@ -7,8 +7,8 @@
 // T is Bf16, Fp16, float or Split. A head is one or two panels of 64 channels wide, padded with zeros.
 #pragma once
 
+#include "gpu/device/product.cuh"
 #include "gpu/device/rows.cuh"
-#include "gpu/device/warpgroup.cuh"
 
 namespace fla_verify::gpu::path {
 
@@ -24,8 +24,6 @@ using Fine = std::conditional_t<std::is_same_v<T, float>, float, Split>;
 // The type in which values of type T meet Fine ones, without rounding.
 template <class T>
 using Exact = std::conditional_t<std::is_same_v<T, Fp16>, Split, T>;
-
-using Strip = Accumulator[kPanelBlocks];
 
 template <class T>
 struct Sheet : Panel<T, kBlock> {};
@@ -45,7 +43,7 @@ struct Sheet<Split> {
 
 template <class T>
 struct Operand {
-  OperandA<T> blocks[kPanelBlocks];
+  Rounded<T> blocks;
 };
 
 template <>

@@ -5,7 +5,7 @@
 
 #include "gpu/path_attn/problem.cuh"
 #include "gpu/path_attn/product.cuh"
-#include "gpu/path_attn/ring.cuh"
+#include "gpu/path_attn/walk_pipeline.cuh"
 
 namespace fla_verify::gpu::path {
 
@@ -20,7 +20,7 @@ struct Item {
   union {
     GateTerms gates;
     QueryTerms queries;
-    char keeps_sheets_aligned[kSheetAlignment];
+    char keeps_sheets_aligned[kPanelAlignment];
   };
 };
 
@@ -32,7 +32,7 @@ template <class T, int kPanels>
 inline constexpr int kFewestStages = kNarrow<T, kPanels> ? 3 : 2;
 
 template <class T, int kPanels>
-using ItemRing = Ring<Item<T, kPanels>, kFewestStages<T, kPanels>>;
+using ItemRing = WalkPipeline<Item<T, kPanels>>;
 
 // fp32 products are function calls, across which registers cannot be moved.
 template <class T>
@@ -67,26 +67,26 @@ struct Walk {
   int stages;
 };
 
-// Starts `members` thread blocks for every kMaxReaders blocks of each key head. Shared memory is the signals,
+// Starts `members` thread blocks for every kMaxReaders blocks of each key head. Shared memory is the barriers,
 // `reserved` bytes for the kernel, and as many stages as fit with `resident` blocks on a multiprocessor.
 template <class T, int kPanels>
 void launch_walk(void (*kernel)(Walk), const Problem& p, int members, Stream stream, size_t reserved = 0,
                  int resident = 1) {
   constexpr size_t kStage = sizeof(Item<T, kPanels>);
   constexpr size_t kSystemBytes = 1024;  // of each thread block; the limit already leaves out those of one
-  const size_t fixed = sizeof(RingSignals) + reserved,
+  const size_t fixed = kPanelAlignment + reserved,
                limit =
                    std::max((device_limits().shared_bytes - (resident - 1) * kSystemBytes) / resident, fixed);
-  const size_t stages = std::clamp<size_t>((limit - fixed) / kStage, kFewestStages<T, kPanels>, kMaxStages);
-  launch(kernel, early({p.places(kMaxReaders) * members, kRingThreads, fixed + stages * kStage}), stream,
+  const size_t stages = std::clamp<size_t>((limit - fixed) / kStage, kFewestStages<T, kPanels>, PipelineBarriers::kMostStages);
+  launch(kernel, early({p.places(kMaxReaders) * members, kWalkThreads, fixed + stages * kStage}), stream,
          Walk{p, Order(p, members, resident), static_cast<int>(stages)});
 }
 
-FLA_DEVICE char* reserved_memory() { return reinterpret_cast<char*>(&panel_memory<RingSignals>() + 1); }
+FLA_DEVICE char* reserved_memory() { return &panel_memory<char>() + kPanelAlignment; }
 
 template <class T, int kPanels>
 FLA_DEVICE ItemRing<T, kPanels> make_ring(const Walk& walk, int readers, size_t reserved = 0) {
-  return {panel_memory<RingSignals>(), reinterpret_cast<Item<T, kPanels>*>(reserved_memory() + reserved),
+  return {panel_memory<PipelineBarriers>(), reinterpret_cast<Item<T, kPanels>*>(reserved_memory() + reserved),
           walk.stages, readers};
 }
 
@@ -96,8 +96,8 @@ FLA_DEVICE void send_transform(ItemRing<T, kPanels>& ring, const Problem& p, con
                                int first) {
   const Sheet<Fine<T>>* transform = p.transforms.at<Fine<T>>(p.node_entry(at, level, first));
   for (int row = 0; row < kPanels; ++row) {
-    ring.copy(ring.claim().transform, transform + row * kPanels, kPanels);
-    ring.send();
+    ring.copy(ring.producer_acquire().transform, transform + row * kPanels, kPanels);
+    ring.producer_commit();
   }
 }
 
@@ -110,11 +110,11 @@ FLA_DEVICE void send_keys(ItemRing<T, kPanels>& ring, const Problem& p, const Pl
   const GateTerms* gates = p.gates + p.query_entry(at, query_head, first);
 #pragma unroll 1
   for (int64_t block = (1 << level) - 1; block >= 0; --block) {
-    Item<T, kPanels>& item = ring.claim();
+    Item<T, kPanels>& item = ring.producer_acquire();
     ring.copy(item.heads[0], keys + block * kPanels, kPanels);
     ring.copy(item.heads[1], values + block * kPanels, kPanels);
     ring.copy(&item.gates, gates + block);
-    ring.send();
+    ring.producer_commit();
   }
 }
 
@@ -127,14 +127,14 @@ struct TransformRows {
 
   const Sheet<F>* next;
 
-  FLA_DEVICE const Rows& acquire() {
+  FLA_DEVICE const Rows& consumer_wait() {
     start_copy(panel_memory<Rows>().transform, next, kPanels);
     next += kPanels;
     share_sheets();
     return panel_memory<Rows>();
   }
 
-  static FLA_DEVICE void release() { sync_block(); }
+  static FLA_DEVICE void consumer_release() { sync_block(); }
 };
 
 // x = rows P, or rows P^T. `source` gives the rows of P as a ring does.
@@ -142,7 +142,7 @@ template <bool kTransposed, class T, int kPanels, class Source>
 FLA_DEVICE void pass_through(Strip (&x)[kPanels], Operand<T> (&rows)[kPanels], Source& source) {
 #pragma unroll
   for (int row = 0; row < kPanels; ++row) {
-    const Sheet<Fine<T>>* transform = source.acquire().transform;
+    const Sheet<Fine<T>>* transform = source.consumer_wait().transform;
     Products<T>::begin(rows);
     if constexpr (kTransposed) {
       start_head_dots<kPanels>(x[row], rows, transform);
@@ -153,7 +153,7 @@ FLA_DEVICE void pass_through(Strip (&x)[kPanels], Operand<T> (&rows)[kPanels], S
         start_product(x[panel], rows[row], transform[panel], row > 0);
       Products<T>::finish(x, rows);
     }
-    source.release();
+    source.consumer_release();
   }
 }
 

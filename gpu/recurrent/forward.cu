@@ -16,7 +16,7 @@
 #include "gpu/core/check.h"
 #include "gpu/core/runtime.h"
 #include "gpu/recurrent/feed.cuh"
-#include "gpu/recurrent/fold.cuh"
+#include "gpu/device/fold.cuh"
 #include "gpu/recurrent/kernels.h"
 
 namespace fla_verify::gpu {

@@ -26,7 +26,7 @@
 #pragma once
 
 #include "gpu/recurrent/feed.cuh"
-#include "gpu/recurrent/fold.cuh"
+#include "gpu/device/fold.cuh"
 
 namespace fla_verify::gpu::recurrent {
 

@@ -29,4 +29,6 @@ if(FLA_VERIFY_TESTS)
   enable_testing()
   include(GoogleTest)
   fla_dependency(GTest github.com/google/googletest v1.14.0)
+  set(BOOST_INCLUDE_LIBRARIES context)  # the fibers of the kernels' emulation
+  fla_dependency(boost_context github.com/boostorg/boost boost-1.83.0)
 endif()

@@ -1,77 +1,14 @@
-// The steps of PaTH's attention loop, for one warpgroup and its 64 queries. A kernel orders them and owns the
-// pipeline that feeds them; a `start_` step only issues its products, so that other steps can overlap it.
-//
-// A head is kPanels x 64 channels wide, and a block of keys is one panel for each.
+// The online softmax of a warpgroup's 64 queries.
 #pragma once
 
+#include "gpu/device/product.cuh"
 #include "gpu/device/rows.cuh"
-#include "gpu/device/warpgroup.cuh"
 
-namespace fla_verify::gpu::path {
+namespace fla_verify::gpu {
 
+// The queries' rows of a head that is kPanels x 64 channels wide.
 template <int kPanels>
-using HeadRows = Accumulator[kPanels][kPanelBlocks];
-
-template <class T, int kBlocks>
-FLA_DEVICE void round_rows(OperandA<T> (&rounded)[kBlocks], const Accumulator (&rows)[kBlocks]) {
-#pragma unroll
-  for (int n = 0; n < kBlocks; ++n) rounded[n] = to_a<T>(rows[n]);
-}
-
-template <class T, int kPanels>
-FLA_DEVICE void round_rows(OperandA<T> (&rounded)[kPanels][kPanelBlocks], const HeadRows<kPanels>& rows) {
-#pragma unroll
-  for (int p = 0; p < kPanels; ++p) round_rows(rounded[p], rows[p]);
-}
-
-// dots[i, j] = x_i . block_j
-template <class T, int kPanels, int kKeys>
-FLA_DEVICE void start_dots(Accumulator (&dots)[kKeys / 16], OperandA<T> (&x)[kPanels][kPanelBlocks],
-                           const Panel<T, kKeys> (&block)[kPanels]) {
-  begin_products(x);
-#pragma unroll
-  for (int p = 0; p < kPanels; ++p) {
-#pragma unroll
-    for (int n = 0; n < kPanelBlocks; ++n)
-      warpgroup_mma<Over::kColumns>(dots, x[p][n], block[p], 0, 16 * n, p + n > 0);
-  }
-  commit_products();
-}
-
-// sum_i += sum_j weights[i, j] block_j
-template <class T, int kPanels, int kKeys>
-FLA_DEVICE void start_mix(HeadRows<kPanels>& sum, OperandA<T> (&weights)[kKeys / 16],
-                          const Panel<T, kKeys> (&block)[kPanels]) {
-  begin_products(sum, weights);
-#pragma unroll
-  for (int n = 0; n < kKeys / 16; ++n) {
-#pragma unroll
-    for (int p = 0; p < kPanels; ++p)
-      warpgroup_mma<Over::kRows>(sum[p], weights[n], block[p], 16 * n, 0, true);
-  }
-  commit_products();
-}
-
-// Scales each query by a power of two, so that its largest channel lies in [8, 16) and fp16 operands neither
-// overflow nor underflow. `undo` gets the inverse factors.
-template <int kPanels>
-FLA_DEVICE void normalize_rows(HeadRows<kPanels>& x, float (&undo)[2]) {
-  float largest[2] = {}, factor[2];
-#pragma unroll
-  for (int n = 0; n < kPanels * kPanelBlocks; ++n) {
-#pragma unroll
-    for (int i = 0; i < Accumulator::kSize; ++i) {
-      largest[row_half(i)] = fmaxf(largest[row_half(i)], fabsf(x[n / kPanelBlocks][n % kPanelBlocks].x[i]));
-    }
-  }
-#pragma unroll
-  for (int half = 0; half < 2; ++half) {
-    const uint32_t exponent = max(__float_as_uint(warp_max<4>(largest[half])) >> 23, 32U) - 3;
-    undo[half] = __uint_as_float(exponent << 23);
-    factor[half] = __uint_as_float((254 - exponent) << 23);
-  }
-  scale_rows(x, factor);
-}
+using HeadRows = Strip[kPanels];
 
 // logits_ij = row_scale_i dots_ij + column_bias_j
 template <int kBlocks>
@@ -150,4 +87,4 @@ struct Softmax {
   }
 };
 
-}  // namespace fla_verify::gpu::path
+}  // namespace fla_verify::gpu

@@ -1,10 +1,11 @@
-// What the warpgroups of a fused kernel share: their memory, and the barriers that hand it on.
+// What the warpgroups of a fused kernel share: their memory, and the two pipelines that hand it on.
 //
 // Shared memory: two feature buffers of 24 KB, six stages of 14 KB, for each reader a copy of the state and
 // its own side, 42 KB, and 7 KB of steps: 223 KB.
 #pragma once
 
 #include "gpu/based/steps.cuh"
+#include "gpu/device/pipeline.cuh"
 
 namespace fla_verify::gpu::taylor {
 
@@ -12,32 +13,15 @@ inline constexpr int kReaders = 2;
 inline constexpr int kAhead = 2;  // chunks that the loader has in flight
 inline constexpr int kStages = kAhead + 2 * kReaders;
 
-// Named barriers. The first five are pairs, for even and odd steps. When the keeper has added step i,
-// the readers have finished step i - 2, so kAdded frees the loader's stages as well as its features.
-enum Barrier {
-  kLoaded = 1,
-  kAdded = 3,
-  kCopied = 5,
-  kRead = 7,
-  kLoaderMaxima = 9,
-  kKeeperAlone = 11,
-  kStarted = 12,
-  kSummed = 13
-};
+// The first is a pair, for even and odd steps.
+enum NamedBarrier { kLoaderMaxima = 1, kKeeperAlone = 3, kStarted, kSummed };
 
 // Of a condition that all lanes share. The vote proves that to the compiler, which then keeps the products'
 // descriptors in uniform registers.
 FLA_DEVICE bool uniformly(bool condition) { return ballot(condition) != 0; }
 
-FLA_DEVICE void signal(Barrier barrier, int step) { arrive_named(barrier + (step & 1), 2 * kWarpgroupSize); }
-FLA_DEVICE void await(Barrier barrier, int step) { sync_named(barrier + (step & 1), 2 * kWarpgroupSize); }
-
-// Takes the signals of the last two steps, or with a stride of 2 of one, so that none is left over.
-FLA_DEVICE void drain(Barrier barrier, int steps, int stride = 1) {
-  for (int step = steps - 2; step < steps; step += stride) {
-    if (step >= 0) await(barrier, step);
-  }
-}
+// Both pipelines have two stages. A role may take every other step, so their states follow from the step.
+FLA_DEVICE PipelineState turn(int step) { return {step & 1, step >> 1}; }
 
 template <class T>
 using KeyTile = Tile<T, kChunk, kChannels>;
@@ -67,7 +51,18 @@ struct Shared {
   Stage<T> stages[kStages];
   OwnSide<T> own[kReaders];
   Steps steps;
-  Maxima maxima;  // of the state
+  Maxima maxima[2];  // of the state, for even and odd steps
+
+  // The features go from the loader to the keeper, and the copies on to the readers. When the keeper has
+  // added step i, the readers have finished step i - 2, so empty features free a Stage too.
+  PipelineBarriers features_pipeline, copies_pipeline;
+
+  // Every thread of the block calls it.
+  FLA_DEVICE void init() {
+    features_pipeline.init(kWarpgroupSize, kWarpgroupSize);
+    copies_pipeline.init(kWarpgroupSize, kWarpgroupSize);
+    sync_block();
+  }
 };
 
 }  // namespace fla_verify::gpu::taylor

@@ -1,0 +1,78 @@
+// The pipeline of the kernels that walk the tree. Its stages come whole from the workspace, so on sm_90a the
+// producer is one thread. Its two consumers can take turns at the tensor cores.
+#pragma once
+
+#include "gpu/device/bulk.cuh"
+#include "gpu/device/pipeline.cuh"
+#include "gpu/path_attn/transfer.cuh"
+
+namespace fla_verify::gpu::path {
+
+inline constexpr int kMaxReaders = 2;
+inline constexpr int kWalkThreads = (kMaxReaders + 1) * kWarpgroupSize;
+inline constexpr int kMaxResident = 2;
+
+#ifdef FLA_WGMMA
+inline constexpr int kProducerThreads = 1;
+#else
+inline constexpr int kProducerThreads = kWarpgroupSize;
+#endif
+
+// Thread blocks can share a multiprocessor only where the loader can give up its registers.
+constexpr int resident_here(int wanted) { return kProducerThreads == 1 ? wanted : 1; }
+
+template <class Stage>
+class WalkPipeline : public Pipeline<Stage, kProducerThreads, true> {
+ public:
+  FLA_DEVICE WalkPipeline(PipelineBarriers& barriers, Stage* stages, int count, int readers)
+      : WalkPipeline::Pipeline(barriers, stages, count, readers), readers_(readers) {}
+
+  FLA_DEVICE int readers() const { return readers_; }
+
+  // As run_roles.
+  template <int kRegisters, int kResident = 1, class Produce, class Consume>
+  FLA_DEVICE void run(Produce produce, Consume consume) {
+    const auto in_turn = [&](int reader) {
+      reader_ = reader;
+      pass_turn(reader == 1);
+      consume(reader);
+      take_turn(reader == 0 && readers_ == kMaxReaders);
+    };
+    run_roles<kMaxReaders, kRegisters, kResident>(readers_, [&] { if (group_thread() < kProducerThreads) produce(); }, in_turn);
+  }
+
+  // Into the acquired stage.
+  template <class Item>
+  FLA_DEVICE void copy(Item* target, const Item* source, int count = 1) {
+#ifdef FLA_WGMMA
+    copy_bulk(target, source, count * sizeof(Item), this->full_barrier());
+#else
+    start_copy(target, source, count);
+#endif
+  }
+
+  // For a stage with values that were loaded but are yet to be used.
+  FLA_DEVICE void release_after_reads() {
+    publish_panels();
+    this->consumer_release();
+  }
+
+  // A barrier for one reader's warps.
+  FLA_DEVICE void sync_reader() const { sync_named(kReaderBarriers + reader_, kWarpgroupSize); }
+
+  // Readers that work `together` take turns, so that one's softmax runs under the other's products.
+  FLA_DEVICE void take_turn(bool together) const {
+    if (together) sync_named(kTurnBarriers + reader_, 2 * kWarpgroupSize);
+  }
+
+  FLA_DEVICE void pass_turn(bool together) const {
+    if (together) arrive_named(kTurnBarriers + (reader_ ^ 1), 2 * kWarpgroupSize);
+  }
+
+ private:
+  static constexpr int kReaderBarriers = 1, kTurnBarriers = kReaderBarriers + kMaxReaders;
+
+  int readers_, reader_ = 0;
+};
+
+}  // namespace fla_verify::gpu::path
