@@ -1,10 +1,10 @@
 // The tensors of a fused kernel as one list, so that a warp can work out an address in each of them at once.
 #pragma once
 
-#include "gpu/based/shares.cuh"
+#include "gpu/based/splits.cuh"
 #include "gpu/based/warp_rows.cuh"
 
-namespace fla_verify::gpu::taylor {
+namespace fla_verify::gpu::based_attention {
 
 // The other side, the queries' weights, and the own side.
 enum Argument { kY, kW, kWeights, kX, kU, kO, kZ, kDz, kDx, kArguments };
@@ -20,13 +20,13 @@ struct Arguments {
   Tiled of[kArguments];
 };
 
-inline Arguments list_arguments(const Sweep& sweep, const Shares& shares, const Own& own) {
+inline Arguments list_arguments(const Sweep& sweep, const Splits& splits, const Own& own) {
   const auto whole = [](GlobalTensor tensor) {
     tensor.vectorized = moves_in_vectors(tensor);
     return Tiled{tensor};
   };
   const auto by_tile = [&](const GlobalTensor& tensor) {
-    return Tiled{whole(tensor).tensor, kPanelWidth * tensor.strides[3], kPanelWidth};
+    return Tiled{whole(tensor).tensor, kTileWidth * tensor.strides[3], kTileWidth};
   };
   const int64_t batch = sweep.batch(), tokens = sweep.sequences.tokens,
                 heads = int64_t{sweep.heads} * sweep.group;
@@ -48,7 +48,7 @@ inline Arguments list_arguments(const Sweep& sweep, const Shares& shares, const 
   list.of[kZ] = own.dx.present() ? whole(own.z) : by_tile(own.z);
   list.of[kDz] = by_tile(own.dz);
   list.of[kDx] = sweep.tiles == 1 ? whole(own.dx)
-                                  : scratch(shares.parts, kChannels,
+                                  : scratch(splits.parts, kChannels,
                                             {tokens * heads * head, heads * head, head, 1}, kChannels);
   return list;
 }
@@ -66,4 +66,4 @@ FLA_DEVICE GlobalMatrix chunk_of(const Arguments& arguments, Argument argument, 
           tensor.vectorized};
 }
 
-}  // namespace fla_verify::gpu::taylor
+}  // namespace fla_verify::gpu::based_attention

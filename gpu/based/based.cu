@@ -5,14 +5,14 @@
 #include <cmath>
 #include <optional>
 
-#include "gpu/based/shares.cuh"
+#include "gpu/based/splits.cuh"
 #include "gpu/core/check.h"
 #include "gpu/core/runtime.h"
 
 namespace fla_verify::gpu {
 namespace {
 
-using namespace taylor;
+using namespace based_attention;
 
 constexpr int kMaxValueSize = 256;
 
@@ -20,7 +20,7 @@ constexpr int kMaxValueSize = 256;
 struct Layout {
   Sweep sweep;
   Spans spans;
-  Shares shares;
+  Splits splits;
   DType dtype;
   bool may_fuse;
 
@@ -35,8 +35,8 @@ struct Layouts {
 };
 
 // The cut that takes the fewest steps of one chunk. A cut inside a sequence costs a first launch that sums
-// the totals, and each share then reads those before it.
-Shares plan_shares(const Sweep& sweep, Arena& arena) {
+// the totals, and each split then reads those before it.
+Splits plan_splits(const Sweep& sweep, Arena& arena) {
   constexpr double kStart = 6, kTotalsStep = 0.35, kReadStep = 0.5;
   const Sequences& sequences = sweep.sequences;
   const int columns = sweep.heads * sweep.group * sweep.tiles, processors = device_limits().multiprocessors;
@@ -63,11 +63,11 @@ Shares plan_shares(const Sweep& sweep, Arena& arena) {
   // Among many sequences most totals are short, which leaves multiprocessors free to halve the long ones.
   const bool halved =
       sequences.packed() && sequences.count >= 2 * count && kTotalsStep * best / 2 > kReadStep * count;
-  const int pieces = halved ? 2 : 1;
-  Shares shares{columns, count, pieces, positions,
-                ceil_div(static_cast<uint64_t>(positions) << 32, count * pieces)};
-  shares.totals = arena.take<StoredState>(shares.total_count());
-  return shares;
+  const int subsplits = halved ? 2 : 1;
+  Splits splits{columns, count, subsplits, positions,
+                ceil_div(static_cast<uint64_t>(positions) << 32, count * subsplits)};
+  splits.totals = arena.take<StoredState>(splits.total_count());
+  return splits;
 }
 
 // Spans are as long as leaves every multiprocessor one. Splitting costs a second launch, and each span reads
@@ -89,14 +89,14 @@ Layout lay_out(const BasedArgs& args, bool backward, bool may_fuse, Arena& arena
       .other_values = args.v,
       .heads = static_cast<int>(args.k.shape[2]),
       .group = static_cast<int>(args.q.shape[2] / args.k.shape[2]),
-      .tiles = static_cast<int>(ceil_div(args.v.shape[3], kPanelWidth)),
+      .tiles = static_cast<int>(ceil_div(args.v.shape[3], kTileWidth)),
       .scale = args.scale.value_or(static_cast<float>(1 / std::sqrt(static_cast<double>(args.q.shape[3]))))};
   const auto boundaries = [&](int64_t spacing) {
     return tokens > spacing ? batch * tokens / spacing * sweep.heads * sweep.tiles : 0;
   };
   const auto fuses = [&](Pass pass) { return may_fuse && can_fuse(args.q.dtype, pass, sweep); };
   Spans spans{};
-  Shares shares = fuses(Pass::kOutput) ? plan_shares(sweep, arena) : Shares{};
+  Splits splits = fuses(Pass::kOutput) ? plan_splits(sweep, arena) : Splits{};
   with_type(args.q.dtype, [&]<class T>(T) {
     if (fuses(backward ? Pass::kKeyGradients : Pass::kOutput)) return;
     sweep.states = arena.take<State<kPiecesOf<T>>>(boundaries(kSegmentOf<T>));
@@ -108,9 +108,9 @@ Layout lay_out(const BasedArgs& args, bool backward, bool may_fuse, Arena& arena
     const bool by_tile = sweep.tiles > 1 && fuses(Pass::kKeyGradients);
     const int64_t rows = batch * tokens * args.q.shape[2] * (by_tile ? sweep.tiles : 1);
     sweep.weights = arena.take<Weights>(rows);
-    if (by_tile) shares.parts = arena.take<float>(rows * kChannels);
+    if (by_tile) splits.parts = arena.take<float>(rows * kChannels);
   }
-  return {sweep, spans, shares, args.q.dtype, may_fuse};
+  return {sweep, spans, splits, args.q.dtype, may_fuse};
 }
 
 Layouts lay_out(const BasedArgs& args, bool backward, const Workspace& workspace) {
@@ -129,8 +129,8 @@ Layouts lay_out(const BasedArgs& args, bool backward, const Workspace& workspace
 void run_pass(Pass pass, const Layout& layout, const Own& own, bool summed, Stream stream) {
   const bool reverse = pass == Pass::kKeyGradients;
   if (layout.fuses(pass)) {
-    if (!summed) launch_totals(layout.dtype, reverse, layout.sweep, layout.shares, stream);
-    launch_fused(layout.dtype, pass, layout.sweep, layout.shares, own, stream);
+    if (!summed) launch_totals(layout.dtype, reverse, layout.sweep, layout.splits, stream);
+    launch_fused(layout.dtype, pass, layout.sweep, layout.splits, own, stream);
   } else {
     if (!summed) launch_states(layout.dtype, layout.sweep, layout.spans, reverse, stream);
     launch_segments(layout.dtype, pass, layout.sweep, own, stream);
@@ -143,7 +143,7 @@ void run_backward(const BasedArgs& args, const BasedGradients& gradients, Layout
   const bool summed = saved && layout.fuses(Pass::kOutput) == layout.fuses(Pass::kQueryGradient);
   Layout forward = summed ? *saved : layout;
   forward.sweep.weights = layout.sweep.weights;
-  forward.shares.parts = layout.shares.parts;
+  forward.splits.parts = layout.splits.parts;
   run_pass(Pass::kQueryGradient, forward,
            {args.q, gradients.d_o, args.o, args.z, gradients.dz, gradients.dq, args.use_norm}, summed,
            stream);
@@ -204,7 +204,7 @@ void based(const BasedArgs& args, const Workspace& workspace, Stream stream) {
   if (again) launch_peaks(args.q, args.k, layout.sweep.sequences, again->sweep.peaks, stream);
   run_pass(Pass::kOutput, layout, own, false, stream);
   if (again) run_pass(Pass::kOutput, *again, own, false, stream);
-  if (layout.shares.count == 0)  // else the fused kernel does it
+  if (layout.splits.count == 0)  // else the fused kernel does it
     zero_unowned_tokens(layout.sweep.sequences, {args.o, args.z}, stream);
 }
 

@@ -60,7 +60,7 @@ TEST_F(BasedTest, IsExactOnIntegersAcrossSpansInAGraph) {
   EXPECT_TRUE(scratch.guards_intact());
 }
 
-// Both are long enough for the forward to leave something: totals of shares, and states of segments.
+// Both are long enough for the forward to leave something: totals of splits, and states of segments.
 TEST_F(BasedTest, GivesTheSameGradientsWithAndWithoutSavedStates) {
   for (const Problem& p : {Problem{2000, DType::kBf16}, Problem{300, DType::kFp32}}) {
     ASSERT_GT(workspace_bytes(p.args), 0U);
@@ -113,12 +113,12 @@ void expect_running_sums(const std::vector<int64_t>& lengths, int64_t heads) {
 
 const std::vector<int64_t> kRagged = {70, 0, 1, 2500, 64, 3, 129, 0, 0, 1300, 5, 640};
 
-TEST_F(BasedTest, CarriesTheStateAcrossShares) {
+TEST_F(BasedTest, CarriesTheStateAcrossSplits) {
   expect_running_sums(kRagged, 1);
   expect_running_sums({512, 512, 512, 512}, 1);
 }
 
-// Each head gets four shares, which are long enough to be halved.
+// Each head gets four splits, which are long enough to be halved.
 TEST_F(BasedTest, CarriesTheStateAcrossPieces) {
   const FewMultiprocessors few(4);
   expect_running_sums(kRagged, std::max(device_limits().multiprocessors / 4, 1));

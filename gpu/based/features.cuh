@@ -17,10 +17,10 @@
 // So features and their gradients are formed in registers, with a few shuffles for each token.
 #pragma once
 
+#include "gpu/based/feature_scaling.cuh"
 #include "gpu/based/pieces.cuh"
-#include "gpu/based/units.cuh"
 
-namespace fla_verify::gpu::taylor {
+namespace fla_verify::gpu::based_attention {
 
 inline constexpr int kChannels = 16;
 inline constexpr int kSlots = 10;
@@ -126,14 +126,16 @@ class RoundedFeatures<1, Piece> {
 
   // For fp16, where a product's factors share its size so that both stay in range. weigh_degrees must follow.
   FLA_DEVICE RoundedFeatures(const Accumulator& x, const float (&largest)[2])
-      : unit_{unit_for(largest[0] * 0x1p7F, 0x1p-31F), unit_for(largest[1] * 0x1p7F, 0x1p-31F)} {
-    find_partners(weighted(x, {inverse(unit_[0]), inverse(unit_[1])}));
+      : scale_factor_{scale_factor_for(largest[0] * 0x1p7F, 0x1p-31F),
+                      scale_factor_for(largest[1] * 0x1p7F, 0x1p-31F)} {
+    find_partners(weighted(x, {inverse(scale_factor_[0]), inverse(scale_factor_[1])}));
   }
 
   FLA_DEVICE void weigh_degrees(const Accumulator& x, const float (&weight)[kDegrees][2]) {
     set_constant(weight[kConstant]);
     linear_ = weighted(x, weight[kLinear]);
-    first_ = weighted(x, {weight[kQuadratic][0] * unit_[0], weight[kQuadratic][1] * unit_[1]});
+    first_ =
+        weighted(x, {weight[kQuadratic][0] * scale_factor_[0], weight[kQuadratic][1] * scale_factor_[1]});
   }
 
   FLA_DEVICE Operand slot(int slot) const {
@@ -178,18 +180,19 @@ class RoundedFeatures<1, Piece> {
 
   Operand linear_, first_;
   uint32_t pairs_[kNeighbours][4], constant_[2];
-  float unit_[2];  // of the partners
+  float scale_factor_[2];  // of the partners
 };
 
 // Pulls the features' gradients back to the channels, a slot at a time.
 class FeatureGradient {
  public:
-  // Slot 0's gradient is in units of `linear_unit`.
-  FLA_DEVICE void add(const Features& features, int slot, const Accumulator& dphi, float linear_unit) {
+  // Slot 0's gradient lacks `linear_scale_factor`.
+  FLA_DEVICE void add(const Features& features, int slot, const Accumulator& dphi,
+                      float linear_scale_factor) {
 #pragma unroll
     for (int i = 0; i < Accumulator::kSize; ++i) {
       if (slot == 0) {
-        dx_[kOwn].x[i] += dphi.x[i] * linear_unit;
+        dx_[kOwn].x[i] += dphi.x[i] * linear_scale_factor;
       } else if (!is_constant(slot, i * 2)) {
         dx_[kOwn].x[i] += dphi.x[i] * features.partner(slot, i);
         dx_[neighbour_of(slot)].x[partner_index(slot, i)] += dphi.x[i] * features.own(i);
@@ -209,4 +212,4 @@ class FeatureGradient {
   Accumulator dx_[kNeighbours] = {};
 };
 
-}  // namespace fla_verify::gpu::taylor
+}  // namespace fla_verify::gpu::based_attention

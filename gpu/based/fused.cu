@@ -2,48 +2,48 @@
 // the state of all before it, and the pairs within itself. results.cuh has those sums and their rounding.
 //
 // Ownership
-//   Block: one share of one column (shares.cuh); it visits the chunks in order. Its warpgroups form a
+//   Block: one split of one column (splits.cuh); it visits the chunks in order. Its warpgroups form a
 //   pipeline:
-//     loader    finds the chunks (steps.cuh), fetches the other side, and writes its features
-//     keeper    holds the state, transposed, in fp32; before adding a chunk it gives a copy to a reader
-//     readers   two, which take the chunks in turn, fetch their own side and write the results
+//     producer   finds the chunks (steps.cuh), fetches the other side, and writes its features
+//     updater    holds the state, transposed, in fp32; before adding a chunk it gives a copy to a consumer
+//     consumers  two, which take the chunks in turn, fetch their own side and write the results
 //   shared.cuh has what they share. Every result has one writer, and sums have a fixed order. Past a
 //   sequence's end everything loads as zero.
 //
-// A first launch, with two loaders that take turns and no readers, sums the states that cross from one share
-// to the next. The gradients are linear in do and e, so each tile of values is a problem of its own, with its
-// part of e; parts.cu adds the tiles' dq or dk.
+// A first launch, with two producers that take turns and no consumers, sums the states that cross from one
+// split to the next. The gradients are linear in do and e, so each tile of values is a problem of its own,
+// with its part of e; parts.cu adds the tiles' dq or dk.
 //
 // Rounding to the input type: r y; the features; r e and r e y; the copy of the state. For fp16 each is first
-// divided by a unit (units.cuh), which is chosen anew for every chunk.
-#include "gpu/based/shared.cuh"
+// divided by a scale factor (feature_scaling.cuh), which is chosen anew for every chunk.
 #include "gpu/based/results.cuh"
+#include "gpu/based/shared.cuh"
 #include "gpu/core/runtime.h"
 #include "gpu/device/order.cuh"
 
-namespace fla_verify::gpu::taylor {
+namespace fla_verify::gpu::based_attention {
 namespace {
 
-enum Role { kLoader, kKeeper, kFirstReader };
+enum Role { kProducer, kUpdater, kFirstConsumer };
 
 struct Params {
   Sweep sweep;
-  Shares shares;
+  Splits splits;
   Arguments arguments;
   bool use_norm;
 
-  FLA_DEVICE int tile() const { return shuffle(shares.column() % sweep.tiles, 0); }
+  FLA_DEVICE int tile() const { return shuffle(splits.column() % sweep.tiles, 0); }
 };
 
-constexpr int kThreads = (kFirstReader + kReaders) * kWarpgroupSize;
-constexpr int kTotalLoaders = 2, kTotalThreads = (kTotalLoaders + 1) * kWarpgroupSize;
+constexpr int kThreads = (kFirstConsumer + kConsumers) * kWarpgroupSize;
+constexpr int kTotalProducers = 2, kTotalThreads = (kTotalProducers + 1) * kWarpgroupSize;
 
-// One of kLoaders, which take the chunks in turn.
-template <class T, bool kReverse, int kLoaders>
-class Loader {
+// One of kProducers, which take the chunks in turn.
+template <class T, bool kReverse, int kProducers>
+class Producer {
  public:
-  FLA_DEVICE Loader(const Params& p, const Walk<kReverse>& walk)
-      : p_(p), writer_(p.arguments, p.sweep, p.shares.column(), walk) {}
+  FLA_DEVICE Producer(const Params& p, const Walk<kReverse>& walk)
+      : p_(p), writer_(p.arguments, p.sweep, p.splits.column(), walk) {}
 
   FLA_DEVICE void run(int step) {
     writer_.skip(step);
@@ -52,25 +52,25 @@ class Loader {
 #pragma unroll 1
     for (int i = 0; i < kAhead; ++i) {
       now = next;
-      next = post(step + i * kLoaders);
-      start_stage(step + i * kLoaders, next.tokens);
+      next = post(step + i * kProducers);
+      start_stage(step + i * kProducers, next.tokens);
     }
-    arrive_named(kStarted, kLoaders == 1 ? kThreads : kTotalThreads);
+    arrive_named(kStarted, kProducers == 1 ? kThreads : kTotalThreads);
 #pragma unroll 1
-    for (; uniformly(now.tokens > 0); step += kLoaders) {
+    for (; uniformly(now.tokens > 0); step += kProducers) {
       Stage<T>& stage = shared_.stages[step % kStages];
       wait_copies<kAhead - 1>();
       sync_warp();
       const Pieces<1, T> y{{load_a(stage.y, first_row(), 0)}};
-      const Progress later = post(step + kAhead * kLoaders);
+      const Progress later = post(step + kAhead * kProducers);
       shared_.features_pipeline.wait_empty(turn(step));
       store_pieces<true>(stage.others.y, 0, first_row(), y);
       if (uniformly(now.remaining > 0)) {
-        store_features<kReverse>(shared_.features[step & 1], stage.units, y, stage.others, stage.maxima,
-                                 kLoaderMaxima + (step & 1));
+        store_features<kReverse>(shared_.features[step & 1], stage.scale_factors, y, stage.others,
+                                 stage.maxima, kProducerMaxima + (step & 1));
       }
       shared_.features_pipeline.arrive_full(turn(step));
-      start_stage(step + kAhead * kLoaders, later.tokens);
+      start_stage(step + kAhead * kProducers, later.tokens);
       now = next;
       next = later;
     }
@@ -79,7 +79,7 @@ class Loader {
  private:
   FLA_DEVICE Progress post(int step) {
     const Progress progress = writer_.post_next(shared_.steps[step]);
-    writer_.skip(kLoaders - 1);
+    writer_.skip(kProducers - 1);
     return progress;
   }
 
@@ -90,7 +90,7 @@ class Loader {
     if (uniformly(tokens > 0)) {
       Stage<T>& stage = shared_.stages[step % kStages];
       start_rows<T, kChannels>(stage.y, chunk_of<T>(p_.arguments, kY, y, tokens, 0));
-      start_rows<T, kPanelWidth>(stage.others.w[0], chunk_of<T>(p_.arguments, kW, w, tokens, tile_));
+      start_rows<T, kTileWidth>(stage.others.w[0], chunk_of<T>(p_.arguments, kW, w, tokens, tile_));
       if constexpr (kReverse) {
         start_numbers(stage.others.r, dense_matrix(&weights->r, tokens, 1, 2));
         start_numbers(stage.others.e, dense_matrix(&weights->e, tokens, 1, 2));
@@ -100,15 +100,15 @@ class Loader {
   }
 
   const Params& p_;
-  Shared<T>& shared_ = panel_memory<Shared<T>>();
+  Shared<T>& shared_ = tile_memory<Shared<T>>();
   const int tile_ = p_.tile();
   StepWriter<kReverse> writer_;
 };
 
 template <class T, bool kReverse, bool kTotals>
-class Keeper {
+class StateUpdater {
  public:
-  FLA_DEVICE explicit Keeper(const Params& p) : p_(p) {}
+  FLA_DEVICE explicit StateUpdater(const Params& p) : p_(p) {}
 
   FLA_DEVICE void run() {
     sync_named(kStarted, kTotals ? kTotalThreads : kThreads);
@@ -116,47 +116,48 @@ class Keeper {
     if (!kTotals && uniformly(now.tokens > 0 && now.passed > 0)) {
       sync_named(kSummed, kThreads - kWarpgroupSize);
       state_.load(shared_.earlier);
-      sync_named(kKeeperAlone, kWarpgroupSize);
+      sync_named(kUpdaterAlone, kWarpgroupSize);
     }
 #pragma unroll 1
     for (int step = 0; uniformly(now.tokens > 0); ++step) {
       if constexpr (!kTotals) copy_state(step, uniformly(now.passed > 0));
       shared_.features_pipeline.wait_full(turn(step));
-      publish_panels();
+      publish_tiles();
       if (!kTotals) shared_.copies_pipeline.arrive_full(turn(step));
       const Progress next = shared_.steps[step + 1].progress;
       if (uniformly(now.remaining > 0)) {
         const Stage<T>& stage = shared_.stages[step % kStages];
-        state_.add(stage.others, shared_.features[step & 1][0], stage.units, uniformly(now.passed == 0));
+        state_.add(stage.others, shared_.features[step & 1][0], stage.scale_factors,
+                   uniformly(now.passed == 0));
       }
       shared_.features_pipeline.arrive_empty(turn(step));
       now = next;
     }
-    if constexpr (kTotals) state_.store(p_.shares.total(p_.shares.own()));
+    if constexpr (kTotals) state_.store(p_.splits.total(p_.splits.own()));
   }
 
  private:
   FLA_DEVICE void copy_state(int step, bool has_state) {
     Maxima& maxima = shared_.maxima[step & 1];
-    if constexpr (kNeedsUnits<T>) {
+    if constexpr (kNeedsScaling<T>) {
       if (has_state) state_.post_maxima(maxima);
-      sync_named(kKeeperAlone, kWarpgroupSize);
+      sync_named(kUpdaterAlone, kWarpgroupSize);
     }
     shared_.copies_pipeline.wait_empty(turn(step));
     if (has_state) state_.copy_to(shared_.copies[step & 1], p_.sweep.scale, maxima);
   }
 
   const Params& p_;
-  Shared<T>& shared_ = panel_memory<Shared<T>>();
+  Shared<T>& shared_ = tile_memory<Shared<T>>();
   RunningState<T, kReverse> state_;
 };
 
 template <class T, Pass kPass>
-class Reader {
+class Consumer {
  public:
   using Rows = Results<T, kPass, T>;
 
-  FLA_DEVICE Reader(const Params& p, int reader) : p_(p), side_(shared_.own[reader]) {}
+  FLA_DEVICE Consumer(const Params& p, int consumer) : p_(p), side_(shared_.own[consumer]) {}
 
   FLA_DEVICE void run(int step) {
     sync_named(kStarted, kThreads);
@@ -164,20 +165,21 @@ class Reader {
     start_own_side(shared_.steps[step], now.tokens);
     sum_earlier_totals(shared_.steps[0].progress, step);
 #pragma unroll 1
-    for (; uniformly(now.tokens > 0); step += kReaders) {
+    for (; uniformly(now.tokens > 0); step += kConsumers) {
       const Step& chunk = shared_.steps[step];
       const bool has_state = uniformly(now.passed > 0);
       Rows rows(p_.sweep.scale);
       take_own_side(rows, chunk, now.tokens);
       shared_.copies_pipeline.wait_full(turn(step));
-      const Progress next = shared_.steps[step + kReaders].progress;
-      start_own_side(shared_.steps[step + kReaders], next.tokens);
+      const Progress next = shared_.steps[step + kConsumers].progress;
+      start_own_side(shared_.steps[step + kConsumers], next.tokens);
 
       const StateCopy<T>& copy = shared_.copies[step & 1];
-      if (has_state) rows.pull_state(copy.values, copy.units);
+      if (has_state) rows.pull_state(copy.values, copy.scale_factors);
       rows.clear_output();  // only now, when its registers are free
       rows.add_pairs(shared_.stages[step % kStages].others, 0, true, true);
-      if (has_state) rows.read_state(copy.values, copy.units, [&] { rows.add_moments(copy.moments); });
+      if (has_state)
+        rows.read_state(copy.values, copy.scale_factors, [&] { rows.add_moments(copy.moments); });
       shared_.copies_pipeline.arrive_empty(turn(step));
       store(rows, chunk, now);
       now = next;
@@ -191,18 +193,18 @@ class Reader {
     return chunk_of<Element>(p_.arguments, argument, chunk.chunks[argument], tokens, tile);
   }
 
-  // For the keeper, which lacks the registers to keep many loads in flight. Each reader takes one half.
+  // For the updater, which lacks the registers to keep many loads in flight. Each consumer takes one half.
   FLA_DEVICE void sum_earlier_totals(const Progress& first, int half) const {
     if (!uniformly(first.tokens > 0 && first.passed > 0)) return;
     constexpr int kVectors = StoredState::kBlocks;
-    const Shares& shares = p_.shares;
-    const int thread = thread_index() % kWarpgroupSize, own = shares.own() * shares.pieces;
+    const Splits& splits = p_.splits;
+    const int thread = thread_index() % kWarpgroupSize, own = splits.own() * splits.subsplits;
     float4 sums[kVectors] = {};
 #pragma unroll 2
-    for (int piece = shares.first_with<Rows::kReverse>(own, first.passed); piece < own; ++piece) {
+    for (int subsplit = splits.first_with<Rows::kReverse>(own, first.passed); subsplit < own; ++subsplit) {
 #pragma unroll
       for (int i = 0; i < kVectors; ++i) {
-        const float4 part = shares.total(piece).vectors[half * kVectors + i][thread];
+        const float4 part = splits.total(subsplit).vectors[half * kVectors + i][thread];
         sums[i] = {sums[i].x + part.x, sums[i].y + part.y, sums[i].z + part.z, sums[i].w + part.w};
       }
     }
@@ -214,9 +216,9 @@ class Reader {
   FLA_DEVICE void start_own_side(const Step& chunk, int tokens) {
     if (uniformly(tokens == 0)) return;
     start_rows<T, kChannels>(side_.x, own(kX, chunk, tokens));
-    if constexpr (Rows::kPulls) start_rows<T, kPanelWidth>(side_.u, own(kU, chunk, tokens));
+    if constexpr (Rows::kPulls) start_rows<T, kTileWidth>(side_.u, own(kU, chunk, tokens));
     if constexpr (kPass == Pass::kQueryGradient) {
-      if (p_.use_norm) start_rows<T, kPanelWidth>(side_.o, own(kO, chunk, tokens));
+      if (p_.use_norm) start_rows<T, kTileWidth>(side_.o, own(kO, chunk, tokens));
       start_numbers(side_.z, own<float>(kZ, chunk, tokens));
       start_numbers(side_.dz, own<float>(kDz, chunk, tokens));
     }
@@ -231,7 +233,7 @@ class Reader {
     if constexpr (kPass == Pass::kQueryGradient) {
       float dot[2] = {};
       if (p_.use_norm) {
-        Pieces<1, T> o[kPanelBlocks];
+        Pieces<1, T> o[kTileBlocks];
         read_rows(o, side_.o);
         Rows::add_dots(dot, rows.u, o);
       }
@@ -255,25 +257,25 @@ class Reader {
   }
 
   const Params& p_;
-  Shared<T>& shared_ = panel_memory<Shared<T>>();
+  Shared<T>& shared_ = tile_memory<Shared<T>>();
   const int tile_ = p_.tile();
   OwnSide<T>& side_;
 };
 
-// A column's keepers take turns at the tokens past the last offset. There are usually none, and a launch of
+// A column's updaters take turns at the tokens past the last offset. There are usually none, and a launch of
 // their own would show in so short a call.
 FLA_DEVICE void zero_unowned_outputs(const Params& p) {
   const Sequences& sequences = p.sweep.sequences;
   if (!sequences.packed()) return;
-  const int head = p.shares.column() / p.sweep.tiles, first_column = p.tile() * kPanelWidth;
-  const int64_t first = int64_t{sequences.offset(sequences.count)} + 4 * p.shares.own() + warp_index() % 4;
+  const int head = p.splits.column() / p.sweep.tiles, first_column = p.tile() * kTileWidth;
+  const int64_t first = int64_t{sequences.offset(sequences.count)} + 4 * p.splits.own() + warp_index() % 4;
 #pragma unroll 1
-  for (int64_t token = first; token < sequences.tokens; token += 4 * p.shares.count) {
+  for (int64_t token = first; token < sequences.tokens; token += 4 * p.splits.count) {
 #pragma unroll 1
     for (int argument = kO; argument <= kZ; ++argument) {
       const GlobalMatrix row = p.arguments.of[argument].tensor.tokens({0, static_cast<int>(token), 1}, head);
 #pragma unroll 1
-      for (int column = lane_index(); column < kPanelWidth; column += kWarpSize)
+      for (int column = lane_index(); column < kTileWidth; column += kWarpSize)
         row.store(0, first_column + column, 0.0F);
     }
   }
@@ -281,40 +283,40 @@ FLA_DEVICE void zero_unowned_outputs(const Params& p) {
 
 template <class T, Pass kPass>
 __global__ void __launch_bounds__(kThreads, 1) fused_kernel(const __grid_constant__ Params p) {
-  panel_memory<Shared<T>>().init();
+  tile_memory<Shared<T>>().init();
   await_earlier_kernels();
   constexpr bool kReverse = kPass == Pass::kKeyGradients;
   const int role = warpgroup_index();
-  if (role == kLoader) {
+  if (role == kProducer) {
     shrink_registers<64>();
-    const int piece = p.shares.own() * p.shares.pieces;
-    const Walk<kReverse> walk(p.sweep.sequences, p.shares.begin<kReverse>(piece),
-                              p.shares.begin<kReverse>(piece + p.shares.pieces));
-    Loader<T, kReverse, 1>(p, walk).run(0);
-  } else if (role == kKeeper) {
-    Keeper<T, kReverse, false>(p).run();
+    const int subsplit = p.splits.own() * p.splits.subsplits;
+    const Walk<kReverse> walk(p.sweep.sequences, p.splits.begin<kReverse>(subsplit),
+                              p.splits.begin<kReverse>(subsplit + p.splits.subsplits));
+    Producer<T, kReverse, 1>(p, walk).run(0);
+  } else if (role == kUpdater) {
+    StateUpdater<T, kReverse, false>(p).run();
     if constexpr (kPass == Pass::kOutput) zero_unowned_outputs(p);
   } else {
     grow_registers<160>();
-    Reader<T, kPass>(p, role - kFirstReader).run(role - kFirstReader);
+    Consumer<T, kPass>(p, role - kFirstConsumer).run(role - kFirstConsumer);
   }
 }
 
 template <class T, bool kReverse>
 __global__ void __launch_bounds__(kTotalThreads, 1) totals_kernel(const __grid_constant__ Params p) {
-  panel_memory<Shared<T>>().init();
+  tile_memory<Shared<T>>().init();
   await_earlier_kernels();
-  const Shares& shares = p.shares;
-  const int piece = shares.own(), end = shares.begin<kReverse>(piece + 1);
-  const int cut = shares.begin<kReverse>(round_up(piece + 1, shares.pieces));
+  const Splits& splits = p.splits;
+  const int subsplit = splits.own(), end = splits.begin<kReverse>(subsplit + 1);
+  const int cut = splits.begin<kReverse>(round_up(subsplit + 1, splits.subsplits));
   const Walk<kReverse> next(p.sweep.sequences, cut, cut + 1);
   if (next.done() || cut - next.passed() >= end) return;
-  if (const int role = warpgroup_index(); role < kTotalLoaders) {
-    const Walk<kReverse> walk(p.sweep.sequences, max(shares.begin<kReverse>(piece), cut - next.passed()),
+  if (const int role = warpgroup_index(); role < kTotalProducers) {
+    const Walk<kReverse> walk(p.sweep.sequences, max(splits.begin<kReverse>(subsplit), cut - next.passed()),
                               end);
-    Loader<T, kReverse, kTotalLoaders>(p, walk).run(role);
+    Producer<T, kReverse, kTotalProducers>(p, walk).run(role);
   } else {
-    Keeper<T, kReverse, true>(p).run();
+    StateUpdater<T, kReverse, true>(p).run();
   }
 }
 
@@ -343,19 +345,19 @@ bool can_fuse(DType dtype, Pass pass, const Sweep& sweep) {
   return served && dtype != DType::kFp32 && kSharedBytes <= device_limits().shared_bytes;
 }
 
-void launch_totals(DType dtype, bool reverse, const Sweep& sweep, const Shares& shares, Stream stream) {
-  if (shares.totals == nullptr) return;
+void launch_totals(DType dtype, bool reverse, const Sweep& sweep, const Splits& splits, Stream stream) {
+  if (splits.totals == nullptr) return;
   launch(dtype == DType::kBf16 ? totals_kernel_for<Bf16>(reverse) : totals_kernel_for<Fp16>(reverse),
-         early({shares.total_count(), kTotalThreads, kSharedBytes}), stream,
-         Params{sweep, shares, list_arguments(sweep, shares, {})});
+         early({splits.total_count(), kTotalThreads, kSharedBytes}), stream,
+         Params{sweep, splits, list_arguments(sweep, splits, {})});
 }
 
-void launch_fused(DType dtype, Pass pass, const Sweep& sweep, const Shares& shares, const Own& own,
+void launch_fused(DType dtype, Pass pass, const Sweep& sweep, const Splits& splits, const Own& own,
                   Stream stream) {
   launch(dtype == DType::kBf16 ? fused_kernel_for<Bf16>(pass) : fused_kernel_for<Fp16>(pass),
-         early({int64_t{shares.count} * shares.columns, kThreads, kSharedBytes}), stream,
-         Params{sweep, shares, list_arguments(sweep, shares, own), own.use_norm});
-  if (pass != Pass::kOutput && shares.parts != nullptr) launch_part_sums(sweep, shares, own.dx, stream);
+         early({int64_t{splits.count} * splits.columns, kThreads, kSharedBytes}), stream,
+         Params{sweep, splits, list_arguments(sweep, splits, own), own.use_norm});
+  if (pass != Pass::kOutput && splits.parts != nullptr) launch_part_sums(sweep, splits, own.dx, stream);
 }
 
-}  // namespace fla_verify::gpu::taylor
+}  // namespace fla_verify::gpu::based_attention

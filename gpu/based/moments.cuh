@@ -8,7 +8,7 @@
 
 #include "gpu/based/features.cuh"
 
-namespace fla_verify::gpu::taylor {
+namespace fla_verify::gpu::based_attention {
 
 struct alignas(16) Moments {
   Tile<float, kChannels, kChannels, 0> second;  // sum of c y y^T
@@ -47,4 +47,4 @@ struct alignas(16) Moments {
   }
 };
 
-}  // namespace fla_verify::gpu::taylor
+}  // namespace fla_verify::gpu::based_attention

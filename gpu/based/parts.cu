@@ -1,9 +1,9 @@
 // Adds the parts of dq or dk that the tiles of values leave in fp32. A thread has four channels of one row.
-#include "gpu/based/shares.cuh"
+#include "gpu/based/splits.cuh"
 #include "gpu/core/runtime.h"
 #include "gpu/device/order.cuh"
 
-namespace fla_verify::gpu::taylor {
+namespace fla_verify::gpu::based_attention {
 namespace {
 
 constexpr int kSumThreads = 256, kLanesInRow = kChannels / 4;
@@ -37,10 +37,10 @@ __global__ void __launch_bounds__(kSumThreads) add_parts_kernel(const __grid_con
 
 }  // namespace
 
-void launch_part_sums(const Sweep& sweep, const Shares& shares, const GlobalTensor& dx, Stream stream) {
+void launch_part_sums(const Sweep& sweep, const Splits& splits, const GlobalTensor& dx, Stream stream) {
   const int64_t rows = sweep.batch() * sweep.sequences.tokens * dx.rows;
   launch(add_parts_kernel, early({ceil_div(rows * kLanesInRow, kSumThreads), kSumThreads}), stream,
-         PartSums{shares.parts, dx, rows, sweep.sequences.tokens, sweep.tiles});
+         PartSums{splits.parts, dx, rows, sweep.sequences.tokens, sweep.tiles});
 }
 
-}  // namespace fla_verify::gpu::taylor
+}  // namespace fla_verify::gpu::based_attention

@@ -2,13 +2,13 @@
 //
 // bf16 inputs take one piece, fp16 two and fp32 three, so an input is always held exactly, and no
 // intermediate meets fp16's narrow range. A product of P pieces costs P (P + 1) / 2 tensor-core products.
-// The fused kernels give fp16 inputs one fp16 piece instead, which units.cuh keeps in range.
+// The fused kernels give fp16 inputs one fp16 piece instead, which feature_scaling.cuh keeps in range.
 #pragma once
 
 #include "gpu/device/rows.cuh"
 #include "gpu/device/warpgroup.cuh"
 
-namespace fla_verify::gpu::taylor {
+namespace fla_verify::gpu::based_attention {
 
 template <class T>
 inline constexpr int kPiecesOf = std::is_same_v<T, Bf16>   ? 1
@@ -115,30 +115,30 @@ FLA_DEVICE void load_pieces(Pieces<kPiecesOf<T>> (&a)[kBlocks], const GlobalMatr
   }
 }
 
-// Writes a block to (row, column) of the panels, one for each piece; with kTranspose, its transpose.
+// Writes a block to (row, column) of the tiles, one for each piece; with kTranspose, its transpose.
 template <bool kTranspose, int kPieces, class Piece, int kRows>
-FLA_DEVICE void store_pieces(Panel<Piece, kRows> (&panels)[kPieces], int row, int column,
+FLA_DEVICE void store_pieces(SwizzledTile<Piece, kRows> (&tiles)[kPieces], int row, int column,
                              const Pieces<kPieces, Piece>& a) {
   const int lane = lane_index();
   const int r = row + (kTranspose ? lane % 8 + lane / 16 * 8 : lane % 16);
   const int c = column + (kTranspose ? lane & 8 : lane / 16 * 8);
 #pragma unroll
-  for (int p = 0; p < kPieces; ++p) store_matrices<kTranspose>(panels[p].at(r, c), a.piece[p].r);
+  for (int p = 0; p < kPieces; ++p) store_matrices<kTranspose>(tiles[p].at(r, c), a.piece[p].r);
 }
 
-// As load_panel, by one warpgroup, for a source of any type T. The rows come in multiples of 64.
+// As load_swizzled, by one warpgroup, for a source of any type T. The rows come in multiples of 64.
 template <class T, int kRows>
-FLA_DEVICE void load_panels(Panel<Bf16, kRows> (&panels)[kPiecesOf<T>], const GlobalMatrix& source,
-                            int first_row, int rows) {
+FLA_DEVICE void load_tiles(SwizzledTile<Bf16, kRows> (&tiles)[kPiecesOf<T>], const GlobalMatrix& source,
+                           int first_row, int rows) {
   if constexpr (std::is_same_v<T, Bf16>) {
-    load_panel<kWarpgroupSize>(panels[0], source, thread_index() % kWarpgroupSize, first_row, rows);
+    load_swizzled<kWarpgroupSize>(tiles[0], source, thread_index() % kWarpgroupSize, first_row, rows);
   } else {
 #pragma unroll 1
     for (int row = first_row + warp_index() % 4 * 16; row < first_row + rows; row += 64) {
-      Pieces<kPiecesOf<T>> blocks[kPanelBlocks];
+      Pieces<kPiecesOf<T>> blocks[kTileBlocks];
       load_pieces<T>(blocks, source, row, 0);
 #pragma unroll
-      for (int n = 0; n < kPanelBlocks; ++n) store_pieces<false>(panels, row, 16 * n, blocks[n]);
+      for (int n = 0; n < kTileBlocks; ++n) store_pieces<false>(tiles, row, 16 * n, blocks[n]);
     }
   }
 }
@@ -157,12 +157,12 @@ struct Nothing {
   FLA_DEVICE void operator()() const {}
 };
 
-// c = a B or, with kAdd, c += a B, where B's corner is (row, column) of the panels. Returns with the result.
+// c = a B or, with kAdd, c += a B, where B's corner is (row, column) of the tiles. Returns with the result.
 // `meanwhile` runs while the tensor cores work, and must leave a and c alone.
 template <Over kOver, bool kAdd, int kBlocks, int kPieces, class Piece, int kSteps, int kRows,
           class Meanwhile = Nothing>
 FLA_DEVICE void multiply(Accumulator (&c)[kBlocks], Pieces<kPieces, Piece> (&a)[kSteps],
-                         const Panel<Piece, kRows> (&b)[kPieces], int row, int column,
+                         const SwizzledTile<Piece, kRows> (&b)[kPieces], int row, int column,
                          Meanwhile meanwhile = {}) {
   if constexpr (kAdd) gpu::pin(c);
   begin_products(a);
@@ -184,8 +184,9 @@ FLA_DEVICE void multiply(Accumulator (&c)[kBlocks], Pieces<kPieces, Piece> (&a)[
 // 16 starts from zero and is added by an ordinary, rounded addition. Each warp goes block by block, since the
 // registers do not hold a warpgroup's product beside its sum.
 template <Over kOver, bool kAdd, int kBlocks, int kSteps, int kRows, class Meanwhile = Nothing>
-FLA_DEVICE void multiply(Accumulator (&c)[kBlocks], Pieces<3> (&a)[kSteps], const Panel<Bf16, kRows> (&b)[3],
-                         int row, int column, Meanwhile meanwhile = {}) {
+FLA_DEVICE void multiply(Accumulator (&c)[kBlocks], Pieces<3> (&a)[kSteps],
+                         const SwizzledTile<Bf16, kRows> (&b)[3], int row, int column,
+                         Meanwhile meanwhile = {}) {
 #pragma unroll
   for (int step = 0; step < kSteps; ++step) {
 #pragma unroll
@@ -193,8 +194,8 @@ FLA_DEVICE void multiply(Accumulator (&c)[kBlocks], Pieces<3> (&a)[kSteps], cons
       OperandB<Bf16> block[3];
 #pragma unroll
       for (int p = 0; p < 3; ++p) {
-        block[p] = kOver == Over::kRows ? load_panel_block<kOver>(b[p], row + 16 * step, column + 16 * n)
-                                        : load_panel_block<kOver>(b[p], row + 16 * n, column + 16 * step);
+        block[p] = kOver == Over::kRows ? load_tile_block<kOver>(b[p], row + 16 * step, column + 16 * n)
+                                        : load_tile_block<kOver>(b[p], row + 16 * n, column + 16 * step);
       }
       Accumulator part = {};
       for_each_pair<3>([&](int i, int j) { mma(part, a[step].piece[i], block[j]); });
@@ -206,4 +207,4 @@ FLA_DEVICE void multiply(Accumulator (&c)[kBlocks], Pieces<3> (&a)[kSteps], cons
   meanwhile();
 }
 
-}  // namespace fla_verify::gpu::taylor
+}  // namespace fla_verify::gpu::based_attention

@@ -5,7 +5,7 @@
 #include "gpu/core/runtime.h"
 #include "gpu/device/order.cuh"
 
-namespace fla_verify::gpu::taylor {
+namespace fla_verify::gpu::based_attention {
 namespace {
 
 constexpr int kWarps = 32, kThreads = kWarps * kWarpSize;
@@ -50,10 +50,10 @@ FLA_DEVICE float largest_in(const GlobalTensor& tensor, const Sequences& sequenc
 
 __global__ void __launch_bounds__(kThreads) peak_kernel(const __grid_constant__ PeakParams p) {
   await_earlier_kernels();
-  auto& shares = shared_memory<float[2][kWarps]>();
+  auto& splits = shared_memory<float[2][kWarps]>();
   const float of_q = largest_in(p.q, p.sequences), of_k = largest_in(p.k, p.sequences);
   const auto barrier = [] { sync_block(); };
-  const float q = block_largest(of_q, shares[0], barrier), k = block_largest(of_k, shares[1], barrier);
+  const float q = block_largest(of_q, splits[0], barrier), k = block_largest(of_k, splits[1], barrier);
   if (thread_index() != 0) return;
   p.peaks->q[block_index()] = q;
   p.peaks->k[block_index()] = k;
@@ -66,4 +66,4 @@ void launch_peaks(const Input& q, const Input& k, const Sequences& sequences, Pe
          PeakParams{q, k, sequences, peaks});
 }
 
-}  // namespace fla_verify::gpu::taylor
+}  // namespace fla_verify::gpu::based_attention

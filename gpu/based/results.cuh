@@ -7,25 +7,25 @@
 // The four warps of a warpgroup hold one chunk, and call each step together.
 //
 // Rounding, to the type's pieces: phi(x); a, times r in reverse; ds. z, r and e stay in fp32. With an
-// fp16 piece each of these has a unit for every row, and add_pairs is called once, before read_state.
+// fp16 piece each of these has a scale factor for every row, and add_pairs is called once, before read_state.
 #pragma once
 
 #include "gpu/based/sweep.cuh"
 
-namespace fla_verify::gpu::taylor {
+namespace fla_verify::gpu::based_attention {
 
 template <class T, Pass kPass, class Piece = Bf16>
 class Results {
  public:
-  static constexpr bool kHasUnits = kNeedsUnits<Piece>;
-  static constexpr int kPieces = kHasUnits ? 1 : kPiecesOf<T>;
+  static constexpr bool kIsScaled = kNeedsScaling<Piece>;
+  static constexpr int kPieces = kIsScaled ? 1 : kPiecesOf<T>;
   static constexpr bool kReverse = kPass == Pass::kKeyGradients;
   static constexpr bool kReads = kPass != Pass::kQueryGradient;
   static constexpr bool kPulls = kPass != Pass::kOutput;
   using Operand = Pieces<kPieces, Piece>;
-  using StatePanels = Panel<Piece, kFeatures>[kPieces];
+  using StateTiles = SwizzledTile<Piece, kFeatures>[kPieces];
 
-  Operand x[1], u[kPanelBlocks];  // the caller loads them
+  Operand x[1], u[kTileBlocks];  // the caller loads them
 
   FLA_DEVICE explicit Results(float scale) : scale_(scale) {}
 
@@ -65,28 +65,29 @@ class Results {
 
   FLA_DEVICE void clear_output() {
 #pragma unroll
-    for (int n = 0; n < kPanelBlocks; ++n) out_[n] = {};
+    for (int n = 0; n < kTileBlocks; ++n) out_[n] = {};
     z_[0] = z_[1] = 0.0F;
   }
 
-  // `units` are those of an fp16 state.
-  FLA_DEVICE void pull_state(const StatePanels& state, const Units& units = {}) {
+  // `scale_factors` are those of an fp16 state.
+  FLA_DEVICE void pull_state(const StateTiles& state, const ScaleFactors& scale_factors = {}) {
     if constexpr (kPulls) {
       Accumulator own = join(x[0]);
-      if constexpr (kHasUnits) scale_rows(own, {units.of[kQuadratic], units.of[kQuadratic]});
+      if constexpr (kIsScaled) scale_rows(own, {scale_factors.of[kQuadratic], scale_factors.of[kQuadratic]});
       const Features features(own);
       FeatureGradient gradient;
-      pull_slots<0>(gradient, features, state, kHasUnits ? units.of[kLinear] : 1.0F);
+      pull_slots<0>(gradient, features, state, kIsScaled ? scale_factors.of[kLinear] : 1.0F);
       gradient.add_total_to(dx_[0]);
     }
   }
 
   template <class Meanwhile = Nothing>
-  FLA_DEVICE void read_state(const StatePanels& state, const Units& units = {}, Meanwhile meanwhile = {}) {
+  FLA_DEVICE void read_state(const StateTiles& state, const ScaleFactors& scale_factors = {},
+                             Meanwhile meanwhile = {}) {
     if constexpr (!kReads) {
       meanwhile();
-    } else if constexpr (kHasUnits) {
-      read_slots<0>(features_in_range(units), state, meanwhile);
+    } else if constexpr (kIsScaled) {
+      read_slots<0>(features_in_range(scale_factors), state, meanwhile);
     } else {
       read_slots<0>(OwnFeatures(x[0]), state, meanwhile);
     }
@@ -111,7 +112,7 @@ class Results {
                             bool with_extra) {
     Square dots;
     multiply<Over::kRows, false>(dots, x, others.y, chunk * kChannels, 0);
-    Operand operands[kPanelBlocks];
+    Operand operands[kTileBlocks];
     if constexpr (kPulls) {
       Square ds;
       start_from_extra(ds, others.e + chunk * kChunk, with_extra);
@@ -120,11 +121,11 @@ class Results {
           [&](int n, int i) { ds[n].x[i] *= fmaf(dots[n].x[i], scale_ * scale_, scale_); });
       weigh(ds, others.r + chunk * kChunk, diagonal);
       round(operands, ds);
-      if constexpr (kHasUnits) {
+      if constexpr (kIsScaled) {
         Accumulator part[1];
         multiply<Over::kColumns, false>(part, operands, others.y, chunk * kChannels, 0);
 #pragma unroll
-        for (int i = 0; i < Accumulator::kSize; ++i) dx_[0].x[i] += part[0].x[i] * unit_[row_half(i)];
+        for (int i = 0; i < Accumulator::kSize; ++i) dx_[0].x[i] += part[0].x[i] * scale_factor_[row_half(i)];
       } else {
         multiply<Over::kColumns, true>(dx_, operands, others.y, chunk * kChannels, 0);
       }
@@ -154,14 +155,14 @@ class Results {
       if (lane_index() % 4 == 0 && z.contains(token, 0))
         reinterpret_cast<float*>(z.data)[z.offset(token, 0)] = total;
       factor[half] = use_norm ? fast_reciprocal(total + kEpsilon) : 1.0F;
-      if constexpr (kHasUnits) factor[half] *= unit_[half];
+      if constexpr (kIsScaled) factor[half] *= scale_factor_[half];
     }
     scale_rows(out_, factor);
   }
 
   // Call it once.
   FLA_DEVICE const auto& output() {
-    if constexpr (kHasUnits && kReverse) scale_rows(out_, unit_);
+    if constexpr (kIsScaled && kReverse) scale_rows(out_, scale_factor_);
     return out_;
   }
 
@@ -172,34 +173,36 @@ class Results {
   }
 
  private:
-  using Square = Accumulator[kPanelBlocks];
+  using Square = Accumulator[kTileBlocks];
   using OwnFeatures = RoundedFeatures<kPieces, Piece>;
 
   template <class Visit>
   static FLA_DEVICE void for_each_pair_of_tokens(Visit visit) {
 #pragma unroll
-    for (int n = 0; n < kPanelBlocks; ++n) {
+    for (int n = 0; n < kTileBlocks; ++n) {
 #pragma unroll
       for (int i = 0; i < Accumulator::kSize; ++i) visit(n, i);
     }
   }
 
-  // The features take over the state's units, less one for each row, to which the output is converted.
-  FLA_DEVICE OwnFeatures features_in_range(const Units& units) {
+  // The features take over the state's scale factors, less one for each row, to which the output is
+  // converted.
+  FLA_DEVICE OwnFeatures features_in_range(const ScaleFactors& scale_factors) {
     const Accumulator own = join(x[0]);
     const float largest[2] = {row_largest(own, 0), row_largest(own, 1)};
     float weight[kDegrees][2], conversion[2];
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       const float size = fmaxf(largest[half], 0x1p-24F);
-      const float bound =
-          fmaxf(units.of[kConstant], size * fmaxf(units.of[kLinear], size * units.of[kQuadratic]));
-      const float unit = unit_for(fmaxf(bound, unit_[half] * 0x1p-50F), kLeastUnit);
+      const float bound = fmaxf(scale_factors.of[kConstant],
+                                size * fmaxf(scale_factors.of[kLinear], size * scale_factors.of[kQuadratic]));
+      const float scale_factor =
+          scale_factor_for(fmaxf(bound, scale_factor_[half] * 0x1p-50F), kLeastScaleFactor);
 #pragma unroll
       for (int degree = 0; degree < kDegrees; ++degree)
-        weight[degree][half] = units.of[degree] * inverse(unit);
-      conversion[half] = unit_[half] * inverse(unit);
-      unit_[half] = unit;
+        weight[degree][half] = scale_factors.of[degree] * inverse(scale_factor);
+      conversion[half] = scale_factor_[half] * inverse(scale_factor);
+      scale_factor_[half] = scale_factor;
     }
     scale_rows(out_, conversion);
     OwnFeatures features(own, largest);
@@ -209,7 +212,7 @@ class Results {
 
   // These take the slots from kFirst on, as many at a time as the registers hold.
   template <int kFirst, class Meanwhile>
-  FLA_DEVICE void read_slots(const OwnFeatures& features, const StatePanels& state, Meanwhile meanwhile) {
+  FLA_DEVICE void read_slots(const OwnFeatures& features, const StateTiles& state, Meanwhile meanwhile) {
     constexpr int kCount = kPieces < 3 ? kSlots / kPieces : 1;
     Operand phi[kCount];
 #pragma unroll
@@ -221,21 +224,21 @@ class Results {
   }
 
   template <int kFirst>
-  FLA_DEVICE void pull_slots(FeatureGradient& gradient, const Features& features, const StatePanels& state,
-                             float linear_unit) {
+  FLA_DEVICE void pull_slots(FeatureGradient& gradient, const Features& features, const StateTiles& state,
+                             float linear_scale_factor) {
     constexpr int kCount = kPieces < 3 && kFirst + 4 <= kSlots ? 4 : 2;
     Accumulator dphi[kCount];
     multiply<Over::kColumns, false>(dphi, u, state, 16 * kFirst, 0);
 #pragma unroll
-    for (int n = 0; n < kCount; ++n) gradient.add(features, kFirst + n, dphi[n], linear_unit);
+    for (int n = 0; n < kCount; ++n) gradient.add(features, kFirst + n, dphi[n], linear_scale_factor);
     if constexpr (kFirst + kCount < kSlots)
-      pull_slots<kFirst + kCount>(gradient, features, state, linear_unit);
+      pull_slots<kFirst + kCount>(gradient, features, state, linear_scale_factor);
   }
 
   // Each pair's e, which is that of its query.
   FLA_DEVICE void start_from_extra(Square& ds, const float* others_e, bool with_extra) const {
 #pragma unroll
-    for (int n = 0; kReverse && n < kPanelBlocks; ++n) ds[n] = broadcast_columns(others_e + 16 * n);
+    for (int n = 0; kReverse && n < kTileBlocks; ++n) ds[n] = broadcast_columns(others_e + 16 * n);
     for_each_pair_of_tokens([&](int n, int i) {
       ds[n].x[i] = !with_extra ? 0.0F : kReverse ? ds[n].x[i] : e_[row_half(i)];
     });
@@ -256,24 +259,25 @@ class Results {
     }
   }
 
-  FLA_DEVICE void round(Operand (&rounded)[kPanelBlocks], Square& square) {
-    if constexpr (kHasUnits) {
+  FLA_DEVICE void round(Operand (&rounded)[kTileBlocks], Square& square) {
+    if constexpr (kIsScaled) {
       // Going forward every a is positive, and their sum is at hand.
 #pragma unroll
       for (int half = 0; half < 2; ++half)
-        unit_[half] = unit_for(kPulls ? row_largest(square, half) : warp_max<4>(z_[half]), kLeastUnit);
-      scale_rows(square, {inverse(unit_[0]), inverse(unit_[1])});
+        scale_factor_[half] =
+            scale_factor_for(kPulls ? row_largest(square, half) : warp_max<4>(z_[half]), kLeastScaleFactor);
+      scale_rows(square, {inverse(scale_factor_[0]), inverse(scale_factor_[1])});
     }
 #pragma unroll
-    for (int n = 0; n < kPanelBlocks; ++n) rounded[n] = split<kPieces, Piece>(square[n]);
+    for (int n = 0; n < kTileBlocks; ++n) rounded[n] = split<kPieces, Piece>(square[n]);
   }
 
   const float scale_;
   float r_[2], e_[2];  // the queries' weights, in the query gradient
   Square out_;
   float z_[2];
-  float unit_[2];  // of the latest rounded rows, and so of out_
+  float scale_factor_[2];  // of the latest rounded rows, and so of out_
   Accumulator dx_[1] = {};
 };
 
-}  // namespace fla_verify::gpu::taylor
+}  // namespace fla_verify::gpu::based_attention

@@ -1,22 +1,23 @@
 // A state in one warpgroup's registers, transposed: a warp has 16 value columns as its rows, and a block for
 // each slot of features.
 //
-// One more block holds the moments: 64 rows of the feature panel times y. The rows of c y give the second
+// One more block holds the moments: 64 rows of the feature tile times y. The rows of c y give the second
 // moment, and a row of c gives the first. Going forward c is 1, so these are among the features.
 //
-// With fp16 the sums are in the units of the latest chunk's features, and are converted for each new chunk.
+// With fp16 the sums lack the scale factors of the latest chunk's features, and are converted for each new
+// chunk.
 #pragma once
 
-#include "gpu/based/feature_panel.cuh"
+#include "gpu/based/feature_tile.cuh"
 
-namespace fla_verify::gpu::taylor {
+namespace fla_verify::gpu::based_attention {
 
 // In the form that Results reads: a row for each feature, weighted and rounded.
 template <class T>
 struct alignas(1024) StateCopy {
-  Panel<T, kFeatures> values[1];
+  SwizzledTile<T, kFeatures> values[1];
   Moments moments;
-  Units units;
+  ScaleFactors scale_factors;
 };
 
 // Each thread's registers, parked in the workspace.
@@ -29,9 +30,9 @@ template <class T, bool kReverse>
 class RunningState {
  public:
   // Adds a chunk; or with `restart`, begins with it.
-  FLA_DEVICE void add(const Others<1, 1, T>& chunk, const FeaturePanel<T>& phi, const Units& units,
-                      bool restart) {
-    convert(units);
+  FLA_DEVICE void add(const Others<1, 1, T>& chunk, const FeatureTile<T>& phi,
+                      const ScaleFactors& scale_factors, bool restart) {
+    convert(scale_factors);
     begin_products(blocks_);
 #pragma unroll
     for (int token = 0; token < kChunk; token += 16)
@@ -54,7 +55,7 @@ class RunningState {
   }
 
   FLA_DEVICE void store(StoredState& stored) {
-    convert(plain_units());
+    convert(no_scaling());
 #pragma unroll
     for (int i = 0; i < 2 * kBlocks; ++i) {
       const float* x = blocks_[i / 2].x + i % 2 * 4;
@@ -79,14 +80,14 @@ class RunningState {
   }
 
   FLA_DEVICE void copy_to(StateCopy<T>& copy, float scale, const Maxima& maxima) const {
-    Units units = plain_units();
-    if constexpr (kNeedsUnits<T>) {
+    ScaleFactors scale_factors = no_scaling();
+    if constexpr (kNeedsScaling<T>) {
       const float weights[kDegrees] = {feature_weight(3, 8, scale), fabsf(scale), scale * scale};
 #pragma unroll
       for (int degree = 0; degree < kDegrees; ++degree)
-        units.of[degree] =
-            unit_for(maxima.read(Part(degree)) * (unit(Part(degree)) * weights[degree]), kLeastUnit);
-      if (thread_index() % kWarpgroupSize == 0) copy.units = units;
+        scale_factors.of[degree] = scale_factor_for(
+            maxima.read(Part(degree)) * (scale_factor(Part(degree)) * weights[degree]), kLeastScaleFactor);
+      if (thread_index() % kWarpgroupSize == 0) copy.scale_factors = scale_factors;
     }
 #pragma unroll
     for (int slot = 0; slot < kSlots; ++slot) {
@@ -94,12 +95,13 @@ class RunningState {
 #pragma unroll
       for (int i = 0; i < Accumulator::kSize; ++i) {
         const Part degree = degree_of(slot, i * 2);
-        block.x[i] *= feature_weight(slot, i * 2, scale) * unit(degree) * inverse(units.of[degree]);
+        block.x[i] *=
+            feature_weight(slot, i * 2, scale) * scale_factor(degree) * inverse(scale_factors.of[degree]);
       }
       store_pieces<true>(copy.values, 16 * slot, first_row(), split<1, T>(block));
     }
     Accumulator sums = blocks_[kSlots];
-    scale_rows(sums, {unit(kMoments), unit(kMoments)});
+    scale_rows(sums, {scale_factor(kMoments), scale_factor(kMoments)});
     if (kMomentRows + first_row() == (kReverse ? kRowsCY : 0)) store_block(copy.moments.second, 0, 0, sums);
     if (is_constant(first_row() / 16, lane_row(1)) && lane_index() < 4) {
       as_vector<float2>(copy.moments.first + Accumulator::column(2)) = {sums.x[2], sums.x[3]};
@@ -109,25 +111,29 @@ class RunningState {
 
  private:
   static constexpr int kBlocks = StoredState::kBlocks;
-  static constexpr int kMomentRows = kReverse ? kFeatureRows - kPanelWidth : 0;
+  static constexpr int kMomentRows = kReverse ? kFeatureRows - kTileWidth : 0;
 
-  FLA_DEVICE float unit(Part part) const { return has_unit<T, kReverse>(part) ? units_.of[part] : 1.0F; }
+  FLA_DEVICE float scale_factor(Part part) const {
+    return is_scaled<T, kReverse>(part) ? scale_factors_.of[part] : 1.0F;
+  }
 
-  FLA_DEVICE void convert(const Units& units) {
+  FLA_DEVICE void convert(const ScaleFactors& scale_factors) {
     bool changed = false;
 #pragma unroll
     for (int part = 0; part < kParts; ++part)
-      changed = changed || (has_unit<T, kReverse>(Part(part)) && units.of[part] != units_.of[part]);
-    if (kNeedsUnits<T> && ballot(changed) != 0) {
+      changed = changed ||
+                (is_scaled<T, kReverse>(Part(part)) && scale_factors.of[part] != scale_factors_.of[part]);
+    if (kNeedsScaling<T> && ballot(changed) != 0) {
 #pragma unroll
       for (int n = 0; n < kBlocks; ++n) {
 #pragma unroll
         for (int i = 0; i < Accumulator::kSize; ++i) {
           const Part part = n < kSlots ? degree_of(n, i * 2) : kMoments;
-          if (has_unit<T, kReverse>(part)) blocks_[n].x[i] *= units_.of[part] * inverse(units.of[part]);
+          if (is_scaled<T, kReverse>(part))
+            blocks_[n].x[i] *= scale_factors_.of[part] * inverse(scale_factors.of[part]);
         }
       }
-      units_ = units;
+      scale_factors_ = scale_factors;
     }
   }
 
@@ -156,7 +162,7 @@ class RunningState {
 
   // Over the 16 tokens from `first` on.
   static FLA_DEVICE void start_products(Accumulator (&c)[kBlocks], const Others<1, 1, T>& chunk,
-                                        const FeaturePanel<T>& phi, int first, bool add) {
+                                        const FeatureTile<T>& phi, int first, bool add) {
 #ifdef FLA_WGMMA
     if constexpr (std::is_same_v<T, Bf16>) {
       FLA_ISSUE_STATE("bf16");
@@ -177,7 +183,7 @@ class RunningState {
   }
 
   Accumulator blocks_[kBlocks] = {};
-  Units units_ = plain_units();
+  ScaleFactors scale_factors_ = no_scaling();
 };
 
-}  // namespace fla_verify::gpu::taylor
+}  // namespace fla_verify::gpu::based_attention

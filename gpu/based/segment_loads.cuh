@@ -3,11 +3,11 @@
 
 #include "gpu/based/sweep.cuh"
 
-namespace fla_verify::gpu::taylor {
+namespace fla_verify::gpu::based_attention {
 
 template <class T>
 struct SegmentShared {
-  Panel<Bf16, kFeatures> state[kPiecesOf<T>];
+  SwizzledTile<Bf16, kFeatures> state[kPiecesOf<T>];
   Others<kPiecesOf<T>, kSegmentOf<T> / kChunk> others;
   Moments moments;
 };
@@ -69,8 +69,8 @@ class Place {
 
     sync_block();
     if (has_state && member == 0) load_state(shared, tile);
-    load_panels<T>(shared.others.w, other(p_.sweep.other_values, member).from(0, tile * kPanelWidth),
-                   first * kChunk, (end - first) * kChunk);
+    load_tiles<T>(shared.others.w, other(p_.sweep.other_values, member).from(0, tile * kTileWidth),
+                  first * kChunk, (end - first) * kChunk);
     commit_copies();
 #pragma unroll
     for (int c = 0; c < kChunks; ++c) store_pieces<true>(shared.others.y, c * kChannels, row, y[c][0]);
@@ -80,7 +80,7 @@ class Place {
       shared.others.e[token + thread_index()] = weights[token / kWarpgroupSize].e;
     }
     wait_copies();
-    publish_panels();
+    publish_tiles();
     sync_block();
   }
 
@@ -102,8 +102,8 @@ class Place {
     const State<kPiecesOf<T>>& source = state(tile);
 #pragma unroll
     for (int p = 0; p < kPiecesOf<T>; ++p) {
-      PanelStream<Bf16>(dense_matrix(source.values[p], kFeatures, kPanelWidth, kPanelWidth))
-          .load(reinterpret_cast<Panel<Bf16, kFeatures>(&)[1]>(shared.state[p]), 0);
+      TileStream<Bf16>(dense_matrix(source.values[p], kFeatures, kTileWidth, kTileWidth))
+          .load(reinterpret_cast<SwizzledTile<Bf16, kFeatures>(&)[1]>(shared.state[p]), 0);
     }
     const int byte = 16 * thread_index();
     if (byte < int{sizeof(Moments)}) {
@@ -115,4 +115,4 @@ class Place {
   const SegmentParams& p_;
 };
 
-}  // namespace fla_verify::gpu::taylor
+}  // namespace fla_verify::gpu::based_attention

@@ -14,7 +14,7 @@
 #include "gpu/core/runtime.h"
 #include "gpu/device/order.cuh"
 
-namespace fla_verify::gpu::taylor {
+namespace fla_verify::gpu::based_attention {
 namespace {
 
 // Blocks on one multiprocessor.
@@ -25,7 +25,7 @@ template <class T, Pass kPass>
 class Segment {
  public:
   FLA_DEVICE explicit Segment(const SegmentParams& p)
-      : sweep_(p.sweep), own_(p.own), shared_(panel_memory<SegmentShared<T>>()), place_(p) {}
+      : sweep_(p.sweep), own_(p.own), shared_(tile_memory<SegmentShared<T>>()), place_(p) {}
 
   FLA_DEVICE void run() {
 #pragma unroll 1
@@ -49,7 +49,7 @@ class Segment {
     for (int tile = place_.first_tile; tile < place_.end_tile; ++tile) {
       const bool with_extra = tile == place_.first_tile;
       if constexpr (Rows::kPulls)
-        load_pieces<T>(rows.u, own(own_.values, chunk), first_row(), tile * kPanelWidth);
+        load_pieces<T>(rows.u, own(own_.values, chunk), first_row(), tile * kTileWidth);
       if (kPass == Pass::kQueryGradient && tile == 0) find_weights(rows, chunk);
       rows.clear_output();
       for (int member = 0; member < place_.members; ++member) {
@@ -64,11 +64,11 @@ class Segment {
       }
       if constexpr (kPass == Pass::kOutput) {
         const int summed = place_.segment.index * kSegmentOf<T>;
-        rows.normalize(own<float>(own_.z, chunk).from(0, tile * kPanelWidth), summed, summed + chunk * kChunk,
+        rows.normalize(own<float>(own_.z, chunk).from(0, tile * kTileWidth), summed, summed + chunk * kChunk,
                        own_.use_norm);
       }
       if constexpr (Rows::kReads)
-        store_rows<T>(own(own_.o, chunk), first_row(), tile * kPanelWidth, rows.output());
+        store_rows<T>(own(own_.o, chunk), first_row(), tile * kTileWidth, rows.output());
     }
     if constexpr (Rows::kPulls) store_rows<T>(own(own_.dx, chunk), pinned(first_row()), 0, rows.gradient());
   }
@@ -82,8 +82,8 @@ class Segment {
       dz[half] = own<float>(own_.dz, chunk).load(first_row() + lane_row(half));
     }
 #pragma unroll 1
-    for (int column = 0; own_.use_norm && column < d_o.columns; column += kPanelWidth) {
-      Operand left[kPanelBlocks], right[kPanelBlocks];
+    for (int column = 0; own_.use_norm && column < d_o.columns; column += kTileWidth) {
+      Operand left[kTileBlocks], right[kTileBlocks];
       load_pieces<T>(left, d_o, first_row(), column);
       load_pieces<T>(right, o, first_row(), column);
       Rows::add_dots(dot, left, right);
@@ -102,7 +102,7 @@ template <class T, Pass kPass>
 __global__ void __launch_bounds__(kWarpgroupSize, kResidentOf<T>)
     segment_kernel(const __grid_constant__ SegmentParams p) {
   await_earlier_kernels();
-  if (kNeedsUnits<T> && p.sweep.is_done()) return;
+  if (kNeedsScaling<T> && p.sweep.is_done()) return;
   Segment<T, kPass>(p).run();
 }
 
@@ -127,4 +127,4 @@ void launch_segments(DType dtype, Pass pass, const Sweep& sweep, const Own& own,
   });
 }
 
-}  // namespace fla_verify::gpu::taylor
+}  // namespace fla_verify::gpu::based_attention

@@ -1,20 +1,20 @@
 // What the warpgroups of a fused kernel share: their memory, and the two pipelines that hand it on.
 //
-// Shared memory: two feature buffers of 24 KB, six stages of 14 KB, for each reader a copy of the state and
+// Shared memory: two feature buffers of 24 KB, six stages of 14 KB, for each consumer a copy of the state and
 // its own side, 42 KB, and 7 KB of steps: 223 KB.
 #pragma once
 
 #include "gpu/based/steps.cuh"
 #include "gpu/device/pipeline.cuh"
 
-namespace fla_verify::gpu::taylor {
+namespace fla_verify::gpu::based_attention {
 
-inline constexpr int kReaders = 2;
-inline constexpr int kAhead = 2;  // chunks that the loader has in flight
-inline constexpr int kStages = kAhead + 2 * kReaders;
+inline constexpr int kConsumers = 2;
+inline constexpr int kAhead = 2;  // chunks that the producer has in flight
+inline constexpr int kStages = kAhead + 2 * kConsumers;
 
 // The first is a pair, for even and odd steps.
-enum NamedBarrier { kLoaderMaxima = 1, kKeeperAlone = 3, kStarted, kSummed };
+enum NamedBarrier { kProducerMaxima = 1, kUpdaterAlone = 3, kStarted, kSummed };
 
 // Of a condition that all lanes share. The vote proves that to the compiler, which then keeps the products'
 // descriptors in uniform registers.
@@ -31,30 +31,30 @@ struct alignas(1024) Stage {
   Others<1, 1, T> others;
   KeyTile<T> y;
   Maxima maxima;
-  Units units;  // of its features
+  ScaleFactors scale_factors;  // of its features
 };
 
 template <class T>
 struct alignas(1024) OwnSide {
-  Panel<T, kChunk> u, o;  // o is read by the query gradient, and written by the other passes
+  SwizzledTile<T, kChunk> u, o;  // o is read by the query gradient, and written by the other passes
   KeyTile<T> x;
   float z[kChunk], dz[kChunk];
 };
 
 template <class T>
 struct Shared {
-  FeaturePanel<T> features[2][1];
+  FeatureTile<T> features[2][1];
   union {
-    StateCopy<T> copies[kReaders];
-    StoredState earlier;  // the sum of the earlier shares' totals
+    StateCopy<T> copies[kConsumers];
+    StoredState earlier;  // the sum of the earlier splits' totals
   };
   Stage<T> stages[kStages];
-  OwnSide<T> own[kReaders];
+  OwnSide<T> own[kConsumers];
   Steps steps;
   Maxima maxima[2];  // of the state, for even and odd steps
 
-  // The features go from the loader to the keeper, and the copies on to the readers. When the keeper has
-  // added step i, the readers have finished step i - 2, so empty features free a Stage too.
+  // The features go from the producer to the updater, and the copies on to the consumers. When the updater
+  // has added step i, the consumers have finished step i - 2, so empty features free a Stage too.
   PipelineBarriers features_pipeline, copies_pipeline;
 
   // Every thread of the block calls it.
@@ -65,4 +65,4 @@ struct Shared {
   }
 };
 
-}  // namespace fla_verify::gpu::taylor
+}  // namespace fla_verify::gpu::based_attention

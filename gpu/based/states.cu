@@ -15,7 +15,7 @@
 #include "gpu/core/runtime.h"
 #include "gpu/device/order.cuh"
 
-namespace fla_verify::gpu::taylor {
+namespace fla_verify::gpu::based_attention {
 namespace {
 
 constexpr int kSummers = 3 * kWarpgroupSize;
@@ -26,8 +26,8 @@ enum FactorRow { kRowsY = 0, kRowOne = 16, kRowR = 17, kRowE = 18, kRowsWeighted
 
 template <class T>
 struct Stage {
-  Panel<Bf16, kSegmentOf<T>> values[kPiecesOf<T>];
-  Panel<Bf16, kFactorRows> factors[kSegmentOf<T> / kChunk][kPiecesOf<T>];
+  SwizzledTile<Bf16, kSegmentOf<T>> values[kPiecesOf<T>];
+  SwizzledTile<Bf16, kFactorRows> factors[kSegmentOf<T> / kChunk][kPiecesOf<T>];
 };
 
 struct Params {
@@ -76,7 +76,8 @@ FLA_DEVICE Job find_job(const Params& p) {
 }
 
 template <int kPieces>
-FLA_DEVICE void store_factor(Panel<Bf16, kFactorRows> (&factors)[kPieces], int row, int token, float value) {
+FLA_DEVICE void store_factor(SwizzledTile<Bf16, kFactorRows> (&factors)[kPieces], int row, int token,
+                             float value) {
 #pragma unroll
   for (int p = 0; p < kPieces; ++p) {
     const Bf16 piece = from_float<Bf16>(value);
@@ -104,8 +105,8 @@ FLA_DEVICE void load_stage(Stage<T>& stage, const Sweep& sweep, const Job& job, 
       if (job.reverse && token < range.length) weights[c][half] = sweep.weights_of(range, head)[token];
     }
   }
-  load_panels<T>(stage.values, sweep.other_values.tokens(range, head).from(0, job.tile * kPanelWidth), 0,
-                 kSegmentOf<T>);
+  load_tiles<T>(stage.values, sweep.other_values.tokens(range, head).from(0, job.tile * kTileWidth), 0,
+                kSegmentOf<T>);
   commit_copies();
 
 #pragma unroll
@@ -146,9 +147,9 @@ class Slot {
     const int second_row = constant || slot == 0 ? kRowOne : kRowsY + partner_channel(slot, channel);
 #pragma unroll 1
     for (int c = 0; c < kSegmentOf<T> / kChunk; ++c) {
-      Pieces<kPieces> phi[kPanelBlocks];
+      Pieces<kPieces> phi[kTileBlocks];
 #pragma unroll
-      for (int step = 0; step < kPanelBlocks; ++step) {
+      for (int step = 0; step < kTileBlocks; ++step) {
         phi[step] = multiply_elements(load_factor(stage.factors[c], first_row, 16 * step),
                                       load_factor(stage.factors[c], second_row, 16 * step));
         add_extra(phi[step], stage.factors[c], 16 * step);
@@ -162,13 +163,13 @@ class Slot {
     if (slot >= kSlots) return;
     const float weight[2] = {feature_weight(slot, 0, scale), feature_weight(slot, 8, scale)};
 #pragma unroll
-    for (int n = 0; n < kPanelBlocks; n += 2) {
+    for (int n = 0; n < kTileBlocks; n += 2) {
       Accumulator blocks[2] = {values_[n], values_[n + 1]};
       scale_rows(blocks, weight);
       const Pieces<kPieces> left = split<kPieces>(blocks[0]), right = split<kPieces>(blocks[1]);
 #pragma unroll
       for (int p = 0; p < kPieces; ++p) {
-        store_operands(dense_matrix(state.values[p], kFeatures, kPanelWidth, kPanelWidth), 16 * slot, 16 * n,
+        store_operands(dense_matrix(state.values[p], kFeatures, kTileWidth, kTileWidth), 16 * slot, 16 * n,
                        left.piece[p], right.piece[p]);
       }
     }
@@ -178,9 +179,9 @@ class Slot {
   }
 
  private:
-  static constexpr int kSums = kPanelBlocks * Accumulator::kSize + 2;
+  static constexpr int kSums = kTileBlocks * Accumulator::kSize + 2;
   static_assert(kSums * kSummers == Spans::kFloats);
-  using Factors = Panel<Bf16, kFactorRows>[kPieces];
+  using Factors = SwizzledTile<Bf16, kFactorRows>[kPieces];
 
   FLA_DEVICE float& sum(int i) { return i < 2 ? extra_[i] : values_[(i - 2) / 8].x[(i - 2) % 8]; }
 
@@ -203,25 +204,25 @@ class Slot {
     extra_[1] += part[2];
   }
 
-  Accumulator values_[kPanelBlocks] = {};
+  Accumulator values_[kTileBlocks] = {};
   float extra_[2] = {};
 };
 
 template <class T>
 __global__ void __launch_bounds__(kThreads, 1) states_kernel(const __grid_constant__ Params p) {
   await_earlier_kernels();
-  auto& stages = panel_memory<Stage<T>[2]>();
+  auto& stages = tile_memory<Stage<T>[2]>();
   const Sweep& sweep = p.sweep;
-  if (kNeedsUnits<T> && sweep.is_done()) return;
+  if (kNeedsScaling<T> && sweep.is_done()) return;
   const Job job = find_job<T>(p);
   if (job.steps <= 0) return;
 
-  // The barrier that publishes stage i also tells the loaders that stage i - 1 has been read.
+  // The barrier that publishes stage i also tells the producers that stage i - 1 has been read.
   if (warpgroup_index() == kSummers / kWarpgroupSize) {
     for (int i = 0; i < job.stages(); ++i) {
       load_stage(stages[i % 2], sweep, job, i);
       wait_copies();
-      publish_panels();
+      publish_tiles();
       sync_named(1, kThreads);
     }
     return;
@@ -260,4 +261,4 @@ void launch_states(DType dtype, const Sweep& sweep, const Spans& spans, bool rev
   });
 }
 
-}  // namespace fla_verify::gpu::taylor
+}  // namespace fla_verify::gpu::based_attention

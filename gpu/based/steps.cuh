@@ -1,13 +1,13 @@
-// Where a block of the fused kernels finds its chunks. The loader alone walks the sequences. For each step it
-// posts the chunk's address in every tensor, which its lanes work out side by side.
+// Where a block of the fused kernels finds its chunks. The producer alone walks the sequences. For each step
+// it posts the chunk's address in every tensor, which its lanes work out side by side.
 #pragma once
 
 #include "gpu/based/arguments.cuh"
 
-namespace fla_verify::gpu::taylor {
+namespace fla_verify::gpu::based_attention {
 
 struct alignas(16) Progress {
-  int tokens;  // 0 past the end of the share
+  int tokens;  // 0 past the end of the split
   int passed, remaining;
 };
 
@@ -16,8 +16,8 @@ struct Step {
   char* chunks[kArguments];
 };
 
-// Each warp of a role reads what the loader's warp of the same number wrote. It posts two steps ahead, and
-// the readers are at most six behind.
+// Each warp of a role reads what the producer's warp of the same number wrote. It posts two steps ahead, and
+// the consumers are at most six behind.
 class Steps {
  public:
   FLA_DEVICE Step& operator[](int step) { return steps_[warp_index() % 4][step & (kKept - 1)]; }
@@ -71,4 +71,4 @@ class StepWriter {
   int64_t batch_bytes_, token_bytes_;
 };
 
-}  // namespace fla_verify::gpu::taylor
+}  // namespace fla_verify::gpu::based_attention

@@ -16,7 +16,7 @@
 #include "gpu/based/range.cuh"
 #include "gpu/device/sequences.cuh"
 
-namespace fla_verify::gpu::taylor {
+namespace fla_verify::gpu::based_attention {
 
 inline constexpr int kChunk = 64;
 inline constexpr float kEpsilon = 1e-6F;
@@ -30,7 +30,7 @@ inline constexpr int kSegmentOf = kPiecesOf<T> == 1 ? 256 : 128;
 // For one tile of 64 value columns, with the features' weights applied.
 template <int kPieces>
 struct State {
-  Bf16 values[kPieces][kFeatures * kPanelWidth];  // sum of phi(k) v,  or of r phi(q) do
+  Bf16 values[kPieces][kFeatures * kTileWidth];  // sum of phi(k) v,  or of r phi(q) do
   Moments moments;
 };
 
@@ -41,9 +41,9 @@ struct Weights {
 // Chunks of the other side, in shared memory.
 template <int kPieces, int kChunks, class Piece = Bf16>
 struct Others {
-  Panel<Piece, kChunks * kChunk> w[kPieces];
-  Panel<Piece, kChunks * kChannels> y[kPieces];    // transposed; 16 rows for each chunk
-  float r[kChunks * kChunk], e[kChunks * kChunk];  // in reverse
+  SwizzledTile<Piece, kChunks * kChunk> w[kPieces];
+  SwizzledTile<Piece, kChunks * kChannels> y[kPieces];  // transposed; 16 rows for each chunk
+  float r[kChunks * kChunk], e[kChunks * kChunk];       // in reverse
 };
 
 enum class Pass { kOutput, kQueryGradient, kKeyGradients };
@@ -111,4 +111,4 @@ FLA_DEVICE GlobalMatrix tokens_as(GlobalTensor tensor, const TokenRange& range, 
 void launch_states(DType dtype, const Sweep& sweep, const Spans& spans, bool reverse, Stream stream);
 void launch_segments(DType dtype, Pass pass, const Sweep& sweep, const Own& own, Stream stream);
 
-}  // namespace fla_verify::gpu::taylor
+}  // namespace fla_verify::gpu::based_attention

@@ -4,7 +4,7 @@
 
 #include "gpu/based/sweep.cuh"
 
-namespace fla_verify::gpu::taylor {
+namespace fla_verify::gpu::based_attention {
 
 // Whether rows move as whole vectors, with 32-bit offsets inside a chunk. These functions take a matrix to be
 // `vectorized` only if its tensor passes.
@@ -18,7 +18,7 @@ FLA_DEVICE T* vector_at(const GlobalMatrix& matrix, int row, int column) {
   return reinterpret_cast<T*>(matrix.data) + (row * static_cast<uint32_t>(matrix.row_stride) + column);
 }
 
-// A warp starts filling its 16 rows of a tile or a panel, with zeros beyond the source's edges.
+// A warp starts filling its 16 rows of a tile of either kind, with zeros beyond the source's edges.
 template <class T, int kColumns, class Target>
 FLA_DEVICE void start_rows(Target& target, const GlobalMatrix& source) {
   constexpr int kPerRow = kColumns / 8, kRowStep = kWarpSize / kPerRow;
@@ -49,23 +49,23 @@ FLA_DEVICE void start_numbers(float (&target)[kChunk], const GlobalMatrix& sourc
                   source.contains(token, 0) ? 4 : 0);
 }
 
-// The warp's rows of a panel, as operands.
+// The warp's rows of a tile, as operands.
 template <class T>
-FLA_DEVICE void read_rows(Pieces<1, T> (&blocks)[kPanelBlocks], const Panel<T, kChunk>& panel) {
+FLA_DEVICE void read_rows(Pieces<1, T> (&blocks)[kTileBlocks], const SwizzledTile<T, kChunk>& tile) {
 #pragma unroll
-  for (int n = 0; n < kPanelBlocks; ++n)
+  for (int n = 0; n < kTileBlocks; ++n)
     load_matrices(blocks[n].piece[0].r,
-                  panel.at(first_row() + lane_index() % 16, 16 * n + lane_index() / 16 * 8));
+                  tile.at(first_row() + lane_index() % 16, 16 * n + lane_index() / 16 * 8));
 }
 
-// Rounds and stores the warp's rows by way of a panel, so that each store fills whole lines.
+// Rounds and stores the warp's rows by way of a tile, so that each store fills whole lines.
 template <class T>
-FLA_DEVICE void write_rows(const GlobalMatrix& target, const Accumulator (&blocks)[kPanelBlocks],
-                           Panel<T, kChunk>& panel) {
-  constexpr int kPerRow = kPanelWidth / 8, kRowStep = kWarpSize / kPerRow;
+FLA_DEVICE void write_rows(const GlobalMatrix& target, const Accumulator (&blocks)[kTileBlocks],
+                           SwizzledTile<T, kChunk>& tile) {
+  constexpr int kPerRow = kTileWidth / 8, kRowStep = kWarpSize / kPerRow;
 #pragma unroll
-  for (int n = 0; n < kPanelBlocks; ++n)
-    store_matrices(panel.at(first_row() + lane_index() % 16, 16 * n + lane_index() / 16 * 8),
+  for (int n = 0; n < kTileBlocks; ++n)
+    store_matrices(tile.at(first_row() + lane_index() % 16, 16 * n + lane_index() / 16 * 8),
                    to_a<T>(blocks[n]).r);
   sync_warp();
   if (target.vectorized) {
@@ -74,7 +74,7 @@ FLA_DEVICE void write_rows(const GlobalMatrix& target, const Accumulator (&block
     uint4 vectors[16 / kRowStep];
 #pragma unroll
     for (int i = 0; i < 16; i += kRowStep)
-      vectors[i / kRowStep] = as_vector<uint4>(panel.at(row + i % 8, column) + i / 8 * 8 * kPanelWidth);
+      vectors[i / kRowStep] = as_vector<uint4>(tile.at(row + i % 8, column) + i / 8 * 8 * kTileWidth);
 #pragma unroll
     for (int i = 0; i < 16; i += kRowStep) {
       if (i < rows) store_vector(vector_at<T>(target, row + i, column), vectors[i / kRowStep]);
@@ -82,10 +82,10 @@ FLA_DEVICE void write_rows(const GlobalMatrix& target, const Accumulator (&block
     return;
   }
 #pragma unroll 1
-  for (int first = 0; first < 16 * kPanelWidth; first += kWarpSize) {
-    const int i = pinned(first + lane_index()), row = first_row() + i / kPanelWidth, column = i % kPanelWidth;
+  for (int first = 0; first < 16 * kTileWidth; first += kWarpSize) {
+    const int i = pinned(first + lane_index()), row = first_row() + i / kTileWidth, column = i % kTileWidth;
     if (target.contains(row, column))
-      reinterpret_cast<T*>(target.data)[target.offset(row, column)] = *panel.at(row, column);
+      reinterpret_cast<T*>(target.data)[target.offset(row, column)] = *tile.at(row, column);
   }
 }
 
@@ -115,4 +115,4 @@ FLA_DEVICE void write_block(const GlobalMatrix& target, Accumulator block) {
   }
 }
 
-}  // namespace fla_verify::gpu::taylor
+}  // namespace fla_verify::gpu::based_attention

@@ -36,9 +36,10 @@ FLA_DEVICE void load_box(uint32_t shared, const void* map, const int (&corner)[4
 }
 
 FLA_DEVICE void store_box(uint32_t shared, const void* map, const int (&corner)[4]) {
-  asm volatile("cp.async.bulk.tensor.4d.global.shared::cta.bulk_group [%1, {%2, %3, %4, %5}], [%0];" ::"r"(shared),
-               "l"(map), "r"(corner[0]), "r"(corner[1]), "r"(corner[2]), "r"(corner[3])
-               : "memory");
+  asm volatile(
+      "cp.async.bulk.tensor.4d.global.shared::cta.bulk_group [%1, {%2, %3, %4, %5}], [%0];" ::"r"(shared),
+      "l"(map), "r"(corner[0]), "r"(corner[1]), "r"(corner[2]), "r"(corner[3])
+      : "memory");
 }
 
 // Waits until this thread's stores have read their boxes.

@@ -26,7 +26,7 @@ struct PipelineBarriers {
     if (thread_index() >= kMostStages) return;
     init_mbarrier(full[thread_index()], producers);
     init_mbarrier(empty[thread_index()], consumers);
-    publish_panels();
+    publish_tiles();
   }
 
   // Every thread arrives for its own accesses; racecheck does not let one lane vouch for its warp's.
@@ -76,14 +76,14 @@ class Pipeline {
   template <bool kForProducts = (kProducerThreads > 1)>
   FLA_DEVICE Stage& consumer_wait() {
     barriers_.wait_full(next_);
-    if constexpr (kForProducts) publish_panels();
+    if constexpr (kForProducts) publish_tiles();
     Stage& stage = current();
     if constexpr (kOverlaps) advance(next_);
     return stage;
   }
 
-  // Of the oldest stage that is held. An arrival can overtake loads whose values are not yet used, and then so
-  // can the next bulk copy: use them first, or fence.
+  // Of the oldest stage that is held. An arrival can overtake loads whose values are not yet used, and then
+  // so can the next bulk copy: use them first, or fence.
   FLA_DEVICE void consumer_release() {
     PipelineState& oldest = kOverlaps ? oldest_ : next_;
     barriers_.arrive_empty(oldest);
@@ -101,11 +101,14 @@ class Pipeline {
 
   // The stage that the producer has acquired, or that a consumer without kOverlaps holds.
   FLA_DEVICE int index() const { return next_.stage; }
-  FLA_DEVICE Stage& current() const { return *reinterpret_cast<Stage*>(stages_ + next_.stage * stage_bytes_); }
+  FLA_DEVICE Stage& current() const {
+    return *reinterpret_cast<Stage*>(stages_ + next_.stage * stage_bytes_);
+  }
 
  private:
   FLA_DEVICE void advance(PipelineState& state) const {
-    state = state.stage + 1 < count_ ? PipelineState{state.stage + 1, state.phase} : PipelineState{0, state.phase + 1};
+    state = state.stage + 1 < count_ ? PipelineState{state.stage + 1, state.phase}
+                                     : PipelineState{0, state.phase + 1};
   }
 
   PipelineBarriers& barriers_;
@@ -119,7 +122,8 @@ class Pipeline {
 // number of blocks on a multiprocessor, as in the launch bounds.
 template <int kMostConsumers, int kRegisters, int kResident = 1, class Produce, class Consume>
 FLA_DEVICE void run_roles(int consumers, Produce produce, Consume consume) {
-  constexpr int kRoles = kMostConsumers + 1, kAtLaunch = 65536 / (kResident * kRoles * kWarpgroupSize) / 8 * 8;
+  constexpr int kRoles = kMostConsumers + 1,
+                kAtLaunch = 65536 / (kResident * kRoles * kWarpgroupSize) / 8 * 8;
   sync_block();
   const int role = warpgroup_index();
   if (role == kMostConsumers) {

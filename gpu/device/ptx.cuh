@@ -96,16 +96,18 @@ FLA_DEVICE void wait_copies() {
   asm volatile("cp.async.wait_group %0;" ::"n"(kPending) : "memory");
 }
 
-// An mbarrier, in shared memory, completes a phase once it has had `arrivals` arrivals and all the copies tied to
-// it have landed. A barrier must separate this from its first use.
+// An mbarrier, in shared memory, completes a phase once it has had `arrivals` arrivals and all the copies
+// tied to it have landed. A barrier must separate this from its first use.
 FLA_DEVICE void init_mbarrier(uint64_t& barrier, int arrivals) {
-  asm volatile("mbarrier.init.shared.b64 [%0], %1;" ::"r"(shared_address(&barrier)), "r"(arrivals) : "memory");
+  asm volatile("mbarrier.init.shared.b64 [%0], %1;" ::"r"(shared_address(&barrier)), "r"(arrivals)
+               : "memory");
 }
 FLA_DEVICE void arrive_mbarrier(uint64_t& barrier) {
 #if __CUDA_ARCH__ >= 900
   asm volatile("mbarrier.arrive.shared.b64 _, [%0];" ::"r"(shared_address(&barrier)) : "memory");
 #else
-  asm volatile("{.reg .b64 state; mbarrier.arrive.shared.b64 state, [%0];}" ::"r"(shared_address(&barrier)) : "memory");
+  asm volatile("{.reg .b64 state; mbarrier.arrive.shared.b64 state, [%0];}" ::"r"(shared_address(&barrier))
+               : "memory");
 #endif
 }
 // Ties all the copies that this thread has started to the present phase.

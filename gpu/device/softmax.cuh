@@ -6,9 +6,9 @@
 
 namespace fla_verify::gpu {
 
-// The queries' rows of a head that is kPanels x 64 channels wide.
-template <int kPanels>
-using HeadRows = Strip[kPanels];
+// The queries' rows of a head that is kTiles x 64 channels wide.
+template <int kTiles>
+using HeadRows = Fragment[kTiles];
 
 // logits_ij = row_scale_i dots_ij + column_bias_j
 template <int kBlocks>
@@ -24,9 +24,9 @@ FLA_DEVICE void find_logits(Accumulator (&logits)[kBlocks], const Accumulator (&
 }
 
 // An online softmax in base 2. A lane has two rows, and its own share of their totals.
-template <int kPanels>
+template <int kTiles>
 struct Softmax {
-  HeadRows<kPanels> sum;
+  HeadRows<kTiles> sum;
   float total[2];
   float maximum[2];
 

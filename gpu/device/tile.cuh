@@ -1,4 +1,4 @@
-// Tiles in shared memory, and their transfer to and from global memory.
+// Padded tiles in shared memory, and their transfer to and from global memory.
 //
 // A transfer moves 16 bytes at a time when the matrix is vectorized and has the tile's type. Otherwise it
 // goes element by element and converts, so every caller takes every layout and every float type.

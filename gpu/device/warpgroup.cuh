@@ -1,14 +1,14 @@
 // Matrix products by a warpgroup, four warps that each own 16 of 64 rows:  C[64, N] += A[64, 16] B[16, N].
 //
-// A and C are in registers, in the layouts of mma.cuh, and B is in a panel of shared memory. On sm_90a this
+// A and C are in registers, in the layouts of mma.cuh, and B is in a tile of shared memory. On sm_90a this
 // is the asynchronous `wgmma`. Elsewhere, and in the emulation, each warp loads B and uses `mma.sync`.
 //
-//   write the panel;  publish_panels();  a barrier;
+//   write the tile;  publish_tiles();  a barrier;
 //   begin_products(c);  warpgroup_mma(c, ...) one or more times;  commit_products();
 //   other work that leaves a and c alone;  wait_products(c);
 #pragma once
 
-#include "gpu/device/swizzled_panel.cuh"
+#include "gpu/device/swizzled_tile.cuh"
 
 #if defined(__CUDA_ARCH_FEAT_SM90_ALL) && !defined(FLA_PORTABLE_MMA)
 #define FLA_WGMMA
@@ -36,11 +36,11 @@ FLA_DEVICE void grow_registers() {
 
 #ifdef FLA_WGMMA
 
-// In units of 16 bytes: the address of (row, column), then twice the distance between groups of 8 rows; then
-// the swizzle.
+// In multiples of 16 bytes: the address of (row, column), then twice the distance between groups of 8 rows;
+// then the swizzle.
 template <class T, int kRows>
-FLA_DEVICE uint64_t descriptor_of(const Panel<T, kRows>& panel, int row, int column) {
-  const uint32_t address = (shared_address(panel.elements) >> 4 & 0x3fff) + (row * kPanelWidth + column) / 8;
+FLA_DEVICE uint64_t descriptor_of(const SwizzledTile<T, kRows>& tile, int row, int column) {
+  const uint32_t address = (shared_address(tile.elements) >> 4 & 0x3fff) + (row * kTileWidth + column) / 8;
   return (address + (64U << 16)) | uint64_t{64U | 1U << 30} << 32;
 }
 
@@ -93,7 +93,7 @@ FLA_DEVICE void descriptor_mma(Accumulator* c, const OperandA<T>& a, uint64_t de
                operands ";"                                                                            \
                : FLA_BLOCKS_##n(use)                                                                   \
                : "l"(a), "l"(b), "n"(int{kOverA == Over::kRows}), "n"(int{kOverB == Over::kRows}))
-#define FLA_ISSUE_PANELS(type, adds, use)                                      \
+#define FLA_ISSUE_TILES(type, adds, use)                                      \
   do {                                                                         \
     if constexpr (kBlocks == 2) {                                              \
       FLA_ISSUE_SHARED(type, 32, "%16, %17, " adds ", 1, 1, %18, %19", use);   \
@@ -106,22 +106,22 @@ FLA_DEVICE void descriptor_mma(Accumulator* c, const OperandA<T>& a, uint64_t de
 // kBlocks blocks of c = a b or c += a b, from the factors' descriptors.
 template <class T, Over kOverA, Over kOverB, int kBlocks>
 FLA_DEVICE void descriptor_mma(Accumulator* c, uint64_t a, uint64_t b, bool add) {
-  static_assert(kBlocks == 2 || kBlocks == kPanelBlocks);
+  static_assert(kBlocks == 2 || kBlocks == kTileBlocks);
   if constexpr (std::is_same_v<T, Bf16>) {
-    if (add) FLA_ISSUE_PANELS("bf16", "1", "+f");
-    if (!add) FLA_ISSUE_PANELS("bf16", "0", "=f");
+    if (add) FLA_ISSUE_TILES("bf16", "1", "+f");
+    if (!add) FLA_ISSUE_TILES("bf16", "0", "=f");
   } else {
-    if (add) FLA_ISSUE_PANELS("f16", "1", "+f");
-    if (!add) FLA_ISSUE_PANELS("f16", "0", "=f");
+    if (add) FLA_ISSUE_TILES("f16", "1", "+f");
+    if (!add) FLA_ISSUE_TILES("f16", "0", "=f");
   }
 }
 
 #endif
 
-// c = a B, or c += a B, where B's corner is (row, column) of the panel. Both are multiples of 16.
+// c = a B, or c += a B, where B's corner is (row, column) of the tile. Both are multiples of 16.
 template <Over kOver, int kBlocks, class T, int kRows>
-FLA_DEVICE void warpgroup_mma(Accumulator (&c)[kBlocks], const OperandA<T>& a, const Panel<T, kRows>& b,
-                              int row, int column, bool add) {
+FLA_DEVICE void warpgroup_mma(Accumulator (&c)[kBlocks], const OperandA<T>& a,
+                              const SwizzledTile<T, kRows>& b, int row, int column, bool add) {
   static_assert(kBlocks == 1 || kBlocks == 2 || kBlocks == 4);
 #ifdef FLA_WGMMA
   descriptor_mma<kOver, kBlocks>(c, a, descriptor_of(b, row, column), add);
@@ -130,8 +130,8 @@ FLA_DEVICE void warpgroup_mma(Accumulator (&c)[kBlocks], const OperandA<T>& a, c
   for (int n = 0; n < kBlocks; ++n) {
     if (!add) c[n] = {};
     mma(c[n], a,
-        load_panel_block<kOver>(b, row + (kOver == Over::kRows ? 0 : 16 * n),
-                                column + (kOver == Over::kRows ? 16 * n : 0)));
+        load_tile_block<kOver>(b, row + (kOver == Over::kRows ? 0 : 16 * n),
+                               column + (kOver == Over::kRows ? 16 * n : 0)));
   }
 #endif
 }
@@ -160,7 +160,7 @@ FLA_DEVICE void pin(Registers (&array)[kCount]) {
 
 // Makes the writes to shared memory that this thread has made or synchronized with visible to the tensor
 // cores.
-FLA_DEVICE void publish_panels() {
+FLA_DEVICE void publish_tiles() {
 #ifdef FLA_WGMMA
   asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
 #endif

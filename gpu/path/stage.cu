@@ -36,8 +36,8 @@ void check(const PathStageArgs& args) {
   check.output("o_new", args.o_new, {batch, tokens, query_heads, value_size}, {args.v.dtype});
   check.output("L_new", args.L_new, {batch, tokens, query_heads}, {DType::kFp32});
   check.sequences(args.cu_seqlens, batch.size, tokens.size);
-  check.head_size(key_size, path::kMaxHeadSize);
-  check.head_size(value_size, path::kMaxHeadSize);
+  check.head_size(key_size, path_stage::kMaxHeadSize);
+  check.head_size(value_size, path_stage::kMaxHeadSize);
   if (args.block_size != 32 && args.block_size != 64) {
     check.unsupported("block_size is " + std::to_string(args.block_size) + ".",
                       "the kernel is built for two block sizes.",
@@ -48,25 +48,25 @@ void check(const PathStageArgs& args) {
 void path_fwd_stage(const PathStageArgs& args, Stream stream) {
   check(args);
   const double scale = args.scale ? *args.scale : 1 / std::sqrt(static_cast<double>(args.q.shape[3]));
-  const path::StageParams params{args.q,
-                                 args.k,
-                                 args.v,
-                                 args.w1,
-                                 args.w2,
-                                 args.o,
-                                 args.L,
-                                 args.M,
-                                 args.g_cumsum,
-                                 args.o_new,
-                                 args.L_new,
-                                 {args.cu_seqlens, args.q.shape[0], args.q.shape[1]},
-                                 static_cast<int>(args.q.shape[2] / args.k.shape[2]),
-                                 args.block_size,
-                                 static_cast<float>(scale * std::numbers::log2e)};
+  const path_stage::StageParams params{args.q,
+                                       args.k,
+                                       args.v,
+                                       args.w1,
+                                       args.w2,
+                                       args.o,
+                                       args.L,
+                                       args.M,
+                                       args.g_cumsum,
+                                       args.o_new,
+                                       args.L_new,
+                                       {args.cu_seqlens, args.q.shape[0], args.q.shape[1]},
+                                       static_cast<int>(args.q.shape[2] / args.k.shape[2]),
+                                       args.block_size,
+                                       static_cast<float>(scale * std::numbers::log2e)};
   if (suits_tensor_cores(args)) {
-    path::launch_tensor_stage(params, stream);
+    path_stage::launch_tensor_stage(params, stream);
   } else {
-    path::launch_plain_stage(params, stream);
+    path_stage::launch_plain_stage(params, stream);
   }
   zero_unowned_tokens(params.sequences, {args.o_new, args.L_new}, stream);
 }

@@ -3,7 +3,7 @@
 
 #include "gpu/device/sequences.cuh"
 
-namespace fla_verify::gpu::path {
+namespace fla_verify::gpu::path_stage {
 
 inline constexpr int kMaxHeadSize = 128;
 
@@ -16,7 +16,7 @@ struct StageParams {
 
   // Set by the tensor-core kernel's launcher.
   int stages;
-  bool keys_fill_panels;
+  bool keys_fill_tiles;
 
   // A block's queries. Late ones have the most keys to visit, so they start first.
   FLA_DEVICE Chunk queries(int tile) const {
@@ -35,4 +35,4 @@ FLA_DEVICE float resumed_maximum(float L, float M) {
 void launch_tensor_stage(StageParams params, Stream stream);
 void launch_plain_stage(const StageParams& params, Stream stream);
 
-}  // namespace fla_verify::gpu::path
+}  // namespace fla_verify::gpu::path_stage

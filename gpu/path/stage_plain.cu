@@ -10,7 +10,7 @@
 #include "gpu/device/tile.cuh"
 #include "gpu/path/stage.cuh"
 
-namespace fla_verify::gpu::path {
+namespace fla_verify::gpu::path_stage {
 namespace {
 
 constexpr int kQueries = 32;
@@ -128,4 +128,4 @@ void launch_plain_stage(const StageParams& params, Stream stream) {
   launch(plain_stage_kernel, {params.blocks(kQueries), kThreads, sizeof(Shared)}, stream, params);
 }
 
-}  // namespace fla_verify::gpu::path
+}  // namespace fla_verify::gpu::path_stage

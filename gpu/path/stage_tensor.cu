@@ -16,27 +16,27 @@
 
 #include "gpu/core/runtime.h"
 #include "gpu/device/pipeline.cuh"
-#include "gpu/path/steps.cuh"
 #include "gpu/path/stage.cuh"
+#include "gpu/path/steps.cuh"
 
-namespace fla_verify::gpu::path {
+namespace fla_verify::gpu::path_stage {
 namespace {
 
-template <class Key, class W, int kPanels, int kKeys>
+template <class Key, class W, int kTiles, int kKeys>
 struct Tiling {
-  static constexpr int kReaders = kPanels == 1 ? 3 : 2;
-  static constexpr int kQueries = kReaders * 64;
-  static constexpr int kThreads = (kReaders + 1) * kWarpgroupSize;
-  static constexpr int kReaderRegisters = kPanels == 1 ? 160 : 240;
+  static constexpr int kConsumers = kTiles == 1 ? 3 : 2;
+  static constexpr int kQueries = kConsumers * 64;
+  static constexpr int kThreads = (kConsumers + 1) * kWarpgroupSize;
+  static constexpr int kConsumerRegisters = kTiles == 1 ? 160 : 240;
 
   struct Stage {
-    Panel<Key, kKeys> k[kPanels], v[kPanels];
-    Panel<W, kKeys> w1[kPanels], w2[kPanels];
+    SwizzledTile<Key, kKeys> k[kTiles], v[kTiles];
+    SwizzledTile<W, kKeys> w1[kTiles], w2[kTiles];
     float bias[kKeys];  // of each key: logit_scale (anchor - g_cumsum)
     float anchor;
-    char keeps_panels_aligned[kPanelAlignment - (kKeys + 1) * sizeof(float)];
+    char keeps_tiles_aligned[kTileAlignment - (kKeys + 1) * sizeof(float)];
   };
-  static_assert(sizeof(Stage) % kPanelAlignment == 0);
+  static_assert(sizeof(Stage) % kTileAlignment == 0);
 
   // The blocks that any of a tile's queries visit.
   static FLA_DEVICE int blocks_before(const Chunk& queries) {
@@ -44,19 +44,19 @@ struct Tiling {
   }
 };
 
-// As PanelStream, for any layout and width. Blocks before a query's own are whole, so only channels are
+// As TileStream, for any layout and width. Blocks before a query's own are whole, so only channels are
 // ragged.
 template <class T>
 class RaggedStream {
  public:
   FLA_DEVICE explicit RaggedStream(const GlobalMatrix& source) : source_(source) {}
 
-  template <int kRows, int kPanels>
-  FLA_DEVICE void load(Panel<T, kRows> (&panels)[kPanels], int blocks) {
+  template <int kRows, int kTiles>
+  FLA_DEVICE void load(SwizzledTile<T, kRows> (&tiles)[kTiles], int blocks) {
 #pragma unroll 1
-    for (int p = 0; p < kPanels; ++p)
-      load_panel<kWarpgroupSize>(panels[p], source_.from(0, p * kPanelWidth),
-                                 thread_index() % kWarpgroupSize);
+    for (int p = 0; p < kTiles; ++p)
+      load_swizzled<kWarpgroupSize>(tiles[p], source_.from(0, p * kTileWidth),
+                                    thread_index() % kWarpgroupSize);
     source_.data += blocks * kRows * source_.row_stride * int{sizeof(T)};
   }
 
@@ -64,9 +64,9 @@ class RaggedStream {
   GlobalMatrix source_;
 };
 
-template <class Key, class W, int kPanels, int kKeys, template <class> class Source>
-FLA_DEVICE void load_keys(auto& ring, const StageParams& p, const Chunk& queries) {
-  using Tiles = Tiling<Key, W, kPanels, kKeys>;
+template <class Key, class W, int kTiles, int kKeys, template <class> class Source>
+FLA_DEVICE void load_keys(auto& pipeline, const StageParams& p, const Chunk& queries) {
+  using Tiles = Tiling<Key, W, kTiles, kKeys>;
   const int blocks = Tiles::blocks_before(queries), head = p.query_head(), key_head = head / p.group;
   if (blocks == 0) return;
   const TokenRange latest = queries.whole.part((blocks - 1) * kKeys, kKeys);
@@ -79,14 +79,14 @@ FLA_DEVICE void load_keys(auto& ring, const StageParams& p, const Chunk& queries
   float gate = gates.load(key), anchor = gates.load(kKeys - 1);
 #pragma unroll 1
   for (int block = blocks - 1; block >= 0; --block) {
-    auto& stage = ring.producer_acquire();
+    auto& stage = pipeline.producer_acquire();
     w1.load(stage.w1, -1);
     k.load(stage.k, -1);
     w2.load(stage.w2, -1);
     v.load(stage.v, -1);
     if (key < kKeys) stage.bias[key] = (anchor - gate) * p.logit_scale;
     if (key == 0) stage.anchor = anchor;
-    ring.producer_commit();
+    pipeline.producer_commit();
     if (key >= kKeys || block == 0 || !p.g_cumsum.present()) continue;
     gates.data -= kKeys * gates.row_stride * element_bytes(gates.dtype);
     gate = load_float(gates.data, gates.dtype, key * gates.row_stride);
@@ -95,27 +95,27 @@ FLA_DEVICE void load_keys(auto& ring, const StageParams& p, const Chunk& queries
 }
 
 // One warpgroup's 64 queries.
-template <class Key, class W, int kPanels, int kKeys>
-class Reader {
+template <class Key, class W, int kTiles, int kKeys>
+class Consumer {
  public:
-  FLA_DEVICE Reader(const StageParams& p, const Chunk& queries) : p_(p), queries_(queries) {}
+  FLA_DEVICE Consumer(const StageParams& p, const Chunk& queries) : p_(p), queries_(queries) {}
 
-  FLA_DEVICE void run(auto& ring, int reader) {
+  FLA_DEVICE void run(auto& pipeline, int consumer) {
     const int first_query = queries_.index * Tiles::kQueries, blocks = Tiles::blocks_before(queries_);
     const int own_blocks =
-        reader * 64 < queries_.tokens.length ? (first_query + reader * 64 + 63) / kKeys : 0;
+        consumer * 64 < queries_.tokens.length ? (first_query + consumer * 64 + 63) / kKeys : 0;
     const int warp_blocks = (first_query + warp_index() * 16) / kKeys;
     resume();
-    ring.consumer_skip(blocks - own_blocks);
+    pipeline.consumer_skip(blocks - own_blocks);
     for (int block = min(blocks, own_blocks) - 1; block >= 0; --block) {
-      attend(ring.consumer_wait(), kKeys == 64 || block < warp_blocks);
-      ring.consumer_release();
+      attend(pipeline.consumer_wait(), kKeys == 64 || block < warp_blocks);
+      pipeline.consumer_release();
     }
     finish();
   }
 
  private:
-  using Tiles = Tiling<Key, W, kPanels, kKeys>;
+  using Tiles = Tiling<Key, W, kTiles, kKeys>;
   using Stage = typename Tiles::Stage;
   static constexpr int kBlocks = kKeys / 16;
   static constexpr uint32_t kSignBits = 0x80008000;
@@ -125,10 +125,10 @@ class Reader {
   }
 
   template <class T>
-  static FLA_DEVICE void load_head(HeadRows<kPanels>& rows, const GlobalMatrix& source) {
+  static FLA_DEVICE void load_head(HeadRows<kTiles>& rows, const GlobalMatrix& source) {
 #pragma unroll
-    for (int n = 0; n < kPanels * kPanelBlocks; ++n)
-      rows[n / kPanelBlocks][n % kPanelBlocks] = load_rows<T>(source, 0, 16 * n);
+    for (int n = 0; n < kTiles * kTileBlocks; ++n)
+      rows[n / kTileBlocks][n % kTileBlocks] = load_rows<T>(source, 0, 16 * n);
   }
 
   FLA_DEVICE void resume() {
@@ -154,8 +154,8 @@ class Reader {
     float log_total[2];
     softmax_.finish(log_total);
 #pragma unroll
-    for (int panel = 0; panel < kPanels; ++panel)
-      store_rows<Key>(own(p_.o_new), 0, panel * kPanelWidth, softmax_.sum[panel]);
+    for (int tile = 0; tile < kTiles; ++tile)
+      store_rows<Key>(own(p_.o_new), 0, tile * kTileWidth, softmax_.sum[tile]);
     if (lane_index() % 4 != 0) return;
 #pragma unroll
     for (int half = 0; half < 2; ++half) own(p_.L_new).store(lane_row(half), 0, log_total[half]);
@@ -164,7 +164,7 @@ class Reader {
   // With blocks of 32, a warpgroup's first block is the own block of two of its warps, for which it is not
   // live.
   FLA_DEVICE void attend(const Stage& stage, bool live) {
-    OperandA<Key> x_for_k[kPanels][kPanelBlocks], weights[kBlocks];
+    OperandA<Key> x_for_k[kTiles][kTileBlocks], weights[kBlocks];
     Accumulator dots[kBlocks];
     round_rows(x_for_k, x_);
     start_dots(dots, x_for_k, stage.k);
@@ -177,7 +177,7 @@ class Reader {
     round_rows(weights, dots);
     start_mix(softmax_.sum, weights, stage.v);
 
-    OperandA<W> x_for_w[kPanels][kPanelBlocks], minus_t[kBlocks];
+    OperandA<W> x_for_w[kTiles][kTileBlocks], minus_t[kBlocks];
     Accumulator t[kBlocks];
     round_rows(x_for_w, x_);
     start_dots(t, x_for_w, stage.w1);
@@ -194,42 +194,46 @@ class Reader {
 
   const StageParams& p_;
   const Chunk queries_;
-  HeadRows<kPanels> x_;
-  Softmax<kPanels> softmax_;
+  HeadRows<kTiles> x_;
+  Softmax<kTiles> softmax_;
   float logit_scale_[2], gate_[2];
 };
 
-template <class Key, class W, int kPanels, int kKeys>
-__global__ void __launch_bounds__((Tiling<Key, W, kPanels, kKeys>::kThreads), 1)
+template <class Key, class W, int kTiles, int kKeys>
+__global__ void __launch_bounds__((Tiling<Key, W, kTiles, kKeys>::kThreads), 1)
     stage_kernel(const __grid_constant__ StageParams p) {
-  using Tiles = Tiling<Key, W, kPanels, kKeys>;
+  using Tiles = Tiling<Key, W, kTiles, kKeys>;
   const Chunk queries = p.queries(Tiles::kQueries);
   if (queries.tokens.length == 0) return;
-  Pipeline<typename Tiles::Stage> ring(panel_memory<PipelineBarriers>(), &panel_memory<char>() + kPanelAlignment, p.stages, Tiles::kReaders);
+  Pipeline<typename Tiles::Stage> pipeline(
+      tile_memory<PipelineBarriers>(), &tile_memory<char>() + kTileAlignment, p.stages, Tiles::kConsumers);
   const auto produce = [&] {
-    if (p.keys_fill_panels) {
-      load_keys<Key, W, kPanels, kKeys, PanelStream>(ring, p, queries);
+    if (p.keys_fill_tiles) {
+      load_keys<Key, W, kTiles, kKeys, TileStream>(pipeline, p, queries);
     } else {
-      load_keys<Key, W, kPanels, kKeys, RaggedStream>(ring, p, queries);
+      load_keys<Key, W, kTiles, kKeys, RaggedStream>(pipeline, p, queries);
     }
   };
-  run_roles<Tiles::kReaders, Tiles::kReaderRegisters>(Tiles::kReaders, produce, [&](int reader) { Reader<Key, W, kPanels, kKeys>(p, queries).run(ring, reader); });
+  run_roles<Tiles::kConsumers, Tiles::kConsumerRegisters>(Tiles::kConsumers, produce, [&](int consumer) {
+    Consumer<Key, W, kTiles, kKeys>(p, queries).run(pipeline, consumer);
+  });
 }
 
-template <class Key, class W, int kPanels, int kKeys>
+template <class Key, class W, int kTiles, int kKeys>
 void launch_tiling(StageParams& p, Stream stream) {
-  using Tiles = Tiling<Key, W, kPanels, kKeys>;
+  using Tiles = Tiling<Key, W, kTiles, kKeys>;
   constexpr size_t kStageBytes = sizeof(typename Tiles::Stage);
-  p.keys_fill_panels = std::ranges::all_of(std::array{p.k, p.v, p.w1, p.w2}, [](const GlobalTensor& tensor) {
-    return tensor.vectorized && tensor.columns == kPanels * kPanelWidth;
+  p.keys_fill_tiles = std::ranges::all_of(std::array{p.k, p.v, p.w1, p.w2}, [](const GlobalTensor& tensor) {
+    return tensor.vectorized && tensor.columns == kTiles * kTileWidth;
   });
-  p.stages = kPanelAlignment + 3 * kStageBytes <= device_limits().shared_bytes ? 3 : 2;
-  launch(stage_kernel<Key, W, kPanels, kKeys>, {p.blocks(Tiles::kQueries), Tiles::kThreads, kPanelAlignment + p.stages * kStageBytes}, stream, p);
+  p.stages = kTileAlignment + 3 * kStageBytes <= device_limits().shared_bytes ? 3 : 2;
+  launch(stage_kernel<Key, W, kTiles, kKeys>,
+         {p.blocks(Tiles::kQueries), Tiles::kThreads, kTileAlignment + p.stages * kStageBytes}, stream, p);
 }
 
 template <class Key, class W>
 void launch_types(StageParams& p, Stream stream) {
-  const bool wide = p.k.columns > kPanelWidth || p.v.columns > kPanelWidth;
+  const bool wide = p.k.columns > kTileWidth || p.v.columns > kTileWidth;
   if (p.block_size == 64) {
     (wide ? launch_tiling<Key, W, 2, 64> : launch_tiling<Key, W, 1, 64>)(p, stream);
   } else {
@@ -249,4 +253,4 @@ void launch_tensor_stage(StageParams params, Stream stream) {
   }
 }
 
-}  // namespace fla_verify::gpu::path
+}  // namespace fla_verify::gpu::path_stage

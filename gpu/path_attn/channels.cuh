@@ -5,7 +5,7 @@
 
 #include "gpu/device/global.cuh"
 
-namespace fla_verify::gpu::path {
+namespace fla_verify::gpu::path_attention {
 
 inline constexpr int kChannels = 8;
 
@@ -99,4 +99,4 @@ struct Channels {
   }
 };
 
-}  // namespace fla_verify::gpu::path
+}  // namespace fla_verify::gpu::path_attention

@@ -22,10 +22,10 @@
 namespace fla_verify::gpu {
 namespace {
 
-using path::Channels;
-using path::kChannels;
-using path::load_several;
-using path::stage_row;
+using path_attention::Channels;
+using path_attention::kChannels;
+using path_attention::load_several;
+using path_attention::stage_row;
 
 constexpr int kMaxWidth = 128;
 constexpr int kWarps = 8;

@@ -10,77 +10,77 @@
 //
 // A thread block is one warpgroup, for one block of one head. Every factor is Fine. Shared memory: 96 KB, or
 // 144 KB for wide heads.
-#include "gpu/path_attn/cotangent_unit.cuh"
+#include "gpu/path_attn/cotangent_scaling.cuh"
 #include "gpu/path_attn/keys.cuh"
 
-namespace fla_verify::gpu::path {
+namespace fla_verify::gpu::path_attention {
 namespace {
 
 // Shared memory starts with this, and the factors follow.
 template <class T>
 union Scratch {
   Square inverse;
-  Sheet<Fine<T>> sheets[2];  // once N has had its last use
+  SquareTile<Fine<T>> squares[2];  // once N has had its last use
 };
 
-template <class T, int kPanels>
+template <class T, int kTiles>
 class FactorGradients {
  public:
   FLA_DEVICE FactorGradients(const Problem& p, const Place& at)
       : p_(p),
         at_(at),
         entry_(p.key_entry(at, at.block)),
-        scratch_(panel_memory<Scratch<T>>()),
-        f_(*reinterpret_cast<Factors<T, kPanels>*>(&scratch_ + 1)) {}
+        scratch_(tile_memory<Scratch<T>>()),
+        f_(*reinterpret_cast<Factors<T, kTiles>*>(&scratch_ + 1)) {}
 
   FLA_DEVICE void run() {
     f_.build(p_, at_, scratch_.inverse, [&] { prefetch_gradients(); });
     const GlobalMatrix beta = p_.beta.tokens(tokens(), at_.head);
-    steps_[0] = beta.load(strip_row(0));
-    steps_[1] = beta.load(strip_row(1));
-    Strip strip;
+    steps_[0] = beta.load(fragment_row(0));
+    steps_[1] = beta.load(fragment_row(1));
+    Fragment fragment;
     for_each_element(
-        [&](int n, int i, int row, int column) { strip[n].x[i] = -scratch_.inverse(column, row); });
-    assign(solver_, strip);
+        [&](int n, int i, int row, int column) { fragment[n].x[i] = -scratch_.inverse(column, row); });
+    assign(solver_, fragment);
 
-    // Loops count to p_.panels: with a constant, the compiler holds values from step to step and spills.
+    // Loops count to p_.tiles: with a constant, the compiler holds values from step to step and spills.
     through_c();
 #pragma unroll 1
-    for (int i = 0; i < p_.panels; ++i) through_u(i);
+    for (int i = 0; i < p_.tiles; ++i) through_u(i);
     through_inverse();
 #pragma unroll 1
-    for (int i = 0; i < p_.panels; ++i) write_gradients(i);
+    for (int i = 0; i < p_.tiles; ++i) write_gradients(i);
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-      const float sum = warp_sum<4>(d_beta_[half]) * unit_;
-      if (lane_index() % 4 == 0) p_.dbeta.tokens(tokens(), at_.head).store(strip_row(half), 0, sum);
+      const float sum = warp_sum<4>(d_beta_[half]) * scale_factor_;
+      if (lane_index() % 4 == 0) p_.dbeta.tokens(tokens(), at_.head).store(fragment_row(half), 0, sum);
     }
   }
 
  private:
-  using Columns = typename Factors<T, kPanels>::Columns;
+  using Columns = typename Factors<T, kTiles>::Columns;
 
   FLA_DEVICE TokenRange tokens() const { return at_.tokens(at_.block); }
   FLA_DEVICE bool has_later() const { return at_.block + 1 < at_.blocks; }
-  FLA_DEVICE Sheet<Fine<T>>& scratch() { return scratch_.sheets[0]; }
-  FLA_DEVICE Sheet<Fine<T>>& dz() { return scratch_.sheets[1]; }
-  FLA_DEVICE Sheet<Fine<T>>& scaled_da() { return f_.panels[0].u; }  // once U has had its last use
+  FLA_DEVICE SquareTile<Fine<T>>& scratch() { return scratch_.squares[0]; }
+  FLA_DEVICE SquareTile<Fine<T>>& dz() { return scratch_.squares[1]; }
+  FLA_DEVICE SquareTile<Fine<T>>& scaled_da() { return f_.tiles[0].u; }  // once U has had its last use
 
-  FLA_DEVICE const Sheet<Fine<T>>& d_transform(int row, int column) const {
-    return p_.d_transforms.at<Fine<T>>(entry_)[row * kPanels + column];
+  FLA_DEVICE const SquareTile<Fine<T>>& d_transform(int row, int column) const {
+    return p_.d_transforms.at<Fine<T>>(entry_)[row * kTiles + column];
   }
 
   FLA_DEVICE void prefetch_gradients() const {
     prefetch_items(p_.d_c.at(entry_));
-    prefetch_items(p_.d_carried_keys.at(entry_), kPanels);
-    prefetch_items(p_.d_u.at(entry_), kPanels);
-    prefetch_items(p_.d_w.at(entry_), kPanels);
-    prefetch_items(p_.d_keys.at(entry_), kPanels);
-    if (at_.crossed(0, at_.block)) prefetch_items(&d_transform(0, 0), kPanels * kPanels);
+    prefetch_items(p_.d_carried_keys.at(entry_), kTiles);
+    prefetch_items(p_.d_u.at(entry_), kTiles);
+    prefetch_items(p_.d_w.at(entry_), kTiles);
+    prefetch_items(p_.d_keys.at(entry_), kTiles);
+    if (at_.crossed(0, at_.block)) prefetch_items(&d_transform(0, 0), kTiles * kTiles);
   }
 
   // x <- -N^T x, and dA += x other^T
-  FLA_DEVICE void solve(Strip& x, const Sheet<Fine<T>>& other) {
+  FLA_DEVICE void solve(Fragment& x, const SquareTile<Fine<T>>& other) {
     replace(scratch(), x);
     clear(x);
     add_product(x, solver_, scratch());
@@ -90,43 +90,43 @@ class FactorGradients {
   }
 
   FLA_DEVICE void through_c() {
-    Strip e, strip;
+    Fragment e, fragment;
     p_.d_c.at(entry_)->load(e);
 #pragma unroll 1
-    for (int i = 0; i < p_.panels && has_later(); ++i) {
-      p_.d_carried_keys.at(entry_)[i].load(strip);
-      replace(scratch(), strip);
-      add_product(e, f_.panels[i].w, transpose(scratch()));
+    for (int i = 0; i < p_.tiles && has_later(); ++i) {
+      p_.d_carried_keys.at(entry_)[i].load(fragment);
+      replace(scratch(), fragment);
+      add_product(e, f_.tiles[i].w, transpose(scratch()));
     }
     keep_lower(e, -1);
     solve(e, f_.c);
     keep_lower(e, -1);
-    f_.dots_with_w(strip, &Columns::k);
-    add_row_dots(d_beta_, e, strip);
+    f_.dots_with_w(fragment, &Columns::k);
+    add_row_dots(d_beta_, e, fragment);
     scale_rows(e, steps_);
     replace(dz(), e);
   }
 
   FLA_DEVICE void through_u(int i) {
-    Strip f, dw, w;
+    Fragment f, dw, w;
     p_.d_u.at(entry_)[i].load(f);
     p_.d_w.at(entry_)[i].load(dw);
 #pragma unroll 1
-    for (int j = 0; j < p_.panels && at_.crossed(0, at_.block); ++j) {
+    for (int j = 0; j < p_.tiles && at_.crossed(0, at_.block); ++j) {
       replace(scratch(), d_transform(j, i));
-      add_product(f, f_.panels[j].w, scratch());
+      add_product(f, f_.tiles[j].w, scratch());
       if (j != i) replace(scratch(), d_transform(i, j));
-      add_product(dw, f_.panels[j].u, transpose(scratch()));
+      add_product(dw, f_.tiles[j].u, transpose(scratch()));
     }
-    solve(f, f_.panels[i].u);
-    assign(w, f_.panels[i].w);
+    solve(f, f_.tiles[i].u);
+    assign(w, f_.tiles[i].w);
     add_row_dots(d_beta_, f, w);
     for_each_element([&](int n, int e, int, int) { dw[n].x[e] += steps_[row_half(e)] * f[n].x[e]; });
     p_.d_w.at(entry_)[i].store(dw);
   }
 
   FLA_DEVICE void through_inverse() {
-    Strip gram;
+    Fragment gram;
     keep_lower(da_, -1);
     f_.dots_with_w(gram, &Columns::w);
     add_row_dots(d_beta_, da_, gram);
@@ -135,8 +135,8 @@ class FactorGradients {
   }
 
   FLA_DEVICE void write_gradients(int i) {
-    const Columns& panel = f_.panels[i];
-    Strip dw, dk, d_edge;
+    const Columns& tile = f_.tiles[i];
+    Fragment dw, dk, d_edge;
     p_.d_w.at(entry_)[i].load(dw);
     p_.d_keys.at(entry_)[i].load(dk);
     p_.d_carried_keys.at(entry_)[i].load(d_edge, has_later());
@@ -144,42 +144,42 @@ class FactorGradients {
     for_each_element([&](int n, int e, int, int) { dk[n].x[e] += d_edge[n].x[e]; });
     Products<T>::begin(dw, dk);
     start_product(dw, f_.c, scratch());
-    start_product(dw, dz(), panel.k);
-    start_product(dw, scaled_da(), panel.w);
-    start_product(dw, transpose(scaled_da()), panel.w);
-    start_product(dk, transpose(dz()), panel.w);
+    start_product(dw, dz(), tile.k);
+    start_product(dw, scaled_da(), tile.w);
+    start_product(dw, transpose(scaled_da()), tile.w);
+    start_product(dk, transpose(dz()), tile.w);
     Products<T>::finish(dw, dk);
-    convert<T>(dw, unit_);
-    convert<T>(dk, unit_);
-    write_panel<float>(p_.dw.tokens(tokens(), at_.head), i, dw);
-    write_panel<T>(p_.dk.tokens(tokens(), at_.head), i, dk);
+    convert<T>(dw, scale_factor_);
+    convert<T>(dk, scale_factor_);
+    write_tile<float>(p_.dw.tokens(tokens(), at_.head), i, dw);
+    write_tile<T>(p_.dk.tokens(tokens(), at_.head), i, dk);
   }
 
   const Problem& p_;
   const Place at_;
   const int64_t entry_;
-  const float unit_ = cotangent_unit<T>(p_, at_);
+  const float scale_factor_ = cotangent_scale_factor<T>(p_, at_);
   Scratch<T>& scratch_;
-  Factors<T, kPanels>& f_;
+  Factors<T, kTiles>& f_;
   Operand<Fine<T>> solver_;  // -N^T
-  Strip da_ = {};
+  Fragment da_ = {};
   float steps_[2], d_beta_[2] = {};
 };
 
-template <class T, int kPanels>
+template <class T, int kTiles>
 __global__ void __launch_bounds__(kWarpgroupSize) factor_gradient_kernel(const __grid_constant__ Problem p) {
   await_earlier_kernels();
   const Place at = p.place(block_index());
-  if (!at.idle()) FactorGradients<T, kPanels>(p, at).run();
+  if (!at.idle()) FactorGradients<T, kTiles>(p, at).run();
 }
 
 }  // namespace
 
 void factor_gradients(const Problem& p, Stream stream) {
-  with_tiling(p, [&]<class T, int kPanels>(T, std::integral_constant<int, kPanels>) {
-    launch(factor_gradient_kernel<T, kPanels>,
-           early({p.places(), kWarpgroupSize, sizeof(Scratch<T>) + sizeof(Factors<T, kPanels>)}), stream, p);
+  with_tiling(p, [&]<class T, int kTiles>(T, std::integral_constant<int, kTiles>) {
+    launch(factor_gradient_kernel<T, kTiles>,
+           early({p.places(), kWarpgroupSize, sizeof(Scratch<T>) + sizeof(Factors<T, kTiles>)}), stream, p);
   });
 }
 
-}  // namespace fla_verify::gpu::path
+}  // namespace fla_verify::gpu::path_attention

@@ -2,9 +2,9 @@
 // head; each warp sums a stretch of its blocks, and then scans it from the total of the stretches before.
 #include <algorithm>
 
-#include "gpu/path_attn/cotangent_unit.cuh"
+#include "gpu/path_attn/cotangent_scaling.cuh"
 
-namespace fla_verify::gpu::path {
+namespace fla_verify::gpu::path_attention {
 namespace {
 
 constexpr int kMaxWarps = 32;
@@ -97,12 +97,12 @@ __global__ void __launch_bounds__(kMaxWarps* kWarpSize)
   const GatedHead own(p);
   const GlobalMatrix dg = p.dg.tokens(own.whole, own.head);
   const float* sums = p.d_gate_sums + own.first_entry * kBlock;
-  const float unit = cotangent_unit(p, own.first_key_entry, own.blocks);
+  const float scale_factor = cotangent_scale_factor(p, own.first_key_entry, own.blocks);
   const auto token = [&](int block, int i) { return (own.blocks - block) * kBlock - 1 - i; };
   scan_blocks(
       own.blocks, [&](int block, int i) { return double{sums[token(block, i)]}; },
       [&](int block, int i, double before, double since, double /*total*/) {
-        dg.store(token(block, i), 0, static_cast<float>(before + since) * unit);
+        dg.store(token(block, i), 0, static_cast<float>(before + since) * scale_factor);
       });
 }
 
@@ -119,4 +119,4 @@ void gate_gradients(const Problem& p, Stream stream) {
   if (p.dg.present()) launch(gate_gradient_kernel, early(scan_grid(p)), stream, p);
 }
 
-}  // namespace fla_verify::gpu::path
+}  // namespace fla_verify::gpu::path_attention

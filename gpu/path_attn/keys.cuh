@@ -13,71 +13,71 @@
 #include "gpu/path_attn/product.cuh"
 #include "gpu/triangular/inverse.cuh"
 
-namespace fla_verify::gpu::path {
+namespace fla_verify::gpu::path_attention {
 
 // The shared memory of a block of one warpgroup.
-template <class T, int kPanels>
+template <class T, int kTiles>
 struct Factors {
   struct Columns {
-    Sheet<Fine<T>> w, k, u;
+    SquareTile<Fine<T>> w, k, u;
   };
 
-  Sheet<Fine<T>> c;
-  Columns panels[kPanels];
+  SquareTile<Fine<T>> c;
+  Columns tiles[kTiles];
 
   // W W^T, or W K^T.
-  FLA_DEVICE void dots_with_w(Strip& dots, Sheet<Fine<T>> Columns::* other) {
+  FLA_DEVICE void dots_with_w(Fragment& dots, SquareTile<Fine<T>> Columns::* other) {
     clear(dots);
 #pragma unroll 1
-    for (int i = 0; i < kPanels; ++i) add_product(dots, panels[i].w, transpose(panels[i].*other));
+    for (int i = 0; i < kTiles; ++i) add_product(dots, tiles[i].w, transpose(tiles[i].*other));
   }
 
-  // Leaves N in `inverse`, unless that starts at the last panel's U. `loaded` is called once the inputs are
+  // Leaves N in `inverse`, unless that starts at the last tile's U. `loaded` is called once the inputs are
   // in.
   template <class Loaded>
   FLA_DEVICE void build(const Problem& p, const Place& at, Square& inverse, Loaded loaded) {
     const TokenRange tokens = at.tokens(at.block);
     const GlobalMatrix beta = p.beta.tokens(tokens, at.head);
-    const float steps[2] = {beta.load(strip_row(0)), beta.load(strip_row(1))};
+    const float steps[2] = {beta.load(fragment_row(0)), beta.load(fragment_row(1))};
     const float lane_steps[2] = {beta.load(lane_index()), beta.load(kWarpSize + lane_index())};
 #pragma unroll 1
-    for (int i = 0; i < kPanels; ++i) {
-      Strip w, keys;
-      read_panel<float>(w, p.w.tokens(tokens, at.head), i);
-      read_panel<T>(keys, p.k.tokens(tokens, at.head), i);
-      assign(panels[i].w, w);
-      assign(panels[i].k, keys);
+    for (int i = 0; i < kTiles; ++i) {
+      Fragment w, keys;
+      read_tile<float>(w, p.w.tokens(tokens, at.head), i);
+      read_tile<T>(keys, p.k.tokens(tokens, at.head), i);
+      assign(tiles[i].w, w);
+      assign(tiles[i].k, keys);
     }
-    share_sheets();
+    share_tiles();
     loaded();
 
-    Strip strip;
-    dots_with_w(strip, &Columns::k);
-    keep_lower(strip, -1);
-    assign(c, strip);
-    dots_with_w(strip, &Columns::w);
-    scale_rows(strip, steps);
+    Fragment fragment;
+    dots_with_w(fragment, &Columns::k);
+    keep_lower(fragment, -1);
+    assign(c, fragment);
+    dots_with_w(fragment, &Columns::w);
+    scale_rows(fragment, steps);
 #pragma unroll
-    for (int n = 0; n < kPanelBlocks; ++n) store_block(inverse, first_strip_row(), 16 * n, strip[n]);
-    share_sheets();
+    for (int n = 0; n < kTileBlocks; ++n) store_block(inverse, first_fragment_row(), 16 * n, fragment[n]);
+    share_tiles();
     invert_in_place<true>(inverse, [] { sync_block(); });
 
     for_each_element([&](int n, int i, int row, int column) {
-      strip[n].x[i] = -inverse(row, column) * shuffle(lane_steps[n / 2], column % kWarpSize);
+      fragment[n].x[i] = -inverse(row, column) * shuffle(lane_steps[n / 2], column % kWarpSize);
     });
     Operand<Fine<T>> solver;
-    assign(solver, strip);
+    assign(solver, fragment);
     sync_block();
 #pragma unroll 1
-    for (int i = 0; i < kPanels; ++i) {
-      clear(strip);
-      add_product(strip, solver, panels[i].w);
-      assign(panels[i].u, strip);
+    for (int i = 0; i < kTiles; ++i) {
+      clear(fragment);
+      add_product(fragment, solver, tiles[i].w);
+      assign(tiles[i].u, fragment);
     }
-    clear(strip);
-    add_product(strip, solver, c);
-    replace(c, strip);
+    clear(fragment);
+    add_product(fragment, solver, c);
+    replace(c, fragment);
   }
 };
 
-}  // namespace fla_verify::gpu::path
+}  // namespace fla_verify::gpu::path_attention

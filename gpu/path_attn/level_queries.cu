@@ -8,69 +8,70 @@
 // dX as it arrives is left for the transforms' gradients, and the last one for the own block.
 //
 // Ownership
-//   Block: 128 queries of one head, and a loader. Warpgroup: 64 of them. Level 0 is the second one's alone.
+//   Block: 128 queries of one head, and a producer. Warpgroup: 64 of them. Level 0 is the second one's alone.
 //
 // Rounding to the inputs' type: dS and the copies of dX. The sums themselves stay in fp32.
 #include "gpu/path_attn/gradient_walk.cuh"
 
-namespace fla_verify::gpu::path {
+namespace fla_verify::gpu::path_attention {
 namespace {
 
-template <class T, int kPanels>
+template <class T, int kTiles>
 class QueryGradients {
  public:
-  FLA_DEVICE QueryGradients(const Problem& p, ItemRing<T, kPanels>& ring) : p_(p), ring_(ring) {}
+  FLA_DEVICE QueryGradients(const Problem& p, ItemPipeline<T, kTiles>& pipeline)
+      : p_(p), pipeline_(pipeline) {}
 
-  FLA_DEVICE void run(const Place& at, int head, int reader) {
-    const int block = at.block + reader;
+  FLA_DEVICE void run(const Place& at, int head, int consumer) {
+    const int block = at.block + consumer;
     const int64_t entry = p_.query_entry(at, head, block);
     const QueryTerms& terms = p_.query_terms[entry];
     before_ = terms.before;
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-      shift_[half] = terms.shift[strip_row(half)];
-      offset_[half] = terms.offset[strip_row(half)];
+      shift_[half] = terms.shift[fragment_row(half)];
+      offset_[half] = terms.offset[fragment_row(half)];
     }
-    assign_panels(d_o_, ring_.consumer_wait().heads[reader]);
-    ring_.release_after_reads();
+    assign_tiles(d_o_, pipeline_.consumer_wait().heads[consumer]);
+    pipeline_.release_after_reads();
 
 #pragma unroll 1
     for (int level = p_.levels - 1; level >= 0; --level) {
       if (!in_right_node(level, block)) continue;
-      assign_panels(x_, ring_.consumer_wait().heads[level > 0 ? reader : 0]);
-      ring_.release_after_reads();
+      assign_tiles(x_, pipeline_.consumer_wait().heads[level > 0 ? consumer : 0]);
+      pipeline_.release_after_reads();
       if (sibling(level, block) > 0) {
-        Sheet<T>* passed = p_.d_passed_queries.at<T>(p_.level_entry(at, head, level, block));
+        SquareTile<T>* passed = p_.d_passed_queries.at<T>(p_.level_entry(at, head, level, block));
 #pragma unroll
-        for (int panel = 0; panel < kPanels; ++panel) write_sheet(passed[panel], dx_[panel]);
-        pass_through<true, T>(dx_, ring_);
+        for (int tile = 0; tile < kTiles; ++tile) write_square(passed[tile], dx_[tile]);
+        pass_through<true, T>(dx_, pipeline_);
       }
-      visit_pairs<kPanels == 1>(ring_, 1 << level, level > 0 && ring_.readers() > 1, *this);
+      visit_pairs<kTiles == 1>(pipeline_, 1 << level, level > 0 && pipeline_.consumers() > 1, *this);
     }
 
 #pragma unroll
-    for (int panel = 0; panel < kPanels; ++panel) p_.d_queries.at(entry)[panel].store(dx_[panel]);
+    for (int tile = 0; tile < kTiles; ++tile) p_.d_queries.at(entry)[tile].store(dx_[tile]);
     add_row_sums(p_.d_gate_sums + entry * kBlock, d_gate_);
-    if (reader + 1 < ring_.readers()) ring_.consumer_skip(at.block > 0 ? 2 + kPanels : 2);
+    if (consumer + 1 < pipeline_.consumers()) pipeline_.consumer_skip(at.block > 0 ? 2 + kTiles : 2);
   }
 
   // The steps of visit_pairs.
-  Strip weights, d_weights;
+  Fragment weights, d_weights;
 
-  FLA_DEVICE void start_scores(const Item<T, kPanels>& item) {
+  FLA_DEVICE void start_scores(const Item<T, kTiles>& item) {
     Products<T>::begin(x_, d_o_);
-    start_head_dots<kPanels>(weights, x_, item.heads[0]);
+    start_head_dots<kTiles>(weights, x_, item.heads[0]);
     Products<T>::commit();
-    start_head_dots<kPanels>(d_weights, d_o_, item.heads[1]);
+    start_head_dots<kTiles>(d_weights, d_o_, item.heads[1]);
     Products<T>::commit();
     between_ = before_ - item.gates.through;
   }
 
-  FLA_DEVICE void weigh(const Item<T, kPanels>& item) {
+  FLA_DEVICE void weigh(const Item<T, kTiles>& item) {
     find_weights(weights, p_.logit_scale, {shift_[0] + between_, shift_[1] + between_}, item.gates.after);
   }
 
-  FLA_DEVICE void differentiate(const Item<T, kPanels>& /*item*/) {
+  FLA_DEVICE void differentiate(const Item<T, kTiles>& /*item*/) {
     float sums[2] = {};
     for_each_element([&](int n, int i, int, int) {
       d_weights[n].x[i] = weights[n].x[i] * fmaf(d_weights[n].x[i], p_.scale, offset_[row_half(i)]);
@@ -82,7 +83,7 @@ class QueryGradients {
 
   FLA_DEVICE void round() { assign(d_scores_, d_weights); }
 
-  FLA_DEVICE void start_mix(const Item<T, kPanels>& item) {
+  FLA_DEVICE void start_mix(const Item<T, kTiles>& item) {
     Products<T>::begin(dx_, d_scores_);
     start_head_mix(dx_, d_scores_, item.heads[0]);
     Products<T>::commit();
@@ -92,43 +93,43 @@ class QueryGradients {
 
  private:
   const Problem& p_;
-  ItemRing<T, kPanels>& ring_;
-  Operand<T> x_[kPanels], d_o_[kPanels], d_scores_;
-  Strip dx_[kPanels] = {};
+  ItemPipeline<T, kTiles>& pipeline_;
+  Operand<T> x_[kTiles], d_o_[kTiles], d_scores_;
+  Fragment dx_[kTiles] = {};
   float shift_[2], offset_[2], d_gate_[2] = {}, between_;
   LongSum before_;
 };
 
-template <class T, int kPanels>
+template <class T, int kTiles>
 __global__ void __launch_bounds__(kWalkThreads, 1) query_gradient_kernel(const __grid_constant__ Walk walk) {
   await_earlier_kernels();
   const Problem& p = walk.p;
-  const Place at = p.place(walk.order.place_from_end(block_index() / p.group), kMaxReaders);
+  const Place at = p.place(walk.order.place_from_end(block_index() / p.group), kMaxConsumers);
   if (at.idle() || at.blocks == 1) return;
   const int head = at.head * p.group + block_index() % p.group;
-  auto ring = make_ring<T, kPanels>(walk, min(kMaxReaders, at.blocks - at.block));
+  auto pipeline = make_pipeline<T, kTiles>(walk, min(kMaxConsumers, at.blocks - at.block));
   const auto load = [&] {
-    send_heads(ring, p.d_outputs.at<T>(p.query_entry(at, head, at.block)), ring.readers());
-    const int last = at.block + ring.readers() - 1;
+    send_heads(pipeline, p.d_outputs.at<T>(p.query_entry(at, head, at.block)), pipeline.consumers());
+    const int last = at.block + pipeline.consumers() - 1;
     for (int level = p.levels - 1; level >= 0; --level) {
       if (!in_right_node(level, last)) continue;
       const int first = sibling(level, last), block = level > 0 ? at.block : last;
-      send_heads(ring, p.level_queries.at<T>(p.level_entry(at, head, level, block)), last + 1 - block);
-      if (first > 0) send_transform(ring, p, at, level, first);
-      send_keys(ring, p, at, head, level, first);
+      send_heads(pipeline, p.level_queries.at<T>(p.level_entry(at, head, level, block)), last + 1 - block);
+      if (first > 0) send_transform(pipeline, p, at, level, first);
+      send_keys(pipeline, p, at, head, level, first);
     }
   };
-  ring.template run<kReaderRegisters<T>>(
-      load, [&](int reader) { QueryGradients<T, kPanels>(p, ring).run(at, head, reader); });
+  pipeline.template run<kConsumerRegisters<T>>(
+      load, [&](int consumer) { QueryGradients<T, kTiles>(p, pipeline).run(at, head, consumer); });
 }
 
 }  // namespace
 
 void query_gradients(const Problem& p, Stream stream) {
   if (p.levels == 0) return;
-  with_tiling(p, [&]<class T, int kPanels>(T, std::integral_constant<int, kPanels>) {
-    launch_walk<T, kPanels>(query_gradient_kernel<T, kPanels>, p, p.group, stream);
+  with_tiling(p, [&]<class T, int kTiles>(T, std::integral_constant<int, kTiles>) {
+    launch_walk<T, kTiles>(query_gradient_kernel<T, kTiles>, p, p.group, stream);
   });
 }
 
-}  // namespace fla_verify::gpu::path
+}  // namespace fla_verify::gpu::path_attention

@@ -8,33 +8,33 @@
 // warpgroup, for 64 x 64 elements. dP is Fine.
 #include "gpu/path_attn/walk.cuh"
 
-namespace fla_verify::gpu::path {
+namespace fla_verify::gpu::path_attention {
 namespace {
 
 constexpr int kShareBlocks = 2;
 constexpr int kShareStages = 3;
 
 template <class T>
-using ShareStages = Sheet<T>[kShareStages][2];
+using ShareStages = SquareTile<T>[kShareStages][2];
 
 FLA_HOST_DEVICE bool has_several_shares(int level) { return 1 << level > kShareBlocks; }
 
 // Adds the share of the blocks from `first` on to their sibling's gradient.
 template <class T>
-FLA_DEVICE void add_share(Strip& sum, const Level& work, const TransformPart& part, int first) {
+FLA_DEVICE void add_share(Fragment& sum, const Level& work, const TransformPart& part, int first) {
   const Problem& p = work.p;
   const Place& at = part.at;
   const bool queries = in_right_node(work.level, first);
   const int blocks = min(min(1 << work.level, kShareBlocks), at.blocks - first);
   const int terms = blocks * (queries ? p.group : 1);
-  auto& stages = panel_memory<ShareStages<T>>();
+  auto& stages = tile_memory<ShareStages<T>>();
   const auto start_term = [&](int term) {
     if (term < terms) {
       const int block = first + term % blocks;
       const int64_t entry = queries ? p.level_entry(at, at.head * p.group + term / blocks, work.level, block)
                                     : p.carried_entry(at, work.level, block);
-      const Sheet<T>* left = (queries ? p.level_queries : p.d_passed_keys).at<T>(entry);
-      const Sheet<T>* right = (queries ? p.d_passed_queries : p.carried_keys).at<T>(entry);
+      const SquareTile<T>* left = (queries ? p.level_queries : p.d_passed_keys).at<T>(entry);
+      const SquareTile<T>* right = (queries ? p.d_passed_queries : p.carried_keys).at<T>(entry);
       start_copy(&stages[term % kShareStages][0], left + part.row);
       start_copy(&stages[term % kShareStages][1], right + part.column);
     }
@@ -45,7 +45,7 @@ FLA_DEVICE void add_share(Strip& sum, const Level& work, const TransformPart& pa
 #pragma unroll 1
   for (int term = 0; term < terms; ++term) {
     wait_copies<kShareStages - 2>();
-    publish_panels();
+    publish_tiles();
     sync_block();
     start_term(term + kShareStages - 1);
     add_product(sum, transpose(stages[term % kShareStages][0]), stages[term % kShareStages][1]);
@@ -58,7 +58,7 @@ __global__ void __launch_bounds__(kWarpgroupSize) share_kernel(const __grid_cons
   const TransformPart part(work.p, kShareBlocks);
   const Place& at = part.at;
   if (at.idle() || !at.crossed(work.level, sibling(work.level, at.block))) return;
-  Strip sum = {};
+  Fragment sum = {};
   add_share<T>(sum, work, part, at.block);
   work.p.d_transform_shares.at(work.p.key_entry(at, at.block))[part.index].store(sum);
 }
@@ -74,11 +74,11 @@ __global__ void __launch_bounds__(kWarpgroupSize) node_kernel(const __grid_const
   if (!at.crossed(level, at.block)) return;
   const int other = sibling(level, at.block), end = min(other + (1 << level), at.blocks),
             parent = min(at.block, other);
-  Strip sum = {};
+  Fragment sum = {};
   if (has_several_shares(level)) {
 #pragma unroll 4
     for (int block = other; block < end; block += kShareBlocks) {
-      Strip share;
+      Fragment share;
       p.d_transform_shares.at(p.key_entry(at, block))[part.index].load(share);
       for_each_element([&](int n, int i, int, int) { sum[n].x[i] += share[n].x[i]; });
     }
@@ -86,20 +86,20 @@ __global__ void __launch_bounds__(kWarpgroupSize) node_kernel(const __grid_const
     add_share<T>(sum, work, part, other);
   }
   if (at.crossed(level + 1, parent)) {
-    const Sheet<F>* d_parent = p.d_transforms.at<F>(p.node_entry(at, level + 1, parent));
-    const Sheet<F>* transform = p.transforms.at<F>(p.node_entry(at, level, other));
+    const SquareTile<F>* d_parent = p.d_transforms.at<F>(p.node_entry(at, level + 1, parent));
+    const SquareTile<F>* transform = p.transforms.at<F>(p.node_entry(at, level, other));
 #pragma unroll 1
-    for (int i = 0; i < p.panels; ++i) {
+    for (int i = 0; i < p.tiles; ++i) {
       if (at.block == parent) {
-        add_stored_product<true, false>(sum, transform[i * p.panels + part.row],
-                                        d_parent[i * p.panels + part.column]);
+        add_stored_product<true, false>(sum, transform[i * p.tiles + part.row],
+                                        d_parent[i * p.tiles + part.column]);
       } else {
-        add_stored_product<false, true>(sum, d_parent[part.row * p.panels + i],
-                                        transform[part.column * p.panels + i]);
+        add_stored_product<false, true>(sum, d_parent[part.row * p.tiles + i],
+                                        transform[part.column * p.tiles + i]);
       }
     }
   }
-  write_sheet(p.d_transforms.at<F>(p.node_entry(at, level, at.block))[part.index], sum);
+  write_square(p.d_transforms.at<F>(p.node_entry(at, level, at.block))[part.index], sum);
 }
 
 }  // namespace
@@ -115,4 +115,4 @@ void transform_gradients(const Problem& p, Stream stream) {
   });
 }
 
-}  // namespace fla_verify::gpu::path
+}  // namespace fla_verify::gpu::path_attention

@@ -7,46 +7,46 @@
 //
 // Ownership
 //   Block: one block of one key head. It takes the group's query heads in order.
-//   Warpgroup: one panel of the heads, whose sums over the group stay in its registers. The first also finds
+//   Warpgroup: one tile of the heads, whose sums over the group stay in its registers. The first also finds
 //   Y, p, dS and dY. The last sums dC, for which no registers are left, in the workspace.
 //
-// Shared memory: 99 KB, or 163 KB for wide heads. In fp32 the keys' sheets do not fit, and are read in place.
+// Shared memory: 99 KB, or 163 KB for wide heads. In fp32 the keys' tiles do not fit, and are read in place.
 //
 // Rounding to the inputs' type: Y, p, dS, dY and the copy of dX.
-#include "gpu/path_attn/cotangent_unit.cuh"
+#include "gpu/path_attn/cotangent_scaling.cuh"
 #include "gpu/path_attn/walk.cuh"
 
-namespace fla_verify::gpu::path {
+namespace fla_verify::gpu::path_attention {
 namespace {
 
 constexpr int kWarps = kWarpgroupSize / kWarpSize;
 
-template <class T, int kPanels>
-struct KeySheets {
-  Sheet<T> k[kPanels], v[kPanels], w[kPanels], u[kPanels], c;
+template <class T, int kTiles>
+struct KeyTiles {
+  SquareTile<T> k[kTiles], v[kTiles], w[kTiles], u[kTiles], c;
 };
 
-template <class T, int kPanels>
-struct OwnSheets {
+template <class T, int kTiles>
+struct OwnTiles {
   static constexpr bool kCopiesKeys = sizeof(T) == 2;
 
-  Sheet<T> y, weights, ds, dy, q[kPanels], d_o[kPanels], dx[kPanels];
-  std::conditional_t<kCopiesKeys, KeySheets<T, kPanels>, char> keys;
+  SquareTile<T> y, weights, ds, dy, q[kTiles], d_o[kTiles], dx[kTiles];
+  std::conditional_t<kCopiesKeys, KeyTiles<T, kTiles>, char> keys;
   GateTerms gates;
   QueryTerms terms;
   float d_gate_shares[kWarps][kBlock];
 };
 
-// The sums of a warp's rows of a strip, for the columns 2 lane and 2 lane + 1.
-FLA_DEVICE float2 column_sums(const Strip& strip) {
-  float sums[4 * kPanelBlocks];
+// The sums of a warp's rows of a fragment, for the columns 2 lane and 2 lane + 1.
+FLA_DEVICE float2 column_sums(const Fragment& fragment) {
+  float sums[4 * kTileBlocks];
 #pragma unroll
-  for (int c = 0; c < 4 * kPanelBlocks; ++c) {
-    const float* pair = strip[c / 4].x + c % 2 + (c & 2) * 2;
+  for (int c = 0; c < 4 * kTileBlocks; ++c) {
+    const float* pair = fragment[c / 4].x + c % 2 + (c & 2) * 2;
     sums[c] = pair[0] + pair[2];
   }
 #pragma unroll
-  for (int kept = 2 * kPanelBlocks; kept > 1; kept /= 2) {
+  for (int kept = 2 * kTileBlocks; kept > 1; kept /= 2) {
     const bool upper = (lane_index() & 2 * kept) != 0;
 #pragma unroll
     for (int c = 0; c < kept; ++c) {
@@ -57,31 +57,31 @@ FLA_DEVICE float2 column_sums(const Strip& strip) {
   return {sums[0], sums[1]};
 }
 
-template <class T, int kPanels>
+template <class T, int kTiles>
 class OwnBlock {
  public:
   FLA_DEVICE OwnBlock(const Problem& p, const Place& at)
-      : p_(p), at_(at), panel_(kPanels > 1 ? warpgroup_index() : 0), s_(panel_memory<Sheets>()) {}
+      : p_(p), at_(at), tile_(kTiles > 1 ? warpgroup_index() : 0), s_(tile_memory<Tiles>()) {}
 
   FLA_DEVICE void run() {
-    if constexpr (Sheets::kCopiesKeys) {
-      start_copy(s_.keys.k + panel_, p_.keys.at<T>(key_entry()) + panel_);
-      start_copy(s_.keys.v + panel_, p_.values.at<T>(key_entry()) + panel_);
-      start_copy(s_.keys.w + panel_, p_.w_sheets.at<T>(key_entry()) + panel_);
-      start_copy(s_.keys.u + panel_, p_.u_sheets.at<T>(key_entry()) + panel_);
-      if (panel_ == 0) start_copy(&s_.keys.c, p_.c_sheets.at<T>(key_entry()));
+    if constexpr (Tiles::kCopiesKeys) {
+      start_copy(s_.keys.k + tile_, p_.keys.at<T>(key_entry()) + tile_);
+      start_copy(s_.keys.v + tile_, p_.values.at<T>(key_entry()) + tile_);
+      start_copy(s_.keys.w + tile_, p_.w_tiles.at<T>(key_entry()) + tile_);
+      start_copy(s_.keys.u + tile_, p_.u_tiles.at<T>(key_entry()) + tile_);
+      if (tile_ == 0) start_copy(&s_.keys.c, p_.c_tiles.at<T>(key_entry()));
     }
-    p_.d_values.at(key_entry())[panel_].load(dv_, at_.block + 1 < at_.blocks);
-    Strip dx, dq;
+    p_.d_values.at(key_entry())[tile_].load(dv_, at_.block + 1 < at_.blocks);
+    Fragment dx, dq;
     const int end = (at_.head + 1) * p_.group;
     start_loading(end - p_.group, dx);
 #pragma unroll 1
     for (int head = end - p_.group;; ++head) {
-      assign(s_.dx[panel_], dx);
-      share_sheets();
+      assign(s_.dx[tile_], dx);
+      share_tiles();
       if (head + 1 < end) prefetch_queries(head + 1);
-      if (panel_ == 0) find_score_gradients();
-      share_sheets();
+      if (tile_ == 0) find_score_gradients();
+      share_tiles();
       add_gradients(head, dq);
       sync_block();
       if (head + 1 == end) break;
@@ -89,95 +89,95 @@ class OwnBlock {
       write_query_gradients(head, dq);
     }
     write_query_gradients(end - 1, dq);
-    p_.d_keys.at(key_entry())[panel_].store(dk_);
-    p_.d_w.at(key_entry())[panel_].store(dw_);
-    p_.d_u.at(key_entry())[panel_].store(du_);
-    convert<T>(dv_, unit_);
-    write_panel(p_.dv.tokens(tokens(), at_.head), panel_, dv_, s_.d_o[panel_]);
+    p_.d_keys.at(key_entry())[tile_].store(dk_);
+    p_.d_w.at(key_entry())[tile_].store(dw_);
+    p_.d_u.at(key_entry())[tile_].store(du_);
+    convert<T>(dv_, scale_factor_);
+    write_tile(p_.dv.tokens(tokens(), at_.head), tile_, dv_, s_.d_o[tile_]);
   }
 
  private:
-  using Sheets = OwnSheets<T, kPanels>;
+  using Tiles = OwnTiles<T, kTiles>;
 
   FLA_DEVICE int64_t key_entry() const { return p_.key_entry(at_, at_.block); }
   FLA_DEVICE int64_t query_entry(int head) const { return p_.query_entry(at_, head, at_.block); }
   FLA_DEVICE TokenRange tokens() const { return at_.tokens(at_.block); }
 
-  // The sheets that `array` has for this block. Their copies start at sheet `first` of the keys'.
-  FLA_DEVICE const Sheet<T>* resident(const SheetArray& array, int first) const {
-    if constexpr (Sheets::kCopiesKeys) {
-      return reinterpret_cast<const Sheet<T>*>(&s_.keys) + first;
+  // The tiles that `array` has for this block. Their copies start at tile `first` of the keys'.
+  FLA_DEVICE const SquareTile<T>* resident(const TileArray& array, int first) const {
+    if constexpr (Tiles::kCopiesKeys) {
+      return reinterpret_cast<const SquareTile<T>*>(&s_.keys) + first;
     } else {
       return array.at<T>(key_entry());
     }
   }
 
-  FLA_DEVICE const Sheet<T>* k() const { return resident(p_.keys, 0); }
-  FLA_DEVICE const Sheet<T>* v() const { return resident(p_.values, kPanels); }
-  FLA_DEVICE const Sheet<T>* w() const { return resident(p_.w_sheets, 2 * kPanels); }
-  FLA_DEVICE const Sheet<T>* u() const { return resident(p_.u_sheets, 3 * kPanels); }
-  FLA_DEVICE const Sheet<T>& c() const { return *resident(p_.c_sheets, 4 * kPanels); }
+  FLA_DEVICE const SquareTile<T>* k() const { return resident(p_.keys, 0); }
+  FLA_DEVICE const SquareTile<T>* v() const { return resident(p_.values, kTiles); }
+  FLA_DEVICE const SquareTile<T>* w() const { return resident(p_.w_tiles, 2 * kTiles); }
+  FLA_DEVICE const SquareTile<T>* u() const { return resident(p_.u_tiles, 3 * kTiles); }
+  FLA_DEVICE const SquareTile<T>& c() const { return *resident(p_.c_tiles, 4 * kTiles); }
 
-  FLA_DEVICE void start_loading(int head, Strip& dx) {
+  FLA_DEVICE void start_loading(int head, Fragment& dx) {
     const int64_t entry = query_entry(head);
-    if (panel_ == 0) {
+    if (tile_ == 0) {
       start_copy(&s_.gates, p_.gates + entry);
       start_copy(&s_.terms, p_.query_terms + entry);
     }
-    start_copy(s_.d_o + panel_, p_.d_outputs.at<T>(entry) + panel_);
-    start_read(s_.q[panel_], p_.q.tokens(tokens(), head), panel_);
-    p_.d_queries.at(entry)[panel_].load(dx, at_.block > 0);
+    start_copy(s_.d_o + tile_, p_.d_outputs.at<T>(entry) + tile_);
+    start_read(s_.q[tile_], p_.q.tokens(tokens(), head), tile_);
+    p_.d_queries.at(entry)[tile_].load(dx, at_.block > 0);
   }
 
   FLA_DEVICE void prefetch_queries(int head) const {
     const int64_t entry = query_entry(head);
-    if (panel_ == 0) prefetch_tokens<T>(p_.q.tokens(tokens(), head));
-    prefetch_items(p_.d_outputs.at<T>(entry) + panel_);
-    prefetch_items(p_.d_queries.at(entry) + panel_);
+    if (tile_ == 0) prefetch_tokens<T>(p_.q.tokens(tokens(), head));
+    prefetch_items(p_.d_outputs.at<T>(entry) + tile_);
+    prefetch_items(p_.d_queries.at(entry) + tile_);
     prefetch_items(p_.gates + entry);
     prefetch_items(p_.query_terms + entry);
   }
 
   // In small steps, since the sums take half the registers.
   FLA_DEVICE void find_score_gradients() {
-    Strip weights, strip;
+    Fragment weights, fragment;
     Operand<T> rounded;
     Products<T>::begin();
-    start_head_dots<kPanels>(strip, s_.q, w());
-    Products<T>::finish(strip);
-    keep_lower(strip, 0);
-    assign(rounded, strip);
+    start_head_dots<kTiles>(fragment, s_.q, w());
+    Products<T>::finish(fragment);
+    keep_lower(fragment, 0);
+    assign(rounded, fragment);
     assign(s_.y, rounded);
     Products<T>::begin(rounded);
-    start_head_dots<kPanels>(weights, s_.q, k());
+    start_head_dots<kTiles>(weights, s_.q, k());
     start_product(weights, rounded, c());
     Products<T>::finish(weights, rounded);
 
     const auto row_bias = [&](int row) { return -s_.gates.excess[row] - s_.terms.log_total[row]; };
     gate_own_block(weights, s_.gates, p_.logit_scale);
-    find_weights(weights, 1.0F, {row_bias(strip_row(0)), row_bias(strip_row(1))}, s_.gates.excess);
+    find_weights(weights, 1.0F, {row_bias(fragment_row(0)), row_bias(fragment_row(1))}, s_.gates.excess);
     assign(s_.weights, weights);
     Products<T>::begin(weights);
-    start_head_dots<kPanels>(strip, s_.d_o, v());
-    Products<T>::finish(strip);
+    start_head_dots<kTiles>(fragment, s_.d_o, v());
+    Products<T>::finish(fragment);
     for_each_element([&](int n, int i, int row, int) {
-      strip[n].x[i] = weights[n].x[i] * fmaf(strip[n].x[i], p_.scale, s_.terms.offset[row]);
+      fragment[n].x[i] = weights[n].x[i] * fmaf(fragment[n].x[i], p_.scale, s_.terms.offset[row]);
     });
-    assign(rounded, strip);
+    assign(rounded, fragment);
     assign(s_.ds, rounded);
-    if (p_.dg.present()) sum_rows_and_columns(strip);
+    if (p_.dg.present()) sum_rows_and_columns(fragment);
 
     Products<T>::begin(rounded);
-    start_head_dots<kPanels>(strip, s_.dx, u());
-    start_product(strip, rounded, transpose(c()));
-    Products<T>::finish(strip, rounded);
-    keep_lower(strip, 0);
-    assign(s_.dy, strip);
+    start_head_dots<kTiles>(fragment, s_.dx, u());
+    start_product(fragment, rounded, transpose(c()));
+    Products<T>::finish(fragment, rounded);
+    keep_lower(fragment, 0);
+    assign(s_.dy, fragment);
   }
 
   // Each warp's share of dG: the sums of its rows of dS, less those of its part of every column. The diagonal
   // is in both, and is left out.
-  FLA_DEVICE void sum_rows_and_columns(Strip& ds) {
+  FLA_DEVICE void sum_rows_and_columns(Fragment& ds) {
     float* share = s_.d_gate_shares[warp_index()];
     float rows[2] = {};
     keep_lower(ds, -1);
@@ -188,33 +188,33 @@ class OwnBlock {
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       const float sum = warp_sum<4>(rows[half]);
-      if (lane_index() % 4 == 0) share[strip_row(half)] += sum;
+      if (lane_index() % 4 == 0) share[fragment_row(half)] += sum;
     }
   }
 
-  FLA_DEVICE void add_gradients(int head, Strip& dq) {
-    p_.d_queries.at(query_entry(head))[panel_].load(dq, at_.block > 0);
-    Strip dc;
+  FLA_DEVICE void add_gradients(int head, Fragment& dq) {
+    p_.d_queries.at(query_entry(head))[tile_].load(dq, at_.block > 0);
+    Fragment dc;
     Sums& parked = *p_.d_c.at(key_entry());
-    parked.load(dc, panel_ + 1 == kPanels && head > at_.head * p_.group);
+    parked.load(dc, tile_ + 1 == kTiles && head > at_.head * p_.group);
     Products<T>::begin(dk_, dw_, du_, dv_);
-    start_product(dk_, transpose(s_.ds), s_.q[panel_]);
-    start_product(dw_, transpose(s_.dy), s_.q[panel_]);
-    start_product(du_, transpose(s_.y), s_.dx[panel_]);
-    start_product(dv_, transpose(s_.weights), s_.d_o[panel_]);
+    start_product(dk_, transpose(s_.ds), s_.q[tile_]);
+    start_product(dw_, transpose(s_.dy), s_.q[tile_]);
+    start_product(du_, transpose(s_.y), s_.dx[tile_]);
+    start_product(dv_, transpose(s_.weights), s_.d_o[tile_]);
     Products<T>::finish(dk_, dw_, du_, dv_);
     Products<T>::begin(dq, dc);
     start_product(dc, transpose(s_.y), s_.ds);
-    start_product(dq, s_.ds, k()[panel_]);
-    start_product(dq, s_.dy, w()[panel_]);
+    start_product(dq, s_.ds, k()[tile_]);
+    start_product(dq, s_.dy, w()[tile_]);
     Products<T>::finish(dq, dc);
-    if (panel_ + 1 == kPanels) parked.store(dc);
+    if (tile_ + 1 == kTiles) parked.store(dc);
   }
 
   // The loads for the next head may be under way.
-  FLA_DEVICE void write_query_gradients(int head, Strip& dq) {
-    convert<T>(dq, unit_);
-    write_panel(p_.dq.tokens(tokens(), head), panel_, dq, panel_ == 0 ? s_.y : s_.weights);
+  FLA_DEVICE void write_query_gradients(int head, Fragment& dq) {
+    convert<T>(dq, scale_factor_);
+    write_tile(p_.dq.tokens(tokens(), head), tile_, dq, tile_ == 0 ? s_.y : s_.weights);
     if (!p_.dg.present() || thread_index() >= kBlock) return;
     float sum = 0.0F;
 #pragma unroll
@@ -224,27 +224,27 @@ class OwnBlock {
 
   const Problem& p_;
   const Place at_;
-  const int panel_;
-  Sheets& s_;
-  const float unit_ = cotangent_unit<T>(p_, at_);
-  Strip dk_ = {}, dw_ = {}, du_ = {}, dv_;
+  const int tile_;
+  Tiles& s_;
+  const float scale_factor_ = cotangent_scale_factor<T>(p_, at_);
+  Fragment dk_ = {}, dw_ = {}, du_ = {}, dv_;
 };
 
-template <class T, int kPanels>
-__global__ void __launch_bounds__(kPanels* kWarpgroupSize)
+template <class T, int kTiles>
+__global__ void __launch_bounds__(kTiles* kWarpgroupSize)
     own_block_kernel(const __grid_constant__ Problem p) {
   await_earlier_kernels();
   const Place at = p.place(block_index());
-  if (!at.idle()) OwnBlock<T, kPanels>(p, at).run();
+  if (!at.idle()) OwnBlock<T, kTiles>(p, at).run();
 }
 
 }  // namespace
 
 void own_block_gradients(const Problem& p, Stream stream) {
-  with_tiling(p, [&]<class T, int kPanels>(T, std::integral_constant<int, kPanels>) {
-    launch(own_block_kernel<T, kPanels>,
-           early({p.places(), kPanels * kWarpgroupSize, sizeof(OwnSheets<T, kPanels>)}), stream, p);
+  with_tiling(p, [&]<class T, int kTiles>(T, std::integral_constant<int, kTiles>) {
+    launch(own_block_kernel<T, kTiles>,
+           early({p.places(), kTiles * kWarpgroupSize, sizeof(OwnTiles<T, kTiles>)}), stream, p);
   });
 }
 
-}  // namespace fla_verify::gpu::path
+}  // namespace fla_verify::gpu::path_attention

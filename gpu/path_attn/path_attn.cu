@@ -12,8 +12,8 @@
 namespace fla_verify::gpu {
 namespace {
 
-using path::kBlock;
-using path::Problem;
+using path_attention::kBlock;
+using path_attention::Problem;
 
 // A call is cut into passes over some of its heads and sequences, which reuse one workspace of about this
 // size. A pass still gets enough blocks of keys to fill the GPU.
@@ -27,36 +27,36 @@ size_t lay_out(Problem& p, Direction direction, const Workspace& workspace) {
   Arena arena(workspace);
   const int64_t keys = int64_t{p.heads} * p.slots, queries = keys * p.group,
                 nodes = p.levels > 0 ? 2 * keys : 0;
-  const int head = p.panels, transform = p.panels * p.panels, fine = sizeof(float),
+  const int head = p.tiles, transform = p.tiles * p.tiles, fine = sizeof(float),
             plain = element_bytes(p.q.dtype);
-  const auto sheets = [&](int64_t entries, int width, int element) {
-    return path::SheetArray{arena.take<char>(entries * width * kBlock * kBlock * element), width};
+  const auto squares = [&](int64_t entries, int width, int element) {
+    return path_attention::TileArray{arena.take<char>(entries * width * kBlock * kBlock * element), width};
   };
   const auto sums = [&](int64_t entries, int width) {
-    return path::SumsArray{arena.take<path::Sums>(entries * width), width};
+    return path_attention::SumsArray{arena.take<path_attention::Sums>(entries * width), width};
   };
 
-  for (auto* array : {&p.keys, &p.values, &p.w_sheets, &p.u_sheets, &p.edge_keys})
-    *array = sheets(keys, head, plain);
-  p.c_sheets = sheets(keys, 1, plain);
-  p.transforms = sheets(nodes, transform, fine);
-  p.carried_keys = sheets(keys * p.key_copies(), head, plain);
-  p.gates = arena.take<path::GateTerms>(queries);
+  for (auto* array : {&p.keys, &p.values, &p.w_tiles, &p.u_tiles, &p.edge_keys})
+    *array = squares(keys, head, plain);
+  p.c_tiles = squares(keys, 1, plain);
+  p.transforms = squares(nodes, transform, fine);
+  p.carried_keys = squares(keys * p.key_copies(), head, plain);
+  p.gates = arena.take<path_attention::GateTerms>(queries);
   if (direction == Direction::kForward) return arena.bytes();
 
-  p.d_outputs = sheets(queries, head, plain);
-  p.query_terms = arena.take<path::QueryTerms>(queries);
+  p.d_outputs = squares(queries, head, plain);
+  p.query_terms = arena.take<path_attention::QueryTerms>(queries);
   p.d_gate_sums = arena.take<float>(queries * kBlock);
   p.d_queries = sums(queries, head);
   for (auto* array : {&p.d_carried_keys, &p.d_values}) *array = sums(keys, head);
-  p.d_transforms = sheets(nodes, transform, fine);
-  if (p.q.dtype == DType::kFp16) p.largest = arena.take<path::LargestRows>(keys);
+  p.d_transforms = squares(nodes, transform, fine);
+  if (p.q.dtype == DType::kFp16) p.largest = arena.take<path_attention::LargestRows>(keys);
 
   // The levels are done with their arrays before the own blocks start on theirs.
   const Arena common = arena;
-  p.level_queries = sheets(queries * p.levels / 2, head, plain);
-  p.d_passed_queries = sheets(queries * std::max(p.levels - 1, 0) / 2, head, plain);
-  p.d_passed_keys = sheets(keys * p.key_copies(), head, plain);
+  p.level_queries = squares(queries * p.levels / 2, head, plain);
+  p.d_passed_queries = squares(queries * std::max(p.levels - 1, 0) / 2, head, plain);
+  p.d_passed_keys = squares(keys * p.key_copies(), head, plain);
   p.d_transform_shares = sums(keys, transform);
   const size_t with_levels = arena.bytes();
   arena = common;
@@ -91,7 +91,7 @@ class Passes {
               .sequences = sequences,
               .heads = static_cast<int>(args.k.shape[2]),
               .group = static_cast<int>(args.q.shape[2] / std::max<int64_t>(args.k.shape[2], 1)),
-              .panels = static_cast<int>(ceil_div(std::max(args.q.shape[3], args.v.shape[3]), kPanelWidth)),
+              .tiles = static_cast<int>(ceil_div(std::max(args.q.shape[3], args.v.shape[3]), kTileWidth)),
               .levels = static_cast<int>(std::bit_width(static_cast<unsigned>(std::max(blocks, 1) - 1))),
               .scale = static_cast<float>(scale),
               .logit_scale = static_cast<float>(scale * std::numbers::log2e)};
@@ -182,8 +182,8 @@ void check(const PathAttnArgs& args) {
   check.optional_output("lse", args.lse, {b, t, hq}, {DType::kFp32});
   check.optional_output("k_cache", args.k_cache, {b, t, h, k}, {args.q.dtype});
   check.sequences(args.cu_seqlens, b.size, t.size);
-  check.head_size(k, 2 * kPanelWidth);
-  check.head_size(v, 2 * kPanelWidth);
+  check.head_size(k, 2 * kTileWidth);
+  check.head_size(v, 2 * kTileWidth);
 }
 
 void check(const PathAttnArgs& args, const PathAttnGradients& gradients) {

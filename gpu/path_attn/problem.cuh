@@ -11,7 +11,7 @@
 #include "gpu/device/sequences.cuh"
 #include "gpu/path_attn/transfer.cuh"
 
-namespace fla_verify::gpu::path {
+namespace fla_verify::gpu::path_attention {
 
 // A running sum of gates, in parts whose differences are exact in fp32. The attention loops cannot use fp64,
 // which waits for the tensor cores.
@@ -46,19 +46,19 @@ struct alignas(16) QueryTerms {
   LongSum before;
 };
 
-// Among a block's tokens, in all heads of a group: see cotangent_unit.cuh.
+// Among a block's tokens, in all heads of a group: see cotangent_scaling.cuh.
 struct alignas(16) LargestRows {
   float v, d_o, dlse;
 };
 
-// An array in the workspace with `width` sheets or sums in each entry.
-struct SheetArray {
+// An array in the workspace with `width` tiles or sums in each entry.
+struct TileArray {
   void* data = nullptr;
   int width = 0;
 
   template <class T>
-  FLA_DEVICE Sheet<T>* at(int64_t entry) const {
-    return static_cast<Sheet<T>*>(data) + entry * width;
+  FLA_DEVICE SquareTile<T>* at(int64_t entry) const {
+    return static_cast<SquareTile<T>*>(data) + entry * width;
   }
 };
 
@@ -98,24 +98,24 @@ struct Problem {
   Sequences sequences;
   int heads, group;  // H, and HQ / H
   int slots;         // for blocks, in one head
-  int panels, levels;
+  int tiles, levels;
   float scale, logit_scale;  // the second is times log2(e)
 
   // By key_entry. keys.cuh defines W, U, C and the keys at their block's edge.
-  SheetArray keys, values, w_sheets, u_sheets, c_sheets, edge_keys;
-  SheetArray transforms;    // by node_entry; Fine, in rows of panels
-  SheetArray carried_keys;  // by carried_entry: the keys of left nodes at their node's edge
-  GateTerms* gates;         // by query_entry
+  TileArray keys, values, w_tiles, u_tiles, c_tiles, edge_keys;
+  TileArray transforms;    // by node_entry; Fine, in rows of tiles
+  TileArray carried_keys;  // by carried_entry: the keys of left nodes at their node's edge
+  GateTerms* gates;        // by query_entry
 
   // The backward. A passed gradient is as it arrives at a level, from the levels above.
-  SheetArray d_outputs;  // by query_entry, as are the next three
+  TileArray d_outputs;  // by query_entry, as are the next three
   QueryTerms* query_terms;
   float* d_gate_sums;  // of the running sum of g
   SumsArray d_queries;
-  SheetArray level_queries, d_passed_queries;  // by level_entry: the queries of right nodes at their edge
-  SheetArray d_passed_keys;                    // by carried_entry
+  TileArray level_queries, d_passed_queries;  // by level_entry: the queries of right nodes at their edge
+  TileArray d_passed_keys;                    // by carried_entry
   SumsArray d_carried_keys, d_values, d_keys, d_w, d_u, d_c, d_transform_shares;  // by key_entry
-  SheetArray d_transforms;
+  TileArray d_transforms;
   LargestRows* largest;  // by key_entry; null unless the type is fp16
 
   // Entries of carried_keys for each slot: the left nodes of level l hold at most (blocks + 2^l) / 2 blocks.
@@ -169,11 +169,11 @@ struct Problem {
   }
 };
 
-// Calls visit with a value of the inputs' type and with the number of panels as a constant.
+// Calls visit with a value of the inputs' type and with the number of tiles as a constant.
 template <class Visit>
 void with_tiling(const Problem& p, Visit visit) {
   with_type(p.q.dtype, [&](auto type) {
-    if (p.panels == 1) {
+    if (p.tiles == 1) {
       visit(type, std::integral_constant<int, 1>{});
     } else {
       visit(type, std::integral_constant<int, 2>{});
@@ -195,4 +195,4 @@ void own_block_gradients(const Problem& p, Stream stream);
 void factor_gradients(const Problem& p, Stream stream);
 void gate_gradients(const Problem& p, Stream stream);
 
-}  // namespace fla_verify::gpu::path
+}  // namespace fla_verify::gpu::path_attention

@@ -1,26 +1,27 @@
-// device/product.cuh for every type, in the notation of matrices:  add_product(c, a, transpose(b))  does  c += a b^T.
+// device/product.cuh for every type, in the notation of matrices:  add_product(c, a, transpose(b))  does  c
+// += a b^T.
 //
-// The left factor is an operand or a sheet, and the right one a sheet. 16-bit types use the tensor cores,
+// The left factor is an operand or a tile, and the right one a tile. 16-bit types use the tensor cores,
 // Split three times over. fp32 uses plain fp32 arithmetic, so one kernel serves every type.
 #pragma once
 
-#include "gpu/path_attn/sheet.cuh"
+#include "gpu/path_attn/square_tile.cuh"
 
-namespace fla_verify::gpu::path {
+namespace fla_verify::gpu::path_attention {
 
 template <class T, bool kTransposed>
 struct Factor {
-  const Sheet<T>& sheet;
+  const SquareTile<T>& square;
 };
 
 template <class T>
-FLA_DEVICE Factor<T, true> transpose(const Sheet<T>& sheet) {
-  return {sheet};
+FLA_DEVICE Factor<T, true> transpose(const SquareTile<T>& square) {
+  return {square};
 }
 
 template <class T>
-FLA_DEVICE Factor<T, false> as_factor(const Sheet<T>& sheet) {
-  return {sheet};
+FLA_DEVICE Factor<T, false> as_factor(const SquareTile<T>& square) {
+  return {square};
 }
 
 template <class T, bool kTransposed>
@@ -48,7 +49,7 @@ FLA_DEVICE void pin(Operand<T>& operand) {
 
 // Only registers need pinning.
 template <class T>
-FLA_DEVICE void pin(const Sheet<T>& /*sheet*/) {}
+FLA_DEVICE void pin(const SquareTile<T>& /*square*/) {}
 
 template <class T, bool kTransposed>
 FLA_DEVICE void pin(Factor<T, kTransposed> /*factor*/) {}
@@ -61,17 +62,17 @@ FLA_DEVICE float left_element(const Operand<float>& a, int half, int k) {
 
 template <bool kTransposed>
 FLA_DEVICE float left_element(Factor<float, kTransposed> a, int half, int k) {
-  return *(kTransposed ? a.sheet.at(k, strip_row(half)) : a.sheet.at(strip_row(half), k));
+  return *(kTransposed ? a.square.at(k, fragment_row(half)) : a.square.at(fragment_row(half), k));
 }
 
 template <class Left, bool kTransposed>
-FLA_OUTLINED void multiply(Strip& c, const Left& a, Factor<float, kTransposed> b, bool add) {
-  Strip sum = {};
+FLA_OUTLINED void multiply(Fragment& c, const Left& a, Factor<float, kTransposed> b, bool add) {
+  Fragment sum = {};
 #pragma unroll 1
   for (int k = 0; k < kBlock; ++k) {
     const float left[2] = {left_element(a, 0, k), left_element(a, 1, k)};
     for_each_element([&](int n, int i, int, int column) {
-      sum[n].x[i] += left[row_half(i)] * *(kTransposed ? b.sheet.at(column, k) : b.sheet.at(k, column));
+      sum[n].x[i] += left[row_half(i)] * *(kTransposed ? b.square.at(column, k) : b.square.at(k, column));
     });
   }
   for_each_element([&](int n, int i, int, int) { c[n].x[i] = add ? c[n].x[i] + sum[n].x[i] : sum[n].x[i]; });
@@ -82,26 +83,26 @@ constexpr Over over(bool transposed) { return transposed ? Over::kColumns : Over
 
 template <class T, bool kTransposed>
   requires(sizeof(T) == 2)
-FLA_DEVICE void multiply(Strip& c, const Operand<T>& a, Factor<T, kTransposed> b, bool add) {
-  gpu::start_product<over(kTransposed)>(c, a.blocks, b.sheet, add);
+FLA_DEVICE void multiply(Fragment& c, const Operand<T>& a, Factor<T, kTransposed> b, bool add) {
+  gpu::start_product<over(kTransposed)>(c, a.blocks, b.square, add);
 }
 
 template <class T, bool kLeftTransposed, bool kTransposed>
   requires(sizeof(T) == 2)
-FLA_DEVICE void multiply(Strip& c, Factor<T, kLeftTransposed> a, Factor<T, kTransposed> b, bool add) {
-  gpu::start_product<T, over(!kLeftTransposed), over(kTransposed)>(c, a.sheet, b.sheet, add);
+FLA_DEVICE void multiply(Fragment& c, Factor<T, kLeftTransposed> a, Factor<T, kTransposed> b, bool add) {
+  gpu::start_product<T, over(!kLeftTransposed), over(kTransposed)>(c, a.square, b.square, add);
 }
 
 FLA_DEVICE const Operand<Bf16>& part(const Operand<Split>& a, bool high) { return high ? a.high : a.low; }
 
 template <bool kTransposed>
 FLA_DEVICE Factor<Bf16, kTransposed> part(Factor<Split, kTransposed> a, bool high) {
-  return {high ? a.sheet.high : a.sheet.low};
+  return {high ? a.square.high : a.square.low};
 }
 
 // A plain bf16 factor has no remainder.
 template <class Left, bool kTransposed>
-FLA_DEVICE void multiply(Strip& c, const Left& a, Factor<Split, kTransposed> b, bool add) {
+FLA_DEVICE void multiply(Fragment& c, const Left& a, Factor<Split, kTransposed> b, bool add) {
   if constexpr (requires { part(a, true); }) {
     multiply(c, part(a, false), part(b, true), add);
     multiply(c, part(a, true), part(b, false), true);
@@ -116,22 +117,22 @@ FLA_DEVICE void multiply(Strip& c, const Left& a, Factor<Split, kTransposed> b, 
 
 // Starts c = a b or c += a b, between Products::begin and Products::commit.
 template <class Left, class Right>
-FLA_DEVICE void start_product(Strip& c, const Left& a, const Right& b, bool add = true) {
+FLA_DEVICE void start_product(Fragment& c, const Left& a, const Right& b, bool add = true) {
   detail::multiply(c, as_factor(a), as_factor(b), add);
 }
 
-// Starts c = a b^T over a head's panels. `a` is an array or a pointer.
-template <int kPanels, class Left, class T>
-FLA_DEVICE void start_head_dots(Strip& c, const Left& a, const Sheet<T>* b) {
+// Starts c = a b^T over a head's tiles. `a` is an array or a pointer.
+template <int kTiles, class Left, class T>
+FLA_DEVICE void start_head_dots(Fragment& c, const Left& a, const SquareTile<T>* b) {
 #pragma unroll
-  for (int panel = 0; panel < kPanels; ++panel) start_product(c, a[panel], transpose(b[panel]), panel > 0);
+  for (int tile = 0; tile < kTiles; ++tile) start_product(c, a[tile], transpose(b[tile]), tile > 0);
 }
 
-// Starts c += a b for each of a head's panels.
-template <int kPanels, class T>
-FLA_DEVICE void start_head_mix(Strip (&c)[kPanels], const Operand<T>& a, const Sheet<T>* b) {
+// Starts c += a b for each of a head's tiles.
+template <int kTiles, class T>
+FLA_DEVICE void start_head_mix(Fragment (&c)[kTiles], const Operand<T>& a, const SquareTile<T>* b) {
 #pragma unroll
-  for (int panel = 0; panel < kPanels; ++panel) start_product(c[panel], a, b[panel]);
+  for (int tile = 0; tile < kTiles; ++tile) start_product(c[tile], a, b[tile]);
 }
 
 // The ordering that warpgroup.cuh describes. fp32 products are done when they return, and need none.
@@ -161,15 +162,15 @@ struct Products {
 };
 
 template <class Left, class T, bool kTransposed>
-FLA_DEVICE void add_product(Strip& c, Left&& a, Factor<T, kTransposed> b) {
+FLA_DEVICE void add_product(Fragment& c, Left&& a, Factor<T, kTransposed> b) {
   Products<T>::begin(c, a);
   start_product(c, a, b);
   Products<T>::finish(c, a);
 }
 
 template <class Left, class T>
-FLA_DEVICE void add_product(Strip& c, Left&& a, const Sheet<T>& b) {
+FLA_DEVICE void add_product(Fragment& c, Left&& a, const SquareTile<T>& b) {
   add_product(c, a, as_factor(b));
 }
 
-}  // namespace fla_verify::gpu::path
+}  // namespace fla_verify::gpu::path_attention

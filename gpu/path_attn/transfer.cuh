@@ -1,29 +1,29 @@
-// How a warpgroup's strips and sheets get to and from the caller's tensors and the workspace.
+// How a warpgroup's fragments and tiles get to and from the caller's tensors and the workspace.
 #pragma once
 
-#include "gpu/path_attn/sheet.cuh"
+#include "gpu/path_attn/square_tile.cuh"
 
-namespace fla_verify::gpu::path {
+namespace fla_verify::gpu::path_attention {
 
-// A strip parked in the workspace, for the same thread of a later block to go on with.
+// A fragment parked in the workspace, for the same thread of a later block to go on with.
 struct alignas(16) Sums {
-  float4 vectors[2 * kPanelBlocks][kWarpgroupSize];
+  float4 vectors[2 * kTileBlocks][kWarpgroupSize];
 
-  FLA_DEVICE void store(const Strip& strip) {
+  FLA_DEVICE void store(const Fragment& fragment) {
 #pragma unroll
-    for (int v = 0; v < 2 * kPanelBlocks; ++v) {
-      const float* x = strip[v / 2].x + v % 2 * 4;
+    for (int v = 0; v < 2 * kTileBlocks; ++v) {
+      const float* x = fragment[v / 2].x + v % 2 * 4;
       vectors[v][group_thread()] = {x[0], x[1], x[2], x[3]};
     }
   }
 
   // Zeros if nothing has been `written` here yet.
-  FLA_DEVICE void load(Strip& strip, bool written = true) const {
+  FLA_DEVICE void load(Fragment& fragment, bool written = true) const {
 #pragma unroll
-    for (int v = 0; v < 2 * kPanelBlocks; ++v) {
+    for (int v = 0; v < 2 * kTileBlocks; ++v) {
       float4 vector = {};
       if (written) vector = vectors[v][group_thread()];
-      float* x = strip[v / 2].x + v % 2 * 4;
+      float* x = fragment[v / 2].x + v % 2 * 4;
       x[0] = vector.x;
       x[1] = vector.y;
       x[2] = vector.z;
@@ -32,23 +32,23 @@ struct alignas(16) Sums {
   }
 };
 
-// A strip in local memory, for loops that are not unrolled. It has a type of its own because the compiler
-// lets variables of one type share a slot, which would drag the strips of the hot loops into local memory
+// A fragment in local memory, for loops that are not unrolled. It has a type of its own because the compiler
+// lets variables of one type share a slot, which would drag the fragments of the hot loops into local memory
 // too.
-struct IndexedStrip {
-  static constexpr int kSize = kPanelBlocks * Accumulator::kSize;
+struct IndexedFragment {
+  static constexpr int kSize = kTileBlocks * Accumulator::kSize;
   float x[kSize];
 
-  static FLA_DEVICE int row(int e) { return strip_row(row_half(e)); }
+  static FLA_DEVICE int row(int e) { return fragment_row(row_half(e)); }
   static FLA_DEVICE int column(int e) {
     return e / Accumulator::kSize * 16 + Accumulator::column(e % Accumulator::kSize);
   }
 };
 
-// One panel of a block's tokens, from a tensor of type T.
+// One tile of a block's tokens, from a tensor of type T.
 template <class T>
-FLA_DEVICE void read_panel(Operand<T>& operand, const GlobalMatrix& tokens, int panel) {
-  const GlobalMatrix source = tokens.from(0, panel * kPanelWidth);
+FLA_DEVICE void read_tile(Operand<T>& operand, const GlobalMatrix& tokens, int tile) {
+  const GlobalMatrix source = tokens.from(0, tile * kTileWidth);
   if (source.vectorized && source.columns % 2 == 0) {
     operand = {};
     for_each_element<2>([&](int n, int i, int row, int column) {
@@ -64,72 +64,73 @@ FLA_DEVICE void read_panel(Operand<T>& operand, const GlobalMatrix& tokens, int 
     });
     return;
   }
-  IndexedStrip values;
+  IndexedFragment values;
 #pragma unroll 1
-  for (int e = 0; e < IndexedStrip::kSize; ++e)
-    values.x[e] = source.load(IndexedStrip::row(e), IndexedStrip::column(e));
-  Strip strip;
-  for_each_element([&](int n, int i, int, int) { strip[n].x[i] = values.x[n * Accumulator::kSize + i]; });
-  assign(operand, strip);
+  for (int e = 0; e < IndexedFragment::kSize; ++e)
+    values.x[e] = source.load(IndexedFragment::row(e), IndexedFragment::column(e));
+  Fragment fragment;
+  for_each_element([&](int n, int i, int, int) { fragment[n].x[i] = values.x[n * Accumulator::kSize + i]; });
+  assign(operand, fragment);
 }
 
 template <class T>
-FLA_DEVICE void read_panel(Strip& strip, const GlobalMatrix& tokens, int panel) {
+FLA_DEVICE void read_tile(Fragment& fragment, const GlobalMatrix& tokens, int tile) {
   Operand<T> operand;
-  read_panel(operand, tokens, panel);
-  assign(strip, operand);
+  read_tile(operand, tokens, tile);
+  assign(fragment, operand);
 }
 
 // The same into shared memory, ordered as start_copy is.
 template <class T>
-FLA_DEVICE void start_read(Sheet<T>& sheet, const GlobalMatrix& tokens, int panel) {
+FLA_DEVICE void start_read(SquareTile<T>& square, const GlobalMatrix& tokens, int tile) {
   if constexpr (std::is_same_v<T, float>) {
     Operand<T> operand;
-    read_panel(operand, tokens, panel);
-    assign(sheet, operand);
+    read_tile(operand, tokens, tile);
+    assign(square, operand);
   } else {
-    const GlobalMatrix source = tokens.from(0, panel * kPanelWidth);
-    if (source.vectorized && is_64(source.rows) && source.columns >= kPanelWidth) {
-      PanelStream<T>(source).load(reinterpret_cast<Panel<T, kBlock>(&)[1]>(sheet), 1);
+    const GlobalMatrix source = tokens.from(0, tile * kTileWidth);
+    if (source.vectorized && is_64(source.rows) && source.columns >= kTileWidth) {
+      TileStream<T>(source).load(reinterpret_cast<SwizzledTile<T, kBlock>(&)[1]>(square), 1);
     } else {
-      load_panel<kWarpgroupSize>(sheet, source, group_thread());
+      load_swizzled<kWarpgroupSize>(square, source, group_thread());
     }
   }
 }
 
 template <class T>
-FLA_DEVICE void write_panel(const GlobalMatrix& tokens, int panel, const Strip& strip) {
-  const GlobalMatrix target = tokens.from(0, panel * kPanelWidth);
+FLA_DEVICE void write_tile(const GlobalMatrix& tokens, int tile, const Fragment& fragment) {
+  const GlobalMatrix target = tokens.from(0, tile * kTileWidth);
   if (target.vectorized && target.columns % 8 == 0) {
     if constexpr (std::is_same_v<T, float>) {
       for_each_element<2>([&](int n, int i, int row, int column) {
         if (!target.contains(row, column)) return;
         float* pair = reinterpret_cast<float*>(target.data) + row * target.row_stride + column;
-        as_vector<float2>(pair) = {strip[n].x[i], strip[n].x[i + 1]};
+        as_vector<float2>(pair) = {fragment[n].x[i], fragment[n].x[i + 1]};
       });
     } else {
 #pragma unroll
-      for (int n = 0; n < kPanelBlocks; n += 2) {
-        store_operands(target, first_strip_row(), 16 * n, to_a<T>(strip[n]), to_a<T>(strip[n + 1]));
+      for (int n = 0; n < kTileBlocks; n += 2) {
+        store_operands(target, first_fragment_row(), 16 * n, to_a<T>(fragment[n]), to_a<T>(fragment[n + 1]));
       }
     }
     return;
   }
-  IndexedStrip values;
-  for_each_element([&](int n, int i, int, int) { values.x[n * Accumulator::kSize + i] = strip[n].x[i]; });
+  IndexedFragment values;
+  for_each_element([&](int n, int i, int, int) { values.x[n * Accumulator::kSize + i] = fragment[n].x[i]; });
 #pragma unroll 1
-  for (int e = 0; e < IndexedStrip::kSize; ++e)
-    target.store(IndexedStrip::row(e), IndexedStrip::column(e), values.x[e]);
+  for (int e = 0; e < IndexedFragment::kSize; ++e)
+    target.store(IndexedFragment::row(e), IndexedFragment::column(e), values.x[e]);
 }
 
-// The same in whole rows, by way of the warp's own rows of a free sheet in shared memory.
+// The same in whole rows, by way of the warp's own rows of a free tile in shared memory.
 template <class T>
-FLA_DEVICE void write_panel(const GlobalMatrix& tokens, int panel, const Strip& strip, Sheet<T>& free) {
-  const GlobalMatrix target = tokens.from(0, panel * kPanelWidth);
-  assign(free, strip);
+FLA_DEVICE void write_tile(const GlobalMatrix& tokens, int tile, const Fragment& fragment,
+                           SquareTile<T>& free) {
+  const GlobalMatrix target = tokens.from(0, tile * kTileWidth);
+  assign(free, fragment);
   sync_warp();
   if (sizeof(T) == 2 && target.vectorized && target.columns % 8 == 0) {
-    const int first = first_strip_row() + lane_index() / 8, column = lane_index() % 8 * 8;
+    const int first = first_fragment_row() + lane_index() / 8, column = lane_index() % 8 * 8;
     T* data = reinterpret_cast<T*>(target.data) + (first * target.row_stride + column);
 #pragma unroll
     for (int row = 0; row < 16; row += 4, data += 4 * target.row_stride) {
@@ -139,50 +140,50 @@ FLA_DEVICE void write_panel(const GlobalMatrix& tokens, int panel, const Strip& 
     return;
   }
 #pragma unroll 1
-  for (int e = lane_index(); e < 16 * kPanelWidth; e += kWarpSize) {
-    const int row = first_strip_row() + e / kPanelWidth, column = e % kPanelWidth;
+  for (int e = lane_index(); e < 16 * kTileWidth; e += kWarpSize) {
+    const int row = first_fragment_row() + e / kTileWidth, column = e % kTileWidth;
     if (target.contains(row, column))
       reinterpret_cast<T*>(target.data)[target.offset(row, column)] = *free.at(row, column);
   }
 }
 
-// As `assign`, but in stores that fill whole sectors, for a sheet in the workspace.
+// As `assign`, but in stores that fill whole sectors, for a tile in the workspace.
 template <class T>
-FLA_DEVICE void write_sheet(Sheet<T>& sheet, const Operand<T>& operand) {
+FLA_DEVICE void write_square(SquareTile<T>& square, const Operand<T>& operand) {
   if constexpr (std::is_same_v<T, float>) {
-    assign(sheet, operand);
+    assign(square, operand);
   } else if constexpr (std::is_same_v<T, Split>) {
-    write_sheet(sheet.high, operand.high);
-    write_sheet(sheet.low, operand.low);
+    write_square(square.high, operand.high);
+    write_square(square.low, operand.low);
   } else {
 #pragma unroll
-    for (int vector = 0; vector < kPanelBlocks; ++vector) {
+    for (int vector = 0; vector < kTileBlocks; ++vector) {
       const int half = vector % 2, n = vector - half;
       const uint32_t *left = operand.blocks[n].r + half, *right = operand.blocks[n + 1].r + half;
-      as_vector<uint4>(sheet.at(strip_row(half), 16 * n + lane_index() % 4 * 8)) =
+      as_vector<uint4>(square.at(fragment_row(half), 16 * n + lane_index() % 4 * 8)) =
           transpose_quad(left[0], left[2], right[0], right[2]);
     }
   }
 }
 
 template <class T>
-FLA_DEVICE void write_sheet(Sheet<T>& sheet, const Strip& strip) {
+FLA_DEVICE void write_square(SquareTile<T>& square, const Fragment& fragment) {
   Operand<T> operand;
-  assign(operand, strip);
-  write_sheet(sheet, operand);
+  assign(operand, fragment);
+  write_square(square, operand);
 }
 
 template <class T>
-FLA_DEVICE void read_sheet(Strip& strip, const Sheet<T>& sheet) {
+FLA_DEVICE void read_square(Fragment& fragment, const SquareTile<T>& square) {
   Operand<T> operand;
   if constexpr (std::is_same_v<T, float>) {
-    assign(operand, sheet);
+    assign(operand, square);
   } else {
     for_each_element<2>([&](int n, int i, int row, int column) {
-      operand.blocks[n].r[i / 2] = as_vector<uint32_t>(sheet.at(row, column));
+      operand.blocks[n].r[i / 2] = as_vector<uint32_t>(square.at(row, column));
     });
   }
-  assign(strip, operand);
+  assign(fragment, operand);
 }
 
 // Hopper adds in the cache, which spares the wait for a load. Each sum has one writer, and so a fixed order.
@@ -194,12 +195,12 @@ FLA_DEVICE void add_in_cache(float& sum, float x) {
 #endif
 }
 
-// Adds to one number for each row of a strip the shares that its lanes hold.
+// Adds to one number for each row of a fragment the shares that its lanes hold.
 FLA_DEVICE void add_row_sums(float* rows, const float (&shares)[2]) {
 #pragma unroll
   for (int half = 0; half < 2; ++half) {
     const float sum = warp_sum<4>(shares[half]);
-    if (lane_index() % 4 == 0) add_in_cache(rows[strip_row(half)], sum);
+    if (lane_index() % 4 == 0) add_in_cache(rows[fragment_row(half)], sum);
   }
 }
 
@@ -216,7 +217,7 @@ FLA_DEVICE void prefetch_items(const Item* items, int count = 1) {
 // The same for a block's tokens, in a tensor of type T.
 template <class T>
 FLA_DEVICE void prefetch_tokens(const GlobalMatrix& tokens) {
-  const int row = group_thread() % kBlock, column = group_thread() / kBlock * kPanelWidth;
+  const int row = group_thread() % kBlock, column = group_thread() / kBlock * kTileWidth;
   if (tokens.contains(row, column)) prefetch(tokens.data + tokens.offset(row, column) * int{sizeof(T)});
 }
 
@@ -235,26 +236,26 @@ FLA_DEVICE void start_copy(Item* target, const Item* source, int count = 1) {
 }
 
 // Makes every copy and write to shared memory so far visible to all products.
-FLA_DEVICE void share_sheets() {
+FLA_DEVICE void share_tiles() {
   commit_copies();
   wait_copies();
-  publish_panels();
+  publish_tiles();
   sync_block();
 }
 
-// Replaces a sheet that other warps may still be reading.
+// Replaces a tile that other warps may still be reading.
 template <class T>
-FLA_DEVICE void replace(Sheet<T>& sheet, const Strip& strip) {
+FLA_DEVICE void replace(SquareTile<T>& square, const Fragment& fragment) {
   sync_block();
-  assign(sheet, strip);
-  share_sheets();
+  assign(square, fragment);
+  share_tiles();
 }
 
 template <class T>
-FLA_DEVICE void replace(Sheet<T>& sheet, const Sheet<T>& in_workspace) {
+FLA_DEVICE void replace(SquareTile<T>& square, const SquareTile<T>& in_workspace) {
   sync_block();
-  start_copy(&sheet, &in_workspace);
-  share_sheets();
+  start_copy(&square, &in_workspace);
+  share_tiles();
 }
 
-}  // namespace fla_verify::gpu::path
+}  // namespace fla_verify::gpu::path_attention

@@ -1,4 +1,4 @@
-// What the kernels that walk the tree share: the items in their ring, and passing rows through a node.
+// What the kernels that walk the tree share: the items in their pipeline, and passing rows through a node.
 #pragma once
 
 #include <algorithm>
@@ -7,36 +7,36 @@
 #include "gpu/path_attn/product.cuh"
 #include "gpu/path_attn/walk_pipeline.cuh"
 
-namespace fla_verify::gpu::path {
+namespace fla_verify::gpu::path_attention {
 
-// An item: two heads of a block with its terms, 64 rows of a transform, or something for each reader.
-template <class T, int kPanels>
+// An item: two heads of a block with its terms, 64 rows of a transform, or something for each consumer.
+template <class T, int kTiles>
 struct Item {
   union {
-    Sheet<T> heads[2][kPanels];
-    Sheet<Fine<T>> transform[kPanels];
-    GateTerms reader_gates[kMaxReaders];
+    SquareTile<T> heads[2][kTiles];
+    SquareTile<Fine<T>> transform[kTiles];
+    GateTerms consumer_gates[kMaxConsumers];
   };
   union {
     GateTerms gates;
     QueryTerms queries;
-    char keeps_sheets_aligned[kPanelAlignment];
+    char keeps_tiles_aligned[kTileAlignment];
   };
 };
 
 // Narrow 16-bit heads leave the forward the registers to work on three items at once.
-template <class T, int kPanels>
-inline constexpr bool kNarrow = sizeof(T) == 2 && kPanels == 1;
+template <class T, int kTiles>
+inline constexpr bool kNarrow = sizeof(T) == 2 && kTiles == 1;
 
-template <class T, int kPanels>
-inline constexpr int kFewestStages = kNarrow<T, kPanels> ? 3 : 2;
+template <class T, int kTiles>
+inline constexpr int kFewestStages = kNarrow<T, kTiles> ? 3 : 2;
 
-template <class T, int kPanels>
-using ItemRing = WalkPipeline<Item<T, kPanels>>;
+template <class T, int kTiles>
+using ItemPipeline = WalkPipeline<Item<T, kTiles>>;
 
 // fp32 products are function calls, across which registers cannot be moved.
 template <class T>
-inline constexpr int kReaderRegisters = std::is_same_v<T, float> ? 0 : 232;
+inline constexpr int kConsumerRegisters = std::is_same_v<T, float> ? 0 : 232;
 
 // The order in which a grid takes its places, whose work falls along each row. The last rows are interleaved,
 // so that the grid ends with short walks only. The others go one by one, which keeps their blocks in the
@@ -46,7 +46,7 @@ struct Order {
 
   Order(const Problem& p, int members, int resident) {
     constexpr int64_t kWaves = 4;
-    per_row = static_cast<int>(p.places(kMaxReaders) / p.rows());
+    per_row = static_cast<int>(p.places(kMaxConsumers) / p.rows());
     rows = static_cast<int>(std::min(
         p.rows(), ceil_div(kWaves * resident * device_limits().multiprocessors, int64_t{per_row} * members)));
     first = static_cast<int>((p.rows() - rows) * per_row);
@@ -67,140 +67,141 @@ struct Walk {
   int stages;
 };
 
-// Starts `members` thread blocks for every kMaxReaders blocks of each key head. Shared memory is the barriers,
-// `reserved` bytes for the kernel, and as many stages as fit with `resident` blocks on a multiprocessor.
-template <class T, int kPanels>
+// Starts `members` thread blocks for every kMaxConsumers blocks of each key head. Shared memory is the
+// barriers, `reserved` bytes for the kernel, and as many stages as fit with `resident` blocks on a
+// multiprocessor.
+template <class T, int kTiles>
 void launch_walk(void (*kernel)(Walk), const Problem& p, int members, Stream stream, size_t reserved = 0,
                  int resident = 1) {
-  constexpr size_t kStage = sizeof(Item<T, kPanels>);
+  constexpr size_t kStage = sizeof(Item<T, kTiles>);
   constexpr size_t kSystemBytes = 1024;  // of each thread block; the limit already leaves out those of one
-  const size_t fixed = kPanelAlignment + reserved,
+  const size_t fixed = kTileAlignment + reserved,
                limit =
                    std::max((device_limits().shared_bytes - (resident - 1) * kSystemBytes) / resident, fixed);
-  const size_t stages = std::clamp<size_t>((limit - fixed) / kStage, kFewestStages<T, kPanels>, PipelineBarriers::kMostStages);
-  launch(kernel, early({p.places(kMaxReaders) * members, kWalkThreads, fixed + stages * kStage}), stream,
+  const size_t stages =
+      std::clamp<size_t>((limit - fixed) / kStage, kFewestStages<T, kTiles>, PipelineBarriers::kMostStages);
+  launch(kernel, early({p.places(kMaxConsumers) * members, kWalkThreads, fixed + stages * kStage}), stream,
          Walk{p, Order(p, members, resident), static_cast<int>(stages)});
 }
 
-FLA_DEVICE char* reserved_memory() { return &panel_memory<char>() + kPanelAlignment; }
+FLA_DEVICE char* reserved_memory() { return &tile_memory<char>() + kTileAlignment; }
 
-template <class T, int kPanels>
-FLA_DEVICE ItemRing<T, kPanels> make_ring(const Walk& walk, int readers, size_t reserved = 0) {
-  return {panel_memory<PipelineBarriers>(), reinterpret_cast<Item<T, kPanels>*>(reserved_memory() + reserved),
-          walk.stages, readers};
+template <class T, int kTiles>
+FLA_DEVICE ItemPipeline<T, kTiles> make_pipeline(const Walk& walk, int consumers, size_t reserved = 0) {
+  return {tile_memory<PipelineBarriers>(), reinterpret_cast<Item<T, kTiles>*>(reserved_memory() + reserved),
+          walk.stages, consumers};
 }
 
-// The loader sends a node's transform as kPanels items.
-template <class T, int kPanels>
-FLA_DEVICE void send_transform(ItemRing<T, kPanels>& ring, const Problem& p, const Place& at, int level,
-                               int first) {
-  const Sheet<Fine<T>>* transform = p.transforms.at<Fine<T>>(p.node_entry(at, level, first));
-  for (int row = 0; row < kPanels; ++row) {
-    ring.copy(ring.producer_acquire().transform, transform + row * kPanels, kPanels);
-    ring.producer_commit();
+// The producer sends a node's transform as kTiles items.
+template <class T, int kTiles>
+FLA_DEVICE void send_transform(ItemPipeline<T, kTiles>& pipeline, const Problem& p, const Place& at,
+                               int level, int first) {
+  const SquareTile<Fine<T>>* transform = p.transforms.at<Fine<T>>(p.node_entry(at, level, first));
+  for (int row = 0; row < kTiles; ++row) {
+    pipeline.copy(pipeline.producer_acquire().transform, transform + row * kTiles, kTiles);
+    pipeline.producer_commit();
   }
 }
 
-// The loader sends a left node's blocks, latest first: keys, values and gates.
-template <class T, int kPanels>
-FLA_DEVICE void send_keys(ItemRing<T, kPanels>& ring, const Problem& p, const Place& at, int query_head,
-                          int level, int first) {
-  const Sheet<T>* keys = p.carried_keys.at<T>(p.carried_entry(at, level, first));
-  const Sheet<T>* values = p.values.at<T>(p.key_entry(at, first));
+// The producer sends a left node's blocks, latest first: keys, values and gates.
+template <class T, int kTiles>
+FLA_DEVICE void send_keys(ItemPipeline<T, kTiles>& pipeline, const Problem& p, const Place& at,
+                          int query_head, int level, int first) {
+  const SquareTile<T>* keys = p.carried_keys.at<T>(p.carried_entry(at, level, first));
+  const SquareTile<T>* values = p.values.at<T>(p.key_entry(at, first));
   const GateTerms* gates = p.gates + p.query_entry(at, query_head, first);
 #pragma unroll 1
   for (int64_t block = (1 << level) - 1; block >= 0; --block) {
-    Item<T, kPanels>& item = ring.producer_acquire();
-    ring.copy(item.heads[0], keys + block * kPanels, kPanels);
-    ring.copy(item.heads[1], values + block * kPanels, kPanels);
-    ring.copy(&item.gates, gates + block);
-    ring.producer_commit();
+    Item<T, kTiles>& item = pipeline.producer_acquire();
+    pipeline.copy(item.heads[0], keys + block * kTiles, kTiles);
+    pipeline.copy(item.heads[1], values + block * kTiles, kTiles);
+    pipeline.copy(&item.gates, gates + block);
+    pipeline.producer_commit();
   }
 }
 
 // Gives pass_through the rows of one transform, in a block of one warpgroup.
-template <class F, int kPanels>
+template <class F, int kTiles>
 struct TransformRows {
   struct Rows {
-    Sheet<F> transform[kPanels];
+    SquareTile<F> transform[kTiles];
   };
 
-  const Sheet<F>* next;
+  const SquareTile<F>* next;
 
   FLA_DEVICE const Rows& consumer_wait() {
-    start_copy(panel_memory<Rows>().transform, next, kPanels);
-    next += kPanels;
-    share_sheets();
-    return panel_memory<Rows>();
+    start_copy(tile_memory<Rows>().transform, next, kTiles);
+    next += kTiles;
+    share_tiles();
+    return tile_memory<Rows>();
   }
 
   static FLA_DEVICE void consumer_release() { sync_block(); }
 };
 
-// x = rows P, or rows P^T. `source` gives the rows of P as a ring does.
-template <bool kTransposed, class T, int kPanels, class Source>
-FLA_DEVICE void pass_through(Strip (&x)[kPanels], Operand<T> (&rows)[kPanels], Source& source) {
+// x = rows P, or rows P^T. `source` gives the rows of P as a pipeline does.
+template <bool kTransposed, class T, int kTiles, class Source>
+FLA_DEVICE void pass_through(Fragment (&x)[kTiles], Operand<T> (&rows)[kTiles], Source& source) {
 #pragma unroll
-  for (int row = 0; row < kPanels; ++row) {
-    const Sheet<Fine<T>>* transform = source.consumer_wait().transform;
+  for (int row = 0; row < kTiles; ++row) {
+    const SquareTile<Fine<T>>* transform = source.consumer_wait().transform;
     Products<T>::begin(rows);
     if constexpr (kTransposed) {
-      start_head_dots<kPanels>(x[row], rows, transform);
+      start_head_dots<kTiles>(x[row], rows, transform);
       Products<T>::finish(x[row], rows);
     } else {
 #pragma unroll
-      for (int panel = 0; panel < kPanels; ++panel)
-        start_product(x[panel], rows[row], transform[panel], row > 0);
+      for (int tile = 0; tile < kTiles; ++tile) start_product(x[tile], rows[row], transform[tile], row > 0);
       Products<T>::finish(x, rows);
     }
     source.consumer_release();
   }
 }
 
-template <bool kTransposed, class T, int kPanels, class Source>
-FLA_DEVICE void pass_through(Strip (&x)[kPanels], Source& source) {
-  Operand<Fine<T>> rows[kPanels];
-  assign_panels(rows, x);
+template <bool kTransposed, class T, int kTiles, class Source>
+FLA_DEVICE void pass_through(Fragment (&x)[kTiles], Source& source) {
+  Operand<Fine<T>> rows[kTiles];
+  assign_tiles(rows, x);
   pass_through<kTransposed>(x, rows, source);
 }
 
 // Carries queries through a node and rounds them again. Both directions use this, and so see the same bits.
-template <class T, int kPanels, class Source>
-FLA_DEVICE void carry_queries(Operand<T> (&x)[kPanels], Source& source) {
-  Strip rows[kPanels];
+template <class T, int kTiles, class Source>
+FLA_DEVICE void carry_queries(Operand<T> (&x)[kTiles], Source& source) {
+  Fragment rows[kTiles];
   if constexpr (std::is_same_v<Exact<T>, T>) {
     pass_through<false>(rows, x, source);
   } else {
-    assign_panels(rows, x);
+    assign_tiles(rows, x);
     pass_through<false, T>(rows, source);
   }
-  assign_panels(x, rows);
+  assign_tiles(x, rows);
 }
 
 // Y = lower(Q W^T)
-template <class T, int kPanels>
-FLA_DEVICE void find_overlaps(Operand<T>& y, Operand<T> (&q)[kPanels], const Sheet<T>* w) {
-  Strip overlaps;
+template <class T, int kTiles>
+FLA_DEVICE void find_overlaps(Operand<T>& y, Operand<T> (&q)[kTiles], const SquareTile<T>* w) {
+  Fragment overlaps;
   Products<T>::begin(q);
-  start_head_dots<kPanels>(overlaps, q, w);
+  start_head_dots<kTiles>(overlaps, q, w);
   Products<T>::finish(overlaps, q);
   keep_lower(overlaps, 0);
   assign(y, overlaps);
 }
 
 // Q <- Q + Y U: the queries at their block's left edge.
-template <class T, int kPanels>
-FLA_DEVICE void carry_to_edge(Operand<T> (&q)[kPanels], Operand<T>& y, const Sheet<T>* u) {
-  Strip rows[kPanels];
-  assign_panels(rows, q);
+template <class T, int kTiles>
+FLA_DEVICE void carry_to_edge(Operand<T> (&q)[kTiles], Operand<T>& y, const SquareTile<T>* u) {
+  Fragment rows[kTiles];
+  assign_tiles(rows, q);
   Products<T>::begin(rows, y);
   start_head_mix(rows, y, u);
   Products<T>::finish(rows, y);
-  assign_panels(q, rows);
+  assign_tiles(q, rows);
 }
 
 // Turns the scores within a block into base-2 logits that still lack  excess_j - excess_i.
-FLA_DEVICE void gate_own_block(Strip& scores, const GateTerms& gates, float logit_scale) {
+FLA_DEVICE void gate_own_block(Fragment& scores, const GateTerms& gates, float logit_scale) {
   for_each_element([&](int n, int i, int row, int column) {
     scores[n].x[i] = fmaf(scores[n].x[i], logit_scale, gates.since[row] - gates.since[column]);
   });
@@ -208,10 +209,10 @@ FLA_DEVICE void gate_own_block(Strip& scores, const GateTerms& gates, float logi
 }
 
 // weights_ij <- 2^(logit_scale weights_ij + column_bias_j + row_bias_i)
-FLA_DEVICE void find_weights(Strip& weights, float logit_scale, const float (&row_bias)[2],
+FLA_DEVICE void find_weights(Fragment& weights, float logit_scale, const float (&row_bias)[2],
                              const float* column_bias) {
 #pragma unroll
-  for (int n = 0; n < kPanelBlocks; ++n) {
+  for (int n = 0; n < kTileBlocks; ++n) {
     const Accumulator bias = broadcast_columns(column_bias + 16 * n);
 #pragma unroll
     for (int i = 0; i < Accumulator::kSize; ++i) {
@@ -231,27 +232,27 @@ struct TransformPart {
   Place at;
 
   FLA_DEVICE TransformPart(const Problem& p, int span)
-      : index(block_index() % (p.panels * p.panels)),
-        row(index / p.panels),
-        column(index % p.panels),
-        at(p.place(block_index() / (p.panels * p.panels), span)) {}
+      : index(block_index() % (p.tiles * p.tiles)),
+        row(index / p.tiles),
+        column(index % p.tiles),
+        at(p.place(block_index() / (p.tiles * p.tiles), span)) {}
 
-  // With room for add_stored_product, or for several such pairs of sheets.
+  // With room for add_stored_product, or for several such pairs of tiles.
   template <class T>
   static Grid grid(const Problem& p, int span, int pairs = 1) {
-    return early({p.places(span) * p.panels * p.panels, kWarpgroupSize, 2 * sizeof(Sheet<T>) * pairs});
+    return early({p.places(span) * p.tiles * p.tiles, kWarpgroupSize, 2 * sizeof(SquareTile<T>) * pairs});
   }
 };
 
-// c += a b for two sheets in the workspace, by way of the start of shared memory.
+// c += a b for two tiles in the workspace, by way of the start of shared memory.
 template <bool kLeftTransposed, bool kTransposed, class T>
-FLA_DEVICE void add_stored_product(Strip& c, const Sheet<T>& a, const Sheet<T>& b) {
-  Sheet<T>* sheets = &panel_memory<Sheet<T>>();
+FLA_DEVICE void add_stored_product(Fragment& c, const SquareTile<T>& a, const SquareTile<T>& b) {
+  SquareTile<T>* squares = &tile_memory<SquareTile<T>>();
   sync_block();
-  start_copy(sheets, &a);
-  start_copy(sheets + 1, &b);
-  share_sheets();
-  add_product(c, Factor<T, kLeftTransposed>{sheets[0]}, Factor<T, kTransposed>{sheets[1]});
+  start_copy(squares, &a);
+  start_copy(squares + 1, &b);
+  share_tiles();
+  add_product(c, Factor<T, kLeftTransposed>{squares[0]}, Factor<T, kTransposed>{squares[1]});
 }
 
-}  // namespace fla_verify::gpu::path
+}  // namespace fla_verify::gpu::path_attention

@@ -6,10 +6,10 @@
 #include "gpu/device/pipeline.cuh"
 #include "gpu/path_attn/transfer.cuh"
 
-namespace fla_verify::gpu::path {
+namespace fla_verify::gpu::path_attention {
 
-inline constexpr int kMaxReaders = 2;
-inline constexpr int kWalkThreads = (kMaxReaders + 1) * kWarpgroupSize;
+inline constexpr int kMaxConsumers = 2;
+inline constexpr int kWalkThreads = (kMaxConsumers + 1) * kWarpgroupSize;
 inline constexpr int kMaxResident = 2;
 
 #ifdef FLA_WGMMA
@@ -18,27 +18,32 @@ inline constexpr int kProducerThreads = 1;
 inline constexpr int kProducerThreads = kWarpgroupSize;
 #endif
 
-// Thread blocks can share a multiprocessor only where the loader can give up its registers.
+// Thread blocks can share a multiprocessor only where the producer can give up its registers.
 constexpr int resident_here(int wanted) { return kProducerThreads == 1 ? wanted : 1; }
 
 template <class Stage>
 class WalkPipeline : public Pipeline<Stage, kProducerThreads, true> {
  public:
-  FLA_DEVICE WalkPipeline(PipelineBarriers& barriers, Stage* stages, int count, int readers)
-      : WalkPipeline::Pipeline(barriers, stages, count, readers), readers_(readers) {}
+  FLA_DEVICE WalkPipeline(PipelineBarriers& barriers, Stage* stages, int count, int consumers)
+      : WalkPipeline::Pipeline(barriers, stages, count, consumers), consumers_(consumers) {}
 
-  FLA_DEVICE int readers() const { return readers_; }
+  FLA_DEVICE int consumers() const { return consumers_; }
 
   // As run_roles.
   template <int kRegisters, int kResident = 1, class Produce, class Consume>
   FLA_DEVICE void run(Produce produce, Consume consume) {
-    const auto in_turn = [&](int reader) {
-      reader_ = reader;
-      pass_turn(reader == 1);
-      consume(reader);
-      take_turn(reader == 0 && readers_ == kMaxReaders);
+    const auto in_turn = [&](int consumer) {
+      consumer_ = consumer;
+      pass_turn(consumer == 1);
+      consume(consumer);
+      take_turn(consumer == 0 && consumers_ == kMaxConsumers);
     };
-    run_roles<kMaxReaders, kRegisters, kResident>(readers_, [&] { if (group_thread() < kProducerThreads) produce(); }, in_turn);
+    run_roles<kMaxConsumers, kRegisters, kResident>(
+        consumers_,
+        [&] {
+          if (group_thread() < kProducerThreads) produce();
+        },
+        in_turn);
   }
 
   // Into the acquired stage.
@@ -53,26 +58,26 @@ class WalkPipeline : public Pipeline<Stage, kProducerThreads, true> {
 
   // For a stage with values that were loaded but are yet to be used.
   FLA_DEVICE void release_after_reads() {
-    publish_panels();
+    publish_tiles();
     this->consumer_release();
   }
 
-  // A barrier for one reader's warps.
-  FLA_DEVICE void sync_reader() const { sync_named(kReaderBarriers + reader_, kWarpgroupSize); }
+  // A barrier for one consumer's warps.
+  FLA_DEVICE void sync_consumer() const { sync_named(kConsumerBarriers + consumer_, kWarpgroupSize); }
 
-  // Readers that work `together` take turns, so that one's softmax runs under the other's products.
+  // Consumers that work `together` take turns, so that one's softmax runs under the other's products.
   FLA_DEVICE void take_turn(bool together) const {
-    if (together) sync_named(kTurnBarriers + reader_, 2 * kWarpgroupSize);
+    if (together) sync_named(kTurnBarriers + consumer_, 2 * kWarpgroupSize);
   }
 
   FLA_DEVICE void pass_turn(bool together) const {
-    if (together) arrive_named(kTurnBarriers + (reader_ ^ 1), 2 * kWarpgroupSize);
+    if (together) arrive_named(kTurnBarriers + (consumer_ ^ 1), 2 * kWarpgroupSize);
   }
 
  private:
-  static constexpr int kReaderBarriers = 1, kTurnBarriers = kReaderBarriers + kMaxReaders;
+  static constexpr int kConsumerBarriers = 1, kTurnBarriers = kConsumerBarriers + kMaxConsumers;
 
-  int readers_, reader_ = 0;
+  int consumers_, consumer_ = 0;
 };
 
-}  // namespace fla_verify::gpu::path
+}  // namespace fla_verify::gpu::path_attention

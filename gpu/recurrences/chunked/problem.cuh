@@ -1,0 +1,230 @@
+// The one problem that every chunked recurrence reduces to, and the kernels that solve it.
+//
+// A memory M of Y x X maps addresses x to contents y. Each token decays M's columns, then corrects it:
+//
+//   M <- M diag(exp g)        u = beta (y - M x), or just y in a linear rule        M <- M + u x^T
+//
+// After each token M can be read along either axis: M a for a probe a as wide as x, and M^T b for a probe b
+// as wide as y. One reading is the operator's output. The other, probed by the output's cotangent, is dq:
+//
+//                  x   y   M     a    scale M a    b    scale M^T b
+//   Oja            v   k   S     do   dq           q    o
+//   the others     k   v   S^T   q    o            do   dq
+//
+// Either way the loss is scale sum_t b^T M a, so the two families share their whole backward too.
+//
+// With a chunk's tokens as rows, G the running sum of its gates, X+ = X exp(G), X~ = X exp(G_last - G),
+// Z = A exp(G), and scores(A, X)_ij = sum_c A_ic X_jc exp(G_ic - G_jc):
+//
+//   factors       T = (I + strict_lower(beta scores(X, X)))^-1           W = lower(scores(A, X))
+//   scan          U = T beta (Y - X+ M^T)                                M <- M exp(G_last) + U^T X~
+//   along x       scale (Z M^T + W U)
+//   along y       see readout.cuh; its weights are P = scale lower(B U^T)
+//   reverse scan  D = T^T (scale W^T B + X~ dM^T)         dM <- dM exp(G_last) + scale B^T Z - (beta D)^T X+
+//   gradients     see gradients.cu
+//
+// Only the scans go from chunk to chunk. Rows of M never meet, so they split along Y exactly.
+#pragma once
+
+#include "gpu/device/decay.cuh"
+#include "gpu/device/scaling.cuh"
+#include "gpu/recurrences/chunked/tensor_map.cuh"
+#include "gpu/recurrences/preprocess/tokens.cuh"
+
+namespace fla_verify::gpu::chunked {
+
+struct Solver {
+  Triangle inverse;  // T
+  float beta[kChunk];
+};
+
+// One tile of 64 channels.
+struct Addresses {
+  Square read, write;   // X+ and X~, as [channel, token]
+  float decay[kChunk];  // exp(G_last)
+};
+
+// With one gate for a whole head, decays scale tokens and not operands. The scans then take x and a as they
+// are.
+struct TokenDecays {
+  float from_start[kChunk];  // exp(G)
+  float to_end[kChunk];      // exp(G_last - G)
+};
+
+// What the gradients need of such gates, and of beta.
+struct alignas(16) TokenGates {
+  GateSums gates;
+  float beta[kChunk];
+  float beta_slope[kChunk];  // with respect to what the caller gave
+
+  // Clamped, as in the sums.
+  FLA_DEVICE float gate(int i) const {
+    const float2 before = i == 0 ? float2{0.0F, 0.0F} : gates.sums[i - 1];
+    return (gates.sums[i].x - before.x) + (gates.sums[i].y - before.y);
+  }
+
+  // A block of the decays from token to token, with zeros above the diagonal.
+  FLA_DEVICE Accumulator decays(int row, int column) const {
+    Accumulator block;
+#pragma unroll
+    for (int e = 0; e < Accumulator::kSize; ++e) {
+      const int i = 16 * row + Accumulator::row(e), j = 16 * column + Accumulator::column(e);
+      const float decay = gates.decay(i, j);
+      block.x[e] = j <= i ? decay : 0.0F;
+    }
+    return block;
+  }
+};
+
+// Of 16 rows of a trace in fp16. After unify_scaling, a record's first holds for all its rows.
+struct alignas(16) TraceScaling {
+  float tokens = 1.0F, memory = 1.0F;
+};
+
+// What a scan leaves for each chunk.
+struct Trace {
+  Square* tokens;               // [record, y tile]: U or D, as [y, token]
+  Square* memories;             // [record, x tile, y tile]: M before the chunk or dM after it, as [y, x]
+  TraceScaling* scale_factors;  // [record, y tile, row of blocks]; null in bf16
+
+  FLA_DEVICE TraceScaling* scaling_of(int64_t record, int y_tiles) const {
+    return scale_factors + record * y_tiles * kSide;
+  }
+};
+
+// How the scans cut long sequences: see segments.cuh.
+struct Segments {
+  int length;              // in tokens, a whole number of chunks
+  int cuts;                // the most that there can be, in all sequences together
+  GlobalTensor summaries;  // [segment, head, Y + X, X] in fp32; absent if there are no cuts
+};
+
+// Whether the forward scan also reads along y: see fused_scan.cu.
+struct Fusion {
+  bool certain;
+  int* chosen;  // by the device, from packed sequences' lengths; null if the host knows
+
+  FLA_DEVICE bool on() const { return chosen == nullptr ? certain : *chosen != 0; }
+};
+
+// A tensor whose heads each serve `group` of the problem's.
+struct Grouped {
+  GlobalTensor tensor;
+  int group = 1;
+};
+
+// A record is one chunk slot of one head. Every buffer is an array of them.
+struct Problem {
+  Sequences sequences;
+  StateSlots slots;
+  int heads;
+  int x_tiles;  // of 64 channels
+  int y_tiles;
+  int y_blocks;   // of 16 channels
+  bool corrects;  // false in a linear rule, which has no T and no beta
+  bool forward_only;
+  float scale;
+  BetaRule beta_rule;
+
+  Grouped x, y, a, b;
+  GlobalTensor gates, beta;
+  GlobalTensor along_x, along_y;       // the readings, scale M a and scale M^T b
+  GlobalTensor first, last;            // M where a scan starts and ends, or dM
+  GlobalTensor dx, dy, dgates, dbeta;  // by token, dx and along_y are summed over x's group
+
+  Segments segments;
+  Fusion fusion;
+  Solver* solvers;
+  TokenDecays* token_decays;      // null unless the gates are factored by token
+  TokenGates* token_gates;        // likewise, and null if no backward follows
+  float2* token_partials;         // [record, token]: dg and dbeta between the passes over a wide x
+  Addresses* addresses;           // [record, x tile]; null if they are
+  Square* decayed;                // Z as [channel, token], likewise
+  Triangle* x_weights;            // W
+  float* x_weight_scale_factors;  // W's; null in bf16
+  Trace forward, reverse;         // the forward's may be null if nothing reads it
+
+  int64_t records() const { return sequences.chunk_slots(kChunk) * heads; }
+  int64_t record_groups() const { return records() / x.group; }
+  bool is_bf16() const { return x.tensor.dtype == DType::kBf16; }
+  FLA_HOST_DEVICE int x_heads() const { return heads / x.group; }
+  FLA_DEVICE int blocks_in(int y_tile) const { return min(y_blocks - kSide * y_tile, int{kSide}); }
+
+  template <class T>
+  FLA_DEVICE float x_weight_scale_factor(int64_t record) const {
+    return kNeedsScaling<T> && x_weights != nullptr ? x_weight_scale_factors[record] : 1.0F;
+  }
+  template <class T>
+  FLA_DEVICE TraceScaling forward_scaling(int64_t record) const {
+    return kNeedsScaling<T> ? *forward.scaling_of(record, y_tiles) : TraceScaling{};
+  }
+};
+
+// The record that a block of a chunk-parallel kernel works on.
+struct Record {
+  int64_t index;
+  int head;
+  Chunk chunk;
+
+  explicit FLA_DEVICE Record(const Problem& p, int number = block_index())
+      : index(number), head(number % p.heads), chunk(p.sequences.chunk(number / p.heads, kChunk)) {}
+
+  FLA_DEVICE bool idle() const { return chunk.tokens.length == 0; }
+
+  // This chunk of a tensor whose heads each serve `group`. Pinned, or every tensor's address would wait in
+  // registers.
+  FLA_DEVICE TileCoord place(int tile, int group = 1) const {
+    const TokenRange tokens{pinned(chunk.tokens.batch), pinned(chunk.tokens.begin), chunk.tokens.length};
+    return {tokens, pinned(group == 1 ? head : head / group), tile};
+  }
+  FLA_DEVICE GlobalMatrix of(const GlobalTensor& tensor, int tile = 0) const {
+    return place(tile).in(tensor);
+  }
+};
+
+// With gates by token, the records of one chunk whose heads share their x and a.
+struct RecordGroup {
+  int slot, x_head;
+  TokenRange tokens;
+
+  FLA_DEVICE RecordGroup(const Problem& p, int number)
+      : slot(number / p.x_heads()),
+        x_head(number % p.x_heads()),
+        tokens(p.sequences.chunk(slot, kChunk).tokens) {}
+
+  FLA_DEVICE bool idle() const { return tokens.length == 0; }
+  FLA_DEVICE int head(const Problem& p, int member) const { return x_head * p.x.group + member; }
+  FLA_DEVICE int64_t record(const Problem& p, int member) const {
+    return int64_t{slot} * p.heads + head(p, member);
+  }
+
+  // This chunk of a tensor with x's heads, from one tile on.
+  FLA_DEVICE GlobalMatrix of(const GlobalTensor& tensor, int tile) const {
+    return tensor.tokens(tokens, x_head).from(0, kChunk * tile);
+  }
+};
+
+void factor_addresses(const Problem& problem, Stream stream);   // T, X+ and X~
+void factor_probes(const Problem& problem, Stream stream);      // W and Z
+void factor_by_channel(const Problem& problem, Stream stream);  // both of those
+void factor_by_token(const Problem& problem, Stream stream);    // T, W and the token decays
+
+// The forward scan is these two. The second also gives along_x, if W is there by then.
+void find_segment_starts(const Problem& problem, Stream stream);
+void scan_from_starts(const Problem& problem, Stream stream);
+
+// The forward scan and read_along_y, fused where that pays. Packed sequences need `choice` as scratch memory.
+void scan_and_read_along_y(Problem problem, int* choice, Stream stream);
+inline bool can_fuse(const Problem& p) { return p.x_tiles == 2 && p.y_tiles == 2; }
+
+void scan_reverse(const Problem& problem, Stream stream);
+void unify_scaling(const Problem& problem, const Trace& trace,
+                   Stream stream);  // between a scan and its consumers
+void read_along_x(const Problem& problem, Stream stream);
+void read_along_y(const Problem& problem, Stream stream);
+
+// These also give along_y, if it is present.
+void find_gradients(const Problem& problem, Stream stream);
+void find_gradients_by_token(const Problem& problem, Stream stream);
+
+}  // namespace fla_verify::gpu::chunked

@@ -1,0 +1,72 @@
+// What the chunked kernels add to device/product.cuh: a Square or a Triangle as a factor, and scaled
+// rounding.
+#pragma once
+
+#include "gpu/device/product.cuh"
+#include "gpu/device/rows.cuh"
+#include "gpu/device/scaling.cuh"
+#include "gpu/recurrences/chunked/token_tile.cuh"
+
+namespace fla_verify::gpu::chunked {
+
+// The least scale factor of weights and other operands that may be all zero. It keeps the sums finite.
+inline constexpr float kLeastScaleFactor = 0x1p-30F;
+
+// The result is ready for any begin_products that follows.
+template <class T>
+FLA_DEVICE void round_fragment(OperandFragment<T>& rounded, const Fragment& fragment,
+                               float scale_factor = 1.0F) {
+#pragma unroll
+  for (int i = 0; i < kSide; ++i) rounded[i] = to_a<T>(fragment[i] * inverse(scale_factor));
+  pin(rounded);
+}
+
+// The scale factor for a warp's rows.
+template <class T, class Blocks>
+FLA_DEVICE float warp_scale_factor(const Blocks& blocks) {
+  return kNeedsScaling<T> ? usual_scale_factor_for(warp_largest(lane_largest(blocks))) : 1.0F;
+}
+
+// Divides a warp's rows by their scale factor, rounds them, and returns it.
+template <class T>
+FLA_DEVICE float round_scaled(OperandFragment<T>& rounded, const Fragment& fragment) {
+  const float scale_factor = warp_scale_factor<T>(fragment);
+  round_fragment(rounded, fragment, scale_factor);
+  return scale_factor;
+}
+
+template <class Matrix>
+concept InBlocks = std::is_same_v<Matrix, Square> || std::is_same_v<Matrix, Triangle>;
+
+template <Over kOver, class T, InBlocks Matrix>
+FLA_DEVICE auto slice(const Matrix& matrix, int k, int n) {
+#ifdef FLA_WGMMA
+  // In multiples of 16 bytes: the address, then the distance between quarters along each index. No swizzle.
+  constexpr uint32_t kAcross = kQuarterWords / 4, kBelow = Matrix::kDown / 4;
+  constexpr uint32_t kSummed = kOver == Over::kRows ? kBelow : kAcross, kOther = kAcross + kBelow - kSummed;
+  const int row = kOver == Over::kRows ? k : n, column = k + n - row;
+  const int offset = std::is_same_v<Matrix, Triangle> ? (row * (row + 1) / 2 + column) * 2 * kBelow
+                                                      : 2 * (row * kBelow + column * kAcross);
+  return (shared_address(matrix.words) / 16 + (kSummed << 16) + offset) | uint64_t{kOther} << 32;
+#else
+  return kOver == Over::kRows ? matrix.at(k, n).template a_transposed<T>()
+                              : matrix.at(n, k).template get<T>();
+#endif
+}
+
+// As start_product, without the blocks above the diagonal.
+template <Over kOver, class T>
+FLA_DEVICE void start_triangle_product(Fragment& c, const OperandFragment<T>& a, const Triangle& b,
+                                       bool add) {
+#pragma unroll
+  for (int turn = 0; turn < kSide; ++turn) {
+    const int k = kOver == Over::kRows ? kSide - 1 - turn : turn;
+#pragma unroll
+    for (int n = 0; n < kSide; ++n) {
+      if (kOver == Over::kRows ? n <= k : n >= k)
+        start_blocks<kOver, 1>(c + n, a[k], b, k, n, add || turn > 0);
+    }
+  }
+}
+
+}  // namespace fla_verify::gpu::chunked

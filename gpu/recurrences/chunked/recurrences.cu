@@ -1,0 +1,208 @@
+// Each recurrence as a Problem (see problem.cuh), and as a sequence of launches over one workspace.
+//
+//                  forward                               backward
+//   Oja            addresses, scan and along y           probes, along x, reverse scan, gradients
+//   channel gates  both factors, scan and along x        reverse scan, gradients and along y
+//   head gates     token factors, scan and along x       reverse scan, gradients and along y
+//
+// l2 norms and raw gates are passes of their own, before and after. So are the sums over a group of heads,
+// except with head gates.
+#include "gpu/recurrences/chunked/recurrences.h"
+
+#include <utility>
+
+#include "gpu/recurrences/chunked/segments.cuh"
+#include "gpu/recurrences/preprocess/activations.cuh"
+#include "gpu/recurrences/preprocess/inputs.cuh"
+
+namespace fla_verify::gpu {
+namespace {
+
+using namespace chunked;
+
+bool is_oja(const RecurrenceArgs& args) { return args.op == Recurrence::kGatedOjaRule; }
+
+// A tensor like another but for its heads and type, whose rows start on 16-byte boundaries.
+Output take_tensor(Arena& arena, const Input& like, int64_t heads, DType dtype) {
+  const int64_t batch = like.shape[0], tokens = like.shape[1];
+  const int64_t pitch = like.rank == 4 ? round_up(like.shape[3], 8) : 1;
+  void* data = arena.take<char>(batch * tokens * heads * pitch * element_bytes(dtype));
+  Output tensor = dense(data, dtype, {batch, tokens, heads, pitch});
+  tensor.rank = like.rank;
+  tensor.shape[3] = like.shape[3];
+  return tensor;
+}
+
+Trace take_trace(Arena& arena, const Problem& p) {
+  return {arena.take<Square>(p.records() * p.y_tiles),
+          arena.take<Square>(p.records() * p.x_tiles * p.y_tiles),
+          p.is_bf16() ? nullptr : arena.take<TraceScaling>(p.records() * p.y_tiles * kSide)};
+}
+
+void take_x_weights(Arena& arena, Problem& p) {
+  p.x_weights = arena.take<Triangle>(p.records());
+  if (!p.is_bf16()) p.x_weight_scale_factors = arena.take<float>(p.records());
+}
+
+// A state, or its cotangent, as the memory.
+GlobalTensor as_memory(const RecurrenceArgs& args, Input state) {
+  if (!is_oja(args)) {
+    std::swap(state.shape[2], state.shape[3]);
+    std::swap(state.strides[2], state.strides[3]);
+  }
+  return state;
+}
+
+// The forward's problem, laid out in its workspace.
+struct Forward {
+  RecurrenceInputs in;
+  Output unit_q, unit_k, log_decays;  // each absent unless its option is on
+  Problem problem{};
+  int* fusion_choice = nullptr;
+  bool by_token;
+
+  Forward(Arena& arena, const RecurrenceArgs& args) : in(args), by_token(!is_oja(args) && in.g.columns <= 1) {
+    if (args.use_q_l2norm) unit_q = take_tensor(arena, args.q, in.q.rows, args.q.dtype);
+    if (args.use_k_l2norm) unit_k = take_tensor(arena, args.k, in.k.rows, args.k.dtype);
+    if (args.A_log) log_decays = take_tensor(arena, args.g, in.heads, DType::kFp32);
+    bind(args);
+    lay_out(arena, args);
+  }
+
+  void bind(const RecurrenceArgs& args) {
+    Problem& p = problem;
+    const Grouped q{unit_q ? GlobalTensor(unit_q) : in.q, in.group},
+        k{unit_k ? GlobalTensor(unit_k) : in.k, in.group};
+    const Grouped v{in.v};
+    p.x = is_oja(args) ? v : k;
+    p.y = is_oja(args) ? k : v;
+    (is_oja(args) ? p.b : p.a) = q;
+    (is_oja(args) ? p.along_y : p.along_x) = args.o;
+    p.gates = log_decays ? GlobalTensor(log_decays) : in.g;
+    p.beta = in.beta;
+    p.first = as_memory(args, args.initial_state);
+    p.last = as_memory(args, args.final_state);
+
+    p.sequences = in.sequences;
+    p.slots = in.slots;
+    p.heads = in.heads;
+    p.x_tiles = ceil_div(p.x.tensor.columns, kChunk);
+    p.y_tiles = ceil_div(p.y.tensor.columns, kChunk);
+    p.y_blocks = ceil_div(p.y.tensor.columns, 16);
+    p.corrects = args.op != Recurrence::kSimpleGla && args.op != Recurrence::kGla;
+    p.forward_only = args.forward_only;
+    p.scale = in.scale;
+    p.beta_rule = in.beta_rule;
+  }
+
+  void lay_out(Arena& arena, const RecurrenceArgs& args) {
+    Problem& p = problem;
+    p.segments = plan_segments(arena, p, is_oja(args) && can_fuse(p));
+    if (p.corrects) p.solvers = arena.take<Solver>(p.records());
+    if (by_token) p.token_decays = arena.take<TokenDecays>(p.records());
+    if (by_token && !args.forward_only) p.token_gates = arena.take<TokenGates>(p.records());
+    if (!by_token) p.addresses = arena.take<Addresses>(p.records() * p.x_tiles);
+    if (!by_token && !is_oja(args)) p.decayed = arena.take<Square>(p.records() * p.x_tiles);
+    if (!is_oja(args)) take_x_weights(arena, p);
+    if (is_oja(args) && p.sequences.packed()) fusion_choice = arena.take<int>(1);
+    if (is_oja(args) || !args.forward_only) p.forward = take_trace(arena, p);
+  }
+};
+
+// The backward's problem: the forward's, with the other probe and reading, and more scratch memory.
+struct Backward {
+  Output dq, dk, dlog_decays;  // what a last pass turns into the caller's gradient; absent if none is needed
+  float2* gate_partials = nullptr;
+  Problem problem;
+
+  Backward(Arena& arena, const RecurrenceArgs& args, const RecurrenceGradients& d, const Forward& forward)
+      : problem(forward.problem) {
+    Problem& p = problem;
+    const auto before_last_pass = [&](const Input& x, bool normalized, const Output& dx) {
+      const bool summed = forward.by_token || forward.in.group == 1;
+      if (summed && !normalized) return Output{};
+      const int64_t heads = summed ? x.shape[2] : p.heads;
+      if (!p.is_bf16()) return take_tensor(arena, x, heads, DType::kFp32);  // see epilogue.cuh
+      return summed ? dx : take_tensor(arena, x, heads, x.dtype);
+    };
+    dq = before_last_pass(args.q, args.use_q_l2norm, d.dq);
+    dk = before_last_pass(args.k, args.use_k_l2norm, d.dk);
+    if (args.A_log) {
+      dlog_decays = take_tensor(arena, args.g, p.heads, DType::kFp32);
+      gate_partials = take_gate_partials(arena, args.g);
+    }
+    p.segments = plan_segments(arena, p);
+    p.reverse = take_trace(arena, p);
+    if (forward.by_token && p.x_tiles > 2) p.token_partials = arena.take<float2>(p.records() * kChunk);
+    if (is_oja(args)) {
+      take_x_weights(arena, p);
+      p.decayed = arena.take<Square>(p.records() * p.x_tiles);
+    }
+
+    (is_oja(args) ? p.a : p.b) = {d.d_o};
+    p.along_x = p.along_y = {};
+    (is_oja(args) ? p.along_x : p.along_y) = dq ? dq : d.dq;
+    (is_oja(args) ? p.dy : p.dx) = dk ? dk : d.dk;
+    (is_oja(args) ? p.dx : p.dy) = d.dv;
+    p.dgates = dlog_decays ? dlog_decays : d.dg;
+    p.dbeta = d.dbeta;
+    p.first = as_memory(args, d.dfinal_state);
+    p.last = as_memory(args, d.dinitial_state);
+  }
+};
+
+}  // namespace
+
+RecurrencePlan plan_chunked(const RecurrenceArgs& args) {
+  Arena saved, scratch;
+  const Forward forward(saved, args);
+  const Backward backward(scratch, args, {}, forward);
+  return {.kernel = RecurrenceKernel::kChunk,
+          .forward_workspace_bytes = saved.bytes(),
+          .saved_bytes = args.forward_only ? 0 : saved.bytes(),
+          .backward_workspace_bytes = args.forward_only ? 0 : scratch.bytes()};
+}
+
+void chunked_forward(const RecurrenceArgs& args, const Workspace& workspace, Stream stream) {
+  Arena arena(workspace);
+  const Forward forward(arena, args);
+  const Problem& p = forward.problem;
+  if (forward.unit_q) normalize_rows(args.q, forward.unit_q, stream);
+  if (forward.unit_k) normalize_rows(args.k, forward.unit_k, stream);
+  if (forward.log_decays) activate_gates(args.g, forward.in.gate_rule, forward.log_decays, stream);
+
+  (forward.by_token ? factor_by_token : is_oja(args) ? factor_addresses : factor_by_channel)(p, stream);
+  if (is_oja(args)) {
+    scan_and_read_along_y(p, forward.fusion_choice, stream);
+  } else {
+    find_segment_starts(p, stream);
+    scan_from_starts(p, stream);
+    unify_scaling(p, p.forward, stream);
+  }
+  zero_unowned_tokens(p.sequences, {args.o}, stream);
+}
+
+void chunked_backward(const RecurrenceArgs& args, const RecurrenceGradients& d, const Workspace& saved,
+                      const Workspace& workspace, Stream stream) {
+  Arena kept(saved), arena(workspace);
+  const Forward forward(kept, args);
+  const Backward backward(arena, args, d, forward);
+  const Problem& p = backward.problem;
+  if (is_oja(args)) {
+    factor_probes(p, stream);
+    read_along_x(p, stream);
+  }
+  scan_reverse(p, stream);
+  unify_scaling(p, p.reverse, stream);
+  (forward.by_token ? find_gradients_by_token : find_gradients)(p, stream);
+
+  if (backward.dq) key_gradient(args.q, args.use_q_l2norm, backward.dq, d.dq, stream);
+  if (backward.dk) key_gradient(args.k, args.use_k_l2norm, backward.dk, d.dk, stream);
+  if (backward.dlog_decays) {
+    raw_gate_gradients(args.g, forward.in.gate_rule, p.sequences, backward.dlog_decays,
+                       {d.dg, d.dA_log, d.ddt_bias}, backward.gate_partials, stream);
+  }
+  zero_unowned_tokens(p.sequences, {d.dq, d.dk, d.dv, d.dg, d.dbeta}, stream);
+}
+
+}  // namespace fla_verify::gpu

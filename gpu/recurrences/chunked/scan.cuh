@@ -1,0 +1,377 @@
+// Carries the memory, or its cotangent, from chunk to chunk: see problem.cuh. forward_step.cuh and
+// scan_reverse.cu each give it a step.
+//
+// Ownership
+//   Block:    one segment of one (sequence, head), and 128 rows of M; 64 if all blocks then fit on the GPU.
+//   Producer: a warpgroup that fills the stages, and writes out the readings that are left in them.
+//   Consumer: a warpgroup with 64 rows, in fp32 accumulators. Each product's result is the next one's left
+//             factor, so the chain from chunk to chunk stays in registers, and consumers never meet.
+//
+// Shared memory: as many stages as fit, up to 3. At X = 128 a stage takes from 54 to 75 kB.
+//
+// Rounding to 16 bits: the copy of M that is multiplied and stored (the carried M stays fp32), and each
+// product's left factor. In fp16 each has a scale factor for the warp's 16 rows, or for each row.
+#pragma once
+
+#include <algorithm>
+
+#include "gpu/core/runtime.h"
+#include "gpu/recurrences/chunked/segments.cuh"
+#include "gpu/recurrences/chunked/stages.cuh"
+
+namespace fla_verify::gpu::chunked {
+
+struct ScanParams {
+  ScanMaps maps;
+  Problem problem;
+  bool summarize;  // find each segment's summary, not the results
+  int row_tiles;
+  int consumers;  // in each block
+  int splits;     // blocks for each segment
+  int stages, stage_bytes;
+};
+
+// Where a lane leaves its words of a chunk's trace.
+struct TraceRows {
+  uint32_t *tokens, *memories;  // in a Square; `memories` is of the first x tile
+  TraceScaling* scale_factors;
+  int y_tiles;
+  bool wanted;
+
+  template <class T>
+  FLA_DEVICE void put_tokens(const OperandFragment<T>& fragment, const TraceScaling& of_both) const {
+    put(tokens, fragment);
+    if (kNeedsScaling<T> && wanted && lane_index() == 0) *scale_factors = of_both;
+  }
+  template <class T>
+  FLA_DEVICE void put_memory(int tile, const OperandFragment<T>& fragment) const {
+    put(memories + tile * y_tiles * (sizeof(Square) / sizeof(uint32_t)), fragment);
+  }
+
+  // As Block::put, with every address a constant away from the lane's first.
+  template <class T>
+  FLA_DEVICE void put(uint32_t* words, const OperandFragment<T>& fragment) const {
+    if (!wanted) return;
+#pragma unroll
+    for (int m = 0; m < 4 * kSide; ++m)
+      words[m % 2 * Square::kDown + m / 2 * kQuarterWords] = fragment[m / 4].r[m % 4];
+  }
+};
+
+// What a step multiplies its readings by.
+struct StepFactors {
+  float scale, weight_scale_factor;  // the second is W's
+};
+
+// A consumer's rows of the memory, and what both steps do with them.
+template <class Stage>
+struct Memory {
+  using T = typename Stage::Element;
+  static constexpr int kTiles = Stage::kTiles;
+  // A wide memory leaves registers for only one rounded tile at a time.
+  static constexpr bool kWide = kTiles > 2;
+
+  Fragment tiles[kTiles];
+  OperandFragment<T> rounded[kWide ? 1 : kTiles];
+
+  // Each `start` is called as start(rounded, tile) for every tile, and its products are committed as one
+  // group. Meanwhile the memory goes to the trace. Returns its scale factor.
+  template <class... Start>
+  FLA_DEVICE float recall(const auto& trace, Start... start) {
+    const float scale_factor = warp_scale_factor<T>(tiles);
+    if constexpr (kWide) {
+#pragma unroll
+      for (int tile = 0; tile < kTiles; ++tile) {
+        pin(tiles[tile]);  // or it would be rounded early
+        round_fragment(rounded[0], tiles[tile], scale_factor);
+        begin_products();
+        (start(rounded[0], tile), ...);
+        commit_products();
+        trace.put_memory(tile, rounded[0]);
+        wait_products();
+      }
+    } else {
+      const auto start_group = [&](auto start_tile) {
+#pragma unroll
+        for (int tile = 0; tile < kTiles; ++tile) start_tile(rounded[tile], tile);
+        commit_products();
+      };
+#pragma unroll
+      for (int tile = 0; tile < kTiles; ++tile) round_fragment(rounded[tile], tiles[tile], scale_factor);
+      begin_products();
+      (start_group(start), ...);
+#pragma unroll
+      for (int tile = 0; tile < kTiles; ++tile) trace.put_memory(tile, rounded[tile]);
+    }
+    return scale_factor;
+  }
+
+  FLA_DEVICE void decay(const Stage& stage) {
+#pragma unroll
+    for (int c = 0; c < kTiles * kSide; ++c) {
+      tiles[c / kSide][c % kSide] = tiles[c / kSide][c % kSide] * stage.decay(c / kSide, c % kSide);
+    }
+  }
+
+  // Starts and commits M[y, c] += scale_factors[y] rows[y, token] columns(tile)[c, token].
+  template <class Columns>
+  FLA_DEVICE void add_outer(const OperandFragment<T>& rows, const float (&scale_factors)[2],
+                            Columns columns) {
+    if constexpr (kNeedsScaling<T>) scale_rows(tiles, {inverse(scale_factors[0]), inverse(scale_factors[1])});
+    begin_products(tiles);
+#pragma unroll
+    for (int tile = 0; tile < kTiles; ++tile)
+      start_product<Stage::kOverTokens>(tiles[tile], rows, columns(tile), true);
+    commit_products();
+    if constexpr (kNeedsScaling<T>) {
+      wait_products(tiles);
+      scale_rows(tiles, scale_factors);
+    }
+  }
+
+  // The same for rows that a decay or the scale may have made small. It rounds them into `rounded_rows`.
+  template <class Columns>
+  FLA_DEVICE void add_small_outer(Fragment& rows, OperandFragment<T>& rounded_rows, Columns columns) {
+    float scale_factors[2] = {1.0F, 1.0F};
+    if constexpr (kNeedsScaling<T>) {
+#pragma unroll
+      for (int half = 0; half < 2; ++half)
+        scale_factors[half] = scale_factor_for(row_largest(rows, half), kLeastScaleFactor);
+      scale_rows(rows, {inverse(scale_factors[0]), inverse(scale_factors[1])});
+    }
+    round_fragment(rounded_rows, rows);
+    add_outer(rounded_rows, scale_factors, columns);
+  }
+
+  // Calls visit(element, pointer, inside) for each of the lane's elements, with its place in the warp's rows
+  // of a state.
+  template <class Visit>
+  FLA_DEVICE void for_each_element(const GlobalMatrix& state, Visit visit) {
+    const int row = lane_row(0), column = Accumulator::column(0);
+    const int live[] = {row < state.rows ? state.columns - column : 0,
+                        row + 8 < state.rows ? state.columns - column : 0};
+    float* pair = reinterpret_cast<float*>(state.data) + state.offset(row, column);
+#pragma unroll
+    for (int c = 0; c < kTiles * kChunk; c += 8, pair += 8 * state.column_stride) {
+#pragma unroll
+      for (int e = 0; e < 4; ++e) {
+        visit(tiles[c / kChunk][c / 16 % kSide].x[c % 16 / 2 + e], pair + state.offset(e / 2 * 8, e % 2),
+              c + e % 2 < live[e / 2]);
+      }
+    }
+  }
+
+  // Puts ones in the warp's rows, on the diagonal of this block of columns if there is one.
+  FLA_DEVICE void put_identity(int block) {
+    const int apart = Accumulator::row(0) - Accumulator::column(0);
+#pragma unroll
+    for (int c = 0; c < kTiles * kSide; ++c) {
+      float* x = tiles[c / kSide][c % kSide].x;
+      if (c == block && apart == 0) x[0] = x[6] = 1.0F;
+      if (c == block && apart == 1) x[1] = x[7] = 1.0F;
+    }
+  }
+};
+
+// The part of a scan that falls to this block.
+template <bool kReverse>
+struct ScanShare {
+  Segment segment;
+  bool idle;
+  int head, first_tile, consumers;
+  int first_chunk, steps;
+  int64_t first_record;
+
+  // The segments that follow a cut come first, since they are long.
+  static FLA_DEVICE Segment find(const Problem& p, int number) {
+    return number < p.segments.cuts ? Segment::after_cut(p, number) : Segment(p, number - p.segments.cuts);
+  }
+
+  explicit FLA_DEVICE ScanShare(const ScanParams& launch)
+      : segment(find(launch.problem, block_index() / launch.splits / launch.problem.heads)),
+        idle(!segment.exists()) {
+    const Problem& p = launch.problem;
+    if (launch.summarize) --segment.index;
+    head = block_index() / launch.splits % p.heads;
+    first_tile = block_index() % launch.splits * launch.consumers;
+    consumers = min(launch.consumers, launch.row_tiles - first_tile);
+    const int chunks = ceil_div(segment.tokens.length, kChunk);
+    const int most = segment.count > 1 ? p.segments.length / kChunk : chunks, done = segment.index * most;
+    first_chunk = kReverse ? chunks - 1 - done : done;
+    steps = min(most, chunks - done);
+    first_record = p.sequences.first_slot(segment.sequence, kChunk) * p.heads + head;
+  }
+
+  FLA_DEVICE int chunk_at(int step) const { return kReverse ? first_chunk - step : first_chunk + step; }
+  FLA_DEVICE TokenRange tokens_at(int step) const {
+    return segment.tokens.part(kChunk * chunk_at(step), kChunk);
+  }
+  FLA_DEVICE int64_t record_at(const Problem& p, int step) const {
+    return first_record + int64_t{chunk_at(step)} * p.heads;
+  }
+
+  FLA_DEVICE TraceRows trace_at(const Problem& p, int step, int y_tile) const {
+    const Trace& trace = kReverse ? p.reverse : p.forward;
+    const int64_t record = record_at(p, step);
+    const auto own = [](Square* squares, int64_t index) {
+      return reinterpret_cast<uint32_t*>(squares + index) +
+             (2 * Square::kDown * warp_in_group() + lane_index());
+    };
+    return {own(trace.tokens, record * p.y_tiles + y_tile),
+            own(trace.memories, record * p.x_tiles * p.y_tiles + y_tile),
+            trace.scaling_of(record, p.y_tiles) + (kSide * y_tile + warp_in_group()), p.y_tiles,
+            trace.tokens != nullptr};
+  }
+
+  // The memory at the segment's two ends. Either is empty if there is none to read or write.
+  FLA_DEVICE GlobalMatrix start(const ScanParams& launch, int64_t slot) const {
+    if (launch.summarize) return {};
+    if (segment.count == 1) return slot < 0 ? GlobalMatrix{} : launch.problem.first.state(slot, head);
+    GlobalMatrix chained = segment.summary(launch.problem, segment.index, head);
+    chained.rows = 16 * launch.problem.y_blocks;
+    return chained;
+  }
+  FLA_DEVICE GlobalMatrix end(const ScanParams& launch, int64_t slot) const {
+    if (launch.summarize) return segment.summary(launch.problem, segment.index, head);
+    return slot < 0 || segment.index + 1 < segment.count ? GlobalMatrix{}
+                                                         : launch.problem.last.state(slot, head);
+  }
+};
+
+template <class Stage, bool kReverse>
+FLA_DEVICE void load_stages(Pipeline<Stage>& pipeline, const ScanShare<kReverse>& share,
+                            const ScanParams& launch) {
+  const Problem& p = launch.problem;
+  const Grouped& rows = kReverse ? p.b : p.y;
+  const int x_head = share.head / p.x.group, rows_head = share.head / rows.group;
+#pragma unroll 1
+  for (int step = 0; step < share.steps + launch.stages; ++step) {
+    const bool fills = step < share.steps;
+    const bool stores = !kReverse && p.along_x.present() && step >= launch.stages;
+    Stage& stage = pipeline.producer_acquire();
+    const Loads loads(pipeline.full_barrier());
+    if (stores) {
+      store_tiles(stage.rows, p.along_x, launch.maps.reading,
+                  {share.tokens_at(step - launch.stages), share.head, share.first_tile}, share.consumers);
+    }
+    if (fills) {
+      const int64_t record = share.record_at(p, step);
+      if (p.corrects) loads.copy(&stage.solver, p.solvers + record);
+      if (p.x_weights != nullptr) loads.copy(&stage.weights, p.x_weights + record);
+      stage.fetch_tiles(loads, p, record, launch.maps, {share.tokens_at(step), x_head, 0});
+    }
+    if (stores) finish_stores();
+    if (fills) {
+      loads.load(stage.rows, rows.tensor, launch.maps.rows,
+                 {share.tokens_at(step), rows_head, share.first_tile}, share.consumers);
+      pipeline.producer_commit();
+    } else {
+      pipeline.producer_skip();
+    }
+  }
+}
+
+// Loads a consumer's rows of the memory, calls take_steps(memory, scale), and stores them.
+template <class Stage, bool kReverse, class Steps>
+FLA_DEVICE void carry_rows(const ScanShare<kReverse>& share, const ScanParams& launch, int consumer,
+                           Steps take_steps) {
+  const Problem& p = launch.problem;
+  const int y_tile = share.first_tile + consumer, first_row = kChunk * y_tile + 16 * warp_in_group();
+  const int64_t slot = p.slots.of(share.segment.sequence);
+  const float scale = slot < 0 ? 0.0F : p.scale;
+
+  Memory<Stage> memory;
+  memory.for_each_element(
+      share.start(launch, slot).from(first_row),
+      [](float& element, const float* stored, bool inside) { element = inside ? *stored : 0.0F; });
+  if (launch.summarize) memory.put_identity(first_row / 16 - p.y_blocks);
+  take_steps(memory, scale);
+  memory.for_each_element(share.end(launch, slot).from(first_row),
+                          [](float element, float* stored, bool inside) {
+                            if (inside) *stored = element;
+                          });
+}
+
+template <class Stage, class Step>
+FLA_DEVICE void read_stages(Pipeline<Stage>& pipeline, const ScanShare<Step::kReverse>& share,
+                            const ScanParams& launch, int consumer) {
+  const Problem& p = launch.problem;
+  carry_rows<Stage>(share, launch, consumer, [&](Memory<Stage>& memory, float scale) {
+    Step::choose(p, [&](auto step_kind) {
+#pragma unroll 1
+      for (int step = 0; step < share.steps; ++step) {
+        const float weight_scale_factor =
+            p.x_weight_scale_factor<typename Stage::Element>(share.record_at(p, step));
+        Stage& stage = pipeline.consumer_wait();
+        step_kind.run(memory, stage, stage.rows[consumer],
+                      share.trace_at(p, step, share.first_tile + consumer), {scale, weight_scale_factor});
+        pipeline.consumer_release();
+      }
+    });
+  });
+}
+
+// Step has kReverse, and choose(problem, use), which calls use with an object that has run(). A step is
+// compiled for each case, since a branch among its products would make them wait for one another.
+template <class Stage, class Step>
+__global__ void __launch_bounds__(kRoleThreads, 1) scan_kernel(const __grid_constant__ ScanParams launch) {
+  if (launch.problem.fusion.on()) return;
+  const ScanShare<Step::kReverse> share(launch);
+  if (share.idle) return;
+  char* const shared = &tile_memory<char>();
+  Pipeline<Stage> pipeline(*reinterpret_cast<PipelineBarriers*>(shared), shared + kTileAlignment,
+                           launch.stages, share.consumers, launch.stage_bytes);
+  // The widest memory needs every register that the producer can spare.
+  run_roles<kMostConsumers, Stage::kTiles == 4 ? 240 : kConsumerRegisters>(
+      share.consumers, [&] { load_stages(pipeline, share, launch); },
+      [&](int consumer) { read_stages<Stage, Step>(pipeline, share, launch, consumer); });
+}
+
+template <class Stage, class Step>
+void launch_scan(const Problem& p, bool summarize, Stream stream) {
+  const DeviceLimits limits = device_limits();
+  const int64_t segments = (int64_t{p.segments.cuts} + (summarize ? 0 : p.sequences.count)) * p.heads;
+  const int row_tiles = summarize ? ceil_div(p.segments.summaries.rows, kChunk) : p.y_tiles;
+  const int consumers = segments * row_tiles <= limits.multiprocessors ? 1 : kMostConsumers;
+  const int splits = ceil_div(row_tiles, consumers);
+  const size_t bytes = round_up(Stage::bytes(p.x_weights != nullptr), kTileAlignment);
+  const int stages =
+      std::clamp(static_cast<int>((limits.shared_bytes - kTileAlignment) / bytes), 1, kMostStages);
+  ScanMaps maps{.rows = map_tensor((Step::kReverse ? p.b : p.y).tensor, p.sequences)};
+  if (Stage::kByToken) {
+    maps.x = map_tensor(p.x.tensor, p.sequences);
+    maps.a = map_tensor(p.a.tensor, p.sequences);
+  }
+  if (!Step::kReverse) maps.reading = map_tensor(p.along_x, p.sequences);
+  launch(scan_kernel<Stage, Step>, {segments * splits, kRoleThreads, kTileAlignment + stages * bytes}, stream,
+         {maps, p, summarize, row_tiles, consumers, splits, stages, static_cast<int>(bytes)});
+}
+
+template <class Step, class T, int kTiles = 1>
+auto launcher_of_type(const Problem& p) {
+  if constexpr (kTiles * kChunk < kMaxHeadSize) {
+    if (p.x_tiles > kTiles) return launcher_of_type<Step, T, kTiles + 1>(p);
+  }
+  return p.token_decays != nullptr ? launch_scan<TokenStage<T, kTiles>, Step>
+                                   : launch_scan<ChannelStage<T, kTiles>, Step>;
+}
+
+template <class Step>
+void scan(const Problem& p, bool summaries, Stream stream) {
+  (p.is_bf16() ? launcher_of_type<Step, Bf16>(p) : launcher_of_type<Step, Fp16>(p))(p, summaries, stream);
+}
+
+// Finds where each segment starts, if there are cuts.
+template <class Step>
+void summarize(const Problem& p, Stream stream) {
+  if (p.segments.cuts == 0) return;
+  Problem bare = p;  // with no trace and no reading
+  bare.forward = bare.reverse = {};
+  bare.along_x = {};
+  bare.fusion = {};
+  if (!Step::kReverse && p.corrects) bare.x_weights = nullptr;
+  scan<Step>(bare, true, stream);
+  chain_segments(p, stream);
+}
+
+}  // namespace fla_verify::gpu::chunked

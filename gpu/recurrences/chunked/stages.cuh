@@ -1,0 +1,85 @@
+// What a scan holds of one chunk in shared memory, for each way of factoring the gates. Both kinds give X+,
+// X~ and Z as an operand times a factor for each token, of which one is trivial.
+#pragma once
+
+#include "gpu/recurrences/chunked/problem.cuh"
+#include "gpu/recurrences/chunked/products.cuh"
+#include "gpu/recurrences/chunked/roles.cuh"
+
+namespace fla_verify::gpu::chunked {
+
+// Which decay of a token is meant: exp(G), or exp(G_last - G).
+enum class Span { kFromStart, kToEnd };
+
+// Of the tensors that a scan's stages are filled from, and of its reading.
+struct ScanMaps {
+  TensorMap x, a, rows, reading;
+};
+
+template <class T, int kTileCount>
+struct ChannelStage {
+  using Element = T;
+  static constexpr int kTiles = kTileCount;
+  static constexpr bool kByToken = false;
+  static constexpr Over kOverChannels = Over::kRows, kOverTokens = Over::kColumns;
+
+  TokenTile<T> rows[kMostConsumers];  // each consumer's channels of Y, or of B in reverse
+  Addresses addresses[kTiles];
+  Solver solver;
+  Triangle weights;
+  Square decayed[kTiles];
+
+  // A scan that does not read along x leaves the last two members out.
+  static size_t bytes(bool with_probes) {
+    return sizeof(ChannelStage) - (with_probes ? 0 : sizeof(Triangle) + sizeof(Square[kTiles]));
+  }
+
+  FLA_DEVICE void fetch_tiles(const Loads& loads, const Problem& p, int64_t record, const ScanMaps& /*maps*/,
+                              const TileCoord& /*place*/) {
+    loads.copy(addresses, p.addresses + record * kTiles, kTiles);
+    if (p.x_weights != nullptr) loads.copy(decayed, p.decayed + record * kTiles, kTiles);
+  }
+
+  FLA_DEVICE const Square& read(int tile) const { return addresses[tile].read; }
+  FLA_DEVICE const Square& write(int tile) const { return addresses[tile].write; }
+  FLA_DEVICE const Square& probes(int tile) const { return decayed[tile]; }
+  FLA_DEVICE Accumulator decay(int tile, int c) const {
+    return broadcast_columns(addresses[tile].decay + 16 * c);
+  }
+  FLA_DEVICE Accumulator weighted(const Accumulator& block, Span /*span*/, int /*i*/) const { return block; }
+};
+
+template <class T, int kTileCount>
+struct TokenStage {
+  using Element = T;
+  static constexpr int kTiles = kTileCount;
+  static constexpr bool kByToken = true;
+  static constexpr Over kOverChannels = Over::kColumns, kOverTokens = Over::kRows;
+
+  TokenTile<T> rows[kMostConsumers];
+  TokenTile<T> x[kTiles], a[kTiles];
+  Solver solver;
+  Triangle weights;
+  TokenDecays decays;
+
+  static size_t bytes(bool /*with_probes*/) { return sizeof(TokenStage); }
+
+  FLA_DEVICE void fetch_tiles(const Loads& loads, const Problem& p, int64_t record, const ScanMaps& maps,
+                              const TileCoord& place) {
+    loads.copy(&decays, p.token_decays + record);
+    loads.load(x, p.x.tensor, maps.x, place);
+    if (p.x_weights != nullptr) loads.load(a, p.a.tensor, maps.a, place);
+  }
+
+  FLA_DEVICE const TokenTile<T>& read(int tile) const { return x[tile]; }
+  FLA_DEVICE const TokenTile<T>& write(int tile) const { return x[tile]; }
+  FLA_DEVICE const TokenTile<T>& probes(int tile) const { return a[tile]; }
+  FLA_DEVICE Accumulator decay(int /*tile*/, int /*c*/) const {
+    return by_row(decays.from_start[kChunk - 1], decays.from_start[kChunk - 1]);
+  }
+  FLA_DEVICE Accumulator weighted(const Accumulator& block, Span span, int i) const {
+    return block * broadcast_columns((span == Span::kToEnd ? decays.to_end : decays.from_start) + 16 * i);
+  }
+};
+
+}  // namespace fla_verify::gpu::chunked
