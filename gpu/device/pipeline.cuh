@@ -72,6 +72,14 @@ class Pipeline {
   // In place of the commit, when nothing is left to load.
   FLA_DEVICE void producer_skip() { advance(next_); }
 
+  // For a producer that would otherwise end while its threads' copies are on their way.
+  FLA_DEVICE void producer_tail() const {
+    if constexpr (kProducerThreads > 1) {
+      commit_copies();
+      wait_copies();
+    }
+  }
+
   // Unless it is kForProducts, wgmma must not read what the producer wrote without the copy engine.
   template <bool kForProducts = (kProducerThreads > 1)>
   FLA_DEVICE Stage& consumer_wait() {
@@ -129,8 +137,6 @@ FLA_DEVICE void run_roles(int consumers, Produce produce, Consume consume) {
   if (role == kMostConsumers) {
     if constexpr (kRegisters > 0) shrink_registers<kRoles * kAtLaunch - kMostConsumers * kRegisters>();
     produce();
-    commit_copies();  // no thread may end while its copies are on their way
-    wait_copies();
   } else {
     if constexpr (kRegisters > 0) grow_registers<kRegisters>();
     if (role < consumers) consume(role);

@@ -44,6 +44,11 @@ FLA_DEVICE int pinned(int x) {
   asm volatile("" : "+r"(x));
   return x;
 }
+template <class T>
+FLA_DEVICE T* pinned(T* pointer) {
+  asm volatile("" : "+l"(pointer));
+  return pointer;
+}
 
 // Barriers. A named one (`id` from 1 to 15) opens when `threads` have synced on it or arrived at it.
 FLA_DEVICE void sync_block() { __syncthreads(); }

@@ -117,6 +117,7 @@ class TileStream {
   // Starts loading the next block, then moves by `blocks` blocks.
   template <int kRows, int kTiles>
   FLA_DEVICE void load(SwizzledTile<T, kRows> (&tiles)[kTiles], int blocks) {
+    data_ = pinned(data_);  // or the caller's loop keeps a pointer for every copy
 #pragma unroll
     for (int step = 0; step < kRows; step += kRowStep) {
 #pragma unroll

@@ -83,7 +83,10 @@ Shared& shared_memory() {
   return *static_cast<Shared*>(emulation::shared_memory());
 }
 
-inline int pinned(int x) { return x; }
+template <class T>
+T pinned(T x) {
+  return x;
+}
 
 inline bool sync_block_any(bool predicate) { return emulation::barrier(0, 0, true, predicate); }
 inline void sync_block() { sync_block_any(false); }

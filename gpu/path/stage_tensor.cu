@@ -86,12 +86,14 @@ FLA_DEVICE void load_keys(auto& pipeline, const StageParams& p, const Chunk& que
     v.load(stage.v, -1);
     if (key < kKeys) stage.bias[key] = (anchor - gate) * p.logit_scale;
     if (key == 0) stage.anchor = anchor;
+    if (key < kKeys && block > 0 && p.g_cumsum.present()) {
+      gates.data -= kKeys * gates.row_stride * element_bytes(gates.dtype);
+      gate = load_float(gates.data, gates.dtype, key * gates.row_stride);
+      anchor = load_float(gates.data, gates.dtype, (kKeys - 1) * gates.row_stride);
+    }
     pipeline.producer_commit();
-    if (key >= kKeys || block == 0 || !p.g_cumsum.present()) continue;
-    gates.data -= kKeys * gates.row_stride * element_bytes(gates.dtype);
-    gate = load_float(gates.data, gates.dtype, key * gates.row_stride);
-    anchor = load_float(gates.data, gates.dtype, (kKeys - 1) * gates.row_stride);
   }
+  pipeline.producer_tail();
 }
 
 // One warpgroup's 64 queries.

@@ -38,12 +38,11 @@ class WalkPipeline : public Pipeline<Stage, kProducerThreads, true> {
       consume(consumer);
       take_turn(consumer == 0 && consumers_ == kMaxConsumers);
     };
-    run_roles<kMaxConsumers, kRegisters, kResident>(
-        consumers_,
-        [&] {
-          if (group_thread() < kProducerThreads) produce();
-        },
-        in_turn);
+    const auto alone = [&] {
+      if (kProducerThreads > 1 || group_thread() == 0) produce();
+      this->producer_tail();
+    };
+    run_roles<kMaxConsumers, kRegisters, kResident>(consumers_, alone, in_turn);
   }
 
   // Into the acquired stage.
