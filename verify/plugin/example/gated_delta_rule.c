@@ -204,6 +204,18 @@ static void backward_token(const Problem* p, int64_t b, int64_t t, int64_t h, fl
   put(fla_tensor(p->call, "dg"), b, t, h, 0, dg);
 }
 
+/* Training adds every token's gradients to the weights, so those past the last offset must be 0. */
+static void zero_padding(const Problem* p) {
+  const int64_t first = p->N > 0 ? sequence_of(p, p->N - 1).end : 0;
+  for (int64_t t = first; p->offsets && t < p->T; ++t) {
+    for (int64_t h = 0; h < p->HV; ++h) {
+      for (int64_t j = 0; j < p->V; ++j) put(fla_tensor(p->call, "dv"), 0, t, h, j, 0);
+      put(fla_tensor(p->call, "dbeta"), 0, t, h, 0, 0);
+      put(fla_tensor(p->call, "dg"), 0, t, h, 0, 0);
+    }
+  }
+}
+
 static int backward(const FlaCall* call) {
   const Problem p = problem_of(call);
   const int64_t keys = p.B * p.T * p.H * p.K;
@@ -225,6 +237,7 @@ static int backward(const FlaCall* call) {
     put(dq_out, b, t, row % p.H, i % p.K, dq[i]);
     put(dk_out, b, t, row % p.H, i % p.K, dk[i]);
   }
+  zero_padding(&p);
   return FLA_OK;
 }
 
