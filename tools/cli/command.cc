@@ -90,7 +90,7 @@ std::vector<CommandEntry>& commands() {
 namespace {
 
 int parse_and_run(std::span<const std::string> words, EarlierReports& earlier) {
-  CLI::App app("Proves a linear-attention kernel right, or shows how it is wrong.", "fla-verify");
+  CLI::App app("Finds out whether a linear-attention kernel is right, and how it is wrong.", "fla-verify");
   app.set_version_flag("--version", "fla-verify " FLA_VERIFY_VERSION);
   app.footer(
       "Exit codes: 0 passed; 1 a wrong result, a crash or a hang; 2 bad usage or input; 3 not verified.");
