@@ -172,6 +172,7 @@ class Consumer {
       take_own_side(rows, chunk, now.tokens);
       shared_.copies_pipeline.wait_full(turn(step));
       const Progress next = shared_.steps[step + kConsumers].progress;
+      sync_warp();  // every lane has read its own side
       start_own_side(shared_.steps[step + kConsumers], next.tokens);
 
       const StateCopy<T>& copy = shared_.copies[step & 1];

@@ -67,8 +67,18 @@ class QueryGradients {
     between_ = before_ - item.gates.through;
   }
 
+  // The keys' kernel rounds its exponents in this order too. Large logits make that rounding far coarser than
+  // a weight's own, and it cancels in dg only if the row sums and the column sums share it.
   FLA_DEVICE void weigh(const Item<T, kTiles>& item) {
-    find_weights(weights, p_.logit_scale, {shift_[0] + between_, shift_[1] + between_}, item.gates.after);
+#pragma unroll
+    for (int n = 0; n < kTileBlocks; ++n) {
+      const Accumulator after = broadcast_columns(item.gates.after + 16 * n);
+#pragma unroll
+      for (int i = 0; i < Accumulator::kSize; ++i) {
+        const float shifted = fmaf(weights[n].x[i], p_.logit_scale, shift_[row_half(i)]);
+        weights[n].x[i] = fast_exp2(shifted + (after.x[i] + between_));
+      }
+    }
   }
 
   FLA_DEVICE void differentiate(const Item<T, kTiles>& /*item*/) {
