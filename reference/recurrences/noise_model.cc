@@ -102,6 +102,14 @@ Var with_residual_error(Var U, Var T, Var weighted_x, Var weighted_y, Var start)
   return U + matmul(detach(T), round(residual) - residual);
 }
 
+// Such a kernel also rounds the cotangent of X exp(G) M^T, which a small beta can take below fp16's range.
+Var with_recall_underflow(Var U, Var T, Var beta, Var decayed_x, Var start) {
+  const Rounding& rounding = U.tape->rounding();
+  if (rounding.kind != Rounding::Kind::independent || !rounding.has_fp16_range()) return U;
+  const Var recalled = matmul(decayed_x, transpose(start));
+  return U - matmul(detach(T), detach(beta) * (round_cotangent(recalled) - recalled));
+}
+
 // U: what each token adds to the memory, given those before it.
 Var corrections(Rule rule, const Activated& in, const Addresses& x, Var start) {
   if (rule == Rule::linear) return round(in.y);
@@ -115,7 +123,9 @@ Var corrections(Rule rule, const Activated& in, const Addresses& x, Var start) {
   const Var W = round(matmul(T, weighted_x));
   const Var weighted_y = round(beta * in.y);
   const Var fresh = round(matmul(T, weighted_y));
-  return with_residual_error(round(fresh - matmul(W, transpose(start))), T, weighted_x, weighted_y, start);
+  const Var U =
+      with_residual_error(round(fresh - matmul(W, transpose(start))), T, weighted_x, weighted_y, start);
+  return with_recall_underflow(U, T, beta, x.read * x.from_start, start);
 }
 
 Var outputs(Rule rule, Var q, const Addresses& x, Var cancelled, Var start, Var U) {

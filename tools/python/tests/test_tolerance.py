@@ -42,6 +42,13 @@ def test_honest_kernels_pass(op, how):
     assert {case["status"] for case in report.cases} == {"pass"}
 
 
+def test_a_cotangent_that_a_small_beta_takes_below_fp16s_range_is_honest():
+    case = "B=3 T=10 H=3 K=192 V=192 dtype=fp16 beta_dtype=fp32 without=dfinal_state gate=half_zero keys=runs"
+    case += " beta=small values=tiny seed=5391"
+    op = "gated_delta_rule"
+    fla_verify.check(op, kernel(op, residual_first=True), cases=[case], **QUICK).assert_ok()
+
+
 def test_a_gate_gradient_from_two_roundings_of_one_matrix_fails():
     case = "T=256 H=4 K=32 V=32 with=A_log"
     assert not failing(fla_verify.check("gdn", kernel("gdn"), cases=case, **QUICK))
