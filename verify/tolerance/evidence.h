@@ -18,12 +18,19 @@ inline constexpr double kSigmas = 7;     // the limit of one error
 inline constexpr double kBorrowCap = 3;  // a sigma borrows from others up to this multiple of itself
 inline constexpr double kNegligible = 0x1p-100;
 
+// Runs in which a chunk begins or ends at this token of each sequence. They speak for the rows beside it.
+struct EdgeRuns {
+  int64_t token = 0;
+  std::vector<Errors> runs;
+};
+
 // What is measured of one result, whoever the candidate is.
 struct Evidence {
   const Views& views;
   std::span<const Errors> runs;  // the same number from each family
   int64_t longest = 0;           // of the sequences
   bool fp16_range = false;       // of the kernel's intermediates
+  std::span<const EdgeRuns> edges = {};
 };
 
 struct Floors {

@@ -23,8 +23,10 @@ struct Stage {
 
 constexpr double kNever = std::numeric_limits<double>::infinity();
 constexpr Stage kQuick{0, kFamilies, 0.5, kNever}, kFull{0, 6 * kFamilies, 1, 3};
-constexpr Stage kStages[] = {
-    kQuick, {0, 2 * kFamilies, 0.6, kNever}, kFull, {6 * kFamilies, 18 * kFamilies, 1, 1}};
+constexpr Stage kFresh{6 * kFamilies, 18 * kFamilies, 1, 1};
+constexpr Stage kStages[] = {kQuick, {0, 2 * kFamilies, 0.6, kNever}, kFull, kFresh};
+
+constexpr std::size_t kMostEdges = 3;  // that are tried for one result
 
 // A doubt about a finer precision than the declared one is worth fewer runs.
 constexpr Stage kFinerStages[] = {kQuick, {0, 2 * kFamilies, 0.6, 1.5}, {0, kFull.last_run, 1, 1}};
@@ -87,7 +89,10 @@ class Group {
     const Answers& answers = answers_[candidate];
     std::vector<GroupVerdict> verdicts(answers.size());
     for (std::size_t result = 0; result < answers.size(); ++result) {
-      if (answers[result]) verdicts[result] = judge(answers, result, precision, kStages);
+      if (!answers[result]) continue;
+      verdicts[result] = judge(answers, result, precision, kStages);
+      if (verdicts[result].status == Status::fail)
+        try_edges(*answers[result], result, precision, verdicts[result]);
     }
     for (const Field::Kind kind : {Field::Kind::output, Field::Kind::gradient})
       try_finer_precisions(answers, precision, kind, verdicts);
@@ -134,6 +139,31 @@ class Group {
       verdict.status = within ? Status::pass : Status::fail;
     }
     return verdict;
+  }
+
+  // Where a key repeats, rounding can err far more at a chunk's edge than a few tokens from it, and the
+  // shifted grids put edges at few tokens. So a row that fails narrowly is measured with an edge beside it.
+  // fp32's noise is magnified for kernels that go token by token, and needs no edges.
+  void try_edges(const Answer& answer, std::size_t result, Precision precision, GroupVerdict& verdict) {
+    const Rows& rows = views_[result].rows();
+    if (!rows.per_token() || precision < Precision::tf32 || verdict.score.worst.value > kFull.clear_failure)
+      return;
+    NoisyRuns& noise = noise_.at(precision);
+    std::vector<EdgeRuns> edges;
+    Score latest = verdict.score;
+    while (latest.worst.value > 1) {
+      const int64_t row = std::ranges::max_element(latest.rows) - latest.rows.begin();
+      if (latest.rows[row] <= 1 || edges.size() == kMostEdges) return;
+      const auto segment = std::ranges::find_if(
+          rows.segments(), [&](const Segment& some) { return some.begin <= row && row < some.end; });
+      edges.push_back(noise.with_edge_at(result, row - segment->begin));
+      Evidence with_edges = evidence(noise, result, kFresh);
+      with_edges.edges = edges;
+      latest = score(with_edges, answer.error_at(precision), precision, answer.stored);
+      if (!latest.noise_finite || latest.rows[row] > 1) return;
+    }
+    verdict.score = std::move(latest);
+    verdict.status = Status::pass;
   }
 
   // The outputs come from one kernel and the gradients from another, and most of a kernel's results must

@@ -5,7 +5,6 @@
 #include <cmath>
 
 #include "reference/core/evaluate.h"
-#include "verify/tolerance/evidence.h"
 #include "verify/tolerance/parallel.h"
 
 namespace fla_verify::tolerance {
@@ -23,7 +22,8 @@ constexpr std::array<Family, kFamilies> kPlan = {{{Rounding::Kind::keyed, 128, 2
                                                   {Rounding::Kind::keyed, 16, 16, {1, 32}},
                                                   {Rounding::Kind::independent, 128, 256, {0, 128}}}};
 
-constexpr int kFirstLateRound = 6;
+constexpr int kFirstLateRound = 6, kEdgeRuns = 8 * kFamilies;
+constexpr uint64_t kFirstEdgeSeed = 1000;
 
 // Every second run of a family shifts the chunk grid. Golden-ratio steps spread the shifts evenly. The last
 // runs also try other sizes: when a key repeats, the error at an edge depends on how many chunks came before,
@@ -76,6 +76,20 @@ NoisyRuns::NoisyRuns(const Call& call, const std::vector<Views>& views, const Te
 std::span<const Errors> NoisyRuns::errors(std::size_t result, int first, int last) {
   extend_to(last);
   return std::span(errors_[result]).subspan(first, last - first);
+}
+
+EdgeRuns NoisyRuns::with_edge_at(std::size_t result, int64_t token) const {
+  EdgeRuns edge{token, std::vector<Errors>(kEdgeRuns)};
+  const std::string& name = call_.results()[result].name;
+  parallel_for(kEdgeRuns, threads_, [&](int64_t run) {
+    const int64_t begin = token + run / kFamilies % 2;  // of a chunk: at the token, or just after it
+    Rounding rounding = rounding_of(call_, static_cast<int>(run % kFamilies), precision_);
+    rounding.chunk = kPlan[run % kFamilies].chunk;
+    rounding.phase = static_cast<int>((rounding.chunk - begin % rounding.chunk) % rounding.chunk);
+    rounding.seed = kFirstEdgeSeed + run;
+    edge.runs[run] = views_[result].errors(evaluate_chunked(call_, rounding).at(name), clean_.at(name));
+  });
+  return edge;
 }
 
 bool NoisyRuns::has_fp16_range() const { return rounding_of(call_, 0, precision_).has_fp16_range(); }

@@ -5,7 +5,7 @@
 #include <vector>
 
 #include "reference/core/call.h"
-#include "verify/tolerance/views.h"
+#include "verify/tolerance/evidence.h"
 
 namespace fla_verify::tolerance {
 
@@ -18,6 +18,9 @@ class NoisyRuns {
 
   // The errors of one result in runs [first, last).
   std::span<const Errors> errors(std::size_t result, int first, int last);
+
+  // Of one result. These runs are made anew for each call.
+  EdgeRuns with_edge_at(std::size_t result, int64_t token) const;
 
   bool has_fp16_range() const;  // whether the rounded values underflow and overflow as fp16's do
 

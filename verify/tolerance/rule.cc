@@ -10,6 +10,7 @@ namespace fla_verify::tolerance {
 namespace {
 
 constexpr int64_t kBorrowWindow = 64;  // a token borrows half the largest sigma this near
+constexpr int64_t kEdgeWindow = 4;     // the tokens on each side that an edge's runs speak for
 constexpr double kRmsLimit = 1.5;
 constexpr double kRmsSpread = 4, kRmsScatter = 9;
 constexpr double kSlopeLimit = 8, kFamilySlopeLimit = 6;
@@ -34,6 +35,16 @@ void borrow_from_neighbours(std::span<double> variance) {
   }
 }
 
+void raise_at_edge(std::span<double> variance, const Rows& rows, const EdgeRuns& edge,
+                   Moments Errors::* view) {
+  const std::vector<double> at_edge = measured_variance(edge.runs, view);
+  for (const Segment& segment : rows.segments()) {
+    const int64_t middle = segment.begin + edge.token, end = std::min(middle + kEdgeWindow + 1, segment.end);
+    for (int64_t row = std::max(middle - kEdgeWindow, segment.begin); row < end; ++row)
+      variance[row] = std::max(variance[row], at_edge[row]);
+  }
+}
+
 std::vector<double> row_variance(const Evidence& evidence, const Floors& floors, Moments Errors::* view,
                                  const std::vector<double>& power) {
   const Rows& rows = evidence.views.rows();
@@ -46,6 +57,7 @@ std::vector<double> row_variance(const Evidence& evidence, const Floors& floors,
     for (int64_t row = segment.begin; row < segment.end; ++row)
       variance[row] += floors.variance(power[row], rows.width() == 1 ? mean_power : 0);
   }
+  for (const EdgeRuns& edge : evidence.edges) raise_at_edge(variance, rows, edge, view);
   return variance;
 }
 

@@ -49,6 +49,13 @@ def test_a_cotangent_that_a_small_beta_takes_below_fp16s_range_is_honest():
     fla_verify.check(op, kernel(op, residual_first=True), cases=[case], **QUICK).assert_ok()
 
 
+@pytest.mark.parametrize("chunk", [100, 128])
+def test_the_error_at_a_chunks_edge_is_honest_wherever_the_edge_lies(chunk):
+    case = "lengths=2,31,198,1 H=2 HV=4 K=32 V=32 scale=0.3 use_k_l2norm=true without=do beta=wide"
+    case += " values=constant state=small cotangent=sparse seed=412"
+    fla_verify.check("delta_rule", kernel("delta_rule", chunk=chunk), cases=[case], **QUICK).assert_ok()
+
+
 def test_a_gate_gradient_from_two_roundings_of_one_matrix_fails():
     case = "T=256 H=4 K=32 V=32 with=A_log"
     assert not failing(fla_verify.check("gdn", kernel("gdn"), cases=case, **QUICK))
