@@ -1,6 +1,8 @@
 // The driver: cuts a call into heads of sequences, runs an operator's maths on each, and joins the results.
 #include "reference/core/evaluate.h"
+#include "reference/core/error.h"
 
+#include <fmt/format.h>
 #include <omp.h>
 
 #include <algorithm>
@@ -31,10 +33,21 @@ struct Window {
   int64_t first = 0, rows = 1, columns = 1, row_stride = 0;
 };
 
+// A C++ function under test may pass on a call that was spelled in another convention.
+void check_axis_order(const Call& call, const Field& field) {
+  const bool turned_state = field.axis("V") >= 0 && field.axis("K") > field.axis("V");
+  if (field.axis("T") < field.head_axis() && (!turned_state || call.size("K") == call.size("V"))) return;
+  throw InputError(
+      fmt::format("{}: {} has the axes [{}]", call.op().name, field.name, fmt::join(field.axes, ", ")),
+      "the definitions take tokens before heads, and states of K by V",
+      "transpose the tensors, and make a new Call of find_operator()");
+}
+
 // How a field is cut into heads. It is worked out once, since a call may have 100,000 of them.
 class Cut {
  public:
   Cut(const Call& call, const Field& field) : field_(&field), has_states_(field.axis("N") >= 0) {
+    check_axis_order(call, field);
     const int axis = field.head_axis();
     heads_ = field.shape[axis];
     sharers_ = call.wide_heads() / heads_;

@@ -5,6 +5,8 @@
 #include <cmath>
 #include <limits>
 
+#include "reference/core/error.h"
+
 namespace fla_verify {
 namespace {
 
@@ -82,6 +84,26 @@ TEST_P(BothForms, LogitsBecomeSteps) {
                   {{"beta_is_logit", "true"}});
   EXPECT_NEAR(evaluate(call).at("o").get(0), 0.75, 1e-15);
   EXPECT_NEAR(evaluate(call.with_option("allow_neg_eigval", "true")).at("o").get(0), 1.5, 1e-15);
+}
+
+TEST_P(BothForms, RefusesStatesWhoseAxesAreTurned) {
+  Operator turned = find_operator("gla");
+  for (InputSpec& input : turned.inputs) {
+    if (input.role == Role::state) std::swap(input.axes[2], input.axes[3]);
+  }
+  const Tensor key = tensor({1, 1, 1, 2}, {1, 2}), value = tensor({1, 1, 1, 1}, {3});
+  const Call call(turned, {{"q", key}, {"k", key}, {"v", value}, {"initial_state", key}});
+  EXPECT_THROW(evaluate(call), InputError);
+}
+
+TEST_P(BothForms, RefusesHeadsBeforeTokens) {
+  Operator turned = find_operator("gla");
+  for (InputSpec& input : turned.inputs) {
+    if (input.axes.size() == 4 && input.axes[1] == "T") std::swap(input.axes[1], input.axes[2]);
+  }
+  const Tensor x = tensor({1, 2, 2, 1}, {1, 2, 3, 4});
+  const Call call(turned, {{"q", x}, {"k", x}, {"v", x}});
+  EXPECT_THROW(evaluate(call), InputError);
 }
 
 INSTANTIATE_TEST_SUITE_P(Evaluate, BothForms, testing::Bool(),
