@@ -30,6 +30,7 @@ constexpr std::pair<const char*, const char*> kWitnesses[] = {
     {"sign-as-mask", "T=2 gate=none"},
     {"factored-decay-range", "T=64 gate=fast"},
     {"sum-cancellation", "T=64 cotangent=fading dtype=fp32 output_final_state=false"},
+    {"rounded-cancellation", "T=64 gate=steep"},
     {"unstable-inverse", "T=64 dtype=fp32 keys=repeated beta=near_one gate=weak"},
     {"narrow-intermediate", "T=1 dtype=fp32"},
     {"norm-epsilon", "T=8 use_k_l2norm=true values=tiny"},
