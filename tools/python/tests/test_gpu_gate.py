@@ -18,10 +18,10 @@ def gate(*words):
 
 
 def test_the_seed_the_count_and_the_operator_reach_the_fuzzer(tmp_path):
-    finished = gate("--impl", "cpu", "--steps", "fuzz,models", "--seed", "7", tmp_path, "3", "solve_tril")
+    finished = gate("--impl", "cpu", "--steps", "fuzz,models", "--seed", "7", tmp_path, "8", "solve_tril")
     assert finished.returncode == 0, finished.stdout
     report = json.loads((tmp_path / "fuzz.json").read_text())
-    assert (report["settings"]["seed"], report["operators"], len(report["cases"])) == ("7", ["solve_tril"], 3)
+    assert (report["settings"]["seed"], report["operators"], len(report["cases"])) == ("7", ["solve_tril"], 8)
 
 
 def test_without_a_gpu_no_step_passes(tmp_path):

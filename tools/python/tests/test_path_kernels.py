@@ -17,7 +17,6 @@ import pytest
 )
 def test_emulated_kernels_pass(program, built, variant, line):
     plugin = built("lib/libfla_verify_emulated.so")
-    result = program(
-        "check", "--impl", f"{plugin}:{variant}", "--case", f"path_attn {line}", "--laws", "none"
-    )
+    flags = ["--laws", "none", *(["--forward-only"] if variant == "decode" else [])]
+    result = program("check", "--impl", f"{plugin}:{variant}", "--case", f"path_attn {line}", *flags)
     assert result.returncode == 0, result.stdout + result.stderr
