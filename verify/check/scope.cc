@@ -219,7 +219,10 @@ class Assessment {
     }
     std::set<std::string> missing, unused;
     for (const CaseReport* c : cases_) {
-      missing.insert(c->missing.begin(), c->missing.end());
+      // Only the case's own results count: a law may ask for more.
+      for (const TensorVerdict& tensor : c->tensors) {
+        if (std::ranges::count(c->missing, tensor.name) > 0) missing.insert(tensor.name);
+      }
       if (!c->unused_results.empty()) unused.insert(c->unused_results);
     }
     // A function may return a state only when it is given one.

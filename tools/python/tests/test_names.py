@@ -150,6 +150,14 @@ def test_an_output_that_is_not_returned_is_no_pass_unless_declared():
     assert check(kernel, omit="final_state").ok
 
 
+def test_a_state_that_only_a_law_asks_for_is_not_missed():
+    def kernel(q, k, v, g):
+        return simple_gla(q, k, v, g, h0=None)[0]
+
+    case = f"{SMALL} without=initial_state output_final_state=false"
+    fla_verify.check("simple_gla", kernel, cases=[case], grads=False).assert_ok()
+
+
 def test_the_verdict_names_the_calls_for_which_a_state_is_not_returned():
     def kernel(q, k, v, g, h0=None):
         o, state = simple_gla(q, k, v, g, h0=h0)
