@@ -1,7 +1,7 @@
 fla_sources(sources .)
 list(FILTER sources EXCLUDE REGEX "/fuzz/(\\./)?(mutants|controls)/")
 add_library(fla_fuzz STATIC ${sources})
-fla_configure(fla_fuzz)
+fla_configure(fla_fuzz LAYER fuzz)
 fla_sanitize_unoptimised(${sources})
 target_compile_options(fla_fuzz PRIVATE -O1)
 target_link_libraries(fla_fuzz PUBLIC fla_verify PRIVATE rapidcheck OpenMP::OpenMP_CXX Threads::Threads)

@@ -5,8 +5,8 @@
 #include <cmath>
 
 #include "fuzz/run.h"
-#include "reference/core/error.h"
-#include "verify/files/io.h"
+#include "reference/tensor/error.h"
+#include "verify/formats/files/io.h"
 #include "verify/testing/fake.h"
 #include "verify/testing/paths.h"
 

@@ -4,7 +4,7 @@
 #include <gtest/gtest.h>
 
 #include "verify/cases/case.h"
-#include "verify/conventions/translated.h"
+#include "verify/execute/translated.h"
 
 namespace fla_verify {
 namespace {

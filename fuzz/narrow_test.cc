@@ -4,13 +4,13 @@
 
 #include <algorithm>
 
-#include "fuzz/merge.h"
-#include "fuzz/models.h"
+#include "fuzz/campaign/merge.h"
 #include "fuzz/run.h"
-#include "reference/core/error.h"
-#include "verify/check/suite.h"
+#include "reference/tensor/error.h"
+#include "verify/check/models.h"
+#include "verify/check/suite/suite.h"
+#include "verify/findings/conclusion.h"
 #include "verify/report/ci_formats.h"
-#include "verify/report/conclusion.h"
 #include "verify/report/html.h"
 #include "verify/report/json_report.h"
 #include "verify/report/terminal.h"

@@ -4,11 +4,11 @@
 
 #include <utility>
 
-#include "fuzz/models.h"
 #include "fuzz/run.h"
-#include "reference/core/error.h"
-#include "verify/cases/text.h"
-#include "verify/worker/kernel.h"
+#include "reference/tensor/error.h"
+#include "verify/check/models.h"
+#include "verify/execute/kernel.h"
+#include "verify/text/split.h"
 
 namespace fla_verify {
 namespace {

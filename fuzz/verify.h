@@ -8,7 +8,7 @@
 
 #include "fla_plugin.h"
 #include "reference/core/call.h"
-#include "verify/report/report.h"
+#include "verify/findings/report.h"
 
 namespace fla_verify {
 

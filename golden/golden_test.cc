@@ -6,9 +6,9 @@
 #include <cmath>
 
 #include "reference/core/evaluate.h"
-#include "verify/files/case_file.h"
+#include "verify/formats/files/case_file.h"
+#include "verify/judge/tolerance/envelope.h"
 #include "verify/testing/paths.h"
-#include "verify/tolerance/envelope.h"
 
 namespace fla_verify {
 namespace {

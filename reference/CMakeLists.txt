@@ -2,7 +2,7 @@ fla_sources(sources .)
 
 function(fla_oracle name)
   add_library(${name} SHARED ${sources})
-  fla_configure(${name})
+  fla_configure(${name} LAYER reference)
   target_link_libraries(${name} PUBLIC fmt::fmt PRIVATE Eigen3::Eigen OpenMP::OpenMP_CXX)
   target_compile_definitions(${name} PRIVATE EIGEN_DONT_PARALLELIZE)
   target_compile_options(${name} PRIVATE ${FLA_VERIFY_NUMERICAL_OPTIONS} ${ARGN})

@@ -73,8 +73,8 @@ check_lines() {
 
 step_library() {
   run library "$build/tests/gpu_cuda_test"
-  run memory "$build/tests/verify_memory_test" --gtest_filter='*Gpu*'
-  run timing "$build/tests/verify_timing_test" --gtest_filter='*Gpu*'
+  run memory "$build/tests/verify_execute_test" --gtest_filter='*Gpu*:-*Timing*'
+  run timing "$build/tests/verify_execute_test" --gtest_filter='*Timing*Gpu*'
   run mutants "$build/tests/fuzz_test" --gtest_filter='*Cuda*'
 }
 

@@ -2,8 +2,8 @@
 
 #include <algorithm>
 
-#include "fuzz/models.h"
 #include "verify/cases/limits.h"
+#include "verify/check/models.h"
 
 namespace fla_verify::selftest {
 namespace {

@@ -4,7 +4,7 @@
 #include <map>
 
 #include "fuzz/selftest/trials.h"
-#include "verify/report/text.h"
+#include "verify/text/wording.h"
 
 namespace fla_verify::selftest {
 namespace {

@@ -10,8 +10,8 @@
 #include <mutex>
 
 #include "fuzz/selftest/trials.h"
-#include "verify/worker/implementation.h"
-#include "verify/worker/installation.h"
+#include "verify/execute/implementation.h"
+#include "verify/execute/installation.h"
 
 namespace fla_verify {
 namespace {

@@ -3,11 +3,11 @@
 #include <gmock/gmock.h>
 
 #include "fuzz/selftest/trials.h"
-#include "verify/check/checker.h"
-#include "verify/device/gpu.h"
+#include "verify/check/checker/checker.h"
+#include "verify/execute/device/gpu.h"
+#include "verify/execute/implementation.h"
+#include "verify/execute/installation.h"
 #include "verify/report/terminal.h"
-#include "verify/worker/implementation.h"
-#include "verify/worker/installation.h"
 
 namespace fla_verify {
 namespace {

@@ -5,7 +5,7 @@
 #include "fuzz/run.h"
 #include "verify/cases/edits.h"
 #include "verify/cases/keys.h"
-#include "verify/tolerance/envelope.h"
+#include "verify/judge/tolerance/envelope.h"
 
 namespace fla_verify::selftest {
 namespace {

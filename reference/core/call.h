@@ -9,7 +9,7 @@
 
 #include "reference/core/operator.h"
 #include "reference/core/options.h"
-#include "reference/core/tensor.h"
+#include "reference/tensor/tensor.h"
 
 namespace fla_verify {
 

@@ -6,7 +6,7 @@
 #include <set>
 
 #include "reference/core/call.h"
-#include "reference/core/error.h"
+#include "reference/tensor/error.h"
 
 namespace fla_verify {
 namespace {

@@ -6,7 +6,7 @@
 #include <cmath>
 
 #include "reference/core/domain.h"
-#include "reference/core/error.h"
+#include "reference/tensor/error.h"
 
 namespace fla_verify {
 namespace {

@@ -5,7 +5,7 @@
 #include <optional>
 
 #include "reference/core/call.h"
-#include "reference/core/error.h"
+#include "reference/tensor/error.h"
 
 namespace fla_verify {
 

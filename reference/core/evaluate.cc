@@ -1,6 +1,6 @@
 // The driver: cuts a call into heads of sequences, runs an operator's maths on each, and joins the results.
 #include "reference/core/evaluate.h"
-#include "reference/core/error.h"
+#include "reference/tensor/error.h"
 
 #include <fmt/format.h>
 #include <omp.h>
@@ -13,11 +13,11 @@
 #include <span>
 #include <stdexcept>
 
-#include "reference/core/denormals.h"
 #include "reference/core/derivative.h"
 #include "reference/core/head.h"
-#include "reference/core/noise.h"
 #include "reference/core/tape.h"
+#include "reference/tensor/denormals.h"
+#include "reference/tensor/rounding.h"
 
 namespace fla_verify {
 namespace {

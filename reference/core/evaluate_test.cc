@@ -5,7 +5,7 @@
 #include <cmath>
 #include <limits>
 
-#include "reference/core/error.h"
+#include "reference/tensor/error.h"
 
 namespace fla_verify {
 namespace {

@@ -9,7 +9,7 @@
 #include <string_view>
 #include <vector>
 
-#include "reference/core/tensor.h"
+#include "reference/tensor/tensor.h"
 
 namespace fla_verify {
 

@@ -7,7 +7,7 @@
 #include <charconv>
 #include <cmath>
 
-#include "reference/core/error.h"
+#include "reference/tensor/error.h"
 
 namespace fla_verify {
 namespace {

@@ -12,11 +12,11 @@
 #include <cmath>
 #include <vector>
 
-#include "reference/core/gates.h"
-#include "reference/core/noise.h"
 #include "reference/core/tape.h"
+#include "reference/noise/gates.h"
 #include "reference/recurrences/norm.h"
 #include "reference/recurrences/recurrence.h"
+#include "reference/tensor/rounding.h"
 
 namespace fla_verify::recurrences {
 namespace {

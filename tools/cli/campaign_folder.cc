@@ -9,10 +9,10 @@
 #include <random>
 #include <set>
 
-#include "reference/core/error.h"
-#include "verify/files/io.h"
+#include "reference/tensor/error.h"
+#include "verify/execute/installation.h"
+#include "verify/formats/files/io.h"
 #include "verify/report/json_report.h"
-#include "verify/worker/installation.h"
 
 namespace fla_verify::cli {
 namespace {

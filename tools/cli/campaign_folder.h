@@ -7,7 +7,7 @@
 #include <string>
 #include <vector>
 
-#include "fuzz/merge.h"
+#include "fuzz/campaign/merge.h"
 
 namespace fla_verify::cli {
 

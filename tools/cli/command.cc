@@ -7,7 +7,7 @@
 #include <iostream>
 #include <span>
 
-#include "reference/core/error.h"
+#include "reference/tensor/error.h"
 #include "tools/cli/report_files.h"
 
 namespace fla_verify::cli {

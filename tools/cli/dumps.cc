@@ -3,13 +3,13 @@
 #include <fmt/format.h>
 
 #include "reference/core/domain.h"
-#include "reference/core/error.h"
+#include "reference/tensor/error.h"
 #include "tools/cli/kernel_flags.h"
 #include "tools/cli/pickles.h"
-#include "verify/conventions/files.h"
-#include "verify/files/bind_values.h"
-#include "verify/files/names.h"
-#include "verify/report/text.h"
+#include "verify/formats/files/bind_values.h"
+#include "verify/formats/files/convention_key.h"
+#include "verify/formats/files/names.h"
+#include "verify/text/wording.h"
 
 namespace fla_verify::cli {
 namespace {

@@ -6,7 +6,7 @@
 #include <vector>
 
 #include "tools/cli/command.h"
-#include "verify/files/collection.h"
+#include "verify/formats/files/collection.h"
 
 namespace fla_verify::cli {
 

@@ -4,11 +4,11 @@
 
 #include <algorithm>
 
-#include "fuzz/models.h"
-#include "reference/core/error.h"
+#include "reference/tensor/error.h"
 #include "tools/cli/progress.h"
 #include "tools/cli/watchdog.h"
-#include "verify/cases/text.h"
+#include "verify/check/models.h"
+#include "verify/text/split.h"
 
 namespace fla_verify::cli {
 namespace {

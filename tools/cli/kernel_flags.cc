@@ -5,9 +5,9 @@
 #include <algorithm>
 #include <charconv>
 
-#include "reference/core/error.h"
+#include "reference/tensor/error.h"
 #include "tools/cli/progress.h"
-#include "verify/cases/text.h"
+#include "verify/text/split.h"
 
 namespace fla_verify::cli {
 

@@ -7,7 +7,7 @@
 #include <vector>
 
 #include "tools/cli/command.h"
-#include "verify/worker/implementation.h"
+#include "verify/execute/implementation.h"
 
 namespace fla_verify::cli {
 

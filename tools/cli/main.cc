@@ -8,10 +8,10 @@
 #include <filesystem>
 #include <new>
 
-#include "reference/core/error.h"
+#include "reference/tensor/error.h"
 #include "tools/cli/command.h"
-#include "verify/report/text.h"
-#include "verify/worker/implementation.h"
+#include "verify/execute/implementation.h"
+#include "verify/text/wording.h"
 
 namespace {
 

@@ -9,10 +9,10 @@
 #include <optional>
 #include <set>
 
-#include "reference/core/error.h"
-#include "verify/files/io.h"
+#include "reference/tensor/error.h"
+#include "verify/execute/implementation.h"
+#include "verify/formats/files/io.h"
 #include "verify/report/terminal.h"
-#include "verify/worker/implementation.h"
 
 namespace fla_verify::cli {
 namespace {

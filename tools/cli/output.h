@@ -8,7 +8,7 @@
 
 #include "tools/cli/command.h"
 #include "tools/cli/report_files.h"
-#include "verify/report/report.h"
+#include "verify/findings/report.h"
 
 namespace fla_verify::cli {
 

@@ -10,10 +10,10 @@
 #include <cstdlib>
 #include <memory>
 
-#include "reference/core/error.h"
-#include "verify/files/safetensors.h"
-#include "verify/report/text.h"
-#include "verify/worker/installation.h"
+#include "reference/tensor/error.h"
+#include "verify/execute/installation.h"
+#include "verify/formats/files/safetensors.h"
+#include "verify/text/wording.h"
 
 namespace fla_verify::cli {
 namespace {

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "verify/files/dump.h"
+#include "verify/formats/files/dump.h"
 
 namespace fla_verify::cli {
 

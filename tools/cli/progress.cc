@@ -8,7 +8,7 @@
 #include <cstdio>
 #include <ctime>
 
-#include "verify/report/text.h"
+#include "verify/text/wording.h"
 
 namespace fla_verify::cli {
 namespace {

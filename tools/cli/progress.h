@@ -4,7 +4,7 @@
 #include <chrono>
 #include <cstdint>
 
-#include "verify/report/report.h"
+#include "verify/findings/report.h"
 
 namespace fla_verify::cli {
 

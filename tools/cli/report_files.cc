@@ -4,8 +4,8 @@
 
 #include <algorithm>
 
-#include "reference/core/error.h"
-#include "verify/files/io.h"
+#include "reference/tensor/error.h"
+#include "verify/formats/files/io.h"
 #include "verify/report/ci_formats.h"
 #include "verify/report/html.h"
 #include "verify/report/json_report.h"

@@ -9,7 +9,7 @@
 #include <string_view>
 #include <vector>
 
-#include "verify/report/report.h"
+#include "verify/findings/report.h"
 
 namespace fla_verify::cli {
 

@@ -55,7 +55,7 @@ install(FILES $<TARGET_FILE:rapidcheck> $<TARGET_FILE:fmt::fmt> DESTINATION lib/
 
 set(headers include/fla_verify)
 set(header_patterns FILES_MATCHING PATTERN *.h REGEX "/(testing|example|plugin|emulation|mutants|controls)$" EXCLUDE)
-install(DIRECTORY reference/core DESTINATION ${headers}/reference ${header_patterns})
+install(DIRECTORY reference/tensor reference/core reference/noise DESTINATION ${headers}/reference ${header_patterns})
 install(DIRECTORY verify fuzz DESTINATION ${headers} ${header_patterns})
 get_target_property(dlpack_folders dlpack::dlpack INTERFACE_INCLUDE_DIRECTORIES)
 find_file(FLA_VERIFY_DLPACK_HEADER dlpack/dlpack.h HINTS ${dlpack_SOURCE_DIR}/include ${dlpack_folders} REQUIRED)

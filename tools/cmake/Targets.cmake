@@ -8,10 +8,20 @@ function(fla_sources out)
   set(${out} ${sources} PARENT_SCOPE)
 endfunction()
 
-# Headers are included by their path from the root. Contraction into fused multiply-adds is off, so that
-# a case line gives the same tensors on every platform.
+# Headers are included by their path from the root. With `LAYER folder`, the target sees that folder and what it
+# links and nothing else, so an include against the layers does not compile: its root holds only a link to the folder.
+# Contraction into fused multiply-adds is off, so that a case line gives the same tensors on every platform.
 function(fla_configure target)
-  target_include_directories(${target} PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}>)
+  cmake_parse_arguments(ARG "" LAYER "" ${ARGN})
+  set(root ${PROJECT_SOURCE_DIR})
+  if(ARG_LAYER)
+    cmake_path(GET ARG_LAYER FILENAME name)
+    cmake_path(GET ARG_LAYER PARENT_PATH parent)
+    set(root ${PROJECT_BINARY_DIR}/layers/${name})
+    file(MAKE_DIRECTORY ${root}/${parent})
+    file(CREATE_LINK ${PROJECT_SOURCE_DIR}/${ARG_LAYER} ${root}/${ARG_LAYER} SYMBOLIC)
+  endif()
+  target_include_directories(${target} PUBLIC $<BUILD_INTERFACE:${root}>)
   target_compile_options(${target} PRIVATE $<$<COMPILE_LANGUAGE:C,CXX>:${FLA_VERIFY_WARNINGS} -ffp-contract=off>)
 endfunction()
 

@@ -6,9 +6,9 @@
 #include <algorithm>
 #include <numeric>
 
-#include "reference/core/error.h"
+#include "reference/tensor/error.h"
 #include "verify/cases/keys.h"
-#include "verify/cases/text.h"
+#include "verify/text/split.h"
 
 namespace fla_verify {
 namespace {

@@ -12,7 +12,7 @@
 #include <vector>
 
 #include "reference/core/call.h"
-#include "verify/worker/layout.h"
+#include "verify/cases/layout.h"
 
 namespace fla_verify {
 

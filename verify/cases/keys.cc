@@ -3,8 +3,8 @@
 #include <algorithm>
 #include <map>
 
+#include "verify/cases/layout.h"
 #include "verify/cases/regimes.h"
-#include "verify/worker/layout.h"
 
 namespace fla_verify {
 namespace {

@@ -8,10 +8,10 @@
 #include <charconv>
 #include <utility>
 
-#include "reference/core/error.h"
+#include "reference/tensor/error.h"
 #include "verify/cases/edits.h"
 #include "verify/cases/keys.h"
-#include "verify/cases/text.h"
+#include "verify/text/split.h"
 
 namespace fla_verify {
 namespace {

@@ -3,7 +3,7 @@
 #include <gmock/gmock.h>
 #include <gtest/gtest.h>
 
-#include "reference/core/error.h"
+#include "reference/tensor/error.h"
 #include "verify/cases/space.h"
 
 namespace fla_verify {

@@ -6,10 +6,10 @@
 #include <limits>
 #include <set>
 
-#include "reference/core/error.h"
+#include "reference/tensor/error.h"
 #include "verify/cases/case.h"
 #include "verify/cases/keys.h"
-#include "verify/cases/text.h"
+#include "verify/text/split.h"
 
 namespace fla_verify {
 namespace {

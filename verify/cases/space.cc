@@ -4,7 +4,7 @@
 
 #include <algorithm>
 
-#include "reference/core/error.h"
+#include "reference/tensor/error.h"
 #include "verify/cases/edits.h"
 #include "verify/cases/keys.h"
 

@@ -7,7 +7,7 @@
 #include "reference/core/derivative.h"
 #include "reference/core/evaluate.h"
 #include "verify/cases/random.h"
-#include "verify/tolerance/rows.h"
+#include "verify/judge/tolerance/rows.h"
 
 namespace fla_verify {
 namespace {

@@ -5,7 +5,7 @@
 #include <algorithm>
 #include <cmath>
 
-#include "verify/report/text.h"
+#include "verify/text/wording.h"
 
 namespace fla_verify {
 namespace {

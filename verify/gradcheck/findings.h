@@ -6,7 +6,7 @@
 #include <vector>
 
 #include "reference/core/operator.h"
-#include "verify/report/report.h"
+#include "verify/findings/report.h"
 
 namespace fla_verify {
 

@@ -5,10 +5,10 @@
 #include <algorithm>
 #include <map>
 
-#include "reference/core/error.h"
 #include "reference/core/evaluate.h"
-#include "verify/check/outcome.h"
-#include "verify/check/scope.h"
+#include "reference/tensor/error.h"
+#include "verify/check/suite/scope.h"
+#include "verify/execute/outcome.h"
 #include "verify/gradcheck/derivatives.h"
 #include "verify/gradcheck/findings.h"
 

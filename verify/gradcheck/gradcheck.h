@@ -9,7 +9,7 @@
 #include <string>
 #include <vector>
 
-#include "verify/check/checker.h"
+#include "verify/check/checker/checker.h"
 
 namespace fla_verify {
 

@@ -7,8 +7,8 @@
 #include <cmath>
 #include <set>
 
-#include "reference/core/error.h"
 #include "reference/core/evaluate.h"
+#include "reference/tensor/error.h"
 #include "verify/gradcheck/derivatives.h"
 
 namespace fla_verify {

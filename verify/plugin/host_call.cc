@@ -3,8 +3,8 @@
 #include <algorithm>
 #include <span>
 
-#include "reference/core/error.h"
-#include "verify/memory/strided.h"
+#include "reference/tensor/error.h"
+#include "verify/plugin/strided.h"
 
 namespace fla_verify {
 

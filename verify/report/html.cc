@@ -6,11 +6,11 @@
 #include <span>
 
 #include "reference/core/operator.h"
-#include "verify/report/conclusion.h"
+#include "verify/findings/conclusion.h"
+#include "verify/findings/summary.h"
 #include "verify/report/page_assets.h"
-#include "verify/report/summary.h"
 #include "verify/report/svg.h"
-#include "verify/report/text.h"
+#include "verify/text/wording.h"
 
 namespace fla_verify {
 namespace {

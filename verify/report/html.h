@@ -2,7 +2,7 @@
 
 #include <string>
 
-#include "verify/report/report.h"
+#include "verify/findings/report.h"
 
 namespace fla_verify {
 

@@ -6,10 +6,10 @@
 #include <concepts>
 #include <limits>
 
-#include "reference/core/error.h"
-#include "verify/files/io.h"
-#include "verify/files/json.h"
-#include "verify/report/conclusion.h"
+#include "reference/tensor/error.h"
+#include "verify/findings/conclusion.h"
+#include "verify/formats/files/io.h"
+#include "verify/formats/files/json.h"
 
 namespace fla_verify {
 namespace {

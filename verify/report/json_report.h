@@ -5,7 +5,7 @@
 #include <string>
 #include <string_view>
 
-#include "verify/report/report.h"
+#include "verify/findings/report.h"
 
 namespace fla_verify {
 

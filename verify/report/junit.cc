@@ -2,11 +2,11 @@
 
 #include <map>
 
+#include "verify/findings/conclusion.h"
+#include "verify/findings/summary.h"
 #include "verify/report/ci_formats.h"
-#include "verify/report/conclusion.h"
-#include "verify/report/summary.h"
 #include "verify/report/terminal.h"
-#include "verify/report/text.h"
+#include "verify/text/wording.h"
 
 namespace fla_verify {
 namespace {

@@ -1,11 +1,11 @@
-#include "verify/report/report.h"
+#include "verify/findings/report.h"
 
 #include <gmock/gmock.h>
 #include <gtest/gtest.h>
 
 #include <cmath>
 
-#include "reference/core/error.h"
+#include "reference/tensor/error.h"
 #include "verify/report/ci_formats.h"
 #include "verify/report/json_report.h"
 #include "verify/report/terminal.h"

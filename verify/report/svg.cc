@@ -9,7 +9,7 @@
 #include <span>
 
 #include "verify/cases/chunk.h"
-#include "verify/report/text.h"
+#include "verify/text/wording.h"
 
 namespace fla_verify::svg {
 namespace {

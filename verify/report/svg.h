@@ -5,7 +5,7 @@
 #include <string>
 #include <vector>
 
-#include "verify/report/report.h"
+#include "verify/findings/report.h"
 
 namespace fla_verify::svg {
 

@@ -6,8 +6,8 @@
 #include <algorithm>
 #include <span>
 
-#include "verify/report/conclusion.h"
-#include "verify/report/text.h"
+#include "verify/findings/conclusion.h"
+#include "verify/text/wording.h"
 
 namespace fla_verify {
 namespace {

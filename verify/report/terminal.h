@@ -3,8 +3,8 @@
 
 #include <string>
 
-#include "verify/report/report.h"
-#include "verify/report/summary.h"
+#include "verify/findings/report.h"
+#include "verify/findings/summary.h"
 
 namespace fla_verify {
 

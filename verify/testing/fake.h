@@ -4,7 +4,7 @@
 #include <functional>
 
 #include "reference/core/evaluate.h"
-#include "verify/worker/implementation.h"
+#include "verify/execute/implementation.h"
 
 namespace fla_verify::testing {
 

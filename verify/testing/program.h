@@ -7,9 +7,9 @@
 #include <string>
 #include <vector>
 
-#include "verify/files/io.h"
-#include "verify/report/text.h"
+#include "verify/formats/files/io.h"
 #include "verify/testing/paths.h"
+#include "verify/text/wording.h"
 
 namespace fla_verify::testing {
 

@@ -5,11 +5,11 @@
 #include <stdexcept>
 #include <string>
 
-#include "reference/core/error.h"
+#include "reference/tensor/error.h"
 #include "verify/cases/case.h"
-#include "verify/files/binding.h"
-#include "verify/files/description.h"
-#include "verify/files/dump.h"
+#include "verify/formats/files/binding.h"
+#include "verify/formats/files/description.h"
+#include "verify/formats/files/dump.h"
 #include "verify/report/ci_formats.h"
 #include "verify/report/html.h"
 #include "verify/report/json_report.h"

@@ -11,7 +11,7 @@
 #include <limits>
 #include <optional>
 
-#include "reference/core/gates.h"
+#include "reference/noise/gates.h"
 #include "reference/operators/path_attn/blocks.h"
 #include "reference/operators/path_attn/path_attn.h"
 

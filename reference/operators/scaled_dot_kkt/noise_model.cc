@@ -1,6 +1,6 @@
 // One product of rounded keys for each chunk. Kernels apply beta before that product or after it; before is
 // the coarser.
-#include "reference/core/gates.h"
+#include "reference/noise/gates.h"
 #include "reference/operators/scaled_dot_kkt/scaled_dot_kkt.h"
 
 namespace fla_verify::kkt {

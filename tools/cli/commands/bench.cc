@@ -7,14 +7,14 @@
 #include <cstdio>
 #include <thread>
 
-#include "reference/core/error.h"
+#include "reference/tensor/error.h"
 #include "tools/cli/bench_rows.h"
 #include "tools/cli/command.h"
 #include "tools/cli/kernel_flags.h"
 #include "tools/cli/output.h"
 #include "tools/cli/progress.h"
-#include "verify/report/text.h"
-#include "verify/timing/benchmark.h"
+#include "verify/bench/benchmark.h"
+#include "verify/text/wording.h"
 
 namespace fla_verify::cli {
 namespace {

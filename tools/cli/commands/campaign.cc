@@ -9,14 +9,14 @@
 #include <cstdlib>
 #include <thread>
 
-#include "fuzz/stream.h"
-#include "reference/core/error.h"
+#include "fuzz/generators/stream.h"
+#include "reference/tensor/error.h"
 #include "tools/cli/campaign_folder.h"
 #include "tools/cli/judging.h"
 #include "tools/cli/progress.h"
-#include "verify/files/io.h"
-#include "verify/report/text.h"
-#include "verify/worker/installation.h"
+#include "verify/execute/installation.h"
+#include "verify/formats/files/io.h"
+#include "verify/text/wording.h"
 
 namespace fla_verify::cli {
 namespace {

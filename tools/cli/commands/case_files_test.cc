@@ -7,7 +7,7 @@
 
 #include "reference/core/evaluate.h"
 #include "verify/cases/case.h"
-#include "verify/files/case_file.h"
+#include "verify/formats/files/case_file.h"
 #include "verify/report/json_report.h"
 #include "verify/testing/program.h"
 

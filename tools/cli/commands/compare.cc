@@ -1,4 +1,4 @@
-#include "verify/diagnose/compare.h"
+#include "verify/explain/diagnose/compare.h"
 
 #include <fmt/format.h>
 
@@ -7,12 +7,12 @@
 #include <cstdio>
 #include <set>
 
-#include "reference/core/error.h"
+#include "reference/tensor/error.h"
 #include "tools/cli/dumps.h"
 #include "tools/cli/output.h"
-#include "verify/conventions/files.h"
-#include "verify/files/bind_values.h"
-#include "verify/report/text.h"
+#include "verify/formats/files/bind_values.h"
+#include "verify/formats/files/convention_key.h"
+#include "verify/text/wording.h"
 
 namespace fla_verify::cli {
 namespace {

@@ -1,7 +1,7 @@
 // --convention on files, --model and `merge`, through the real program.
 #include <gmock/gmock.h>
 
-#include "verify/files/safetensors.h"
+#include "verify/formats/files/safetensors.h"
 #include "verify/report/json_report.h"
 #include "verify/testing/program.h"
 

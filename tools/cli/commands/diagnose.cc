@@ -7,13 +7,13 @@
 #include "tools/cli/dumps.h"
 #include "tools/cli/kernel_flags.h"
 #include "tools/cli/output.h"
-#include "verify/diagnose/compare.h"
-#include "verify/diagnose/diagnosis.h"
-#include "verify/diagnose/inspection.h"
-#include "verify/diagnose/profile.h"
-#include "verify/diagnose/rerun.h"
-#include "verify/diagnose/unstated.h"
-#include "verify/report/text.h"
+#include "verify/explain/diagnose/compare.h"
+#include "verify/explain/diagnose/diagnosis.h"
+#include "verify/explain/diagnose/inspection.h"
+#include "verify/explain/diagnose/profile.h"
+#include "verify/explain/diagnose/rerun.h"
+#include "verify/explain/diagnose/unstated.h"
+#include "verify/text/wording.h"
 
 namespace fla_verify::cli {
 namespace {

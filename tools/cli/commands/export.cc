@@ -4,15 +4,15 @@
 #include <map>
 #include <set>
 
-#include "fuzz/models.h"
-#include "reference/core/error.h"
+#include "reference/tensor/error.h"
 #include "tools/cli/command.h"
 #include "verify/cases/keys.h"
-#include "verify/check/suite.h"
-#include "verify/conventions/files.h"
-#include "verify/conventions/translate.h"
-#include "verify/files/case_file.h"
-#include "verify/report/text.h"
+#include "verify/check/models.h"
+#include "verify/check/suite/suite.h"
+#include "verify/formats/conventions/translate.h"
+#include "verify/formats/files/case_file.h"
+#include "verify/formats/files/convention_key.h"
+#include "verify/text/wording.h"
 
 namespace fla_verify::cli {
 namespace {

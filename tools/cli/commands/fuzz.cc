@@ -1,7 +1,7 @@
 #include <random>
 
+#include "fuzz/campaign/shard.h"
 #include "fuzz/run.h"
-#include "fuzz/shard.h"
 #include "tools/cli/command.h"
 #include "tools/cli/judging.h"
 

@@ -8,10 +8,10 @@
 #include "tools/cli/kernel_flags.h"
 #include "tools/cli/output.h"
 #include "tools/cli/progress.h"
-#include "verify/check/limited.h"
-#include "verify/check/scope.h"
-#include "verify/diagnose/rerun.h"
-#include "verify/report/text.h"
+#include "verify/check/checker/limited.h"
+#include "verify/check/suite/scope.h"
+#include "verify/explain/diagnose/rerun.h"
+#include "verify/text/wording.h"
 
 namespace fla_verify::cli {
 namespace {

@@ -2,10 +2,10 @@
 
 #include "tools/cli/dumps.h"
 #include "tools/cli/output.h"
-#include "verify/diagnose/inspection.h"
-#include "verify/files/bind_values.h"
+#include "verify/explain/diagnose/inspection.h"
+#include "verify/formats/files/bind_values.h"
 #include "verify/report/terminal.h"
-#include "verify/report/text.h"
+#include "verify/text/wording.h"
 
 namespace fla_verify::cli {
 namespace {

@@ -2,16 +2,16 @@
 
 #include <algorithm>
 
-#include "fuzz/models.h"
-#include "reference/core/error.h"
+#include "reference/tensor/error.h"
 #include "tools/cli/command.h"
 #include "verify/cases/keys.h"
 #include "verify/cases/regimes.h"
-#include "verify/check/law_checks.h"
-#include "verify/conventions/convention.h"
-#include "verify/laws/laws.h"
+#include "verify/check/checker/law_checks.h"
+#include "verify/check/models.h"
+#include "verify/execute/implementation.h"
+#include "verify/formats/conventions/convention.h"
+#include "verify/judge/laws/laws.h"
 #include "verify/report/terminal.h"
-#include "verify/worker/implementation.h"
 
 namespace fla_verify::cli {
 namespace {

@@ -1,8 +1,8 @@
-#include "fuzz/merge.h"
+#include "fuzz/campaign/merge.h"
 
 #include <algorithm>
 
-#include "reference/core/error.h"
+#include "reference/tensor/error.h"
 #include "tools/cli/command.h"
 #include "tools/cli/output.h"
 #include "verify/report/json_report.h"

@@ -2,7 +2,7 @@
 #include <gmock/gmock.h>
 #include <gtest/gtest.h>
 
-#include "verify/files/case_file.h"
+#include "verify/formats/files/case_file.h"
 #include "verify/report/json_report.h"
 #include "verify/testing/program.h"
 

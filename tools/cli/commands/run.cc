@@ -2,17 +2,17 @@
 
 #include <algorithm>
 
-#include "reference/core/error.h"
+#include "reference/tensor/error.h"
 #include "tools/cli/dumps.h"
 #include "tools/cli/kernel_flags.h"
 #include "tools/cli/output.h"
-#include "verify/conventions/files.h"
-#include "verify/conventions/gates.h"
-#include "verify/conventions/translated.h"
-#include "verify/diagnose/rerun.h"
-#include "verify/report/summary.h"
+#include "verify/execute/translated.h"
+#include "verify/explain/diagnose/rerun.h"
+#include "verify/findings/summary.h"
+#include "verify/formats/conventions/gates.h"
+#include "verify/formats/files/convention_key.h"
 #include "verify/report/terminal.h"
-#include "verify/report/text.h"
+#include "verify/text/wording.h"
 
 namespace fla_verify::cli {
 namespace {

@@ -5,14 +5,14 @@
 #include <algorithm>
 #include <chrono>
 
-#include "reference/core/error.h"
+#include "reference/tensor/error.h"
 #include "tools/cli/command.h"
 #include "tools/cli/kernel_flags.h"
 #include "tools/cli/output.h"
 #include "tools/cli/progress.h"
-#include "verify/cases/text.h"
-#include "verify/device/gpu.h"
-#include "verify/worker/implementation.h"
+#include "verify/execute/device/gpu.h"
+#include "verify/execute/implementation.h"
+#include "verify/text/split.h"
 
 namespace fla_verify::cli {
 namespace {

@@ -1,7 +1,7 @@
 // The hidden command that runs a kernel for the other commands.
 
 #include "tools/cli/command.h"
-#include "verify/worker/serve.h"
+#include "verify/execute/serve.h"
 
 namespace fla_verify::cli {
 namespace {

@@ -9,11 +9,11 @@
 #include <mutex>
 
 #include "tools/python/native/module.h"
-#include "verify/device/gpu.h"
+#include "verify/execute/device/gpu.h"
+#include "verify/execute/frame.h"
+#include "verify/execute/installation.h"
+#include "verify/execute/kernel.h"
 #include "verify/plugin/host_call.h"
-#include "verify/worker/frame.h"
-#include "verify/worker/installation.h"
-#include "verify/worker/kernel.h"
 
 namespace fla_verify::python {
 namespace {

@@ -4,12 +4,12 @@
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/vector.h>
 
-#include "reference/core/error.h"
+#include "reference/tensor/error.h"
+#include "verify/execute/implementation.h"
+#include "verify/execute/installation.h"
 #include "verify/report/ci_formats.h"
 #include "verify/report/json_report.h"
 #include "verify/report/terminal.h"
-#include "verify/worker/implementation.h"
-#include "verify/worker/installation.h"
 
 namespace fla_verify::python {
 

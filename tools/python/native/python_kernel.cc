@@ -11,10 +11,10 @@
 #include <algorithm>
 #include <array>
 
-#include "reference/core/error.h"
+#include "reference/tensor/error.h"
 #include "tools/python/native/module.h"
+#include "verify/execute/serve.h"
 #include "verify/plugin/host_call.h"
-#include "verify/worker/serve.h"
 
 namespace fla_verify::python {
 namespace {

@@ -69,4 +69,4 @@ def test_the_example_operator(compiles, tmp_path):
 
 def test_the_googletest_example(compiles):
     ((_, text),) = blocks(ROOT / "docs/install.md")
-    compiles(text, like="fuzz/stream_test.cc")
+    compiles(text, like="fuzz/generators/stream_test.cc")

@@ -1,0 +1,86 @@
+#include "fuzz/generators/stream.h"
+
+#include <algorithm>
+
+#include "verify/check/checker/checker.h"
+
+namespace fla_verify {
+namespace {
+
+// Coverage steering starts afresh after this many batches, so that a shard need not replay the whole stream.
+constexpr int64_t kEpochBatches = 21;
+constexpr int64_t kEpochCases = kEpochBatches * kFreshCases;
+constexpr int kDraws = 2, kFirstDraws = 24;
+
+// One in 14 fresh cases is one in 19 of all, and 10 in 14 that span chunks are 53% of all.
+Stratum stratum_of(int64_t fresh) {
+  constexpr int64_t kCycle = 14, kCopiesPlace = 3 * kCycle + 1;
+  if (fresh % kEpochCases == kCopiesPlace) return Stratum::many_copies;
+  const int64_t place = fresh % kCycle;
+  if (place == 5) return Stratum::long_sequence;
+  if (place == 12) return Stratum::largest_size;
+  return place % 3 == 1 && place < 12 ? Stratum::one_chunk : Stratum::few_chunks;
+}
+
+}  // namespace
+
+CaseStream::CaseStream(const Operator& op, Space space, uint64_t seed, std::vector<Limits> variants)
+    : op_(&op), space_(std::move(space)), variants_(std::move(variants)), key_(RandomKey(seed).at(op.name)) {
+  if (variants_.empty()) variants_.emplace_back();
+}
+
+Case CaseStream::fitted(const Case& c, RandomKey key) const {
+  Case pinned = inside(c, space_);
+  if (std::ranges::any_of(variants_, [&](const Limits& limits) { return limits.admit(pinned); }))
+    return pinned;
+  return inside(c, space_, variants_[key.at("variant").below(std::ssize(variants_))]);
+}
+
+Case CaseStream::next_fresh_case(int64_t fresh) {
+  const auto merit = [&](const Case& c) {
+    const Traits traits = awaited_.empty() ? Traits() : traits_of(c, true);
+    return std::pair(
+        std::ranges::count_if(awaited_, [&](const Obligation* o) { return o->is_met_by(traits); }),
+        covered_->new_pairs(c));
+  };
+  std::vector<Case> draws;
+  for (int i = 0; i < (awaited_.empty() ? kDraws : kFirstDraws); ++i) {
+    const RandomKey key = key_.at("fresh").at(fresh).at(i);
+    draws.push_back(fitted(draw_case(*op_, space_, stratum_of(fresh), key.bits()), key));
+  }
+  Case best = std::ranges::max(draws, {}, merit);
+  covered_->add(best);
+  std::erase_if(awaited_, [traits = traits_of(best, true), fresh](const Obligation* o) {
+    return fresh >= 2 * kFreshCases || o->is_met_by(traits);  // the limits may rule it out
+  });
+  return best;
+}
+
+std::vector<Case> CaseStream::fresh_cases(int64_t batch) {
+  if (batch / kEpochBatches != epoch_) {
+    epoch_ = batch / kEpochBatches;
+    epoch_cases_.clear();
+    covered_.emplace(*op_, space_.extreme);
+    awaited_.clear();
+    for (const Obligation& obligation : obligations(*op_, space_.extreme)) {
+      if (epoch_ == 0 && !obligation.what.empty() && obligation.rank != Obligation::Rank::further)
+        awaited_.push_back(&obligation);
+    }
+  }
+  const int64_t first = batch % kEpochBatches * kFreshCases;
+  while (std::ssize(epoch_cases_) < first + kFreshCases)
+    epoch_cases_.push_back(next_fresh_case(epoch_ * kEpochCases + std::ssize(epoch_cases_)));
+  return {epoch_cases_.begin() + first, epoch_cases_.begin() + first + kFreshCases};
+}
+
+Case CaseStream::steered_case(const Case& closest, int64_t index) const {
+  const RandomKey key = key_.at("steered").at(index);
+  return fitted(draw_neighbour(Case(closest).set("copies", ""), space_, key.bits()), key);
+}
+
+std::vector<std::string> CaseStream::laws_for(int64_t index) const {
+  const std::vector<std::string> names = law_names();
+  return {names.front(), names[1 + key_.at("law").at(index).below(std::ssize(names) - 1)]};
+}
+
+}  // namespace fla_verify

@@ -1,0 +1,47 @@
+// One operator's endless stream of fuzz cases, in batches that stand alone.
+//
+// A batch starts with fresh cases, each the one of a few draws that covers the most new pairs of features.
+// The first batch draws until it meets the obligations that a pass needs. A batch's other cases are steered:
+// neighbours of whichever case of the batch came closest to its limit. Nothing but the seed and the batch's
+// own results enters, so the cases do not depend on workers or shards.
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <vector>
+
+#include "fuzz/generators/generate.h"
+#include "verify/cases/random.h"
+#include "verify/check/suite/coverage.h"
+#include "verify/check/suite/obligations.h"
+
+namespace fla_verify {
+
+constexpr int64_t kBatchCases = 8, kFreshCases = 6;
+
+class CaseStream {
+ public:
+  // Each case lies inside the limits of at least one of the `variants`, if there are any.
+  CaseStream(const Operator& op, Space space, uint64_t seed, std::vector<Limits> variants = {});
+
+  std::vector<Case> fresh_cases(int64_t batch);  // fastest when batches are asked for in order
+
+  // These two may be called from any thread.
+  Case steered_case(const Case& closest, int64_t index) const;
+  std::vector<std::string> laws_for(int64_t index) const;  // the case's share of law_names()
+
+ private:
+  Case fitted(const Case& c, RandomKey key) const;
+  Case next_fresh_case(int64_t fresh);
+
+  const Operator* op_;
+  Space space_;
+  std::vector<Limits> variants_;
+  RandomKey key_;
+  int64_t epoch_ = -1;
+  std::vector<Case> epoch_cases_;
+  std::optional<CoverageMap> covered_;      // by those
+  std::vector<const Obligation*> awaited_;  // that a pass needs, and that no case has met yet
+};
+
+}  // namespace fla_verify

@@ -1,0 +1,82 @@
+#include "reference/tensor/dtype.h"
+
+#include <array>
+#include <bit>
+#include <cmath>
+#include <cstdint>
+#include <limits>
+
+namespace fla_verify {
+namespace {
+
+struct DTypeInfo {
+  std::string_view name, long_name;
+  std::size_t size;
+};
+
+// In the order of the enumerations.
+constexpr std::array<DTypeInfo, 6> kDTypes{{{"fp64", "float64", 8},
+                                            {"fp32", "float32", 4},
+                                            {"fp16", "float16", 2},
+                                            {"bf16", "bfloat16", 2},
+                                            {"int32", "int32", 4},
+                                            {"int64", "int64", 8}}};
+constexpr std::array<std::string_view, 5> kPrecisions{"fp64", "fp32", "tf32", "fp16", "bf16"};
+constexpr std::array<Format, 5> kFormats{{{52, 0x1p-53, 0x1p-1022, 0x1.fffffffffffffp1023},
+                                          {23, 0x1p-24, 0x1p-126, 0x1.fffffep127},
+                                          {10, 0x1p-11, 0x1p-126, 0x1.ffcp127},
+                                          {10, 0x1p-11, 0x1p-14, 0x1.ffcp15},
+                                          {7, 0x1p-8, 0x1p-126, 0x1.fep127}}};
+
+}  // namespace
+
+std::string_view name_of(DType dtype) { return kDTypes[static_cast<size_t>(dtype)].name; }
+std::string_view name_of(Precision precision) { return kPrecisions[static_cast<size_t>(precision)]; }
+
+std::optional<DType> parse_dtype(std::string_view name) {
+  for (size_t i = 0; i < kDTypes.size(); ++i) {
+    if (name == kDTypes[i].name || name == kDTypes[i].long_name) return static_cast<DType>(i);
+  }
+  return std::nullopt;
+}
+
+std::optional<Precision> parse_precision(std::string_view name) {
+  if (name == "tf32") return Precision::tf32;
+  const std::optional<DType> dtype = parse_dtype(name);
+  if (!dtype || !is_floating(*dtype)) return std::nullopt;
+  return precision_of(*dtype);
+}
+
+std::size_t size_of(DType dtype) { return kDTypes[static_cast<size_t>(dtype)].size; }
+bool is_floating(DType dtype) { return dtype != DType::int32 && dtype != DType::int64; }
+
+Precision precision_of(DType floating) {
+  switch (floating) {
+    case DType::fp32:
+      return Precision::fp32;
+    case DType::fp16:
+      return Precision::fp16;
+    case DType::bf16:
+      return Precision::bf16;
+    default:
+      return Precision::fp64;
+  }
+}
+
+Format format_of(Precision precision) { return kFormats[static_cast<size_t>(precision)]; }
+
+// Adding 1.5 * 2^52 steps pushes everything below one step out of a double's mantissa.
+double round_to(Precision precision, double value) {
+  if (precision == Precision::fp64) return value;
+  constexpr uint64_t kExponent = uint64_t{0x7ff} << 52;
+  const Format& format = kFormats[static_cast<size_t>(precision)];
+  const double size = std::abs(value);
+  const double capped = size < format.largest ? size : format.largest;
+  const double normal = capped > format.smallest_normal ? capped : format.smallest_normal;
+  const double shift =
+      std::bit_cast<double>(std::bit_cast<uint64_t>(normal) & kExponent) * (format.unit_roundoff * 0x1.8p53);
+  const double rounded = (size + shift) - shift;
+  return std::copysign(rounded > format.largest ? std::numeric_limits<double>::infinity() : rounded, value);
+}
+
+}  // namespace fla_verify

@@ -1,0 +1,207 @@
+#include "verify/check/checker/checker.h"
+
+#include <algorithm>
+
+#include "verify/cases/keys.h"
+#include "verify/check/checker/law_checks.h"
+#include "verify/check/checker/limited.h"
+#include "verify/execute/outcome.h"
+#include "verify/execute/translated.h"
+#include "verify/explain/causes.h"
+#include "verify/explain/search.h"
+#include "verify/explain/where.h"
+#include "verify/judge/tolerance/envelope.h"
+
+namespace fla_verify {
+namespace {
+
+// One variant's way through a case.
+struct Attempt {
+  Answered answered;
+  CaseReport report;
+  bool has_results = false;
+  std::string no_backward;  // why only the forward ran
+  Run refusal;              // the first, if there was one
+};
+
+// `outside` is the refusal of a case that the variant's limits do not admit.
+Attempt attempt(Implementation& implementation, const Case& c, const Call& call, const std::string& variant,
+                const std::optional<Run>& outside, const CheckSettings& settings) {
+  Attempt result{{implementation, call, {variant, c.layout()}},
+                 {.name = c.line(), .op = c.op().name, .variant = variant}};
+  Answered& answered = result.answered;
+  const auto refused = [&] { return answered.run.outcome == Run::Outcome::unsupported; };
+  answered.run = outside ? *outside : implementation.run(call, answered.settings);
+  if (refused()) result.refusal = answered.run;
+  if (refused() && call.backward() && !outside) {
+    result.no_backward = answered.run.message;
+    answered.call = call.forward_only();
+    answered.run = implementation.run(answered.call, answered.settings);
+  }
+  const auto is_given_gradient = [&](const Field& field) {
+    return field.kind == Field::Kind::gradient && std::ranges::count(answered.run.omitted, field.name) == 0;
+  };
+  std::vector<Refusal>& refusals = result.report.refusals;
+  if (refused()) {
+    refusals.push_back(refusal_of(answered.run, c.line()));
+    if (result.refusal.unwanted.empty()) result.refusal = answered.run;
+  } else if (call.backward() && !answered.call.backward()) {
+    refusals.push_back(refusal_of(result.refusal, c.line(), c.line()));
+  } else if (call.backward() && std::ranges::none_of(call.results(), is_given_gradient)) {
+    refusals.push_back({c.line(), c.line(), "it has no backward", true});
+  }
+  answered.run.precision = settings.precision.value_or(answered.run.precision);
+  result.has_results = record_outcome(answered.call, answered.run, result.report);
+  if (result.has_results) result.report.precision = name_of(answered.run.precision);
+  for (const Sequence& s : call.sequences())
+    result.report.sequence_starts.push_back(s.batch * call.size("T") + s.begin);
+  return result;
+}
+
+// Most cases have an initial state and a gradient on the final one. A kernel that takes neither would be left
+// with hardly any, so a case gives up a usual tensor that every variant refuses.
+Case without_unwanted(const Case& c, const std::vector<Attempt>& attempts) {
+  for (const std::string& name : attempts.front().refusal.unwanted) {
+    const auto refuses = [&](const Attempt& attempt) {
+      return std::ranges::count(attempt.refusal.unwanted, name) > 0;
+    };
+    const auto usual = [&](const OptionalTensor& tensor) { return tensor.usual && tensor.name == name; };
+    if (!std::ranges::all_of(attempts, refuses) || std::ranges::none_of(optional_tensors(c.op()), usual))
+      continue;
+    if (Case smaller = Case(c).set_present(name, false); smaller.valid()) return smaller;
+  }
+  return c;
+}
+
+void enter_verdicts(Attempt& attempt, const Call& call, std::vector<TensorVerdict> verdicts, bool causes) {
+  const Answered& answered = attempt.answered;
+  CaseReport& report = attempt.report;
+  for (size_t i = verdicts.size(); i < call.results().size(); ++i)
+    verdicts.push_back({.name = call.results()[i].name});
+  for (TensorVerdict& verdict : verdicts) {
+    if (answered.call.find_field(verdict.name) == nullptr) verdict.note = attempt.no_backward;
+    if (std::ranges::count(answered.run.omitted, verdict.name) > 0)
+      verdict.note = "the kernel does not give it";
+    if (std::ranges::count(answered.run.missing, verdict.name) > 0)
+      verdict.note = "the kernel did not return it";
+    if (verdict.status == Status::inconclusive && report.message.empty()) report.message = verdict.note;
+  }
+  report.tensors = std::move(verdicts);
+  if (!is_failure(report.status)) report.status = combined_status(report.tensors);
+  report.where = describe_where(call, report.tensors);
+  if (causes)
+    report.cause = find_cause(answered.call, {answered.run.results, answered.run.precision}, report.tensors);
+}
+
+// The oracle and the envelope are computed once for all variants.
+void compare_with_oracle(std::vector<Attempt>& attempts, const Call& call, bool causes) {
+  std::vector<Attempt*> judged;
+  std::vector<Candidate> candidates;
+  bool backward = false;
+  for (Attempt& attempt : attempts) {
+    if (!attempt.has_results) continue;
+    judged.push_back(&attempt);
+    candidates.push_back({attempt.answered.run.results, attempt.answered.run.precision});
+    backward |= attempt.answered.call.backward();
+    attempt.answered.judged = true;
+  }
+  if (judged.empty()) return;
+  std::vector<std::vector<TensorVerdict>> verdicts = judge(backward ? call : call.forward_only(), candidates);
+  for (size_t i = 0; i < judged.size(); ++i) enter_verdicts(*judged[i], call, std::move(verdicts[i]), causes);
+}
+
+void check_laws(Attempt& attempt, const Case& c, const CheckSettings& settings) {
+  CaseReport& report = attempt.report;
+  const auto wanted = [&](std::string_view law) {
+    return !settings.laws || std::ranges::count(*settings.laws, law) > 0;
+  };
+
+  // A wrong result is rerun too: whether it follows its surroundings tells much about it.
+  if (wanted(kRepeatability)) check_repeatability(attempt.answered, Fill::huge, report);
+  if (!settings.laws && !is_failure(report.status)) check_repeatability(attempt.answered, Fill::zero, report);
+  const size_t reruns = report.checks.size();
+  for (const Law& law : laws()) {
+    if (!wanted(law.name) || is_failure(report.status)) continue;
+    check_law(attempt.answered, law, RandomKey(c.seed()).at(law.name), report);
+  }
+  if (c.size("copies") > 1 && !is_failure(report.status)) {
+    const Run run = check_copies(attempt.answered, c.size("copies"), report);
+    if (run.outcome == Run::Outcome::unsupported)
+      report.refusals.push_back(refusal_of(run, c.line(), Case(c).set("copies", "").line()));
+  }
+
+  const bool abandoned = report.status == Status::skipped && !report.message.empty();
+  if (settings.oracle || is_failure(report.status) || abandoned) return;
+  report.status = report.checks.size() > reruns ? Status::pass : Status::inconclusive;
+  if (report.status != Status::pass) report.message = "no law applies to this case";
+}
+
+// A kernel of another convention raises an error or gives wrong outputs.
+void look_for_convention(Implementation& kernel, const Case& c, const CheckSettings& settings,
+                         CaseReport& report) {
+  const bool wrong_output = std::ranges::any_of(report.tensors, [&](const TensorVerdict& verdict) {
+    return verdict.status == Status::fail && c.op().find_output(verdict.name) != nullptr;
+  });
+  const bool blames_norm = report.cause.find("l2 norm") != std::string::npos;  // may show in gradients alone
+  if (!wrong_output && !blames_norm &&
+      !(report.status == Status::fail && report.tensors.empty() && settings.oracle))
+    return;
+  if (const auto fitting =
+          fitting_convention(kernel, report.variant, c, settings.convention, settings.precision)) {
+    report.cause = with_convention(report.cause, *fitting, settings.convention);
+  }
+}
+
+}  // namespace
+
+std::vector<std::string> law_names() {
+  std::vector<std::string> names{kRepeatability};
+  for (const Law& law : laws()) names.push_back(law.name);
+  return names;
+}
+
+std::vector<Variant> variants_of(Implementation& implementation, const Operator& op,
+                                 const CheckSettings& settings) {
+  std::vector<Variant> variants = implementation.info().variants;
+  std::erase_if(variants, [&](const Variant& variant) {
+    return variant.op != op.name || (!settings.variant.empty() && variant.name != settings.variant);
+  });
+  return variants;
+}
+
+std::vector<CaseReport> check_case(Implementation& implementation, const Case& c,
+                                   const CheckSettings& settings) {
+  const std::vector<Variant> variants = variants_of(implementation, c.op(), settings);
+  if (variants.empty()) {
+    return {{.name = c.line(),
+             .op = c.op().name,
+             .message = "the implementation has no kernel for " + c.op().name}};
+  }
+
+  const Call call = expressible(build_call(c, settings.gradients), settings.convention);
+  Limited limited(implementation, c.op(), settings.limits);
+  Translated translated(limited, settings.convention);
+  std::vector<Attempt> attempts;
+  attempts.reserve(variants.size());
+  for (const Variant& variant : variants)
+    attempts.push_back(
+        attempt(translated, c, call, variant.name, limited.refusal(variant.name, traits_of(c)), settings));
+  if (const Case smaller = without_unwanted(c, attempts); smaller != c) {
+    std::vector<CaseReport> reports = check_case(implementation, smaller, settings);
+    reports.front().refusals.push_back(refusal_of(attempts.front().refusal, c.line(), smaller.line()));
+    return reports;
+  }
+  if (settings.oracle) compare_with_oracle(attempts, call, settings.causes);
+
+  std::vector<CaseReport> reports;
+  for (Attempt& attempt : attempts) {
+    if (attempt.has_results) check_laws(attempt, c, settings);
+    if (attempt.report.status == Status::fail && attempt.report.findings.empty())
+      attempt.report.message.clear();
+    if (settings.causes) look_for_convention(limited, c, settings, attempt.report);
+    reports.push_back(std::move(attempt.report));
+  }
+  return reports;
+}
+
+}  // namespace fla_verify

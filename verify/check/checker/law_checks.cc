@@ -1,0 +1,161 @@
+#include "verify/check/checker/law_checks.h"
+
+#include <fmt/format.h>
+
+#include <algorithm>
+#include <cstring>
+
+#include "verify/execute/outcome.h"
+#include "verify/judge/laws/agreement.h"
+#include "verify/judge/laws/pieces.h"
+#include "verify/judge/tolerance/envelope.h"
+#include "verify/text/wording.h"
+
+namespace fla_verify {
+namespace {
+
+constexpr size_t kSettledGroups = 4;  // the worst suspects
+constexpr int kSettledCopies = 4;
+
+struct LawStopped {};
+
+struct Witness {
+  Call call;
+  Candidate answer;
+};
+
+// What is wrong with a witness in one of the original call's `groups` head groups, if anything.
+std::optional<TensorVerdict> fault_in_group(const Witness& witness, int64_t group, int64_t groups) {
+  const int64_t parts = witness.call.size("H") / groups;  // above 1 where shared heads were repeated
+  for (int64_t h = group * parts; h < (group + 1) * parts; ++h) {
+    Candidate part{{}, witness.answer.precision};
+    for (const auto& [name, tensor] : witness.answer.results) {
+      part.results[name] = witness.call.group_of(*witness.call.find_field(name), tensor, h);
+    }
+    for (const TensorVerdict& verdict : judge(witness.call.group(h), part)) {
+      if (verdict.status == Status::fail) return verdict;
+    }
+  }
+  return std::nullopt;
+}
+
+// Compares a law's restatement with the original answer, and lets the oracle settle any suspicion.
+void settle(const Answered& answered, const Tensors& restated, std::vector<Witness> witnesses,
+            const std::string& law, const std::string& condition, CaseReport& report) {
+  const Call& call = answered.call;
+  std::vector<int64_t> groups = suspect_groups(call, answered.run.results, restated, answered.run.precision);
+  groups.resize(std::min(groups.size(), kSettledGroups));
+  const size_t related = witnesses.size();
+  if (!answered.judged) witnesses.push_back({call, {answered.run.results, answered.run.precision}});
+  for (const int64_t group : groups) {
+    for (size_t i = 0; i < witnesses.size(); ++i) {
+      const std::optional<TensorVerdict> fault = fault_in_group(witnesses[i], group, call.size("H"));
+      if (!fault) continue;
+      const std::string size = fault->ratio ? format_ratio(*fault->ratio) + "× over its limit" : "not finite";
+      add_finding(report,
+                  {law, fault->name,
+                   fmt::format("it is {} in head group {} {} {}", size, group,
+                               i < related ? "when" : "as called; found by comparing with the call where",
+                               condition)});
+      return;
+    }
+  }
+}
+
+void note_check(CaseReport& report, const std::string& name) {
+  if (std::ranges::count(report.checks, name) == 0) report.checks.push_back(name);
+}
+
+// The copies whose bits differ from the first copy's, last first: a launch that stops short loses the end.
+std::vector<int64_t> odd_copies(const Call& call, const Tensors& results, int64_t copies) {
+  std::vector<int64_t> odd;
+  for (int64_t copy = copies - 1; copy > 0 && odd.size() < kSettledCopies; --copy) {
+    const bool differs = std::ranges::any_of(results, [&](const auto& entry) {
+      const Field& field = *call.find_field(entry.first);
+      const std::span<const std::byte> bytes = entry.second.bytes();
+      const size_t size = bytes.size() / copies;
+      return (field.axis("T") >= 0 || field.axis("N") >= 0) &&
+             std::memcmp(bytes.data(), bytes.data() + copy * size, size) != 0;
+    });
+    if (differs) odd.push_back(copy);
+  }
+  return odd;
+}
+
+}  // namespace
+
+void check_law(const Answered& answered, const Law& law, RandomKey key, CaseReport& report) {
+  std::vector<Witness> witnesses;
+  const auto run_in_layout = [&](const Call& call, Layout layout) {
+    RunSettings settings = answered.settings;
+    settings.layout = layout;
+    const Run run = answered.implementation.run(call, settings);
+    if (!record_outcome(call, run, report, law.condition) || is_failure(report.status)) throw LawStopped();
+    const auto lost = [&](const std::string& name) { return answered.run.results.contains(name); };
+    if (std::ranges::any_of(run.missing, lost)) throw LawStopped();
+    witnesses.push_back({call, {run.results, std::max(run.precision, answered.run.precision)}});
+    return run.results;
+  };
+  const auto run = [&](const Call& call) { return run_in_layout(call, answered.settings.layout); };
+  try {
+    const std::optional<Tensors> restated =
+        law.restate({answered.call, answered.run.results, key, run, run_in_layout});
+    if (!restated) return;
+    note_check(report, law.name);
+    settle(answered, *restated, std::move(witnesses), law.name, law.condition, report);
+  } catch (const LawStopped&) {
+    if (is_failure(report.status)) note_check(report, law.name);
+  }
+}
+
+void check_repeatability(const Answered& answered, Fill fill, CaseReport& report) {
+  const Call& call = answered.call;
+  const std::string condition = "the call is repeated";
+  RunSettings settings = answered.settings;
+  settings.fill = fill;
+  const Run second = answered.implementation.run(call, settings);
+  note_check(report, kRepeatability);
+  if (!record_outcome(call, second, report, condition)) return;
+  if (!answered.run.deterministic) {
+    if (is_failure(report.status)) return;
+    settle(answered, second.results, {{call, {second.results, answered.run.precision}}}, kRepeatability,
+           condition, report);
+    return;
+  }
+  const std::vector<std::string> changed = differing_results(call, answered.run.results, second.results);
+  if (changed.empty()) return;
+
+  // Only the surroundings changed. If they are to blame, each of them gives the same bits every time.
+  const auto repeats = [&](const RunSettings& same, const Run& earlier) {
+    return differing_results(call, earlier.results, answered.implementation.run(call, same).results).empty();
+  };
+  const bool stray = repeats(answered.settings, answered.run) && repeats(settings, second);
+  for (const std::string& name : changed) {
+    add_finding(report, stray
+                            ? Finding{"memory", name,
+                                      "it depends on what lies around the inputs, or on what the outputs and "
+                                      "the workspace held before the call"}
+                            : Finding{kRepeatability, name, "it changes from one run to the next"});
+  }
+}
+
+Run check_copies(const Answered& answered, int64_t copies, CaseReport& report) {
+  const Call& call = answered.call;
+  const std::string condition =
+      fmt::format("{} copies run in one call, with {} sequences × heads", with_commas(copies),
+                  with_commas(copies * std::ssize(call.sequences()) * call.wide_heads()));
+  const Call many = repeat_call(call, copies);
+  Run run = answered.implementation.run(many, answered.settings);
+  if (run.outcome != Run::Outcome::unsupported) note_check(report, "copies");
+  if (!record_outcome(many, run, report, condition)) return run;
+  std::vector<int64_t> chosen = odd_copies(call, run.results, copies);
+  chosen.push_back(0);
+  for (const int64_t copy : chosen) {
+    if (is_failure(report.status)) break;
+    const Tensors part = results_of_copy(call, run.results, copies, copy);
+    settle(answered, part, {{call, {part, answered.run.precision}}}, "copies", condition, report);
+  }
+  return run;
+}
+
+}  // namespace fla_verify

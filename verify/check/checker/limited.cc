@@ -1,0 +1,40 @@
+#include "verify/check/checker/limited.h"
+
+#include "reference/tensor/error.h"
+
+namespace fla_verify {
+
+Limited::Limited(Implementation& kernel, const Operator& op, const std::vector<std::string>& common)
+    : kernel_(kernel) {
+  const Limits shared(op, common, Limits::Unknown::ignore);
+  for (const Variant& variant : kernel.info().variants) {
+    try {
+      if (variant.op == op.name) limits_[variant.name] = Limits(op, variant.limits) + shared;
+    } catch (const InputError& error) {
+      throw error.within("the kernel's declaration");
+    }
+  }
+}
+
+std::optional<Run> Limited::refusal(const std::string& variant, const Traits& traits) const {
+  for (const Limit& limit : limits(variant).all()) {
+    if (limit.holds(traits)) continue;
+    Run run{.outcome = Run::Outcome::unsupported,
+            .variant = variant,
+            .message = "it is outside the declared limit " + limit.text,
+            .declared = true};
+    if (limit.relation == Limit::Relation::without) run.unwanted = {limit.key};
+    return run;
+  }
+  return std::nullopt;
+}
+
+Run Limited::run(const Call& call, const RunSettings& settings) {
+  if (!limits(settings.variant).all().empty()) {
+    if (std::optional<Run> refused = refusal(settings.variant, traits_of(call, settings.layout)))
+      return *refused;
+  }
+  return kernel_.run(call, settings);
+}
+
+}  // namespace fla_verify

@@ -1,0 +1,76 @@
+#include "verify/check/models.h"
+
+#include <fmt/format.h>
+
+#include <algorithm>
+#include <cctype>
+#include <charconv>
+
+#include "reference/tensor/error.h"
+#include "verify/cases/keys.h"
+#include "verify/cases/regimes.h"
+#include "verify/text/split.h"
+
+namespace fla_verify {
+namespace {
+
+// The oracle's time follows tokens times heads. Two whole chunks and a part are always allowed.
+constexpr int64_t kTokensTimesHeads = 4200, kShortestCap = 130;
+
+const Model& find_model(std::string name) {
+  std::ranges::transform(name, name.begin(), [](unsigned char c) { return std::tolower(c); });
+  std::vector<std::string> names;
+  for (const Model& model : models()) {
+    if (std::ranges::count(model.names, name) > 0) return model;
+    names.insert(names.end(), model.names.begin(), model.names.end());
+  }
+  throw InputError(fmt::format("the model is '{}'", name), "no model has that name", suggest(name, names));
+}
+
+int64_t parse_ways(std::string_view text, const Model& model) {
+  int64_t ways = 0;
+  const auto [end, error] = std::from_chars(text.data(), text.data() + text.size(), ways);
+  if (error == std::errc() && end == text.data() + text.size() && ways > 0 && model.heads % ways == 0)
+    return ways;
+  throw InputError(fmt::format("the model is split '{}' ways", text),
+                   fmt::format("tensor parallelism divides its {} key heads evenly", model.heads),
+                   fmt::format("write it as in {}/2", model.names.front()));
+}
+
+}  // namespace
+
+const std::vector<Model>& models() {
+  static const std::vector<Model> all{
+      {{"qwen3-next-80b", "qwen3-next"}, "gated_delta_rule", 16, 32, 128, 128, "gate=qwen"},
+      {{"qwen3.5-0.8b", "qwen3.5-2b"}, "gated_delta_rule", 16, 16, 128, 128, "gate=qwen"},
+      {{"qwen3.5-4b", "qwen3.5-9b", "qwen3.5-35b"}, "gated_delta_rule", 16, 32, 128, 128, "gate=qwen"},
+      {{"qwen3.5-27b"}, "gated_delta_rule", 16, 48, 128, 128, "gate=qwen"},
+      {{"qwen3.5-122b", "qwen3.5-397b"}, "gated_delta_rule", 16, 64, 128, 128, "gate=qwen"},
+      {{"kimi-linear-48b", "kimi-linear"}, "kda", 32, 32, 128, 128, "gate=mamba"},
+      {{"olmo-hybrid"}, "gated_delta_rule", 30, 30, 96, 192, "gate=mamba beta=wide"}};
+  return all;
+}
+
+void use_model(std::string_view text, RunPlan& plan) {
+  const size_t slash = text.find('/');
+  const Model& model = find_model(std::string(text.substr(0, slash)));
+  const int64_t ways = slash == std::string_view::npos ? 1 : parse_ways(text.substr(slash + 1), model);
+  if (plan.operators.empty()) plan.operators.push_back(&find_operator(model.op));
+
+  const std::string keys = fmt::format("H={} HV={} K={} V={} {}", model.heads / ways, model.wide_heads / ways,
+                                       model.key_size, model.value_size, model.regimes);
+  for (const std::string& word : words_of(keys)) {
+    const std::vector<std::string> pair = split(word, '=');
+    const bool fixed =
+        std::ranges::any_of(plan.space.fixed, [&](const auto& entry) { return entry.first == pair[0]; });
+    const auto has_key = [&](const Operator* op) { return find_key(*op, pair[0]) != nullptr; };
+    if (fixed || std::ranges::none_of(plan.operators, has_key)) continue;
+    // Training moves gates far from where they start, and a steep one hides every fault of the carried state.
+    const bool regime = std::ranges::count(regime_keys(), pair[0], &RegimeKey::name) > 0;
+    (regime ? plan.space.usual : plan.space.fixed).emplace_back(pair[0], pair[1]);
+  }
+  plan.space.model = text;
+  plan.space.longest = std::max(kShortestCap, kTokensTimesHeads * ways / model.wide_heads);
+}
+
+}  // namespace fla_verify

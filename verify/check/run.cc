@@ -1,0 +1,67 @@
+#include "verify/check/run.h"
+
+#include <algorithm>
+#include <set>
+
+#include "verify/check/runner.h"
+#include "verify/check/suite/scope.h"
+#include "verify/check/suite/suite.h"
+
+namespace fla_verify {
+namespace {
+
+void run_all(Runner& runner, const std::vector<Case>& cases, const CheckSettings& settings) {
+  size_t next = 0;
+  runner.run([&]() -> std::optional<Job> {
+    if (next == cases.size()) return std::nullopt;
+    return [&, &c = cases[next++]](Worker& worker) {
+      return runner.stopped() ? std::vector<Judged>() : std::vector{worker.check(c, settings)};
+    };
+  });
+}
+
+}  // namespace
+
+Report run_check(const Opener& open, const RunPlan& given, const std::vector<Case>& cases) {
+  RunPlan plan = given;
+  if (!cases.empty()) plan.space.longest = 0;
+  for (const Case& c : cases) {
+    if (std::ranges::count(plan.operators, &c.op()) == 0) plan.operators.push_back(&c.op());
+  }
+  Runner runner("check", open, plan);
+  Report& report = runner.report();
+  report.selection = cases.empty() ? kSuiteCases : kGivenCases;
+  std::vector<Case> all;
+  all.reserve(cases.size());
+  for (const Case& c : cases) all.push_back(pinned_as_written(c, runner.space()));
+  runner.replay_known();
+  const size_t first = report.cases.size();
+  if (!cases.empty()) {
+    runner.run_in_order(all);
+    report.unverified = unjudged_given_cases(std::span(report.cases).subspan(first));
+    return runner.finish();
+  }
+
+  std::set<std::string> seen;
+  for (const Operator* op : runner.runnable_operators()) {
+    for (const Limits& limits : runner.limits_of(*op)) {
+      for (const Case& c : suite(*op, runner.space(), limits)) {
+        if (seen.insert(c.line()).second) all.push_back(c);
+      }
+    }
+  }
+  run_all(runner, all, plan.check);
+  run_all(runner, runner.refit_declined(first), plan.check);
+  return runner.finish();
+}
+
+Opener opener_of(const std::string& implementation, const WorkerSettings& settings) {
+  return [implementation, settings](int index, int threads) -> std::shared_ptr<Implementation> {
+    WorkerSettings own = settings;
+    own.index = index;
+    own.threads = threads;
+    return open_implementation(implementation, own);
+  };
+}
+
+}  // namespace fla_verify

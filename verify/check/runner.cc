@@ -1,0 +1,215 @@
+#include "verify/check/runner.h"
+
+#include <fmt/format.h>
+#include <omp.h>
+
+#include <algorithm>
+#include <set>
+
+#include "reference/tensor/error.h"
+#include "verify/cases/keys.h"
+#include "verify/check/suite/coverage.h"
+#include "verify/check/suite/scope.h"
+#include "verify/explain/diagnose/rerun.h"
+
+namespace fla_verify {
+namespace {
+
+constexpr int kModestJobs = 8;  // each worker may hold a CUDA context or a whole framework
+
+bool has_kernel(const ImplementationInfo& info, const Operator& op) {
+  return std::ranges::count(info.variants, op.name, &Variant::op) > 0;
+}
+
+int job_count(const RunPlan& plan, const ImplementationInfo& info) {
+  if (!plan.jobs) return info.compiles_per_shape ? 1 : std::min(omp_get_max_threads(), kModestJobs);
+  return *plan.jobs == 0 ? omp_get_num_procs() : *plan.jobs;
+}
+
+// A fixed key that no operator of the run has is a typing mistake.
+void check_fixed_keys(const Space& space, const std::vector<const Operator*>& operators) {
+  for (const auto& [key, value] : space.fixed) {
+    const auto has_key = [&, &name = key](const Operator* op) { return find_key(*op, name) != nullptr; };
+    if (!operators.empty() && std::ranges::none_of(operators, has_key))
+      Case(*operators.front()).set(key, value);
+  }
+  for (const Operator* op : operators) with_fixed_keys(Case(*op), space);
+}
+
+// So is a limit that none of them has.
+void check_limits(const std::vector<std::string>& texts, const std::vector<const Operator*>& operators) {
+  if (operators.empty()) return;
+  const Limits well_formed(*operators.front(), texts, Limits::Unknown::ignore);
+  for (const std::string& text : texts) {
+    for (const std::string& word : limit_words(text)) {
+      const auto parts = [&](const Operator* op) {
+        return Limits(*op, {word}, Limits::Unknown::ignore).all().size();
+      };
+      const Operator* best = std::ranges::max(operators, {}, parts);
+      const Limits known(*best, {word});
+    }
+  }
+}
+
+}  // namespace
+
+Runner::Runner(const std::string& command, const Opener& open, const RunPlan& plan)
+    : open_(open),
+      plan_(plan),
+      implementation_(open(0, 0)),
+      worker_(implementation_),
+      triage_(*implementation_, plan.check, plan.triage, plan.space),
+      report_(start_report(command)),
+      space_(plan.space),
+      operators_(plan.operators) {
+  const ImplementationInfo& info = implementation_->info();
+  if (operators_.empty()) {
+    std::ranges::copy_if(fla_verify::operators(), std::back_inserter(operators_),
+                         [&](const Operator* op) { return has_kernel(info, *op); });
+  }
+  space_.few_shapes |= info.compiles_per_shape;
+  space_.extreme |=
+      info.name == "cpu" || info.name == "oracle" || info.name == "cuda" || info.name.starts_with("cuda:");
+  check_fixed_keys(space_, operators_);
+  check_limits(plan.check.limits, operators_);
+  // Seconds of work, in a kernel that takes no memory of its own.
+  if (command == "fuzz" && !info.allocates) space_.largest_copied_state = int64_t{128} * 128;
+
+  describe_implementation(*implementation_, report_);
+  for (const Operator* op : operators_) report_.operators.push_back(op->name);
+  for (const auto& [key, value] : space_.fixed) report_.settings[key] = value;
+  if (!plan.check.limits.empty())
+    report_.settings["limits"] = fmt::format("{}", fmt::join(plan.check.limits, " "));
+  if (!space_.model.empty()) report_.settings["model"] = space_.model;
+  if (const Convention& convention = plan.check.convention;
+      convention.description() != Convention().description()) {
+    report_.settings["convention"] = convention.description();
+  }
+  if (space_.extreme) report_.settings["extreme"] = "true";
+  if (!plan.check.gradients) report_.settings["gradients"] = "not checked";
+  if (plan.check.precision) report_.settings["precision"] = name_of(*plan.check.precision);
+  if (plan.check.laws) report_.settings["laws"] = fmt::format("{}", fmt::join(*plan.check.laws, ","));
+  if (!plan.check.oracle) {
+    report_.settings["oracle"] = "not used";
+    report_.notes.emplace_back(
+        "Only the laws were checked. A kernel that is wrong in a consistent way keeps them.");
+  }
+}
+
+std::vector<const Operator*> Runner::runnable_operators() {
+  std::vector<const Operator*> runnable;
+  for (const Operator* op : operators_) {
+    if (stopped()) break;  // a worker that was interrupted as it started names no kernel
+    if (has_kernel(implementation_->info(), *op)) {
+      runnable.push_back(op);
+      std::ranges::move(excluded_obligations(*op, space_, limits_of(*op)), std::back_inserter(report_.gaps));
+    } else {
+      consume(worker_.check(Case(*op), plan_.check));
+    }
+  }
+  return runnable;
+}
+
+std::vector<Limits> Runner::limits_of(const Operator& op) {
+  const Limited limited(*implementation_, op, plan_.check.limits);
+  std::vector<Limits> limits;
+  for (const Variant& variant : variants_of(*implementation_, op, plan_.check))
+    limits.push_back(limited.limits(variant.name));
+  return limits;
+}
+
+std::vector<Case> Runner::refit_declined(size_t first) {
+  const std::span<CaseReport> reports = std::span(report_.cases).subspan(first);
+  std::set<std::string> seen;
+  for (const CaseReport& report : reports) seen.insert(report.name);
+  std::vector<Case> cases;
+  for (CaseReport& report : reports) {
+    const auto is_whole = [](const Refusal& refusal) { return refusal.taken.empty(); };
+    const auto is_open = [&](const Refusal& refusal) {
+      return is_whole(refusal) || (refusal.taken == refusal.declined && !refusal.declared);
+    };
+    if (stopped() || std::ranges::none_of(report.refusals, is_open)) continue;
+    CheckSettings settings = plan_.check;
+    settings.variant = report.variant;
+    const std::optional<Refit> refit = worker_.refit(Case::parse(report.name), settings, space_);
+    if (!refit) continue;
+    if (!refit->refusals.empty()) std::erase_if(report.refusals, is_whole);
+    report.refusals.insert(report.refusals.end(), refit->refusals.begin(), refit->refusals.end());
+    if (seen.insert(refit->taken.line()).second) cases.push_back(refit->taken);
+  }
+  return cases;
+}
+
+void Runner::run_in_order(const std::vector<Case>& cases) {
+  worker_.restart();
+  std::vector<Judged> all;  // triage waits, since it would disturb the worker
+  for (const Case& c : cases) {
+    if (stopped()) break;
+    all.push_back(worker_.check(c, plan_.check));
+    if (plan_.on_judged) std::ranges::for_each(all.back().reports, plan_.on_judged);
+  }
+  for (Judged& judged : all) consume(std::move(judged));
+}
+
+void Runner::run(const std::function<std::optional<Job>()>& next) {
+  run_jobs(
+      open_, worker_, job_count(plan_, implementation_->info()),
+      [&] { return stopped() ? std::nullopt : next(); }, [&](Judged judged) { consume(std::move(judged)); });
+}
+
+void Runner::consume(Judged judged) {
+  if (found_) return;
+  for (CaseReport& report : judged.reports) {
+    if (is_failure(report.status)) examine(judged, report);
+    add(std::move(report));
+  }
+}
+
+void Runner::examine(const Judged& judged, CaseReport& report) {
+  if (plan_.on_judged) plan_.on_judged(report);
+  triage_.examine(judged.judged, judged.history, report, out_of_time());
+  if (report.known && judged.judged.size("copies") > 1 && std::ranges::count(report.checks, "copies") == 0)
+    note("A known failure kept the copies of this case from being checked: " + report.name);
+  if (!report.known && !report.duplicate) advise_on_error(report);
+  if (plan_.stop_at_first && !report.known) found_ = true;
+}
+
+// Many kernels state their limits by raising an error, which only their user can tell from a fault.
+void Runner::advise_on_error(CaseReport& report) {
+  if (!report.fix.empty() || !report.tensors.empty() ||
+      std::ranges::count(report.findings, "error", &Finding::check) == 0)
+    return;
+  const Case c = Case::parse(report.shrunk.empty() ? report.name : report.shrunk);
+  CheckSettings settings = plan_.check;
+  settings.variant = report.variant;
+  const std::optional<Refit> refit = Refitter(*implementation_, c.op(), settings, space_, true).refit(c);
+  std::vector<std::string> limits;
+  for (const Refusal& refusal : refit ? refit->refusals : std::vector<Refusal>()) {
+    if (!refusal.declared)
+      limits.push_back(limit_between(Case::parse(refusal.declined), Case::parse(refusal.taken)));
+  }
+  if (limits.empty()) return;
+  report.fix = "if the kernel is not meant to take such a call, " +
+               how_to_declare(fmt::format("{}", fmt::join(limits, " ")));
+}
+
+void Runner::note(const std::string& text) {
+  if (!text.empty() && std::ranges::count(report_.notes, text) == 0) report_.notes.push_back(text);
+}
+
+void Runner::add(CaseReport report) {
+  report_.add(std::move(report));
+  if (plan_.on_case) plan_.on_case(report_);
+}
+
+Report Runner::finish() {
+  offer_entries();
+  if (plan_.triage.interrupted()) report_.incomplete = "interrupted";
+  measure_coverage(report_, space_.extreme);
+  state_scope(report_);
+  report_.drop_unused_maps();
+  report_.seconds = elapsed().count();
+  return std::move(report_);
+}
+
+}  // namespace fla_verify

@@ -1,0 +1,57 @@
+#include "verify/check/suite/extent.h"
+
+#include <fmt/format.h>
+
+#include <algorithm>
+
+#include "verify/text/wording.h"
+
+namespace fla_verify {
+namespace {
+
+constexpr size_t kListedSizes = 3;
+
+// "= 128", "= 64 and 128", "from 7 to 256"
+std::string describe_sizes(const std::set<int64_t>& sizes) {
+  if (sizes.size() > kListedSizes) return fmt::format("from {} to {}", *sizes.begin(), *sizes.rbegin());
+  std::vector<std::string> words;
+  std::ranges::transform(sizes, std::back_inserter(words), with_commas);
+  return "= " + join_words(words);
+}
+
+}  // namespace
+
+void Extent::add(const Operator& op, const Traits& traits) {
+  const auto number = [&](const std::string& key) { return std::ranges::max(traits.numbers.at(key)); };
+  types_.insert(traits.choices.at("dtype"));
+  features_.insert(traits.features.begin(), traits.features.end());
+  lengths_.insert(number("T"));
+  heads_.insert(number(op.wide_heads));
+  grouped_ |= number("group") > 1;
+  std::set<int64_t> own;
+  for (const AxisSpec& axis : op.sizes) {
+    if (!axis.option.empty()) continue;
+    own.insert(number(axis.name));
+    sizes_[axis.name].insert(number(axis.name));
+  }
+  sizes_equal_ &= own.size() == 1;
+}
+
+std::string Extent::text() const {
+  if (types_.empty()) return "";
+  std::vector<std::string> parts{join_words({types_.begin(), types_.end()})};
+  if (sizes_equal_ && sizes_.size() == 2 && sizes_.begin()->second == sizes_.rbegin()->second) {
+    parts.push_back(fmt::format("{} = {} {}", sizes_.begin()->first, sizes_.rbegin()->first,
+                                describe_sizes(sizes_.begin()->second)));
+  } else {
+    for (const auto& [axis, sizes] : sizes_) parts.push_back(axis + " " + describe_sizes(sizes));
+  }
+  parts.push_back((lengths_.size() == 1 ? "T = " : "T up to ") + with_commas(*lengths_.rbegin()));
+  parts.push_back((heads_.size() == 1 ? "" : "up to ") + counted(*heads_.rbegin(), "head") +
+                  (grouped_ ? ", with grouping" : ""));
+  if (features_.contains(offsets_input().name)) parts.emplace_back("packed sequences");
+  parts.emplace_back(features_.contains(kGradients) ? "gradients" : "forward only");
+  return fmt::format("{}", fmt::join(parts, "; "));
+}
+
+}  // namespace fla_verify

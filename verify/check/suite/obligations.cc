@@ -1,0 +1,279 @@
+#include "verify/check/suite/obligations.h"
+
+#include <fmt/format.h>
+
+#include <algorithm>
+#include <map>
+#include <mutex>
+
+#include "reference/tensor/error.h"
+#include "verify/cases/edits.h"
+#include "verify/cases/keys.h"
+#include "verify/formats/files/shared_arguments.h"
+#include "verify/text/split.h"
+
+namespace fla_verify {
+namespace {
+
+using enum Obligation::Rank;
+
+// A row without an example shares the one above.
+struct Row {
+  std::string_view example, what, shows;
+  Obligation::Rank rank = further;
+};
+
+// `export` numbers its files in this order, so new rows go to the end of kLaterRows.
+constexpr Row kFirstRows[] = {
+    // Lengths around the chunk edges, with a decay weak enough for the carried state to show.
+    {"T=128 H=2", "sequences of more than one token", "T>1", essential},
+    {"", "sequences of more than 64 tokens", "T>1 T>64", essential},
+    {"", "more than one head", "H>1", essential},
+    {"", "gradients", "with=gradients", essential},
+    {"", "gradients over more than 64 tokens", "T>1 T>64 with=gradients", essential},
+    {"", "bf16", "dtype=bf16", core},
+    {"", "calls without cu_seqlens", "without=cu_seqlens"},
+    {"T=1 B=3 H=2", "sequences of one token", "T=1"},
+    {"", "several sequences in one call", "N>1", core},
+    {"", "B > 1", "N>1 B>1"},
+    {"T=2 H=1 dtype=fp16", "fp16", "dtype=fp16", core},
+    {"T=63 H=1 gate=weak", "sequences that end inside a chunk", "T>1 T%16!=0", core},
+    {"T=65 B=2 H=1 gate=weak dtype=fp16", "a weak gate over several chunks", "T>1 T>64 gate=weak,none", core},
+    {"T=200 H=1 gate=weak dtype=fp32", "fp32", "dtype=fp32", core},
+    {"T=600 H=2 K=64 V=32 gate=weak", "sequences of more than 512 tokens", "T>1 T>64 T>512", core},
+    // Grouped heads, and sizes that are unequal, small, odd or large.
+    {"T=70 H=2 group=3 K=32 V=64 gate=mixed", "grouped heads", "H>1 group>1", core},
+    {"", "K ≠ V", "K!=V", core},
+    {"", "K < V", "K!=V K<V"},
+    {"T=75 H=2 K=48 V=100 dtype=fp16", "head sizes that are no multiple of 16", "V%16!=0"},
+    {"T=33 H=2 group=2 K=13 V=7 dtype=fp32", "odd head sizes", "V%16!=0 K%2!=0"},
+    {"T=70 H=1 K=128 V=128", "V ≥ 128", "V>=128"},
+    {"", "V ≥ 128 in bf16", "V>=128 dtype=bf16"},
+    {"T=66 H=1 K=256 V=256", "head sizes above 128", "V>=128 V>128"},
+    {"T=80 H=1 K=16 V=130 dtype=fp16", "V ≥ 128 in fp16", "V>=128 dtype=fp16"},
+    // Packing.
+    {"lengths=70,1,59,130 H=2 gate=weak", "packed sequences", "with=cu_seqlens", core},
+    {"lengths=0,40,0,0,90,0 H=1 group=2 index_dtype=int64", "empty sequences",
+     "with=cu_seqlens,empty_sequences"},
+    {"", "int64 offsets", "with=cu_seqlens index_dtype=int64"},
+    {"lengths=20,67 T=100 H=1 dtype=fp16", "tokens past the last offset", "with=cu_seqlens,padding"},
+    // Gates.
+    {"T=130 H=1 gate=none dtype=fp16", "gates of 0", "gate=none"},
+    {"T=192 H=2 gate=half_zero"},
+    {"T=50 H=1 gate=fast"},
+    {"T=140 H=4 K=32 V=32 gate=edge"},
+    {"T=150 H=1 gate=steep", "steep gates", "gate=steep,edge,spiky"},
+    {"T=150 H=1 gate=spiky dtype=fp16 gate_dtype=dtype", "gates in the main type", "gate_dtype=dtype"},
+    {"T=130 H=1 gate=fast cotangent=fading dtype=fp32"},
+    {"T=64 H=1 cotangent=fading dtype=fp32 output_final_state=false"},
+    {"T=130 H=2 gate=huge", "gates down to -inf", "gate=huge"},
+    // Aligned keys, and steps at the ends of their range.
+    {"T=100 H=1 gate=weak keys=runs beta=near_one dtype=fp16", "aligned keys", "keys=runs,repeated,parallel"},
+    {"T=100 H=1 gate=weak keys=repeated beta=near_one dtype=fp32"},
+    {"T=100 H=1 keys=parallel beta=wide dtype=fp16", "beta above 1", "beta=wide,edges,near_two"},
+    {"T=100 H=1 beta=edges cotangent=sparse"},
+    // Magnitudes and types.
+    {"T=90 H=1 beta_dtype=fp32 dtype=fp16 values=heavy", "beta in fp32", "beta_dtype=fp32"},
+    {"T=90 H=1 beta_dtype=fp32 q_dtype=fp32 w_dtype=fp16 unread=noise"},
+    {"T=300 H=1 V=32 dtype=fp16 values=large state=large", "large values", "values=large,heavy"},
+    {"T=40 H=1 values=integers keys=basis gate=none beta=edges"},
+    // Layouts and scale.
+    {"T=70 B=2 H=2 layout=head_first", "strided tensors", "layout!=dense,offset"},
+    {"", "layout=head_first", "layout!=dense,offset layout=head_first"},
+    {"T=70 B=2 H=1 group=2 layout=fused", "layout=fused", "layout!=dense,offset layout=fused"},
+    {"T=70 H=2 K=20 V=36 layout=padded", "layout=padded", "layout!=dense,offset layout=padded"},
+    {"T=70 H=2 layout=offset dtype=fp16", "unaligned tensors", "layout=offset"},
+    {"T=70 H=2 layout=broadcast cotangent=ones", "layout=broadcast",
+     "layout!=dense,offset layout=broadcast with=gradients"},
+    {"lengths=3,100,30 H=1 K=32 V=32 layout=far", "layout=far", "layout!=dense,offset layout=far"},
+    {"T=1 H=1 K=16 V=16 copies=65600", "over 65,535 sequences × heads", "copies>1"},
+};
+
+constexpr Row kLaterRows[] = {
+    {"T=40 H=1 K=32 V=128 dtype=fp32", "V ≥ 128 in fp32", "V>=128 dtype=fp32"},
+    // Under a fast gate its gradient is small beside the terms that cancel in it.
+    {"T=256 H=2 K=32 V=32 gate=fast", "a fast gate in bf16", "gate=fast dtype=bf16"},
+    {"T=256 H=4 K=32 V=32 gate=steep with=A_log,dt_bias", "a fast raw gate in bf16",
+     "with=A_log gate=steep dtype=bf16"},
+    {"T=256 H=4 K=32 V=32 with=A_log"},
+    // A few channels far larger than the rest, and sums that cancel from one chunk to the next.
+    {"T=100 H=2 values=outliers", "outlier channels", "values=outliers"},
+    {"T=200 H=1 values=opposed dtype=fp16", "values that cancel", "values=opposed"},
+    {"T=200 H=1 K=32 V=32 values=opposed"},
+    // A decode step. With this seed one raw gate falls below -88, where exp(-g) overflows in fp32.
+    {"T=1 B=4 H=2 K=32 V=32 gate=steep with=A_log,dt_bias seed=339"},
+};
+
+class List {
+ public:
+  List(const Operator& op, bool extreme)
+      : op_(op), extreme_(extreme), base_(case_from(op, "T=70 H=1 group=2 gate=weak")) {
+    add_rows(kFirstRows);
+    add_options();
+    add_optional_tensors();
+    add_shared_options();
+    add_rows(kLaterRows);
+    add_listed_sizes();
+  }
+
+  std::vector<Obligation> all;
+
+ private:
+  // It shows nothing if the operator lacks a key, or if the example does not meet it.
+  void add(Case example, std::string_view what = "", const std::string& shows = "",
+           Obligation::Rank rank = further) {
+    if (!extreme_) example = without_extremes(example);
+    if (!example.valid()) return;
+    Obligation& added = all.emplace_back(std::string(what), rank, Limits(), example);
+    try {
+      if (!shows.empty()) added.shows = Limits(op_, {shows});
+    } catch (const InputError&) {
+      added.what.clear();
+    }
+    if (!added.is_met_by(traits_of(example, true))) added.what.clear();
+  }
+
+  void add_rows(std::span<const Row> rows) {
+    std::string_view example;
+    for (const Row& row : rows) {
+      if (!row.example.empty()) example = row.example;
+      add(case_from(op_, example), row.what, std::string(row.shows), row.rank);
+    }
+  }
+
+  // The limits that say that a case has the option or tensor, and the unusual ones that this needs.
+  std::string having(const std::string& name) const {
+    const OptionSpec* option = op_.find_option(name);
+    const InputSpec* input = op_.find_input(name);
+    std::string text = option != nullptr ? name + "!=default" : "with=" + name;
+    if (option == nullptr && input == nullptr) return text + " with=gradients";
+    for (const Condition& need : option != nullptr ? option->needs : input->needs) {
+      const OptionSpec* needed = op_.find_option(need);
+      const InputSpec* tensor = op_.find_input(need);
+      if (tensor != nullptr && tensor->presence == Presence::usual) continue;
+      if (!need.starts_with('!') && (needed == nullptr || needed->default_text != "true"))
+        text += " " + having(need);
+    }
+    return text;
+  }
+
+  static Case with_option(Case c, const std::string& name, const std::string& choice) {
+    c.set(name, choice);
+    const bool normalises = std::ranges::count(c.op().inputs, name, &InputSpec::raw_when) > 0;
+    if (normalises) c.set("values", "fading");
+    return with_needs(c);
+  }
+
+  // Each option changed alone.
+  void add_options() {
+    for (const CaseKey& key : case_keys(op_)) {
+      const OptionSpec* option = op_.find_option(key.name);
+      if (option == nullptr && key.name != "per_channel") continue;
+      for (const std::string& choice : key.choices) {
+        const Case c = with_option(base_, key.name, choice);
+        const std::string exactly = fmt::format("{}={}", key.name, choice);
+        if (option != nullptr && option->kind == OptionKind::real) {
+          add(c, option->default_of != nullptr ? "another " + key.name : key.name, having(key.name));
+          break;
+        }
+        add(c, choice == "true" ? key.name : exactly,
+            option != nullptr && choice == "true" ? having(key.name) : exactly);
+      }
+    }
+  }
+
+  // Each present and absent, then all the usual ones left out together.
+  void add_optional_tensors() {
+    const Case usual = all.front().example;
+    Case bare = base_;
+    for (const OptionalTensor& tensor : optional_tensors(op_)) {
+      Case c = Case(base_).set_present(tensor.name, !tensor.usual);
+      const Role role = tensor.input != nullptr ? tensor.input->role : Role::plain;
+      const std::string name = tensor.input != nullptr ? tensor.name : "a gradient on " + tensor.output->name;
+      if (role == Role::slots) c.set_lengths({1, 1, 5, 1}).set("pool", "padded");
+      if (!tensor.usual) {
+        add(with_needs(c), name, having(tensor.name));
+        continue;
+      }
+      const bool defines_operator =
+          role == Role::gate || role == Role::step || tensor.output == op_.outputs.data();
+      add(usual, name, having(tensor.name),
+          defines_operator ? essential : (role == Role::state ? core : further));
+      add(c, tensor.input != nullptr ? "calls without " + name : "", "without=" + tensor.name);
+      if (tensor.input != nullptr) bare.set_present(tensor.name, false);
+    }
+    add(bare);
+  }
+
+  // Options that share an alias, changed together: a kernel with one argument for them can do nothing else.
+  void add_shared_options() {
+    for (const SharedArgument& shared : shared_arguments(op_)) {
+      Case c = base_;
+      for (const OptionSpec* option : shared.options) {
+        if (!option->samples.empty()) c = with_option(c, option->name, option->samples.front());
+      }
+      add(c);
+    }
+  }
+
+  // An axis with only a few sizes, such as a chunk's, has code for each.
+  void add_listed_sizes() {
+    for (const AxisSpec& axis : op_.sizes) {
+      for (const int64_t size : axis.option.empty() ? axis.choices : std::vector<int64_t>()) {
+        const std::string exactly = fmt::format("{}={}", axis.name, size);
+        add(Case(base_).set(axis.name, size), exactly, exactly);
+      }
+    }
+  }
+
+  const Operator& op_;
+  bool extreme_;
+  Case base_;
+};
+
+}  // namespace
+
+bool Obligation::is_met_by(const Traits& traits) const {
+  return std::ranges::all_of(shows.all(), [&](const Limit& limit) {
+    if (limit.key == "T") return limit.allows(std::ranges::max(traits.numbers.at("T")));
+    return limit.holds(traits) && (limit.choices.empty() || traits.choices.contains(limit.key));
+  });
+}
+
+bool Obligation::implies(const Obligation& other) const {
+  return std::ranges::all_of(other.shows.all(), [&](const Limit& limit) {
+    return std::ranges::count(shows.all(), limit.text, &Limit::text) > 0;
+  });
+}
+
+const std::vector<Obligation>& obligations(const Operator& op, bool extreme) {
+  static std::mutex mutex;
+  static std::map<std::pair<const Operator*, bool>, std::vector<Obligation>> lists;
+  const std::lock_guard lock(mutex);
+  std::vector<Obligation>& list = lists[{&op, extreme}];
+  if (list.empty()) list = List(op, extreme).all;
+  return list;
+}
+
+Case case_from(const Operator& op, std::string_view keys) {
+  Case c(op);
+  for (const std::string& word : words_of(keys)) {
+    const std::vector<std::string> pair = split(word, '=');
+    if (pair[0] == "group") set_heads(c, c.size("H"), std::stoll(pair[1]));
+    const CaseKey* key = find_key(op, pair[0]);
+    if (key == nullptr) continue;
+    if (key->kind == CaseKey::Kind::size) {
+      c.set(key->name,
+            nearest_size(*std::ranges::find(op.sizes, key->name, &AxisSpec::name), std::stoll(pair[1])));
+    } else if (key->kind == CaseKey::Kind::tensors) {
+      for (const std::string& name : split(pair[1], ',')) {
+        if (std::ranges::count(key->choices, name) > 0) c.set_present(name, key->name == "with");
+      }
+    } else {
+      c.set(key->name, pair[1]);
+    }
+  }
+  return c.size("copies") > 1 ? without_states(c) : c;
+}
+
+}  // namespace fla_verify

@@ -1,0 +1,118 @@
+#include "verify/execute/buffer.h"
+
+#include <fmt/core.h>
+
+#include <algorithm>
+#include <cstring>
+
+#include "verify/plugin/strided.h"
+
+namespace fla_verify {
+namespace {
+
+// How many units hold anything but `value`.
+int64_t count_changed(std::span<const std::byte> bytes, std::byte value, std::size_t unit_bytes) {
+  if (bytes.empty() ||
+      (bytes[0] == value && std::memcmp(bytes.data(), bytes.data() + 1, bytes.size() - 1) == 0)) {
+    return 0;
+  }
+  int64_t changed = 0;
+  for (std::size_t first = 0; first < bytes.size(); first += unit_bytes) {
+    const auto unit = bytes.subspan(first, std::min(unit_bytes, bytes.size() - first));
+    changed += std::ranges::any_of(unit, [value](std::byte b) { return b != value; });
+  }
+  return changed;
+}
+
+void report_writes(const std::string& name, std::span<const std::byte> bytes, std::byte value,
+                   std::size_t unit_bytes, std::string_view where, std::vector<MemoryFault>& faults) {
+  const int64_t changed = count_changed(bytes, value, unit_bytes);
+  if (changed == 0) return;
+  faults.push_back({name, fmt::format("{} {}{} written {}", changed, unit_bytes == 1 ? "byte" : "element",
+                                      changed == 1 ? " was" : "s were", where)});
+}
+
+}  // namespace
+
+std::byte fill_byte(Fill fill) {
+  if (fill == Fill::zero) return std::byte{0};
+  return fill == Fill::nan ? std::byte{0xff} : std::byte{0x7b};
+}
+
+void Guards::check(const std::string& name, std::byte value, std::size_t unit_bytes,
+                   std::vector<MemoryFault>& faults) const {
+  thread_local std::vector<std::byte> storage;
+  storage.resize(std::max<std::size_t>(storage.size(), std::max(before_, after_)));
+  const std::span<std::byte> before(storage.data(), before_), after(storage.data(), after_);
+  space_->read(first_ - before_, before);
+  report_writes(name, before, value, unit_bytes, "before its start", faults);
+  space_->read(end_, after);
+  report_writes(name, after, value, unit_bytes, "past its end", faults);
+}
+
+Buffer::Buffer(Space& space, Field field, Placement placement)
+    : space_(&space),
+      field_(std::move(field)),
+      placement_(std::move(placement)),
+      strides_(placement_.strides) {
+  const int far_axis = placement_.far_axis;
+  contiguous_ = strides_ == dense_strides(field_.shape);
+  slice_bytes_ =
+      size_of(field_.dtype) * (far_axis < 0 ? strided_extent(field_.shape, strides_) : strides_[far_axis]);
+}
+
+void Buffer::locate(Address data, int64_t pitch, int64_t guard_before, int64_t guard_after) {
+  data_ = data;
+  pitch_ = pitch;
+  int64_t stride = pitch / static_cast<int64_t>(size_of(field_.dtype));
+  for (int axis = placement_.far_axis; axis >= 0; --axis) {
+    strides_[axis] = stride;
+    stride *= field_.shape[axis];
+  }
+  guards_ = Guards(*space_, data, data + (slices() - 1) * pitch + slice_bytes_, guard_before, guard_after);
+}
+
+std::vector<Range> Buffer::ranges() const {
+  const Range before = guards_.before(), after = guards_.after();
+  std::vector<Range> all;
+  for (int64_t i = 0; i < slices(); ++i) {
+    const Address first = i == 0 ? before.first : data_ + i * pitch_;
+    const Address end = data_ + i * pitch_ + slice_bytes_ + (i + 1 == slices() ? after.bytes : 0);
+    all.push_back({first, end - first});
+  }
+  return all;
+}
+
+void Buffer::poison(std::byte fill) {
+  fill_ = fill;
+  for (const auto& [first, bytes] : ranges()) space_->fill(first, bytes, fill);
+}
+
+void Buffer::load(const Tensor& values) {
+  if (contiguous_) return space_->write(data_, values.bytes());
+  std::vector<std::byte> image(slices() * slice_bytes_, fill_);
+  scatter(values, image.data(), placement_.strides);
+  for (int64_t i = 0; i < slices(); ++i) {
+    space_->write(data_ + i * pitch_, std::span(image).subspan(i * slice_bytes_, slice_bytes_));
+  }
+}
+
+Tensor Buffer::unload(std::vector<MemoryFault>& faults) const {
+  const std::size_t element_bytes = size_of(field_.dtype);
+  guards_.check(field_.name, fill_, element_bytes, faults);
+  Tensor values(field_.dtype, field_.shape);
+  if (contiguous_) {
+    space_->read(data_, values.bytes());
+    return values;
+  }
+  std::vector<std::byte> image(slices() * slice_bytes_);
+  for (int64_t i = 0; i < slices(); ++i) {
+    space_->read(data_ + i * pitch_, std::span(image).subspan(i * slice_bytes_, slice_bytes_));
+  }
+  gather(image.data(), placement_.strides, values);
+  fill_strided(image.data(), field_.shape, placement_.strides, element_bytes, fill_);
+  report_writes(field_.name, image, fill_, element_bytes, "between its rows", faults);
+  return values;
+}
+
+}  // namespace fla_verify

@@ -1,0 +1,78 @@
+// One tensor, or one block of scratch, between two guard bands.
+//
+//   | guard | element gap element gap ... element | guard |
+//
+// Guards and gaps hold one repeated byte, so any write to them shows.
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "reference/core/call.h"
+#include "verify/execute/implementation.h"
+#include "verify/execute/memory/placement.h"
+#include "verify/execute/memory/space.h"
+
+namespace fla_verify {
+
+// 0xff is a NaN in every floating type; 0x7b gives 61,280 in fp16 and 1.3e36 in bf16 and fp32.
+std::byte fill_byte(Fill fill);
+
+class Guards {
+ public:
+  Guards() = default;
+  Guards(Space& space, Address first, Address end, int64_t bytes_before, int64_t bytes_after)
+      : space_(&space), first_(first), end_(end), before_(bytes_before), after_(bytes_after) {}
+
+  Range before() const { return {first_ - before_, static_cast<std::size_t>(before_)}; }
+  Range after() const { return {end_, static_cast<std::size_t>(after_)}; }
+
+  // Adds a fault for each band that no longer holds `value`, counted in units of `unit_bytes`.
+  void check(const std::string& name, std::byte value, std::size_t unit_bytes,
+             std::vector<MemoryFault>& faults) const;
+
+ private:
+  Space* space_ = nullptr;
+  Address first_ = 0, end_ = 0;
+  int64_t before_ = 0, after_ = 0;
+};
+
+class Buffer {
+ public:
+  Buffer(Space& space, Field field, Placement placement);
+
+  const Field& field() const { return field_; }
+  Address data() const { return data_; }
+  const Shape& strides() const { return strides_; }
+  int64_t lead() const { return placement_.lead; }
+
+  // In the far layout the elements lie in several slices; else in one.
+  int64_t slices() const { return placement_.far_axis < 0 ? 1 : field_.shape[placement_.far_axis]; }
+  int64_t slice_bytes() const { return slice_bytes_; }
+
+  // Puts the first element at `data`, and further slices `pitch` bytes apart.
+  void locate(Address data, int64_t pitch, int64_t guard_before, int64_t guard_after);
+
+  // Where the guards, the gaps and the elements lie.
+  std::vector<Range> ranges() const;
+
+  // Sets all of those to `fill`; load() then sets the elements.
+  void poison(std::byte fill);
+  void load(const Tensor& values);
+
+  // Returns the elements, and adds a fault for each kind of write outside them.
+  Tensor unload(std::vector<MemoryFault>& faults) const;
+
+ private:
+  Space* space_;
+  Field field_;
+  Placement placement_;
+  Shape strides_;
+  bool contiguous_ = false;
+  int64_t slice_bytes_ = 0, pitch_ = 0;
+  Address data_ = 0;
+  Guards guards_;
+  std::byte fill_{};
+};
+
+}  // namespace fla_verify

@@ -1,0 +1,36 @@
+// A call in the form that the plugin interface takes.
+#pragma once
+
+#include <array>
+#include <string>
+#include <vector>
+
+#include "fla_plugin.h"
+#include "verify/execute/arena.h"
+
+namespace fla_verify {
+
+enum class Step { plan, forward, backward };
+
+std::vector<FlaOption> plugin_options(const Operator& op, const Options& options);  // points into `options`
+
+// Points into the call, and into an arena that has laid the call out.
+class Frame {
+ public:
+  Frame(const Call& call, const std::string& variant, Step step, Arena& arena, DLDevice device, void* stream);
+  Frame(const Frame&) = delete;
+  Frame& operator=(const Frame&) = delete;
+
+  void set_scratch(const Scratch& workspace, const Scratch& saved);
+  const FlaCall& get() const { return call_; }
+  std::string message() const;
+
+ private:
+  std::vector<Shape> extents_;  // shapes and strides
+  std::vector<FlaTensor> tensors_;
+  std::vector<FlaOption> options_;
+  std::array<char, FLA_MESSAGE_BYTES> message_{};
+  FlaCall call_{};
+};
+
+}  // namespace fla_verify

@@ -1,0 +1,97 @@
+#include "verify/formats/conventions/descriptions.h"
+
+#include <fmt/format.h>
+
+#include <algorithm>
+#include <functional>
+#include <map>
+#include <mutex>
+
+#include "verify/formats/conventions/norm.h"
+
+namespace fla_verify {
+namespace {
+
+// A copy's key is its operator's name, one of these, and its settings.
+constexpr char kJudged = ':', kKernel = '@';
+
+struct Copies {
+  std::mutex mutex;
+  std::map<std::string, Operator> by_key;
+};
+
+Copies& copies() {
+  static Copies all;
+  return all;
+}
+
+const Operator& copy_of(const Operator& op, char kind, const std::string& settings,
+                        const std::function<void(Operator&)>& edit) {
+  const std::lock_guard lock(copies().mutex);
+  const auto [entry, fresh] =
+      copies().by_key.try_emplace(fmt::format("{}{}{}", op.name, kind, settings), find_operator(op.name));
+  if (fresh) edit(entry->second);
+  return entry->second;
+}
+
+void reorder(std::vector<std::string>& axes, const Convention& convention) {
+  if (convention.has("head_first=true") && axes.size() >= 3 && axes[1] == "T") std::swap(axes[1], axes[2]);
+  if (convention.has("state=vk") && axes.size() == 4 && axes[0] == "N") std::swap(axes[2], axes[3]);
+}
+
+}  // namespace
+
+const Operator& judged_description(const Operator& op, const Convention& convention) {
+  const Norm norm = Norm::of(convention);
+  if (norm == Norm()) return find_operator(op.name);
+  return copy_of(op, kJudged, norm.applied_to({}).text(), [&](Operator& copy) {
+    if (norm.formula != Norm().formula) {
+      copy.options.push_back({.name = kNormFormulaOption,
+                              .kind = OptionKind::integer,
+                              .default_text = std::to_string(static_cast<int>(norm.formula))});
+    }
+    copy.options.push_back({.name = kNormEpsilonOption,
+                            .kind = OptionKind::real,
+                            .default_text = fmt::format("{}", norm.epsilon)});
+  });
+}
+
+const Operator& kernel_description(const Operator& op, const Convention& convention) {
+  if (convention.standard()) return find_operator(op.name);
+  return copy_of(op, kKernel, convention.text(), [&](Operator& copy) {
+    for (OutputSpec& output : copy.outputs) reorder(output.axes, convention);
+    for (InputSpec& input : copy.inputs) {
+      reorder(input.axes, convention);
+      if (input.role == Role::slots && convention.has("padding=zero")) input.neutral = 0;
+      if (input.role == Role::gate && input.neutral && convention.has("gate=linear")) input.neutral = 1;
+    }
+    for (OptionSpec& option : copy.options) {
+      if (option.name != scale_option().name || !convention.has("scale=folded")) continue;
+      option.default_text = std::to_string(1);
+      option.default_of = nullptr;
+    }
+  });
+}
+
+Call described_by(const Operator& description, const Tensors& tensors, Options options) {
+  options.erase(kNormFormulaOption);
+  options.erase(kNormEpsilonOption);
+  return {description, tensors, options};
+}
+
+std::string description_key(const Operator& op) {
+  const std::lock_guard lock(copies().mutex);
+  for (const auto& [key, copy] : copies().by_key) {
+    if (&copy == &op) return key;
+  }
+  return op.name;
+}
+
+const Operator& find_description(const std::string& key) {
+  const size_t mark = key.find_first_of({kJudged, kKernel});
+  if (mark == std::string::npos) return find_operator(key);
+  const auto describe = key[mark] == kJudged ? judged_description : kernel_description;
+  return describe(find_operator(key.substr(0, mark)), Convention::parse(key.substr(mark + 1)));
+}
+
+}  // namespace fla_verify

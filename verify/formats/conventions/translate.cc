@@ -1,0 +1,169 @@
+#include "verify/formats/conventions/translate.h"
+
+#include <algorithm>
+#include <cstring>
+
+#include "verify/formats/conventions/descriptions.h"
+#include "verify/formats/conventions/gates.h"
+
+namespace fla_verify {
+namespace {
+
+enum class Way { spell, read };
+
+const std::string kScale = scale_option().name;
+
+const Field* slots_of(const Call& call, const Convention& convention) {
+  if (!call.pooled() || !convention.has("padding=zero")) return nullptr;
+  return call.find_field(call.op().find_input(Role::slots)->name);
+}
+
+template <class Function>
+Tensor mapped(const Tensor& tensor, const Function& function) {
+  std::vector<double> values = tensor.values();
+  std::ranges::transform(values, values.begin(), function);
+  return {tensor.dtype(), tensor.shape(), values};
+}
+
+// A query that the kernel normalises cannot carry the scale, which is then simply 1.
+Call with_folded_scale(const Call& call) {
+  const InputSpec* query = call.op().find_input(Role::query);
+  if (query == nullptr || !call.holds(kScale)) return call;
+  const double scale = !query->raw_when.empty() && call.holds(query->raw_when) ? 1 : call.number(kScale);
+  return call.with({{query->name, mapped(call.tensor(query->name), [=](double q) { return scale * q; })}})
+      .with_option(kScale, "1");
+}
+
+bool uses_slot_zero(const Call& call) {
+  return std::ranges::count(call.sequences(), 0, &Sequence::state) > 0;
+}
+
+// The new slot 0 repeats the old one, so that a kernel which takes it for live is seen to change it.
+Call with_spare_slot(const Call& call, const Field& slots) {
+  const std::string& pool = call.op().find_input(Role::state)->name;
+  const Tensor parts[] = {call.tensor(pool).slice(0, 0, 1), call.tensor(pool)};
+  return call.with({{pool, concatenate(parts, 0)}, {slots.name, mapped(call.tensor(slots.name), [](double n) {
+                                                      return n < 0 ? n : n + 1;
+                                                    })}});
+}
+
+// The kernel's wide head j reads narrow head j mod H, as our wide head (j mod H) ratio + j / H does.
+Tensor reorder_heads(const Call& call, const Field& field, const Tensor& tensor, Way way) {
+  const int64_t narrow = call.size("H"), ratio = call.group_size();
+  const int axis = field.axis(call.op().wide_heads);
+  if (axis < 0 || ratio == 1) return tensor;
+  std::vector<int64_t> order(call.wide_heads());
+  for (int64_t h = 0; h < std::ssize(order); ++h) {
+    order[h] = way == Way::spell ? h % narrow * ratio + h / narrow : h % ratio * narrow + h / ratio;
+  }
+  return tensor.take(axis, order);
+}
+
+Tensor exchange_axes(const Tensor& tensor, int first) {
+  Shape shape = tensor.shape();
+  const int64_t rows = shape[first], columns = shape[first + 1];
+  const size_t run = element_count({shape.begin() + first + 2, shape.end()}) * size_of(tensor.dtype());
+  std::swap(shape[first], shape[first + 1]);
+  Tensor result(tensor.dtype(), shape);
+  for (int64_t from = 0; from * run < tensor.bytes().size(); ++from) {
+    const int64_t block = from / (rows * columns), row = from / columns % rows, column = from % columns;
+    std::memcpy(&result.bytes()[((block * columns + column) * rows + row) * run], &tensor.bytes()[from * run],
+                run);
+  }
+  return result;
+}
+
+// Exchanges the two neighbouring axes that the convention has the other way round, if there are any.
+Tensor reorder_axes(const Operator& op, const Field& field, const Tensor& tensor,
+                    const Convention& convention) {
+  const auto axes_in = [&](const Operator& description) -> const std::vector<std::string>& {
+    return field.input != nullptr ? description.find_input(field.input->name)->axes
+                                  : description.find_output(field.output->name)->axes;
+  };
+  const std::vector<std::string>& own = axes_in(find_operator(op.name));
+  const auto differing = std::ranges::mismatch(own, axes_in(kernel_description(op, convention))).in1;
+  return differing == own.end() ? tensor : exchange_axes(tensor, static_cast<int>(differing - own.begin()));
+}
+
+Tensors rearranged(const Call& call, Tensors tensors, const Convention& convention, Way way) {
+  for (auto& [name, tensor] : tensors) {
+    const Field& field = *call.find_field(name);
+    if (way == Way::read) tensor = reorder_axes(call.op(), field, tensor, convention);
+    if (convention.has("heads=tiled")) tensor = reorder_heads(call, field, tensor, way);
+    if (way == Way::spell) tensor = reorder_axes(call.op(), field, tensor, convention);
+  }
+  return tensors;
+}
+
+Tensors with_gate_gradient(const Call& call, Tensors results, const Convention& convention, Way way) {
+  const Field* gate = respelled_gate(call, convention);
+  const auto found = gate == nullptr ? results.end() : results.find("d" + gate->name);
+  if (found == results.end()) return results;
+  const auto convert = way == Way::spell ? spell_gate_gradient : read_gate_gradient;
+  found->second = convert(call, call.tensor(gate->name), found->second, convention);
+  return results;
+}
+
+}  // namespace
+
+Call expressible(const Call& given, const Convention& convention) {
+  Call call = described_by(judged_description(given.op(), convention), given.tensors(), given.options());
+  if (convention.has("scale=folded")) call = with_folded_scale(call);
+  if (const Field* slots = slots_of(call, convention); slots != nullptr && uses_slot_zero(call)) {
+    call = with_spare_slot(call, *slots);
+  }
+  const Field* gate = respelled_gate(call, convention);
+  if (gate == nullptr) return call;
+  return call.with({{gate->name, expressible_gate(call, call.tensor(gate->name), convention)}});
+}
+
+std::string obstacle(const Call& call, const Convention& convention) {
+  if (const OptionSpec* scale = call.op().find_option(kScale)) {
+    const double value = call.number(kScale);
+    if (convention.has("scale=fixed") && value != scale->default_of(call))
+      return "the convention fixes the scale";
+    if (convention.has("scale=folded") && value != 1) return "the convention has no scale";
+  }
+  return slots_of(call, convention) != nullptr && uses_slot_zero(call) ? "the convention reserves slot 0"
+                                                                       : "";
+}
+
+Call spell_call(const Call& call, const Convention& convention) {
+  Tensors tensors = call.tensors();
+  if (const Field* gate = respelled_gate(call, convention)) {
+    tensors[gate->name] = spell_gate(call, tensors[gate->name], convention);
+  }
+  if (const Field* slots = slots_of(call, convention)) {
+    tensors[slots->name] = mapped(tensors[slots->name], [](double n) { return std::max(n, 0.0); });
+  }
+  return described_by(kernel_description(call.op(), convention),
+                      rearranged(call, tensors, convention, Way::spell), call.options());
+}
+
+Call read_spelled_call(const Call& spelled, const Convention& convention) {
+  Tensors tensors = spelled.tensors();
+  for (auto& [name, tensor] : tensors)
+    tensor = reorder_axes(spelled.op(), *spelled.find_field(name), tensor, convention);
+  if (const Field* slots = slots_of(spelled, convention)) {
+    tensors[slots->name] = mapped(tensors[slots->name], [](double n) { return n > 0 ? n : -1; });
+  }
+  const Call call = described_by(judged_description(spelled.op(), convention), tensors, spelled.options());
+  for (auto& [name, tensor] : tensors) {
+    if (convention.has("heads=tiled"))
+      tensor = reorder_heads(call, *call.find_field(name), tensor, Way::read);
+  }
+  if (const Field* gate = respelled_gate(call, convention)) {
+    tensors[gate->name] = read_gate(call, tensors[gate->name], convention);
+  }
+  return call.with(tensors);
+}
+
+Tensors spell_results(const Call& call, const Tensors& results, const Convention& convention) {
+  return rearranged(call, with_gate_gradient(call, results, convention, Way::spell), convention, Way::spell);
+}
+
+Tensors read_results(const Call& call, const Tensors& spelled, const Convention& convention) {
+  return with_gate_gradient(call, rearranged(call, spelled, convention, Way::read), convention, Way::read);
+}
+
+}  // namespace fla_verify

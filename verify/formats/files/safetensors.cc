@@ -1,0 +1,146 @@
+#include "verify/formats/files/safetensors.h"
+
+#include <fmt/format.h>
+
+#include <algorithm>
+#include <array>
+#include <vector>
+
+#include "reference/tensor/error.h"
+#include "verify/formats/files/json.h"
+
+namespace fla_verify {
+namespace {
+
+constexpr uint64_t kLongestHeader = 100'000'000;  // the format's own limit
+constexpr const char* kMetadataKey = "__metadata__";
+
+InputError damaged(const std::string& problem) {
+  return {problem, "the safetensors header is damaged.", "save or copy the file again."};
+}
+
+const char* type_code(DType dtype) {
+  switch (dtype) {
+    case DType::fp64:
+      return "F64";
+    case DType::fp32:
+      return "F32";
+    case DType::fp16:
+      return "F16";
+    case DType::bf16:
+      return "BF16";
+    case DType::int32:
+      return "I32";
+    case DType::int64:
+      break;
+  }
+  return "I64";
+}
+
+Json read_header(const Source& source) {
+  if (source.size() < 9 || source.text(8, 1) != "{") {
+    throw InputError(source.size() == 0 ? "the file is empty" : "this is not a safetensors file",
+                     "it does not start with a length and a JSON header.",
+                     "write it with safetensors' save_file, and let that finish.");
+  }
+  const uint64_t length = source.little_endian(0, 8);
+  source.require(8, length);
+  if (length > kLongestHeader) throw damaged(fmt::format("the header claims {} bytes", length));
+  try {
+    return parse_json(source.text(8, length));
+  } catch (const InputError& error) {
+    throw InputError("the safetensors header is not valid JSON", error.cause(),
+                     "save or copy the file again.");
+  }
+}
+
+using Range = std::array<int64_t, 2>;
+
+Range range_of(const Json& entry) {
+  if (!entry.is_object() || !entry.contains("dtype") || !entry.contains("shape") ||
+      !entry.contains("data_offsets")) {
+    throw damaged("it lacks a dtype, a shape or data_offsets");
+  }
+  const Json& offsets = entry["data_offsets"];
+  const bool pair = offsets.is_array() && offsets.size() == 2 && offsets[0].is_number_unsigned() &&
+                    offsets[1].is_number_unsigned();
+  const Range range = pair ? offsets.get<Range>() : Range{-1, -1};
+  if (range[0] < 0 || range[1] < range[0])
+    throw damaged(fmt::format("data_offsets is {:.80}", to_text(offsets)));
+  return range;
+}
+
+// Tensors that overlapped could claim far more memory than the file has bytes.
+void require_disjoint(std::vector<Range> ranges) {
+  std::erase_if(ranges, [](const Range& range) { return range[0] == range[1]; });
+  std::ranges::sort(ranges);
+  const auto overlap = [](const Range& a, const Range& b) { return a[1] > b[0]; };
+  if (std::ranges::adjacent_find(ranges, overlap) != ranges.end()) throw damaged("two tensors share bytes");
+}
+
+}  // namespace
+
+Dump list_safetensors(const Source& source) {
+  const Json header = read_header(source);
+  const uint64_t start = 8 + source.little_endian(0, 8);
+  Dump dump;
+  std::vector<Range> ranges;
+  for (const auto& [name, entry] : header.items()) {
+    if (name == kMetadataKey) {
+      if (!entry.is_object() && !entry.is_null()) throw damaged("the metadata is not a map");
+      for (const auto& [key, value] : entry.items()) dump.values[key] = scalar_text(value);
+      continue;
+    }
+    try {
+      const Range range = ranges.emplace_back(range_of(entry));
+      const Encoding encoding = {standard_type(scalar_text(entry["dtype"])), parse_shape(entry["shape"])};
+      dump.tensors[name] = stored_tensor(encoding, source.part(start + range[0], range[1] - range[0]));
+    } catch (const InputError& error) {
+      throw error.within(fmt::format("tensor '{}'", name));
+    }
+  }
+  require_disjoint(std::move(ranges));
+  dump.case_file = dump.values.contains("op");
+  return dump;
+}
+
+TensorFile read_safetensors(const std::filesystem::path& path) {
+  try {
+    const Dump dump = list_safetensors(Source::of_file(path));
+    TensorFile contents = {.metadata = dump.values};
+    for (const auto& [name, stored] : dump.tensors) contents.tensors[name] = stored.load();
+    return contents;
+  } catch (const InputError& error) {
+    throw error.within(path.string());
+  }
+}
+
+void write_safetensors(const std::filesystem::path& path, const TensorFile& contents) {
+  // The widest types go first, which aligns every tensor for readers that map the file.
+  std::vector<const Tensors::value_type*> order;
+  for (const auto& entry : contents.tensors) order.push_back(&entry);
+  std::ranges::stable_sort(order, std::greater(),
+                           [](const auto* entry) { return size_of(entry->second.dtype()); });
+
+  Json header = Json::object();
+  for (const auto& [key, value] : contents.metadata) header[kMetadataKey][key] = value;
+  uint64_t offset = 0;
+  for (const auto* entry : order) {
+    const Tensor& tensor = entry->second;
+    const uint64_t end = offset + tensor.bytes().size();
+    header[entry->first] = {
+        {"dtype", type_code(tensor.dtype())}, {"shape", tensor.shape()}, {"data_offsets", {offset, end}}};
+    offset = end;
+  }
+  std::string text = to_text(header);
+  text.resize((text.size() + 7) / 8 * 8, ' ');
+
+  AtomicFile file(path);
+  const uint64_t length = text.size();
+  file.write(std::as_bytes(std::span(&length, 1)));
+  file.write(text);
+  for (const auto* entry : order) file.write(entry->second.bytes());
+  file.commit();
+}
+
+}  // namespace fla_verify

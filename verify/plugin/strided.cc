@@ -1,0 +1,82 @@
+#include "verify/plugin/strided.h"
+
+#include <algorithm>
+#include <cstring>
+
+namespace fla_verify {
+namespace {
+
+// Calls visit(dense offset, strided offset, length), all in bytes, for each run of adjacent elements.
+template <class Visit>
+void for_each_run(const Shape& shape, const Shape& strides, std::size_t element_bytes, Visit visit) {
+  const int64_t count = element_count(shape);
+  int outer = static_cast<int>(shape.size());
+  int64_t run = 1;
+  while (outer > 0 && (shape[outer - 1] == 1 || strides[outer - 1] == run)) run *= shape[--outer];
+
+  const auto bytes = static_cast<int64_t>(element_bytes);
+  Shape index(outer, 0);
+  for (int64_t dense = 0, offset = 0; dense < count; dense += run) {
+    visit(dense * bytes, offset * bytes, run * bytes);
+    for (int axis = outer - 1; axis >= 0; --axis) {
+      offset += strides[axis];
+      if (++index[axis] < shape[axis]) break;
+      offset -= strides[axis] * shape[axis];
+      index[axis] = 0;
+    }
+  }
+}
+
+// A large copy is shared among the threads, or it would be the serial part of a parallel oracle.
+void copy_bytes(std::byte* to, const std::byte* from, int64_t bytes) {
+  constexpr int64_t kPiece = int64_t{1} << 19;
+  if (bytes <= kPiece) {
+    std::memcpy(to, from, bytes);
+    return;
+  }
+#pragma omp parallel for
+  for (int64_t first = 0; first < bytes; first += kPiece) {
+    std::memcpy(to + first, from + first, std::min(kPiece, bytes - first));
+  }
+}
+
+}  // namespace
+
+Shape dense_strides(const Shape& shape) {
+  Shape strides(shape.size(), 1);
+  for (int axis = static_cast<int>(shape.size()) - 2; axis >= 0; --axis) {
+    strides[axis] = strides[axis + 1] * shape[axis + 1];
+  }
+  return strides;
+}
+
+int64_t strided_extent(const Shape& shape, const Shape& strides) {
+  if (element_count(shape) == 0) return 0;
+  int64_t last = 0;
+  for (std::size_t axis = 0; axis < shape.size(); ++axis) last += (shape[axis] - 1) * strides[axis];
+  return last + 1;
+}
+
+void scatter(const Tensor& from, std::byte* to, const Shape& strides) {
+  const std::byte* source = from.bytes().data();
+  for_each_run(from.shape(), strides, size_of(from.dtype()),
+               [&](int64_t dense, int64_t strided, int64_t bytes) {
+                 copy_bytes(to + strided, source + dense, bytes);
+               });
+}
+
+void gather(const std::byte* from, const Shape& strides, Tensor& to) {
+  std::byte* target = to.bytes().data();
+  for_each_run(to.shape(), strides, size_of(to.dtype()), [&](int64_t dense, int64_t strided, int64_t bytes) {
+    copy_bytes(target + dense, from + strided, bytes);
+  });
+}
+
+void fill_strided(std::byte* to, const Shape& shape, const Shape& strides, std::size_t element_bytes,
+                  std::byte value) {
+  for_each_run(shape, strides, element_bytes, [&](int64_t /*dense*/, int64_t strided, int64_t bytes) {
+    std::memset(to + strided, static_cast<int>(value), bytes);
+  });
+}
+
+}  // namespace fla_verify
