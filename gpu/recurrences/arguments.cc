@@ -55,17 +55,17 @@ void check_gates(const Checker& check, const RecurrenceArgs& args, Axis batch, A
 void check_states(const Checker& check, const RecurrenceArgs& args, Axis sequences, Axis heads, Axis keys,
                   Axis values) {
   if (!args.state_indices) {
-    check.optional_input("initial_state", args.initial_state, {sequences, heads, keys, values},
-                         {DType::kFp32});
-    check.optional_output("final_state", args.final_state, {sequences, heads, keys, values}, {DType::kFp32});
+    check.optional_input("initial_state", args.initial_state, {sequences, heads, keys, values}, kFloatTypes);
+    check.optional_output("final_state", args.final_state, {sequences, heads, keys, values}, kFloatTypes);
     return;
   }
   check.input("state_indices", args.state_indices, {sequences}, kIndexTypes);
-  check.input("initial_state", args.initial_state, {{"slots"}, heads, keys, values}, {DType::kFp32});
+  check.input("initial_state", args.initial_state, {{"slots"}, heads, keys, values}, kFloatTypes);
   check.output("final_state", args.final_state, {{"slots", args.initial_state.shape[0]}, heads, keys, values},
-               {DType::kFp32});
+               kFloatTypes);
   if (args.final_state.data != args.initial_state.data ||
-      args.final_state.strides != args.initial_state.strides) {
+      args.final_state.strides != args.initial_state.strides ||
+      args.final_state.dtype != args.initial_state.dtype) {
     check.invalid("state_indices is given, but final_state is not initial_state.",
                   "the indices name slots of one pool, which is updated in place.", "pass the pool as both.");
   }
@@ -131,7 +131,7 @@ void check_gradients(const RecurrenceArgs& args, const RecurrenceGradients& d) {
                        {args.o.dtype});
   check.optional_input("dfinal_state", d.dfinal_state,
                        {{"N", sequences}, {"HV", heads}, {"K", args.q.shape[3]}, {"V", values}},
-                       {DType::kFp32});
+                       {args.final_state.dtype});
   check_gradient(check, "dq", d.dq, args.q);
   check_gradient(check, "dk", d.dk, args.k);
   check_gradient(check, "dv", d.dv, args.v);

@@ -15,6 +15,8 @@ constexpr int64_t kShortestChunked = 32;
 // Why the chunked kernel cannot serve the call; empty if it can.
 std::string obstacle_to_chunks(const RecurrenceArgs& args) {
   if (args.beta.rank == 4) return "beta is per channel.";
+  if (args.initial_state.dtype != DType::kFp32 || args.final_state.dtype != DType::kFp32)
+    return "a state has 16 bits.";
   if (args.v.dtype != DType::kFp32 && args.q.dtype == args.v.dtype && args.k.dtype == args.v.dtype) return "";
   return "q, k and v are " + dtype_name(args.q.dtype) + ", " + dtype_name(args.k.dtype) + " and " +
          dtype_name(args.v.dtype) + ".";
@@ -32,7 +34,8 @@ RecurrencePlan plan(const RecurrenceArgs& args) {
   const std::string obstacle = obstacle_to_chunks(args);
   if (args.kernel == RecurrenceKernel::kChunk && !obstacle.empty()) {
     Checker(traits_of(args.op).name)
-        .unsupported(obstacle, "the chunked kernel needs one 16-bit type, and one beta for each head.",
+        .unsupported(obstacle,
+                     "the chunked kernel needs one 16-bit type, one beta for each head and fp32 states.",
                      "use the recurrent kernel, or let the library choose.");
   }
   const bool chunked = args.kernel == RecurrenceKernel::kAuto ? obstacle.empty() && fills_chunks(args)

@@ -168,39 +168,39 @@ struct Patch {
     const int64_t column_stride = flipped ? stored.row_stride : stored.column_stride;
     const int rows = (flipped ? stored.columns : stored.rows) - row,
               columns = (flipped ? stored.rows : stored.columns) - column;
-    float* corner = reinterpret_cast<float*>(stored.data) + (row * row_stride + column * column_stride);
-    const bool whole = stored.vectorized && rows >= kRows && columns >= kColumns;
-    if (whole && !flipped && kColumns % 4 == 0) {
-      for_each([&](int r, int c) {
-        if (c % 4 == 0)
-          move_quad<kLoad>(corner + r * row_stride + c,
-                           [&](int i) -> float& { return m[r][(c + i) % kColumns]; });
+    char* corner = stored.data + (row * row_stride + column * column_stride) * element_bytes(stored.dtype);
+    if (stored.vectorized && rows >= kRows && columns >= kColumns && (flipped ? kRows : kColumns) % 4 == 0) {
+      with_type(stored.dtype, [&]<class T>(T) {
+        T* first = reinterpret_cast<T*>(corner);
+        flipped ? move_quads<kLoad, true>(first, stored.row_stride)
+                : move_quads<kLoad, false>(first, stored.row_stride);
       });
-    } else if (whole && flipped && kRows % 4 == 0) {
-      for_each([&](int r, int c) {
-        if (r % 4 == 0)
-          move_quad<kLoad>(corner + c * column_stride + r,
-                           [&](int i) -> float& { return m[(r + i) % kRows][c]; });
-      });
-    } else {
-      for_each([&](int r, int c) {
-        const bool inside = r < rows && c < columns;
-        if (kLoad) m[r][c] = inside ? corner[r * row_stride + c * column_stride] : 0.0F;
-        if (!kLoad && inside) corner[r * row_stride + c * column_stride] = m[r][c];
-      });
+      return;
     }
+    for_each([&](int r, int c) {
+      const bool inside = r < rows && c < columns;
+      const int64_t at = r * row_stride + c * column_stride;
+      if (kLoad) m[r][c] = inside ? load_float(corner, stored.dtype, at) : 0.0F;
+      if (!kLoad && inside) store_float(corner, stored.dtype, at, m[r][c]);
+    });
   }
 
-  template <bool kLoad, class Element>
-  static FLA_DEVICE void move_quad(float* memory, Element element) {
-    if constexpr (kLoad) {
-      const float4 quad = as_vector<float4>(memory);
-      element(0) = quad.x;
-      element(1) = quad.y;
-      element(2) = quad.z;
-      element(3) = quad.w;
-    } else {
-      as_vector<float4>(memory) = float4{element(0), element(1), element(2), element(3)};
+  // The patch lies in memory as lines `pitch` apart: its rows or, if it is flipped, its columns.
+  template <bool kLoad, bool kFlipped, class T>
+  FLA_DEVICE void move_quads(T* corner, int64_t pitch) {
+    constexpr int kLength = kFlipped ? kRows : kColumns;
+    if constexpr (kLength % 4 == 0) {
+#pragma unroll
+      for (int n = 0; n < kRows * kColumns; n += 4) {
+        const int line = n / kLength, first = n % kLength;
+        Quad quad = kLoad ? read_quad(corner + line * pitch + first, kDTypeOf<T>) : Quad{};
+#pragma unroll
+        for (int i = 0; i < 4; ++i) {
+          float& element = kFlipped ? m[first + i][line] : m[line][first + i];
+          kLoad ? element = quad.x[i] : quad.x[i] = element;
+        }
+        if (!kLoad) write_quad(corner + line * pitch + first, kDTypeOf<T>, quad);
+      }
     }
   }
 };

@@ -1,0 +1,164 @@
+// One token on its way into the decode kernel. The warps share out its inputs, and each thread starts all its
+// loads before it waits for any.
+#pragma once
+
+#include "gpu/recurrences/recurrent/steps.cuh"
+
+namespace fla_verify::gpu::recurrent {
+
+// A vector for each token and head. One position tells the tokens apart: their batch row or, if they are
+// packed, their index. Strides are in bytes.
+struct Operand {
+  char* data;
+  int64_t position_stride, head_stride, channel_stride;
+  int channels;  // 0 if it is absent
+  DType dtype;
+
+  static Operand of_tokens(const GlobalTensor& tensor, const Sequences& sequences) {
+    const int bytes = element_bytes(tensor.dtype);
+    return {tensor.data,
+            tensor.strides[sequences.packed() ? 1 : 0] * bytes,
+            tensor.strides[2] * bytes,
+            tensor.strides[3] * bytes,
+            tensor.columns,
+            tensor.dtype};
+  }
+
+  // [HV] or [HV, channels]. The first repeats along the channels.
+  static Operand of_weights(const GlobalTensor& tensor, int channels) {
+    const int bytes = element_bytes(tensor.dtype);
+    return {
+        tensor.data, 0, tensor.strides[0] * bytes, tensor.strides[1] * bytes, tensor.present() ? channels : 0,
+        tensor.dtype};
+  }
+
+  FLA_DEVICE char* at(uint32_t position, uint32_t head, uint32_t channel) const {
+    return data + position * position_stride + head * head_stride + channel * channel_stride;
+  }
+  FLA_DEVICE StoredNumber fetch(int position, int head, int channel) const {
+    return {in_global_memory(pinned(at(position, head, channel))), dtype, channel < channels};
+  }
+  FLA_DEVICE void store(int position, int head, int channel, float x) const {
+    if (channel < channels) store_float(at(position, head, channel), dtype, 0, x);
+  }
+};
+
+// In shared memory. Past M's rows and columns, q, x and y are zero and the others are finite.
+struct alignas(16) DecodeToken {
+  enum { kQ, kX, kY, kVectors };
+  float vectors[kVectors][kMaxHeadSize];
+  float decay[kMaxHeadSize], beta[kMaxHeadSize];
+};
+
+// One of q, x and y. A warp takes it, and each lane 8 of its channels.
+struct VectorSource {
+  static constexpr int kRun = kMaxHeadSize / kWarpSize;
+  struct alignas(16) Stored {
+    uint4 bits[2];
+  };
+
+  Operand operand;
+  float scale;
+  bool grouped, normalized, in_vectors;
+
+  VectorSource(const Vectors& vectors, const Sequences& sequences)
+      : operand(Operand::of_tokens(vectors.tensor, sequences)),
+        scale(vectors.scale),
+        grouped(vectors.group > 1),
+        normalized(vectors.normalized),
+        in_vectors(vectors.tensor.vectorized && vectors.tensor.columns % kRun == 0) {}
+
+  FLA_DEVICE Stored fetch(const char* run) const {
+    const bool wanted = in_vectors && kRun * lane_index() < operand.channels;
+    return {{wanted ? as_vector<uint4>(run) : uint4{},
+             wanted && operand.dtype == DType::kFp32 ? as_vector<uint4>(run + 16) : uint4{}}};
+  }
+
+  FLA_DEVICE void finish(const char* run, const Stored& stored, float* target) const {
+    Quad low, high;
+    with_type(operand.dtype, [&]<class T>(T) {
+      const T* elements = reinterpret_cast<const T*>(stored.bits);
+      low = read_quad(elements, kDTypeOf<T>);
+      high = read_quad(elements + 4, kDTypeOf<T>);
+    });
+    if (!in_vectors) {
+      const int64_t stride = operand.channel_stride / element_bytes(operand.dtype);
+      const int count = operand.channels - kRun * lane_index();
+      low = gather_quad(run, operand.dtype, stride, count);
+      high = gather_quad(run + 4 * operand.channel_stride, operand.dtype, stride, count - 4);
+    }
+    const float factor =
+        normalized ? scale * rsqrtf(warp_sum(low.squares() + high.squares()) + kNormEpsilon) : scale;
+    write_quad(target + kRun * lane_index(), DType::kFp32, low.times(factor));
+    write_quad(target + kRun * lane_index() + 4, DType::kFp32, high.times(factor));
+  }
+};
+
+struct TokenSource {
+  static constexpr int kBetaWarp = DecodeToken::kY, kGateWarp = DecodeToken::kVectors;
+
+  bool gate_per_channel, beta_per_channel;
+  BetaRule beta_rule;
+  VectorSource vectors[DecodeToken::kVectors];
+  Operand gate, A_log, dt_bias, beta;
+  GateRule gate_rule;
+
+  explicit TokenSource(const Steps& in)
+      : gate_per_channel(in.gate_per_channel),
+        beta_per_channel(in.beta_per_channel),
+        beta_rule(in.beta_rule),
+        vectors{{in.q, in.sequences}, {in.x, in.sequences}, {in.y, in.sequences}},
+        gate(Operand::of_tokens(in.gate, in.sequences)),
+        A_log(Operand::of_weights(in.gate_rule.A_log, 1)),
+        dt_bias(Operand::of_weights(in.gate_rule.dt_bias, in.gate.columns)),
+        beta(Operand::of_tokens(in.beta, in.sequences)),
+        gate_rule(in.gate_rule) {}
+
+  // Applies the options. One warp takes a gate or a beta that the head shares; else each thread takes a
+  // channel, so the block needs a thread for each, and at least four warps.
+  FLA_DEVICE void bring(DecodeToken& token, int position, int head, int key_head) const {
+    const int warp = shuffle(warp_index(), 0);
+    const bool has_vector = warp < DecodeToken::kVectors;
+    const bool has_gate = gate_per_channel || warp == kGateWarp,
+               has_beta = beta_per_channel || warp == kBetaWarp;
+    const VectorSource& own = vectors[has_vector ? warp : 0];
+
+    const char* run = nullptr;
+    VectorSource::Stored stored{};
+    StoredNumber stored_gate{}, log_rate{}, bias{}, stored_beta{};
+    if (has_gate) {
+      const int channel = gate_per_channel ? thread_index() : 0;
+      stored_gate = gate.fetch(position, head, channel);
+      log_rate = A_log.fetch(0, head, 0);
+      bias = dt_bias.fetch(0, head, channel);
+    }
+    if (has_vector) {
+      run = own.operand.at(position, own.grouped ? key_head : head, VectorSource::kRun * lane_index());
+      stored = own.fetch(run);
+    }
+    if (has_beta) stored_beta = beta.fetch(position, head, beta_per_channel ? thread_index() : 0);
+
+    if (has_vector) own.finish(run, stored, token.vectors[warp]);
+    if (has_gate) {
+      float g = stored_gate.get(gate.dtype);
+      if (A_log.channels > 0)
+        g = gate_rule.log_decay(g + bias.get(dt_bias.dtype), expf(log_rate.get(A_log.dtype)));
+      spread(token.decay, gate_per_channel, decay_of(g));
+    }
+    if (has_beta) spread(token.beta, beta_per_channel, beta_rule(stored_beta.get(beta.dtype)));
+    sync_block();
+  }
+
+ private:
+  static FLA_DEVICE void spread(float* target, bool per_channel, float x) {
+    if (per_channel) {
+      target[thread_index()] = x;
+      return;
+    }
+#pragma unroll
+    for (int c = 0; c < kMaxHeadSize; c += 4 * kWarpSize)
+      as_vector<float4>(target + c + 4 * lane_index()) = {x, x, x, x};
+  }
+};
+
+}  // namespace fla_verify::gpu::recurrent
