@@ -89,20 +89,29 @@ def report_progress() -> None: ...
 class Library:
     def __init__(self, name: str, /) -> None: ...
     def variants(self, op: str, /) -> list[str]: ...
-    def call(
+
+class Step:
+    def __init__(
         self,
-        step: str,
+        library: Library,
         op: str,
         variant: str,
         arguments: Sequence[tuple[str, int, str, Sequence[int], Sequence[int], bool]],
         options: Mapping[str, str],
         needs_backward: bool,
         device: int,
+        /,
+    ) -> None: ...
+    def plan(self) -> tuple[int, str, int, int, int]: ...
+    def run(
+        self,
+        backward: bool,
+        addresses: list[int],
         stream: int,
         workspace: tuple[int, int],
         saved: tuple[int, int],
         /,
-    ) -> tuple[int, str, int, int, int]: ...
+    ) -> None: ...
 
 class Report:
     def __init__(self, json: str, /) -> None: ...

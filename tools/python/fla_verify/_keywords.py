@@ -4,12 +4,14 @@ A keyword means what it means there, or it is refused. Each function takes the n
 """
 
 import warnings
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from ._errors import InputError
+from ._operators import as_kernels_take
 
 # What to do in place of each argument that these kernels do not have.
 _INSTEAD = {
@@ -35,8 +37,18 @@ def refuse(function: str, **arguments: object) -> None:
             raise InputError(f"{function}: {name} is set.", "these kernels do not have it.", _INSTEAD[name])
 
 
+def require_chunk_size(function: str, chunk_size: int | None, sizes: Sequence[int] = (16, 32, 64)) -> None:
+    """The size changes nothing here, but one that flash-linear-attention refuses is a mistake."""
+    if chunk_size is not None and chunk_size not in sizes:
+        raise InputError(
+            f"{function}: chunk_size is {chunk_size!r}.",
+            f"it must be one of {', '.join(map(str, sizes[:8]))}{', ...' if len(sizes) > 8 else '.'}",
+            "leave it out: the kernels choose their own chunks.",
+        )
+
+
 def l2norm_options(use_qk_l2norm_in_kernel: bool) -> dict[str, Any]:
-    return dict.fromkeys(("use_q_l2norm", "use_k_l2norm"), bool(use_qk_l2norm_in_kernel))
+    return {"use_q_l2norm": bool(use_qk_l2norm_in_kernel), "use_k_l2norm": bool(use_qk_l2norm_in_kernel)}
 
 
 def oja_l2norm_options(function: str, of_q: bool, of_k: bool, of_both: bool | None) -> dict[str, Any]:
@@ -51,7 +63,7 @@ def oja_l2norm_options(function: str, of_q: bool, of_k: bool, of_both: bool | No
             f"{function}: use_qk_l2norm_in_kernel=False means no normalisation here, but "
             "flash-linear-attention 0.6.2 normalises q and k whenever that keyword is passed. "
             "Pass True for its results, or leave the keyword out.",
-            stacklevel=3,
+            stacklevel=3 if function.startswith("chunk") else 4,  # the other is `replayed`
         )
     return {"use_q_l2norm": bool(of_q or of_both), "use_k_l2norm": bool(of_k or of_both)}
 
@@ -91,8 +103,12 @@ def gate_options(
         )
     if dt_bias is not None and g.dim() == 4:
         dt_bias = dt_bias.reshape(-1, g.shape[-1])
-    bias = None if dt_bias is None else dt_bias.float()
-    return {"A_log": A_log.float().flatten(), "dt_bias": bias, "lower_bound": lower_bound}
+    bias = None if dt_bias is None else as_kernels_take(dt_bias)
+    return {
+        "A_log": as_kernels_take(A_log if A_log.dim() == 1 else A_log.flatten()),
+        "dt_bias": bias,
+        "lower_bound": lower_bound,
+    }
 
 
 def require_safe_bound(function: str, lower_bound: float | None) -> None:

@@ -1,8 +1,13 @@
-"""A plugin's kernels on PyTorch's tensors, allocator and stream. Nothing here waits for the GPU."""
+"""A plugin's kernels on PyTorch's tensors, allocator and stream. Nothing here waits for the GPU.
 
+Checking and planning a call take longer than a small kernel runs, so they are done once for each
+combination of layouts and options.
+"""
+
+import contextlib
 import functools
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Hashable, Iterator, Mapping, Sequence
+from contextvars import ContextVar
 from typing import Any, NamedTuple
 
 import torch
@@ -17,6 +22,7 @@ Argument = tuple[str, int, str, Sequence[int], Sequence[int], bool]
 
 _OK = 0
 _ALIGNED = 256  # stands in for an address that is not allocated yet
+_NO_INPUT = torch.empty(0, device="cpu")  # stands in until the check says which input is missing
 
 
 @functools.cache
@@ -50,45 +56,53 @@ def _describe(tensors: Tensors, written: bool) -> list[Argument]:
 
 
 class Call:
-    """Inputs and options by name, with what follows from their shapes. The sizes may be symbolic."""
+    """Inputs and options by name, with what follows from their shapes. The sizes may be symbolic.
+
+    With `v_first` a state lies in memory as [N, HV, V, K]. With `in_place` the final one overwrites it.
+    `settings` stands for the options where plans are looked up, which saves turning them into text.
+    """
 
     def __init__(
         self,
         op: _core.Operator,
-        inputs: Mapping[str, Tensor | None],
+        inputs: Tensors,
         options: Mapping[str, object],
         v_first: bool = False,
+        in_place: bool = False,
+        settings: Hashable = None,
     ) -> None:
-        self.v_first = v_first  # whether a final state lies in memory as [N, HV, V, K]
-        self.op, self.inputs = op, {name: x for name, x in inputs.items() if x is not None}
-        self.options = {o.name: o.default_text for o in op.options if o.default_text}
-        self.options |= {name: _text(value) for name, value in options.items() if value is not None}
-        self.sizes = {axis.name: int(self.options[axis.option]) for axis in op.sizes if axis.option}
-        for spec in op.inputs:
-            self._measure(spec)
-        self.sizes.setdefault("N", self.sizes["N+1"] - 1 if "N+1" in self.sizes else self.sizes["B"])
-        self.first = self.inputs[op.inputs[0].name]
-        for name, x in self.inputs.items():
-            if x.device != self.first.device:
-                raise InputError(
-                    f"{op.name}: {name} is on {x.device}.",
-                    f"the first input is on {self.first.device}.",
-                    "move it there.",
-                )
+        self.op, self.inputs, self._options = op, inputs, options
+        self.v_first, self.in_place = v_first, in_place
+        self.settings = settings or tuple(self.options.items())
+        self.first = next(iter(inputs.values()), _NO_INPUT)
 
-    def _measure(self, spec: _core.Input) -> None:
-        x, axes = self.inputs.get(spec.name), spec.axes
+    @functools.cached_property
+    def options(self) -> dict[str, str]:
+        defaults = {o.name: o.default_text for o in self.op.options if o.default_text}
+        return defaults | {name: _text(value) for name, value in self._options.items() if value is not None}
+
+    @functools.cached_property
+    def sizes(self) -> dict[str, int]:
+        """Finding them checks the inputs' ranks and devices."""
+        sizes = {axis.name: int(self.options[axis.option]) for axis in self.op.sizes if axis.option}
+        for spec in self.op.inputs:
+            sizes = self._measure(spec) | sizes
+        return {"N": sizes["N+1"] - 1 if "N+1" in sizes else sizes["B"]} | sizes
+
+    def _measure(self, spec: _core.Input) -> dict[str, int]:
+        x, axes, name = self.inputs.get(spec.name), spec.axes, f"{self.op.name}: {spec.name}"
         expected = f"it must have the axes [{', '.join(axes)}]."
         if x is None:
             if spec.required:
-                raise InputError(f"{self.op.name}: {spec.name} is missing.", expected, "pass it.")
-            return
+                raise InputError(f"{name} is missing.", expected, "pass it.")
+            return {}
         if x.dim() != len(axes) and not (spec.channel_axis and x.dim() == len(axes) + 1):
+            raise InputError(f"{name} has shape {list(x.shape)}.", expected, "reshape it.")
+        if x.device != self.first.device:
             raise InputError(
-                f"{self.op.name}: {spec.name} has shape {list(x.shape)}.", expected, "reshape it."
+                f"{name} is on {x.device}.", f"the first input is on {self.first.device}.", "move it there."
             )
-        for axis, size in zip(axes, x.shape, strict=False):
-            self.sizes.setdefault(axis, size)
+        return dict(zip(axes, x.shape, strict=False))
 
     def _holds(self, condition: str) -> bool:
         if condition.startswith("!"):
@@ -106,25 +120,32 @@ class Call:
         return [output for output in self.op.outputs if self._holds(output.when)]
 
     def empty_outputs(self, device: str | None = None) -> Tensors:
-        return {o.name: self._empty(o, device) for o in self.output_specs()}
+        def empty(output: _core.Output) -> Tensor:
+            if self.in_place and output.resumes:
+                return self.inputs[output.resumes]
+            shape = [self.sizes[axis] for axis in output.axes]
+            return self._empty(shape, self._type_of(output), bool(output.resumes), device)
 
-    def _empty(self, output: _core.Output, device: str | None) -> Tensor:
-        shape, dtype = [self.sizes[axis] for axis in output.axes], self._type_of(output)
-        if not (self.v_first and output.resumes):
+        return {output.name: empty(output) for output in self.output_specs()}
+
+    def empty_gradients(self, device: str | None = None) -> Tensors:
+        states = {output.resumes for output in self.op.outputs}
+        floating = {name: x for name, x in self.inputs.items() if x.is_floating_point()}
+        return {f"d{n}": self._empty(x.shape, x.dtype, n in states, device) for n, x in floating.items()}
+
+    def _empty(self, shape: Sequence[int], dtype: torch.dtype, is_state: bool, device: str | None) -> Tensor:
+        if not (is_state and self.v_first):
             return self.first.new_empty(shape, dtype=dtype, device=device)
         _, heads, keys, values = shape
         strides = heads * values * keys, values * keys, 1, keys
         return self.first.new_empty_strided(shape, strides, dtype=dtype, device=device)
 
-    def empty_gradients(self, device: str | None = None) -> Tensors:
-        return {
-            f"d{n}": x.new_empty(x.shape, device=device)
-            for n, x in self.inputs.items()
-            if x.is_floating_point()
-        }
-
     def scratch(self, size: int) -> Tensor:
         return self.first.new_empty([size], dtype=torch.uint8)
+
+
+class Refused(ValueError):
+    """No kernel takes these arguments. The message is the kernel's own."""
 
 
 class _Answer(NamedTuple):
@@ -135,43 +156,82 @@ class _Answer(NamedTuple):
     saved_bytes: int
 
 
-_Choice = tuple[str, bool, _Answer]  # the variant, whether it needs dense copies, and its plan
-_choices: dict[tuple[object, ...], _Choice] = {}
-_MOST_CHOICES = 4096  # packed training has a new length at every step
-
-
-@dataclass
 class _Kernel:
-    """One variant, and the inputs as it takes them."""
+    """One variant, planned for all calls that are laid out like this one. It keeps none of their tensors."""
 
-    library: _core.Library
-    call: Call
-    variant: str
-    inputs: Tensors
-    needs_backward: bool
+    def __init__(self, library: _core.Library, call: Call, variant: str, copies: bool, keeps: bool) -> None:
+        self.library, self.variant, self.copies, self.keeps = library, variant, copies, keeps
+        outputs, inputs = call.empty_outputs("meta"), self.inputs_of(call)
+        self._gpu = call.first.get_device()  # -1 for the CPU
+        resumed = {output.name: output.resumes for output in call.op.outputs if call.in_place}
+        self._outputs = [(n, resumed.get(n), x.shape, x.stride(), x.dtype) for n, x in outputs.items()]
+        self._forward = whole = self.step(call, inputs, outputs)
+        if keeps:
+            name, first = next(iter(outputs.items()))
+            whole = self.step(call, inputs | {f"d{name}": first}, outputs | call.empty_gradients("meta"))
+        self.plan = self.answer(whole)
 
-    def step(
-        self, name: str, read: Tensors, written: Tensors, workspace: int = 0, saved: Tensor | None = None
-    ) -> _Answer:
-        call, device = self.call, self.call.first.device
+    def inputs_of(self, call: Call) -> Tensors:
+        if not self.copies:
+            return call.inputs
+        return {name: x.clone(memory_format=torch.contiguous_format) for name, x in call.inputs.items()}
+
+    def step(self, call: Call, read: Tensors, written: Tensors) -> _core.Step:
         options = call.options
         if "scale" not in options and any(option.name == "scale" for option in call.op.options):
             options = options | {"scale": repr(1 / call.sizes["K"] ** 0.5)}
-        stream = torch.cuda.current_stream(device).cuda_stream if device.type == "cuda" else 0
-        scratch = call.scratch(workspace + _ALIGNED) if workspace else None
-        tensors = _describe(self.inputs | read, False) + _describe(written, True)
-        what = name, call.op.name, self.variant, tensors, options, self.needs_backward
-        answer = _Answer(*self.library.call(*what, device.index or 0, stream, _block(scratch), _block(saved)))
-        if answer.status != _OK and name != "plan":
-            raise RuntimeError(answer.message)
-        return answer
+        tensors = _describe(read, False) + _describe(written, True)
+        return _core.Step(
+            self.library, call.op.name, self.variant, tensors, options, self.keeps, max(self._gpu, 0)
+        )
 
-    def plan(self) -> _Answer:
-        outputs = self.call.empty_outputs("meta")
-        if not self.needs_backward:
-            return self.step("plan", {}, outputs)
-        first, like = next(iter(outputs.items()))
-        return self.step("plan", {f"d{first}": like}, outputs | self.call.empty_gradients("meta"))
+    def answer(self, step: _core.Step) -> _Answer:
+        with torch.cuda.device(self._gpu):
+            return _Answer(*step.plan())
+
+    def run(
+        self, step: _core.Step, backward: bool, tensors: list[Tensor], size: int, saved: Tensor | None
+    ) -> None:
+        """torch.cuda.device and current_stream would take as long as all the rest of a decode step."""
+        workspace = tensors[0].new_empty([size + _ALIGNED], dtype=torch.uint8) if size else None
+        stream = torch._C._cuda_getCurrentRawStream(self._gpu) if self._gpu >= 0 else 0
+        previous = torch.cuda._exchange_device(self._gpu)
+        try:
+            step.run(backward, [x.data_ptr() for x in tensors], stream, _block(workspace), _block(saved))
+        finally:
+            torch.cuda._maybe_exchange_device(previous)
+
+    def launch(self, tensors: list[Tensor], saved: Tensor | None) -> None:
+        """The forward, on the inputs and then the outputs. Only their addresses are read."""
+        self.run(self._forward, False, tensors, self.plan.forward_bytes, saved)
+
+    def forward(self, call: Call) -> tuple[Tensors, Tensor | None]:
+        outputs = {
+            name: call.inputs[resumed]
+            if resumed
+            else call.first.new_empty_strided(shape, strides, dtype=dtype)
+            for name, resumed, shape, strides, dtype in self._outputs
+        }
+        saved = call.scratch(self.plan.saved_bytes + _ALIGNED) if self.plan.saved_bytes else None
+        self.launch([*self.inputs_of(call).values(), *outputs.values()], saved)
+        if (launches := _launches.get()) is not None:
+            launches.append((self, call.inputs, outputs))
+        return outputs, saved if self.keeps else None
+
+
+Launch = tuple[_Kernel, Tensors, Tensors]  # with its inputs and outputs
+_launches: ContextVar[list[Launch] | None] = ContextVar("launches", default=None)
+
+
+@contextlib.contextmanager
+def recording() -> Iterator[list[Launch]]:
+    """Lists the forwards that this thread launches."""
+    launches: list[Launch] = []
+    token = _launches.set(launches)
+    try:
+        yield launches
+    finally:
+        _launches.reset(token)
 
 
 def _block(buffer: Tensor | None) -> tuple[int, int]:
@@ -181,58 +241,46 @@ def _block(buffer: Tensor | None) -> tuple[int, int]:
     return buffer.data_ptr() + -buffer.data_ptr() % _ALIGNED, buffer.numel() - _ALIGNED
 
 
-def _kernel(library: _core.Library, call: Call, variant: str, copied: bool, needs_backward: bool) -> _Kernel:
-    inputs = call.inputs
-    if copied:
-        inputs = {name: x.clone(memory_format=torch.contiguous_format) for name, x in inputs.items()}
-    return _Kernel(library, call, variant, inputs, needs_backward)
+_choices: dict[Hashable, _Kernel] = {}
+MOST_PLANS = 4096  # packed training has a new length at every step
 
 
-def _choose(library: _core.Library, call: Call, variant: str, needs_backward: bool) -> _Choice:
+def _choose(library: _core.Library, call: Call, variant: str, keep: bool) -> _Kernel:
     """The named variant if it serves the call, else the first that does. Refused inputs are copied."""
     refusal = f"this build has no kernel for {call.op.name}"
     for name in sorted(library.variants(call.op.name), key=lambda name: name != variant):
-        for copied in (False, True):
-            plan = _kernel(library, call, name, copied, needs_backward).plan()
-            if plan.status == _OK:
-                return name, copied, plan
-            refusal = plan.message
+        for copies in (False, True):
+            kernel = _Kernel(library, call, name, copies, keep)
+            if kernel.plan.status == _OK:
+                return kernel
+            refusal = kernel.plan.message
     raise Refused(refusal)
 
 
-def _select(
-    library: _core.Library, call: Call, variant: str, needs_backward: bool
-) -> tuple[_Kernel, _Answer]:
-    """Choosing takes longer than a small kernel runs, so it is done once for all that a plan can see."""
-    layouts = [(n, x.dtype, x.shape, x.stride(), x.data_ptr() % _ALIGNED) for n, x in call.inputs.items()]
-    what = library, call.op.name, variant, needs_backward, call.v_first, call.first.device
-    key = *what, *call.options.items(), *layouts
-    if (choice := _choices.get(key)) is None:
-        if len(_choices) >= _MOST_CHOICES:
+def _select(library: _core.Library, call: Call, variant: str, keep: bool) -> _Kernel:
+    """The key has all that the checks and a plan can see."""
+    layouts = [
+        (n, x.dtype, x.shape, x.stride(), x.device, x.data_ptr() % _ALIGNED) for n, x in call.inputs.items()
+    ]
+    key = library, call.op, variant, keep, call.v_first, call.in_place, call.settings, *layouts
+    if (kernel := _choices.get(key)) is None:
+        if len(_choices) >= MOST_PLANS:
             _choices.clear()
-        choice = _choices[key] = _choose(library, call, variant, needs_backward)
-    name, copied, plan = choice
-    return _kernel(library, call, name, copied, needs_backward), plan
+        kernel = _choices[key] = _choose(library, call, variant, keep)
+    return kernel
 
 
-class Refused(ValueError):
-    """No kernel takes these arguments. The message is the kernel's own."""
-
-
-def forward(library: _core.Library, call: Call, variant: str, keep: bool) -> tuple[Tensors, Tensor]:
-    """The outputs and, with `keep`, what the backward needs besides them."""
+def forward(library: _core.Library, call: Call, variant: str, keep: bool) -> tuple[Tensors, Tensor | None]:
+    """The outputs and, with `keep`, whatever the backward needs besides them."""
     try:
-        kernel, plan = _select(library, call, variant, keep)
+        kernel = _select(library, call, variant, keep)
     except Refused:
         if not keep:
             raise
-        return forward(
+        kernel = _select(
             library, call, variant, False
         )  # the refusal can wait for a backward that may never come
-    outputs = call.empty_outputs()
-    saved = call.scratch(plan.saved_bytes and plan.saved_bytes + _ALIGNED)
-    kernel.step("forward", {}, outputs, plan.forward_bytes, saved)
-    return outputs, saved if keep else call.scratch(0)
+    return kernel.forward(call)
 
 
 def backward(
@@ -240,17 +288,22 @@ def backward(
     call: Call,
     variant: str,
     outputs: Tensors | None,
-    saved: Tensor,
+    saved: Tensor | None,
     cotangents: Tensors,
 ) -> Tensors:
-    """Repeats the forward if `outputs` is None, or if it kept nothing and the kernel needs it to."""
-    kernel, plan = _select(library, call, variant, True)
-    if outputs is None or (plan.saved_bytes and saved.numel() == 0):
-        outputs, saved = forward(library, call, variant, True)
-    given = {name: x.contiguous() for name, x in (outputs | cotangents).items()}
-    gradients = call.empty_gradients()
-    plan = kernel.step("plan", given, gradients)
-    if plan.status != _OK:
-        raise Refused(plan.message)
-    kernel.step("backward", given, gradients, plan.backward_bytes, saved)
-    return gradients
+    """Repeats the forward if `outputs` is None, or if it kept nothing and the kernel needs it to.
+
+    A cotangent is read where it lies, unless the kernel refuses that or would have to gather each element.
+    """
+    kernel = _select(library, call, variant, True)
+    if outputs is None or (kernel.plan.saved_bytes and not _block(saved)[1]):
+        outputs, saved = kernel.forward(call)
+    states = {f"{d}{output.name}" for output in call.op.outputs if output.resumes for d in ("", "d")}
+    inputs, gradients, given = kernel.inputs_of(call), call.empty_gradients(), outputs | cotangents
+    for kept in ({name for name, x in given.items() if x.stride(-1) == 1} | states, ()):
+        read = inputs | {name: x if name in kept else x.contiguous() for name, x in given.items()}
+        step = kernel.step(call, read, gradients)
+        if (plan := kernel.answer(step)).status == _OK:
+            kernel.run(step, True, [*read.values(), *gradients.values()], plan.backward_bytes, saved)
+            return gradients
+    raise Refused(plan.message)

@@ -11,7 +11,7 @@ outputs the caller has changed in place: its `results` are then empty.
 The dispatcher costs more than a small kernel takes, so calls that nothing watches go around it.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, cast
 
 import torch
@@ -19,6 +19,7 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from . import _core, _library
+from ._errors import InputError
 
 # What serves tensors that are not on a GPU.
 host_library = "cpu"
@@ -26,6 +27,7 @@ host_library = "cpu"
 # Outputs that only decoding reads. The kernels refuse their cotangent, which compiled code fills with zeros.
 _DETACHED = {"k_cache"}
 
+_HALVES = (torch.bfloat16, torch.float16)
 _SCHEMA_TYPES = {"flag": "bool", "real": "float", "integer": "int", "dtype": "ScalarType"}
 _TYPES = {"flag": bool, "real": float, "integer": int, "dtype": torch.dtype}
 
@@ -61,6 +63,7 @@ class _Operator:
         self._types: list[tuple[type, ...]] = [(Tensor, torch.nn.Parameter)] * len(inputs) + [
             (_TYPES[o.kind],) for o in op.options
         ]
+        self._plain_types: set[tuple[type, ...]] = set()  # those of `_types` that calls have had
         self.parameters = [*self._inputs, *self._options]
 
         def define(name: str, function: Any, own: str) -> Any:
@@ -95,46 +98,51 @@ class _Operator:
         function: Any = type(self._op.name, (torch.autograd.Function,), steps)
         return cast("Callable[..., tuple[Tensor, ...]]", function.apply)
 
-    def takes(self, arguments: Sequence[Any], trained: bool) -> bool:
-        """Whether the dispatcher has nothing to add: no type to convert or refuse, no backward to deny."""
-        if trained and not self._op.has_backward:
-            return False
-        return all(x is None or type(x) in types for x, types in zip(arguments, self._types, strict=True))
-
     def call_directly(
-        self, arguments: Sequence[Any], v_first: bool, variant: str, trained: bool
-    ) -> Sequence[Tensor]:
-        return (self._direct if trained else self._forward)(*arguments, v_first, variant, trained)
+        self, arguments: tuple[Any, ...], v_first: bool, variant: str, in_place: bool
+    ) -> Sequence[Tensor] | None:
+        """The outputs; or None if the dispatcher has a type to convert or refuse, or a backward to deny."""
+        if (types := tuple(map(type, arguments))) not in self._plain_types:
+            if not all(
+                x is None or type(x) in allowed for x, allowed in zip(arguments, self._types, strict=True)
+            ):
+                return None
+            self._plain_types.add(types)
+        call = self._call(arguments, v_first, in_place)
+        for x in call.inputs.values():
+            if x.is_meta or x.is_neg():
+                return None
+        if torch.is_grad_enabled() and any(x.requires_grad for x in call.inputs.values()):
+            return self._direct(*arguments, v_first, variant, True)[:-1] if self._op.has_backward else None
+        return list(_library.forward(_library_for(call), call, variant, False)[0].values())
 
-    def _call(self, arguments: tuple[Any, ...]) -> _library.Call:
-        options = zip(self._options, arguments[len(self._inputs) :], strict=False)
-        inputs = zip(self._inputs, arguments, strict=False)
-        return _library.Call(self._op, dict(inputs), dict(options), arguments[len(self.parameters)])
+    def _call(self, arguments: tuple[Any, ...], v_first: bool, in_place: bool = False) -> _library.Call:
+        inputs = {name: x for name, x in zip(self._inputs, arguments, strict=False) if x is not None}
+        settings = arguments[len(self._inputs) : len(self.parameters)]
+        options = dict(zip(self._options, settings, strict=True))
+        return _library.Call(self._op, inputs, options, v_first, in_place, settings)
 
     def _forward(self, *arguments: Any) -> list[Tensor]:
-        call, (variant, keep) = self._call(arguments), arguments[-2:]
-        with torch.cuda.device(call.first.get_device()):  # -1, for the CPU, changes nothing
-            outputs, saved = _library.forward(_library_for(call), call, variant, keep)
-        return [*outputs.values(), saved]
+        v_first, variant, keep = arguments[-3:]
+        call = self._call(arguments, v_first)
+        outputs, saved = _library.forward(_library_for(call), call, variant, keep)
+        return [*outputs.values(), call.scratch(0) if saved is None else saved]
 
     def _forward_shapes(self, *arguments: Any) -> list[Tensor]:
-        call, keep = self._call(arguments), arguments[-1]
+        call, keep = self._call(arguments, arguments[-3]), arguments[-1]
         saved: Any = torch.library.get_ctx().new_dynamic_size() if keep else 0
         return [*call.empty_outputs().values(), call.scratch(saved)]
 
     def _backward(self, *arguments: Any) -> list[Tensor]:
-        call, (variant, results, given) = self._call(arguments), arguments[-3:]
+        v_first, variant, results, given = arguments[-4:]
+        call = self._call(arguments, v_first)
         names = [output.name for output in call.output_specs()]
-        outputs = dict(zip(names, results, strict=False)) if results else None
-        saved = results[-1] if results else call.scratch(0)
+        outputs, saved = (dict(zip(names, results, strict=False)), results[-1]) if results else (None, None)
         cotangents = {f"d{name}": x for name, x in zip(names, given, strict=True) if x is not None}
-        with torch.cuda.device(call.first.get_device()):
-            return list(
-                _library.backward(_library_for(call), call, variant, outputs, saved, cotangents).values()
-            )
+        return list(_library.backward(_library_for(call), call, variant, outputs, saved, cotangents).values())
 
     def _backward_shapes(self, *arguments: Any) -> list[Tensor]:
-        return list(self._call(arguments).empty_gradients().values())
+        return list(self._call(arguments, arguments[-4]).empty_gradients().values())
 
     def _remember(self, ctx: Any, inputs: tuple[Any, ...], output: list[Tensor]) -> None:
         real = all(type(x) is Tensor for x in output)  # else a compiler's, which drops a needless copy
@@ -143,7 +151,7 @@ class _Operator:
         ctx.settings = inputs[len(self._inputs) : -1]
         ctx.set_materialize_grads(False)
         if self._detaches:
-            specs = self._call(inputs).output_specs()
+            specs = self._call(inputs, False).output_specs()
             ctx.mark_non_differentiable(
                 *[x for spec, x in zip(specs, output, strict=False) if spec.name in _DETACHED]
             )
@@ -166,27 +174,35 @@ _OPERATORS = {op.name: _Operator(op) for op in _core.operators()}
 _SIGNATURES = {name: (operator.forward, tuple(operator.parameters)) for name, operator in _OPERATORS.items()}
 
 
-def _is_plain(tensors: list[Tensor]) -> bool:
-    """Whether these hold real values, and no compiler, tracer, mode or transform is watching."""
-    return not (
+def is_watched() -> bool:
+    """Whether a compiler, tracer, mode or transform must see the call."""
+    return bool(
         torch.compiler.is_compiling()
         or torch._C._get_tracing_state()
         or torch._C._len_torch_dispatch_stack()
         or torch._C._is_torch_function_mode_enabled()
         or torch._C._are_functorch_transforms_active()
-        or any(x.is_meta or x.is_neg() for x in tensors)
     )
 
 
-def run(op: str, variant: str, v_first: bool = False, /, **arguments: Any) -> list[Tensor]:
-    """The operator's outputs. What is left out or None has its default."""
+def _is_trained(arguments: Iterable[Any]) -> bool:
+    return torch.is_grad_enabled() and any(isinstance(x, Tensor) and x.requires_grad for x in arguments)
+
+
+def _run(op: str, variant: str, arguments: dict[str, Any], v_first: bool, in_place: bool) -> Sequence[Tensor]:
+    """Only a direct call works `in_place`; the dispatcher's gives a new state."""
     forward, parameters = _SIGNATURES[op]
-    given = [arguments.get(name) for name in parameters]
-    tensors = [x for x in given if isinstance(x, Tensor)]
-    trained = torch.is_grad_enabled() and any(x.requires_grad for x in tensors)
-    if _is_plain(tensors) and _OPERATORS[op].takes(given, trained):
-        return list(_OPERATORS[op].call_directly(given, v_first, variant, trained)[:-1])
-    return list(forward(*given, v_first, variant, trained and not torch.compiler.is_compiling())[:-1])
+    given = tuple([arguments.get(name) for name in parameters])
+    if not is_watched() and (outputs := _OPERATORS[op].call_directly(given, v_first, variant, in_place)):
+        return outputs
+    return list(
+        forward(*given, v_first, variant, _is_trained(given) and not torch.compiler.is_compiling())[:-1]
+    )
+
+
+def run(op: str, variant: str, /, **arguments: Any) -> Sequence[Tensor]:
+    """The operator's outputs. What is left out or None has its default."""
+    return _run(op, variant, arguments, False, False)
 
 
 def token_major(head_first: bool, **tensors: Tensor | None) -> dict[str, Tensor | None]:
@@ -195,6 +211,13 @@ def token_major(head_first: bool, **tensors: Tensor | None) -> dict[str, Tensor 
 
 def as_given(head_first: bool, output: Tensor) -> Tensor:
     return output.transpose(1, 2) if head_first else output
+
+
+def as_kernels_take(x: Tensor) -> Tensor:
+    """A state or a gate's weight. The `cpu` implementation would lower its precision to a 16-bit one's."""
+    if x.dtype is torch.float32 or (x.dtype in _HALVES and (x.is_cuda or host_library != "cpu")):
+        return x
+    return x.float()
 
 
 def run_recurrence(
@@ -207,14 +230,30 @@ def run_recurrence(
     output_final_state: bool,
     cu_seqlens: Tensor | None,
     v_first: bool = False,
+    in_place: bool = False,
     **rest: Any,
 ) -> tuple[Tensor, Tensor | None]:
     """The output and, if it is asked for, the final state. The kernels take either layout of a state."""
-    if initial_state is not None and initial_state.dtype != torch.float64:
-        initial_state = initial_state.float()
-    if initial_state is not None and v_first:
-        initial_state = initial_state.mT
-    rest |= {"scale": scale, "initial_state": initial_state, "cu_seqlens": cu_seqlens}
-    rest["output_final_state"] = bool(output_final_state)
-    o, *state = run(op, variant, v_first, **token_major(head_first, **tokens), **rest)
-    return as_given(head_first, o), None if not state else state[0].mT if v_first else state[0]
+    state = initial_state
+    if state is not None and state.dtype is not torch.float64:
+        state = state.float() if variant == "chunk" else as_kernels_take(state)
+    if state is not None and v_first:
+        state = state.mT
+    rest |= token_major(head_first, **tokens) if head_first else tokens
+    rest |= {"scale": scale, "initial_state": state, "cu_seqlens": cu_seqlens}
+    rest["output_final_state"] = bool(output_final_state or in_place)
+    if in_place and (initial_state is None or _is_trained(rest.values())):
+        raise InputError(
+            f"fused_recurrent_{op}: inplace_final_state is set.",
+            "it needs an initial_state to overwrite, and leaves nothing for a backward.",
+            "pass initial_state and call it under torch.no_grad(), or leave the flag out.",
+        )
+    o, *final = _run(op, variant, rest, v_first, bool(in_place))
+    o = as_given(head_first, o)
+    if not in_place or initial_state is None:
+        return o, None if not final else final[0].mT if v_first else final[0]
+    if final[0] is state and state.dtype is initial_state.dtype:
+        torch.autograd.graph.increment_version(initial_state)
+    else:
+        initial_state.copy_(final[0].mT if v_first else final[0])
+    return o, initial_state

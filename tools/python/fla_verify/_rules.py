@@ -3,6 +3,8 @@
 Each signature is flash-linear-attention 0.6.2's, followed by the keywords that it reads from **kwargs. None
 hides a keyword, because callers such as transformers pass only those that a signature names. None has a
 keyword that the original would ignore, such as `lower_bound` on the gated delta rule.
+
+The token-by-token functions add `inplace_final_state`, which overwrites `initial_state` and returns it.
 """
 
 from torch import Tensor
@@ -15,12 +17,12 @@ from ._keywords import (
     l2norm_options,
     oja_l2norm_options,
     refuse,
+    require_chunk_size,
     require_safe_bound,
     with_head_decay,
 )
 from ._operators import run_recurrence
-
-Result = tuple[Tensor, Tensor | None]
+from ._replay import Result, replayed
 
 
 def chunk_delta_rule(
@@ -39,6 +41,7 @@ def chunk_delta_rule(
     head_first: bool = False,
 ) -> Result:
     """The delta rule, in chunks."""
+    require_chunk_size("chunk_delta_rule", chunk_size)
     return run_recurrence(
         "delta_rule",
         "chunk",
@@ -52,6 +55,7 @@ def chunk_delta_rule(
     )
 
 
+@replayed
 def fused_recurrent_delta_rule(
     q: Tensor,
     k: Tensor,
@@ -64,6 +68,7 @@ def fused_recurrent_delta_rule(
     cu_seqlens: Tensor | None = None,
     *,
     head_first: bool = False,
+    inplace_final_state: bool = False,
 ) -> Result:
     """The delta rule, token by token."""
     return run_recurrence(
@@ -75,6 +80,7 @@ def fused_recurrent_delta_rule(
         initial_state,
         output_final_state,
         cu_seqlens,
+        in_place=inplace_final_state,
         **l2norm_options(use_qk_l2norm_in_kernel),
     )
 
@@ -117,6 +123,7 @@ def chunk_gated_delta_rule(
         return_intermediate_states=return_intermediate_states,
     )
     refuse(name, use_graph=use_graph, max_num_seqs=max_num_seqs)
+    require_chunk_size(name, chunk_size)
     return run_recurrence(
         "gated_delta_rule",
         "chunk",
@@ -133,6 +140,7 @@ def chunk_gated_delta_rule(
     )
 
 
+@replayed
 def fused_recurrent_gated_delta_rule(
     q: Tensor,
     k: Tensor,
@@ -155,6 +163,7 @@ def fused_recurrent_gated_delta_rule(
     *,
     transpose_state_layout: bool | None = None,
     head_first: bool = False,
+    inplace_final_state: bool = False,
 ) -> Result:
     """The gated delta rule, token by token. With `gk`, a gate for each key channel, it is KDA."""
     name, op = "fused_recurrent_gated_delta_rule", "gated_delta_rule"
@@ -177,6 +186,7 @@ def fused_recurrent_gated_delta_rule(
         output_final_state,
         cu_seqlens,
         is_v_first(name, state_v_first, transpose_state_layout),
+        in_place=inplace_final_state,
         **l2norm_options(use_qk_l2norm_in_kernel),
         **beta_options(name, beta, use_beta_sigmoid_in_kernel, allow_neg_eigval),
         **gate_options(name, g, use_gate_in_kernel, A_log, dt_bias),
@@ -219,6 +229,7 @@ def chunk_kda(
     refuse(name, use_graph=use_graph, max_num_seqs=max_num_seqs)
     if safe_gate and use_gate_in_kernel:
         require_safe_bound(name, lower_bound)
+    require_chunk_size(name, chunk_size, (32, 64))
     return run_recurrence(
         "kda",
         "chunk",
@@ -235,6 +246,7 @@ def chunk_kda(
     )
 
 
+@replayed
 def fused_recurrent_kda(
     q: Tensor,
     k: Tensor,
@@ -260,6 +272,7 @@ def fused_recurrent_kda(
     disable_recompute: bool = False,
     cu_seqlens_cpu: Tensor | None = None,
     chunk_size: int | None = None,
+    inplace_final_state: bool = False,
 ) -> Result:
     """KDA, token by token. Like the original, it takes the tiling keywords of `chunk_kda`."""
     name = "fused_recurrent_kda"
@@ -273,6 +286,7 @@ def fused_recurrent_kda(
         output_final_state,
         cu_seqlens,
         is_v_first(name, state_v_first, transpose_state_layout),
+        in_place=inplace_final_state,
         **l2norm_options(use_qk_l2norm_in_kernel),
         **beta_options(name, beta, use_beta_sigmoid_in_kernel, allow_neg_eigval),
         **gate_options(name, g, use_gate_in_kernel, A_log, dt_bias, lower_bound),
@@ -297,6 +311,7 @@ def chunk_simple_gla(
 ) -> Result:
     """Simple GLA, in chunks."""
     g = with_head_decay("chunk_simple_gla", g, g_gamma, v, head_first)
+    require_chunk_size("chunk_simple_gla", chunk_size, [2**n for n in range(31)])
     return run_recurrence(
         "simple_gla",
         "chunk",
@@ -310,6 +325,7 @@ def chunk_simple_gla(
     )
 
 
+@replayed
 def fused_recurrent_simple_gla(
     q: Tensor,
     k: Tensor,
@@ -326,6 +342,7 @@ def fused_recurrent_simple_gla(
     *,
     transpose_state_layout: bool | None = None,
     head_first: bool = False,
+    inplace_final_state: bool = False,
 ) -> Result:
     """Simple GLA, token by token."""
     name = "fused_recurrent_simple_gla"
@@ -341,6 +358,7 @@ def fused_recurrent_simple_gla(
         output_final_state,
         cu_seqlens,
         is_v_first(name, state_v_first, transpose_state_layout),
+        in_place=inplace_final_state,
     )
 
 
@@ -374,6 +392,7 @@ def chunk_gla(
     )
 
 
+@replayed
 def fused_recurrent_gla(
     q: Tensor,
     k: Tensor,
@@ -390,6 +409,7 @@ def fused_recurrent_gla(
     *,
     transpose_state_layout: bool | None = None,
     head_first: bool = False,
+    inplace_final_state: bool = False,
 ) -> Result:
     """GLA, token by token."""
     name = "fused_recurrent_gla"
@@ -404,6 +424,7 @@ def fused_recurrent_gla(
         output_final_state,
         cu_seqlens,
         is_v_first(name, state_v_first, transpose_state_layout),
+        in_place=inplace_final_state,
     )
 
 
@@ -426,6 +447,7 @@ def chunk_gated_oja_rule(
     head_first: bool = False,
 ) -> Result:
     """The gated Oja rule, in chunks."""
+    require_chunk_size("chunk_gated_oja_rule", chunk_size)
     return run_recurrence(
         "gated_oja_rule",
         "chunk",
@@ -439,6 +461,7 @@ def chunk_gated_oja_rule(
     )
 
 
+@replayed
 def fused_recurrent_gated_oja_rule(
     q: Tensor,
     k: Tensor,
@@ -454,6 +477,7 @@ def fused_recurrent_gated_oja_rule(
     *,
     use_qk_l2norm_in_kernel: bool | None = None,
     head_first: bool = False,
+    inplace_final_state: bool = False,
 ) -> Result:
     """The gated Oja rule, token by token."""
     return run_recurrence(
@@ -465,6 +489,7 @@ def fused_recurrent_gated_oja_rule(
         initial_state,
         output_final_state,
         cu_seqlens,
+        in_place=inplace_final_state,
         **oja_l2norm_options(
             "fused_recurrent_gated_oja_rule", use_q_l2norm, use_k_l2norm, use_qk_l2norm_in_kernel
         ),
