@@ -1,13 +1,11 @@
-"""The speed-ups as an SVG bar chart. It has its own background, which follows the reader's colour scheme."""
+"""Figures as Markdown, and as an SVG bar chart whose background follows the reader's colour scheme."""
 
 import math
+import textwrap
+from collections.abc import Iterable
 from html import escape
 
-from figures import Row
-from sweep_points import BOTH, FORWARD
-
-_WIDTH, _LEFT, _RIGHT, _TOP, _PITCH, _BAR = 640, 124, 48, 58, 24, 9
-_CLASSES = {FORWARD: "forward", BOTH: "both"}
+_WIDTH, _LEFT, _RIGHT, _TOP, _PITCH, _BAR = 640, 156, 48, 58, 24, 9
 _STYLE = """
 text { font: 12px system-ui, sans-serif; fill: #1f2328; dominant-baseline: central }
 .value { font-size: 10px } .title { font-weight: 600 }
@@ -20,6 +18,15 @@ text { font: 12px system-ui, sans-serif; fill: #1f2328; dominant-baseline: centr
 """
 
 
+def markdown_table(columns: list[str], rows: Iterable[list[str]]) -> str:
+    lines = ["|" + "".join(f" {cell} |" if cell else " |" for cell in cells) for cells in (columns, *rows)]
+    return "\n".join([lines[0], "|" + "---|" * len(columns), *lines[1:]])
+
+
+def paragraph(text: str) -> str:
+    return textwrap.fill(text, 115, break_on_hyphens=False)
+
+
 def times(ratio: float) -> str:
     return f"{ratio:.{0 if ratio >= 20 else 1 if ratio >= 1.2 else 2}f}\N{MULTIPLICATION SIGN}"
 
@@ -28,24 +35,23 @@ def _text(x: float, y: float, words: str, anchor: str = "start", style: str = "l
     return f'<text x="{x:.1f}" y="{y:.1f}" text-anchor="{anchor}" class="{style}">{escape(words)}</text>'
 
 
-def _bar(x: float, y: float, width: float, pass_: str) -> str:
-    return f'<rect x="{x:.1f}" y="{y:.1f}" width="{width:.1f}" height="{_BAR}" class="{_CLASSES[pass_]}"/>'
+def _bar(x: float, y: float, width: float, style: str) -> str:
+    return f'<rect x="{x:.1f}" y="{y:.1f}" width="{width:.1f}" height="{_BAR}" class="{style}"/>'
 
 
-def chart(rows: list[Row], title: str) -> str:
-    """Bars start at parity on a logarithmic axis, so a loss points left."""
-    raced = {row.name: {p: t.speed_up for p, t in row.passes.items() if t.speed_up} for row in rows}
-    raced = {name: ratios for name, ratios in raced.items() if ratios}
+def chart(raced: dict[str, dict[str, float]], kinds: tuple[str, str], title: str) -> str:
+    """Two kinds of speed-up. Bars start at parity on a logarithmic axis, so a loss points left."""
+    styles = dict(zip(kinds, ("forward", "both"), strict=True))
     powers = [math.log2(ratio) for ratios in raced.values() for ratio in ratios.values()]
-    low, high, bottom = min(0, *powers), max(1, *powers), _TOP + _PITCH * len(raced)
+    low, high, bottom = min([0, *powers]), max([1, *powers]), _TOP + _PITCH * len(raced)
 
     def x_of(ratio: float) -> float:
         return _LEFT + (math.log2(ratio) - low) / (high - low) * (_WIDTH - _LEFT - _RIGHT)
 
     parts = [f'<rect width="{_WIDTH}" height="{bottom + 28}" rx="6" class="paper"/>']
     parts.append(_text(12, 18, title, style="title"))
-    for x, pass_ in ((_LEFT, FORWARD), (_LEFT + 90, BOTH)):
-        parts += [_bar(x, 40 - _BAR / 2, 14, pass_), _text(x + 20, 40, pass_)]
+    for x, kind in zip((_LEFT, _LEFT + 110), kinds, strict=True):
+        parts += [_bar(x, 40 - _BAR / 2, 14, styles[kind]), _text(x + 20, 40, kind)]
     for power in range(math.ceil(low), math.floor(high) + 1):
         at, style = x_of(2.0**power), "grid" if power else "par"
         parts.append(f'<path d="M{at:.1f} {_TOP}V{bottom}" class="{style}"/>')
@@ -53,11 +59,11 @@ def chart(rows: list[Row], title: str) -> str:
     for place, (name, ratios) in enumerate(raced.items()):
         middle = _TOP + _PITCH * (place + 0.5)
         parts.append(_text(_LEFT - 8, middle, name, "end"))
-        for lane, (pass_, ratio) in enumerate(ratios.items()):
+        for lane, (kind, ratio) in enumerate(ratios.items()):
             y = middle + (_BAR + 1) * (lane - len(ratios) / 2)
             start, end = sorted((x_of(1), x_of(ratio)))
             parts += [
-                _bar(start, y, end - start, pass_),
+                _bar(start, y, end - start, styles[kind]),
                 _text(end + 4, y + _BAR / 2, times(ratio), style="value"),
             ]
     size = f'width="{_WIDTH}" height="{bottom + 28}" viewBox="0 0 {_WIDTH} {bottom + 28}"'

@@ -1,7 +1,7 @@
-"""Writes the GPU figures into docs/benchmarks.md, its chart and the README.
+"""Writes the GPU figures into docs/benchmarks.md, its charts and the README.
 
-They come from saved results: JSON reports of `fla-verify bench` and .jsonl files of sweep.py, of which later
-ones win. With --measure the benchmarks are run first.
+They come from saved results: JSON reports of `fla-verify bench`, and .jsonl files of race.py and sweep.py.
+Later ones win. With --measure the benchmarks are run first.
 """
 
 import argparse
@@ -9,29 +9,20 @@ import re
 import statistics
 import subprocess
 import sys
-import textwrap
 from collections import Counter
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from pathlib import Path
 
-from chart import chart, times
+from chart import chart, markdown_table, paragraph, times
 from figures import TITLES, Pass, Row, read_rows
+from race_results import is_race, race_chart, race_headline, race_section, read_pairs
 from sweep_findings import Findings, Record, read_records, speed_up
 from sweep_points import BOTH, FORWARD
 
 HERE = Path(__file__).resolve().parent
-CHART = "speed-ups.svg"
+CHART, RACE_CHART = "speed-ups.svg", "race.svg"
 HEADLINE = ("based", "oja-chunk", "path", "gdn", "kda", "gla")
 NONE = "\N{EN DASH}"
-
-
-def markdown_table(columns: list[str], rows: Iterable[list[str]]) -> str:
-    lines = ["|" + "".join(f" {cell} |" if cell else " |" for cell in cells) for cells in (columns, *rows)]
-    return "\n".join([lines[0], "|" + "---|" * len(columns), *lines[1:]])
-
-
-def paragraph(text: str) -> str:
-    return textwrap.fill(text, 115, break_on_hyphens=False)
 
 
 def milliseconds(ms: float | None) -> str:
@@ -151,14 +142,22 @@ def publish(paths: list[Path], root: Path) -> list[Path]:
     """Writes nothing unless it can write all."""
     page, readme = root / "docs/benchmarks.md", root / "README.md"
     rows = read_rows(path for path in paths if path.suffix != ".jsonl")
-    records = read_records(path for path in paths if path.suffix == ".jsonl")
-    if not rows and not records:
-        raise SystemExit("error: these files hold no standard row and no sweep.")
-    texts = {page: page.read_text()}
+    races = [path for path in paths if path.suffix == ".jsonl" and is_race(path)]
+    records = read_records(path for path in paths if path.suffix == ".jsonl" and path not in races)
+    pairs = read_pairs(races)
+    if not rows and not records and not pairs:
+        raise SystemExit("error: these files hold no standard row, no sweep and no race with a peer.")
+    texts = {page: page.read_text(), readme: readme.read_text()}
+    if pairs:
+        texts[page] = with_section(texts[page], "race", race_section(pairs, RACE_CHART), page)
+        texts[readme] = with_section(texts[readme], "race", race_headline(pairs), readme)
+        texts[page.with_name(RACE_CHART)] = race_chart(pairs)
     if rows:
         texts[page] = with_section(texts[page], "rows", rows_section(rows), page)
-        texts[readme] = with_headline(readme.read_text(), rows, readme)
-        texts[page.with_name(CHART)] = chart(rows, f"Speed-up {contest(rows)}")
+        texts[readme] = with_headline(texts[readme], rows, readme)
+        ratios = {row.name: {p: t.speed_up for p, t in row.passes.items() if t.speed_up} for row in rows}
+        raced = {name: each for name, each in ratios.items() if each}
+        texts[page.with_name(CHART)] = chart(raced, (FORWARD, BOTH), f"Speed-up {contest(rows)}")
     if records:
         texts[page] = with_section(texts[page], "sweep", sweep_section(records), page)
     for path, text in texts.items():
@@ -166,34 +165,39 @@ def publish(paths: list[Path], root: Path) -> list[Path]:
     return list(texts)
 
 
-def measure(folder: Path) -> list[Path]:
+def measure(folder: Path, race_only: bool) -> list[Path]:
     folder.mkdir(parents=True, exist_ok=True)
-    report, swept = folder / "bench.json", folder / "sweep.jsonl"
-    swept.unlink(missing_ok=True)
+    raced, report, swept = folder / "race.jsonl", folder / "bench.json", folder / "sweep.jsonl"
+    if not race_only:
+        swept.unlink(missing_ok=True)
     sweep = [sys.executable, str(HERE / "sweep.py")]
     bench = [sys.executable, "-m", "fla_verify", "bench", "--impl", "cuda", "--against", "fla", "--hard"]
     for command, accepted in (
+        ([sys.executable, str(HERE / "race.py"), str(raced)], {0}),
         ([*sweep, "warm", "--peer", "all"], {0}),
         ([*sweep, "run", str(swept), "--peer", "all"], {0, 1}),  # the page lists its faults
         ([*bench, "--json", str(report)], {0}),
-    ):
+    )[: 1 if race_only else None]:
         if (status := subprocess.run(command).returncode) not in accepted:
             raise SystemExit(
                 f"error: `{' '.join(command)}` ended with {status}. What ran is saved in {folder}."
             )
-    return [report, swept]
+    return [raced] if race_only else [raced, report, swept]
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("files", type=Path, nargs="*", metavar="FILE")
     parser.add_argument("--measure", type=Path, metavar="FOLDER", help="run everything, and save it here")
+    parser.add_argument("--race-only", action="store_true", help="with --measure, run only the race")
     parser.add_argument("--root", type=Path, default=HERE.parents[1], help="the checkout to write into")
     given = parser.parse_args()
     if not given.files and not given.measure:
         parser.error("give saved results, or --measure FOLDER")
     try:
-        written = publish(given.files + (measure(given.measure) if given.measure else []), given.root)
+        written = publish(
+            given.files + (measure(given.measure, given.race_only) if given.measure else []), given.root
+        )
     except OSError as error:
         raise SystemExit(f"error: {error}") from None
     print("wrote", *written)

@@ -39,7 +39,7 @@ def _flush_buffer() -> Tensor:
     return torch.empty(64 << 20, dtype=torch.int32, device="cuda")
 
 
-def _wall_ms(call: Call) -> tuple[float, float]:
+def _wall_ms(call: Callable[[], object]) -> tuple[float, float]:
     """Until the call returns, and until its work is done."""
     _synchronize()
     start = time.perf_counter()
@@ -63,7 +63,7 @@ def _event_ms(call: Call, count: int, head_start_ms: float) -> list[float]:
     return [start.elapsed_time(end) for start, end in pairs]
 
 
-def _time(call: Call) -> Record:
+def time_call(call: Call) -> Record:
     host_ms, whole_ms = _wall_ms(call)
     if DEVICE == "cpu":
         return {"ms": whole_ms, "host_ms": host_ms}
@@ -71,6 +71,14 @@ def _time(call: Call) -> Record:
         host_ms = min(host_ms, *(_wall_ms(call)[0] for _ in range(2)))
     count = min(max(int(_BUDGET_MS / whole_ms), _LEAST), _MOST)
     return {"ms": statistics.median(_event_ms(call, count, min(2 * host_ms, 10))), "host_ms": host_ms}
+
+
+def eager_ms(call: Call, count: int = 300) -> float:
+    """For each of many calls in a row, where the host sets the pace."""
+    return (
+        statistics.median(_wall_ms(lambda: [call() and None for _ in range(count)])[1] for _ in range(5))
+        / count
+    )
 
 
 def difference(ours: Tensor, theirs: Tensor) -> float:
@@ -83,15 +91,15 @@ def difference(ours: Tensor, theirs: Tensor) -> float:
     return float((errors / sizes.clamp_min(sizes.mean()).clamp_min(1e-30)).max())
 
 
-def _non_finite(results: dict[str, Tensor]) -> list[str]:
+def non_finite(results: dict[str, Tensor]) -> list[str]:
     return [name for name, x in results.items() if not bool(torch.stack(x.aminmax()).isfinite().all())]
 
 
 def _judge_and_time(call: Call, judge: Callable[[dict[str, Tensor]], Record]) -> Record:
-    return judge(call()) | _time(call)
+    return judge(call()) | time_call(call)
 
 
-def _attempt(step: Callable[..., Record], *arguments: Any) -> Record:
+def attempt(step: Callable[..., Record], *arguments: Any) -> Record:
     try:
         return step(*arguments)
     except Exception as error:
@@ -115,15 +123,15 @@ def measure(
 
     def keep(results: dict[str, Tensor]) -> Record:
         kept.update(results if tuning else {})
-        return {"non_finite": _non_finite(results)}
+        return {"non_finite": non_finite(results)}
 
     def compare(results: dict[str, Tensor]) -> Record:
-        broken = _non_finite(results)
+        broken = non_finite(results)
         shared = [name for name in results if name in kept and name not in broken]
         return {"non_finite": broken, "difference": {n: difference(kept[n], results[n]) for n in shared}}
 
     entering({"ours": None})
-    record = {"ours": _attempt(_judge_and_time, problem.call(our_function(op), backward), keep)}
+    record = {"ours": attempt(_judge_and_time, problem.call(our_function(op), backward), keep)}
     if tuning is None:
         return record
 
@@ -133,6 +141,6 @@ def measure(
             return _judge_and_time(problem.call(function, backward), compare) | {"borrowed": bool(borrowed)}
 
     entering(record | {"peer": None})
-    forms = [{"form": name} | _attempt(race, function) for name, function in peer_functions(op).items()]
+    forms = [{"form": name} | attempt(race, function) for name, function in peer_functions(op).items()]
     fastest = min(forms, key=lambda form: ("error" in form, bool(form.get("non_finite")), form.get("ms", 0)))
     return record | {"peer": fastest}
