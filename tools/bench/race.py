@@ -81,6 +81,7 @@ def serve(side: str, rows: dict[str, Row], folder: Path, parent: Connection) -> 
     """Compiles, waits for its turn at the GPU, and sends a record for each row."""
     torch.set_num_threads(1)
     if side == "fla":
+        os.environ.setdefault("FLA_DISABLE_BACKEND_DISPATCH", "1")  # else it may call another peer
         peer_compile.prepare_peer()
     triton = side == "fla" and "triton" in sys.modules  # it autotunes later, when the GPU is quiet
     with peer_compile.listing_kernels() if triton else contextlib.nullcontext():
