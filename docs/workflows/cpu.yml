@@ -25,7 +25,7 @@ jobs:
       - name: Install
         run: |
           sudo apt-get update
-          sudo apt-get install -y zlib1g-dev
+          sudo apt-get install -y libzip-dev
           pip install -r requirements.txt ./third_party/fla-verify
 
       - name: Check the suite

@@ -1,14 +1,16 @@
 #include "tools/cli/command.h"
 
+#include <fmt/format.h>
+
 #include <CLI/CLI.hpp>
 #include <algorithm>
 #include <cctype>
-#include <charconv>
 #include <iostream>
-#include <span>
+#include <ranges>
 
 #include "reference/tensor/error.h"
 #include "tools/cli/report_files.h"
+#include "verify/text/split.h"
 
 namespace fla_verify::cli {
 namespace {
@@ -21,7 +23,7 @@ bool is_blank(std::string_view text) { return text.find_first_not_of(" \t\r\n,")
 
 // An empty value would read as an absent flag, and another run than the one meant would pass. This looks at
 // the words themselves, because CLI11 takes the value of "--flag=" from the next one.
-void refuse_empty_values(std::span<const std::string> words) {
+void refuse_empty_values(const Words& words) {
   std::string previous;
   for (const std::string& word : words) {
     const std::size_t equals = word.starts_with("--") ? word.find('=') : std::string::npos;
@@ -37,78 +39,64 @@ void refuse_empty_values(std::span<const std::string> words) {
 
 // Without quotes, a variable that is not set leaves no word at all, and the flag takes the next flag.
 void refuse_flags_as_values(CLI::Option& option) {
-  if (!option.nonpositional()) return;
   option.each([name = option.get_name()](const std::string& value) {
     if (value.size() > 1 && value[0] == '-' && (value[1] == '-' || std::isalpha(value[1] & 0xff) != 0))
       throw empty_value(name + " has no value before " + value + ".");
   });
 }
 
-}  // namespace
+std::string long_name(const Flag& flag) { return flag.name.substr(flag.name.rfind(',') + 1); }
 
-void Flags::add(const std::string& name, bool& value, const std::string& help) {
-  app_.add_flag_callback(name, [&value] { value = true; }, help);
+std::string checked_number(const Flag& flag, const std::string& text) {
+  const std::optional<int64_t> number = parse_number<int64_t>(text);
+  if (number >= flag.least) return std::to_string(*number);
+  throw InputError(fmt::format("{} is '{}'.", flag.name, text),
+                   fmt::format("{} takes a whole number of at least {}.", flag.name, flag.least),
+                   fmt::format("write it in digits, as in {} {}.", flag.name, flag.least + 4));
 }
 
-void Flags::add(const std::string& name, std::string& value, const std::string& help) {
-  refuse_flags_as_values(*app_.add_option(name, value, help));
+void declare(CLI::App& app, const Flag& flag, Arguments& arguments) {
+  const auto store = [&](const Words& values) { arguments.given[flag.name] = values; };
+  if (flag.kind == Flag::toggle) {
+    app.add_flag_callback(flag.name, [store] { store({""}); }, flag.help);
+  } else if (flag.kind == Flag::number) {
+    const auto checked = [store, &flag](const std::string& text) { store({checked_number(flag, text)}); };
+    app.add_option_function<std::string>(flag.name, checked, flag.help)->type_name("N");
+  } else {
+    const auto store_one = [store](const std::string& text) { store({text}); };
+    CLI::Option* option = flag.kind == Flag::list
+                              ? app.add_option_function<Words>(flag.name, store, flag.help)
+                              : app.add_option_function<std::string>(flag.name, store_one, flag.help);
+    // One value for each use of a flag, so that it does not swallow the positional arguments after it.
+    if (option->nonpositional()) refuse_flags_as_values(*option->allow_extra_args(false));
+    option->required(flag.required);
+  }
 }
 
-void Flags::add(const std::string& name, std::vector<std::string>& values, const std::string& help) {
-  CLI::Option* option = app_.add_option(name, values, help);
-  // One value for each use of a flag, so that it does not swallow the positional arguments after it.
-  if (name.starts_with('-')) option->allow_extra_args(false);
-  refuse_flags_as_values(*option);
+std::vector<Command>& commands() {
+  static std::vector<Command> all;
+  return all;
 }
 
-void Flags::add(const std::string& name, std::optional<int64_t>& value, const std::string& help,
-                int64_t least) {
-  const auto store = [name, &value, least](const std::string& text) {
-    int64_t number = 0;
-    const auto [end, error] = std::from_chars(text.data(), text.data() + text.size(), number);
-    if (error != std::errc() || end != text.data() + text.size() || number < least) {
-      throw InputError(name + " is '" + text + "'.",
-                       name + " takes a whole number of at least " + std::to_string(least) + ".",
-                       "write it in digits, as in " + name + " " + std::to_string(least + 4) + ".");
-    }
-    value = number;
-  };
-  app_.add_option_function<std::string>(name, store, help)->type_name("N");
-}
-
-void Flags::require(const std::string& name) {
-  app_.get_option(name.substr(name.rfind(',') + 1))->required();
-}
-
-std::string Flags::command() const { return app_.get_name(); }
-
-std::vector<CommandEntry>& commands() {
-  static std::vector<CommandEntry> entries;
-  return entries;
-}
-
-namespace {
-
-int parse_and_run(std::span<const std::string> words, EarlierReports& earlier) {
+int parse_and_run(const Words& words, EarlierReports& earlier) {
   CLI::App app("Finds out whether a linear-attention kernel is right, and how it is wrong.", "fla-verify");
   app.set_version_flag("--version", "fla-verify " FLA_VERIFY_VERSION);
   app.footer(
       "Exit codes: 0 passed; 1 a wrong result, a crash or a hang; 2 bad usage or input; 3 not verified.");
   app.require_subcommand(0, 1);
 
-  std::ranges::sort(commands(), {}, &CommandEntry::order);
-  std::vector<std::pair<CLI::App*, std::unique_ptr<Command>>> made;
-  std::vector<std::string> names;
-  for (const CommandEntry& entry : commands()) {
-    CLI::App* subcommand = app.add_subcommand(entry.name, entry.summary);
-    subcommand->group(entry.summary.empty() ? "" : "Commands");
-    if (!entry.summary.empty()) names.push_back(entry.name);
-    Flags flags(*subcommand);
-    made.emplace_back(subcommand, entry.make()).second->declare(flags);
+  std::ranges::sort(commands(), {}, &Command::order);
+  Arguments arguments{words.empty() ? "" : words.front()};
+  Words names;
+  for (const Command& command : commands()) {
+    CLI::App* subcommand = app.add_subcommand(command.name, command.summary);
+    subcommand->group(command.summary.empty() ? "" : "Commands");
+    if (!command.summary.empty()) names.push_back(command.name);
+    for (const Flag& flag : std::views::join(command.flags)) declare(*subcommand, flag, arguments);
   }
 
-  const std::string first = words.empty() ? "" : words.front();
-  const bool known = std::ranges::count(commands(), first, &CommandEntry::name) > 0;
+  const std::string& first = arguments.command;
+  const bool known = std::ranges::count(commands(), first, &Command::name) > 0;
   if (!first.empty() && !first.starts_with('-') && !known) {
     throw InputError("there is no command '" + first + "'.", "the first argument names a command.",
                      suggest(first, names));
@@ -122,10 +110,10 @@ int parse_and_run(std::span<const std::string> words, EarlierReports& earlier) {
     throw InputError(error.what(), "the arguments do not fit the command.",
                      "see `fla-verify " + (known ? first + " " : "") + "--help`.");
   }
-  for (const auto& [subcommand, command] : made) {
-    if (!subcommand->parsed()) continue;
+  for (const Command& command : commands()) {
+    if (!app.got_subcommand(command.name)) continue;
     earlier.mark_unfinished();
-    return command->run();
+    return command.run(arguments);
   }
   std::cerr << app.help();
   throw InputError("no command was given.", "the first argument names a command.", "try `fla-verify check`.");
@@ -133,8 +121,29 @@ int parse_and_run(std::span<const std::string> words, EarlierReports& earlier) {
 
 }  // namespace
 
-int dispatch(int argc, char** argv) {
-  const std::vector<std::string> words(argv + std::min(argc, 1), argv + argc);
+std::string Arguments::text(const Flag& flag, const std::string& absent) const {
+  return has(flag) ? list(flag).front() : absent;
+}
+
+std::optional<int64_t> Arguments::number(const Flag& flag) const { return parse_number<int64_t>(text(flag)); }
+
+Words Arguments::repeat(const Flags& flags, Words words) const {
+  for (const Flag& flag : flags) {
+    for (const std::string& value : list(flag)) {
+      if (flag.name.starts_with('-')) words.push_back(long_name(flag));
+      if (flag.kind != Flag::toggle) words.push_back(value);
+    }
+  }
+  return words;
+}
+
+double Arguments::seconds() const {
+  return std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count();
+}
+
+Registration::Registration(Command command) { commands().push_back(std::move(command)); }
+
+int dispatch(const Words& words) {
   EarlierReports earlier(words);
   try {
     return parse_and_run(words, earlier);

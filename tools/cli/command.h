@@ -1,65 +1,64 @@
 // What a subcommand of fla-verify is. Each lives in one file under commands/ and registers itself.
 #pragma once
 
+#include <chrono>
 #include <cstdint>
-#include <functional>
-#include <memory>
+#include <map>
 #include <optional>
 #include <string>
 #include <vector>
 
-namespace CLI {
-class App;
-}
-
 namespace fla_verify::cli {
 
-// Declares a command's arguments. Names are CLI11's: "--impl", "-o,--out", or "OP" for a positional one.
-// Only command.cc includes CLI11, which takes long to compile.
-class Flags {
- public:
-  explicit Flags(CLI::App& app) : app_(app) {}
+inline constexpr int kBadInput = 2, kNotVerified = 3;  // the exit codes of InputError and Unavailable
 
-  void add(const std::string& name, bool& value, const std::string& help);
-  void add(const std::string& name, std::string& value, const std::string& help);
-  void add(const std::string& name, std::vector<std::string>& values, const std::string& help);
-  void add(const std::string& name, std::optional<int64_t>& value, const std::string& help,
-           int64_t least = 0);
-  void require(const std::string& name);  // one already added
+using Words = std::vector<std::string>;
 
-  std::string command() const;  // whose flags these are
+struct Flag {
+  enum Kind { toggle, text, list, number };
 
- private:
-  CLI::App& app_;
+  std::string name;  // as CLI11 takes it: "--impl", "-o,--out", or "OP" for a positional argument
+  Kind kind;
+  std::string help;
+  int64_t least = 0;  // of a number
+  bool required = false;
+
+  Flag with_help(const std::string& other) const { return {name, kind, other, least, required}; }
+  Flag as_required() const { return {name, kind, help, least, true}; }
 };
 
-class Command {
- public:
-  virtual ~Command() = default;
-  virtual void declare(Flags& flags) = 0;
+using Flags = std::vector<Flag>;
 
-  // Returns the exit code. InputError becomes 2 and Unavailable 3.
-  virtual int run() = 0;
+// A parsed command line. A flag that the command does not have reads as absent.
+struct Arguments {
+  std::string command;
+  std::map<std::string, Words> given;  // by Flag::name
+  std::chrono::steady_clock::time_point start = std::chrono::steady_clock::now();
+
+  bool has(const Flag& flag) const { return given.contains(flag.name); }
+  Words list(const Flag& flag) const { return has(flag) ? given.at(flag.name) : Words(); }
+  std::string text(const Flag& flag, const std::string& absent = "") const;
+  std::optional<int64_t> number(const Flag& flag) const;
+
+  // `words`, and then those of these flags that were given: for a command that repeats the run.
+  Words repeat(const Flags& flags, Words words = {}) const;
+
+  double seconds() const;  // since the command began
 };
 
-struct CommandEntry {
+struct Command {
   std::string name;
+  int order;            // in --help
   std::string summary;  // empty hides the command
-  int order = 0;        // in --help
-  std::function<std::unique_ptr<Command>()> make;
+  std::vector<Flags> flags;
+  int (*run)(const Arguments&);  // returns the exit code
 };
 
-std::vector<CommandEntry>& commands();
+struct Registration {
+  explicit Registration(Command command);
+};
 
 // Parses the command line and runs the command that it names. Throws InputError for bad usage.
-int dispatch(int argc, char** argv);
-
-// const Registration<Check> registration("check", 10, "Run a fixed suite of revealing cases.");
-template <class Type>
-struct Registration {
-  Registration(const char* name, int order, const char* summary) {
-    commands().push_back({name, summary, order, [] { return std::make_unique<Type>(); }});
-  }
-};
+int dispatch(const Words& words);
 
 }  // namespace fla_verify::cli

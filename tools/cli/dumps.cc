@@ -4,11 +4,7 @@
 
 #include "reference/core/domain.h"
 #include "reference/tensor/error.h"
-#include "tools/cli/kernel_flags.h"
-#include "tools/cli/pickles.h"
-#include "verify/formats/files/bind_values.h"
-#include "verify/formats/files/convention_key.h"
-#include "verify/formats/files/names.h"
+#include "verify/text/split.h"
 #include "verify/text/wording.h"
 
 namespace fla_verify::cli {
@@ -33,38 +29,41 @@ void add_pairs(const std::string& flag, std::string_view text, Metadata& pairs) 
 
 }  // namespace
 
-void DumpFlags::declare(Flags& flags) {
-  flags.add("--op", op_, "The operator, where the file names none or another.");
-  flags.add("--set", set_, "KEY=VALUE: an option, or head_first or state_v_first. May be repeated.");
-  flags.add("--map", map_, "NAME=STORED: which stored tensor is which, as in q=args.0,do=grad_out.");
-  declare_precision(flags, precision_);
-  flags.add("--convention", convention_, "How the stored tensors are spelled, where the file does not say.");
-  flags.add("--forward-only", forward_only_, "Leave out cotangents and gradients.");
+Flags dump_flags(const std::string& help) {
+  return {Flag{"FILE", Flag::list, help}.as_required(),
+          {"--op", Flag::text, "The operator, where the file names none or another."},
+          {"--set", Flag::list, "KEY=VALUE: an option, or head_first or state_v_first. May be repeated."},
+          {"--map", Flag::list, "NAME=STORED: which stored tensor is which, as in q=args.0,do=grad_out."},
+          kPrecision,
+          kConvention.with_help("How the stored tensors are spelled, where the file does not say."),
+          kForwardOnly.with_help("Leave out cotangents and gradients.")};
 }
 
-BindSettings DumpFlags::settings() const {
-  BindSettings settings = {.forward_only = forward_only_};
-  for (const std::string& text : set_) add_pairs("--set", text, settings.set);
+BindSettings bind_settings(const Arguments& arguments) {
+  BindSettings settings = {.forward_only = arguments.has(kForwardOnly)};
+  for (const std::string& text : arguments.list({"--set"})) add_pairs("--set", text, settings.set);
   for (const auto& [key, value] : settings.set) {
     if (!value.empty()) continue;
     throw InputError(fmt::format("--set gives {} an empty value.", key),
                      "a variable that is not set gives such a one.",
                      fmt::format("give a value, or write {}=none to ignore the one in the file.", key));
   }
-  for (const std::string& text : map_) add_pairs("--map", text, settings.map);
-  if (!op_.empty()) settings.set["op"] = op_;
-  if (!precision_.empty()) settings.set["precision"] = precision_;
-  if (!convention_.empty()) settings.set[kConventionKey] = Convention::parse(convention_).text();
+  for (const std::string& text : arguments.list({"--map"})) add_pairs("--map", text, settings.map);
+  for (const std::string& op : arguments.list({"--op"})) settings.set["op"] = op;
+  for (const std::string& precision : arguments.list(kPrecision)) settings.set["precision"] = precision;
+  for (const std::string& text : arguments.list(kConvention))
+    settings.set[kConventionKey] = Convention::parse(text).text();
   if (settings.set.contains("op")) find_operator(settings.set["op"]);  // refused before any file is read
   return settings;
 }
 
-Collection DumpFlags::find(const std::vector<std::string>& paths) const {
-  return find_calls({paths.begin(), paths.end()}, settings(), list_pickles);
+Collection find_calls(const Arguments& arguments) {
+  const Words paths = arguments.list({"FILE"});
+  return fla_verify::find_calls({paths.begin(), paths.end()}, bind_settings(arguments), pickle_reader());
 }
 
-FoundCall DumpFlags::find_one(const std::vector<std::string>& paths) const {
-  auto [calls, passed_over] = find(paths);
+FoundCall find_one_call(const Arguments& arguments) {
+  auto [calls, passed_over] = find_calls(arguments);
   if (!passed_over.empty())
     calls.front().dump.notes.push_back("these files are not used: " + quoted_list(passed_over));
   if (calls.size() == 1) return std::move(calls.front());
@@ -72,31 +71,28 @@ FoundCall DumpFlags::find_one(const std::vector<std::string>& paths) const {
                    fmt::format("name one of them, such as '{}'.", calls.front().paths.front().string()));
 }
 
-std::string DumpFlags::replay(const std::string& command, const FoundCall& call,
-                              const std::vector<std::string>& more) const {
-  std::vector<std::string> words = {"fla-verify", command};
+std::string replay_command(const Arguments& arguments, const FoundCall& call, const Words& more) {
+  Words words = {"fla-verify", arguments.command};
   for (const std::filesystem::path& path : call.paths) {
     words.push_back((path.string().starts_with('-') ? "./" : "") + path.string());
   }
-  const BindSettings given = settings();
+  const BindSettings given = bind_settings(arguments);
   for (const auto& [key, value] : given.set) {
     const bool has_flag = key == "op" || key == "precision" || key == kConventionKey;
     words.insert(words.end(), {has_flag ? "--" + key : "--set", has_flag ? value : key + "=" + value});
   }
   for (const auto& [key, value] : given.map) words.insert(words.end(), {"--map", key + "=" + value});
-  if (forward_only_) words.emplace_back("--forward-only");
+  if (given.forward_only) words.emplace_back("--forward-only");
   words.insert(words.end(), more.begin(), more.end());
   return shell_command(words);
 }
 
-CaseFile read_call(const FoundCall& call, const BindSettings& settings) {
-  try {
-    CaseFile file = assemble_case(bind_dump(call.dump, settings));
-    if (const std::optional<InputError> error = domain_error(file.call)) throw InputError(*error);
-    return file;
-  } catch (const InputError& error) {
-    throw error.within(call.name());
-  }
+CaseFile read_call(const FoundCall& call, const BindSettings& settings) try {
+  CaseFile file = assemble_case(bind_dump(call.dump, settings));
+  if (const std::optional<InputError> error = domain_error(file.call)) throw InputError(*error);
+  return file;
+} catch (const InputError& error) {
+  throw error.within(call.name());
 }
 
 std::vector<std::filesystem::path> paths_of(const std::vector<FoundCall>& calls) {

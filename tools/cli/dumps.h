@@ -1,34 +1,23 @@
-// What the commands that read dumps share: the flags that say how, and the way to pickles.
+// What the commands that read dumps share. All of these throw InputError.
 #pragma once
 
-#include <filesystem>
-#include <string>
-#include <vector>
-
-#include "tools/cli/command.h"
+#include "tools/cli/shared_flags.h"
 #include "verify/formats/files/collection.h"
 
 namespace fla_verify::cli {
 
-// --op, --set, --map, --precision, --convention and --forward-only.
-class DumpFlags {
- public:
-  void declare(Flags& flags);
+// The files, described by `help`, and --op, --set, --map, --precision, --convention and --forward-only.
+Flags dump_flags(const std::string& help);
 
-  // These throw InputError.
-  BindSettings settings() const;
-  Collection find(const std::vector<std::string>& paths) const;
-  FoundCall find_one(const std::vector<std::string>& paths) const;
+// At the first pickle it starts fla_verify/_pickles.py, which lives as long as the dumps do.
+PickleReader pickle_reader();
 
-  // The command that reads this call again in the same way, quoted for a shell.
-  std::string replay(const std::string& command, const FoundCall& call,
-                     const std::vector<std::string>& more = {}) const;
+BindSettings bind_settings(const Arguments& arguments);
+Collection find_calls(const Arguments& arguments);
+FoundCall find_one_call(const Arguments& arguments);
 
- private:
-  std::string op_, precision_, convention_;
-  std::vector<std::string> set_, map_;
-  bool forward_only_ = false;
-};
+// The command that reads this call again in the same way, quoted for a shell.
+std::string replay_command(const Arguments& arguments, const FoundCall& call, const Words& more = {});
 
 // Binds a call and checks it, with its name on any InputError. Its inputs must lie in the domain.
 CaseFile read_call(const FoundCall& call, const BindSettings& settings);

@@ -6,7 +6,6 @@
 
 #include "reference/tensor/error.h"
 #include "tools/cli/progress.h"
-#include "tools/cli/watchdog.h"
 #include "verify/check/models.h"
 #include "verify/text/split.h"
 
@@ -35,111 +34,68 @@ std::vector<std::pair<std::string, std::string>> parse_fixed(const std::vector<s
   return fixed;
 }
 
-}  // namespace
-
-void Judging::declare(Flags& flags) {
-  flags.add("OP", operators_, "Operators; by default all that the implementation has.");
-  kernel_.declare(flags);
-  flags.add(
-      "--convention", convention_,
-      "How the kernel spells its arguments: a preset, KEY=VALUE settings, or both; see `list conventions`.");
-  flags.add("--model", model_,
-            "Use a model's shapes and gate range; see `list models`. NAME/8 takes an eighth of its heads.");
-  flags.add("--forward-only", forward_only_, "Leave the gradients out.");
-  flags.add("--set", fixed_, "KEY=VALUE that every case gets, such as dtype=fp16.");
-  flags.add(
-      "--limit", limits_,
-      "What the kernel takes, such as K=64,128 or 'T<=1' or without=cu_seqlens. Cases are built inside it.");
-  flags.add("--extreme", extreme_, "Include gates down to -inf, and junk in elements that must not be read.");
-  flags.add("--laws", laws_, "Only these laws, separated by commas, or none.");
-  flags.add("--laws-only", laws_only_, "Check the laws without the oracle: for cases of full model size.");
-  flags.add("--known", known_, "A file of case lines that are expected to fail.");
-  flags.add("--no-shrink", no_shrink_, "Report failures as they are found.");
-  flags.add("--fail-fast", fail_fast_, "Stop at the first failure.");
-  flags.add("-j,--jobs", jobs_,
-            "Workers at once, spread over the GPUs; 0 for one a core. By default at most 8.");
-  flags.add("--sanitize", sanitize_, "Run the worker under compute-sanitizer.");
-  flags.add("--sanitizer-tool", sanitizer_tool_,
-            "Its tool: memcheck (the default), racecheck, synccheck or initcheck.");
-  output_.declare(flags);
+// Those that a failure's replay command needs.
+Flags replayed_flags() {
+  Flags flags = kKernelFlags;
+  flags.insert(flags.end(), {kSanitizerTool, kLimit, kForwardOnly, kSanitize});
+  return flags;
 }
 
-Opener Judging::prepare(RunPlan& plan) const {
-  for (const std::string& name : operators_) {
-    const Operator* op = &find_operator(name);
-    if (std::ranges::count(plan.operators, op) == 0) plan.operators.push_back(op);
-  }
-  plan.check = {.gradients = !forward_only_, .oracle = !laws_only_, .precision = kernel_.precision()};
-  plan.check.limits = limits_;
-  if (!laws_.empty()) plan.check.laws = parse_laws(laws_);
-  plan.space = {.extreme = extreme_, .fixed = parse_fixed(fixed_)};
-  plan.check.convention = Convention::parse(convention_);
-  if (!model_.empty()) use_model(model_, plan);
-  plan.triage = {.shrink = !no_shrink_, .replay_flags = replay_flags(), .interrupted = interrupted};
-  plan.stop_at_first = fail_fast_;
-  if (jobs_) plan.jobs = static_cast<int>(std::min(*jobs_, kMostJobs));
-  if (!known_.empty()) plan.known = read_case_list(known_);
-  Output::Inputs inputs = {.implementations = {kernel_.implementation()}};
-  if (!known_.empty()) inputs.files.emplace_back(known_);
-  output_.check(inputs);
+}  // namespace
 
-  WorkerSettings worker = kernel_.worker();
-  for (const Operator* op : plan.operators) worker.operators.push_back(op->name);
-  if (sanitize_ || !sanitizer_tool_.empty()) {
-    worker.sanitizer = sanitizer_tool_.empty() ? "memcheck" : sanitizer_tool_;
-    require_choice("--sanitizer-tool", worker.sanitizer, {"memcheck", "racecheck", "synccheck", "initcheck"});
+Flags judging_flags() {
+  Flags flags = replayed_flags();
+  flags.insert(flags.begin(), kOperators);
+  flags.insert(flags.end(),
+               {kConvention, kModel, kLaws, kKnown, kJobs, kSet, kExtreme, kLawsOnly, kNoShrink, kFailFast});
+  return flags;
+}
+
+Opener prepare_judging(const Arguments& arguments, RunPlan& plan) {
+  plan.operators = named_operators(arguments, plan.operators);
+  plan.check = {.gradients = !arguments.has(kForwardOnly),
+                .oracle = !arguments.has(kLawsOnly),
+                .precision = given_precision(arguments)};
+  plan.check.limits = arguments.list(kLimit);
+  if (arguments.has(kLaws)) plan.check.laws = parse_laws(arguments.text(kLaws));
+  plan.space = {.extreme = arguments.has(kExtreme), .fixed = parse_fixed(arguments.list(kSet))};
+  plan.check.convention = Convention::parse(arguments.text(kConvention));
+  if (arguments.has(kModel)) use_model(arguments.text(kModel), plan);
+  plan.triage = {.shrink = !arguments.has(kNoShrink),
+                 .replay_flags = arguments.repeat(replayed_flags()),
+                 .interrupted = interrupted};
+  plan.stop_at_first = arguments.has(kFailFast);
+  if (arguments.has(kJobs)) plan.jobs = given_jobs(arguments, 0);
+  const Words known = arguments.list(kKnown);
+  if (!known.empty()) plan.known = read_case_list(known.front());
+  Output(arguments).check({known.begin(), known.end()});
+
+  WorkerSettings worker = worker_settings(arguments, words_for(plan.operators, &Operator::name));
+  if (arguments.has(kSanitize) || arguments.has(kSanitizerTool)) {
+    worker.sanitizer = arguments.text(kSanitizerTool, "memcheck");
+    require_choice(kSanitizerTool.name, worker.sanitizer,
+                   {"memcheck", "racecheck", "synccheck", "initcheck"});
   }
   plan.on_case = Progress();
   catch_interrupts();
-  return opener_of(kernel_.implementation(), worker);
+  return opener_of(arguments.text(kImpl), worker);
 }
 
-std::vector<std::string> Judging::replay_flags() const {
-  std::vector<std::string> words = kernel_.arguments();
-  if (!sanitizer_tool_.empty()) words.insert(words.end(), {"--sanitizer-tool", sanitizer_tool_});
-  for (const std::string& limit : limits_) words.insert(words.end(), {"--limit", limit});
-  if (forward_only_) words.emplace_back("--forward-only");
-  if (sanitize_) words.emplace_back("--sanitize");
-  return words;
+int finish_watched(const Arguments& arguments, RunPlan& plan, const std::function<Report()>& run) {
+  Report blank = start_report(arguments.command);
+  blank.implementation = arguments.text(kImpl);
+  const auto finish = [&](Report report) { return finish_judging(arguments, std::move(report)); };
+  return finish(run_watched(plan, run, std::move(blank), finish));
 }
 
-std::vector<std::string> Judging::arguments() const {
-  std::vector<std::string> words = operators_;
-  std::ranges::copy(replay_flags(), std::back_inserter(words));
-  std::vector<std::pair<const char*, std::string>> values{{"--convention", convention_},
-                                                          {"--model", model_},
-                                                          {"--laws", laws_},
-                                                          {"--known", known_},
-                                                          {"--jobs", jobs_ ? std::to_string(*jobs_) : ""}};
-  for (const std::string& setting : fixed_) values.emplace_back("--set", setting);
-  for (const auto& [flag, value] : values) {
-    if (!value.empty()) words.insert(words.end(), {flag, value});
-  }
-  for (const auto& [flag, given] : {std::pair{"--extreme", extreme_},
-                                    {"--laws-only", laws_only_},
-                                    {"--no-shrink", no_shrink_},
-                                    {"--fail-fast", fail_fast_}}) {
-    if (given) words.emplace_back(flag);
-  }
-  return words;
-}
-
-int Judging::finish_watched(const std::string& command, RunPlan& plan,
-                            const std::function<Report()>& run) const {
-  Report blank = start_report(command);
-  blank.implementation = kernel_.implementation();
-  return finish(
-      run_watched(plan, run, std::move(blank), [this](Report report) { return finish(std::move(report)); }));
-}
-
-int Judging::finish(Report report) const {
+int finish_judging(const Arguments& arguments, Report report) {
   Progress::clear();
-  if (kernel_.implementation().empty() && report.implementation == "cpu") {
+  if (!arguments.has(kImpl) && report.implementation == "cpu") {
     report.notes.emplace_back(
         "No CUDA kernel ran: there is no supported GPU, or this build has no kernels. "
         "The cpu implementation was judged in their place.");
   }
-  return output_.emit(std::move(report));
+  return Output(arguments).emit(std::move(report));
 }
 
 }  // namespace fla_verify::cli

@@ -2,43 +2,34 @@
 #pragma once
 
 #include <functional>
-#include <optional>
-#include <string>
-#include <vector>
 
-#include "fuzz/run.h"
-#include "tools/cli/command.h"
-#include "tools/cli/kernel_flags.h"
 #include "tools/cli/output.h"
+#include "tools/cli/shared_flags.h"
+#include "verify/check/run.h"
 
 namespace fla_verify::cli {
 
-class Judging {
- public:
-  void declare(Flags& flags);
+inline const Flag kSet{"--set", Flag::list, "KEY=VALUE that every case gets, such as dtype=fp16."};
+inline const Flag kLaws{"--laws", Flag::text, "Only these laws, separated by commas, or none."};
+inline const Flag kLawsOnly{"--laws-only", Flag::toggle,
+                            "Check the laws without the oracle: for cases of full model size."};
+inline const Flag kFailFast{"--fail-fast", Flag::toggle, "Stop at the first failure."};
+inline const Flag kSanitize{"--sanitize", Flag::toggle, "Run the worker under compute-sanitizer."};
+inline const Flag kSanitizerTool{
+    "--sanitizer-tool", Flag::text,
+    "The sanitizer's tool: memcheck (the default), racecheck, synccheck or initcheck."};
+inline const Flag kKnown{"--known", Flag::text, "A file of case lines that are expected to fail."};
 
-  // Checks the arguments, fills in the plan, and from then on turns Ctrl-C into an early report.
-  Opener prepare(RunPlan& plan) const;
+// All but the output files. Repeated, they make another process judge in the same way.
+Flags judging_flags();
 
-  // The arguments that make another process judge in the same way: all but the output files.
-  std::vector<std::string> arguments() const;
+// Checks the arguments, fills in the plan, and from then on turns Ctrl-C into an early report.
+Opener prepare_judging(const Arguments& arguments, RunPlan& plan);
 
-  int finish(Report report) const;
+int finish_judging(const Arguments& arguments, Report report);
 
-  // Finishes the report that `run` makes from the plan or, if an interruption does not end it soon, one of
-  // the cases so far.
-  int finish_watched(const std::string& command, RunPlan& plan, const std::function<Report()>& run) const;
-
- private:
-  std::vector<std::string> replay_flags() const;
-
-  std::vector<std::string> operators_, fixed_, limits_;
-  std::string known_, laws_, sanitizer_tool_, convention_, model_;
-  bool forward_only_ = false, laws_only_ = false, extreme_ = false, no_shrink_ = false, sanitize_ = false;
-  bool fail_fast_ = false;
-  std::optional<int64_t> jobs_;
-  KernelFlags kernel_;
-  Output output_;
-};
+// Finishes the report that `run` makes from the plan or, if an interruption does not end it soon, one of the
+// cases so far.
+int finish_watched(const Arguments& arguments, RunPlan& plan, const std::function<Report()>& run);
 
 }  // namespace fla_verify::cli

@@ -6,6 +6,7 @@
 namespace fla_verify::testing {
 namespace {
 
+using ::testing::AllOf;
 using ::testing::HasSubstr;
 using ::testing::Not;
 
@@ -15,8 +16,9 @@ TEST(Startup, ShortensOpenMpsSpinningUnlessTheUserChose) {
     return run_shell(clean + given + " fla-verify --version").err;
   };
   if (settings("").find("GOMP_SPINCOUNT") == std::string::npos) GTEST_SKIP() << "not GCC's OpenMP";
-  EXPECT_THAT(settings(""), HasSubstr("GOMP_SPINCOUNT = '2000'"));
-  for (const char* given : {"GOMP_SPINCOUNT=7", "OMP_WAIT_POLICY=active", "OMP_PROC_BIND=true"})
+  for (const char* given : {"", "OMP_PROC_BIND=true"})
+    EXPECT_THAT(settings(given), AllOf(HasSubstr("GOMP_SPINCOUNT = '2000'"), Not(HasSubstr("'300000'"))));
+  for (const char* given : {"GOMP_SPINCOUNT=7", "OMP_WAIT_POLICY=active"})
     EXPECT_THAT(settings(given), Not(HasSubstr("GOMP_SPINCOUNT = '2000'"))) << given;
 }
 

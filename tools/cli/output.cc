@@ -10,7 +10,7 @@
 #include <set>
 
 #include "reference/tensor/error.h"
-#include "verify/execute/implementation.h"
+#include "tools/cli/shared_flags.h"
 #include "verify/formats/files/io.h"
 #include "verify/report/terminal.h"
 
@@ -28,19 +28,23 @@ bool wants_colour() { return isatty(STDOUT_FILENO) != 0 && std::getenv("NO_COLOR
 
 }  // namespace
 
-void Output::declare(Flags& flags) {
-  command_ = flags.command();
-  for (const ReportFormat& format : report_formats()) files_.push_back({&format});
-  for (File& file : files_) flags.add(file.format->flag, file.path, file.format->help);
-  flags.add("--overwrite", overwrite_, "Replace output files even if they hold something else.");
+Flags output_flags() {
+  Flags flags;
+  for (const ReportFormat& format : report_formats()) flags.push_back({format.flag, Flag::text, format.help});
+  flags.push_back({"--overwrite", Flag::toggle, "Replace output files even if they hold something else."});
+  return flags;
 }
 
-void Output::check(const Inputs& inputs, const std::string& extra) const {
-  std::set<std::filesystem::path> taken;
-  for (const std::filesystem::path& path : inputs.files) taken.insert(resolved(path));
-  for (const std::string& name : inputs.implementations) {
-    for (const std::filesystem::path& path : implementation_files(name)) taken.insert(resolved(path));
+Output::Output(const Arguments& arguments) : arguments_(arguments) {
+  for (const ReportFormat& format : report_formats()) {
+    for (const std::string& path : arguments.list({format.flag})) files_.emplace_back(&format, path);
   }
+}
+
+void Output::check(const std::vector<std::filesystem::path>& inputs, const std::string& extra) const {
+  std::set<std::filesystem::path> taken;
+  for (const auto& path : inputs) taken.insert(resolved(path));
+  for (const auto& path : implementation_files(arguments_.text(kImpl))) taken.insert(resolved(path));
   const auto claim = [&](const std::string& path) {
     if (path.empty()) return;
     check_writable(path);
@@ -50,28 +54,28 @@ void Output::check(const Inputs& inputs, const std::string& extra) const {
                      "give each output a file of its own.");
   };
   claim(extra);
-  for (const File& file : files_) claim(file.path);
-  for (const File& file : files_)
-    refuse_loss(file.format->flag, file.path, loss_by_report(file.path, *file.format, command_));
+  for (const auto& [format, path] : files_) claim(path);
+  for (const auto& [format, path] : files_)
+    refuse_loss(format->flag, path, loss_by_report(path, *format, arguments_.command));
 }
 
 void Output::refuse_loss(const std::string& flag, const std::string& path, const std::string& loss) const {
-  if (loss.empty() || overwrite_) return;
+  if (loss.empty() || arguments_.has({"--overwrite"})) return;
   throw InputError(fmt::format("'{}' {}.", path, loss), fmt::format("{} would replace it.", flag),
                    fmt::format("put the name of a new file after {}, or pass --overwrite.", flag));
 }
 
 bool Output::writes(const std::filesystem::path& path) const {
-  return std::ranges::any_of(
-      files_, [&](const File& file) { return !file.path.empty() && resolved(file.path) == resolved(path); });
+  return std::ranges::any_of(files_,
+                             [&](const auto& file) { return resolved(file.second) == resolved(path); });
 }
 
 // One file that fails does not cost the others.
 void Output::write(const Report& report) const {
   std::optional<InputError> failure;
-  for (const File& file : files_) {
+  for (const auto& [format, path] : files_) {
     try {
-      if (!file.path.empty()) write_file(file.path, file.format->render(report));
+      write_file(path, format->render(report));
     } catch (const InputError& error) {
       failure = error;
     }

@@ -12,20 +12,16 @@
 
 namespace fla_verify::cli {
 
+Flags output_flags();
+
 class Output {
  public:
-  void declare(Flags& flags);
-
-  // What a command reads.
-  struct Inputs {
-    std::vector<std::filesystem::path> files;
-    std::vector<std::string> implementations;  // as --impl takes them
-  };
+  explicit Output(const Arguments& arguments);
 
   // For use before the run. Throws InputError if a file cannot be written, is named twice, is one of the
-  // inputs, or holds anything but an earlier report. `extra` is one more file to be written, whose contents
-  // the caller looks at.
-  void check(const Inputs& inputs, const std::string& extra = "") const;
+  // inputs or the file of --impl, or holds anything but an earlier report. `extra` is one more file to be
+  // written, whose contents the caller looks at.
+  void check(const std::vector<std::filesystem::path>& inputs = {}, const std::string& extra = "") const;
 
   // Throws InputError unless `loss` is empty or --overwrite is given. `loss` says what the file that `flag`
   // names is or holds, as in "holds the results of another kernel".
@@ -41,14 +37,8 @@ class Output {
   void write(const Report& report) const;
 
  private:
-  struct File {
-    const ReportFormat* format;
-    std::string path;
-  };
-
-  std::string command_;
-  std::vector<File> files_;
-  bool overwrite_ = false;
+  const Arguments& arguments_;
+  std::vector<std::pair<const ReportFormat*, std::string>> files_;  // those that were named
 };
 
 }  // namespace fla_verify::cli

@@ -7,7 +7,11 @@
 #include <csignal>
 #include <cstdio>
 #include <ctime>
+#include <future>
+#include <mutex>
+#include <thread>
 
+#include "tools/cli/command.h"
 #include "verify/text/wording.h"
 
 namespace fla_verify::cli {
@@ -68,5 +72,55 @@ void catch_interrupts() {
 }
 
 bool interrupted() { return first_interrupt != 0; }
+
+Report run_watched(RunPlan& plan, const std::function<Report()>& run, Report blank,
+                   const std::function<int(Report)>& emit) {
+  // A copy of the findings, since the run's own report is not safe to read from another thread.
+  std::mutex mutex;
+  Report copy = std::move(blank);
+  std::vector<CaseReport> held;  // judged, but not yet in the run's report
+  const auto release = [&](const CaseReport& done) {
+    std::erase_if(held,
+                  [&](const CaseReport& c) { return c.name == done.name && c.variant == done.variant; });
+  };
+  plan.on_judged = [&](const CaseReport& report) {
+    const std::lock_guard lock(mutex);
+    release(report);
+    held.push_back(report);
+  };
+  plan.on_case = [&, show = plan.on_case](const Report& so_far) {
+    std::unique_lock lock(mutex);
+    release(so_far.cases.back());
+    if (copy.cases.empty()) {
+      copy = so_far;
+    } else {
+      copy.add(so_far.cases.back());
+    }
+    lock.unlock();
+    if (show) show(so_far);
+  };
+
+  std::jthread watchdog;
+  std::promise<void> running;  // ends with the run, however that ends, and before the thread is joined
+  watchdog = std::jthread([&, ended = running.get_future()] {
+    constexpr std::chrono::milliseconds kPoll(100), kGrace(2000);
+    const auto start = std::chrono::steady_clock::now();
+    while (!interrupted()) {
+      if (ended.wait_for(kPoll) == std::future_status::ready) return;
+    }
+    if (ended.wait_for(kGrace) == std::future_status::ready) return;
+    const std::lock_guard lock(mutex);
+    copy.cases.insert(copy.cases.end(), held.begin(), held.end());
+    copy.incomplete = "interrupted";
+    copy.seconds = std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count();
+    try {
+      _exit(emit(std::move(copy)));  // the workers end when their sockets close
+    } catch (const std::exception& error) {
+      std::fprintf(stderr, "error: %s\n", error.what());
+      _exit(kNotVerified);
+    }
+  });
+  return run();
+}
 
 }  // namespace fla_verify::cli

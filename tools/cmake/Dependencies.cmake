@@ -13,7 +13,6 @@ endmacro()
 
 find_package(OpenMP REQUIRED COMPONENTS CXX)
 find_package(Threads REQUIRED)
-find_package(ZLIB REQUIRED)
 
 set(EIGEN_BUILD_DOC OFF)
 set(BUILD_MOCK OFF)  # DLPack's example program
@@ -24,6 +23,15 @@ fla_dependency(nlohmann_json github.com/nlohmann/json v3.11.3)
 fla_dependency(CLI11 github.com/CLIUtils/CLI11 v2.4.2)
 fla_dependency(dlpack github.com/dmlc/dlpack v1.1)
 fla_dependency(rapidcheck github.com/emil-e/rapidcheck ff6af6fc683159deb51c543b065eba14dfcf329b)
+
+find_library(LIBZIP zip)  # Debian's CMake package for it also demands its command-line tools
+if(NOT LIBZIP)
+  foreach(option BUILD_SHARED_LIBS BUILD_TOOLS BUILD_REGRESS BUILD_OSSFUZZ BUILD_EXAMPLES BUILD_DOC LIBZIP_DO_INSTALL)
+    option(${option} "" OFF)
+  endforeach()
+  fla_dependency(libzip github.com/nih-at/libzip v1.11.3)
+  set(LIBZIP libzip::zip)
+endif()
 
 if(FLA_VERIFY_TESTS)
   enable_testing()

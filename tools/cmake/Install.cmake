@@ -23,7 +23,7 @@ endfunction()
 
 fla_install(fla-verify bin $ORIGIN/../lib)
 foreach(target fla_verify_cuda fla_verify_cuda_mutants fla_verify_mutants fla_verify_unmutated
-               fla_verify_controls)
+               fla_verify_controls fla_openmp_default)
   fla_install(${target} lib $ORIGIN)
 endforeach()
 
@@ -39,7 +39,7 @@ if(SKBUILD)
     message(FATAL_ERROR "A wheel needs Python's headers. On Debian and Ubuntu, install python3-dev.")
   endif()
   fla_install(_core . $ORIGIN/lib)
-  install(CODE "set(library \"$<TARGET_FILE:fla_reference>\")" ${component})
+  install(CODE "set(program \"$<TARGET_FILE:fla-verify>\")" ${component})
   install(SCRIPT ${CMAKE_CURRENT_LIST_DIR}/BundleLibraries.cmake ${component})
   return()
 endif()

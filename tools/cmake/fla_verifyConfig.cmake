@@ -2,7 +2,7 @@
 #
 #   fla_verify::plugin     the C header fla_plugin.h, with DLPack's
 #   fla_verify::oracle     the operators in float64
-#   fla_verify::verifier   the oracle, and everything that judges a kernel, if OpenMP and zlib are found
+#   fla_verify::verifier   the oracle, and everything that judges a kernel, if OpenMP is found
 #   fla_verify::kernels    the CUDA kernels, if they were built and the CUDA toolkit is found
 #   fla_verify::program    fla-verify
 
@@ -31,11 +31,10 @@ endif()
 if(CMAKE_CXX_COMPILER_LOADED)
   find_package(OpenMP QUIET COMPONENTS CXX)
   find_package(Threads QUIET)
-  find_package(ZLIB QUIET)
-  if(OpenMP_CXX_FOUND AND Threads_FOUND AND ZLIB_FOUND)
+  if(OpenMP_CXX_FOUND AND Threads_FOUND)
     file(GLOB _fla_private "${_fla_prefix}/lib/fla_verify/*")
     _fla_import(verifier STATIC libfla_fuzz.a "${_fla_prefix}/lib/libfla_verify.a" fla_verify::oracle ${_fla_private}
-                $<LINK_ONLY:OpenMP::OpenMP_CXX> Threads::Threads ZLIB::ZLIB ${CMAKE_DL_LIBS})
+                $<LINK_ONLY:OpenMP::OpenMP_CXX> Threads::Threads ${CMAKE_DL_LIBS})
   endif()
 endif()
 
@@ -52,7 +51,7 @@ foreach(_fla_name ${fla_verify_FIND_COMPONENTS})
   elseif(fla_verify_FIND_REQUIRED_${_fla_name})
     set(fla_verify_FOUND FALSE)
     set(fla_verify_NOT_FOUND_MESSAGE "There is no fla_verify::${_fla_name} here. The components are plugin, oracle, \
-verifier, program and kernels. The verifier needs C++, OpenMP and zlib; the kernels need the CUDA toolkit, both \
+verifier, program and kernels. The verifier needs C++ and OpenMP; the kernels need the CUDA toolkit, both \
 when fla-verify is built and now.")
   endif()
 endforeach()

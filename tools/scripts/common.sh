@@ -1,7 +1,7 @@
 # Shared by the scripts in tools/ and by .ci/run.
 
 BUILD_PACKAGES=(g++ cmake ninja-build ccache libeigen3-dev libfmt-dev nlohmann-json3-dev libcli11-dev libdlpack-dev
-                librapidcheck-dev libgtest-dev libgmock-dev zlib1g-dev libboost-context-dev)
+                librapidcheck-dev libgtest-dev libgmock-dev libzip-dev libboost-context-dev)
 
 # The tests' Python environment. It lies outside the checkout, so that several checkouts share it.
 VENV=${FLA_VERIFY_VENV:-${XDG_CACHE_HOME:-$HOME/.cache}/fla-verify/venv}

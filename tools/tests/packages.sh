@@ -58,7 +58,7 @@ check_environment() {
   local package outside
   package=$("$1/bin/python" -c 'import fla_verify; print(fla_verify.__path__[0])')
   outside=$(ldd "$package"/{bin/fla-verify,_core*.so,lib/libfla_*.so} | grep '=>' | grep -vF "=> $package/" |
-    grep -vE 'lib(c|m|z|dl|rt|pthread|stdc\+\+|gcc_s)\.so' || true)
+    grep -vE 'lib(c|m|z|bz2|crypto|dl|rt|pthread|stdc\+\+|gcc_s)\.so' || true)
   [ -z "$outside" ] || fail "the wheel depends on: $outside"
   [ "${CUDA:-OFF}" = OFF ] || [ -f "$package/lib/libfla_verify_cuda.so" ] || fail "the wheel has no CUDA kernels"
   check_program "$1/bin/fla-verify"

@@ -79,11 +79,7 @@ class Entry {
     }
   }
 
-  void add_pass(bool backward, std::vector<Trial*>& to) {
-    for (Trial& trial : trials_) {
-      if (trial.backward == backward) to.push_back(&trial);
-    }
-  }
+  std::span<Trial> trials() { return trials_; }
 
   // Adds the trials that must run again for the sample to show their gradients.
   void choose_sample(bool whole, std::vector<Trial*>& again) {
@@ -143,18 +139,12 @@ class Entry {
   std::optional<Excerpt> excerpt_;
 };
 
-// Adds the time until the end of its scope.
-class Stopwatch {
- public:
-  explicit Stopwatch(double& seconds) : seconds_(seconds) {}
-  ~Stopwatch() {
-    seconds_ += std::chrono::duration<double>(std::chrono::steady_clock::now() - start_).count();
-  }
-
- private:
-  double& seconds_;
-  std::chrono::steady_clock::time_point start_ = std::chrono::steady_clock::now();
-};
+// Adds the time that `work` takes.
+void charge(double& seconds, const std::function<void()>& work) {
+  const auto start = std::chrono::steady_clock::now();
+  work();
+  seconds += std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count();
+}
 
 class Schedule {
  public:
@@ -171,7 +161,9 @@ class Schedule {
       for (const Entry& entry : waiting_) bytes += entry.bytes();
       last = heat + 1 == heats_.size() || settings_.interrupted();
       if (!last && std::ssize(waiting_) < settings_.jobs && bytes < kMostWaitingBytes) continue;
-      const std::vector<Benchmark> outcomes = judge();
+      std::vector<Benchmark> outcomes(waiting_.size());
+      for_each(phases_.judging, waiting_.size(), [&](std::size_t i) { outcomes[i] = waiting_[i].judge(); });
+      waiting_.clear();
       for (std::size_t first = 0; reported <= heat; first += heats_[reported++].size()) {
         done(std::span(outcomes).subspan(first, heats_[reported].size()));
       }
@@ -182,13 +174,13 @@ class Schedule {
  private:
   bool overlaps() const { return settings_.jobs > 1; }
 
-  void for_each(std::size_t count, const std::function<void(std::size_t)>& work) const {
-    std::vector<std::future<void>> futures;
-    futures.reserve(count);
-    for (std::size_t i = 0; i < count; ++i) {
-      futures.push_back(std::async(overlaps() ? std::launch::async : std::launch::deferred, work, i));
-    }
-    for (std::future<void>& future : futures) future.get();
+  void for_each(double& seconds, std::size_t count, const std::function<void(std::size_t)>& work) const {
+    charge(seconds, [&] {
+      std::vector<std::future<void>> futures(count);
+      for (std::size_t i = 0; i < count; ++i)
+        futures[i] = std::async(overlaps() ? std::launch::async : std::launch::deferred, work, i);
+      for (std::future<void>& future : futures) future.get();
+    });
   }
 
   std::vector<Call> make_calls(std::size_t heat) const {
@@ -198,18 +190,13 @@ class Schedule {
   }
 
   void measure(std::size_t heat) {
+    std::vector<Call> calls;
+    charge(phases_.making, [&] { calls = next_calls_.valid() ? next_calls_.get() : make_calls(heat); });
     std::vector<Entry*> entries;
-    {
-      const Stopwatch watch(phases_.making);
-      std::vector<Call> calls = next_calls_.valid() ? next_calls_.get() : make_calls(heat);
-      for (std::size_t i = 0; i < calls.size(); ++i) {
-        entries.push_back(&waiting_.emplace_back(heats_[heat][i], std::move(calls[i])));
-      }
-    }
     std::vector<Trial*> forward, both, again;
-    for (Entry* entry : entries) {
-      entry->add_pass(false, forward);
-      entry->add_pass(true, both);
+    for (std::size_t i = 0; i < calls.size(); ++i) {
+      entries.push_back(&waiting_.emplace_back(heats_[heat][i], std::move(calls[i])));
+      for (Trial& trial : entries.back()->trials()) (trial.backward ? both : forward).push_back(&trial);
     }
     if (both.empty()) std::swap(forward, both);
     run_trials(forward, true);
@@ -217,13 +204,10 @@ class Schedule {
       next_calls_ = std::async(std::launch::async, [this, heat] { return make_calls(heat + 1); });
     }
     run_trials(both, true);
-    {
-      const Stopwatch watch(phases_.judging);
-      for (Entry* entry : entries) entry->choose_sample(settings_.whole, again);
-    }
+    for (Entry* entry : entries)
+      charge(phases_.judging, [&] { entry->choose_sample(settings_.whole, again); });
     run_trials(again, false);
-    const Stopwatch watch(phases_.judging);
-    for_each(entries.size(), [&](std::size_t i) { entries[i]->cut(); });
+    for_each(phases_.judging, entries.size(), [&](std::size_t i) { entries[i]->cut(); });
   }
 
   // In rounds, since an implementation can time only its last run.
@@ -235,29 +219,11 @@ class Schedule {
         (busy.insert(trial->contender.implementation).second ? round : later).push_back(trial);
       }
       left = later;
-      {
-        const Stopwatch watch(phases_.running);
-        for_each(round.size(), [&](std::size_t i) { round[i]->run(); });
-      }
-      if (timed) time_round(round);
+      for_each(phases_.running, round.size(), [&](std::size_t i) { round[i]->run(); });
+      if (!timed) continue;
+      if (next_calls_.valid()) charge(phases_.making, [&] { next_calls_.wait(); });
+      for (Trial* trial : round) charge(phases_.timing, [&] { trial->time(); });
     }
-  }
-
-  void time_round(const std::vector<Trial*>& round) {
-    if (next_calls_.valid()) {
-      const Stopwatch watch(phases_.making);
-      next_calls_.wait();
-    }
-    const Stopwatch watch(phases_.timing);
-    for (Trial* trial : round) trial->time();
-  }
-
-  std::vector<Benchmark> judge() {
-    const Stopwatch watch(phases_.judging);
-    std::vector<Benchmark> outcomes(waiting_.size());
-    for_each(waiting_.size(), [&](std::size_t i) { outcomes[i] = waiting_[i].judge(); });
-    waiting_.clear();
-    return outcomes;
   }
 
   std::span<const Heat> heats_;

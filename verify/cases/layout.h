@@ -7,15 +7,7 @@
 
 namespace fla_verify {
 
-enum class Layout {
-  dense,       // token-major, aligned to 256 bytes
-  head_first,  // [B, heads, T, dim] in memory
-  fused,       // slices of a wider buffer, as of a fused projection; rows stay aligned to 16 bytes
-  padded,      // rows of an odd pitch, with poison between them
-  offset,      // dense, but one element past an aligned address
-  broadcast,   // cotangents that are constant along tokens and heads have stride 0 there
-  far,         // strides that carry the last batch entries, tokens or slots past element 2^31
-};
+enum class Layout { dense, head_first, fused, padded, offset, broadcast, far };  // layouts() describes each
 
 struct LayoutInfo {
   Layout layout;

@@ -10,7 +10,7 @@
 #include "verify/cases/keys.h"
 #include "verify/check/suite/coverage.h"
 #include "verify/check/suite/scope.h"
-#include "verify/explain/diagnose/rerun.h"
+#include "verify/execute/outcome.h"
 
 namespace fla_verify {
 namespace {

@@ -74,10 +74,9 @@ void Arena::load(const Call& call, Fill fill) {
   for (const Field& field : call.arguments()) buffer(field.name).load(call.tensor(field.name));
 }
 
-void Arena::read_ahead(const std::vector<Field>& fields, const std::vector<Scratch>& blocks) {
+void Arena::read_ahead(const std::vector<Field>& fields, const std::vector<Block>& blocks) {
   std::vector<Range> ranges;
-  for (const Scratch& block : blocks)
-    ranges.insert(ranges.end(), {block.guards.before(), block.guards.after()});
+  for (const Block& block : blocks) ranges.insert(ranges.end(), {block.before(), block.after()});
   for (const Field& field : fields)
     std::ranges::copy(buffer(field.name).ranges(), std::back_inserter(ranges));
   space_->read_ahead(ranges);
@@ -90,13 +89,13 @@ void Arena::discard() {
   for (const FarRegion& far : far_regions_) far.region->discard();
 }
 
-Scratch Arena::scratch(const std::string& name, std::size_t bytes, Fill fill) {
+Block Arena::scratch(const std::string& name, std::size_t bytes, Fill fill) {
   constexpr std::size_t kAbsurd = std::size_t{1} << 46;
   if (bytes > kAbsurd) throw OutOfMemory("the plan asks for " + std::to_string(bytes) + " bytes of " + name);
-  const int64_t before = exact_ ? 0 : kSmallGuard, after = exact_ ? 0 : kScratchGuard;
+  const std::size_t before = exact_ ? 0 : kSmallGuard, after = exact_ ? 0 : kScratchGuard;
   const Address data = acquire(name, before + bytes + after) + before;
   space_->fill(data - before, before + bytes + after, fill_byte(fill));
-  return {data, bytes, Guards(*space_, data, data + bytes, before, after)};
+  return {space_.get(), data, bytes, before, after};
 }
 
 Address Arena::acquire(const std::string& name, std::size_t bytes) {

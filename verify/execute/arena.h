@@ -11,12 +11,6 @@
 
 namespace fla_verify {
 
-struct Scratch {
-  Address data = 0;
-  std::size_t bytes = 0;
-  Guards guards;
-};
-
 class Arena {
  public:
   // With `exact`, every buffer is a fresh allocation of just its size and has no guard bands: a memory
@@ -38,10 +32,10 @@ class Arena {
   void discard();
 
   // A poisoned block with guard bands.
-  Scratch scratch(const std::string& name, std::size_t bytes, Fill fill);
+  Block scratch(const std::string& name, std::size_t bytes, Fill fill);
 
   // Space::read_ahead() for these tensors and the guards of these blocks.
-  void read_ahead(const std::vector<Field>& fields, const std::vector<Scratch>& blocks);
+  void read_ahead(const std::vector<Field>& fields, const std::vector<Block>& blocks);
 
  private:
   struct FarRegion {

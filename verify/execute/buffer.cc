@@ -39,45 +39,44 @@ std::byte fill_byte(Fill fill) {
   return fill == Fill::nan ? std::byte{0xff} : std::byte{0x7b};
 }
 
-void Guards::check(const std::string& name, std::byte value, std::size_t unit_bytes,
-                   std::vector<MemoryFault>& faults) const {
+void Block::check_guards(const std::string& name, std::byte value, std::size_t unit_bytes,
+                         std::vector<MemoryFault>& faults) const {
   thread_local std::vector<std::byte> storage;
-  storage.resize(std::max<std::size_t>(storage.size(), std::max(before_, after_)));
-  const std::span<std::byte> before(storage.data(), before_), after(storage.data(), after_);
-  space_->read(first_ - before_, before);
-  report_writes(name, before, value, unit_bytes, "before its start", faults);
-  space_->read(end_, after);
-  report_writes(name, after, value, unit_bytes, "past its end", faults);
+  storage.resize(std::max({storage.size(), guard_before, guard_after}));
+  for (const auto& [band, where] : {std::pair(before(), "before its start"), {after(), "past its end"}}) {
+    space->read(band.first, {storage.data(), band.bytes});
+    report_writes(name, {storage.data(), band.bytes}, value, unit_bytes, where, faults);
+  }
 }
 
 Buffer::Buffer(Space& space, Field field, Placement placement)
-    : space_(&space),
-      field_(std::move(field)),
+    : field_(std::move(field)),
       placement_(std::move(placement)),
-      strides_(placement_.strides) {
+      strides_(placement_.strides),
+      block_{&space} {
   const int far_axis = placement_.far_axis;
   contiguous_ = strides_ == dense_strides(field_.shape);
   slice_bytes_ =
       size_of(field_.dtype) * (far_axis < 0 ? strided_extent(field_.shape, strides_) : strides_[far_axis]);
 }
 
-void Buffer::locate(Address data, int64_t pitch, int64_t guard_before, int64_t guard_after) {
-  data_ = data;
+void Buffer::locate(Address data, int64_t pitch, std::size_t guard_before, std::size_t guard_after) {
   pitch_ = pitch;
   int64_t stride = pitch / static_cast<int64_t>(size_of(field_.dtype));
   for (int axis = placement_.far_axis; axis >= 0; --axis) {
     strides_[axis] = stride;
     stride *= field_.shape[axis];
   }
-  guards_ = Guards(*space_, data, data + (slices() - 1) * pitch + slice_bytes_, guard_before, guard_after);
+  block_ = {block_.space, data, static_cast<std::size_t>((slices() - 1) * pitch + slice_bytes_), guard_before,
+            guard_after};
 }
 
 std::vector<Range> Buffer::ranges() const {
-  const Range before = guards_.before(), after = guards_.after();
+  const Range before = block_.before(), after = block_.after();
   std::vector<Range> all;
   for (int64_t i = 0; i < slices(); ++i) {
-    const Address first = i == 0 ? before.first : data_ + i * pitch_;
-    const Address end = data_ + i * pitch_ + slice_bytes_ + (i + 1 == slices() ? after.bytes : 0);
+    const Address first = i == 0 ? before.first : data() + i * pitch_;
+    const Address end = data() + i * pitch_ + slice_bytes_ + (i + 1 == slices() ? after.bytes : 0);
     all.push_back({first, end - first});
   }
   return all;
@@ -85,32 +84,34 @@ std::vector<Range> Buffer::ranges() const {
 
 void Buffer::poison(std::byte fill) {
   fill_ = fill;
-  for (const auto& [first, bytes] : ranges()) space_->fill(first, bytes, fill);
+  for (const auto& [first, bytes] : ranges()) block_.space->fill(first, bytes, fill);
 }
 
 void Buffer::load(const Tensor& values) {
-  if (contiguous_) return space_->write(data_, values.bytes());
+  if (contiguous_) return block_.space->write(data(), values.bytes());
   std::vector<std::byte> image(slices() * slice_bytes_, fill_);
   scatter(values, image.data(), placement_.strides);
   for (int64_t i = 0; i < slices(); ++i) {
-    space_->write(data_ + i * pitch_, std::span(image).subspan(i * slice_bytes_, slice_bytes_));
+    block_.space->write(data() + i * pitch_, std::span(image).subspan(i * slice_bytes_, slice_bytes_));
   }
 }
 
 Tensor Buffer::unload(std::vector<MemoryFault>& faults) const {
   const std::size_t element_bytes = size_of(field_.dtype);
-  guards_.check(field_.name, fill_, element_bytes, faults);
+  block_.check_guards(field_.name, fill_, element_bytes, faults);
   Tensor values(field_.dtype, field_.shape);
   if (contiguous_) {
-    space_->read(data_, values.bytes());
+    block_.space->read(data(), values.bytes());
     return values;
   }
   std::vector<std::byte> image(slices() * slice_bytes_);
   for (int64_t i = 0; i < slices(); ++i) {
-    space_->read(data_ + i * pitch_, std::span(image).subspan(i * slice_bytes_, slice_bytes_));
+    block_.space->read(data() + i * pitch_, std::span(image).subspan(i * slice_bytes_, slice_bytes_));
   }
   gather(image.data(), placement_.strides, values);
-  fill_strided(image.data(), field_.shape, placement_.strides, element_bytes, fill_);
+  Tensor blank(field_.dtype, field_.shape);
+  std::ranges::fill(blank.bytes(), fill_);
+  scatter(blank, image.data(), placement_.strides);
   report_writes(field_.name, image, fill_, element_bytes, "between its rows", faults);
   return values;
 }

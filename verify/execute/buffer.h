@@ -18,23 +18,18 @@ namespace fla_verify {
 // 0xff is a NaN in every floating type; 0x7b gives 61,280 in fp16 and 1.3e36 in bf16 and fp32.
 std::byte fill_byte(Fill fill);
 
-class Guards {
- public:
-  Guards() = default;
-  Guards(Space& space, Address first, Address end, int64_t bytes_before, int64_t bytes_after)
-      : space_(&space), first_(first), end_(end), before_(bytes_before), after_(bytes_after) {}
+// The bytes of a tensor or of scratch memory, with a band on each side.
+struct Block {
+  Space* space = nullptr;
+  Address data = 0;
+  std::size_t bytes = 0, guard_before = 0, guard_after = 0;
 
-  Range before() const { return {first_ - before_, static_cast<std::size_t>(before_)}; }
-  Range after() const { return {end_, static_cast<std::size_t>(after_)}; }
+  Range before() const { return {data - guard_before, guard_before}; }
+  Range after() const { return {data + bytes, guard_after}; }
 
   // Adds a fault for each band that no longer holds `value`, counted in units of `unit_bytes`.
-  void check(const std::string& name, std::byte value, std::size_t unit_bytes,
-             std::vector<MemoryFault>& faults) const;
-
- private:
-  Space* space_ = nullptr;
-  Address first_ = 0, end_ = 0;
-  int64_t before_ = 0, after_ = 0;
+  void check_guards(const std::string& name, std::byte value, std::size_t unit_bytes,
+                    std::vector<MemoryFault>& faults) const;
 };
 
 class Buffer {
@@ -42,7 +37,7 @@ class Buffer {
   Buffer(Space& space, Field field, Placement placement);
 
   const Field& field() const { return field_; }
-  Address data() const { return data_; }
+  Address data() const { return block_.data; }
   const Shape& strides() const { return strides_; }
   int64_t lead() const { return placement_.lead; }
 
@@ -51,7 +46,7 @@ class Buffer {
   int64_t slice_bytes() const { return slice_bytes_; }
 
   // Puts the first element at `data`, and further slices `pitch` bytes apart.
-  void locate(Address data, int64_t pitch, int64_t guard_before, int64_t guard_after);
+  void locate(Address data, int64_t pitch, std::size_t guard_before, std::size_t guard_after);
 
   // Where the guards, the gaps and the elements lie.
   std::vector<Range> ranges() const;
@@ -64,14 +59,12 @@ class Buffer {
   Tensor unload(std::vector<MemoryFault>& faults) const;
 
  private:
-  Space* space_;
   Field field_;
   Placement placement_;
   Shape strides_;
   bool contiguous_ = false;
   int64_t slice_bytes_ = 0, pitch_ = 0;
-  Address data_ = 0;
-  Guards guards_;
+  Block block_;
   std::byte fill_{};
 };
 

@@ -1,5 +1,6 @@
 #include "verify/execute/channel.h"
 
+#include <poll.h>
 #include <sys/socket.h>
 
 #include <cerrno>
@@ -8,7 +9,7 @@ namespace fla_verify {
 
 void Channel::bytes(std::span<std::byte> data) {
   constexpr std::size_t kWorthGathering = 16 << 10;
-  if (sending() && data.size() <= kWorthGathering) {
+  if (sending_ && data.size() <= kWorthGathering) {
     pending_.insert(pending_.end(), data.begin(), data.end());
     return;
   }
@@ -24,19 +25,19 @@ void Channel::flush() {
 std::size_t Channel::count(std::size_t size) {
   constexpr std::size_t kLargest = 1 << 24;
   (*this)(size);
-  if (size > kLargest) throw ChannelBroken("a garbled message");
+  if (!sending_ && size > kLargest) throw ChannelBroken("a garbled message");
   return size;
 }
 
 void Channel::move_all(std::span<std::byte> data) {
   const int flags = wait_ ? MSG_DONTWAIT : 0;
   while (!data.empty()) {
-    const ssize_t moved = sending() ? send(socket_, data.data(), data.size(), flags | MSG_NOSIGNAL)
-                                    : recv(socket_, data.data(), data.size(), flags);
+    const ssize_t moved = sending_ ? ::send(socket_, data.data(), data.size(), flags | MSG_NOSIGNAL)
+                                   : recv(socket_, data.data(), data.size(), flags);
     if (moved > 0) {
       data = data.subspan(moved);
     } else if (moved < 0 && errno == EAGAIN && wait_) {
-      wait_();
+      wait_(sending_ ? POLLOUT : POLLIN);
     } else if (moved == 0 || errno != EINTR) {
       throw ChannelBroken("a closed connection");
     }

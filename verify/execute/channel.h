@@ -1,9 +1,9 @@
-// Values over the socket between the verifier and a worker. Both ends are the same build on the same
+// Values over the socket to a child process. Both ends are the same build on the same
 // machine, so numbers travel as their bytes.
 #pragma once
 
-#include <cstdint>
 #include <functional>
+#include <ranges>
 #include <span>
 #include <stdexcept>
 #include <string>
@@ -19,33 +19,46 @@ class ChannelBroken : public std::runtime_error {
   using std::runtime_error::runtime_error;
 };
 
-// One direction of the socket. Calling it on values sends them, or receives into them, so a single
-// function describes a message for both ends.
+// Calling a channel on values sends them or receives into them, so a single transfer() describes a type for
+// both ends.
 class Channel {
  public:
-  enum class Direction { send, receive };
-
-  // `wait` returns when the socket may be ready, or throws. Without it, transfers block.
-  Channel(int socket, Direction direction, std::function<void()> wait = {})
-      : socket_(socket), direction_(direction), wait_(std::move(wait)) {}
+  // `wait` returns when the socket may be ready for these poll() events, or throws. Without it, transfers
+  // block.
+  explicit Channel(int socket, std::function<void(short)> wait = {})
+      : socket_(socket), wait_(std::move(wait)) {}
 
   template <class... Values>
-  Channel& operator()(Values&... values) {
-    (transfer(*this, values), ...);
-    return *this;
+  void send(Values... values) {
+    sending_ = true;
+    (*this)(values...);
+    flush();
+    sending_ = false;
   }
-  void flush();
 
-  bool sending() const { return direction_ == Direction::send; }
+  template <class Value>
+  Value receive() {
+    Value value{};
+    (*this)(value);
+    return value;
+  }
+
+  template <class... Values>
+  void operator()(Values&... values) {
+    (transfer(*this, values), ...);
+  }
+
+  bool sending() const { return sending_; }
   void bytes(std::span<std::byte> data);
   std::size_t count(std::size_t size);  // transfers a container's size
 
  private:
+  void flush();
   void move_all(std::span<std::byte> data);
 
   int socket_;
-  Direction direction_;
-  std::function<void()> wait_;
+  std::function<void(short)> wait_;
+  bool sending_ = false;
   std::vector<std::byte> pending_;
 };
 
@@ -66,9 +79,8 @@ void transfer(Channel& channel, std::vector<Value>& values) {
 
 template <class Value>
 void transfer(Channel& channel, std::map<std::string, Value, std::less<>>& values) {
-  std::vector<std::string> keys;
-  keys.reserve(values.size());
-  for (const auto& entry : values) keys.push_back(entry.first);
+  const auto names = std::views::keys(values);
+  std::vector<std::string> keys(names.begin(), names.end());
   channel(keys);
   for (const std::string& key : keys) channel(values[key]);
 }

@@ -1,8 +1,7 @@
 #include "verify/execute/frame.h"
 
-#include <charconv>
-
 #include "verify/plugin/host_call.h"
+#include "verify/text/split.h"
 
 namespace fla_verify {
 namespace {
@@ -29,12 +28,10 @@ uint32_t access_of(const Call& call, const Field& field, Step step) {
 std::vector<FlaOption> plugin_options(const Operator& op, const Options& options) {
   std::vector<FlaOption> converted;
   for (const auto& [name, text] : options) {
-    double number = text == "true" ? 1 : 0;
-    const OptionKind kind = op.find_option(name)->kind;
-    if (kind == OptionKind::real || kind == OptionKind::integer) {
-      std::from_chars(text.data(), text.data() + text.size(), number);
-    }
-    converted.push_back({name.c_str(), text.c_str(), number});
+    const bool numeric =
+        op.find_option(name)->kind == OptionKind::real || op.find_option(name)->kind == OptionKind::integer;
+    converted.push_back(
+        {name.c_str(), text.c_str(), numeric ? parse_number<double>(text).value_or(0) : text == "true"});
   }
   return converted;
 }
@@ -68,7 +65,7 @@ Frame::Frame(const Call& call, const std::string& variant, Step step, Arena& are
            .message = message_.data()};
 }
 
-void Frame::set_scratch(const Scratch& workspace, const Scratch& saved) {
+void Frame::set_scratch(const Block& workspace, const Block& saved) {
   call_.workspace = reinterpret_cast<void*>(workspace.data);
   call_.workspace_bytes = workspace.bytes;
   call_.saved = reinterpret_cast<void*>(saved.data);

@@ -21,7 +21,7 @@ class Frame {
   Frame(const Frame&) = delete;
   Frame& operator=(const Frame&) = delete;
 
-  void set_scratch(const Scratch& workspace, const Scratch& saved);
+  void set_scratch(const Block& workspace, const Block& saved);
   const FlaCall& get() const { return call_; }
   std::string message() const;
 

@@ -77,36 +77,6 @@ const FlaPlugin* load_mutants(const std::string& name, const std::string& kind, 
   return load_plugin(installed_library(kMutantLibrary));
 }
 
-// The package beside this program comes first, so that both ends are the same build.
-std::vector<std::string> python_command(const WorkerSettings& settings) {
-  const char* chosen = std::getenv("FLA_VERIFY_PYTHON");
-  const std::string fallback = chosen != nullptr && *chosen != '\0' ? chosen : "python3";
-  const std::string program =
-      "import sys; sys.path.insert(0, sys.argv.pop()); import fla_verify._worker as w; del sys.path[0]; "
-      "w.main()";
-  return {settings.python.empty() ? fallback : settings.python, "-u", "-c", program,
-          python_package_parent().string()};
-}
-
-std::vector<std::string> sanitizer_command(const std::string& tool) {
-  const std::vector<std::string> tools = {"memcheck", "racecheck", "synccheck", "initcheck"};
-  if (std::ranges::find(tools, tool) == tools.end()) {
-    throw InputError(fmt::format("cannot sanitize with '{}'", tool), "compute-sanitizer has no such tool",
-                     suggest(tool, tools));
-  }
-  return {"compute-sanitizer",
-          "--tool",
-          tool,
-          "--report-api-errors",
-          "no",
-          "--show-backtrace",
-          "device",
-          "--print-limit",
-          "3",
-          "--launch-timeout",
-          "0"};
-}
-
 }  // namespace
 
 std::unique_ptr<Kernel> load_kernel(const std::string& name, const WorkerSettings& settings) {
@@ -118,10 +88,9 @@ std::unique_ptr<Kernel> load_kernel(const std::string& name, const WorkerSetting
   if (base == "mutant") return plugin_kernel(load_mutants(name, variant, settings.index), name, variant);
   if (is_library(base)) return plugin_kernel(load_plugin(base), name, variant);
 
-  std::vector<std::string> forms;
-  for (const ImplementationForm& form : implementation_forms()) forms.push_back(form.name);
   throw InputError(fmt::format("--impl {} names no implementation", name),
-                   "it is not a built-in name, a shared library or a Python function", suggest(name, forms));
+                   "it is not a built-in name, a shared library or a Python function",
+                   suggest(name, words_for(implementation_forms(), &ImplementationForm::name)));
 }
 
 std::unique_ptr<Implementation> open_implementation(const std::string& name, const WorkerSettings& settings) {
@@ -140,12 +109,13 @@ std::unique_ptr<Implementation> open_implementation(const std::string& name, con
                      "declarations and names are for Python functions, and a plugin's plan speaks for it.",
                      "leave it out; --limit and --precision apply to any implementation.");
   }
-  Launch launch;
-  launch.command =
-      python ? python_command(settings) : std::vector<std::string>{installed_program(), "worker"};
+  Launch launch = {python ? python_worker() : std::vector<std::string>{installed_program(), "worker"}};
   if (settings.threads > 0) launch.environment["OMP_NUM_THREADS"] = std::to_string(settings.threads);
   if (!settings.sanitizer.empty()) {
-    const std::vector<std::string> prefix = sanitizer_command(settings.sanitizer);
+    const std::vector<std::string> prefix =
+        split("compute-sanitizer --tool " + settings.sanitizer +
+                  " --report-api-errors no --show-backtrace device --print-limit 3 --launch-timeout 0",
+              ' ');
     launch.command.insert(launch.command.begin(), prefix.begin(), prefix.end());
   }
   const double slowness = kBuildSlowness * (python ? 10 : 1) * (settings.sanitizer.empty() ? 1 : 20);

@@ -26,8 +26,7 @@ struct ImplementationInfo {
   std::string versions;           // of the driver, the framework, the library: whatever it knows
   std::vector<Variant> variants;  // for one operator, the one that users get comes first
   bool compiles_per_shape = false;
-  bool allocates =
-      false;  // whether it takes memory for itself, as a Python function does; a plugin asks for it
+  bool allocates = false;  // its own memory, as a Python function does; a plugin asks for it
 };
 
 // What surrounds the tensors, and what outputs and workspace hold on entry. No result may depend on it.
@@ -43,6 +42,8 @@ struct RunSettings {
 struct MemoryFault {
   std::string tensor;   // or "workspace", "saved"
   std::string problem;  // "3 elements were written past its end"
+
+  bool operator==(const MemoryFault&) const = default;
 };
 
 struct Run {
@@ -104,7 +105,6 @@ struct WorkerSettings {
   std::vector<std::string> operators;  // those asked for, if any: they tell what a Python function computes
   std::vector<std::string> declarations;  // KEY=VALUE, for a Python function: see docs/python.md
   bool timed = false;                     // whether it will be timed, and so must be tuned as users have it
-  std::string python;                     // the interpreter; empty means $FLA_VERIFY_PYTHON, else python3
   std::function<bool()> interrupted;      // once it holds, runs are abandoned, the one in hand too
 };
 

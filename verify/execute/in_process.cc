@@ -8,12 +8,12 @@
 
 #include <algorithm>
 #include <cstring>
-#include <sstream>
 
 #include "verify/execute/device/gpu.h"
 #include "verify/execute/frame.h"
 #include "verify/execute/kernel.h"
 #include "verify/plugin/host_call.h"
+#include "verify/text/split.h"
 
 namespace fla_verify {
 namespace {
@@ -38,9 +38,8 @@ std::vector<std::string> named_in(const char* list, const std::vector<Field>& fi
                                   const std::string& prefix = "") {
   std::string text = list == nullptr ? "" : list;
   std::ranges::replace(text, ',', ' ');
-  std::istringstream words(text);
   std::vector<std::string> names;
-  for (std::string word; words >> word;) {
+  for (const std::string& word : words_of(text)) {
     for (const Field& field : fields) {
       if (field.name == word || field.name == prefix + word) names.push_back(field.name);
     }
@@ -61,12 +60,10 @@ void check_unchanged(const Buffer& buffer, const Tensor& before, std::string_vie
       {buffer.field().name, fmt::format("{} of its elements changed, although it is {}", changed, role)});
 }
 
-std::unique_ptr<Gpu> open_gpu(const Kernel& kernel, int index) {
-  try {
-    return kernel.on_gpu() ? std::make_unique<Gpu>(index) : nullptr;
-  } catch (const DeviceError& error) {
-    throw Unavailable(fmt::format("{} needs a GPU, but {}", kernel.info().name, error.what()));
-  }
+std::unique_ptr<Gpu> open_gpu(const Kernel& kernel, int index) try {
+  return kernel.on_gpu() ? std::make_unique<Gpu>(index) : nullptr;
+} catch (const DeviceError& error) {
+  throw Unavailable(fmt::format("{} needs a GPU, but {}", kernel.info().name, error.what()));
 }
 
 bool is_large(const Call& call) {
@@ -192,7 +189,7 @@ class InProcess : public Implementation {
   void make_plan() {
     const Frame planned = frame(Step::plan);
     plan_ = {.size = sizeof(FlaPlan)};
-    expect_ok(invoke("plan", [&] { return kernel_->plan(planned.get(), plan_); }), planned, "plan");
+    invoke("plan", planned, [&] { return kernel_->plan(planned.get(), plan_); });
     if (plan_.precision != FLA_PRECISION_DEFAULT && !from_plugin_precision(plan_.precision)) {
       throw Stop(Run::Outcome::error,
                  fmt::format("plan set the precision to {}, which is no FLA_PRECISION_*", plan_.precision));
@@ -200,7 +197,7 @@ class InProcess : public Implementation {
   }
 
   // A fault on the GPU outranks whatever status the kernel reports because of it.
-  int invoke(std::string_view step, const std::function<int()>& function) {
+  void invoke(std::string_view step, const Frame& frame, const std::function<int()>& function) {
     int status = FLA_ERROR;
     std::optional<std::string> thrown;
     if (gpu_) gpu_->synchronize();
@@ -211,20 +208,18 @@ class InProcess : public Implementation {
     }
     if (gpu_) gpu_->synchronize();
     if (thrown) throw Stop(Run::Outcome::error, fmt::format("{} threw an exception: {}", step, *thrown));
-    return status;
+    expect_ok(status, frame, step);
   }
 
   void execute(Step step, Fill fill, Run& run) {
     const bool forward = step == Step::forward;
     const char* name = forward ? "forward" : "backward";
-    const Scratch workspace = arena_.scratch(
+    const Block workspace = arena_.scratch(
         "workspace", forward ? plan_.forward_workspace_bytes : plan_.backward_workspace_bytes, fill);
     Frame arguments = frame(step);
     arguments.set_scratch(workspace, saved_);
-    const auto call = [&] {
-      return forward ? kernel_->forward(arguments.get()) : kernel_->backward(arguments.get());
-    };
-    expect_ok(invoke(name, call), arguments, name);
+    invoke(name, arguments,
+           [&] { return forward ? kernel_->forward(arguments.get()) : kernel_->backward(arguments.get()); });
     if (!arguments.message().empty()) run.printed += arguments.message() + "\n";
 
     // After the last step, check_the_rest() reads the arguments too.
@@ -236,7 +231,7 @@ class InProcess : public Implementation {
     }
     arena_.read_ahead(fields, {workspace, saved_});
 
-    workspace.guards.check("workspace", fill_byte(fill), 1, run.memory_faults);
+    workspace.check_guards("workspace", fill_byte(fill), 1, run.memory_faults);
     for (const Field& result : call_->results()) {
       if ((result.kind == Field::Kind::output) != forward) continue;
       run.results.emplace(result.name, arena_.buffer(result.name).unload(run.memory_faults));
@@ -245,7 +240,7 @@ class InProcess : public Implementation {
 
   void check_the_rest(Fill fill, Run& run) {
     std::vector<MemoryFault> faults;
-    saved_.guards.check("saved", fill_byte(fill), 1, faults);
+    saved_.check_guards("saved", fill_byte(fill), 1, faults);
     for (const Field& argument : call_->arguments()) {
       const bool pool =
           call_->pooled() && argument.kind == Field::Kind::input && argument.input->role == Role::state;
@@ -258,27 +253,23 @@ class InProcess : public Implementation {
                       faults);
     }
     for (const MemoryFault& fault : faults) {
-      const auto same = [&](const MemoryFault& f) {
-        return f.tensor == fault.tensor && f.problem == fault.problem;
-      };
-      if (std::ranges::none_of(run.memory_faults, same)) run.memory_faults.push_back(fault);
+      if (std::ranges::count(run.memory_faults, fault) == 0) run.memory_faults.push_back(fault);
     }
   }
 
   Timing time_call() {
     if (gpu_) gpu_->make_current();
-    const Frame whole = frame(Step::plan);
-    if (const std::optional<NativeCall> native = kernel_->native_call(whole.get())) {
+    if (const std::optional<NativeCall> native = kernel_->native_call()) {
       Timing timing = gpu_ ? time_on_gpu(*gpu_, nullptr, native->call) : time_on_host(native->call);
       timing.extra_bytes = native->extra_bytes();
       return timing;
     }
     const std::size_t bytes =
         std::max(plan_.forward_workspace_bytes, call_->backward() ? plan_.backward_workspace_bytes : 0);
-    const Scratch workspace = arena_.scratch("workspace", bytes, Fill::nan);
+    const Block workspace = arena_.scratch("workspace", bytes, Fill::nan);
     Frame forward = frame(Step::forward), backward = frame(Step::backward);
-    forward.set_scratch({workspace.data, plan_.forward_workspace_bytes}, saved_);
-    backward.set_scratch({workspace.data, plan_.backward_workspace_bytes}, saved_);
+    forward.set_scratch({.data = workspace.data, .bytes = plan_.forward_workspace_bytes}, saved_);
+    backward.set_scratch({.data = workspace.data, .bytes = plan_.backward_workspace_bytes}, saved_);
     const auto call = [&] {
       expect_ok(kernel_->forward(forward.get()), forward, "forward");
       if (call_->backward()) expect_ok(kernel_->backward(backward.get()), backward, "backward");
@@ -303,7 +294,7 @@ class InProcess : public Implementation {
   std::optional<Call> call_;
   std::string variant_;
   FlaPlan plan_{};
-  Scratch saved_;
+  Block saved_;
 };
 
 }  // namespace

@@ -2,6 +2,8 @@
 
 #include <dlfcn.h>
 
+#include <cstdlib>
+
 #include "reference/core/operator.h"
 #include "verify/execute/implementation.h"
 
@@ -10,23 +12,26 @@ namespace {
 
 namespace fs = std::filesystem;
 
-fs::path find_library_folder() {
-  Dl_info info{};
-  if (dladdr(&operators(), &info) == 0) return {};
-  std::error_code ignored;
-  const fs::path folder = fs::weakly_canonical(info.dli_fname, ignored).parent_path();
+fs::path library_folder() {
+  static const fs::path folder = [] {  // found once, since the working folder may change
+    Dl_info info{};
+    std::error_code ignored;
+    return dladdr(&operators(), &info) == 0 ? fs::path()
+                                            : fs::weakly_canonical(info.dli_fname, ignored).parent_path();
+  }();
   return folder.parent_path().filename() == "glibc-hwcaps" ? folder.parent_path().parent_path() : folder;
-}
-
-const fs::path& library_folder() {
-  static const fs::path folder = find_library_folder();
-  return folder;
 }
 
 // The libraries may be one level deeper, as in lib/x86_64-linux-gnu.
 fs::path prefix() {
   const fs::path parent = library_folder().parent_path();
   return parent.filename() == "lib" && !fs::exists(parent / "bin/fla-verify") ? parent.parent_path() : parent;
+}
+
+fs::path python_package_parent() {
+  if (fs::exists(prefix() / "__init__.py")) return prefix().parent_path();
+  if (fs::exists(prefix() / "python/fla_verify/__init__.py")) return prefix() / "python";
+  return {};
 }
 
 }  // namespace
@@ -42,10 +47,29 @@ fs::path installed_program() {
   return program;
 }
 
-fs::path python_package_parent() {
-  if (fs::exists(prefix() / "__init__.py")) return prefix().parent_path();
-  if (fs::exists(prefix() / "python/fla_verify/__init__.py")) return prefix() / "python";
-  return {};
+std::string python_program() {
+  const char* chosen = std::getenv("FLA_VERIFY_PYTHON");
+  return chosen != nullptr && *chosen != '\0' ? chosen : "python3";
+}
+
+// The package beside this program comes first, so that both ends are the same build.
+std::vector<std::string> python_worker() {
+  return {python_program(), "-u", "-c",
+          "import sys; sys.path.insert(0, sys.argv.pop()); import fla_verify._worker as w; del sys.path[0]; "
+          "w.main()",
+          python_package_parent()};
+}
+
+// The working folder leaves the module path first, since it may be a dump's. The package's own start-up is
+// bypassed, so that a script runs in a Python for which the compiled part was not built.
+std::vector<std::string> python_script(const std::string& module) {
+  constexpr const char* kProgram = R"(import sys
+sys.path[:] = filter(None, sys.path)
+import runpy
+sys.modules['fla_verify'] = package = type(sys)('fla_verify')
+package.__path__ = [sys.argv.pop(1)]
+runpy.run_module(sys.argv.pop(1), run_name='__main__'))";
+  return {python_program(), "-c", kProgram, python_package_parent() / "fla_verify", "fla_verify." + module};
 }
 
 }  // namespace fla_verify

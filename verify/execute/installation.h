@@ -3,7 +3,9 @@
 #pragma once
 
 #include <filesystem>
+#include <string>
 #include <string_view>
+#include <vector>
 
 namespace fla_verify {
 
@@ -17,7 +19,11 @@ std::filesystem::path installed_library(std::string_view name);
 // Throws Unavailable if it is missing.
 std::filesystem::path installed_program();
 
-// The folder that holds the Python package fla_verify, or an empty path.
-std::filesystem::path python_package_parent();
+// $FLA_VERIFY_PYTHON, else python3.
+std::string python_program();
+
+// The commands that start a worker for Python functions, and that run one module of the package as a script.
+std::vector<std::string> python_worker();
+std::vector<std::string> python_script(const std::string& module);
 
 }  // namespace fla_verify

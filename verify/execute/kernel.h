@@ -1,4 +1,4 @@
-// Code under test, as the process that holds it sees it: the steps of fla_plugin.h.
+// Code under test, as the process that holds it sees it: the steps of fla_plugin.h, and how they are served.
 #pragma once
 
 #include <filesystem>
@@ -39,7 +39,7 @@ class Kernel {
   virtual void annotate(Run& /*run*/) const {}
 
   // What to time in place of `forward` and `backward`, where those add copies of their own.
-  virtual std::optional<NativeCall> native_call(const FlaCall& /*call*/) { return std::nullopt; }
+  virtual std::optional<NativeCall> native_call() { return std::nullopt; }
 };
 
 // Keeps the variants named `only`, or all if that is empty. Throws InputError if the plugin is malformed.
@@ -57,5 +57,19 @@ std::unique_ptr<Kernel> load_kernel(const std::string& name, const WorkerSetting
 // forget. Throws Unavailable if it needs a GPU and there is none.
 std::unique_ptr<Implementation> run_in_process(std::unique_ptr<Kernel> kernel,
                                                const WorkerSettings& settings = {});
+
+using KernelLoader =
+    std::function<std::unique_ptr<Kernel>(const std::string& name, const WorkerSettings& settings)>;
+
+// Answers the verifier, whose socket is this process's standard input. When the verifier goes away, for
+// whatever reason, this kills its whole process group. Throws InputError if no verifier started it.
+[[noreturn]] void serve(const KernelLoader& load);
+
+// Answers a verifier that this process started, until that closes the socket.
+void serve_in_place(int socket, Implementation& implementation);
+
+// Restarts the clock of the current request. Any thread may call it, while it knows that the time goes to
+// compiling and not to a hang.
+void report_progress();
 
 }  // namespace fla_verify

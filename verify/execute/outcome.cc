@@ -2,9 +2,19 @@
 
 #include <algorithm>
 
-#include "verify/execute/deadline.h"
-
 namespace fla_verify {
+namespace {
+
+// What to do about a call that ran out of time, if the kernel was only slow.
+std::string timeout_fix(const Call& call) {
+  constexpr size_t kManySequences = 1000;
+  if (call.sequences().size() < kManySequences)
+    return "if the kernel is slow and not hung, give it longer with --timeout";
+  return "a kernel that loops over the sequences is likely just slow on so many: give it longer with "
+         "--timeout, or leave such calls out with --set copies=1";
+}
+
+}  // namespace
 
 void add_finding(CaseReport& report, Finding finding) {
   if (!is_failure(report.status)) report.status = Status::fail;
@@ -54,6 +64,13 @@ bool record_outcome(const Call& call, const Run& run, CaseReport& report, const 
     }
   }
   return true;
+}
+
+void describe_implementation(Implementation& implementation, Report& report) {
+  const ImplementationInfo& info = implementation.info();
+  report.implementation = info.name;
+  report.environment["device"] = info.device;
+  if (!info.versions.empty()) report.environment["versions"] = info.versions;
 }
 
 }  // namespace fla_verify

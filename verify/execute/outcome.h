@@ -18,4 +18,7 @@ inline Refusal refusal_of(const Run& run, std::string declined, std::string take
 // Adds a finding, unless the report has it, and fails the case.
 void add_finding(CaseReport& report, Finding finding);
 
+// Enters the implementation's name, device and versions.
+void describe_implementation(Implementation& implementation, Report& report);
+
 }  // namespace fla_verify

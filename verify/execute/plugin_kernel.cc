@@ -6,6 +6,7 @@
 
 #include "reference/tensor/error.h"
 #include "verify/execute/kernel.h"
+#include "verify/text/split.h"
 
 namespace fla_verify {
 namespace {
@@ -43,8 +44,7 @@ void check_description(const FlaPlugin* plugin, const std::string& name) {
 // Variants for operators that this release does not know are left out: the plugin may be newer.
 std::vector<Variant> select_variants(const FlaPlugin& plugin, const std::string& name,
                                      const std::string& only) {
-  std::vector<std::string> known, names;
-  for (const Operator* op : operators()) known.push_back(op->name);
+  std::vector<std::string> known = words_for(operators(), &Operator::name), names;
   std::vector<Variant> selected;
   for (const FlaVariant& variant : std::span(plugin.variants, plugin.variant_count)) {
     if (std::ranges::find(known, variant.op) == known.end()) continue;

@@ -8,12 +8,14 @@
 #include <sys/wait.h>
 #include <unistd.h>
 
+#include <algorithm>
 #include <array>
 #include <csignal>
 #include <cstring>
+#include <ctime>
+#include <fstream>
 #include <utility>
 
-#include "verify/execute/channel.h"
 #include "verify/execute/implementation.h"
 
 namespace fla_verify {
@@ -23,7 +25,7 @@ constexpr std::size_t kKeptOutput = 64 << 10;
 constexpr int kTickMilliseconds = 50;
 
 std::vector<std::string> merged_environment(const std::map<std::string, std::string>& changes) {
-  std::vector<std::string> entries = {std::string(kWorkerVariable) + "=1"};
+  std::vector<std::string> entries;
   for (char** entry = environ; *entry != nullptr; ++entry) {
     if (!changes.contains(std::string(*entry, std::strcspn(*entry, "=")))) entries.emplace_back(*entry);
   }
@@ -42,8 +44,8 @@ int spawn(const Launch& launch, int input, int output, pid_t& id) {
   posix_spawn_file_actions_t files;
   posix_spawn_file_actions_init(&files);
   posix_spawn_file_actions_adddup2(&files, input, STDIN_FILENO);
-  posix_spawn_file_actions_adddup2(&files, output, STDOUT_FILENO);
-  posix_spawn_file_actions_adddup2(&files, output, STDERR_FILENO);
+  if (launch.captured) posix_spawn_file_actions_adddup2(&files, output, STDOUT_FILENO);
+  if (launch.captured) posix_spawn_file_actions_adddup2(&files, output, STDERR_FILENO);
 
   sigset_t none, all;
   sigemptyset(&none);
@@ -64,9 +66,10 @@ int spawn(const Launch& launch, int input, int output, pid_t& id) {
 }
 
 // The child is left unreaped, which keeps its number from being given to another process group.
-bool has_exited(pid_t id, siginfo_t& status) {
-  status = {};
-  return waitid(P_PID, id, &status, WEXITED | WNOHANG | WNOWAIT) != 0 || status.si_pid != 0;
+std::optional<siginfo_t> end_of(pid_t id) {
+  siginfo_t status{};
+  const bool running = waitid(P_PID, id, &status, WEXITED | WNOHANG | WNOWAIT) == 0 && status.si_pid == 0;
+  return running ? std::nullopt : std::optional(status);
 }
 
 std::string signal_name(int number) {
@@ -77,7 +80,54 @@ std::string signal_name(int number) {
   return names.contains(number) ? names.at(number) : fmt::format("signal {}", number);
 }
 
+Seconds processor_time(pid_t process) {
+  clockid_t clock{};
+  timespec time{};
+  if (clock_getcpuclockid(process, &clock) != 0 || clock_gettime(clock, &time) != 0) {
+    return std::chrono::steady_clock::now().time_since_epoch();
+  }
+  return Seconds(static_cast<double>(time.tv_sec) + 1e-9 * static_cast<double>(time.tv_nsec));
+}
+
+// Whether a thread is runnable or waits for the disk.
+bool wants_to_run(pid_t process) {
+  std::error_code error;
+  std::filesystem::directory_iterator thread("/proc/" + std::to_string(process) + "/task", error), end;
+  for (; !error && thread != end; thread.increment(error)) {
+    std::string status;
+    std::getline(std::ifstream(thread->path() / "stat"), status);
+    const std::size_t state = status.rfind(')') + 2;
+    if (state < status.size() && (status[state] == 'R' || status[state] == 'D')) return true;
+  }
+  return false;
+}
+
 }  // namespace
+
+Deadline::Deadline(pid_t process, Seconds limit) : process_(process), limit_(limit) { restart(); }
+
+void Deadline::restart() {
+  start_ = last_look_ = std::chrono::steady_clock::now();
+  charged_ = Seconds(0);
+  last_processor_time_ = processor_time(process_);
+}
+
+bool Deadline::passed() {
+  constexpr Seconds kBetweenLooks(0.05);
+  constexpr int kWorstSlowdown = 40;
+  const auto now = std::chrono::steady_clock::now();
+  const Seconds elapsed = now - last_look_;
+  if (elapsed < kBetweenLooks) return false;
+
+  // A long gap means that this process was stopped or starved itself, and saw nothing of the other.
+  const Seconds used = processor_time(process_), observed = std::min(elapsed, 4 * kBetweenLooks);
+  charged_ +=
+      wants_to_run(process_) ? std::clamp(used - last_processor_time_, Seconds(0), observed) : observed;
+  start_ += std::chrono::duration_cast<std::chrono::steady_clock::duration>(elapsed - observed);
+  last_look_ = now;
+  last_processor_time_ = used;
+  return charged_ > limit_ || now - start_ > kWorstSlowdown * limit_;
+}
 
 Process::Process(const Launch& launch) {
   std::array<int, 2> sockets = {-1, -1}, pipe = {-1, -1};
@@ -105,12 +155,21 @@ Process::~Process() {
   while (waitpid(id_, nullptr, 0) < 0 && errno == EINTR) continue;
 }
 
-bool Process::ended() const {
-  siginfo_t status;
-  return has_exited(id_, status);
+bool Process::ended() const { return end_of(id_).has_value(); }
+
+Channel Process::channel(Deadline* deadline, const std::function<bool()>& abandon) {
+  return Channel(socket_, [=, this](short events) { wait_for(events, deadline, abandon); });
 }
 
-void Process::wait_for(short events, Deadline& deadline, const std::function<bool()>& abandon) {
+std::optional<int> Process::wait(const std::function<bool()>& stop) {
+  for (; !ended(); usleep(1000 * kTickMilliseconds)) {
+    if (stop()) shutdown(socket_, SHUT_RDWR);
+  }
+  const siginfo_t status = *end_of(id_);
+  return status.si_code == CLD_EXITED ? std::optional(status.si_status) : std::nullopt;
+}
+
+void Process::wait_for(short events, Deadline* deadline, const std::function<bool()>& abandon) {
   while (true) {
     std::array<pollfd, 2> watched = {{{.fd = socket_, .events = events}, {.fd = output_, .events = POLLIN}}};
     const bool was_ended = ended();  // a child of its own may still hold the socket open
@@ -119,7 +178,7 @@ void Process::wait_for(short events, Deadline& deadline, const std::function<boo
     if (watched[0].revents != 0) return;
     if (was_ended) throw ChannelBroken("a closed connection");
     if (abandon && abandon()) throw Abandoned();
-    if (deadline.passed()) throw TimedOut();
+    if (deadline != nullptr && deadline->passed()) throw TimedOut();
   }
 }
 
@@ -142,12 +201,12 @@ std::string Process::take_output(Seconds quiet) {
 }
 
 std::string Process::describe_end() {
-  siginfo_t status;
-  for (Deadline patience(id_, Seconds(2)); !has_exited(id_, status); usleep(500)) {
+  for (Deadline patience(id_, Seconds(2)); !ended(); usleep(500)) {
     read_output();
     if (patience.passed())
       return "stopped answering; the kernel may have damaged its memory or closed its files";
   }
+  const siginfo_t status = *end_of(id_);
   if (status.si_pid == 0) return "ended";  // the host program ignores SIGCHLD
   if (status.si_code == CLD_EXITED) return fmt::format("exited with status {}", status.si_status);
   return "was killed by " + signal_name(status.si_status);

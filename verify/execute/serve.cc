@@ -1,5 +1,3 @@
-#include "verify/execute/serve.h"
-
 #include <fcntl.h>
 #include <poll.h>
 #include <sys/resource.h>
@@ -13,7 +11,7 @@
 #include <thread>
 
 #include "reference/tensor/error.h"
-#include "verify/execute/process.h"
+#include "verify/execute/kernel.h"
 #include "verify/execute/protocol.h"
 #include "verify/formats/conventions/descriptions.h"
 
@@ -30,8 +28,7 @@ std::mutex replying;
 
 // Moves the socket out of the kernel's way, and leaves it an empty standard input.
 void take_socket() {
-  const bool started_by_verifier = std::getenv(kWorkerVariable) != nullptr;
-  if (!started_by_verifier) {
+  if (std::getenv(kWorkerVariable) == nullptr) {
     throw InputError("`worker` was started by hand", "it is the process that other commands run a kernel in",
                      "use `fla-verify check` or `fla-verify fuzz`");
   }
@@ -50,55 +47,40 @@ void watch_verifier() {
   end_process_group();
 }
 
-template <class Answer>
-void reply(int socket, Answer answer, Reply kind = Reply::ready) {
+template <class... Parts>
+void reply(int socket, Reply kind, Parts... parts) {
   std::fflush(nullptr);
   const std::lock_guard lock(replying);
-  Channel(socket, Channel::Direction::send)(kind, answer).flush();
+  Channel(socket).send(kind, std::move(parts)...);
 }
 
-void report_bad_input(int socket, const InputError& error) {
-  reply(socket, BadInput{error.problem(), error.cause(), error.fix()}, Reply::bad_input);
+// Replies with what `work` returns, or with why it could not.
+void answer(int socket, const auto& work) try {
+  reply(socket, Reply::ready, work());
+} catch (const InputError& error) {
+  reply(socket, Reply::bad_input, error.problem(), error.cause(), error.fix());
+} catch (const Unavailable& error) {
+  reply(socket, Reply::unavailable, std::string(error.what()));
 }
 
-Opening read_opening(int socket) {
-  Opening opening;
-  Channel(socket, Channel::Direction::receive)(opening);
-  return opening;
-}
-
-// Tells the verifier why, if there is no kernel.
-std::unique_ptr<Implementation> open_kernel(const KernelLoader& load) {
-  const Opening opening = read_opening(verifier);
-  try {
-    return run_in_process(load(opening.name, opening.settings), opening.settings);
-  } catch (const InputError& error) {
-    report_bad_input(verifier, error);
-  } catch (const Unavailable& error) {
-    reply(verifier, Greeting{.unavailable = error.what()});
-  }
-  return nullptr;
-}
-
-// Ends by throwing ChannelBroken.
-[[noreturn]] void answer_requests(int socket, Implementation& implementation) {
-  reply(socket, Greeting{.info = implementation.info()});
-  for (Channel requests(socket, Channel::Direction::receive);;) {
-    Request request{};
-    requests(request);
-    if (request == Request::time) {
-      reply(socket, implementation.time_last_run());
+// Returns when the verifier has gone, or has been told that `open` gave no kernel.
+void answer_requests(int socket, const auto& open) try {
+  Channel requests(socket);
+  const auto name = requests.receive<std::string>();
+  Implementation* kernel = nullptr;
+  answer(socket, [&] { return (kernel = open(name, requests.receive<WorkerSettings>()))->info(); });
+  while (kernel != nullptr) {
+    if (requests.receive<Request>() == Request::time) {
+      reply(socket, Reply::ready, kernel->time_last_run());
       continue;
     }
-    RunRequest run;
-    requests(run);
-    const Call call(find_description(run.op), std::move(run.tensors), run.options);
-    try {
-      reply(socket, implementation.run(call, run.settings));
-    } catch (const InputError& error) {
-      report_bad_input(socket, error);
-    }
+    const Operator& op = find_description(requests.receive<std::string>());
+    auto tensors = requests.receive<Tensors>();
+    const Call call(op, std::move(tensors), requests.receive<Options>());
+    answer(socket, [&] { return kernel->run(call, requests.receive<RunSettings>()); });
   }
+} catch (const ChannelBroken&) {
+  return;
 }
 
 }  // namespace
@@ -110,23 +92,16 @@ void serve(const KernelLoader& load) {
   const rlimit no_core_files{};              // shrinking repeats a crash many times
   setrlimit(RLIMIT_CORE, &no_core_files);
 
+  // It is never destroyed: the process ends first.
   std::unique_ptr<Implementation> implementation;
-  try {
-    implementation = open_kernel(load);
-    if (implementation != nullptr) answer_requests(verifier, *implementation);
-  } catch (const ChannelBroken&) {
-    end_process_group();
-  }
+  answer_requests(verifier, [&](const std::string& name, const WorkerSettings& settings) {
+    return (implementation = run_in_process(load(name, settings), settings)).get();
+  });
   end_process_group();
 }
 
 void serve_in_place(int socket, Implementation& implementation) {
-  try {
-    read_opening(socket);
-    answer_requests(socket, implementation);
-  } catch (const ChannelBroken&) {
-    return;
-  }
+  answer_requests(socket, [&](const std::string&, const WorkerSettings&) { return &implementation; });
 }
 
 void report_progress() {

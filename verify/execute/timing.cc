@@ -33,10 +33,8 @@ Timing measure(const Sampler& sample, int warm_up, int least) {
 // A worker that is timed passes gigabytes through its host memory in every run, and in a virtual machine
 // fresh pages cost more than all the copying. No GPU time depends on this.
 void keep_freed_memory() {
-#ifdef __GLIBC__
   mallopt(M_MMAP_MAX, 0);
   mallopt(M_TRIM_THRESHOLD, -1);
-#endif
 }
 
 using Event = std::unique_ptr<void, int (*)(void*)>;

@@ -1,13 +1,14 @@
 #include "verify/execute/worker.h"
 
 #include <fmt/core.h>
-#include <poll.h>
+#include <unistd.h>
 
-#include <sstream>
+#include <algorithm>
 
 #include "reference/tensor/error.h"
 #include "verify/execute/protocol.h"
 #include "verify/formats/conventions/descriptions.h"
+#include "verify/text/split.h"
 
 namespace fla_verify {
 namespace {
@@ -22,12 +23,73 @@ std::string end_of(const std::string& printed) {
   return printed.substr(first);
 }
 
+// Many times what plain scalar code needs for the call, and a few seconds at the least. Every element meets
+// one row of a state, or in attention every token of its sequence.
+Seconds time_limit_for(const Call& call) {
+  constexpr double kLeastSeconds = 3, kProductsPerSecond = 5e7;
+  int64_t elements = 0, reach = 64;
+  for (const std::vector<Field>* fields : {&call.arguments(), &call.results()}) {
+    for (const Field& field : *fields) elements += element_count(field.shape);
+  }
+  for (const AxisSpec& axis : call.op().sizes) reach = std::max(reach, call.size(axis.name));
+  if (call.op().quadratic) {
+    for (const Sequence& sequence : call.sequences()) reach = std::max(reach, sequence.length());
+  }
+  return Seconds(kLeastSeconds +
+                 static_cast<double>(elements) * static_cast<double>(reach) / kProductsPerSecond);
+}
+
+// Throws what the other end reports in place of an answer.
+template <class Answer>
+Answer receive_answer(Channel& channel, Deadline* deadline = nullptr) {
+  Reply reply = Reply::busy;
+  while (reply == Reply::busy) {
+    channel(reply);
+    if (deadline != nullptr) deadline->restart();
+  }
+  if (reply == Reply::ready) return channel.receive<Answer>();
+  if (reply == Reply::unavailable) throw Unavailable(channel.receive<std::string>());
+  if (reply != Reply::bad_input) throw ChannelBroken("a garbled message");
+  std::string problem, cause, fix;
+  channel(problem, cause, fix);
+  throw InputError(problem, cause, fix);
+}
+
+class Caller : public Implementation {
+ public:
+  explicit Caller(const WorkerSettings& settings)
+      : info_(ask<ImplementationInfo>(std::string("caller"), settings)) {}
+
+  const ImplementationInfo& info() override { return info_; }
+  void restart() override {}
+
+  Run run(const Call& call, const RunSettings& settings) override {
+    return ask<Run>(Request::run, description_key(call.op()), call.tensors(), call.options(), settings);
+  }
+
+ private:
+  template <class Answer>
+  static Answer ask(const auto&... request) try {
+    Channel channel(STDIN_FILENO);
+    channel.send(request...);
+    return receive_answer<Answer>(channel);
+  } catch (const ChannelBroken&) {
+    throw Unavailable("the process that holds the kernel has gone");
+  }
+
+  ImplementationInfo info_;
+};
+
 Run abandoned_run() { return {.outcome = Run::Outcome::abandoned, .message = "interrupted"}; }
 
 class Worker : public Implementation {
  public:
-  Worker(Launch launch, Opening opening, double slowness)
-      : launch_(std::move(launch)), opening_(std::move(opening)), slowness_(slowness) {
+  Worker(Launch launch, std::string name, WorkerSettings settings, double slowness)
+      : launch_(std::move(launch)),
+        name_(std::move(name)),
+        settings_(std::move(settings)),
+        slowness_(slowness) {
+    launch_.environment[kWorkerVariable] = "1";
     start();
   }
 
@@ -36,34 +98,33 @@ class Worker : public Implementation {
 
   Run run(const Call& call, const RunSettings& settings) override {
     try {
-      if (!interrupted() && (process_ == nullptr || process_->ended())) start();
+      if (!interrupted() && (!process_ || process_->ended())) start();
     } catch (const std::exception& error) {
       process_.reset();
       return {.outcome = Run::Outcome::crash,
               .message = std::string("the worker did not restart: ") + error.what()};
     }
     if (interrupted()) return abandoned_run();
-    const Seconds chosen = opening_.settings.timeout;
+    const Seconds chosen = settings_.timeout;
     limit_ = chosen > Seconds(0) ? chosen : slowness_ * time_limit_for(call);
     if (settings.layout == Layout::far) {  // the verifier's own work: it maps and copies slice by slice
       constexpr Seconds kPerSlice(0.05);
       limit_ +=
           std::min(kPerSlice * (call.size("N") + call.size(call.size("B") > 1 ? "B" : "T")), kStartLimit);
     }
-    Request kind = Request::run;
-    RunRequest request{description_key(call.op()), call.tensors(), call.options(), settings};
     Run run;
-    if (const std::optional<Run> lost = exchange(limit_, run, kind, request)) run = *lost;
+    if (const std::optional<Run> lost = exchange(limit_, run, Request::run, description_key(call.op()),
+                                                 call.tensors(), call.options(), settings))
+      run = *lost;
     if (run.variant.empty()) run.variant = settings.variant;
     finish(run);
     return run;
   }
 
   Timing time_last_run() override {
-    if (process_ == nullptr) return {.problem = "the last run did not succeed"};
-    Request kind = Request::time;
+    if (!process_) return {.problem = "the last run did not succeed"};
     Timing timing;
-    if (const std::optional<Run> lost = exchange(20 * limit_, timing, kind)) {
+    if (const std::optional<Run> lost = exchange(20 * limit_, timing, Request::time)) {
       process_.reset();
       return {.problem = lost->message, .abandoned = lost->outcome == Run::Outcome::abandoned};
     }
@@ -71,56 +132,42 @@ class Worker : public Implementation {
   }
 
  private:
-  bool interrupted() const { return opening_.settings.interrupted && opening_.settings.interrupted(); }
+  bool interrupted() const { return settings_.interrupted && settings_.interrupted(); }
 
   // Leaves no process if it is interrupted.
   void start() {
-    process_.reset();
-    process_ = std::make_unique<Process>(launch_);
-    Greeting greeting;
-    const std::optional<Run> lost = exchange(kStartLimit, greeting, opening_);
+    process_.emplace(launch_);
+    ImplementationInfo info = {.name = name_};
+    const std::optional<Run> lost = exchange(kStartLimit, info, name_, settings_);
     const std::string printed = end_of(process_->take_output());
-    if (lost || !greeting.unavailable.empty()) process_.reset();
-    if (lost && lost->outcome == Run::Outcome::abandoned) {
-      if (info_.name.empty()) info_.name = opening_.name;
-      return;
-    }
-    if (lost) {
-      throw Unavailable(fmt::format("cannot load {}: {}{}{}", opening_.name, lost->message,
+    if (lost) process_.reset();
+    if (lost && lost->outcome != Run::Outcome::abandoned) {
+      throw Unavailable(fmt::format("cannot load {}: {}{}{}", name_, lost->message,
                                     printed.empty() ? "" : "; it printed:\n", printed));
     }
-    if (!greeting.unavailable.empty()) throw Unavailable(greeting.unavailable);
-    if (info_.name.empty()) info_ = greeting.info;  // callers may hold references into it
+    if (info_.name.empty()) info_ = info;  // callers may hold references into it
   }
 
   // Sends a request and receives its answer, or returns what became of the worker.
-  template <class Answer, class... Parts>
-  std::optional<Run> exchange(Seconds limit, Answer& answer, Parts&... request) {
+  template <class Answer>
+  std::optional<Run> exchange(Seconds limit, Answer& answer, const auto&... request) try {
     Deadline deadline(process_->id(), limit);
-    const auto wait_for = [&](short events) {
-      return [&, events] { process_->wait_for(events, deadline, opening_.settings.interrupted); };
-    };
-    Channel out(process_->socket(), Channel::Direction::send, wait_for(POLLOUT));
-    Channel in(process_->socket(), Channel::Direction::receive, wait_for(POLLIN));
-    try {
-      out(request...).flush();
-      Reply reply = Reply::busy;
-      for (; reply == Reply::busy; deadline.restart()) in(reply);
-      receive_answer(in, reply, answer);
-      return std::nullopt;
-    } catch (const Abandoned&) {
-      return abandoned_run();
-    } catch (const TimedOut&) {
-      return Run{.outcome = Run::Outcome::timeout,
-                 .message = fmt::format("no answer within {:.3g} s", limit.count())};
-    } catch (const ChannelBroken&) {
-      return Run{.outcome = Run::Outcome::crash, .message = "the worker " + process_->describe_end()};
-    }
+    Channel channel = process_->channel(&deadline, settings_.interrupted);
+    channel.send(request...);
+    answer = receive_answer<Answer>(channel, &deadline);
+    return std::nullopt;
+  } catch (const Abandoned&) {
+    return abandoned_run();
+  } catch (const TimedOut&) {
+    return Run{.outcome = Run::Outcome::timeout,
+               .message = fmt::format("no answer within {:.3g} s", limit.count())};
+  } catch (const ChannelBroken&) {
+    return Run{.outcome = Run::Outcome::crash, .message = "the worker " + process_->describe_end()};
   }
 
   // The sanitizer prints from a process of its own, so its report may trail the answer.
   void finish(Run& run) {
-    const bool sanitized = !opening_.settings.sanitizer.empty();
+    const bool sanitized = !settings_.sanitizer.empty();
     const std::string printed = process_->take_output(Seconds(sanitized ? 0.05 : 0));
     const std::string report = sanitized ? sanitizer_report(printed) : "";
     run.printed = end_of(printed + run.printed);
@@ -128,7 +175,7 @@ class Worker : public Implementation {
       const bool crashed = run.outcome == Run::Outcome::crash;
       run = {.outcome = crashed ? Run::Outcome::crash : Run::Outcome::error,
              .variant = run.variant,
-             .message = fmt::format("compute-sanitizer {}: {}", opening_.settings.sanitizer, report),
+             .message = fmt::format("compute-sanitizer {}: {}", settings_.sanitizer, report),
              .printed = run.printed};
     }
     // The sanitizer reports each place only once, so a worker that it has reported on is spent too.
@@ -138,28 +185,32 @@ class Worker : public Implementation {
   }
 
   Launch launch_;
-  Opening opening_;
+  std::string name_;
+  WorkerSettings settings_;
   double slowness_;
   Seconds limit_{0};
   ImplementationInfo info_;
-  std::unique_ptr<Process> process_;
+  std::optional<Process> process_;
 };
 
 }  // namespace
 
 std::unique_ptr<Implementation> start_worker(Launch launch, const std::string& name,
                                              const WorkerSettings& settings, double slowness) {
-  return std::make_unique<Worker>(std::move(launch), Opening{name, settings}, slowness);
+  return std::make_unique<Worker>(std::move(launch), name, settings, slowness);
+}
+
+std::unique_ptr<Implementation> connect_to_caller(const WorkerSettings& settings) {
+  return std::make_unique<Caller>(settings);
 }
 
 std::string sanitizer_report(const std::string& printed) {
   constexpr std::string_view kMark = "=========";
   constexpr int kLinesShown = 4;
-  std::istringstream lines(printed);
   std::string report;
   int shown = 0;
-  for (std::string line; shown < kLinesShown && std::getline(lines, line);) {
-    if (!line.starts_with(kMark)) continue;
+  for (const std::string& line : split(printed, '\n')) {
+    if (shown == kLinesShown || !line.starts_with(kMark)) continue;
     const std::size_t first = line.find_first_not_of("= ");
     const std::string text = first == std::string::npos ? "" : line.substr(first);
     if (shown > 0 && (text.empty() || text.starts_with("Saved host backtrace"))) break;

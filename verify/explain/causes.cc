@@ -10,6 +10,8 @@
 #include "verify/explain/mistakes.h"
 #include "verify/explain/norms.h"
 #include "verify/judge/tolerance/rows.h"
+#include "verify/plugin/strided.h"
+#include "verify/text/split.h"
 #include "verify/text/wording.h"
 
 namespace fla_verify {
@@ -22,18 +24,10 @@ constexpr int64_t kFewestElements = 4;  // with fewer, some factor always fits
 double squared_error(const Call& call, const Tensors& results, const Tensors& truth) {
   double total = 0;
   for (const auto& [name, tensor] : results) {
-    const tolerance::Rows rows(call, *call.find_field(name));
-    const std::vector<double> errors = tolerance::error_moments(rows, tensor, truth.at(name)).square;
-    const std::vector<double> power = tolerance::signal_of(rows, tensor).power;
-    total += std::reduce(errors.begin(), errors.end()) / (std::reduce(power.begin(), power.end()) + 1e-300);
+    const Misfit sums = misfit(call, name, tensor, truth.at(name));
+    total += sums.square / (sums.given + 1e-300);
   }
   return total;
-}
-
-bool passes(const Call& call, const Candidate& candidate) {
-  return std::ranges::all_of(judge(call, candidate), [&](const TensorVerdict& verdict) {
-    return verdict.status == Status::pass || !candidate.results.contains(verdict.name);
-  });
 }
 
 bool has_shapes(const Call& call, const Tensors& results) {
@@ -59,22 +53,32 @@ std::string wrong_factor(const Call& call, const Candidate& wrong, const std::st
                          const Tensor& truth) {
   const Tensor& tensor = wrong.results.at(name);
   if (is_zero(call, name, tensor)) return name + " is all zeros";
-  const tolerance::Rows rows(call, *call.find_field(name));
-  const std::vector<double> product = tolerance::error_moments(rows, tensor, truth).product;
-  const std::vector<double> power = tolerance::signal_of(rows, truth).power;
-  const double factor =
-      1 + std::reduce(product.begin(), product.end()) / std::reduce(power.begin(), power.end());
+  const Misfit sums = misfit(call, name, tensor, truth);
+  const double factor = 1 + sums.product / sums.exact;
   if (!std::isnormal(factor) || tensor.size() < kFewestElements) return "";
-  std::vector<double> values = tensor.values();
-  for (double& x : values) x /= factor;
   const Precision precision = std::max(wrong.precision, precision_of(tensor.dtype()));
-  const Candidate scaled{{{name, Tensor(DType::fp64, tensor.shape(), values)}}, precision};
+  const Candidate scaled{{{name, map_values(tensor.cast(DType::fp64), [&](double x) { return x / factor; })}},
+                         precision};
   const Candidate unscaled{{{name, tensor}}, precision};
   if (!passes(call, scaled) || passes(call, unscaled)) return "";
   return fmt::format("{} matches the exact result times {:.4g}", name, factor);
 }
 
 }  // namespace
+
+Misfit misfit(const Call& call, const std::string& name, const Tensor& result, const Tensor& truth) {
+  const auto sum = [](const std::vector<double>& rows) { return std::reduce(rows.begin(), rows.end()); };
+  const tolerance::Rows rows(call, *call.find_field(name));
+  const tolerance::Moments errors = tolerance::error_moments(rows, result, truth);
+  return {sum(errors.square), sum(errors.product), sum(tolerance::signal_of(rows, truth).power),
+          sum(tolerance::signal_of(rows, result).power)};
+}
+
+bool passes(const Call& call, const Candidate& candidate) {
+  return std::ranges::all_of(judge(call, candidate), [&](const TensorVerdict& verdict) {
+    return verdict.status == Status::pass || !candidate.results.contains(verdict.name);
+  });
+}
 
 std::string find_cause(const Call& full, const Candidate& candidate,
                        const std::vector<TensorVerdict>& verdicts) {
@@ -118,8 +122,7 @@ std::string find_cause(const Call& full, const Candidate& candidate,
   if (!fitting.empty()) return fmt::format("it matches with {}", fmt::join(fitting, ", and also with "));
   if (partly.empty() || is_zero(call, first, wrong.results.at(first)))
     return wrong_factor(call, wrong, first, truth.at(first));
-  std::vector<std::string> names;
-  for (const auto& [name, tensor] : wrong.results) names.push_back(name);
+  const auto names = words_for(wrong.results, [](const auto& result) { return result.first; });
   return fmt::format("only {} {} with {}", join_words(names), names.size() == 1 ? "matches" : "match",
                      fmt::join(partly, ", and also with "));
 }

@@ -6,30 +6,19 @@
 #include <cmath>
 #include <numbers>
 
-#include "verify/formats/files/shared_arguments.h"
+#include "verify/formats/files/names.h"
+#include "verify/plugin/strided.h"
 
 namespace fla_verify {
 namespace {
 
 using Mistakes = std::vector<Mistake>;
 
-template <class F>
-Tensor mapped(const Tensor& tensor, const F& f) {
-  std::vector<double> values = tensor.values();
-  std::ranges::transform(values, values.begin(), f);
-  return {tensor.dtype(), tensor.shape(), values};
-}
-
 // Reads each [rows, columns] matrix of the last two axes as if it were stored [columns, rows].
 Tensor read_transposed(const Tensor& tensor) {
-  const int64_t rows = tensor.shape().end()[-2], columns = tensor.shape().back();
-  const std::vector<double> from = tensor.values();
-  std::vector<double> to(from.size());
-  for (int64_t i = 0; i < tensor.size(); ++i) {
-    const int64_t within = i % (rows * columns);
-    to[i] = from[i - within + within % columns * rows + within / columns];
-  }
-  return {tensor.dtype(), tensor.shape(), to};
+  Shape stored = tensor.shape();
+  std::swap(stored.end()[-2], stored.back());
+  return exchange_axes(tensor.reshaped(stored), tensor.rank() - 2);
 }
 
 void add_options(const Call& call, Mistakes& mistakes) {
@@ -75,14 +64,15 @@ void add_input(const Call& call, const Field& field, Mistakes& mistakes) {
     if (!changed.identical(tensor)) mistakes.push_back({name + " " + text, call.with({{name, changed}})});
   };
   const bool raw = !input.raw_when.empty() && call.holds(input.raw_when);
-  if (input.neutral && !raw) add("ignored", mapped(tensor, [&](double) { return *input.neutral; }));
+  if (input.neutral && !raw) add("ignored", map_values(tensor, [&](double) { return *input.neutral; }));
   if (input.role == Role::state) add("transposed", read_transposed(tensor));
   if (input.role == Role::gate && !raw) {
-    add("taken in base 2", mapped(tensor, [](double g) { return g * std::numbers::ln2; }));
-    add("scaled by log2(e) once too often", mapped(tensor, [](double g) { return g * std::numbers::log2e; }));
+    add("taken in base 2", map_values(tensor, [](double g) { return g * std::numbers::ln2; }));
+    add("scaled by log2(e) once too often",
+        map_values(tensor, [](double g) { return g * std::numbers::log2e; }));
   }
   if (input.role == Role::step && !raw) {
-    add("taken for a logit", mapped(tensor, [](double x) { return 1 / (1 + std::exp(-x)); }));
+    add("taken for a logit", map_values(tensor, [](double x) { return 1 / (1 + std::exp(-x)); }));
   }
   if (field.dtype != DType::bf16 && input.type != "dtype")
     add("rounded to bf16", tensor.cast(DType::bf16).cast(field.dtype));

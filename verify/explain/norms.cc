@@ -9,9 +9,9 @@
 #include <numeric>
 
 #include "reference/core/evaluate.h"
+#include "verify/explain/causes.h"
 #include "verify/findings/report.h"
 #include "verify/formats/conventions/descriptions.h"
-#include "verify/judge/tolerance/rows.h"
 
 namespace fla_verify {
 namespace {
@@ -91,15 +91,12 @@ class NormSearch {
 
   // The sum over all results of their squared error, relative to their size: each adds at most 2.
   double error(const Norm& norm) const {
-    const auto sum = [](const std::vector<double>& rows) { return std::reduce(rows.begin(), rows.end()); };
     double total = 0;
     for (const auto& [call, answer] : observations_) {
       const Tensors truth = evaluate_oracle(with_norm(call, norm));
       for (const auto& [name, tensor] : answer.results) {
-        const tolerance::Rows rows(call, *call.find_field(name));
-        const double size = sum(tolerance::signal_of(rows, tensor).power) +
-                            sum(tolerance::signal_of(rows, truth.at(name)).power);
-        if (size > 0) total += sum(tolerance::error_moments(rows, tensor, truth.at(name)).square) / size;
+        const Misfit sums = misfit(call, name, tensor, truth.at(name));
+        if (sums.given + sums.exact > 0) total += sums.square / (sums.given + sums.exact);
       }
     }
     return total;

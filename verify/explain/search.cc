@@ -9,16 +9,15 @@
 #include "reference/tensor/error.h"
 #include "verify/cases/edits.h"
 #include "verify/execute/translated.h"
+#include "verify/explain/causes.h"
 #include "verify/explain/norms.h"
 #include "verify/formats/conventions/descriptions.h"
-#include "verify/judge/tolerance/rows.h"
 
 namespace fla_verify {
 namespace {
 
 constexpr int64_t kSquareTokens = 4;
-constexpr double kPlausibleError =
-    0.05;  // squared and relative; above it the envelope is not worth computing
+constexpr double kPlausibleError = 0.05;  // squared and relative; above it the envelope is not worth its cost
 
 // The fewest settings first. All keep the norm, which has a search of its own.
 std::vector<Convention> alternatives(const Convention& tried) {
@@ -35,24 +34,13 @@ std::vector<Convention> alternatives(const Convention& tried) {
   return all;
 }
 
-bool plausible(const Call& call, const Tensors& results) {
-  const Tensors truth = evaluate_oracle(call);
-  return std::ranges::all_of(results, [&](const auto& entry) {
-    const tolerance::Rows rows(call, *call.find_field(entry.first));
-    double excess = 0;
-    for (const double square : tolerance::error_moments(rows, entry.second, truth.at(entry.first)).square)
-      excess += square;
-    for (const double power : tolerance::signal_of(rows, truth.at(entry.first)).power)
-      excess -= kPlausibleError * power;
-    return excess <= 0;
-  });
-}
-
-bool passes(const Call& call, const Candidate& answer) {
-  if (answer.results.empty() || !plausible(call, answer.results)) return false;
-  return std::ranges::all_of(judge(call, answer), [&](const TensorVerdict& verdict) {
-    return verdict.status == Status::pass || !answer.results.contains(verdict.name);
-  });
+bool fits(const Call& call, const Candidate& answer) {
+  const Tensors truth = answer.results.empty() ? Tensors() : evaluate_oracle(call);
+  const auto is_plausible = [&](const auto& entry) {
+    const Misfit sums = misfit(call, entry.first, entry.second, truth.at(entry.first));
+    return sums.square - kPlausibleError * sums.exact <= 0;
+  };
+  return !answer.results.empty() && std::ranges::all_of(answer.results, is_plausible) && passes(call, answer);
 }
 
 bool same_call(const Call& a, const Call& b) {
@@ -88,7 +76,7 @@ std::optional<Norm> measured_norm(Implementation& kernel, const RunSettings& set
     if (run.outcome != Run::Outcome::ok || !run.memory_faults.empty()) return std::nullopt;
     observations.push_back({probe, {run.results, precision.value_or(run.precision)}});
     const Observation& first = observations.front();
-    if (observations.size() == 1 && !passes(first.call, first.answer) && !fitting_norm(observations))
+    if (observations.size() == 1 && !fits(first.call, first.answer) && !fitting_norm(observations))
       return std::nullopt;  // the outputs are wrong for another reason
   }
   return observations.empty() ? std::nullopt : fitting_norm(observations);
@@ -105,7 +93,7 @@ std::optional<Convention> fitting_convention(Implementation& kernel, const std::
     const Run run = Translated(kernel, convention).run(call, {variant, c.layout()});
     lost |= run.outcome == Run::Outcome::crash || run.outcome == Run::Outcome::timeout;
     return run.outcome == Run::Outcome::ok && run.memory_faults.empty() &&
-           passes(call, {run.results, precision.value_or(run.precision)});
+           fits(call, {run.results, precision.value_or(run.precision)});
   };
   const Call call = build_call(c, false);
   const bool passed = passes_in(tried, call);
@@ -131,7 +119,7 @@ std::optional<Convention> fitting_convention(const Call& read, const Candidate& 
   const Call forward = spell_call(read.forward_only(), tried);
   Tensors outputs = answer.results;
   std::erase_if(outputs, [&](const auto& entry) { return forward.find_field(entry.first) == nullptr; });
-  if (outputs.empty() || passes(read.forward_only(), {outputs, answer.precision})) return std::nullopt;
+  if (outputs.empty() || fits(read.forward_only(), {outputs, answer.precision})) return std::nullopt;
   if (const auto norm = fitting_norm({{read.forward_only(), {outputs, answer.precision}}}))
     return norm->applied_to(tried);
   outputs = spell_results(read, outputs, tried);
@@ -145,7 +133,7 @@ std::optional<Convention> fitting_convention(const Call& read, const Candidate& 
       };
       if (!std::ranges::all_of(outputs, has_shape)) continue;
       const Call call = read_spelled_call(reread, other);
-      if (!domain_error(call) && passes(call, {read_results(call, outputs, other), answer.precision}))
+      if (!domain_error(call) && fits(call, {read_results(call, outputs, other), answer.precision}))
         return other;
     } catch (const InputError&) {
       continue;  // the shapes rule it out

@@ -72,11 +72,19 @@ void gather(const std::byte* from, const Shape& strides, Tensor& to) {
   });
 }
 
-void fill_strided(std::byte* to, const Shape& shape, const Shape& strides, std::size_t element_bytes,
-                  std::byte value) {
-  for_each_run(shape, strides, element_bytes, [&](int64_t /*dense*/, int64_t strided, int64_t bytes) {
-    std::memset(to + strided, static_cast<int>(value), bytes);
-  });
+Tensor exchange_axes(const Tensor& tensor, int first) {
+  Shape shape = tensor.shape(), strides = dense_strides(shape);
+  std::swap(shape[first], shape[first + 1]);
+  std::swap(strides[first], strides[first + 1]);
+  Tensor result(tensor.dtype(), shape);
+  gather(tensor.bytes().data(), strides, result);
+  return result;
+}
+
+Tensor map_values(const Tensor& tensor, const std::function<double(double)>& function) {
+  std::vector<double> values = tensor.values();
+  std::ranges::transform(values, values.begin(), function);
+  return {tensor.dtype(), tensor.shape(), values};
 }
 
 }  // namespace fla_verify

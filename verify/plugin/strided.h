@@ -1,7 +1,9 @@
-// Copies between a dense tensor and strided host memory. Strides are in elements.
+// Copies of a dense tensor: to and from strided host memory, and with its axes or values changed.
+// Strides are in elements.
 #pragma once
 
 #include <cstddef>
+#include <functional>
 
 #include "reference/tensor/tensor.h"
 
@@ -15,8 +17,10 @@ int64_t strided_extent(const Shape& shape, const Shape& strides);
 void scatter(const Tensor& from, std::byte* to, const Shape& strides);
 void gather(const std::byte* from, const Shape& strides, Tensor& to);
 
-// Sets every byte of the elements, and none between them.
-void fill_strided(std::byte* to, const Shape& shape, const Shape& strides, std::size_t element_bytes,
-                  std::byte value);
+// A copy in which axis `first` and the next have changed places.
+Tensor exchange_axes(const Tensor& tensor, int first);
+
+// A copy with `function` applied to each element, and rounded to the tensor's type.
+Tensor map_values(const Tensor& tensor, const std::function<double(double)>& function);
 
 }  // namespace fla_verify

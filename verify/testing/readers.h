@@ -8,8 +8,8 @@
 #include "reference/tensor/error.h"
 #include "verify/cases/case.h"
 #include "verify/formats/files/binding.h"
-#include "verify/formats/files/description.h"
 #include "verify/formats/files/dump.h"
+#include "verify/formats/files/readers.h"
 #include "verify/report/ci_formats.h"
 #include "verify/report/html.h"
 #include "verify/report/json_report.h"
@@ -21,8 +21,14 @@ inline void promise(bool kept, const char* what) {
   if (!kept) throw std::logic_error(what);
 }
 
-inline std::map<std::string, Dump> no_torch(const Sources& /*files*/) {
+inline Dump no_torch(const Source& /*file*/) {
   throw InputError("this is a torch.save file.", "these tests start no Python.", "use another format.");
+}
+
+inline Source source_of(const std::string& bytes) {
+  return {bytes.size(), [bytes](uint64_t offset, std::span<std::byte> into) {
+            bytes.copy(reinterpret_cast<char*>(into.data()), into.size(), offset);
+          }};
 }
 
 inline void load_and_bind(const Dump& dump) {
@@ -47,12 +53,12 @@ bool accepts(Read read) {
 }
 
 inline bool read_binary(const std::string& bytes) {
-  return accepts([&] { load_and_bind(list_dump(Source::of_bytes(bytes), "dump", no_torch)); });
+  return accepts([&] { load_and_bind(list_dump(source_of(bytes), "dump", no_torch)); });
 }
 
 // Every file that it names has 64 zero bytes.
 inline bool read_description(const std::string& bytes, bool lines) {
-  const OpenBeside open = [](const std::string&) { return Source::of_bytes(std::string(64, '\0')); };
+  const OpenBeside open = [](const std::string&) { return source_of(std::string(64, '\0')); };
   return accepts([&] { load_and_bind(list_description(decode_text(bytes), "dump", lines, open)); });
 }
 

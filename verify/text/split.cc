@@ -1,5 +1,6 @@
 #include "verify/text/split.h"
 
+#include <algorithm>
 #include <cctype>
 
 namespace fla_verify {
@@ -38,6 +39,18 @@ std::vector<std::string> words_of(std::string_view line) {
     after_space = false;
   }
   return words;
+}
+
+std::string trimmed(std::string_view text) {
+  constexpr std::string_view kBlank = " \t\r\n";
+  text.remove_prefix(std::min(text.find_first_not_of(kBlank), text.size()));
+  return std::string(text.substr(0, text.find_last_not_of(kBlank) + 1));
+}
+
+std::string lowered(std::string_view text) {
+  std::string result(text);
+  for (char& c : result) c = static_cast<char>(std::tolower(static_cast<unsigned char>(c)));
+  return result;
 }
 
 }  // namespace fla_verify

@@ -116,6 +116,13 @@ std::string join_words(const std::vector<std::string>& words) {
   return fmt::format("{} and {}", fmt::join(words.begin(), words.end() - 1, ", "), words.back());
 }
 
+std::string quoted_list(const std::vector<std::string>& names) {
+  constexpr std::size_t kNamesListed = 12;
+  const auto end = names.begin() + static_cast<std::ptrdiff_t>(std::min(names.size(), kNamesListed));
+  const std::string more = end == names.end() ? "" : fmt::format(" and {} more", names.end() - end);
+  return fmt::format("'{}'{}", fmt::join(names.begin(), end, "', '"), more);
+}
+
 std::string with_commas(int64_t number) {
   std::string digits = std::to_string(number);
   for (auto at = std::ssize(digits) - 3; at > (number < 0 ? 1 : 0); at -= 3)

@@ -3,17 +3,17 @@
 #include <fmt/format.h>
 
 #include <algorithm>
-#include <chrono>
 #include <cstdio>
 #include <thread>
 
 #include "reference/tensor/error.h"
 #include "tools/cli/bench_rows.h"
 #include "tools/cli/command.h"
-#include "tools/cli/kernel_flags.h"
 #include "tools/cli/output.h"
 #include "tools/cli/progress.h"
+#include "tools/cli/shared_flags.h"
 #include "verify/bench/benchmark.h"
+#include "verify/text/split.h"
 #include "verify/text/wording.h"
 
 namespace fla_verify::cli {
@@ -85,40 +85,33 @@ std::string reason_of(const CaseReport& report) {
   return wrong.empty() ? report.message : "it is wrong in " + join_words(wrong);
 }
 
-class Bench : public Command {
- public:
-  void declare(Flags& flags) override {
-    flags.add("OP", operators_, "Operators to time; all that the implementation has by default.");
-    flags.add("--impl", implementation_, "The implementation; see `list`.");
-    declarations_.declare(flags);
-    flags.add("--against", against_,
-              "Another one to time in the same run, at its fastest form: fla, for one.");
-    flags.add("--case", lines_, "A case line to time in place of the standard rows.");
-    flags.add("--rows", rows_, "Only these standard rows, separated by commas.");
-    flags.add("--forward-only", forward_only_, "Do not time the backward.");
-    flags.add("--whole", whole_, "Judge all of a large case, not a sample of it. This is slow.");
-    flags.add("--hard", hard_,
-              "Also time each row on steep gates, ragged packing, no decay and near-parallel keys.");
-    flags.add("-j,--jobs", jobs_,
-              "Cases to judge at once; above 1, other untimed work overlaps too. By default half the cores, "
-              "at most 8.",
-              1);
-    output_.declare(flags);
-  }
+const Flag kAgainst{"--against", Flag::text,
+                    "Another one to time in the same run, at its fastest form: fla, for one."};
+const Flag kRows{"--rows", Flag::text, "Only these standard rows, separated by commas."};
+const Flag kWhole{"--whole", Flag::toggle, "Judge all of a large case, not a sample of it. This is slow."};
+const Flag kHard{"--hard", Flag::toggle,
+                 "Also time each row on steep gates, ragged packing, no decay and near-parallel keys."};
+const Flag kJudges{
+    kJobs.name, Flag::number,
+    "Cases to judge at once; above 1, other untimed work overlaps too. By default half the cores, at most 8.",
+    1};
 
-  int run() override {
-    const auto start = std::chrono::steady_clock::now();
-    output_.check({.implementations = {implementation_, against_}});
-    for (std::string& name : operators_) name = find_operator(name).name;
-    WorkerSettings settings{.operators = operators_, .timed = true, .interrupted = interrupted};
-    for (const std::string& line : lines_) settings.operators.push_back(Case::parse(line).op().name);
-    WorkerSettings declared = settings;
-    declared.declarations = declarations_.texts();
-    ours_.push_back(open_implementation(implementation_, declared));
+class Bench {
+ public:
+  explicit Bench(const Arguments& arguments) : arguments_(arguments) {}
+
+  int run() {
+    const Output output(arguments_);
+    output.check(implementation_files(against_));
+    WorkerSettings settings = worker_settings(arguments_, operators_);
+    settings.timed = true;
+    for (const Case& c : given_cases(arguments_)) settings.operators.push_back(c.op().name);
+    ours_.push_back(open_implementation(arguments_.text(kImpl), settings));
     const std::vector<BenchRow> rows = choose_rows(*ours_.front());
-    const int jobs = choose_jobs();
-    while (hard_ && jobs > 1 && ours_.size() < 3)
-      ours_.push_back(open_implementation(implementation_, declared));
+    const int jobs = given_jobs(arguments_, std::clamp<int>(std::thread::hardware_concurrency() / 2, 1, 8));
+    while (arguments_.has(kHard) && jobs > 1 && ours_.size() < 3)
+      ours_.push_back(open_implementation(arguments_.text(kImpl), settings));
+    settings.declarations.clear();
     const auto opponent = against_.empty() ? nullptr : open_implementation(against_, settings);
 
     begin_report(ours_.front()->info(), opponent.get());
@@ -127,48 +120,35 @@ class Bench : public Command {
     for (const BenchRow& row : rows) heats.push_back(heat_of(row, opponent.get()));
     catch_interrupts();
     std::size_t entered = 0;
-    const Phases phases = benchmark(heats, {whole_, jobs, interrupted},
+    const Phases phases = benchmark(heats, {arguments_.has(kWhole), jobs, interrupted},
                                     [&](auto outcomes) { enter_row(rows[entered++], outcomes); });
     if (interrupted()) report_.incomplete = "interrupted";
     report_.tables = {cases_, times_};
-    if (hard_) report_.tables.push_back(hard_times_);
+    if (arguments_.has(kHard)) report_.tables.push_back(hard_times_);
     report_.notes.push_back(fmt::format(
         "Wall time: {:.1f} s making tensors, {:.1f} s in first runs, {:.1f} s timing, {:.1f} s judging.",
         phases.making, phases.running, phases.timing, phases.judging));
-    report_.seconds = std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count();
-    return output_.emit(std::move(report_));
+    report_.seconds = arguments_.seconds();
+    return output.emit(std::move(report_));
   }
 
  private:
-  int choose_jobs() const {
-    constexpr int64_t kMost = 1024;
-    const int64_t half_the_cores = std::clamp<int64_t>(std::thread::hardware_concurrency() / 2, 1, 8);
-    return static_cast<int>(std::min(jobs_.value_or(half_the_cores), kMost));
-  }
-
-  std::vector<BenchRow> named_rows(const std::vector<BenchRow>& standard) const {
-    std::vector<std::string> names(standard.size());
-    std::ranges::transform(standard, names.begin(), &BenchRow::name);
-    std::string list = rows_;
+  std::vector<BenchRow> choose_rows(Implementation& ours) const {
+    const std::vector<BenchRow> standard = bench_rows(ours.info().device != "CPU");
+    std::string list = arguments_.text(kRows);
     std::ranges::replace(list, ',', '\n');
     std::vector<BenchRow> rows;
     for (const std::string& name : split_lines(list)) {
       const auto row = std::ranges::find(standard, name, &BenchRow::name);
       if (row == standard.end()) {
         throw InputError(fmt::format("there is no row '{}'", name),
-                         "--rows takes the names of the standard rows for this device", suggest(name, names));
+                         "--rows takes the names of the standard rows for this device",
+                         suggest(name, words_for(standard, &BenchRow::name)));
       }
       rows.push_back(*row);
     }
-    return rows;
-  }
-
-  std::vector<BenchRow> choose_rows(Implementation& ours) const {
-    const std::vector<BenchRow> standard = bench_rows(ours.info().device != "CPU");
-    std::vector<BenchRow> rows = named_rows(standard);
-    for (const std::string& line : lines_) {
-      rows.push_back({fmt::format("case {}", rows.size() + 1), Case::parse(line).line(), true});
-    }
+    for (const Case& c : given_cases(arguments_))
+      rows.push_back({fmt::format("case {}", rows.size() + 1), c.line(), true});
     if (!rows.empty()) return rows;
     for (const BenchRow& row : standard) {
       const Operator& op = Case::parse(row.line).op();
@@ -198,9 +178,9 @@ class Bench : public Command {
   Heat heat_of(const BenchRow& row, Implementation* opponent) {
     const Case c = Case::parse(row.line);
     if (std::ranges::count(report_.operators, c.op().name) == 0) report_.operators.push_back(c.op().name);
-    const bool gradients = row.backward && !forward_only_;
+    const bool gradients = row.backward && !arguments_.has(kForwardOnly);
     Heat heat = {{c, line_up(*ours_.front(), opponent, c.op(), row.form), gradients}};
-    if (!hard_) return heat;
+    if (!arguments_.has(kHard)) return heat;
     for (const HardCase& hard : hard_cases(c)) {
       heat.push_back(
           {hard.c, line_up(*ours_[heat.size() % ours_.size()], nullptr, c.op(), row.form), gradients});
@@ -227,10 +207,9 @@ class Bench : public Command {
     std::fprintf(stderr, "%s\n", printable(fmt::format("{}", fmt::join(cells, "  "))).c_str());
     table.rows.push_back(std::move(cells));
     if (is_failure(ours.status)) {
-      std::vector<std::string> words{"fla-verify",           "check",  "--impl",
-                                     report_.implementation, "--case", ours.name};
-      std::ranges::copy(declarations_.arguments(), std::back_inserter(words));
-      ours.replay = shell_command(words);
+      ours.replay =
+          shell_command(arguments_.repeat({kNames, kDeclare}, {"fla-verify", "check", "--impl",
+                                                               report_.implementation, "--case", ours.name}));
     }
     report_.add(std::move(ours));
   }
@@ -257,13 +236,9 @@ class Bench : public Command {
     }
   }
 
-  std::vector<std::string> operators_, lines_;
-  std::string implementation_, against_, rows_;
-  DeclarationFlags declarations_;
-  bool forward_only_ = false, whole_ = false, hard_ = false;
-  std::optional<int64_t> jobs_;
-  Output output_;
-
+  const Arguments& arguments_;
+  const Words operators_ = words_for(named_operators(arguments_), &Operator::name);
+  const std::string against_ = arguments_.text(kAgainst);
   std::vector<std::unique_ptr<Implementation>> ours_;  // more workers let hard cases run beside their row
 
   Report report_ = start_report("bench");
@@ -278,7 +253,14 @@ class Bench : public Command {
                        {"row", "inputs", "pass", "kernel", "ms", "MiB", "over the row"}};
 };
 
-const Registration<Bench> registration("bench", 70, "Verify kernels, then time them.");
+const Registration registration({"bench",
+                                 70,
+                                 "Verify kernels, then time them.",
+                                 {{kOperators, kImpl, kNames, kDeclare, kAgainst,
+                                   kCase.with_help("A case line to time in place of the standard rows."),
+                                   kRows, kForwardOnly, kWhole, kHard, kJudges},
+                                  output_flags()},
+                                 [](const Arguments& arguments) { return Bench(arguments).run(); }});
 
 }  // namespace
 }  // namespace fla_verify::cli

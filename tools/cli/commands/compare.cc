@@ -3,43 +3,37 @@
 #include <fmt/format.h>
 
 #include <algorithm>
-#include <chrono>
 #include <cstdio>
 #include <set>
 
 #include "reference/tensor/error.h"
 #include "tools/cli/dumps.h"
 #include "tools/cli/output.h"
-#include "verify/formats/files/bind_values.h"
-#include "verify/formats/files/convention_key.h"
+#include "verify/formats/files/case_file.h"
 #include "verify/text/wording.h"
 
 namespace fla_verify::cli {
 namespace {
 
-class Compare : public Command {
+const Flag kRequireResults{
+    "--require-results", Flag::toggle,
+    "Require every result of a dump, as of an exported case. --map NAME= excuses one."};
+
+class Compare {
  public:
-  void declare(Flags& flags) override {
-    flags.add("FILE", paths_, "Case files, dumps or folders of them; then, if apart, their results.");
-    flags.require("FILE");
-    flags.add("--require-results", require_results_,
-              "Require every result of a dump, as of an exported case. --map NAME= excuses one.");
-    dumps_.declare(flags);
-    output_.declare(flags);
-  }
+  explicit Compare(const Arguments& arguments) : arguments_(arguments) {}
 
   // One unreadable file among many costs neither the others' verdicts nor its own exit code.
-  int run() override {
-    const auto start = std::chrono::steady_clock::now();
-    report_ = start_report("compare");
-    auto [calls, passed_over] = dumps_.find(paths_);
-    output_.check({.files = paths_of(calls)});
-    std::erase_if(passed_over, [&](const std::string& path) { return output_.writes(path); });
+  int run() {
+    auto [calls, passed_over] = find_calls(arguments_);
+    const Output output(arguments_);
+    output.check(paths_of(calls));
+    std::erase_if(passed_over, [&](const std::string& path) { return output.writes(path); });
 
     std::vector<InputError> errors;
     for (const FoundCall& call : calls) {
       try {
-        add(call, read_call(call, dumps_.settings()));
+        add(call, read_call(call, settings_));
       } catch (const InputError& error) {
         errors.push_back(error);
       }
@@ -48,8 +42,8 @@ class Compare : public Command {
     if (!report_.cases.empty()) {
       finish(calls.size() == 1, errors);
       report_.incomplete = why_incomplete(passed_over, std::ssize(errors));
-      report_.seconds = std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count();
-      exit_code = output_.emit(std::move(report_));
+      report_.seconds = arguments_.seconds();
+      exit_code = output.emit(std::move(report_));
     }
     if (errors.empty()) return exit_code;
     for (auto error = errors.begin(); error + 1 != errors.end(); ++error) {
@@ -61,7 +55,7 @@ class Compare : public Command {
  private:
   void add(const FoundCall& call, const CaseFile& file) {
     CaseReport judged = compare_results(file, call.name());
-    if (is_failure(judged.status)) judged.replay = dumps_.replay("compare", call);
+    if (is_failure(judged.status)) judged.replay = replay_command(arguments_, call);
     if (std::ranges::count(report_.operators, judged.op) == 0) report_.operators.push_back(judged.op);
     for (const std::string& note : file.notes) files_by_note_[note].push_back(call.name());
     if (file.metadata.contains(kSourceKey)) sources_.insert(file.metadata.at(kSourceKey));
@@ -69,7 +63,7 @@ class Compare : public Command {
     const bool exported = file.metadata.contains(kCaseKey);
     if (judged.status == Status::inconclusive && !exported) unsettled_.push_back(call.name());
     report_.add(std::move(judged));
-    count_missing(file, exported || require_results_);
+    count_missing(file, exported || arguments_.has(kRequireResults));
   }
 
   void count_missing(const CaseFile& file, bool needs_all) {
@@ -78,8 +72,8 @@ class Compare : public Command {
       return;
     }
     std::vector<std::string> missing = missing_results(file, needs_all);
-    const Metadata map = dumps_.settings().map;  // a name in it was found, or is excused
-    std::erase_if(missing, [&](const std::string& name) { return map.contains(name); });
+    // A name in --map was found, or is excused.
+    std::erase_if(missing, [&](const std::string& name) { return settings_.map.contains(name); });
     lacking_ += missing.empty() ? 0 : 1;
     for (const std::string& name : missing) {
       if (std::ranges::count(missing_, name) == 0) missing_.push_back(name);
@@ -120,12 +114,9 @@ class Compare : public Command {
     return fmt::format("{}", fmt::join(reasons, "; "));
   }
 
-  std::vector<std::string> paths_;
-  bool require_results_ = false;
-  DumpFlags dumps_;
-  Output output_;
-
-  Report report_;
+  const Arguments& arguments_;
+  const BindSettings settings_ = bind_settings(arguments_);
+  Report report_ = start_report("compare");
   int64_t unanswered_ = 0;              // cases without any result
   int64_t lacking_ = 0;                 // cases with some, but not all that they need
   std::vector<std::string> missing_;    // from those
@@ -134,7 +125,14 @@ class Compare : public Command {
   std::set<std::string> sources_, conventions_;
 };
 
-const Registration<Compare> registration("compare", 50, "Judge the results stored in case files or dumps.");
+const Registration registration(
+    {"compare",
+     50,
+     "Judge the results stored in case files or dumps.",
+     {dump_flags("Case files, dumps or folders of them; then, if apart, their results."),
+      {kRequireResults},
+      output_flags()},
+     [](const Arguments& arguments) { return Compare(arguments).run(); }});
 
 }  // namespace
 }  // namespace fla_verify::cli

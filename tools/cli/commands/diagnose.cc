@@ -5,13 +5,12 @@
 
 #include "reference/core/domain.h"
 #include "tools/cli/dumps.h"
-#include "tools/cli/kernel_flags.h"
 #include "tools/cli/output.h"
+#include "tools/cli/shared_flags.h"
 #include "verify/explain/diagnose/compare.h"
 #include "verify/explain/diagnose/diagnosis.h"
 #include "verify/explain/diagnose/inspection.h"
 #include "verify/explain/diagnose/profile.h"
-#include "verify/explain/diagnose/rerun.h"
 #include "verify/explain/diagnose/unstated.h"
 #include "verify/text/wording.h"
 
@@ -44,34 +43,22 @@ std::string origin_of(const FoundCall& call) {
 
 // What writing a cut there would destroy. An earlier cut of the same dump is no loss.
 std::string loss_by_cut(const std::filesystem::path& path, const FoundCall& call) {
-  if (!has_content(path)) return "";
-  std::string foreign = fmt::format("was not cut from '{}'", origin_of(call));
-  try {
-    Metadata earlier = list_safetensors(Source::of_file(path)).values;
-    return earlier[kCutFromKey] == origin_of(call) ? "" : foreign;
-  } catch (const InputError&) {
-    return foreign;
-  }
+  if (!has_content(path) || read_metadata(path).value_or(Metadata())[kCutFromKey] == origin_of(call))
+    return "";
+  return fmt::format("was not cut from '{}'", origin_of(call));
 }
 
-class Diagnose : public Command {
- public:
-  void declare(Flags& flags) override {
-    flags.add("FILE", paths_, "A dump or a case file of one call. Its inputs are enough.");
-    flags.require("FILE");
-    flags.add("--impl", implementation_name_,
-              "Run this kernel on the inputs, in place of any stored results.");
-    flags.add("--cut", cut_, "Write a small case file with the same diagnosis here.");
-    declarations_.declare(flags);
-    dumps_.declare(flags);
-    output_.declare(flags);
-  }
+const Flag kCut{"--cut", Flag::text, "Write a small case file with the same diagnosis here."};
 
-  int run() override {
-    const FoundCall call = dumps_.find_one(paths_);
-    output_.check({paths_of({call}), {implementation_name_}}, cut_);
-    output_.refuse_loss("--cut", cut_, loss_by_cut(cut_, call));
-    report_ = start_report("diagnose");
+class Diagnose {
+ public:
+  explicit Diagnose(const Arguments& arguments) : arguments_(arguments) {}
+
+  int run() {
+    const FoundCall call = find_one_call(arguments_);
+    const Output output(arguments_);
+    output.check(paths_of({call}), cut_);
+    output.refuse_loss(kCut.name, cut_, loss_by_cut(cut_, call));
     CaseFile file = read(call);
     Diagnosis diagnosis = examine(file, call.name());
     if (diagnosis.culprit == Culprit::undetermined && !broken_gradients_.empty()) {
@@ -85,10 +72,9 @@ class Diagnose : public Command {
     add_profile(file, diagnosis);
     if (!cut_.empty()) write_cut(file, diagnosis, origin_of(call));
 
-    std::vector<std::string> more = declarations_.arguments();
-    if (implementation_) more.insert(more.begin(), {"--impl", implementation_name_});
+    Words more = arguments_.repeat({kImpl, kNames, kDeclare});
     for (const std::string& flag : inferred_) more.insert(more.end(), {"--set", flag + "=true"});
-    diagnosis.report.replay = dumps_.replay("diagnose", call, more);
+    diagnosis.report.replay = replay_command(arguments_, call, more);
     if (!inferred_.empty()) state_inference(file.call.op(), diagnosis.report);
     report_.diagnosis = name_of(diagnosis.culprit);
     report_.headline = headline_of(diagnosis.culprit);
@@ -98,25 +84,22 @@ class Diagnose : public Command {
     report_.notes.insert(report_.notes.begin(), diagnosis.notes.begin(), diagnosis.notes.end());
     report_.notes.insert(report_.notes.begin(), file.notes.begin(), file.notes.end());
     report_.add(std::move(diagnosis.report));
-    return output_.emit(std::move(report_));
+    return output.emit(std::move(report_));
   }
 
  private:
-  CaseFile read(const FoundCall& call) {
-    BindSettings settings = dumps_.settings();
-    settings.results = implementation_name_.empty();
-    try {
-      Bound bound = bind_dump(call.dump, settings);
-      broken_gradients_ = drop_orphan_gradients(bound);
-      CaseFile file = assemble_case(bound);
-      inferred_ = flags_shown_by_output(file);
-      const auto is_stated = [&](const std::string& flag) { return bound.contents.metadata.contains(flag); };
-      if (std::ranges::any_of(inferred_, is_stated)) inferred_.clear();
-      for (const std::string& flag : inferred_) file.call = file.call.with_option(flag, "true");
-      return file;
-    } catch (const InputError& error) {
-      throw error.within(call.name());
-    }
+  CaseFile read(const FoundCall& call) try {
+    settings_.results = !arguments_.has(kImpl);
+    Bound bound = bind_dump(call.dump, settings_);
+    broken_gradients_ = drop_orphan_gradients(bound);
+    CaseFile file = assemble_case(bound);
+    inferred_ = flags_shown_by_output(file);
+    const auto is_stated = [&](const std::string& flag) { return bound.contents.metadata.contains(flag); };
+    if (std::ranges::any_of(inferred_, is_stated)) inferred_.clear();
+    for (const std::string& flag : inferred_) file.call = file.call.with_option(flag, "true");
+    return file;
+  } catch (const InputError& error) {
+    throw error.within(call.name());
   }
 
   // A kernel that did this unasked would be wrong, so nothing passes until the user has confirmed it.
@@ -132,16 +115,15 @@ class Diagnose : public Command {
   Rerun refresh(CaseFile& file, const std::string& name) const {
     Rerun answer = rerun(*implementation_, file.call, name);
     file.results = answer.run.results;
-    if (answer.answered && !dumps_.settings().set.contains("precision"))
-      file.precision = answer.run.precision;
+    if (answer.answered && !settings_.set.contains("precision")) file.precision = answer.run.precision;
     return answer;
   }
 
   // A kernel that crashes or writes astray on valid inputs is wrong, whatever its values are.
   Diagnosis examine(CaseFile& file, const std::string& name) {
-    if (implementation_name_.empty()) return diagnose(file, name);
-    implementation_ = open_implementation(
-        implementation_name_, {.operators = {file.call.op().name}, .declarations = declarations_.texts()});
+    if (!arguments_.has(kImpl)) return diagnose(file, name);
+    implementation_ =
+        open_implementation(arguments_.text(kImpl), worker_settings(arguments_, {file.call.op().name}));
     describe_implementation(*implementation_, report_);
     Rerun answer = refresh(file, name);
     if (is_failure(answer.report.status) && !domain_error(file.call))
@@ -176,19 +158,24 @@ class Diagnose : public Command {
         fmt::format("{} holds {}, and gets the same diagnosis", cut_, part->metadata.at("cut"));
   }
 
-  std::vector<std::string> paths_;
-  std::string implementation_name_, cut_;
-  DeclarationFlags declarations_;
-  DumpFlags dumps_;
-  Output output_;
-
+  const Arguments& arguments_;
+  const std::string cut_ = arguments_.text(kCut);
+  BindSettings settings_ = bind_settings(arguments_);
   std::unique_ptr<Implementation> implementation_;
   std::vector<std::string> broken_gradients_;
   std::vector<std::string> inferred_;  // flags that the dump leaves out, and its output shows
-  Report report_;
+  Report report_ = start_report("diagnose");
 };
 
-const Registration<Diagnose> registration("diagnose", 71, "Say why a dumped step went wrong.");
+const Registration registration(
+    {"diagnose",
+     71,
+     "Say why a dumped step went wrong.",
+     {dump_flags("A dump or a case file of one call. Its inputs are enough."),
+      {kImpl.with_help("Run this kernel on the inputs, in place of any stored results."), kNames, kDeclare,
+       kCut},
+      output_flags()},
+     [](const Arguments& arguments) { return Diagnose(arguments).run(); }});
 
 }  // namespace
 }  // namespace fla_verify::cli

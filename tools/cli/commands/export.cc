@@ -5,13 +5,12 @@
 #include <set>
 
 #include "reference/tensor/error.h"
-#include "tools/cli/command.h"
+#include "tools/cli/shared_flags.h"
 #include "verify/cases/keys.h"
 #include "verify/check/models.h"
 #include "verify/check/suite/suite.h"
 #include "verify/formats/conventions/translate.h"
 #include "verify/formats/files/case_file.h"
-#include "verify/formats/files/convention_key.h"
 #include "verify/text/wording.h"
 
 namespace fla_verify::cli {
@@ -36,7 +35,8 @@ class CaseFolder {
     for (const fs::path& entry : fs::directory_iterator(path_, ignored)) {
       stems_.insert(entry.stem());
       if (entry.extension() != ".safetensors") continue;
-      if (const std::string line = case_line_of(entry); !line.empty()) earlier_.emplace(line, entry);
+      const std::string line = read_metadata(entry).value_or(Metadata())[kCaseKey];
+      if (!line.empty()) earlier_.emplace(line, entry);
     }
   }
 
@@ -60,12 +60,6 @@ class CaseFolder {
   int64_t other_cases() const { return std::ssize(earlier_); }
 
  private:
-  static std::string case_line_of(const fs::path& path) try {
-    return list_safetensors(Source::of_file(path)).values[kCaseKey];
-  } catch (const InputError&) {
-    return "";
-  }
-
   // Results left in a case would be taken for those of the next run, so they are refused.
   static bool holds(const fs::path& path, const CaseFile& file) {
     const CaseFile earlier = read_case_file(path);
@@ -88,87 +82,69 @@ void require_inside(const Case& c, const Limits& limits) {
                    "that limit contradicts --case, --model or another limit.", "leave one of them out.");
 }
 
-class Export : public Command {
- public:
-  void declare(Flags& flags) override {
-    flags.add("OP", operators_, "The operators whose suite is written. Default: all.");
-    flags.add("-o,--out", folder_, "The folder to write the case files in.");
-    flags.require("-o,--out");
-    flags.add("--case", lines_, "A case line to write, in place of the suite. May be repeated.");
-    flags.add("--convention", convention_, "How to spell the tensors; see `list conventions`.");
-    flags.add("--model", model_, "Use a model's shapes and gate range; see `list models`.");
-    flags.add("--limit", limits_,
-              "What the kernel takes, such as K=128 or dtype=bf16. The suite is built inside it.");
-    flags.add("--forward-only", forward_only_, "Write no cotangents.");
-    flags.add("--extreme", extreme_, "Include the regimes that kernels opt into.");
+std::vector<Case> chosen_cases(const Arguments& arguments) {
+  RunPlan plan{.operators = named_operators(arguments)};
+  if (arguments.has(kModel)) use_model(arguments.text(kModel), plan);
+  plan.space.extreme = arguments.has(kExtreme);
+  std::vector<Case> cases;
+  for (const Case& c : given_cases(arguments)) {
+    if (!plan.operators.empty() && std::ranges::count(plan.operators, &c.op()) == 0) {
+      throw InputError(fmt::format("--case is a case of {}.", c.op().name),
+                       "that operator is not among those named.", "name no operator beside --case.");
+    }
+    add_case(pinned_as_written(c, plan.space), cases);
   }
-
-  int run() override {
-    const Convention convention = Convention::parse(convention_);
-    std::vector<Case> cases = chosen_cases();
-    for (const Case& c : cases) require_inside(c, Limits(c.op(), limits_));
-    const auto left_out = std::erase_if(cases, [&](const Case& c) {
-      const std::string reason =
-          convention.standard() ? "" : obstacle(expressible(build_call(c, false), convention), convention);
-      if (!reason.empty()) fmt::print("left out, since {}: {}\n", reason, c.line());
-      return !reason.empty();
-    });
-    if (cases.empty() || (left_out > 0 && !lines_.empty())) {
-      throw InputError("not every case that was asked for can be written.",
-                       "the convention or the model rules it out.", "change the case, or leave it out.");
-    }
-    CaseFolder folder(folder_);
-    for (const Case& c : cases) {
-      CaseFile file{.call = expressible(build_call(c, with_gradients(c)), convention),
-                    .metadata = {{kCaseKey, c.line()}}};
-      if (!convention.standard()) file.metadata[kConventionKey] = convention.text();
-      fmt::print("{}  {}\n", printable(folder.add(file).string()), c.line());
-    }
-    if (folder.other_cases() > 0) {
-      fmt::print("\nThe folder also keeps {} from earlier exports, which need results too.\n",
-                 counted(folder.other_cases(), "case"));
-    }
-    fmt::print(
-        "\nExported {}. Store each one's results under the same file name in another folder, then run\n"
-        "  {} RESULTS\n",
-        counted(std::ssize(cases), "case"), printable(shell_command({"fla-verify", "compare", folder_})));
-    return 0;
+  if (arguments.has(kCase)) return cases;
+  for (const Operator* op : plan.operators.empty() ? operators() : plan.operators) {
+    for (const Case& c : suite(*op, plan.space, Limits(*op, arguments.list(kLimit)))) add_case(c, cases);
   }
+  return cases;
+}
 
- private:
-  bool with_gradients(const Case& c) const {
-    return !forward_only_ && Limits(c.op(), limits_).broken_by(traits_of(c, true)) == nullptr;
+int run_export(const Arguments& arguments) {
+  const Convention convention = Convention::parse(arguments.text(kConvention));
+  const auto limits_of = [&](const Case& c) { return Limits(c.op(), arguments.list(kLimit)); };
+  std::vector<Case> cases = chosen_cases(arguments);
+  for (const Case& c : cases) require_inside(c, limits_of(c));
+  const auto left_out = std::erase_if(cases, [&](const Case& c) {
+    const std::string reason =
+        convention.standard() ? "" : obstacle(expressible(build_call(c, false), convention), convention);
+    if (!reason.empty()) fmt::print("left out, since {}: {}\n", reason, c.line());
+    return !reason.empty();
+  });
+  if (cases.empty() || (left_out > 0 && arguments.has(kCase))) {
+    throw InputError("not every case that was asked for can be written.",
+                     "the convention or the model rules it out.", "change the case, or leave it out.");
   }
-
-  std::vector<Case> chosen_cases() const {
-    RunPlan plan;
-    std::vector<const Operator*>& named = plan.operators;
-    named.reserve(operators_.size());
-    for (const std::string& name : operators_) named.push_back(&find_operator(name));
-    if (!model_.empty()) use_model(model_, plan);
-    plan.space.extreme = extreme_;
-    std::vector<Case> cases;
-    for (const std::string& line : lines_) {
-      const Case c = Case::parse(line);
-      if (!named.empty() && std::ranges::count(named, &c.op()) == 0) {
-        throw InputError(fmt::format("--case is a case of {}.", c.op().name),
-                         "that operator is not among those named.", "name no operator beside --case.");
-      }
-      add_case(pinned_as_written(c, plan.space), cases);
-    }
-    if (!lines_.empty()) return cases;
-    for (const Operator* op : named.empty() ? operators() : named) {
-      for (const Case& c : suite(*op, plan.space, Limits(*op, limits_))) add_case(c, cases);
-    }
-    return cases;
+  CaseFolder folder(arguments.text(kOut));
+  for (const Case& c : cases) {
+    const bool gradients =
+        !arguments.has(kForwardOnly) && limits_of(c).broken_by(traits_of(c, true)) == nullptr;
+    CaseFile file{.call = expressible(build_call(c, gradients), convention),
+                  .metadata = {{kCaseKey, c.line()}}};
+    if (!convention.standard()) file.metadata[kConventionKey] = convention.text();
+    fmt::print("{}  {}\n", printable(folder.add(file).string()), c.line());
   }
+  if (folder.other_cases() > 0) {
+    fmt::print("\nThe folder also keeps {} from earlier exports, which need results too.\n",
+               counted(folder.other_cases(), "case"));
+  }
+  fmt::print(
+      "\nExported {}. Store each one's results under the same file name in another folder, then run\n"
+      "  {} RESULTS\n",
+      counted(std::ssize(cases), "case"),
+      printable(shell_command({"fla-verify", "compare", arguments.text(kOut)})));
+  return 0;
+}
 
-  std::vector<std::string> operators_, lines_, limits_;
-  std::string folder_, convention_, model_;
-  bool forward_only_ = false, extreme_ = false;
-};
-
-const Registration<Export> registration("export", 60, "Write cases for a kernel that runs elsewhere.");
+const Registration registration(
+    {"export",
+     60,
+     "Write cases for a kernel that runs elsewhere.",
+     {{kOperators.with_help("The operators whose suite is written. Default: all."),
+       kOut.with_help("The folder to write the case files in.").as_required(), kCase, kConvention, kModel,
+       kLimit, kForwardOnly.with_help("Write no cotangents."), kExtreme}},
+     run_export});
 
 }  // namespace
 }  // namespace fla_verify::cli

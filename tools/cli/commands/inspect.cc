@@ -3,50 +3,39 @@
 #include "tools/cli/dumps.h"
 #include "tools/cli/output.h"
 #include "verify/explain/diagnose/inspection.h"
-#include "verify/formats/files/bind_values.h"
 #include "verify/report/terminal.h"
 #include "verify/text/wording.h"
 
 namespace fla_verify::cli {
 namespace {
 
-class Inspect : public Command {
- public:
-  void declare(Flags& flags) override {
-    flags.add("FILE", paths_, "A case file, a dump or a folder of them.");
-    flags.require("FILE");
-    dumps_.declare(flags);
-    output_.declare(flags);
+int run_inspect(const Arguments& arguments) {
+  const auto [calls, passed_over] = find_calls(arguments);
+  const Output output(arguments);
+  output.check(paths_of(calls));
+  Report report = start_report("inspect");
+  report.headline = fmt::format("listed {}; nothing was judged", counted(std::ssize(calls), "dump"));
+  for (const FoundCall& call : calls) {
+    const Inspection found = inspect(call.dump, bind_settings(arguments), call.name());
+    for (const Table& table : found.tables) fmt::print("{}\n", to_terminal(table));
+    fmt::print("{}{}", to_terminal(found.facts), &call == &calls.back() ? "" : "\n");
+    report.tables.insert(report.tables.end(), found.tables.begin(), found.tables.end());
+    for (const auto& [label, text] : found.facts)
+      report.notes.push_back(fmt::format("{}: {}: {}", call.name(), label, text));
   }
-
-  int run() override {
-    const auto [calls, passed_over] = dumps_.find(paths_);
-    output_.check({.files = paths_of(calls)});
-    Report report = start_report("inspect");
-    report.headline = fmt::format("listed {}; nothing was judged", counted(std::ssize(calls), "dump"));
-    for (const FoundCall& call : calls) {
-      const Inspection found = inspect(call.dump, dumps_.settings(), call.name());
-      for (const Table& table : found.tables) fmt::print("{}\n", to_terminal(table));
-      fmt::print("{}{}", to_terminal(found.facts), &call == &calls.back() ? "" : "\n");
-      report.tables.insert(report.tables.end(), found.tables.begin(), found.tables.end());
-      for (const auto& [label, text] : found.facts)
-        report.notes.push_back(fmt::format("{}: {}: {}", call.name(), label, text));
-    }
-    if (!passed_over.empty()) {
-      report.notes.push_back("these files are not used: " + quoted_list(passed_over));
-      fmt::print("{}", to_terminal(Facts{{"note", report.notes.back()}}));
-    }
-    output_.write(report);
-    return 0;
+  if (!passed_over.empty()) {
+    report.notes.push_back("these files are not used: " + quoted_list(passed_over));
+    fmt::print("{}", to_terminal(Facts{{"note", report.notes.back()}}));
   }
+  output.write(report);
+  return 0;
+}
 
- private:
-  std::vector<std::string> paths_;
-  DumpFlags dumps_;
-  Output output_;
-};
-
-const Registration<Inspect> registration("inspect", 70, "Show what a dump holds, and how it is read.");
+const Registration registration({"inspect",
+                                 70,
+                                 "Show what a dump holds, and how it is read.",
+                                 {dump_flags("A case file, a dump or a folder of them."), output_flags()},
+                                 run_inspect});
 
 }  // namespace
 }  // namespace fla_verify::cli

@@ -12,6 +12,7 @@
 #include "verify/formats/conventions/convention.h"
 #include "verify/judge/laws/laws.h"
 #include "verify/report/terminal.h"
+#include "verify/text/split.h"
 
 namespace fla_verify::cli {
 namespace {
@@ -165,29 +166,19 @@ std::vector<Table> tables_about(const std::string& name) {
                    suggest(name, names));
 }
 
-class List : public Command {
- public:
-  void declare(Flags& flags) override {
-    flags.add("TOPIC", topics_, "An operator, or a section such as regimes.");
-  }
+const Flag kTopic{"TOPIC", Flag::list, "An operator, or a section such as regimes."};
 
-  int run() override {
-    std::vector<Table> tables;
-    for (const std::string& topic : topics_)
-      std::ranges::copy(tables_about(topic), std::back_inserter(tables));
-    if (topics_.empty()) {
-      for (const Topic& topic : kTopics) tables.push_back(topic.table());
-    }
-    for (const Table& table : tables) fmt::print("{}\n", to_terminal(table));
-    return 0;
-  }
+int list(const Arguments& arguments) {
+  std::vector<Table> tables;
+  for (const std::string& topic :
+       arguments.has(kTopic) ? arguments.list(kTopic) : words_for(kTopics, &Topic::name))
+    std::ranges::copy(tables_about(topic), std::back_inserter(tables));
+  for (const Table& table : tables) fmt::print("{}\n", to_terminal(table));
+  return 0;
+}
 
- private:
-  std::vector<std::string> topics_;
-};
-
-const Registration<List> registration("list", 200,
-                                      "Show operators, case keys, implementations, regimes and mutants.");
+const Registration registration(
+    {"list", 200, "Show operators, case keys, implementations, regimes and mutants.", {{kTopic}}, list});
 
 }  // namespace
 }  // namespace fla_verify::cli

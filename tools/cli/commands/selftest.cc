@@ -6,10 +6,9 @@
 #include <chrono>
 
 #include "reference/tensor/error.h"
-#include "tools/cli/command.h"
-#include "tools/cli/kernel_flags.h"
 #include "tools/cli/output.h"
 #include "tools/cli/progress.h"
+#include "tools/cli/shared_flags.h"
 #include "verify/execute/device/gpu.h"
 #include "verify/execute/implementation.h"
 #include "verify/text/split.h"
@@ -37,9 +36,10 @@ std::vector<std::string> kinds_for_this_machine() {
   return kinds;
 }
 
-int64_t at_most(const char* flag, int64_t value, int64_t most) {
+int64_t at_most(const Arguments& arguments, const Flag& flag, int64_t absent, int64_t most) {
+  const int64_t value = arguments.number(flag).value_or(absent);
   if (value <= most) return value;
-  throw InputError(fmt::format("{} is {}.", flag, value), fmt::format("one run takes at most {}.", most),
+  throw InputError(fmt::format("{} is {}.", flag.name, value), fmt::format("one run takes at most {}.", most),
                    "split the work into runs with different values of --seed.");
 }
 
@@ -51,68 +51,60 @@ void show_progress(int64_t done, int64_t total) {
   fmt::print(stderr, "selftest: {} of {} searches done\n", done, total);
 }
 
-class Selftest : public Command {
- public:
-  void declare(Flags& flags) override {
-    flags.add("OP", operators_, "Operators; by default all.");
-    flags.add("--kinds", kinds_,
-              "Kinds of fault, separated by commas, or none. By default all that can run here.");
-    flags.add(
-        "--controls", controls_,
-        "Correct implementations, separated by commas, or none: cpu, fp32, unmutated (the default is these "
-        "three), cuda, or any other --impl.");
-    flags.add("--seed", seed_, "The first seed; 0 by default.");
-    flags.add("--seeds", seeds_, "How many seeds; 1 by default.", 1);
-    flags.add("--cases", cases_, "A fault must be caught within this many cases; 500 by default.", 1);
-    flags.add("--control-cases", control_cases_, "Cases for each control, operator and seed; 40 by default.",
-              1);
-    flags.add("--no-check", no_check_, "Do not try the mutants on the suite of check.");
-    flags.add("--fronts", fronts_,
-              "Whether mutants also run as kernels that take few types and sizes: also (the default), only "
-              "or none.");
-    flags.add("--no-shrink", no_shrink_, "Report cases as they are found.");
-    flags.add("-j,--jobs", jobs_, "Searches at once; by default one for each core.");
-    output_.declare(flags);
-  }
+const Flag kKinds{"--kinds", Flag::text,
+                  "Kinds of fault, separated by commas, or none. By default all that can run here."};
+const Flag kControls{"--controls", Flag::text,
+                     "Correct implementations, separated by commas, or none: cpu, fp32, unmutated (the "
+                     "default is these three), cuda, or any other --impl."};
+const Flag kSeeds{"--seeds", Flag::number, "How many seeds; 1 by default.", 1};
+const Flag kControlCases{"--control-cases", Flag::number,
+                         "Cases for each control, operator and seed; 40 by default.", 1};
+const Flag kNoCheck{"--no-check", Flag::toggle, "Do not try the mutants on the suite of check."};
+const Flag kFronts{
+    "--fronts", Flag::text,
+    "Whether mutants also run as kernels that take few types and sizes: also (the default), only or none."};
 
-  int run() override {
-    require_choice("--fronts", fronts_, {"also", "only", "none"});
-    SelftestPlan plan{.kinds = kinds_.empty() ? kinds_for_this_machine() : names_in(kinds_),
-                      .controls = controls_.empty() ? control_names() : names_in(controls_),
-                      .bare = fronts_ != "only",
-                      .shrink = !no_shrink_,
-                      .run_suite = !no_check_,
-                      .fronts = fronts_ != "none",
-                      .interrupted = interrupted,
-                      .on_progress = show_progress};
-    for (const std::string& name : operators_) {
-      const Operator* op = &find_operator(name);
-      if (std::ranges::count(plan.operators, op) == 0) plan.operators.push_back(op);
-    }
-    plan.first_seed = seed_.value_or(0);
-    plan.seeds = at_most("--seeds", seeds_.value_or(plan.seeds), kMostSeeds);
-    plan.cases = at_most("--cases", cases_.value_or(plan.cases), kMostCases);
-    plan.control_cases = at_most("--control-cases", control_cases_.value_or(plan.control_cases), kMostCases);
-    plan.jobs = static_cast<int>(std::min(jobs_.value_or(0), kMostJobs));
-    output_.check({.implementations = plan.controls});
-    catch_interrupts();
+int selftest(const Arguments& arguments) {
+  const std::string fronts = arguments.text(kFronts, "also");
+  require_choice(kFronts.name, fronts, {"also", "only", "none"});
+  SelftestPlan plan{
+      .kinds = arguments.has(kKinds) ? names_in(arguments.text(kKinds)) : kinds_for_this_machine(),
+      .controls = arguments.has(kControls) ? names_in(arguments.text(kControls)) : control_names(),
+      .bare = fronts != "only",
+      .shrink = !arguments.has(kNoShrink),
+      .run_suite = !arguments.has(kNoCheck),
+      .fronts = fronts != "none",
+      .interrupted = interrupted,
+      .on_progress = show_progress};
+  plan.operators = named_operators(arguments);
+  plan.first_seed = arguments.number(kSeed).value_or(0);
+  plan.seeds = at_most(arguments, kSeeds, plan.seeds, kMostSeeds);
+  plan.cases = at_most(arguments, kCases, plan.cases, kMostCases);
+  plan.control_cases = at_most(arguments, kControlCases, plan.control_cases, kMostCases);
+  plan.jobs = given_jobs(arguments, 0);
+  std::vector<std::filesystem::path> inputs;
+  for (const std::string& name : plan.controls)
+    std::ranges::copy(implementation_files(name), std::back_inserter(inputs));
+  const Output output(arguments);
+  output.check(inputs);
+  catch_interrupts();
 
-    Report report = run_selftest(plan);
-    if (kinds_.empty() && gpu_count() == 0)
-      report.notes.emplace_back("The CUDA mutants need a GPU, and were not tried.");
-    return output_.emit(std::move(report));
-  }
+  Report report = run_selftest(plan);
+  if (!arguments.has(kKinds) && gpu_count() == 0)
+    report.notes.emplace_back("The CUDA mutants need a GPU, and were not tried.");
+  return output.emit(std::move(report));
+}
 
- private:
-  std::vector<std::string> operators_;
-  std::string kinds_, controls_, fronts_ = "also";
-  std::optional<int64_t> seed_, seeds_, cases_, control_cases_, jobs_;
-  bool no_check_ = false, no_shrink_ = false;
-  Output output_;
-};
-
-const Registration<Selftest> registration("selftest", 80,
-                                          "Count planted faults caught, and false alarms raised.");
+const Registration registration(
+    {"selftest",
+     80,
+     "Count planted faults caught, and false alarms raised.",
+     {{kOperators.with_help("Operators; by default all."), kKinds, kControls,
+       kSeed.with_help("The first seed; 0 by default."), kSeeds,
+       kCases.with_help("A fault must be caught within this many cases; 500 by default."), kControlCases,
+       kNoCheck, kFronts, kNoShrink, kJobs.with_help("Searches at once; by default one for each core.")},
+      output_flags()},
+     selftest});
 
 }  // namespace
 }  // namespace fla_verify::cli

@@ -148,6 +148,6 @@ def oracle(op: str, *tensors: Any, **arguments: Any) -> Any:
     Takes the operator's tensors and options by name; the required tensors may also come by position.
     Returns its outputs as float64, on the inputs' device: a tuple if there are several.
     """
-    from ._oracle import evaluate
+    from ._oracle import evaluate  # imports torch
 
     return evaluate(_core.find_operator(op), tensors, arguments)

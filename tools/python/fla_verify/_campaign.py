@@ -4,8 +4,6 @@ A task is one `fla-verify fuzz --shard I/N`, so nothing is judged here, and Ray'
 package nor the kernel's framework in their own Python.
 """
 
-from __future__ import annotations
-
 import contextlib
 import ctypes
 import importlib
@@ -19,6 +17,7 @@ import socket
 import subprocess
 import sys
 import tempfile
+import threading
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -166,10 +165,17 @@ def run(program: str, folder: str, address: str, count: str, missing: str, budge
         ray.shutdown()
 
 
+def stop_with_verifier() -> None:
+    """The verifier closes standard input when it is interrupted, and when it ends in any way."""
+    os.read(0, 1)
+    os.kill(os.getpid(), signal.SIGTERM)
+
+
 def main() -> int:
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     signal.signal(signal.SIGTTOU, signal.SIG_IGN)  # this is not the terminal's foreground process group
     try:
+        threading.Thread(target=stop_with_verifier, daemon=True).start()
         run(*sys.argv[1:])
     except Stop as stop:
         print(stop.args[0], file=sys.stderr)

@@ -1,7 +1,5 @@
 """Saves the first call of a kernel that goes non-finite in a training run, for `fla-verify diagnose`."""
 
-from __future__ import annotations
-
 import functools
 import os
 from collections.abc import Callable

@@ -3,8 +3,6 @@
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Literal, NoReturn
 
-from ._kernel import Adapter
-
 version: str
 
 class Input:
@@ -60,14 +58,14 @@ def find_operator(name: str, /) -> Operator: ...
 def suggest(name: str, choices: Sequence[str], /) -> str: ...
 
 class View:
-    """One of the verifier's buffers, which stays mapped while this or its capsule lives."""
+    """One of the verifier's buffers, which stays mapped while this or an array of it lives."""
 
     kind: Literal["input", "output", "cotangent", "gradient"]
     dtype: str
     shape: list[int]
     strides: list[int]
-    address: int
-    def capsule(self) -> Any: ...
+    def dlpack(self) -> Any: ...
+    def numpy(self) -> Any: ...
     def store(self, float64_values: Any, /) -> None: ...
 
 class Request:
@@ -82,8 +80,8 @@ class Request:
     sizes: dict[str, int]
     tensors: dict[str, View]
 
-def serve(load: Callable[[str, list[str], list[str], int, bool], Adapter], /) -> NoReturn: ...
-def serve_in_place(socket: int, adapter: Adapter, /) -> None: ...
+def serve(load: Callable[[str, list[str], list[str], int, bool], Any], /) -> NoReturn: ...
+def serve_in_place(socket: int, adapter: Any, /) -> None: ...
 def report_progress() -> None: ...
 
 class Library:

@@ -31,21 +31,6 @@ class NotDifferentiable(WrongResult):
     """No output depends on any input, as far as autograd can see."""
 
 
-class _Memory:
-    """Shows NumPy a view's memory, and keeps it mapped."""
-
-    def __init__(self, view: _core.View) -> None:
-        self.view = view
-        dtype = np.dtype(np.uint16 if view.dtype == "bf16" else LONG_NAMES[view.dtype])
-        self.__array_interface__ = {
-            "version": 3,
-            "data": (view.address, False),
-            "typestr": dtype.str,
-            "shape": tuple(view.shape),
-            "strides": tuple(stride * dtype.itemsize for stride in view.strides),
-        }
-
-
 class Framework:
     """NumPy, and the base of the others. NumPy has no bf16, so those inputs arrive widened to fp32."""
 
@@ -59,7 +44,7 @@ class Framework:
         return f"NumPy {np.__version__}"
 
     def wrap(self, view: _core.View) -> Any:
-        array = np.asarray(_Memory(view))
+        array: Any = view.numpy()
         return (array.astype(np.uint32) << 16).view(np.float32) if view.dtype == "bf16" else array
 
     def dtype(self, name: str) -> Any:
@@ -105,7 +90,7 @@ class Jax(Framework):
         return f"JAX {self._jax.__version__}"
 
     def wrap(self, view: _core.View) -> Any:
-        array = np.array(_Memory(view), order="C")
+        array = np.array(view.numpy(), order="C")
         return self._jax.numpy.asarray(array.view(self.dtype(view.dtype)))
 
     def dtype(self, name: str) -> Any:
@@ -134,14 +119,6 @@ class Jax(Framework):
     def wait(self, arrays: Arrays) -> None:
         for array in arrays.values():
             array.block_until_ready()
-
-
-def open_framework(name: str, device: str | None, index: int | None) -> Framework:
-    if name == "torch":
-        from ._torch import Torch
-
-        return Torch(device, index)
-    return Jax() if name == "jax" else Framework()
 
 
 def _names_in(code: CodeType) -> Iterator[str]:

@@ -1,22 +1,15 @@
 """Python functions as kernels. The C++ side owns the buffers and judges; this only calls."""
 
-from collections.abc import Callable, Hashable, Sequence
+import contextlib
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from . import _core
-from ._binding import Binding, Neutral, TypeName
+from ._binding import Binding
 from ._declared import Declared
 from ._errors import Excluded, Unimplemented, Unsupported, Unwanted, WrongResult, summarize
-from ._frameworks import (
-    SHORT_NAMES,
-    Arrays,
-    Framework,
-    NotDifferentiable,
-    Pullback,
-    guess_framework,
-    open_framework,
-)
+from ._frameworks import SHORT_NAMES, Arrays, Framework, Jax, NotDifferentiable, Pullback, guess_framework
 from ._results import check_result, name_gradients, name_outputs
 
 
@@ -32,24 +25,13 @@ class Form:
     refusals: tuple[str, ...] = ()  # an error with such a text is the function's way of declining a case
 
 
-class _Habits:
-    """Which outputs a function gives. That may follow its arguments and flags, but not their sizes."""
-
-    def __init__(self) -> None:
-        self._first: dict[Hashable, tuple[bool, list[int]]] = {}
-
-    def require_same(self, way_of_calling: Hashable, name: str, given: bool, shape: list[int]) -> None:
-        was_given, earlier = self._first.setdefault((way_of_calling, name), (given, shape))
-        if given != was_given:
-            with_it, without = (shape, earlier) if given else (earlier, shape)
-            raise WrongResult(
-                f"it returned {name} for an output of shape {with_it}, but not for one of shape {without}; "
-                f"return it always, or declare omit=['{name}']"
-            )
+# Whether a way of calling first gave an output, and for which shape. Which outputs a function gives may
+# follow its arguments and flags, but not their sizes.
+_Habits = dict[Hashable, tuple[bool, list[int]]]
 
 
-class _Attempt:
-    """One call of one form."""
+class Attempt:
+    """One call of one form. native/python_kernel.cc drives it: forward, backward, and perhaps timing."""
 
     def __init__(
         self, form: Form, binding: Binding, framework: Framework, habits: _Habits, request: _core.Request
@@ -59,14 +41,17 @@ class _Attempt:
         self._has_tokens = request.has_tokens
         self._pools = {o.name: o.resumes for o in self._op.outputs if request.pooled and o.resumes}
         self._refuse_what_is_declared(request)
-        self._bound = binding.bind(request)
+        with framework.verifying():
+            self._bound = binding.bind(request, framework)
+        self.precision = form.declared.precision_for(request.precision)
+        self.deterministic = bool(form.declared.deterministic)
         self._outputs = [o.name for o in self._op.outputs if o.name in self._of_kind("output")]
         self.omitted = [name for name in form.declared.omit if name in self._views]
+        self._gradients = [name for name in self._of_kind("gradient") if name not in self.omitted]
         self.missing: list[str] = []  # outputs that it did not return, without declaring so
         self._refuse_idle_cotangents()
         self.unused = ""  # the floating results that were not recognised, as a clause
         self._inputs: Arrays = {}
-        self._values: Arrays = {}
         self._cotangents: Arrays = {}
         self._pull_back: Pullback | None = None
 
@@ -90,19 +75,22 @@ class _Attempt:
             if name in self._outputs and f"d{name}" in self._views:
                 raise Unwanted(f"the case has a gradient on {name}, which it does not return", name)
 
-    def _convert(self, value: Any) -> Any:
-        if isinstance(value, Neutral):
-            return self._framework.full(value.shape, value.dtype, value.value)
-        return self._framework.dtype(value.name) if isinstance(value, TypeName) else value
-
-    def load(self) -> None:
-        wrap = self._framework.wrap
-        self._inputs = self.form.prepare({name: wrap(self._views[name]) for name in self._of_kind("input")})
-        self._values = {parameter: self._convert(value) for parameter, value in self._bound.values.items()}
-        self._cotangents = {name[1:]: wrap(self._views[name]) for name in self._of_kind("cotangent")}
+    @contextlib.contextmanager
+    def _verifying(self) -> Iterator[None]:
+        try:
+            with self._framework.verifying():
+                yield
+        except Exception as error:
+            if any(text in str(error) for text in self.form.refusals):
+                raise Unsupported(str(error)) from None
+            if isinstance(error, NotImplementedError):
+                raise Unimplemented(summarize(error)) from None
+            raise
 
     def _arguments(self, inputs: Arrays) -> Arrays:
-        return self._values | {parameter: inputs[name] for parameter, name in self._bound.tensors.items()}
+        return self._bound.values | {
+            parameter: inputs[name] for parameter, name in self._bound.tensors.items()
+        }
 
     def _call(self, differentiated: Arrays) -> Arrays:
         returned = self._binding.call(self._arguments(self._inputs | differentiated))
@@ -112,10 +100,8 @@ class _Attempt:
     def compute_outputs(self) -> Arrays:
         if not self._backward or callable(self.form.declared.backward):
             return self._call({})
-        wanted = [name[1:] for name in self._of_kind("gradient") if name not in self.omitted]
-        outputs, self._pull_back = self._framework.differentiate(
-            self._call, {n: self._inputs[n] for n in wanted}
-        )
+        wanted = {name[1:]: self._inputs[name[1:]] for name in self._gradients}
+        outputs, self._pull_back = self._framework.differentiate(self._call, wanted)
         return outputs
 
     def compute_gradients(self) -> Arrays:
@@ -147,17 +133,28 @@ class _Attempt:
             raise WrongResult("; ".join(filter(None, [f"it did not return {name}", self.unused, advice])))
         flags = frozenset(item for item in self._bound.values.items() if isinstance(item[1], bool))
         way = (self._op.name, self.form.variant, frozenset(self._bound.tensors), flags, self._backward)
-        self._habits.require_same(way, name, given, self._views[self._outputs[0]].shape)
+        shape = self._views[self._outputs[0]].shape
+        was_given, earlier = self._habits.setdefault((way, name), (given, shape))
+        if given != was_given:
+            with_it, without = (shape, earlier) if given else (earlier, shape)
+            raise WrongResult(
+                f"it returned {name} for an output of shape {with_it}, but not for one of shape {without}; "
+                f"return it always, or declare omit=['{name}']"
+            )
         if not given:
             self.missing.append(name)
 
     def forward(self) -> str:
-        self.load()
-        outputs = self.compute_outputs()
-        for name in self._outputs:
-            self._note_output(name, name in outputs)
-            if name in outputs:
-                self._store(name, outputs[name])
+        """Returns a remark to show if the case fails; so does `backward`."""
+        with self._verifying():
+            wrap = self._framework.wrap
+            self._inputs = self.form.prepare({n: wrap(self._views[n]) for n in self._of_kind("input")})
+            self._cotangents = {name[1:]: wrap(self._views[name]) for name in self._of_kind("cotangent")}
+            outputs = self.compute_outputs()
+            for name in self._outputs:
+                self._note_output(name, name in outputs)
+                if name in outputs:
+                    self._store(name, outputs[name])
         self._refuse_idle_cotangents()
         spilled = ", ".join(self._bound.into_kwargs)
         return (
@@ -167,14 +164,15 @@ class _Attempt:
 
     def backward(self) -> str:
         """A gradient that is None counts as zero, which the oracle accepts only where it is zero."""
-        gradients = self.compute_gradients()
-        wanted = [name for name in self._of_kind("gradient") if name not in self.omitted]
-        missing = [name for name in wanted if gradients.get(name) is None]
-        for name in wanted:
-            view = self._views[name]
-            self._store(
-                name, self._framework.full(view.shape, view.dtype, 0) if name in missing else gradients[name]
-            )
+        with self._verifying():
+            gradients = self.compute_gradients()
+            missing = [name for name in self._gradients if gradients.get(name) is None]
+            for name in self._gradients:
+                view = self._views[name]
+                given = (
+                    self._framework.full(view.shape, view.dtype, 0) if name in missing else gradients[name]
+                )
+                self._store(name, given)
         return (
             f"It gave no {', '.join(missing)}. If that is meant, declare omit={missing}." if missing else ""
         )
@@ -185,30 +183,41 @@ class _Attempt:
         self._framework.wait(results)
         return results
 
+    def repeat(self) -> None:
+        self.whole()
+
+    def extra_bytes(self) -> int:
+        return self._framework.peak_bytes(self.whole)
+
+
+def _open_framework(name: str, device: str | None, index: int | None) -> Framework:
+    if name == "torch":
+        from ._torch import Torch  # imports torch
+
+        return Torch(device, index)
+    return Jax() if name == "jax" else Framework()
+
 
 class Adapter:
-    """What tools/python/native/python_kernel.cc drives: plan, forward, backward, and then perhaps timing."""
-
-    _attempt: _Attempt
+    """The forms of one implementation, in one framework."""
 
     def __init__(
         self, name: str, forms: Sequence[Form], index: int | None = None, versions: str = ""
     ) -> None:
-        self._forms = {}
+        self._forms: dict[tuple[str, str], tuple[Form, Binding]] = {}
         for form in forms:
             op = _core.find_operator(form.op)
             form.declared.check_names(op)
             self._forms[op.name, form.variant] = form, Binding(op, form.function, name, form.declared)
         declared = forms[0].declared
-        framework = open_framework(
+        framework = _open_framework(
             declared.framework or guess_framework(forms[0].function), declared.device, index
         )
 
-        self._framework, self._habits = framework, _Habits()
-        self.name = name
+        self._habits: _Habits = {}
+        self.name, self.framework = name, framework
         self.variants = [(*key, form.declared.all_limits()) for key, (form, _) in self._forms.items()]
         self.versions = ", ".join(filter(None, [versions, framework.version]))
-        self.on_gpu, self.device, self.index = framework.on_gpu, framework.device, framework.index
         compiles = declared.compiles_per_shape
         self.compiles_per_shape = framework.compiles_per_shape if compiles is None else compiles
 
@@ -217,40 +226,5 @@ class Adapter:
             if served == op:
                 binding.require_parameters(tensors)
 
-    def plan(self, request: _core.Request) -> tuple[str, bool]:
-        form, binding = self._forms[request.op.name, request.variant]
-        self._attempt = _Attempt(form, binding, self._framework, self._habits, request)
-        return form.declared.precision_for(request.precision), bool(form.declared.deterministic)
-
-    def _verified(self, step: Callable[[], str]) -> str:
-        try:
-            with self._framework.verifying():
-                return step()
-        except Exception as error:
-            if any(text in str(error) for text in self._attempt.form.refusals):
-                raise Unsupported(str(error)) from None
-            if isinstance(error, NotImplementedError):
-                raise Unimplemented(summarize(error)) from None
-            raise
-
-    def forward(self) -> str:
-        """Returns a remark to show if the case fails; so does `backward`."""
-        return self._verified(self._attempt.forward)
-
-    def backward(self) -> str:
-        return self._verified(self._attempt.backward)
-
-    def omitted(self) -> str:
-        return ",".join(self._attempt.omitted)
-
-    def missing(self) -> list[str]:
-        return self._attempt.missing
-
-    def unused_results(self) -> str:
-        return self._attempt.unused
-
-    def repeat(self) -> None:
-        self._attempt.whole()
-
-    def extra_bytes(self) -> int:
-        return self._framework.peak_bytes(self._attempt.whole)
+    def plan(self, request: _core.Request) -> Attempt:
+        return Attempt(*self._forms[request.op.name, request.variant], self.framework, self._habits, request)

@@ -1,4 +1,4 @@
-"""Turns pickles into safetensors, for the command line: torch.save files, NumPy objects and plain pickles.
+"""Reads pickles for the command line: torch.save files, NumPy objects and plain pickles.
 
 Nothing that a file names is imported or called. Each class or function in it becomes an inert record of what
 it would have been given, and tensors are then rebuilt from those records. So this needs NumPy, but not torch.
@@ -9,16 +9,19 @@ from __future__ import annotations
 import io
 import json
 import math
+import os
 import pickle
 import re
 import zipfile
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass
-from pathlib import Path
+from socket import socket as Socket
 from typing import IO, Any
 
 import numpy as np
 from numpy.typing import NDArray
+
+from ._flat import DEEPEST, LARGEST_BROADCAST, Flat, Object, Skipped
 
 _LEGACY_MAGIC = 0x1950A86A20F9469CFC6C  # the first pickle of a file from before torch 1.6
 _STORAGE_TYPES = {
@@ -35,10 +38,6 @@ _STORAGE_TYPES = {
     "torch.ComplexDoubleStorage": "complex128",
     "torch.QInt32Storage": "qint32",
 }  # any other holds bytes
-_DEEPEST = 32
-_MOST_ENTRIES = 1_000_000
-_BLOCK = 1 << 22  # elements copied at a time
-_LARGEST_BROADCAST = 1 << 30  # elements; an expanded view can claim any number from a few bytes
 
 
 class _Record:
@@ -77,11 +76,6 @@ class _Storage:
 class _Tensor:
     type: str
     elements: NDArray[Any]  # only their bytes count
-
-
-@dataclass
-class _Skipped:
-    why: str
 
 
 class _Unpickler(pickle.Unpickler):
@@ -140,17 +134,15 @@ def _load_archive(archive: zipfile.ZipFile, whole: NDArray[np.uint8]) -> Any:
     return content
 
 
-def _load(path: Path) -> Any:
-    whole = np.memmap(path, np.uint8, "r")
-    with path.open("rb") as file:
-        head = file.read(8)
-        if head.startswith(b"PK"):
-            return _load_archive(zipfile.ZipFile(file), whole)
-        if head.startswith(b"\x93NUMPY"):
-            file.read(int.from_bytes(file.read(2 if head[6] == 1 else 4), "little"))
-        else:
-            file.seek(0)
-        return _load_stream(file, whole)
+def _load(file: IO[bytes], whole: NDArray[np.uint8]) -> Any:
+    """`whole` holds the same bytes as `file`."""
+    head = whole[:8].tobytes()
+    if head.startswith(b"PK"):
+        return _load_archive(zipfile.ZipFile(file), whole)
+    if head.startswith(b"\x93NUMPY"):
+        file.seek(len(head))
+        file.read(int.from_bytes(file.read(2 if head[6] == 1 else 4), "little"))
+    return _load_stream(file, whole)
 
 
 def _bytes(value: Any) -> bytes:
@@ -160,7 +152,7 @@ def _bytes(value: Any) -> bytes:
     return value.encode("latin1") if isinstance(value, str) else memoryview(value).tobytes()
 
 
-def _torch_tensor(record: _Record) -> _Tensor | _Skipped:
+def _torch_tensor(record: _Record) -> _Tensor | Skipped:
     storage, offset, shape, strides, *rest = record.arguments
     if isinstance(storage, _Record):  # a plain pickle holds each storage as a file of the old format
         data = _bytes(storage.arguments[0])
@@ -168,14 +160,14 @@ def _torch_tensor(record: _Record) -> _Tensor | _Skipped:
     type_name = rest[2].name.removeprefix("torch.") if record.name.endswith("v3") else storage.type
     element = _element(type_name)
     if any(isinstance(flags, dict) and any(flags.values()) for flags in rest):
-        return _Skipped("is a negated or conjugated view")
+        return Skipped("is a negated or conjugated view")
     if math.prod(shape) == 0:
         return _Tensor(type_name, np.empty(shape, element))
     last = offset + sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
     if min((offset, *shape, *strides)) < 0 or (last + 1) * element.itemsize > len(storage.data):
         raise ValueError("a tensor reaches past its stored data")
-    if math.prod(shape) > max(_LARGEST_BROADCAST, len(storage.data)):
-        return _Skipped(f"is a view of {math.prod(shape):,} elements over far fewer")
+    if math.prod(shape) > max(LARGEST_BROADCAST, len(storage.data)):
+        return Skipped(f"is a view of {math.prod(shape):,} elements over far fewer")
     steps = [stride * element.itemsize for stride in strides]
     return _Tensor(type_name, np.ndarray(shape, element, storage.data, offset * element.itemsize, steps))
 
@@ -184,7 +176,7 @@ def _numpy_array(data: Any, dtype: _Record, shape: tuple[int, ...], fortran: boo
     code, order = dtype.arguments[0], dtype.state[1]
     bfloat16 = getattr(code, "name", "").endswith(".bfloat16")
     if not bfloat16 and not (isinstance(code, str) and re.fullmatch(r"[fiubOU]\d+", code)):
-        return _Skipped("holds neither numbers nor objects")
+        return Skipped("holds neither numbers nor objects")
     if not bfloat16 and code.startswith("O"):
         return data if shape else data[0]
     element = np.dtype("u2" if bfloat16 else code).newbyteorder(order)
@@ -232,17 +224,6 @@ def _with_state(make: type[_Record], arguments: tuple[Any, ...], state: Any) -> 
     return record
 
 
-def _rebuilt(value: Any) -> Any:
-    for _ in range(_DEEPEST):
-        if not isinstance(value, _Record):
-            break
-        rebuild = next((f for pattern, f in _REBUILDERS.items() if re.fullmatch(pattern, value.name)), None)
-        if rebuild is None:
-            return value.items or value
-        value = rebuild(value)
-    return value
-
-
 def _fields(record: _Record) -> Any:
     """Those of a dataclass or a named tuple. A model's or a cache's tensors are no part of a call."""
     state = record.state[1] if isinstance(record.state, tuple) and len(record.state) == 2 else record.state
@@ -252,77 +233,49 @@ def _fields(record: _Record) -> Any:
     return state if isinstance(state, dict | list) else record.arguments
 
 
-Entry = tuple[str, _Tensor | _Skipped | str]
+def _rebuilt(value: Any) -> Any:
+    for _ in range(DEEPEST):
+        if not isinstance(value, _Record):
+            break
+        rebuild = next((f for pattern, f in _REBUILDERS.items() if re.fullmatch(pattern, value.name)), None)
+        value = rebuild(value) if rebuild else value.items or Object(value.name, _fields(value))
+    return value.name if isinstance(value, type) and issubclass(value, _Record) else value  # as torch.float16
 
 
-class _Flattener:
-    """Lists tensors and scalars by name. The names of nested things are joined by dots."""
-
-    def __init__(self) -> None:
-        self._count = 0
-
-    def entries(self, name: str, stored: Any, parents: tuple[int, ...] = ()) -> Iterator[Entry]:
-        self._count += 1
-        if self._count > _MOST_ENTRIES:
-            raise ValueError(f"it holds more than {_MOST_ENTRIES:,} entries")
-        value, inner = _rebuilt(stored), (*parents, id(stored))
-        if isinstance(value, _Tensor | _Skipped):
-            yield name, value
-        elif value is None or isinstance(value, bool | int | float | str):
-            yield name, str(value)
-        elif isinstance(value, type) and issubclass(value, _Record):  # such as torch.bfloat16
-            yield name, value.name
-        elif isinstance(value, list | tuple) and value and all(type(item) is int for item in value):
-            yield name, json.dumps(value)
-        elif id(stored) in parents or len(parents) > _DEEPEST:
-            yield name, _Skipped("holds itself, or is nested too deeply")
-        elif isinstance(value, dict | list | tuple):
-            yield from self._members(name, value, inner)
-        elif isinstance(value, _Record):
-            # Without a tensor it is a configuration, whose `scale` or `precision` need not be the kernel's.
-            fields = list(self._members(name, _fields(value), inner))
-            has_tensor = any(isinstance(field, _Tensor) for _, field in fields)
-            yield from fields if has_tensor else [(name, _Skipped(f"is an object of {value.name}"))]
-        else:
-            yield name, _Skipped(f"is a {type(value).__name__}")
-
-    def _members(self, name: str, container: Any, parents: tuple[int, ...]) -> Iterator[Entry]:
-        for key, item in container.items() if isinstance(container, dict) else enumerate(container):
-            word = _rebuilt(key)
-            yield from self.entries(f"{name}.{word}" if name else str(word), item, parents)
+def _flatten(request: bytes, data: bytes) -> Flat[_Tensor]:
+    flat = Flat(_Tensor, _rebuilt)
+    with open(data, "rb") if request == b"path" else io.BytesIO(data) as file:
+        whole = (
+            np.memmap(os.fsdecode(data), np.uint8, "r") if request == b"path" else np.frombuffer(data, "u1")
+        )
+        flat.add(_load(file, whole))
+    return flat
 
 
-def _convert(path: Path) -> None:
-    header: dict[str, Any] = {"__metadata__": {}}
-    tensors, notes, offset = [], [], 0
-    for name, entry in _Flattener().entries("", _load(path)):
-        into = header if isinstance(entry, _Tensor) else header["__metadata__"]
-        key = name
-        while key in into:
-            key = f"other.{key}"
-        if isinstance(entry, _Tensor):
-            start, offset = offset, offset + entry.elements.nbytes
-            into[key] = {"dtype": entry.type, "shape": entry.elements.shape, "data_offsets": [start, offset]}
-            tensors.append(entry.elements)
-        elif isinstance(entry, _Skipped):
-            into[key] = "<skipped>"  # so that an input is not taken for absent
-            notes.append(f"{name or 'the content'!r} {entry.why}, and is skipped")
-        else:
-            into[key] = entry
-    text = json.dumps(header, ensure_ascii=False).encode(errors="replace")
-    with path.with_suffix(".safetensors").open("wb") as file:
-        file.write(len(text).to_bytes(8, "little") + text)
-        for elements in tensors:
+def serve(socket: IO[bytes]) -> None:
+    """Answers tools/cli/pickles.cc, which describes the messages, until the socket closes."""
+
+    def receive() -> bytes:
+        return socket.read(int.from_bytes(socket.read(8), "little"))
+
+    tensors: list[_Tensor] = []
+    while request := receive():
+        if request == b"tensor":
             flags: Any = ["external_loop", "buffered", "zerosize_ok"]
-            for block in np.nditer(elements, flags, order="C", buffersize=_BLOCK):
-                file.write(np.asarray(block).tobytes())
-    path.with_suffix(".notes").write_text("\n".join(notes), "utf-8", "replace")
+            for block in np.nditer(tensors[int(receive())].elements, flags, order="C", buffersize=1 << 22):
+                socket.write(np.asarray(block).tobytes())
+        else:
+            try:
+                flat = _flatten(request, receive())
+                tensors = list(flat.tensors.values())
+                listed = [(n, t.type, t.elements.shape, t.elements.nbytes) for n, t in flat.tensors.items()]
+                answer: object = {"tensors": listed, "values": flat.values, "notes": flat.notes}
+            except Exception as error:  # a damaged file can raise anything
+                answer = {"error": str(error) or type(error).__name__}
+            text = json.dumps(answer, ensure_ascii=False).encode(errors="replace")
+            socket.write(len(text).to_bytes(8, "little") + text)
+        socket.flush()
 
 
-def convert_folder(folder: str) -> None:
-    """For each N.pickle, writes N.safetensors and N.notes, or else N.error."""
-    for path in sorted(Path(folder).glob("*.pickle")):
-        try:
-            _convert(path)
-        except Exception as error:  # a damaged file can raise anything
-            path.with_suffix(".error").write_text(str(error) or type(error).__name__, "utf-8", "replace")
+if __name__ == "__main__":
+    serve(Socket(fileno=0).makefile("rwb"))  # type: ignore[arg-type]

@@ -81,7 +81,7 @@ class Signature:
     def __init__(
         self, op: _core.Operator, function: Callable[..., Any], label: str, declared: Declared
     ) -> None:
-        self._op, self._label, self._declared = op, label, declared
+        self._op, self._function, self._label, self._declared = op, function, label, declared
         try:  # a Module's parameters are its forward's
             listed = inspect.signature(getattr(function, "forward", function)).parameters.values()
         except (TypeError, ValueError) as error:

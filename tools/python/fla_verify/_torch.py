@@ -27,7 +27,7 @@ class Torch(Framework):
         return f"PyTorch {torch.__version__}"
 
     def wrap(self, view: _core.View) -> Any:
-        return from_dlpack(view.capsule())
+        return from_dlpack(view.dlpack())
 
     def dtype(self, name: str) -> Any:
         return getattr(torch, LONG_NAMES[name])

@@ -15,6 +15,7 @@ from typing import Any
 from . import _core
 from ._declared import declared_of, parse_declarations, require_choice
 from ._errors import InputError, summarize
+from ._fla import fla_adapter
 from ._kernel import Adapter, Form
 
 _COMPILERS = (
@@ -122,8 +123,6 @@ def load(name: str, operators: list[str], texts: list[str], index: int, timed: b
         _skip_autotuning()
     declarations = parse_declarations(texts, _find_function)
     if name == "fla" or name.startswith("fla:"):
-        from ._fla import fla_adapter
-
         return fla_adapter(name, declarations, index, timed)
     function = _find_function(name)
     declared = declared_of(function).updated(declarations)

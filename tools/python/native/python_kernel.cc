@@ -1,9 +1,8 @@
-// A Python adapter as a Kernel. It sees the verifier's own buffers, through DLPack or their addresses.
+// A Python adapter as a Kernel. It sees the verifier's own buffers, as DLPack's or NumPy's arrays.
 
 #include <nanobind/ndarray.h>
 #include <nanobind/stl/map.h>
 #include <nanobind/stl/optional.h>
-#include <nanobind/stl/pair.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/tuple.h>
 #include <nanobind/stl/vector.h>
@@ -13,7 +12,7 @@
 
 #include "reference/tensor/error.h"
 #include "tools/python/native/module.h"
-#include "verify/execute/serve.h"
+#include "verify/execute/kernel.h"
 #include "verify/plugin/host_call.h"
 
 namespace fla_verify::python {
@@ -22,14 +21,8 @@ namespace {
 struct View {
   std::string kind, dtype;
   Shape shape, strides;
-  DLTensor tensor;  // its shape and strides are set by described()
+  DLTensor tensor;  // its own shape and strides do not outlive the step
   std::shared_ptr<const void> memory;
-
-  DLTensor described() {
-    tensor.shape = shape.data();
-    tensor.strides = strides.data();
-    return tensor;
-  }
 };
 
 struct Request {
@@ -41,24 +34,25 @@ struct Request {
   std::map<std::string, View> tensors;
 };
 
-nb::object to_capsule(const View& view) {
-  struct Exported {
-    View view;
-    DLManagedTensor managed;
-  };
-  auto* exported = new Exported{view, {view.tensor}};
-  exported->managed = {exported->view.described(), exported,
-                       [](DLManagedTensor* self) { delete static_cast<Exported*>(self->manager_ctx); }};
-  return nb::steal(PyCapsule_New(&exported->managed, "dltensor", [](PyObject* capsule) {
-    if (PyCapsule_IsValid(capsule, "dltensor") == 0) return;  // a consumer renames it, and then owns it
-    auto* managed = static_cast<DLManagedTensor*>(PyCapsule_GetPointer(capsule, "dltensor"));
-    managed->deleter(managed);
-  }));
+// The array keeps the view, and so its memory, alive.
+template <class... Framework>
+nb::ndarray<Framework...> to_array(const View& view, DLDataType type) {
+  const std::vector<std::size_t> shape(view.shape.begin(), view.shape.end());
+  return {view.tensor.data,
+          shape.size(),
+          shape.data(),
+          nb::find(view),
+          view.strides.data(),
+          {type.code, type.bits, type.lanes},
+          view.tensor.device.device_type,
+          view.tensor.device.device_id};
 }
 
 void store(View& view, const nb::ndarray<const double, nb::c_contig, nb::device::cpu>& values) {
+  view.tensor.shape = view.shape.data();
+  view.tensor.strides = view.strides.data();
   const Shape shape(values.shape_ptr(), values.shape_ptr() + values.ndim());
-  write_tensor(Tensor(DType::fp64, shape, {values.data(), values.size()}), view.described());
+  write_tensor(Tensor(DType::fp64, shape, {values.data(), values.size()}), view.tensor);
 }
 
 Request make_request(const Call& call, const FlaCall& step, const std::shared_ptr<const void>& memory) {
@@ -112,9 +106,9 @@ InputError input_error(const nb::python_error& error) {
 class PythonKernel : public Kernel {
  public:
   explicit PythonKernel(nb::object adapter)
-      : adapter_(std::move(adapter)), on_gpu_(nb::cast<bool>(adapter_.attr("on_gpu"))) {
+      : adapter_(std::move(adapter)), on_gpu_(nb::cast<bool>(adapter_.attr("framework").attr("on_gpu"))) {
     info_ = {.name = text_of(adapter_.attr("name")),
-             .device = text_of(adapter_.attr("device")),
+             .device = text_of(adapter_.attr("framework").attr("device")),
              .versions = text_of(adapter_.attr("versions")),
              .compiles_per_shape = nb::cast<bool>(adapter_.attr("compiles_per_shape")),
              .allocates = true};
@@ -126,6 +120,7 @@ class PythonKernel : public Kernel {
 
   ~PythonKernel() override {
     const nb::gil_scoped_acquire lock;
+    attempt_.reset();
     adapter_.reset();
   }
 
@@ -154,24 +149,23 @@ class PythonKernel : public Kernel {
     omitted_[0] = '\0';
     plan.omitted = omitted_.data();
     return guarded(call, [&] {
-      const auto [precision, deterministic] =
-          nb::cast<std::pair<std::string, bool>>(adapter_.attr("plan")(make_request(*call_, call, memory_)));
-      plan.precision = to_plugin_precision(parse_precision(precision).value());
-      plan.nondeterministic = !deterministic;
+      attempt_ = adapter_.attr("plan")(make_request(*call_, call, memory_));
+      plan.precision = to_plugin_precision(parse_precision(text_of(attempt_.attr("precision"))).value());
+      plan.nondeterministic = !nb::cast<bool>(attempt_.attr("deterministic"));
     });
   }
 
   int forward(const FlaCall& call) override {
     return guarded(call, [&] {
-      reply_with(call, FLA_OK, text_of(adapter_.attr("forward")()));
-      set_omitted(adapter_.attr("omitted")());
-      remarks_.missing = nb::cast<std::vector<std::string>>(adapter_.attr("missing")());
-      remarks_.unused_results = text_of(adapter_.attr("unused_results")());
+      reply_with(call, FLA_OK, text_of(attempt_.attr("forward")()));
+      set_omitted(nb::str(",").attr("join")(attempt_.attr("omitted")));
+      remarks_.missing = nb::cast<std::vector<std::string>>(attempt_.attr("missing"));
+      remarks_.unused_results = text_of(attempt_.attr("unused"));
     });
   }
 
   int backward(const FlaCall& call) override {
-    return guarded(call, [&] { reply_with(call, FLA_OK, text_of(adapter_.attr("backward")())); });
+    return guarded(call, [&] { reply_with(call, FLA_OK, text_of(attempt_.attr("backward")())); });
   }
 
   void annotate(Run& run) const override {
@@ -184,10 +178,10 @@ class PythonKernel : public Kernel {
     }
   }
 
-  std::optional<NativeCall> native_call(const FlaCall& /*call*/) override {
+  std::optional<NativeCall> native_call() override {
     const auto invoke = [this](const char* method) {
       const nb::gil_scoped_acquire lock;
-      return nb::cast<std::optional<int64_t>>(adapter_.attr(method)()).value_or(0);
+      return nb::cast<std::optional<int64_t>>(attempt_.attr(method)()).value_or(0);
     };
     return NativeCall{[invoke] { invoke("repeat"); }, [invoke] { return invoke("extra_bytes"); }};
   }
@@ -215,7 +209,7 @@ class PythonKernel : public Kernel {
     }
   }
 
-  nb::object adapter_;
+  nb::object adapter_, attempt_;
   bool on_gpu_;
   ImplementationInfo info_;
   std::optional<Call> call_;
@@ -239,8 +233,9 @@ class PythonKernel : public Kernel {
 }
 
 void serve_child(int socket, const nb::object& adapter) {
-  const std::unique_ptr<Implementation> implementation = run_in_process(
-      std::make_unique<PythonKernel>(adapter), {.index = nb::cast<int>(adapter.attr("index"))});
+  const std::unique_ptr<Implementation> implementation =
+      run_in_process(std::make_unique<PythonKernel>(adapter),
+                     {.index = nb::cast<int>(adapter.attr("framework").attr("index"))});
   const nb::gil_scoped_release unlocked;
   serve_in_place(socket, *implementation);
 }
@@ -253,8 +248,12 @@ void bind_kernels(nb::module_& module) {
       .def_ro("dtype", &View::dtype)
       .def_ro("shape", &View::shape)
       .def_ro("strides", &View::strides)
-      .def_prop_ro("address", [](const View& view) { return reinterpret_cast<uintptr_t>(view.tensor.data); })
-      .def("capsule", &to_capsule)
+      .def("dlpack", [](const View& view) { return to_array(view, view.tensor.dtype); })
+      .def("numpy",
+           [](const View& view) {  // NumPy has no bf16, and gets its bits
+             return to_array<nb::numpy>(
+                 view, view.dtype == "bf16" ? DLDataType{kDLUInt, 16, 1} : view.tensor.dtype);
+           })
       .def("store", &store);
 
   nb::class_<Request>(module, "Request")

@@ -9,7 +9,7 @@
 #include "reference/tensor/error.h"
 #include "verify/cases/edits.h"
 #include "verify/cases/keys.h"
-#include "verify/formats/files/shared_arguments.h"
+#include "verify/formats/files/names.h"
 #include "verify/text/split.h"
 
 namespace fla_verify {

@@ -1,18 +1,47 @@
 #include "verify/execute/device/gpu.h"
 
+#include <dlfcn.h>
 #include <fmt/core.h>
 
 #include <array>
 
 namespace fla_verify {
+namespace {
 
-int gpu_count() {
-  try {
-    int count = 0;
-    return driver().device_count(&count) == 0 ? count : 0;
-  } catch (const DeviceError&) {
-    return 0;
+std::string describe(const Driver& d, int status) {
+  const char* name = nullptr;
+  const char* text = nullptr;
+  if (d.error_name(status, &name) != 0 || d.error_text(status, &text) != 0) {
+    return fmt::format("CUDA error {}", status);
   }
+  return fmt::format("{} ({})", text, name);
+}
+
+}  // namespace
+
+Driver::Symbol Driver::find(const char* name) {
+  static void* const library = dlopen("libcuda.so.1", RTLD_NOW);
+  if (library == nullptr) throw DeviceError("no NVIDIA driver is installed (libcuda.so.1 was not found)");
+  if (void* address = dlsym(library, name)) return {address};
+  throw DeviceError(fmt::format("the NVIDIA driver is too old: it lacks {}", name));
+}
+
+const Driver& driver() {
+  static const Driver loaded;
+  static const int status = loaded.init(0);
+  if (status != 0) throw DeviceError("the NVIDIA driver did not start: " + describe(loaded, status));
+  return loaded;
+}
+
+void check_driver(int status, std::string_view doing) {
+  if (status != 0) throw DeviceError(fmt::format("{}: {}", doing, describe(driver(), status)));
+}
+
+int gpu_count() try {
+  int count = 0;
+  return driver().device_count(&count) == 0 ? count : 0;
+} catch (const DeviceError&) {
+  return 0;
 }
 
 Gpu::Gpu(int index) {

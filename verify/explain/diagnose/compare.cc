@@ -5,7 +5,7 @@
 #include "verify/explain/causes.h"
 #include "verify/explain/search.h"
 #include "verify/explain/where.h"
-#include "verify/formats/files/convention_key.h"
+#include "verify/formats/files/case_file.h"
 #include "verify/judge/tolerance/envelope.h"
 
 namespace fla_verify {
@@ -79,6 +79,15 @@ CaseReport compare_results(const CaseFile& file, const std::string& name) {
   }
   if (report.cause.empty()) report.cause = coarser_precision(file.call, candidate);
   return report;
+}
+
+Rerun rerun(Implementation& implementation, const Call& call, const std::string& name) {
+  Rerun result = {blank_report(call, name), implementation.run(call, {})};
+  const bool forward_only = result.run.outcome == Run::Outcome::unsupported && call.backward();
+  if (forward_only) result.run = implementation.run(call.forward_only(), {});
+  result.report.variant = result.run.variant;
+  result.answered = record_outcome(forward_only ? call.forward_only() : call, result.run, result.report);
+  return result;
 }
 
 }  // namespace fla_verify

@@ -1,9 +1,10 @@
+// The answers to a stored call: those in its file, and the one that an implementation gives now.
 #pragma once
 
 #include <string>
 #include <vector>
 
-#include "verify/findings/report.h"
+#include "verify/execute/outcome.h"
 #include "verify/formats/files/case_file.h"
 
 namespace fla_verify {
@@ -19,5 +20,15 @@ std::vector<std::string> missing_results(const CaseFile& file, bool needs_all);
 
 // A report of a call on which nothing has been judged yet.
 CaseReport blank_report(const Call& call, const std::string& name);
+
+// A stored call, as an implementation answers it now.
+struct Rerun {
+  CaseReport report;  // of a refusal, a crash or a stray write; no value has been judged
+  Run run;
+  bool answered = false;
+};
+
+// Uses the first of the implementation's kernels that supports the call, or else its forward alone.
+Rerun rerun(Implementation& implementation, const Call& call, const std::string& name);
 
 }  // namespace fla_verify

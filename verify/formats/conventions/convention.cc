@@ -3,7 +3,6 @@
 #include <fmt/format.h>
 
 #include <algorithm>
-#include <charconv>
 
 #include "reference/tensor/error.h"
 #include "verify/text/split.h"
@@ -14,12 +13,9 @@ namespace {
 template <class Item>
 const Item& find_named(const std::vector<Item>& items, std::string Item::* name, const std::string& wanted,
                        const std::string& cause) {
-  std::vector<std::string> names;
-  for (const Item& item : items) {
-    if (item.*name == wanted) return item;
-    names.push_back(item.*name);
-  }
-  throw InputError(fmt::format("the convention names '{}'", wanted), cause, suggest(wanted, names));
+  if (const auto found = std::ranges::find(items, wanted, name); found != items.end()) return *found;
+  throw InputError(fmt::format("the convention names '{}'", wanted), cause,
+                   suggest(wanted, words_for(items, name)));
 }
 
 const ConventionSetting& setting_of(std::string_view word) {
@@ -33,9 +29,8 @@ std::string canonical_value(const ConventionSetting& setting, const std::string&
                       setting.key + " has no such value")
         .name;
   }
-  double number = 0;
-  const char* end = std::from_chars(text.data(), text.data() + text.size(), number).ptr;
-  if (end == text.data() + text.size() && number > 0 && number < 1) return number_text(number);
+  if (const double number = parse_number<double>(text).value_or(0); number > 0 && number < 1)
+    return number_text(number);
   throw InputError(fmt::format("the convention has {}={}", setting.key, text),
                    setting.key + " takes a number above 0 and below 1",
                    fmt::format("write it as in {}={}", setting.key, setting.values.back().name));

@@ -15,21 +15,14 @@ namespace {
 // A copy's key is its operator's name, one of these, and its settings.
 constexpr char kJudged = ':', kKernel = '@';
 
-struct Copies {
-  std::mutex mutex;
-  std::map<std::string, Operator> by_key;
-};
-
-Copies& copies() {
-  static Copies all;
-  return all;
-}
+std::mutex copying;
+std::map<std::string, Operator> copies;  // by key
 
 const Operator& copy_of(const Operator& op, char kind, const std::string& settings,
                         const std::function<void(Operator&)>& edit) {
-  const std::lock_guard lock(copies().mutex);
+  const std::lock_guard lock(copying);
   const auto [entry, fresh] =
-      copies().by_key.try_emplace(fmt::format("{}{}{}", op.name, kind, settings), find_operator(op.name));
+      copies.try_emplace(fmt::format("{}{}{}", op.name, kind, settings), find_operator(op.name));
   if (fresh) edit(entry->second);
   return entry->second;
 }
@@ -80,8 +73,8 @@ Call described_by(const Operator& description, const Tensors& tensors, Options o
 }
 
 std::string description_key(const Operator& op) {
-  const std::lock_guard lock(copies().mutex);
-  for (const auto& [key, copy] : copies().by_key) {
+  const std::lock_guard lock(copying);
+  for (const auto& [key, copy] : copies) {
     if (&copy == &op) return key;
   }
   return op.name;

@@ -8,6 +8,7 @@
 #include <numeric>
 
 #include "verify/cases/chunk.h"
+#include "verify/plugin/strided.h"
 
 namespace fla_verify {
 namespace {
@@ -22,10 +23,6 @@ bool summed(const Convention& convention) {
 }
 double unit(const Convention& convention) { return convention.has("gate_base=2") ? std::numbers::ln2 : 1; }
 
-Precision storage(const Call& call) {
-  return call.default_precision() == Precision::fp64 ? Precision::fp64 : Precision::fp32;
-}
-
 // The tokens that one sum runs over. A size that an option gives is the operator's chunk.
 int64_t span_of(const Call& call, const Convention& convention) {
   if (convention.has("gate_sum=sequence")) return call.size("T");
@@ -35,14 +32,8 @@ int64_t span_of(const Call& call, const Convention& convention) {
   return kUsualChunk;
 }
 
-Tensor mapped(const Tensor& tensor, const std::function<double(double)>& function) {
-  std::vector<double> values = tensor.values();
-  std::ranges::transform(values, values.begin(), function);
-  return {DType::fp64, tensor.shape(), values};
-}
-
 Tensor scaled(const Tensor& tensor, double factor) {
-  return mapped(tensor, [=](double x) { return factor * x; });
+  return map_values(tensor.cast(DType::fp64), [=](double x) { return factor * x; });
 }
 
 // Edits the columns of each `span` tokens of each sequence.
@@ -114,7 +105,7 @@ Tensor expressible_gate(const Call& call, const Tensor& gate, const Convention& 
   }
   const bool finite = call.op().find_input(Role::gate)->finite;
   const double lowest = std::log(format_of(Precision::fp32).smallest_normal) + 1;
-  const Tensor normal = !linear(convention) ? gate : mapped(gate, [&](double g) {
+  const Tensor normal = !linear(convention) ? gate : map_values(gate.cast(DType::fp64), [&](double g) {
     return g >= lowest ? g : (finite ? lowest : -std::numeric_limits<double>::infinity());
   });
   return read_gate(call, spell_gate(call, normal, convention), convention);
@@ -122,13 +113,13 @@ Tensor expressible_gate(const Call& call, const Tensor& gate, const Convention& 
 
 Tensor spell_gate(const Call& call, const Tensor& gate, const Convention& convention) {
   const Tensor spelled = linear(convention)
-                             ? mapped(gate, [](double g) { return std::exp(g); })
+                             ? map_values(gate.cast(DType::fp64), [](double g) { return std::exp(g); })
                              : along_spans(call, scaled(gate, 1 / unit(convention)), convention, sum_forward);
-  return spelled.cast(storage(call) == Precision::fp64 ? DType::fp64 : DType::fp32);
+  return spelled.cast(call.default_precision() == Precision::fp64 ? DType::fp64 : DType::fp32);
 }
 
 Tensor read_gate(const Call& call, const Tensor& spelled, const Convention& convention) {
-  if (linear(convention)) return mapped(spelled, [](double a) { return std::log(a); });
+  if (linear(convention)) return map_values(spelled.cast(DType::fp64), [](double a) { return std::log(a); });
   return scaled(along_spans(call, spelled, convention, undo_forward), unit(convention));
 }
 

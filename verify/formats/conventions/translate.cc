@@ -1,10 +1,10 @@
 #include "verify/formats/conventions/translate.h"
 
 #include <algorithm>
-#include <cstring>
 
 #include "verify/formats/conventions/descriptions.h"
 #include "verify/formats/conventions/gates.h"
+#include "verify/plugin/strided.h"
 
 namespace fla_verify {
 namespace {
@@ -18,19 +18,12 @@ const Field* slots_of(const Call& call, const Convention& convention) {
   return call.find_field(call.op().find_input(Role::slots)->name);
 }
 
-template <class Function>
-Tensor mapped(const Tensor& tensor, const Function& function) {
-  std::vector<double> values = tensor.values();
-  std::ranges::transform(values, values.begin(), function);
-  return {tensor.dtype(), tensor.shape(), values};
-}
-
 // A query that the kernel normalises cannot carry the scale, which is then simply 1.
 Call with_folded_scale(const Call& call) {
   const InputSpec* query = call.op().find_input(Role::query);
   if (query == nullptr || !call.holds(kScale)) return call;
   const double scale = !query->raw_when.empty() && call.holds(query->raw_when) ? 1 : call.number(kScale);
-  return call.with({{query->name, mapped(call.tensor(query->name), [=](double q) { return scale * q; })}})
+  return call.with({{query->name, map_values(call.tensor(query->name), [=](double q) { return scale * q; })}})
       .with_option(kScale, "1");
 }
 
@@ -42,9 +35,9 @@ bool uses_slot_zero(const Call& call) {
 Call with_spare_slot(const Call& call, const Field& slots) {
   const std::string& pool = call.op().find_input(Role::state)->name;
   const Tensor parts[] = {call.tensor(pool).slice(0, 0, 1), call.tensor(pool)};
-  return call.with({{pool, concatenate(parts, 0)}, {slots.name, mapped(call.tensor(slots.name), [](double n) {
-                                                      return n < 0 ? n : n + 1;
-                                                    })}});
+  return call.with(
+      {{pool, concatenate(parts, 0)},
+       {slots.name, map_values(call.tensor(slots.name), [](double n) { return n < 0 ? n : n + 1; })}});
 }
 
 // The kernel's wide head j reads narrow head j mod H, as our wide head (j mod H) ratio + j / H does.
@@ -57,20 +50,6 @@ Tensor reorder_heads(const Call& call, const Field& field, const Tensor& tensor,
     order[h] = way == Way::spell ? h % narrow * ratio + h / narrow : h % ratio * narrow + h / ratio;
   }
   return tensor.take(axis, order);
-}
-
-Tensor exchange_axes(const Tensor& tensor, int first) {
-  Shape shape = tensor.shape();
-  const int64_t rows = shape[first], columns = shape[first + 1];
-  const size_t run = element_count({shape.begin() + first + 2, shape.end()}) * size_of(tensor.dtype());
-  std::swap(shape[first], shape[first + 1]);
-  Tensor result(tensor.dtype(), shape);
-  for (int64_t from = 0; from * run < tensor.bytes().size(); ++from) {
-    const int64_t block = from / (rows * columns), row = from / columns % rows, column = from % columns;
-    std::memcpy(&result.bytes()[((block * columns + column) * rows + row) * run], &tensor.bytes()[from * run],
-                run);
-  }
-  return result;
 }
 
 // Exchanges the two neighbouring axes that the convention has the other way round, if there are any.
@@ -134,7 +113,7 @@ Call spell_call(const Call& call, const Convention& convention) {
     tensors[gate->name] = spell_gate(call, tensors[gate->name], convention);
   }
   if (const Field* slots = slots_of(call, convention)) {
-    tensors[slots->name] = mapped(tensors[slots->name], [](double n) { return std::max(n, 0.0); });
+    tensors[slots->name] = map_values(tensors[slots->name], [](double n) { return std::max(n, 0.0); });
   }
   return described_by(kernel_description(call.op(), convention),
                       rearranged(call, tensors, convention, Way::spell), call.options());
@@ -145,7 +124,7 @@ Call read_spelled_call(const Call& spelled, const Convention& convention) {
   for (auto& [name, tensor] : tensors)
     tensor = reorder_axes(spelled.op(), *spelled.find_field(name), tensor, convention);
   if (const Field* slots = slots_of(spelled, convention)) {
-    tensors[slots->name] = mapped(tensors[slots->name], [](double n) { return n > 0 ? n : -1; });
+    tensors[slots->name] = map_values(tensors[slots->name], [](double n) { return n > 0 ? n : -1; });
   }
   const Call call = described_by(judged_description(spelled.op(), convention), tensors, spelled.options());
   for (auto& [name, tensor] : tensors) {

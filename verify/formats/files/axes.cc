@@ -1,14 +1,11 @@
-#include "verify/formats/files/axes.h"
-
 #include <fmt/format.h>
 
 #include <algorithm>
 #include <cmath>
-#include <cstring>
 
 #include "reference/tensor/error.h"
-#include "verify/formats/files/bind_values.h"
-#include "verify/formats/files/convention_key.h"
+#include "verify/formats/files/binding_steps.h"
+#include "verify/plugin/strided.h"
 
 namespace fla_verify {
 namespace {
@@ -28,21 +25,6 @@ struct Reading {
     return state_v_first && axes.size() == 4 && axes[0] == "N" ? 2 : -1;
   }
 };
-
-Tensor exchange_axes(const Tensor& tensor, int first) {
-  Shape shape = tensor.shape();
-  const int64_t rows = shape[first], columns = shape[first + 1];
-  const std::size_t run =
-      element_count(Shape(shape.begin() + first + 2, shape.end())) * size_of(tensor.dtype());
-  std::swap(shape[first], shape[first + 1]);
-  Tensor result(tensor.dtype(), shape);
-  for (int64_t from = 0; from * run < tensor.bytes().size(); ++from) {
-    const int64_t block = from / (rows * columns), row = from / columns % rows, column = from % columns;
-    std::memcpy(&result.bytes()[((block * columns + column) * rows + row) * run], &tensor.bytes()[from * run],
-                run);
-  }
-  return result;
-}
 
 // The axes' sizes under a reading, unless the tensors then disagree.
 std::optional<Sizes> sizes_under(const Bound& bound, Reading reading) {

@@ -1,21 +1,17 @@
-#include "verify/formats/files/bind_values.h"
 
 #include <fmt/format.h>
 
 #include <algorithm>
 #include <array>
-#include <charconv>
 
 #include "reference/tensor/error.h"
-#include "verify/formats/files/axes.h"
-#include "verify/formats/files/convention_key.h"
+#include "verify/formats/files/binding_steps.h"
 #include "verify/formats/files/names.h"
-#include "verify/formats/files/raw_gate.h"
+#include "verify/text/split.h"
+#include "verify/text/wording.h"
 
 namespace fla_verify {
 namespace {
-
-constexpr std::size_t kNamesListed = 12;
 
 // A checkpoint's trainer has a precision, and its loss scaler a scale, and neither is the kernel's.
 bool belongs_to_training(std::string_view name) {
@@ -28,13 +24,12 @@ bool belongs_to_training(std::string_view name) {
 // The metadata keys that a name sets.
 std::vector<std::string> keys_of(const Operator& op, std::string_view name) {
   const std::string leaf = lowered(leaf_of(name));
-  if (leaf == "precision" || leaf == kVersionKey || leaf == kHeadFirst || leaf == kStateVFirst) return {leaf};
-  if (leaf == kConventionKey || (leaf == kGateInKernel && op.find_input(Role::gate_rate) != nullptr))
+  const std::array keys = {"precision", kVersionKey, kHeadFirst, kStateVFirst, kConventionKey};
+  if (std::ranges::count(keys, leaf) > 0 ||
+      (leaf == kGateInKernel && op.find_input(Role::gate_rate) != nullptr))
     return {leaf};
   if (leaf == "transpose_state_layout") return {kStateVFirst};
-  std::vector<std::string> keys;
-  for (const OptionSpec* option : option_meaning(op, name)) keys.push_back(option->name);
-  return keys;
+  return words_for(option_meaning(op, name), &OptionSpec::name);
 }
 
 std::string standard_text(const Operator& op, const std::string& key, const std::string& text) {
@@ -77,16 +72,12 @@ Metadata stated_values(const Operator& op, const BindSettings& settings) {
 
 // "[0, 3, 8]" as a tensor.
 std::optional<Tensor> integer_list(std::string_view text) {
-  if (!text.starts_with('[') || !text.ends_with(']')) return std::nullopt;
+  if (text.size() < 3 || !text.starts_with('[') || !text.ends_with(']')) return std::nullopt;
   std::vector<double> values;
-  for (text.remove_prefix(1); !text.empty();) {
-    const std::size_t end = std::min(text.find(','), text.size() - 1);
-    const std::string word = trimmed(text.substr(0, end));
-    int32_t value = 0;
-    const auto [last, error] = std::from_chars(word.data(), word.data() + word.size(), value);
-    if (error != std::errc() || last != word.data() + word.size()) return std::nullopt;
-    values.push_back(value);
-    text.remove_prefix(end + 1);
+  for (const std::string& word : split(text.substr(1, text.size() - 2), ',')) {
+    const std::optional<int32_t> value = parse_number<int32_t>(trimmed(word));
+    if (!value) return std::nullopt;
+    values.push_back(*value);
   }
   return Tensor(DType::int64, {std::ssize(values)}, values);
 }
@@ -94,12 +85,6 @@ std::optional<Tensor> integer_list(std::string_view text) {
 }  // namespace
 
 bool is_none(std::string_view text) { return text.empty() || lowered(text) == "none" || text == "null"; }
-
-std::string quoted_list(const std::vector<std::string>& names) {
-  const auto end = names.begin() + static_cast<std::ptrdiff_t>(std::min(names.size(), kNamesListed));
-  const std::string more = end == names.end() ? "" : fmt::format(" and {} more", names.end() - end);
-  return fmt::format("'{}'{}", fmt::join(names.begin(), end, "', '"), more);
-}
 
 const Operator* named_operator(const Dump& dump, const BindSettings& settings) {
   if (settings.set.contains("op")) return &find_operator(trimmed(settings.set.at("op")));

@@ -6,11 +6,10 @@
 #include <set>
 
 #include "reference/tensor/error.h"
-#include "verify/formats/files/axes.h"
-#include "verify/formats/files/bind_values.h"
+#include "verify/formats/files/binding_steps.h"
 #include "verify/formats/files/names.h"
-#include "verify/formats/files/raw_gate.h"
-#include "verify/formats/files/widened.h"
+#include "verify/text/split.h"
+#include "verify/text/wording.h"
 
 namespace fla_verify {
 namespace {
@@ -18,15 +17,11 @@ namespace {
 constexpr const char* kEverything = "*";
 
 std::vector<std::string> names_in(const Dump& dump) {
-  std::vector<std::string> names;
-  names.reserve(dump.tensors.size());
-  for (const auto& [name, stored] : dump.tensors) names.push_back(name);
-  return names;
+  return words_for(dump.tensors, [](const auto& entry) { return entry.first; });
 }
 
 InputError no_operator(const Dump& dump) {
-  std::vector<std::string> names;
-  for (const Operator* op : likely_operators(dump)) names.push_back(op->name);
+  const std::vector<std::string> names = words_for(likely_operators(dump), &Operator::name);
   return {"the file names no operator", "it has no key 'op'.",
           names.empty() ? "pass --op NAME; `fla-verify list` prints the names."
                         : fmt::format("pass --op NAME. Its tensors fit {}.", fmt::join(names, ", "))};
@@ -84,12 +79,10 @@ class Binder {
   }
 
  private:
-  Tensor load(const std::string& name) const {
-    try {
-      return dump_.tensors.at(name).load();
-    } catch (const InputError& error) {
-      throw error.within(fmt::format("tensor '{}'", name));
-    }
+  Tensor load(const std::string& name) const try {
+    return dump_.tensors.at(name).load();
+  } catch (const InputError& error) {
+    throw error.within(fmt::format("tensor '{}'", name));
   }
 
   // Whether --map, or a None in the dump, says that the call had no such input.
@@ -103,12 +96,7 @@ class Binder {
   bool wanted(const std::string& target) const {
     const Field::Kind kind = kind_of(op_, target).value();
     const bool backward = kind == Field::Kind::cotangent || kind == Field::Kind::gradient;
-    return !(backward && settings_.forward_only) && !(is_result(target) && !settings_.results);
-  }
-
-  bool is_result(const std::string& target) const {
-    const std::optional<Field::Kind> kind = kind_of(op_, target);
-    return kind == Field::Kind::output || kind == Field::Kind::gradient;
+    return !(backward && settings_.forward_only) && !(is_result(op_, target) && !settings_.results);
   }
 
   // The whole name, or an end of it that only one tensor has.
@@ -156,11 +144,10 @@ class Binder {
   }
 
   void require_inputs() const {
-    std::vector<std::string> missing, flags;
+    std::vector<std::string> missing;
     for (const InputSpec& spec : op_.inputs) {
-      if (spec.presence != Presence::required || bound_.origins.contains(spec.name)) continue;
-      missing.push_back(spec.name);
-      flags.push_back(spec.name + "=NAME");
+      if (spec.presence == Presence::required && !bound_.origins.contains(spec.name))
+        missing.push_back(spec.name);
     }
     if (missing.empty()) return;
     throw InputError(fmt::format("{}: the input{} {} {} missing", op_.name, missing.size() == 1 ? "" : "s",
@@ -169,8 +156,8 @@ class Binder {
                          ? "no tensor has such a name."
                          : fmt::format("no tensor has such a name, and these have no meaning yet: {}.",
                                        quoted_list(unknown_)),
-                     fmt::format("save what is missing, or say which tensor is which with --map {}.",
-                                 fmt::join(flags, ",")));
+                     fmt::format("save what is missing, or say which tensor is which with --map {}=NAME.",
+                                 fmt::join(missing, "=NAME,")));
   }
 
   // Whether a tensor has the sizes that the bound tensors give a field's axes. Their order does not count,
@@ -256,7 +243,7 @@ class Binder {
       if (is_open(spec.name)) require_no_value_for(spec);
     }
     const bool has_result =
-        std::ranges::any_of(bound_.origins, [&](const auto& bound) { return is_result(bound.first); });
+        std::ranges::any_of(bound_.origins, [&](const auto& bound) { return is_result(op_, bound.first); });
     for (const std::string& name : unknown_) {
       std::vector<std::string> targets = readings(op_.inputs, name);
       std::vector<std::string> results = readings(op_.outputs, name);
@@ -299,7 +286,7 @@ class Binder {
 }  // namespace
 
 std::vector<const Operator*> likely_operators(const Dump& dump) {
-  std::multimap<std::size_t, const Operator*, std::greater<>> by_count;
+  std::map<std::size_t, std::vector<const Operator*>> by_count;
   for (const Operator* op : operators()) {
     std::set<std::string> found;
     for (const auto& [name, stored] : dump.tensors) {
@@ -309,13 +296,9 @@ std::vector<const Operator*> likely_operators(const Dump& dump) {
     const auto is_there = [&](const InputSpec& spec) {
       return spec.presence != Presence::required || found.contains(spec.name);
     };
-    if (std::ranges::all_of(op->inputs, is_there)) by_count.emplace(found.size(), op);
+    if (std::ranges::all_of(op->inputs, is_there)) by_count[found.size()].push_back(op);
   }
-  std::vector<const Operator*> best;
-  for (const auto& [count, op] : by_count) {
-    if (count == by_count.begin()->first) best.push_back(op);
-  }
-  return best;
+  return by_count.empty() ? std::vector<const Operator*>() : by_count.rbegin()->second;
 }
 
 Bound bind_dump(const Dump& whole, const BindSettings& settings) {

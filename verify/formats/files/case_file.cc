@@ -8,7 +8,6 @@
 #include "reference/tensor/error.h"
 #include "verify/formats/conventions/descriptions.h"
 #include "verify/formats/conventions/translate.h"
-#include "verify/formats/files/convention_key.h"
 
 namespace fla_verify {
 namespace {
@@ -22,25 +21,6 @@ constexpr double kLargestRow = 4096;
 std::optional<std::string> take(Metadata& metadata, const std::string& key) {
   auto node = metadata.extract(key);
   return node ? std::optional(std::move(node.mapped())) : std::nullopt;
-}
-
-void require_known_version(const std::optional<std::string>& version) {
-  if (version.value_or(kVersion) == kVersion) return;
-  throw InputError(fmt::format("the case file has format version {}", *version),
-                   fmt::format("this release reads version {}.", kVersion), "upgrade fla-verify.");
-}
-
-const Operator& named_operator(const std::optional<std::string>& name) {
-  if (name) return find_operator(*name);
-  throw InputError("the file names no operator", "its metadata has no key 'op'.",
-                   "pass --op NAME; `fla-verify list` prints the names.");
-}
-
-std::optional<Precision> declared_precision(const std::optional<std::string>& text) {
-  if (!text) return std::nullopt;
-  if (const auto precision = parse_precision(*text)) return precision;
-  throw InputError(fmt::format("the precision is '{}'", *text), "no precision has that name.",
-                   suggest(*text, {"fp64", "fp32", "tf32", "fp16", "bf16"}));
 }
 
 InputError unexpected_result(const Call& call, const std::string& name) {
@@ -101,11 +81,27 @@ std::optional<Field::Kind> kind_of(const Operator& op, std::string_view tensor) 
   return std::nullopt;
 }
 
+bool is_result(const Operator& op, std::string_view tensor) {
+  return kind_of(op, tensor) == Field::Kind::output || kind_of(op, tensor) == Field::Kind::gradient;
+}
+
 CaseFile assemble_case(const TensorFile& contents) {
   Metadata metadata = contents.metadata;
-  require_known_version(take(metadata, kVersionKey));
-  const Operator& op = named_operator(take(metadata, "op"));
-  const std::optional<Precision> precision = declared_precision(take(metadata, "precision"));
+  if (const std::string version = take(metadata, kVersionKey).value_or(kVersion); version != kVersion) {
+    throw InputError(fmt::format("the case file has format version {}", version),
+                     fmt::format("this release reads version {}.", kVersion), "upgrade fla-verify.");
+  }
+  const std::optional<std::string> op_name = take(metadata, "op"), stated = take(metadata, "precision");
+  if (!op_name) {
+    throw InputError("the file names no operator", "its metadata has no key 'op'.",
+                     "pass --op NAME; `fla-verify list` prints the names.");
+  }
+  const Operator& op = find_operator(*op_name);
+  const std::optional<Precision> precision = parse_precision(stated.value_or(""));
+  if (stated && !precision) {
+    throw InputError(fmt::format("the precision is '{}'", *stated), "no precision has that name.",
+                     suggest(*stated, {"fp64", "fp32", "tf32", "fp16", "bf16"}));
+  }
   Options options;
   for (const OptionSpec& option : op.options) {
     if (const auto text = take(metadata, option.name)) options[option.name] = *text;
@@ -114,11 +110,10 @@ CaseFile assemble_case(const TensorFile& contents) {
   Tensors arguments, results;
   std::vector<std::string> notes;
   for (const auto& [name, tensor] : contents.tensors) {
-    const std::optional<Field::Kind> kind = kind_of(op, name);
-    if (!kind) {
-      notes.push_back(fmt::format("'{}' is not a tensor of {}, and is left out", name, op.name));
+    if (kind_of(op, name)) {
+      (is_result(op, name) ? results : arguments)[name] = tensor;
     } else {
-      (kind == Field::Kind::input || kind == Field::Kind::cotangent ? arguments : results)[name] = tensor;
+      notes.push_back(fmt::format("'{}' is not a tensor of {}, and is left out", name, op.name));
     }
   }
   const Convention convention = convention_of(metadata);

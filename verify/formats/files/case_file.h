@@ -9,6 +9,7 @@
 #include <vector>
 
 #include "reference/core/call.h"
+#include "verify/formats/conventions/convention.h"
 #include "verify/formats/files/safetensors.h"
 
 namespace fla_verify {
@@ -19,6 +20,12 @@ inline constexpr const char* kVersionKey = "fla_verify_format";
 inline constexpr const char* kCaseKey = "case";         // the line that `export` made it from
 inline constexpr const char* kSourceKey = "source";     // what gave its results
 inline constexpr const char* kCutFromKey = "cut_from";  // the dump that `diagnose --cut` took it from
+
+// The tensors of a file are spelled in this convention. A CaseFile in memory is in the operators' own form.
+inline constexpr const char* kConventionKey = "convention";
+inline Convention convention_of(const Metadata& metadata) {
+  return metadata.contains(kConventionKey) ? Convention::parse(metadata.at(kConventionKey)) : Convention();
+}
 
 struct CaseFile {
   Call call;
@@ -42,5 +49,6 @@ CaseFile assemble_case(const TensorFile& contents);
 
 // Which part a name plays in an operator, or nothing if it has none.
 std::optional<Field::Kind> kind_of(const Operator& op, std::string_view tensor);
+bool is_result(const Operator& op, std::string_view tensor);  // an output or a gradient
 
 }  // namespace fla_verify

@@ -6,6 +6,7 @@
 
 #include "reference/tensor/error.h"
 #include "verify/formats/files/names.h"
+#include "verify/text/split.h"
 
 namespace fla_verify {
 namespace {
@@ -79,11 +80,7 @@ class Finder {
   std::vector<std::string> passed_over;
 
  private:
-  static bool is_result(const Operator& op, const std::string& name) {
-    return kind_of(op, name) == Field::Kind::output || kind_of(op, name) == Field::Kind::gradient;
-  }
-
-  static bool is_first_input(const Operator& op, const std::string& name) {
+  static bool is_first_input(const Operator& op, std::string_view name) {
     return name == op.inputs.front().name;
   }
 
@@ -103,7 +100,7 @@ class Finder {
     return tensor_meaning(op, name).value_or("");
   }
 
-  bool holds(const Dump& dump, bool (*test)(const Operator&, const std::string&)) const {
+  bool holds(const Dump& dump, bool (*test)(const Operator&, std::string_view)) const {
     const Operator* op = operator_of(dump);
     return op != nullptr && std::ranges::any_of(dump.tensors, [&](const auto& tensor) {
              return test(*op, meaning(*op, tensor.first));
@@ -190,9 +187,7 @@ class Finder {
 }  // namespace
 
 std::string FoundCall::name() const {
-  std::string text;
-  for (const fs::path& path : paths) text += (text.empty() ? "" : " + ") + path.string();
-  return text;
+  return fmt::format("{}", fmt::join(words_for(paths, std::identity()), " + "));
 }
 
 Collection find_calls(const std::vector<fs::path>& paths, const BindSettings& settings,

@@ -1,14 +1,12 @@
-#include "verify/formats/files/description.h"
-
 #include <fmt/format.h>
 
 #include <algorithm>
-#include <charconv>
 #include <filesystem>
 
 #include "reference/tensor/error.h"
 #include "verify/formats/files/json.h"
-#include "verify/formats/files/names.h"
+#include "verify/formats/files/readers.h"
+#include "verify/text/split.h"
 
 namespace fla_verify {
 namespace {
@@ -18,9 +16,8 @@ Json whole_number_or(const Json& json) {
   const std::string text = trimmed(scalar_text(json));
   const std::string_view digits =
       std::string_view(text).substr(0, text.size() - (text.ends_with(".0") ? 2 : 0));
-  uint64_t number = 0;
-  const auto [end, error] = std::from_chars(digits.data(), digits.data() + digits.size(), number);
-  if (error == std::errc() && std::to_string(number) == digits) return number;
+  const std::optional<uint64_t> number = parse_number<uint64_t>(digits);
+  if (number && std::to_string(*number) == digits) return *number;
   return json.is_string() ? Json(text) : json;
 }
 
@@ -93,20 +90,17 @@ class Walker {
 
  private:
   // Recorders also describe tensors that they store elsewhere: an entry with no file is one of those.
-  void add_tensor(const Json& entry, const std::string& name) {
-    try {
-      const std::optional<std::string> named = text_at(entry, {"file", "path", "filename"});
-      const std::string base = name.empty() ? stem_ : name.substr(name.rfind('.') + 1);
-      const std::optional<Source> file = named ? open_named(*named) : open_default(base);
-      if (!file) return;
-      if (!entry.contains("dtype")) {
-        throw InputError("it has no dtype", "raw bytes do not tell their type.",
-                         R"(add one, as in "dtype": "bf16".)");
-      }
-      dump.add(name, {.tensors = {{"", described_tensor(entry, *file)}}});
-    } catch (const InputError& error) {
-      throw error.within(fmt::format("tensor '{}'", name.empty() ? stem_ : name));
-    }
+  void add_tensor(const Json& entry, const std::string& name) try {
+    const std::optional<std::string> named = text_at(entry, {"file", "path", "filename"});
+    const std::string base = name.empty() ? stem_ : name.substr(name.rfind('.') + 1);
+    const std::optional<Source> file = named ? open_named(*named) : open_default(base);
+    if (!file) return;
+    if (!entry.contains("dtype"))
+      throw InputError("it has no dtype", "raw bytes do not tell their type.",
+                       R"(add one, as in "dtype": "bf16".)");
+    dump.add(name, {.tensors = {{"", described_tensor(entry, *file)}}});
+  } catch (const InputError& error) {
+    throw error.within(fmt::format("tensor '{}'", name.empty() ? stem_ : name));
   }
 
   Source open_named(std::string file) const {
@@ -141,16 +135,13 @@ Dump list_description(std::string_view text, const std::string& stem, bool lines
   };
   if (!lines) add(text, "");
   const char line_end = text.find('\n') == std::string_view::npos ? '\r' : '\n';
-  for (int number = 1, records = 0; lines && !text.empty(); ++number) {
-    const std::size_t end = std::min(text.find(line_end), text.size() - 1) + 1;
-    try {
-      const std::string line = trimmed(text.substr(0, end));
-      if (!is_blank_or_comment(line)) add(line, fmt::format("record{}", ++records));
+  int number = 0, records = 0;
+  for (const std::string& line : split(lines ? text : "", line_end)) try {
+      ++number;
+      if (!is_blank_or_comment(trimmed(line))) add(trimmed(line), fmt::format("record{}", ++records));
     } catch (const InputError& error) {
       throw error.within(fmt::format("line {}", number));
     }
-    text.remove_prefix(end);
-  }
   return std::move(walker.dump);
 }
 

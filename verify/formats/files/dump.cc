@@ -7,12 +7,9 @@
 #include <set>
 
 #include "reference/tensor/error.h"
-#include "verify/formats/files/description.h"
-#include "verify/formats/files/folder.h"
-#include "verify/formats/files/names.h"
-#include "verify/formats/files/npy.h"
+#include "verify/formats/files/readers.h"
 #include "verify/formats/files/safetensors.h"
-#include "verify/formats/files/zip.h"
+#include "verify/text/split.h"
 
 namespace fla_verify {
 namespace {
@@ -33,8 +30,6 @@ bool has_dump_extension(const fs::path& path) {
   return std::ranges::count(kExtensions, extension_of(path)) > 0;
 }
 
-enum class FileKind { safetensors, npy, zip, pickle, json };
-
 InputError unknown_kind(const std::string& head, const std::string& name) {
   if (head.empty())
     return {"the file is empty", "nothing was written to it.", "save it again, and let that finish."};
@@ -53,90 +48,56 @@ InputError unknown_kind(const std::string& head, const std::string& name) {
 
 std::string head_of(const Source& source) { return source.text(0, std::min<uint64_t>(source.size(), 32)); }
 
-// By content, since extensions lie. A safetensors length can look like anything, so that test is first.
-std::optional<FileKind> kind_of_file(const Source& source, const std::string& name) {
-  const std::string head = head_of(source);
-  if (extension_of(name).starts_with(".json")) return FileKind::json;
-  if (head.size() > 8 && head[8] == '{' && head[7] == '\0' && !head.starts_with("\x93NUMPY")) {
-    return FileKind::safetensors;
-  }
-  if (head.starts_with("\x93NUMPY")) return FileKind::npy;
-  if (head.starts_with("PK\3\4") || head.starts_with("PK\5\6")) return FileKind::zip;
-  if (head.size() > 2 && head[0] == '\x80' && head[1] >= 2 && head[1] <= 5) return FileKind::pickle;
-  return std::nullopt;
-}
-
-bool is_torch_archive(const Sources& members) {
-  return std::ranges::any_of(members, [](const auto& member) { return member.first.ends_with("/data.pkl"); });
-}
-
 // Lists the files of one folder or archive, whose own name for errors is `root`.
 class Lister {
  public:
   Lister(fs::path root, Open open, const PickleReader& unpickle, int depth = 0)
       : root_(std::move(root)), open_(std::move(open)), unpickle_(unpickle), depth_(depth) {}
 
-  // Every file must be a dump.
-  Listing list_all(const Sources& files) && {
-    for (const auto& [name, source] : files) add(name, source);
-    return finish(files);
+  Listing list_one(const std::string& name, const Source& source) && {
+    add(name, source, /*required=*/true);
+    return std::move(listing_);
   }
 
   // Raw binary could look like any format, so the descriptions are read before the files of other extensions.
   Listing list_mixed(const Sources& files) && {
     for (const auto& [name, source] : files) {
-      if (has_dump_extension(name)) add(name, source);
+      if (has_dump_extension(name)) add(name, source, /*required=*/true);
     }
     for (const auto& [name, source] : files) {
-      if (has_dump_extension(name) || described_.contains(name)) continue;
-      if (kind_of_file(source, name)) {
-        add(name, source);
-      } else if (!is_document(name, source)) {
-        listing_.passed_over.push_back(label(name));
-      }
+      if (!has_dump_extension(name) && !described_.contains(name)) add(name, source, /*required=*/false);
     }
-    return finish(files);
+    return std::move(listing_);
   }
 
  private:
   std::string label(const std::string& name) const { return (root_ / name).string(); }
 
-  void add(const std::string& name, const Source& source) try {
-    const std::optional<Dump> dump = list_one(source, name);
-    listing_.files[name] = dump.value_or(Dump());
-    if (!dump) pickles_.emplace(label(name), source);
+  void add(const std::string& name, const Source& source, bool required) try {
+    std::optional<Dump> dump = list_by_content(source, name);
+    if (!dump && required) throw unknown_kind(head_of(source), name);
+    if (!dump && !is_document(name, source)) listing_.passed_over.push_back(label(name));
+    if (!dump) return;
+    const bool used = !dump->tensors.empty() || !dump->values.empty();  // one of our reports is not
+    if (used && !source.path().empty()) dump->files.push_back(source.path());
+    listing_.files[name] = std::move(*dump);
   } catch (const InputError& error) {
     throw error.within(label(name));
   }
 
-  Listing finish(const Sources& files) {
-    const auto converted = pickles_.empty() ? std::map<std::string, Dump>() : unpickle_(pickles_);
-    for (auto& [name, dump] : listing_.files) {
-      if (pickles_.contains(label(name))) dump = converted.at(label(name));
-      const bool used = !dump.tensors.empty() || !dump.values.empty();  // one of our reports is not
-      if (const fs::path& path = files.at(name).path(); used && !path.empty()) dump.files.push_back(path);
-    }
-    return std::move(listing_);
-  }
-
-  // Nothing for a pickle.
-  std::optional<Dump> list_one(const Source& source, const std::string& name) {
-    const std::optional<FileKind> kind = kind_of_file(source, name);
-    if (!kind) throw unknown_kind(head_of(source), name);
-    switch (*kind) {
-      case FileKind::safetensors:
-        return list_safetensors(source);
-      case FileKind::npy:
-        return list_npy(source, dotted_stem(name));
-      case FileKind::json:
-        return list_json(source, name);
-      case FileKind::pickle:
-        return std::nullopt;
-      case FileKind::zip:
-        break;
-    }
+  // Extensions lie. A safetensors length can look like anything, so that test is first.
+  std::optional<Dump> list_by_content(const Source& source, const std::string& name) {
+    const std::string head = head_of(source);
+    const bool npy = head.starts_with("\x93NUMPY");
+    if (extension_of(name).starts_with(".json")) return list_json(source, name);
+    if (head.size() > 8 && head[8] == '{' && head[7] == '\0' && !npy) return list_safetensors(source);
+    if (std::optional<Dump> array = npy ? list_npy(source, dotted_stem(name)) : std::nullopt) return array;
+    if (npy || (head.size() > 2 && head[0] == '\x80' && head[1] >= 2 && head[1] <= 5))
+      return unpickle_(source);
+    if (!head.starts_with("PK\3\4") && !head.starts_with("PK\5\6")) return std::nullopt;
     const Sources members = list_zip(source);
-    return is_torch_archive(members) ? std::nullopt : std::optional(list_archive(members, name));
+    const auto is_torchs = [](const auto& member) { return member.first.ends_with("/data.pkl"); };
+    return std::ranges::any_of(members, is_torchs) ? unpickle_(source) : list_archive(members, name);
   }
 
   Dump list_json(const Source& source, const fs::path& name) {
@@ -181,16 +142,11 @@ class Lister {
   int depth_;
 
   Listing listing_;
-  Sources pickles_;                  // by label
   std::set<std::string> described_;  // the raw files that a description names
 };
 
-Source open_file(const fs::path& path) {
-  try {
-    return Source::of_file(path);
-  } catch (const InputError& error) {
-    throw error.within(path.string());
-  }
+Source open_file(const fs::path& path) try { return Source::of_file(path); } catch (const InputError& error) {
+  throw error.within(path.string());
 }
 
 }  // namespace
@@ -202,7 +158,7 @@ Listing list_dump_files(const fs::path& path, const PickleReader& unpickle) {
   const Open open = [&](const fs::path& relative) {
     return fs::exists(root / relative, ignored) ? std::optional(open_file(root / relative)) : std::nullopt;
   };
-  if (!folder) return Lister(root, open, unpickle).list_all({{path.filename(), open_file(path)}});
+  if (!folder) return Lister(root, open, unpickle).list_one(path.filename(), open_file(path));
 
   Sources files;
   std::vector<std::string> unopened;  // broken links, pipes, and files that may not be read
@@ -221,7 +177,7 @@ Listing list_dump_files(const fs::path& path, const PickleReader& unpickle) {
 
 Dump list_dump(const Source& source, const std::string& name, const PickleReader& unpickle) {
   const Open nothing = [](const fs::path&) { return std::nullopt; };
-  return merge_files(Lister("", nothing, unpickle).list_all({{name, source}}).files);
+  return merge_files(Lister("", nothing, unpickle).list_one(name, source).files);
 }
 
 std::string dotted_stem(const std::string& relative) {

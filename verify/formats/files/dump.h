@@ -12,9 +12,8 @@
 
 namespace fla_verify {
 
-// Lists pickles: torch.save files, and NumPy's arrays of objects. It gets all at once, because starting
-// Python is slow, each with the name that errors should call it, and returns their dumps under those names.
-using PickleReader = std::function<std::map<std::string, Dump>(const Sources& files)>;
+// Lists a pickle: a torch.save file, or one of NumPy's arrays of objects.
+using PickleReader = std::function<Dump(const Source& file)>;
 
 // Each readable file's dump, by its relative path; a single file is listed by its name. A file that holds
 // one bare array gives it the empty name.

@@ -3,7 +3,7 @@
 
 #include <random>
 
-#include "verify/formats/files/axes.h"
+#include "verify/formats/files/binding_steps.h"
 #include "verify/testing/paths.h"
 #include "verify/testing/readers.h"
 
@@ -30,7 +30,7 @@ std::string safetensors_bytes(const std::string& header, std::size_t data) {
 }
 
 std::string refusal(const std::string& bytes) {
-  return error_of([&] { list_dump(Source::of_bytes(bytes), "x.safetensors", no_torch); });
+  return error_of([&] { list_dump(source_of(bytes), "x.safetensors", no_torch); });
 }
 
 Call call_of(const std::string& line) { return build_call(Case::parse(line)); }

@@ -1,12 +1,11 @@
-#include "verify/formats/files/folder.h"
-
 #include <fmt/format.h>
 
 #include <algorithm>
 #include <array>
 
 #include "reference/tensor/error.h"
-#include "verify/formats/files/names.h"
+#include "verify/formats/files/readers.h"
+#include "verify/text/split.h"
 
 namespace fla_verify {
 namespace {

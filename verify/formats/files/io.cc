@@ -7,11 +7,9 @@
 #include <unistd.h>
 
 #include <algorithm>
-#include <array>
 #include <atomic>
 #include <cerrno>
 #include <fstream>
-#include <memory>
 #include <system_error>
 
 #include "reference/tensor/error.h"
@@ -77,13 +75,6 @@ Source Source::of_file(const fs::path& path) {
   return source;
 }
 
-Source Source::of_bytes(std::string bytes) {
-  const auto kept = std::make_shared<const std::string>(std::move(bytes));
-  return {kept->size(), [kept](uint64_t offset, std::span<std::byte> into) {
-            kept->copy(reinterpret_cast<char*>(into.data()), into.size(), offset);
-          }};
-}
-
 void Source::require(uint64_t offset, uint64_t count) const {
   if (offset <= size_ && count <= size_ - offset) return;
   throw InputError(
@@ -104,10 +95,8 @@ std::string Source::text(uint64_t offset, uint64_t count) const {
 }
 
 uint64_t Source::little_endian(uint64_t offset, int bytes) const {
-  std::array<std::byte, 8> digits = {};
-  read(offset, std::span(digits).first(bytes));
   uint64_t value = 0;
-  for (int i = bytes - 1; i >= 0; --i) value = value << 8 | std::to_integer<uint64_t>(digits[i]);
+  read(offset, std::as_writable_bytes(std::span(&value, 1)).first(bytes));
   return value;
 }
 
@@ -124,13 +113,11 @@ std::string decode_text(std::string bytes) {
   return bytes;
 }
 
-std::string read_text(const fs::path& path) {
-  try {
-    const Source source = Source::of_file(path);
-    return decode_text(source.text(0, source.size()));
-  } catch (const InputError& error) {
-    throw error.within(path.string());
-  }
+std::string read_text(const fs::path& path) try {
+  const Source source = Source::of_file(path);
+  return decode_text(source.text(0, source.size()));
+} catch (const InputError& error) {
+  throw error.within(path.string());
 }
 
 AtomicFile::AtomicFile(fs::path path) : path_(std::move(path)) {
@@ -180,15 +167,6 @@ void AtomicFile::commit() {
 void write_file(const fs::path& path, std::string_view text) {
   AtomicFile file(path);
   file.write(text);
-  file.commit();
-}
-
-void write_file(const fs::path& path, const Source& source) {
-  constexpr uint64_t kBlock = 1 << 26;
-  AtomicFile file(path);
-  for (uint64_t at = 0; at < source.size(); at += kBlock) {
-    file.write(source.text(at, std::min(kBlock, source.size() - at)));
-  }
   file.commit();
 }
 

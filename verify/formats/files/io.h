@@ -12,7 +12,7 @@
 
 namespace fla_verify {
 
-// Bytes that are fetched on demand: a file, a member of an archive, a string. A reader checks what a header
+// Bytes that are fetched on demand: a file, or a member of an archive. A reader checks what a header
 // claims against size() before it takes any memory.
 class Source {
  public:
@@ -20,7 +20,6 @@ class Source {
 
   Source(uint64_t size, Reader reader) : size_(size), reader_(std::move(reader)) {}
   static Source of_file(const std::filesystem::path& path);
-  static Source of_bytes(std::string bytes);
 
   uint64_t size() const { return size_; }
   const std::filesystem::path& path() const { return path_; }  // empty unless it is a whole file
@@ -61,7 +60,6 @@ class AtomicFile {
 };
 
 void write_file(const std::filesystem::path& path, std::string_view text);
-void write_file(const std::filesystem::path& path, const Source& source);
 
 // Whether writing there would replace any bytes. A device or a pipe has none.
 bool has_content(const std::filesystem::path& path);

@@ -62,13 +62,11 @@ std::string standard_form(std::string_view text) {
 
 }  // namespace
 
-Json parse_json(std::string_view text, const Json::parser_callback_t& callback) {
-  try {
-    return Json::parse(standard_form(text), callback, /*allow_exceptions=*/true, /*ignore_comments=*/true);
-  } catch (const Json::exception& error) {
-    const std::string_view what = error.what();
-    throw not_json(fmt::format("{:.200}.", what.substr(what.find("] ") + 2)));
-  }
+Json parse_json(std::string_view text, const Json::parser_callback_t& callback) try {
+  return Json::parse(standard_form(text), callback, /*allow_exceptions=*/true, /*ignore_comments=*/true);
+} catch (const Json::exception& error) {
+  const std::string_view what = error.what();
+  throw not_json(fmt::format("{:.200}.", what.substr(what.find("] ") + 2)));
 }
 
 std::string to_text(const Json& json) { return json.dump(-1, ' ', false, Json::error_handler_t::replace); }

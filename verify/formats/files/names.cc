@@ -1,7 +1,8 @@
 #include "verify/formats/files/names.h"
 
 #include <algorithm>
-#include <cctype>
+
+#include "verify/text/split.h"
 
 namespace fla_verify {
 namespace {
@@ -71,18 +72,6 @@ Meaning tuple_member(const Operator& op, const Meaning& tuple, const std::string
 
 }  // namespace
 
-std::string trimmed(std::string_view text) {
-  constexpr std::string_view kBlank = " \t\r\n";
-  text.remove_prefix(std::min(text.find_first_not_of(kBlank), text.size()));
-  return std::string(text.substr(0, text.find_last_not_of(kBlank) + 1));
-}
-
-std::string lowered(std::string_view text) {
-  std::string result(text);
-  for (char& c : result) c = static_cast<char>(std::tolower(static_cast<unsigned char>(c)));
-  return result;
-}
-
 std::string leaf_of(std::string_view name) { return trimmed(name.substr(name.find_last_of("./") + 1)); }
 
 std::optional<std::string> tensor_meaning(const Operator& op, std::string_view name) {
@@ -107,9 +96,7 @@ std::vector<const OptionSpec*> option_meaning(const Operator& op, std::string_vi
 }
 
 std::vector<std::string> tensor_names(const Operator& op) {
-  std::vector<std::string> names;
-  names.reserve(2 * (op.inputs.size() + op.outputs.size()));
-  for (const InputSpec& spec : op.inputs) names.push_back(spec.name);
+  std::vector<std::string> names = words_for(op.inputs, &InputSpec::name);
   for (const OutputSpec& spec : op.outputs) names.push_back(spec.name);
   if (!op.has_backward) return names;
   for (const OutputSpec& spec : op.outputs) names.push_back("d" + spec.name);
@@ -117,6 +104,18 @@ std::vector<std::string> tensor_names(const Operator& op) {
     if (spec.role != Role::offsets && spec.role != Role::slots) names.push_back("d" + spec.name);
   }
   return names;
+}
+
+std::vector<SharedArgument> shared_arguments(const Operator& op) {
+  std::vector<SharedArgument> shared;
+  for (const OptionSpec& option : op.options) {
+    for (const std::string& alias : option.aliases) {
+      const std::vector<const OptionSpec*> options = option_meaning(op, alias);
+      if (options.size() > 1 && std::ranges::count(shared, options, &SharedArgument::options) == 0)
+        shared.push_back({alias, options});
+    }
+  }
+  return shared;
 }
 
 }  // namespace fla_verify

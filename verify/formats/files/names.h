@@ -10,9 +10,6 @@
 
 namespace fla_verify {
 
-std::string trimmed(std::string_view text);
-std::string lowered(std::string_view text);
-
 // The last part of a nested name: "q" for "kwargs.q" and for "layer3/q".
 std::string leaf_of(std::string_view name);
 
@@ -26,5 +23,13 @@ std::vector<const OptionSpec*> option_meaning(const Operator& op, std::string_vi
 
 // Every tensor name of the operator: inputs, outputs, cotangents and gradients.
 std::vector<std::string> tensor_names(const Operator& op);
+
+// An argument of other people's kernels that stands for several of an operator's options.
+struct SharedArgument {
+  std::string name;  // the first alias that these options share: "use_qk_l2norm_in_kernel"
+  std::vector<const OptionSpec*> options;
+};
+
+std::vector<SharedArgument> shared_arguments(const Operator& op);
 
 }  // namespace fla_verify

@@ -1,12 +1,12 @@
-#include "verify/formats/files/npy.h"
-
 #include <fmt/format.h>
 
 #include <algorithm>
 
 #include "reference/tensor/error.h"
 #include "verify/formats/files/json.h"
+#include "verify/formats/files/readers.h"
 
+// NumPy's .npy format: a magic string, a version, a header that is a Python dict, then the elements.
 namespace fla_verify {
 namespace {
 
@@ -18,21 +18,16 @@ InputError damaged() {
 }
 
 // {'descr': '<f4', 'fortran_order': False, 'shape': (3,), } is JSON but for its spelling.
-Json parse_header(std::string text) {
+std::tuple<Json, Json, bool> parse_header(std::string text) try {
   std::ranges::replace(text, '\'', '"');
   std::ranges::replace(text, '(', '[');
   std::ranges::replace(text, ')', ']');
   for (const std::string_view word : {"True", "False"}) {
     if (const std::size_t at = text.find(word); at != std::string::npos) text[at] += 'a' - 'A';
   }
-  try {
-    Json header = parse_json(text);
-    if (header.at("fortran_order").is_boolean() && header.contains("descr") && header.contains("shape")) {
-      return header;
-    }
-  } catch (const std::exception&) {
-    throw damaged();
-  }
+  const Json header = parse_json(text);
+  return {header.at("descr"), header.at("shape"), header.at("fortran_order").get<bool>()};
+} catch (const std::exception&) {
   throw damaged();
 }
 
@@ -56,11 +51,11 @@ std::optional<Dump> list_npy(const Source& source, const std::string& label) {
   const int width = source.little_endian(6, 1) == 1 ? 2 : 4;
   const uint64_t length = source.little_endian(8, width), start = 8 + width + length;
   if (length > kLongestHeader) throw damaged();
-  const Json header = parse_header(source.text(8 + width, length));
+  const auto [type_text, sizes, fortran_order] = parse_header(source.text(8 + width, length));
   const Source data = source.part(start, source.size() - start);
-  const Shape shape = parse_shape(header["shape"]);
+  const Shape shape = parse_shape(sizes);
 
-  const std::string descr = scalar_text(header["descr"]);
+  const std::string descr = scalar_text(type_text);
   const std::string code = descr.substr(std::min(descr.find_first_not_of("<>|="), descr.size()));
   const bool is_text = code.starts_with('U') || code.starts_with('S');
   Dump dump;
@@ -69,7 +64,7 @@ std::optional<Dump> list_npy(const Source& source, const std::string& label) {
   } else if (code.starts_with('O')) {
     if (!shape.empty() || !is_pickled_none(data)) return std::nullopt;
     dump.values[""] = "None";
-  } else if (is_text || !header["descr"].is_string()) {
+  } else if (is_text || !type_text.is_string()) {
     dump.notes.push_back(fmt::format("'{}' holds records or text, not numbers, and is skipped", label));
   } else {
     // NumPy counts bytes where safetensors counts bits.
@@ -78,7 +73,7 @@ std::optional<Dump> list_npy(const Source& source, const std::string& label) {
                              : code == "f16" ? "float128"
                                              : code;
     dump.tensors[""] =
-        stored_tensor({standard_type(type), shape, header["fortran_order"], descr.starts_with('>')}, data);
+        stored_tensor({standard_type(type), shape, fortran_order, descr.starts_with('>')}, data);
   }
   return dump;
 }

@@ -1,11 +1,11 @@
-#include "verify/formats/files/raw_gate.h"
 
 #include <fmt/format.h>
 
 #include <algorithm>
 
 #include "reference/tensor/error.h"
-#include "verify/formats/files/bind_values.h"
+#include "verify/formats/files/binding_steps.h"
+#include "verify/text/wording.h"
 
 namespace fla_verify {
 namespace {

@@ -4,7 +4,7 @@
 
 #include <algorithm>
 #include <array>
-#include <vector>
+#include <ranges>
 
 #include "reference/tensor/error.h"
 #include "verify/formats/files/json.h"
@@ -13,28 +13,13 @@ namespace fla_verify {
 namespace {
 
 constexpr uint64_t kLongestHeader = 100'000'000;  // the format's own limit
+const std::map<DType, const char*> kTypeCodes = {{DType::fp64, "F64"},  {DType::fp32, "F32"},
+                                                 {DType::fp16, "F16"},  {DType::bf16, "BF16"},
+                                                 {DType::int32, "I32"}, {DType::int64, "I64"}};
 constexpr const char* kMetadataKey = "__metadata__";
 
 InputError damaged(const std::string& problem) {
   return {problem, "the safetensors header is damaged.", "save or copy the file again."};
-}
-
-const char* type_code(DType dtype) {
-  switch (dtype) {
-    case DType::fp64:
-      return "F64";
-    case DType::fp32:
-      return "F32";
-    case DType::fp16:
-      return "F16";
-    case DType::bf16:
-      return "BF16";
-    case DType::int32:
-      return "I32";
-    case DType::int64:
-      break;
-  }
-  return "I64";
 }
 
 Json read_header(const Source& source) {
@@ -104,32 +89,33 @@ Dump list_safetensors(const Source& source) {
   return dump;
 }
 
-TensorFile read_safetensors(const std::filesystem::path& path) {
-  try {
-    const Dump dump = list_safetensors(Source::of_file(path));
-    TensorFile contents = {.metadata = dump.values};
-    for (const auto& [name, stored] : dump.tensors) contents.tensors[name] = stored.load();
-    return contents;
-  } catch (const InputError& error) {
-    throw error.within(path.string());
-  }
+TensorFile read_safetensors(const std::filesystem::path& path) try {
+  const Dump dump = list_safetensors(Source::of_file(path));
+  TensorFile contents = {.metadata = dump.values};
+  for (const auto& [name, stored] : dump.tensors) contents.tensors[name] = stored.load();
+  return contents;
+} catch (const InputError& error) {
+  throw error.within(path.string());
+}
+
+std::optional<Metadata> read_metadata(const std::filesystem::path& path) try {
+  return list_safetensors(Source::of_file(path)).values;
+} catch (const InputError&) {
+  return std::nullopt;
 }
 
 void write_safetensors(const std::filesystem::path& path, const TensorFile& contents) {
   // The widest types go first, which aligns every tensor for readers that map the file.
-  std::vector<const Tensors::value_type*> order;
-  for (const auto& entry : contents.tensors) order.push_back(&entry);
-  std::ranges::stable_sort(order, std::greater(),
-                           [](const auto* entry) { return size_of(entry->second.dtype()); });
+  std::multimap<std::size_t, std::pair<std::string, Tensor>, std::greater<>> order;
+  for (const auto& entry : contents.tensors) order.emplace(size_of(entry.second.dtype()), entry);
 
   Json header = Json::object();
   for (const auto& [key, value] : contents.metadata) header[kMetadataKey][key] = value;
   uint64_t offset = 0;
-  for (const auto* entry : order) {
-    const Tensor& tensor = entry->second;
+  for (const auto& [name, tensor] : std::views::values(order)) {
     const uint64_t end = offset + tensor.bytes().size();
-    header[entry->first] = {
-        {"dtype", type_code(tensor.dtype())}, {"shape", tensor.shape()}, {"data_offsets", {offset, end}}};
+    header[name] = {
+        {"dtype", kTypeCodes.at(tensor.dtype())}, {"shape", tensor.shape()}, {"data_offsets", {offset, end}}};
     offset = end;
   }
   std::string text = to_text(header);
@@ -139,7 +125,7 @@ void write_safetensors(const std::filesystem::path& path, const TensorFile& cont
   const uint64_t length = text.size();
   file.write(std::as_bytes(std::span(&length, 1)));
   file.write(text);
-  for (const auto* entry : order) file.write(entry->second.bytes());
+  for (const auto& [name, tensor] : std::views::values(order)) file.write(tensor.bytes());
   file.commit();
 }
 

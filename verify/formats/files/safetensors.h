@@ -2,6 +2,7 @@
 #pragma once
 
 #include <filesystem>
+#include <optional>
 
 #include "reference/tensor/tensor.h"
 #include "verify/formats/files/io.h"
@@ -18,5 +19,8 @@ struct TensorFile {
 TensorFile read_safetensors(const std::filesystem::path& path);
 Dump list_safetensors(const Source& source);  // reads the header alone
 void write_safetensors(const std::filesystem::path& path, const TensorFile& contents);
+
+// Nothing unless it is a sound safetensors file.
+std::optional<Metadata> read_metadata(const std::filesystem::path& path);
 
 }  // namespace fla_verify

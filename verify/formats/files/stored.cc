@@ -9,6 +9,8 @@
 
 #include "reference/tensor/error.h"
 #include "verify/formats/files/names.h"
+#include "verify/plugin/strided.h"
+#include "verify/text/split.h"
 
 namespace fla_verify {
 namespace {
@@ -51,18 +53,6 @@ const ElementType* find_type(std::string_view name) {
   return found == kTypes.end() ? nullptr : &*found;
 }
 
-// In Fortran order the first axis varies fastest.
-void to_row_major(std::span<std::byte> bytes, const Shape& shape, std::size_t width) {
-  const std::vector<std::byte> stored(bytes.begin(), bytes.end());
-  Shape index(shape.size(), 0);
-  for (std::size_t from = 0; from < stored.size(); from += width) {
-    int64_t to = 0;
-    for (std::size_t axis = 0; axis < shape.size(); ++axis) to = to * shape[axis] + index[axis];
-    std::memcpy(&bytes[to * width], &stored[from], width);
-    for (std::size_t axis = 0; axis < shape.size() && ++index[axis] == shape[axis]; ++axis) index[axis] = 0;
-  }
-}
-
 // Spreads the narrow integers at the front of `bytes` over all of it, as int64.
 void widen(std::span<std::byte> bytes, const ElementType& type) {
   for (std::size_t i = bytes.size() / 8; i-- > 0;) {
@@ -85,9 +75,13 @@ Tensor load(const Encoding& encoding, const Source& source) {
   for (std::size_t at = 0; encoding.big_endian && at < bytes.size(); at += type->bytes) {
     std::ranges::reverse(bytes.subspan(at, type->bytes));
   }
-  if (encoding.fortran_order) to_row_major(bytes, encoding.shape, type->bytes);
   if (type->bytes < size_of(type->loaded)) widen(tensor.bytes(), *type);
-  return tensor;
+  if (!encoding.fortran_order) return tensor;
+  Shape strides =
+      dense_strides({encoding.shape.rbegin(), encoding.shape.rend()});  // the first axis varies fastest
+  Tensor row_major(type->loaded, encoding.shape);
+  gather(bytes.data(), {strides.rbegin(), strides.rend()}, row_major);
+  return row_major;
 }
 
 }  // namespace

@@ -1,4 +1,3 @@
-#include "verify/formats/files/widened.h"
 
 #include <fmt/format.h>
 
@@ -6,7 +5,8 @@
 #include <cmath>
 #include <set>
 
-#include "verify/formats/files/bind_values.h"
+#include "verify/formats/files/binding_steps.h"
+#include "verify/text/wording.h"
 
 namespace fla_verify {
 namespace {

@@ -1,165 +1,113 @@
-#include "verify/formats/files/zip.h"
-
 #include <fmt/format.h>
-#include <zlib.h>
+#include <zip.h>
 
 #include <algorithm>
 #include <memory>
 #include <utility>
-#include <vector>
 
 #include "reference/tensor/error.h"
+#include "verify/formats/files/readers.h"
 
-// Offsets within records are those of PKWARE's APPNOTE, section 4.3.
 namespace fla_verify {
 namespace {
 
-constexpr uint64_t kBlock = 1 << 16;
-constexpr uint64_t kInZip64 = 0xffffffff;  // stands for a value that the zip64 record holds
-constexpr uint64_t kStored = 0, kDeflated = 8;
-constexpr uint64_t kBestDeflateRatio = 1032;
+constexpr uint64_t kBlock = 1 << 16, kBestDeflateRatio = 1032;
 
 InputError damaged(const std::string& problem) {
   return {problem, "the zip archive is truncated or damaged.", "save or copy it again, and let that finish."};
 }
 
-struct Member {
-  std::string name;
-  uint64_t flags = 0, method = 0, crc = 0, packed = 0, size = 0, header = 0;
-};
-
-// Yields a member's bytes in order.
-class Unpacker {
+// libzip on a Source, which may itself lie in an archive, and which holds no descriptor between reads.
+class Archive {
  public:
-  Unpacker(Source packed, bool deflated) : packed_(std::move(packed)), deflated_(deflated) {
-    if (inflateInit2(&stream_, -MAX_WBITS) != Z_OK) throw std::bad_alloc();
+  explicit Archive(Source source) : source_(std::move(source)) {
+    zip_source_t* bytes = zip_source_function_create(serve, this, &error_);
+    zip_.reset(zip_open_from_source(bytes, ZIP_RDONLY, &error_));
+    if (zip_) return;
+    zip_source_free(bytes);
+    zip_error_fini(&error_);
+    throw damaged("the archive's list of files is missing, or cannot be read");
   }
-  ~Unpacker() { inflateEnd(&stream_); }
-  Unpacker(const Unpacker&) = delete;
-  Unpacker& operator=(const Unpacker&) = delete;
 
-  uint64_t position() const { return position_; }
-  uint64_t crc() const { return crc_; }
+  zip_t* get() const { return zip_.get(); }
 
-  void next(std::span<std::byte> into) {
-    if (!deflated_) packed_.read(position_, into);
-    for (uint64_t at = 0; deflated_ && at < into.size(); at += kBlock) {
-      inflate_into(into.subspan(at, std::min(kBlock, into.size() - at)));
+  // A read goes on from the last one where it can. One that reaches the end verifies the checksum.
+  void read(const zip_stat_t& member, uint64_t offset, std::span<std::byte> into) {
+    auto file = std::move(file_);
+    if (!file || index_ != member.index || position_ > offset) {
+      index_ = member.index;
+      file.reset(zip_fopen_index(get(), index_, 0));
+      position_ = 0;
     }
-    crc_ = crc32_z(crc_, reinterpret_cast<const Bytef*>(into.data()), into.size());
-    position_ += into.size();
+    const auto next = [&](void* to, uint64_t asked, uint64_t expected) {
+      if (!file || zip_fread(file.get(), to, asked) != static_cast<int64_t>(expected))
+        throw damaged(fmt::format("it cannot be unpacked: {}",
+                                  file ? zip_file_strerror(file.get()) : zip_strerror(get())));
+      position_ += expected;
+    };
+    for (std::vector<std::byte> skipped; position_ < offset;
+         next(skipped.data(), skipped.size(), skipped.size()))
+      skipped.resize(std::min(kBlock, offset - position_));
+    next(into.data(), into.size(), into.size());
+    if (std::byte beyond{}; position_ == member.size) next(&beyond, 1, 0);
+    if (position_ > kBlock && position_ < member.size) file_ = std::move(file);
   }
 
  private:
-  void inflate_into(std::span<std::byte> into) {
-    stream_.next_out = reinterpret_cast<Bytef*>(into.data());
-    stream_.avail_out = into.size();
-    while (stream_.avail_out > 0) {
-      if (stream_.avail_in == 0) {
-        input_ = packed_.text(taken_, std::min(kBlock, packed_.size() - taken_));
-        taken_ += input_.size();
-        stream_.next_in = reinterpret_cast<Bytef*>(input_.data());
-        stream_.avail_in = input_.size();
-      }
-      if (inflate(&stream_, Z_NO_FLUSH) != Z_OK && stream_.avail_out > 0)
-        throw damaged("it cannot be unpacked");
+  static zip_int64_t serve(void* archive, void* data, zip_uint64_t length, zip_source_cmd_t command) try {
+    Archive& self = *static_cast<Archive*>(archive);
+    if (command == ZIP_SOURCE_SUPPORTS) return ZIP_SOURCE_SUPPORTS_SEEKABLE;
+    if (command == ZIP_SOURCE_ERROR) return zip_error_to_data(&self.error_, data, length);
+    if (command == ZIP_SOURCE_TELL) return static_cast<int64_t>(self.offset_);
+    if (command == ZIP_SOURCE_STAT)
+      *static_cast<zip_stat_t*>(data) = {.valid = ZIP_STAT_SIZE, .size = self.source_.size()};
+    if (command == ZIP_SOURCE_SEEK) {
+      const int64_t target =
+          zip_source_seek_compute_offset(self.offset_, self.source_.size(), data, length, &self.error_);
+      if (target < 0) return -1;
+      self.offset_ = target;
     }
+    if (command != ZIP_SOURCE_READ) return 0;
+    length = std::min(length, self.source_.size() - self.offset_);
+    self.source_.read(std::exchange(self.offset_, self.offset_ + length),
+                      {static_cast<std::byte*>(data), length});
+    return static_cast<int64_t>(length);
+  } catch (const std::exception&) {
+    zip_error_set(&static_cast<Archive*>(archive)->error_, ZIP_ER_READ, EIO);
+    return -1;
   }
 
-  Source packed_;
-  bool deflated_;
-  z_stream stream_ = {};
-  std::string input_;
-  uint64_t taken_ = 0, position_ = 0, crc_ = 0;
+  Source source_;
+  uint64_t offset_ = 0;  // in the source
+  zip_error_t error_{};
+  std::unique_ptr<zip_t, void (*)(zip_t*)> zip_{nullptr, zip_discard};
+  std::unique_ptr<zip_file_t, int (*)(zip_file_t*)> file_{nullptr, zip_fclose};  // the member in hand
+  uint64_t index_ = 0, position_ = 0;  // which one that is, and how far it has been read
 };
-
-// A read goes on from the last one where it can. The checksum is verified by a read that reaches the end.
-Source unpacked(const Member& member, const Source& packed) {
-  const auto cursor = std::make_shared<std::unique_ptr<Unpacker>>();
-  return {member.size, [=](uint64_t offset, std::span<std::byte> into) {
-            std::unique_ptr<Unpacker> unpacker = std::move(*cursor);
-            if (!unpacker || unpacker->position() > offset) {
-              unpacker = std::make_unique<Unpacker>(packed, member.method == kDeflated);
-            }
-            for (std::vector<std::byte> skipped; unpacker->position() < offset; unpacker->next(skipped)) {
-              skipped.resize(std::min(kBlock, offset - unpacker->position()));
-            }
-            unpacker->next(into);
-            if (unpacker->position() == member.size && unpacker->crc() != member.crc) {
-              throw damaged("its checksum is wrong");
-            }
-            if (unpacker->position() > kBlock) *cursor = std::move(unpacker);
-          }};
-}
-
-Source central_directory(const Source& archive) {
-  const uint64_t tail = std::min<uint64_t>(archive.size(), 22 + 0xffff);
-  const std::size_t found = archive.text(archive.size() - tail, tail).rfind("PK\5\6");
-  if (found == std::string::npos) throw damaged("the archive's list of files is missing");
-  const uint64_t end = archive.size() - tail + found;
-  if (end < 20 || archive.text(end - 20, 4) != "PK\6\7") {
-    return archive.part(archive.little_endian(end + 16, 4), archive.little_endian(end + 12, 4));
-  }
-  const Source end64 = archive.part(archive.little_endian(end - 12, 8), 56);
-  return archive.part(end64.little_endian(48, 8), end64.little_endian(40, 8));
-}
-
-void read_zip64_sizes(const Source& extra, Member& member) {
-  for (uint64_t at = 0; at + 4 <= extra.size(); at += 4 + extra.little_endian(at + 2, 2)) {
-    if (extra.little_endian(at, 2) != 1) continue;
-    uint64_t next = at + 4;
-    for (uint64_t* value : {&member.size, &member.packed, &member.header}) {
-      if (*value == kInZip64) *value = extra.little_endian(std::exchange(next, next + 8), 8);
-    }
-  }
-}
-
-std::vector<Member> members_of(const Source& archive) {
-  const Source stored = central_directory(archive);
-  const Source directory = Source::of_bytes(stored.text(0, stored.size()));
-  std::vector<Member> members;
-  for (uint64_t at = 0; at < directory.size();) {
-    if (directory.text(at, 4) != "PK\1\2") throw damaged("the archive's list of files cannot be read");
-    const auto field = [&](uint64_t offset, int bytes) {
-      return directory.little_endian(at + offset, bytes);
-    };
-    const uint64_t name = field(28, 2), extra = field(30, 2), comment = field(32, 2);
-    members.push_back({directory.text(at + 46, name), field(8, 2), field(10, 2), field(16, 4), field(20, 4),
-                       field(24, 4), field(42, 4)});
-    read_zip64_sizes(directory.part(at + 46 + name, extra), members.back());
-    at += 46 + name + extra + comment;
-  }
-  return members;
-}
-
-Source packed_bytes(const Source& archive, const Member& member) {
-  if ((member.flags & 1) != 0 || (member.method != kStored && member.method != kDeflated)) {
-    throw InputError(fmt::format("'{}' cannot be unpacked", member.name),
-                     "it is encrypted, or compressed by another method than deflate.",
-                     "unpack the archive, and name the folder.");
-  }
-  const Source header = archive.part(member.header, 30);
-  Source packed = archive.part(member.header + 30 + header.little_endian(26, 2) + header.little_endian(28, 2),
-                               member.packed);
-  if (member.size > member.packed * (member.method == kStored ? 1 : kBestDeflateRatio)) {
-    throw damaged(
-        fmt::format("'{}' claims {} bytes, packed into {}", member.name, member.size, member.packed));
-  }
-  return packed;
-}
 
 }  // namespace
 
-Sources list_zip(const Source& archive) {
+Sources list_zip(const Source& source) {
+  const auto archive = std::make_shared<Archive>(source);
   Sources files;
-  uint64_t total = 0;
-  for (Member& member : members_of(archive)) {
-    std::ranges::replace(member.name, '\\', '/');
-    if (member.name.ends_with('/')) continue;
-    const Source packed = packed_bytes(archive, member);
-    total += packed.size();
-    if (total > archive.size()) throw damaged("the archive's files share bytes");
-    files.insert_or_assign(member.name, unpacked(member, packed));
+  uint64_t packed = 0;
+  for (zip_stat_t member{}; zip_stat_index(archive->get(), member.index, ZIP_FL_ENC_RAW, &member) == 0;
+       ++member.index) {
+    std::string name = member.name;
+    std::ranges::replace(name, '\\', '/');
+    if (name.ends_with('/')) continue;
+    const bool stored = member.comp_method == ZIP_CM_STORE;
+    if (member.encryption_method != ZIP_EM_NONE || (!stored && member.comp_method != ZIP_CM_DEFLATE)) {
+      throw InputError(fmt::format("'{}' cannot be unpacked", name),
+                       "it is encrypted, or compressed by another method than deflate.",
+                       "unpack the archive, and name the folder.");
+    }
+    if (member.comp_size > source.size() - packed)
+      throw damaged("the archive's files share bytes, or lack some");
+    packed += member.comp_size;
+    if (member.size > member.comp_size * (stored ? 1 : kBestDeflateRatio))
+      throw damaged(fmt::format("'{}' claims {} bytes, packed into {}", name, member.size, member.comp_size));
+    files.insert_or_assign(name, Source(member.size, std::bind_front(&Archive::read, archive, member)));
   }
   return files;
 }

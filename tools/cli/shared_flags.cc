@@ -1,0 +1,70 @@
+#include "tools/cli/shared_flags.h"
+
+#include <fmt/format.h>
+
+#include <algorithm>
+#include <charconv>
+
+#include "reference/tensor/error.h"
+#include "tools/cli/progress.h"
+#include "verify/text/split.h"
+
+namespace fla_verify::cli {
+
+std::chrono::duration<double> parse_duration(const std::string& flag, const std::string& text) {
+  constexpr double kLongest = 1e8;  // seconds; clocks cannot add much more
+  double number = 0;
+  const auto [end, error] = std::from_chars(text.data(), text.data() + text.size(), number);
+  const std::vector<std::string> unit = words_of({end, text.data() + text.size()});
+  const std::pair<std::string_view, double> units[] = {{"", 1},   {"s", 1},    {"ms", 1e-3},
+                                                       {"m", 60}, {"min", 60}, {"h", 3600}};
+  for (const auto& [name, seconds] : units) {
+    if (error != std::errc() || !(number > 0) || unit.size() > 1 || name != (unit.empty() ? "" : unit[0]))
+      continue;
+    return std::chrono::duration<double>(std::min(number * seconds, kLongest));
+  }
+  throw InputError(fmt::format("{} is '{}'.", flag, text), flag + " takes a positive time, in ms, s, m or h.",
+                   fmt::format("write it as in {} 90s.", flag));
+}
+
+void require_choice(const std::string& flag, const std::string& given, const Words& choices) {
+  if (std::ranges::count(choices, given) > 0) return;
+  throw InputError(fmt::format("{} has the value '{}'.", flag, given), "that is not one of its choices.",
+                   suggest(given, choices));
+}
+
+std::vector<const Operator*> named_operators(const Arguments& arguments, std::vector<const Operator*> first) {
+  for (const std::string& name : arguments.list(kOperators)) {
+    if (std::ranges::count(first, &find_operator(name)) == 0) first.push_back(&find_operator(name));
+  }
+  return first;
+}
+
+std::vector<Case> given_cases(const Arguments& arguments) {
+  std::vector<Case> cases;
+  std::ranges::transform(arguments.list(kCase), std::back_inserter(cases), Case::parse);
+  return cases;
+}
+
+std::optional<Precision> given_precision(const Arguments& arguments) {
+  const std::optional<Precision> precision = parse_precision(arguments.text(kPrecision));
+  if (arguments.has(kPrecision) && !precision)
+    require_choice(kPrecision.name, arguments.text(kPrecision), {"fp64", "fp32", "tf32", "fp16", "bf16"});
+  return precision;
+}
+
+int given_jobs(const Arguments& arguments, int absent) {
+  constexpr int64_t kMost = 1024;
+  return static_cast<int>(std::min(arguments.number(kJobs).value_or(absent), kMost));
+}
+
+WorkerSettings worker_settings(const Arguments& arguments, Words operators) {
+  WorkerSettings worker = {.operators = std::move(operators),
+                           .declarations = arguments.list(kDeclare),
+                           .interrupted = interrupted};
+  for (const std::string& names : arguments.list(kNames)) worker.declarations.push_back("names=" + names);
+  if (arguments.has(kTimeout)) worker.timeout = parse_duration(kTimeout.name, arguments.text(kTimeout));
+  return worker;
+}
+
+}  // namespace fla_verify::cli
