@@ -22,21 +22,10 @@ class Report:
 
     def __init__(self, json_report: str) -> None:
         self._native = _core.Report(json_report)
-        self._data = json.loads(json_report)
-
-    @property
-    def verdict(self) -> str:
-        """`pass`, `fail` or `inconclusive`."""
-        return str(self._data["verdict"])
-
-    @property
-    def ok(self) -> bool:
-        return self.verdict == "pass"
-
-    @property
-    def cases(self) -> list[dict[str, Any]]:
-        """As in the JSON report."""
-        return list(self._data["cases"])
+        data = json.loads(json_report)
+        self.verdict: str = data["verdict"]  # "pass", "fail" or "inconclusive"
+        self.ok = self.verdict == "pass"
+        self.cases: list[dict[str, Any]] = data["cases"]  # as in the JSON report
 
     def assert_ok(self) -> None:
         """Raises AssertionError, with the report, unless the verdict is a pass."""

@@ -38,10 +38,7 @@ class Framework:
     device = ""  # its name, if the work is done elsewhere than the buffers are
     compiles_per_shape = False
     index = 0
-
-    @property
-    def version(self) -> str:
-        return f"NumPy {np.__version__}"
+    version = f"NumPy {np.__version__}"
 
     def wrap(self, view: _core.View) -> Any:
         array: Any = view.numpy()
@@ -81,13 +78,9 @@ class Jax(Framework):
     def __init__(self) -> None:
         import jax
 
-        self._jax = jax
+        self._jax, self.version = jax, f"JAX {jax.__version__}"
         first = jax.devices()[0]
         self.device = "" if first.platform == "cpu" else first.device_kind
-
-    @property
-    def version(self) -> str:
-        return f"JAX {self._jax.__version__}"
 
     def wrap(self, view: _core.View) -> Any:
         array = np.array(view.numpy(), order="C")

@@ -186,8 +186,8 @@ def _numpy_array(data: Any, dtype: _Record, shape: tuple[int, ...], fortran: boo
     return _Tensor("bfloat16" if bfloat16 else element.name, array.astype(element.newbyteorder("<")))
 
 
-def _numpy_state(record: _Record) -> Any:
-    _, shape, dtype, fortran, data = record.state
+def _numpy_state(state: tuple[Any, ...]) -> Any:
+    _, shape, dtype, fortran, data = state
     return _numpy_array(data, dtype, shape, fortran)
 
 
@@ -210,18 +210,12 @@ _REBUILDERS: dict[str, Callable[[_Record], Any]] = {
     r"torch\._utils\._rebuild_(parameter|device_tensor_from)\w*|torch\.Size": lambda r: r.arguments[0],
     r"torch\._tensor\._rebuild_from_type\w*": lambda r: r.arguments[0](*r.arguments[2]),
     r"torch\.device": lambda r: ":".join(map(str, r.arguments)),
-    r"numpy\._?core\.multiarray\._reconstruct": _numpy_state,
+    r"numpy\._?core\.multiarray\._reconstruct": lambda r: _numpy_state(r.state),
     r"numpy\._?core\.numeric\._frombuffer": _numpy_buffer,
     r"numpy\._?core\.multiarray\.scalar": _numpy_scalar,
-    r"jax\._src\.array\._reconstruct_array": lambda r: _numpy_state(_with_state(*r.arguments[:3])),
+    r"jax\._src\.array\._reconstruct_array": lambda r: _numpy_state(r.arguments[2]),
     r"collections\.(OrderedDict|defaultdict)": lambda r: r.items,
 }
-
-
-def _with_state(make: type[_Record], arguments: tuple[Any, ...], state: Any) -> _Record:
-    record = make(*arguments)
-    record.state = state
-    return record
 
 
 def _fields(record: _Record) -> Any:

@@ -1,6 +1,5 @@
 """Which of a function's parameters takes each of an operator's tensors and options. It never guesses."""
 
-import functools
 import inspect
 import re
 from collections.abc import Callable, Sequence
@@ -32,18 +31,10 @@ _NO_TENSORS = (
 _PLAIN_TYPES = {"None", "NoneType", "Optional", "Union", "class", "typing", "bool", "float", "int", "str"}
 
 
-@functools.cache
-def _familiar_names() -> frozenset[str]:
-    names = {RAW_GATE_FLAG, *_NO_TENSORS}
-    for op in _core.operators():
-        specs: list[Spec | _core.Output] = [*op.inputs, *op.options, *op.outputs]
-        names.update(name for spec in specs for name in (spec.name, *spec.aliases))
-    return frozenset(names)
-
-
 def is_familiar(name: str) -> bool:
     """Whether the name has a known meaning, for some operator or for none."""
-    return name in _familiar_names()
+    specs: list[Any] = [spec for op in _core.operators() for spec in (*op.inputs, *op.options, *op.outputs)]
+    return name in (RAW_GATE_FLAG, *_NO_TENSORS) or any(name in (s.name, *s.aliases) for s in specs)
 
 
 def _may_be_a_tensor(parameter: Parameter) -> bool:

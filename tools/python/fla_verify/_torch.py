@@ -14,6 +14,8 @@ from ._frameworks import LONG_NAMES, Arrays, Framework, NotDifferentiable, Pullb
 
 
 class Torch(Framework):
+    version = f"PyTorch {torch.__version__}"
+
     def __init__(self, device: str | None, index: int | None) -> None:
         self.on_gpu = self.compiles_per_shape = device != "cpu" and torch.cuda.is_available()
         if device == "cuda" and not self.on_gpu:
@@ -21,10 +23,6 @@ class Torch(Framework):
         if self.on_gpu:
             self.index = torch.cuda.current_device() if index is None else index % torch.cuda.device_count()
             torch.cuda.set_device(self.index)
-
-    @property
-    def version(self) -> str:
-        return f"PyTorch {torch.__version__}"
 
     def wrap(self, view: _core.View) -> Any:
         return from_dlpack(view.dlpack())

@@ -137,6 +137,14 @@ def test_says_so_when_ray_is_missing(start, tmp_path):
     assert process.returncode == 3
 
 
+def test_the_script_does_not_outlive_a_killed_campaign(start, tmp_path):
+    (tmp_path / "ray.py").write_text("import sys, time\nprint('begun', file=sys.stderr)\ntime.sleep(600)")
+    process = start("campaign", "--cases", "1", PYTHONPATH=str(tmp_path))
+    assert "begun\n" in process.stderr
+    process.kill()
+    assert "interrupted" in process.communicate(timeout=60)[1]  # the pipe closes when the script has ended
+
+
 def test_a_task_takes_one_gpu_and_its_share_of_the_cores():
     nodes = [{"CPU": 4}, {"CPU": 32, "GPU": 8}, {"CPU": 64, "GPU": 4}]
     assert SCRIPT["task_needs"](nodes, "") == ({"num_cpus": 4, "num_gpus": 1}, 12)

@@ -183,6 +183,18 @@ def zip_of_npy_files(folder, tensors):
                 np.save(member, bits(tensor))
 
 
+def deflated_zip_of_safetensors(folder, tensors):
+    """Its tensors are read in another order than they are stored in."""
+    with zipfile.ZipFile(folder / "dump.zip", "w", zipfile.ZIP_DEFLATED) as archive:
+        archive.write(CASE, "step.safetensors")
+
+
+def pickles_that_take_turns(folder, tensors):
+    arrays = list(each(tensors, bits).items())
+    for part in range(2):
+        (folder / f"part{part}.pkl").write_bytes(pickle.dumps(dict(arrays[part::2]), protocol=2))
+
+
 @pytest.mark.parametrize(
     "write",
     [
@@ -203,6 +215,8 @@ def zip_of_npy_files(folder, tensors):
         raw_files,
         one_raw_file_and_a_typed_description,
         zip_of_npy_files,
+        deflated_zip_of_safetensors,
+        pickles_that_take_turns,
     ],
 )
 def test_every_format_gives_the_same_verdict(write, tmp_path, tensors, expected):
@@ -307,6 +321,21 @@ def test_a_torch_file_that_cannot_be_read_says_why(tmp_path, tensors, monkeypatc
     assert (finished.returncode, "FLA_VERIFY_PYTHON" in finished.stderr) == (2, True)
     np.savez(tmp_path / "step.npz", q=np.ones(3), cu_seqlens=None)
     assert run("inspect", tmp_path / "step.npz").returncode == 0  # None needs no Python
+
+
+def test_a_pickle_needs_no_room_on_disk(tmp_path, tensors, expected, monkeypatch):
+    torch.save(tensors, tmp_path / "step.pt")
+    monkeypatch.setenv("TMPDIR", str(tmp_path / "absent"))
+    (case,) = report_of(tmp_path, "compare", tmp_path / "step.pt", "--op", OP)["cases"]
+    assert verdicts(case) == expected
+
+
+def test_a_python_without_numpy_is_named_with_its_error(tmp_path, monkeypatch):
+    (tmp_path / "step.pkl").write_bytes(pickle.dumps({"q": np.ones(2)}))
+    (tmp_path / "numpy.py").write_text("raise ImportError('no NumPy here')")
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path))
+    finished = run("inspect", tmp_path / "step.pkl")
+    assert (finished.returncode, "ImportError: no NumPy here" in finished.stderr) == (2, True)
 
 
 def test_diagnose_finds_a_norm_that_the_dump_leaves_out(tmp_path):
