@@ -24,7 +24,7 @@ class Report:
         self._native = _core.Report(json_report)
         data = json.loads(json_report)
         self.verdict: str = data["verdict"]  # "pass", "fail" or "inconclusive"
-        self.ok = self.verdict == "pass"
+        self.ok: bool = self.verdict == "pass"
         self.cases: list[dict[str, Any]] = data["cases"]  # as in the JSON report
 
     def assert_ok(self) -> None:
