@@ -9,4 +9,4 @@ target_link_libraries(fla_fuzz PUBLIC fla_verify PRIVATE rapidcheck OpenMP::Open
 add_subdirectory(mutants)
 add_subdirectory(controls)
 
-fla_tests(fuzz_test FOLDERS . LINK fla_fuzz nlohmann_json::nlohmann_json)
+fla_tests(fuzz_test FOLDERS . LINK fla_fuzz nlohmann_json::nlohmann_json Eigen3::Eigen)

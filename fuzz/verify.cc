@@ -94,6 +94,9 @@ Report run_here(const std::shared_ptr<Implementation>& implementation, FuzzPlan 
 
 Report verify(const std::string& op, const std::string& implementation, const VerifySettings& settings) {
   FuzzPlan plan = plan_for(op, settings);
+  if (!is_built_in(*plan.operators.front())) {  // no worker knows it
+    return run_here(run_in_process(load_kernel(implementation.empty() ? "cpu" : implementation)), plan);
+  }
   std::vector<std::string>& flags = plan.triage.replay_flags;
   if (!implementation.empty()) flags.insert(flags.begin(), {"--impl", implementation});
   return run_plan(opener_of(implementation, {.operators = {find_operator(op).name}}), plan);

@@ -32,7 +32,8 @@ class Unsupported : public std::runtime_error {
 };
 
 // These throw InputError or Unavailable. The first takes an --impl value, and runs it in a worker, whose
-// crash or hang is a case's status. The others run in this process.
+// crash or hang is a case's status. The others run in this process, and so does the first for an operator
+// that was added with register_operator().
 Report verify(const std::string& op, const std::string& implementation, const VerifySettings& settings = {});
 Report verify(const std::string& op, const FlaPlugin& plugin, const VerifySettings& settings = {});
 Report verify(const std::string& op, const HostKernel& kernel, const VerifySettings& settings = {});

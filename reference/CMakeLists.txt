@@ -6,6 +6,7 @@ function(fla_oracle name)
   target_link_libraries(${name} PUBLIC fmt::fmt PRIVATE Eigen3::Eigen OpenMP::OpenMP_CXX)
   target_compile_definitions(${name} PRIVATE EIGEN_DONT_PARALLELIZE)
   target_compile_options(${name} PRIVATE ${FLA_VERIFY_NUMERICAL_OPTIONS} ${ARGN})
+  target_link_options(${name} PRIVATE LINKER:-Bsymbolic-functions)  # its Eigen, not one that a program built otherwise
   set_target_properties(${name} PROPERTIES OUTPUT_NAME fla_reference DEFINE_SYMBOL fla_reference_EXPORTS)
 endfunction()
 

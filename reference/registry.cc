@@ -1,35 +1,65 @@
-// Every operator. Each function is defined in the spec.cc of its folder under operators/, or of recurrences/.
+#include <fmt/format.h>
+
+#include <algorithm>
+#include <list>
+
 #include "reference/core/operator.h"
+#include "reference/tensor/error.h"
 
 namespace fla_verify {
 
+// Each is defined in the spec.cc of its folder under operators/, or of recurrences/.
 const Operator& based();
 const Operator& path_attn();
 const Operator& path_fwd_stage();
 const Operator& scaled_dot_kkt();
 const Operator& solve_tril();
-const Operator& gated_oja_rule();
-const Operator& delta_rule();
-const Operator& gated_delta_rule();
-const Operator& kda();
-const Operator& simple_gla();
-const Operator& gla();
+const std::vector<Operator>& recurrence_operators();
 
-const std::vector<const Operator*>& operators() {
-  static const std::vector<const Operator*> all = {
-      &based(),
-      &path_attn(),
-      &path_fwd_stage(),
-      &scaled_dot_kkt(),
-      &solve_tril(),
-      &gated_oja_rule(),
-      &delta_rule(),
-      &gated_delta_rule(),
-      &kda(),
-      &simple_gla(),
-      &gla(),
-  };
+namespace {
+
+std::vector<const Operator*> built_in() {
+  std::vector<const Operator*> all = {&based(), &path_attn(), &path_fwd_stage(), &scaled_dot_kkt(),
+                                      &solve_tril()};
+  for (const Operator& op : recurrence_operators()) all.push_back(&op);
   return all;
+}
+
+std::vector<const Operator*>& registry() {
+  static std::vector<const Operator*> all = built_in();
+  return all;
+}
+
+bool answers_to(const Operator& op, std::string_view name) {
+  return op.name == name || std::ranges::count(op.aliases, name) > 0;
+}
+
+}  // namespace
+
+const std::vector<const Operator*>& operators() { return registry(); }
+
+bool is_built_in(const Operator& op) { return std::ranges::count(built_in(), op.name, &Operator::name) > 0; }
+
+const Operator& register_operator(Operator op) {
+  static std::list<Operator> registered;
+  check_spec(op);
+  for (const Operator* other : operators()) {
+    const auto taken = [&](const std::string& name) { return answers_to(*other, name); };
+    if (!taken(op.name) && std::ranges::none_of(op.aliases, taken)) continue;
+    throw InputError(fmt::format("{} shares a name or an alias with the operator {}", op.name, other->name),
+                     "case lines and files find an operator by those", "choose another");
+  }
+  return *registry().emplace_back(&registered.emplace_back(std::move(op)));
+}
+
+const Operator& find_operator(std::string_view name) {
+  std::vector<std::string> names;
+  for (const Operator* op : operators()) {
+    if (answers_to(*op, name)) return *op;
+    names.push_back(op->name);
+  }
+  throw InputError(fmt::format("there is no operator '{}'.", name),
+                   "operators go by the names that `fla-verify list` prints.", suggest(name, names));
 }
 
 }  // namespace fla_verify

@@ -8,7 +8,6 @@
 #include <numeric>
 #include <random>
 
-#include "reference/core/derivative.h"
 #include "reference/core/evaluate.h"
 
 namespace fla_verify {
@@ -118,12 +117,7 @@ class EveryOperator : public testing::TestWithParam<const Operator*> {
   void SetUp() override { omp_set_num_threads(1); }
 };
 
-TEST_P(EveryOperator, CallsOnlyOutputsWithTokensCausal) {
-  for (const OutputSpec& output : GetParam()->outputs) {
-    EXPECT_TRUE(!output.causal || std::ranges::count(output.axes, "T") > 0)
-        << output.name << " has no axis T, so later tokens change it: give it .causal = false";
-  }
-}
+TEST_P(EveryOperator, KeepsTheRulesOfASpec) { EXPECT_NO_THROW(check_spec(*GetParam())); }
 
 TEST_P(EveryOperator, BackwardIsTheDerivativeOfForward) {
   for (int seed = 0; seed < 16 && GetParam()->has_backward; ++seed) {

@@ -237,7 +237,7 @@ Case draw_neighbour(const Case& c, const Space& space, uint64_t seed) {
   std::erase_if(regimes, [](const CaseKey& key) { return key.kind != Kind::regime; });
   return sample(seed, [&] {
     Case next = c;
-    draw_key(next, one_of(regimes), space);
+    if (!regimes.empty()) draw_key(next, one_of(regimes), space);
     return tidied(next);
   });
 }

@@ -1,8 +1,6 @@
 // Oja's rule and the delta rules a chunk at a time in float, with the faults that live in that algorithm.
 #pragma once
 
-#include <fla_plugin.h>
-
 #include "fuzz/controls/head.h"
 #include "fuzz/mutants/faults.h"
 

@@ -21,11 +21,13 @@
 #include <iterator>
 #include <string_view>
 
+#include "reference/tensor/chunk.h"
+
 namespace {
 
 using Clock = cuda::std::chrono::system_clock;
 
-constexpr int kThreads = 256, kChunk = 64, kHangSeconds = 20;
+constexpr int kThreads = 256, kChunk = fla_verify::kUsualChunk, kHangSeconds = 20;
 constexpr size_t kDeadlineBytes = 256;
 
 enum class Fault { overwrite, race, hang };

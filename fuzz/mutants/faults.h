@@ -1,6 +1,10 @@
 // The kinds of fault, each of which has shipped in a real kernel. docs/selftest.md says how each is planted.
 #pragma once
 
+#include <fla_plugin.h>
+
+#include "reference/tensor/chunk.h"
+
 namespace fla_verify::mutants {
 
 enum class Fault {
@@ -33,6 +37,9 @@ enum class Fault {
   stale_cache,
 };
 
-inline constexpr int kChunk = 64;
+inline constexpr int kChunk = kUsualChunk;
+
+// One step of a plugin that has the fault.
+void run_mutant(const FlaCall& call, bool backward, Fault fault);
 
 }  // namespace fla_verify::mutants

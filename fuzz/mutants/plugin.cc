@@ -7,7 +7,8 @@
 #include <string_view>
 #include <vector>
 
-#include "fuzz/mutants/mutant_launch.h"
+#include "fuzz/controls/launch.h"
+#include "fuzz/mutants/faults.h"
 
 namespace fla_verify::mutants {
 namespace {
@@ -72,7 +73,7 @@ int plan(const FlaCall* call, FlaPlan* plan) {
 template <bool kBackward>
 int step(const FlaCall* call) {
   const auto kind = std::ranges::find(kinds(), std::string_view(call->variant), &Kind::name);
-  MutantLaunch(*call, kBackward, kind->fault).run();
+  run_mutant(*call, kBackward, kind->fault);
   return FLA_OK;
 }
 

@@ -15,8 +15,22 @@ int Field::axis(std::string_view name) const {
 }
 
 int Field::head_axis() const {
-  const auto found = std::ranges::find_if(axes, [](const std::string& a) { return a.starts_with('H'); });
+  const auto found = std::ranges::find_if(axes, is_head_axis);
   return found == axes.end() ? -1 : static_cast<int>(found - axes.begin());
+}
+
+int64_t Field::positions() const {
+  return element_count({shape.begin(), shape.begin() + std::max({axis("B"), axis("T"), axis("N")}) + 1});
+}
+
+Shape Field::sizes() const {
+  return {shape.begin() + std::max({axis("B"), axis("T"), axis("N"), head_axis()}) + 1, shape.end()};
+}
+
+std::pair<int64_t, int64_t> Field::positions_of(const Sequence& sequence) const {
+  if (!per_token()) return {per_sequence() ? sequence.state : 0, 1};
+  const int tokens = axis("T");
+  return {sequence.batch * (tokens < 0 ? 1 : shape[tokens]) + sequence.begin, sequence.length()};
 }
 
 const Tensor* Call::find(std::string_view name) const {
@@ -29,12 +43,13 @@ const Tensor& Call::tensor(std::string_view name) const {
   throw std::out_of_range(fmt::format("this call of {} has no tensor {}", op_->name, name));
 }
 
+const std::string& Call::word(std::string_view option) const {
+  if (const auto found = options_.find(option); found != options_.end()) return found->second;
+  throw std::out_of_range(fmt::format("this call of {} has no value for {}", op_->name, option));
+}
+
 double Call::number(std::string_view option) const {
-  const auto found = options_.find(option);
-  if (found == options_.end()) {
-    throw std::out_of_range(fmt::format("this call of {} has no value for {}", op_->name, option));
-  }
-  const std::string& text = found->second;
+  const std::string& text = word(option);
   double value = text == "true" ? 1 : 0;
   std::from_chars(text.data(), text.data() + text.size(), value);
   return value;
@@ -52,6 +67,8 @@ int64_t Call::size(std::string_view axis) const {
   if (found == sizes_.end()) throw std::out_of_range(fmt::format("{} has no axis {}", op_->name, axis));
   return found->second;
 }
+
+int64_t Call::longest() const { return std::ranges::max(sequences_, {}, &Sequence::length).length(); }
 
 bool Call::packed() const {
   const InputSpec* offsets = op_->find_input(Role::offsets);
@@ -105,18 +122,32 @@ Call Call::with_option(const std::string& name, const std::string& text) const {
   return {*op_, tensors_, options};
 }
 
+Call Call::with_final_states() const {
+  Options options = options_;
+  for (const OutputSpec& output : op_->outputs) {
+    if (!output.resumes.empty() && !holds(output.when)) options[output.when] = "true";
+  }
+  return {*op_, tensors_, options};
+}
+
+int64_t Call::groups() const {
+  const auto has_heads = [](const auto& spec) { return std::ranges::any_of(spec.axes, is_head_axis); };
+  const auto is_own = [&](const InputSpec& input) { return input.is_index() || has_heads(input); };
+  return std::ranges::all_of(op_->inputs, is_own) && std::ranges::all_of(op_->outputs, has_heads) ? size("H")
+                                                                                                  : 1;
+}
+
 Call Call::group(int64_t h) const {
-  if (size("H") == 1) return *this;
+  if (groups() == 1) return *this;
   Tensors tensors;
   for (const Field& field : arguments_) tensors.emplace(field.name, group_of(field, tensor(field.name), h));
   return {*op_, std::move(tensors), options_};
 }
 
 Tensor Call::group_of(const Field& field, const Tensor& tensor, int64_t h) const {
-  const int axis = field.head_axis();
-  if (axis < 0 || size("H") == 1) return tensor;
-  const int64_t heads = field.shape[axis] / size("H");
-  return tensor.slice(axis, h * heads, (h + 1) * heads);
+  if (field.head_axis() < 0 || groups() == 1) return tensor;
+  const int64_t heads = field.heads() / groups();
+  return tensor.slice(field.head_axis(), h * heads, (h + 1) * heads);
 }
 
 }  // namespace fla_verify

@@ -5,6 +5,7 @@
 #include <optional>
 #include <string>
 #include <string_view>
+#include <utility>
 #include <vector>
 
 #include "reference/core/operator.h"
@@ -36,6 +37,18 @@ struct Field {
   // Positions among `axes`, or -1.
   int axis(std::string_view name) const;
   int head_axis() const;  // of H or the wide heads
+
+  // A field is [positions, heads, sizes...]. Its positions are the B * T tokens or the N sequences; a weight
+  // and its gradient have one. Without a head axis it has one head.
+  bool per_token() const { return axis("T") >= 0 || axis("B") >= 0; }
+  bool per_sequence() const { return axis("N") >= 0; }
+  bool is_shared() const { return !per_token() && !per_sequence(); }
+  int64_t positions() const;
+  int64_t heads() const { return head_axis() < 0 ? 1 : shape[head_axis()]; }
+  Shape sizes() const;
+
+  // The positions [first, first + count) that a sequence has.
+  std::pair<int64_t, int64_t> positions_of(const Sequence& sequence) const;
 };
 
 // One valid use of an operator: inputs, cotangents and options whose shapes and types agree. It is a
@@ -52,6 +65,7 @@ class Call {
 
   // Defaults are filled in; an option with no value is absent.
   const Options& options() const { return options_; }
+  const std::string& word(std::string_view option) const;
   double number(std::string_view option) const;
   bool holds(std::string_view condition) const;  // an empty condition holds
 
@@ -59,6 +73,7 @@ class Call {
   int64_t wide_heads() const { return size(op_->wide_heads); }
   int64_t group_size() const { return wide_heads() / size("H"); }
   const std::vector<Sequence>& sequences() const { return sequences_; }
+  int64_t longest() const;  // of their lengths
   bool packed() const;
 
   // Whether states live in a pool addressed by slot. The output that `resumes` the pool is then the whole
@@ -81,8 +96,12 @@ class Call {
   Call with(const Tensors& changed) const;  // replaces or adds tensors
   Call without(std::string_view tensor) const;
   Call with_option(const std::string& name, const std::string& text) const;
+  Call with_final_states() const;  // turns on the flags that ask for them
 
-  // The part of the call that belongs to narrow head `h`, as a call with H = 1. Groups are independent.
+  // How many independent parts the heads form: H, or 1 if all heads share some tensor of the operator.
+  int64_t groups() const;
+  int64_t heads_per_group() const { return wide_heads() / groups(); }
+  // One of those parts, as a call.
   Call group(int64_t h) const;
   // The same part of any of this call's tensors, results included.
   Tensor group_of(const Field& field, const Tensor& tensor, int64_t h) const;

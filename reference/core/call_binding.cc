@@ -2,7 +2,6 @@
 #include <fmt/format.h>
 
 #include <algorithm>
-#include <cctype>
 #include <set>
 
 #include "reference/core/call.h"
@@ -10,8 +9,6 @@
 
 namespace fla_verify {
 namespace {
-
-bool is_index(const InputSpec& spec) { return spec.role == Role::offsets || spec.role == Role::slots; }
 
 std::string axes_text(const std::vector<std::string>& axes) {
   return fmt::format("[{}]", fmt::join(axes, ", "));
@@ -49,7 +46,7 @@ Field input_field(const InputSpec& spec, const Tensor& tensor) {
         fmt::format("{} has {} axes: {}.", spec.name, spec.axes.size(), axes_text(spec.axes)),
         fmt::format("reshape it to {}, keeping axes of size 1.", axes_text(spec.axes)));
   }
-  check_kind(spec.name, tensor, is_index(spec));
+  check_kind(spec.name, tensor, spec.is_index());
   return field;
 }
 
@@ -181,9 +178,11 @@ void Call::bind_inputs() {
     if (tensor == nullptr) continue;
     const Field& field = arguments_.emplace_back(input_field(spec, *tensor));
     check_needs(*this, spec.name, spec.needs);
-    if (is_index(spec)) continue;
-    if (spec.type == "dtype" && main == nullptr) main = &field;
-    if (spec.type == "dtype" && field.dtype != main->dtype) {
+    if (spec.is_index()) continue;
+    // Gates and states also arrive in a wider type: from a convention, or from the call before.
+    const bool is_main = spec.type == "dtype" && spec.role != Role::gate && spec.role != Role::state;
+    if (is_main && main == nullptr) main = &field;
+    if (is_main && field.dtype != main->dtype) {
       throw InputError(fmt::format("{} has dtype {}, but {} has {}.", field.name, name_of(field.dtype),
                                    main->name, name_of(main->dtype)),
                        "these inputs share one type.", "cast one of them to the other's type.");
@@ -204,6 +203,7 @@ void Call::bind_inputs() {
                        "make the sizes agree, with the axes in that order.");
     }
   }
+  for (const char* axis : {"B", "T", "H"}) sizes_.try_emplace(axis, 1);
   sizes_.try_emplace(op_->wide_heads, size("H"));
   if (wide_heads() % size("H") != 0) {
     throw InputError(
@@ -233,7 +233,7 @@ void Call::bind_sequences() {
     const InputSpec& spec = *op_->find_input(Role::slots);
     assign_slots(spec, tensor(spec.name), states, sequences_);
   } else if (states != std::ssize(sequences_)) {
-    const Field& state = *std::ranges::find_if(arguments_, [](const Field& f) { return f.axis("N") >= 0; });
+    const Field& state = *std::ranges::find_if(arguments_, &Field::per_sequence);
     throw InputError(
         fmt::format("{} has shape {}, for {} sequences.", state.name, to_string(state.shape),
                     sequences_.size()),

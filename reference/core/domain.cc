@@ -13,15 +13,12 @@ using Range = std::pair<int64_t, int64_t>;  // of flat indices
 
 // The elements of a field that some sequence reads.
 std::vector<Range> live_ranges(const Call& call, const Field& field) {
-  const int64_t size = element_count(field.shape);
-  const bool tokens = field.axis("T") >= 0;
-  if (size == 0 || (!tokens && field.axis("N") < 0)) return {{0, size}};
-  const int64_t row = size / (tokens ? call.size("B") * call.size("T") : call.size("N"));
+  const int64_t row = field.heads() * element_count(field.sizes());
+  if (field.is_shared()) return {{0, row}};
   std::vector<Range> ranges;
-  for (const Sequence& s : call.sequences()) {
-    if (s.state < 0) continue;
-    const int64_t first = tokens ? s.batch * call.size("T") + s.begin : s.state;
-    ranges.emplace_back(first * row, (first + (tokens ? s.length() : 1)) * row);
+  for (const Sequence& sequence : call.sequences()) {
+    const auto [first, count] = field.positions_of(sequence);
+    if (sequence.state >= 0) ranges.emplace_back(first * row, (first + count) * row);
   }
   return ranges;
 }

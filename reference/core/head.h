@@ -1,6 +1,10 @@
-// What an operator's maths sees: one wide head of one sequence that is not empty. The driver (evaluate.cc)
+// What an operator's maths sees: one wide head of one sequence that is not empty. The driver (per_head.cc)
 // does the rest from the description: packing, grouped heads, pools and threads.
 #pragma once
+
+// Matrices pass between this library and code built for other instruction sets, so both must align them
+// alike.
+#define EIGEN_MAX_ALIGN_BYTES 32
 
 #include <Eigen/Core>
 #include <complex>
@@ -28,7 +32,7 @@ using Complex = std::complex<double>;
 // Tensors by name, less their batch, sequence and head axes:
 //
 //   [B, T, H, K] -> [T, K]     [N, H, K, V] -> [K, V]     [H, K] -> [1, K]
-//   [B, T, H]    -> [T, 1]                                [H]    -> [1, 1]
+//   [B, T, H]    -> [T, 1]     [N, D]       -> [1, D]     [W, D] -> [W, D]
 template <class Scalar>
 using Matrices = std::map<std::string, Matrix<Scalar>, std::less<>>;
 
@@ -55,7 +59,7 @@ struct Head {
 // A result that is left out is zero, and one that the call does not ask for is dropped.
 struct HeadFunctions {
   Matrices<double> (*oracle)(const Head<double>& head);
-  Matrices<Complex> (*complex_forward)(const Head<Complex>& head);  // the oracle's outputs alone
+  Matrices<Complex> (*complex_forward)(const Head<Complex>& head);  // the oracle's outputs alone; may be null
   Matrices<double> (*chunked)(const Head<double>& head, Tape& tape);
 };
 

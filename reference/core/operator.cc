@@ -1,12 +1,9 @@
 #include "reference/core/operator.h"
 
-#include <fmt/format.h>
-
 #include <algorithm>
 #include <cmath>
 
 #include "reference/core/call.h"
-#include "reference/tensor/error.h"
 
 namespace fla_verify {
 namespace {
@@ -18,6 +15,11 @@ const Spec* find_by(const std::vector<Spec>& specs, const Value& value, Member m
 }
 
 }  // namespace
+
+bool Operator::has_axis(std::string_view axis) const {
+  return std::ranges::any_of(inputs,
+                             [&](const InputSpec& in) { return std::ranges::count(in.axes, axis) > 0; });
+}
 
 const InputSpec* Operator::find_input(std::string_view name) const {
   return find_by(inputs, name, &InputSpec::name);
@@ -48,16 +50,6 @@ OptionSpec scale_option() {
           .summary = "multiplies the queries; K^-1/2 by default",
           .samples = {"0.3", "0.05"},
           .default_of = [](const Call& call) { return 1 / std::sqrt(static_cast<double>(call.size("K"))); }};
-}
-
-const Operator& find_operator(std::string_view name) {
-  std::vector<std::string> names;
-  for (const Operator* op : operators()) {
-    if (op->name == name || std::ranges::count(op->aliases, name) > 0) return *op;
-    names.push_back(op->name);
-  }
-  throw InputError(fmt::format("there is no operator '{}'.", name),
-                   "operators go by the names that `fla-verify list` prints.", suggest(name, names));
 }
 
 }  // namespace fla_verify

@@ -1,9 +1,11 @@
-// The one description of an operator. Validation, generation, shrinking, file reading, argument binding,
-// error locations, laws and `list` all read it; nothing outside reference/ knows an operator by name.
+// An operator is a value: a spec, and an evaluator that computes it. Validation, generation, shrinking, file
+// reading, argument binding, error locations, laws and `list` all read the spec; nothing outside reference/
+// knows an operator by name.
 #pragma once
 
 #include <cstdint>
 #include <functional>
+#include <memory>
 #include <optional>
 #include <string>
 #include <string_view>
@@ -14,13 +16,19 @@
 namespace fla_verify {
 
 class Call;
-struct HeadFunctions;  // the oracle and the chunked form: reference/core/head.h
+class Evaluator;       // reference/core/evaluate.h
+struct HeadFunctions;  // reference/core/head.h
 
 // Four axes mean the same everywhere and need no AxisSpec:
 //   B  batch        T  tokens
 //   N  sequences, or the slots of a state pool when the call has a tensor of Role::slots
 //   H  narrow heads, which Operator::wide_heads is a multiple of
-// Every other axis but the wide heads is a size.
+// An operator may lack any of them; B, T and H then have size 1. Every other axis but the wide heads is a
+// size.
+//
+// A tensor's axes start with those of B and T that the operator has, or with N. One that starts with neither
+// is a weight: all sequences share it, and its gradient is summed over them. Next come its heads, unless all
+// heads share it, and then its sizes.
 struct AxisSpec {
   std::string name;
   std::string summary;
@@ -29,6 +37,8 @@ struct AxisSpec {
   std::vector<int64_t> choices;  // if not empty, fuzzing tries only these
   std::string option;            // if set, the size is this option's value and not a key of its own
 };
+
+inline bool is_head_axis(std::string_view axis) { return axis.starts_with('H'); }
 
 // What a tensor is to the maths. It decides the valid domain, and which value regime fills the tensor.
 enum class Role {
@@ -68,6 +78,8 @@ struct InputSpec {
   std::vector<Condition> needs;      // what must hold when it is present
   bool finite = true;                // false for gates that may be -inf
   std::vector<std::string> aliases;  // its names in other people's code and dumps
+
+  bool is_index() const { return role == Role::offsets || role == Role::slots; }
 };
 
 struct OutputSpec {
@@ -82,7 +94,8 @@ struct OutputSpec {
   std::vector<std::string> aliases;
 };
 
-enum class OptionKind { flag, real, integer, dtype };
+// A word is one of the option's default and samples.
+enum class OptionKind { flag, real, integer, dtype, word };
 
 struct OptionSpec {
   std::string name;
@@ -107,6 +120,9 @@ struct TypeKey {
 // elements that the operator must ignore.
 using Draw = std::function<Tensor(std::string_view label, Role role, const Shape& shape)>;
 
+// Cuts a call into the heads of its sequences, and runs Operator::head on each.
+std::shared_ptr<const Evaluator> per_head_evaluator();
+
 struct Operator {
   std::string name;
   std::vector<std::string> aliases;
@@ -114,7 +130,7 @@ struct Operator {
   std::string wide_heads = "H";  // "HV" or "HQ" where heads can be grouped; only head axes start with H
   std::vector<AxisSpec> sizes;
   std::vector<TypeKey> type_keys;
-  std::vector<InputSpec> inputs;  // cu_seqlens among them: see offsets_input()
+  std::vector<InputSpec> inputs;  // with offsets_input() if sequences can be packed
   std::vector<OutputSpec> outputs;
   std::vector<OptionSpec> options;
   bool has_backward = true;
@@ -126,8 +142,11 @@ struct Operator {
   Tensors (*derive)(const Call& call, const Draw& draw) = nullptr;
   std::vector<Role> derived_from;  // the roles that `derive` draws
 
+  // Give the maths for one head, or else an evaluator of your own, which gets whole calls.
   const HeadFunctions* head = nullptr;
+  std::shared_ptr<const Evaluator> evaluator = per_head_evaluator();
 
+  bool has_axis(std::string_view axis) const;  // on some input
   const InputSpec* find_input(std::string_view name) const;
   const InputSpec* find_input(Role role) const;  // the first
   const OutputSpec* find_output(std::string_view name) const;
@@ -138,8 +157,16 @@ struct Operator {
 InputSpec offsets_input();
 OptionSpec scale_option();
 
-// The registry: reference/registry.cc.
+// Throws InputError if the spec breaks one of the rules above, or names something that it does not have.
+void check_spec(const Operator& op);
+
+// Adds an operator to this process, for the rest of its life. No other thread may be using the registry.
+// Throws InputError as check_spec does, or if the name or an alias is taken.
+const Operator& register_operator(Operator op);
+
+// The built-in operators, which every process has, and then the registered ones.
 const std::vector<const Operator*>& operators();
+bool is_built_in(const Operator& op);
 
 // By name or alias. Throws InputError, naming the choices.
 const Operator& find_operator(std::string_view name);

@@ -53,6 +53,14 @@ std::string canonical_option(const OptionSpec& spec, std::string_view text) {
         throw refuse(fmt::format("a whole number from 1 to {}", kLargestInteger), "64");
       }
       return fmt::format("{}", static_cast<int64_t>(*number));
+    case OptionKind::word: {
+      std::vector<std::string> words = spec.samples;
+      if (!spec.default_text.empty()) words.insert(words.begin(), spec.default_text);
+      if (const auto found = std::ranges::find(words, word, trimmed_lower); found != words.end())
+        return *found;
+      throw InputError(fmt::format("{} is '{}'.", spec.name, text),
+                       fmt::format("{} takes one of a few words.", spec.name), suggest(word, words));
+    }
     case OptionKind::dtype:
       break;
   }

@@ -1,9 +1,9 @@
-#include "reference/recurrences/activations.h"
-
+// What the oracle does to a recurrence's inputs before the recurrence proper, and that step's backward.
 #include <cmath>
 #include <utility>
 
 #include "reference/recurrences/norm.h"
+#include "reference/recurrences/recurrence.h"
 
 namespace fla_verify::recurrences {
 namespace {

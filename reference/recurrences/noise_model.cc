@@ -187,28 +187,33 @@ bool is_parameter(const InputSpec& input) {
 
 class Scan {
  public:
-  Scan(Rule rule, const Head<double>& head, Tape& tape)
-      : rule_(rule), head_(head), tape_(tape), results_(zero_results(head)) {}
+  Scan(Rule rule, const Head<double>& head, Tape& tape) : rule_(rule), head_(head), tape_(tape) {
+    results_["o"].setZero(head.length, head.call.size("V"));
+    for (const InputSpec& input : head.call.op().inputs) {
+      if (!head.call.backward() || !head.has(input.name) || input.role == Role::state) continue;
+      results_["d" + input.name].setZero(head[input.name].rows(), head[input.name].cols());
+    }
+  }
 
   Matrices<double> run() && {
     const std::vector<std::vector<Chunk>> segments = plan_segments();
     std::vector<Matrix<double>> checkpoints;
-    Matrix<double> memory = memory_from(rule_, head_, "initial_state");
+    Matrix<double> memory = memory_from("initial_state");
     for (const std::vector<Chunk>& segment : segments) {
       if (head_.call.backward()) checkpoints.push_back(memory);
       record(segment, memory);
       for (const Recorded& part : recorded_) rows(results_["o"], part.chunk) = tape_.value(part.o);
       memory = tape_.value(last_.memory);
     }
-    results_["final_state"] = oriented(rule_, memory);
+    results_["final_state"] = oriented(memory);
     if (!head_.call.backward()) return std::move(results_);
 
-    Cotangents d = backward({memory_from(rule_, head_, "dfinal_state"), no_gates()});
+    Cotangents d = backward({memory_from("dfinal_state"), no_gates()});
     for (Index s = std::ssize(segments) - 2; s >= 0; --s) {
       record(segments[s], checkpoints[s]);
       d = backward(d);
     }
-    results_["dinitial_state"] = oriented(rule_, d.memory);
+    results_["dinitial_state"] = oriented(d.memory);
     return std::move(results_);
   }
 
@@ -224,6 +229,14 @@ class Scan {
   template <class Rows>
   static auto rows(Rows& matrix, const Chunk& chunk) -> decltype(matrix.middleRows(0, 0)) {
     return matrix.middleRows(chunk.begin, chunk.size);
+  }
+
+  // Turns a state S into M, or back.
+  Matrix<double> oriented(const Matrix<double>& state) const {
+    return rule_ == Rule::oja ? state : Matrix<double>(state.transpose());
+  }
+  Matrix<double> memory_from(const std::string& state) const {
+    return oriented(head_.get_or(state, head_.call.size("K"), head_.call.size("V"), 0));
   }
 
   bool gated() const { return head_.has(gate_name(rule_)); }

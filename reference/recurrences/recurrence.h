@@ -16,7 +16,6 @@
 // So a gate per channel always acts on M's columns, and a beta per channel on its rows.
 #pragma once
 
-#include <algorithm>
 #include <string>
 
 #include "reference/recurrences/definition.h"
@@ -27,41 +26,20 @@ enum class Rule { linear, delta, oja };
 
 inline std::string gate_name(Rule rule) { return rule == Rule::oja ? "gv" : "g"; }
 
-// Turns a state S into M, or back.
+// A Token in each row. Their gradients have the same form.
 template <class Scalar>
-Matrix<Scalar> oriented(Rule rule, const Matrix<Scalar>& state) {
-  if (rule == Rule::oja) return state;
-  constexpr Index kStrip = 8;  // rows at a time, so that both matrices are visited in whole cache lines
-  Matrix<Scalar> turned(state.cols(), state.rows());
-  for (Index first = 0; first < state.rows(); first += kStrip) {
-    const Index last = std::min(first + kStrip, state.rows());
-    for (Index j = 0; j < state.cols(); ++j) {
-      for (Index i = first; i < last; ++i) turned(j, i) = state(i, j);
-    }
-  }
-  return turned;
-}
+struct Tokens {
+  Matrix<Scalar> q, k, v, g, beta;
+};
 
-// M from the named state, or zero if that is absent.
+// What the oracle does to the inputs before the recurrence proper. An absent gate becomes 0, and an absent
+// beta 1.
 template <class Scalar>
-Matrix<Scalar> memory_from(Rule rule, const Head<Scalar>& head, const std::string& state) {
-  if (head.has(state)) return oriented(rule, head[state]);
-  const Index K = head.call.size("K"), V = head.call.size("V");
-  return rule == Rule::oja ? Matrix<Scalar>::Zero(K, V) : Matrix<Scalar>::Zero(V, K);
-}
+Tokens<Scalar> activate(Rule rule, const Head<Scalar>& head);
 
-// Room for `o` and for the gradients of all inputs but the state, filled with zeros.
-template <class Scalar>
-Matrices<Scalar> zero_results(const Head<Scalar>& head) {
-  Matrices<Scalar> results;
-  results["o"].setZero(head.length, head.call.size("V"));
-  if (!head.call.backward()) return results;
-  for (const InputSpec& input : head.call.op().inputs) {
-    if (!head.has(input.name) || input.role == Role::state) continue;
-    results["d" + input.name].setZero(head[input.name].rows(), head[input.name].cols());
-  }
-  return results;
-}
+// The inputs' gradients by name, from the gradients `d` of the activated `tokens`.
+Matrices<double> activate_backward(Rule rule, const Head<double>& head, const Tokens<double>& tokens,
+                                   Tokens<double> d);
 
 Matrices<double> oracle(Rule rule, const Definition& definition, const Head<double>& head);
 Matrices<Complex> complex_forward(Rule rule, const Definition& definition, const Head<Complex>& head);

@@ -156,41 +156,23 @@ Operator recurrence(Operator op, Gate gate) {
 
 }  // namespace
 
-const Operator& gated_oja_rule() {
-  static const Operator op = recurrence<Rule::oja, recurrences::kGatedOjaRule>(
-      {"gated_oja_rule", {"oja", "gated_oja"}, "Oja's rule with a gate per value channel"},
-      Gate::per_channel);
-  return op;
-}
-
-const Operator& delta_rule() {
-  static const Operator op = recurrence<Rule::delta, recurrences::kDeltaRule>(
-      {"delta_rule", {"deltanet"}, "the delta rule, with no gate"}, Gate::none);
-  return op;
-}
-
-const Operator& gated_delta_rule() {
-  static const Operator op = recurrence<Rule::delta, recurrences::kGatedDeltaRule>(
-      {"gated_delta_rule", {"gdn", "gated_deltanet"}, "the delta rule with a gate per head"}, Gate::per_head);
-  return op;
-}
-
-const Operator& kda() {
-  static const Operator op = recurrence<Rule::delta, recurrences::kKda>(
-      {"kda", {"kimi_delta_attention"}, "the delta rule with a gate per key channel"}, Gate::per_channel);
-  return op;
-}
-
-const Operator& simple_gla() {
-  static const Operator op = recurrence<Rule::linear, recurrences::kSimpleGla>(
-      {"simple_gla", {}, "linear attention with a gate per head"}, Gate::per_head);
-  return op;
-}
-
-const Operator& gla() {
-  static const Operator op = recurrence<Rule::linear, recurrences::kGla>(
-      {"gla", {}, "linear attention with a gate per key channel"}, Gate::per_channel);
-  return op;
+const std::vector<Operator>& recurrence_operators() {
+  static const std::vector<Operator> all = {
+      recurrence<Rule::oja, recurrences::kGatedOjaRule>(
+          {"gated_oja_rule", {"oja", "gated_oja"}, "Oja's rule with a gate per value channel"},
+          Gate::per_channel),
+      recurrence<Rule::delta, recurrences::kDeltaRule>(
+          {"delta_rule", {"deltanet"}, "the delta rule, with no gate"}, Gate::none),
+      recurrence<Rule::delta, recurrences::kGatedDeltaRule>(
+          {"gated_delta_rule", {"gdn", "gated_deltanet"}, "the delta rule with a gate per head"},
+          Gate::per_head),
+      recurrence<Rule::delta, recurrences::kKda>(
+          {"kda", {"kimi_delta_attention"}, "the delta rule with a gate per key channel"}, Gate::per_channel),
+      recurrence<Rule::linear, recurrences::kSimpleGla>(
+          {"simple_gla", {}, "linear attention with a gate per head"}, Gate::per_head),
+      recurrence<Rule::linear, recurrences::kGla>({"gla", {}, "linear attention with a gate per key channel"},
+                                                  Gate::per_channel)};
+  return all;
 }
 
 }  // namespace fla_verify

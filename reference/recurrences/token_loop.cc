@@ -5,7 +5,7 @@
 #include <utility>
 #include <vector>
 
-#include "reference/recurrences/activations.h"
+#include "reference/recurrences/recurrence.h"
 
 namespace fla_verify::recurrences {
 namespace {

@@ -4,6 +4,7 @@
 #include <cstdint>
 #include <span>
 
+#include "reference/tensor/chunk.h"
 #include "reference/tensor/dtype.h"
 
 namespace fla_verify {
@@ -19,7 +20,7 @@ struct Rounding {
 
   Kind kind = Kind::none;
   Precision precision = Precision::fp64;
-  int chunk = 64;
+  int chunk = kUsualChunk;
   int phase = 0;  // shifts the chunk grid: the first chunk has chunk - phase tokens
   uint64_t seed = 0;
 

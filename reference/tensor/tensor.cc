@@ -6,16 +6,12 @@
 #include <Eigen/Core>
 #include <algorithm>
 #include <array>
-#include <bit>
-#include <cmath>
 #include <cstdlib>
 #include <cstring>
 #include <numeric>
 #include <stdexcept>
 #include <type_traits>
 #include <utility>
-
-#include "reference/tensor/rounding.h"
 
 namespace fla_verify {
 namespace {
@@ -89,20 +85,7 @@ void Tensor::set(int64_t index, double value) { write(index, {&value, 1}); }
 void Tensor::read(int64_t first, std::span<double> values) const {
   with_storage(dtype_, [&]<class Stored>(Stored) {
     const Stored* from = reinterpret_cast<const Stored*>(data_.get()) + first;
-    if constexpr (std::is_arithmetic_v<Stored>) {
-      std::copy_n(from, values.size(), values.begin());
-    } else if constexpr (std::is_same_v<Stored, Eigen::bfloat16>) {  // the upper half of a float
-      const auto* bits = reinterpret_cast<const uint16_t*>(from);
-      for (size_t i = 0; i < values.size(); ++i) values[i] = std::bit_cast<float>(uint32_t{bits[i]} << 16);
-    } else {  // Eigen widens whole vectors to float, but only single numbers to double
-      std::array<float, 256> floats;
-      for (size_t done = 0; done < values.size(); done += floats.size()) {
-        const auto count = static_cast<Eigen::Index>(std::min(floats.size(), values.size() - done));
-        Eigen::ArrayXf::Map(floats.data(), count) =
-            Eigen::ArrayX<Stored>::Map(from + done, count).template cast<float>();
-        std::copy_n(floats.begin(), count, &values[done]);
-      }
-    }
+    for (size_t i = 0; i < values.size(); ++i) values[i] = static_cast<double>(from[i]);
   });
 }
 
@@ -112,18 +95,9 @@ void Tensor::write(int64_t first, std::span<const double> values) {
     if constexpr (std::is_arithmetic_v<Stored>) {
       for (size_t i = 0; i < values.size(); ++i) to[i] = static_cast<Stored>(values[i]);
     } else {  // round once, from the double: the way through float is then exact
-      const Rounding nearest{.kind = Rounding::Kind::nearest, .precision = precision_of(dtype_)};
-      std::array<double, 256> rounded;
-      std::array<float, rounded.size()> floats;
-      for (size_t done = 0; done < values.size(); done += rounded.size()) {
-        const std::span<const double> part =
-            values.subspan(done, std::min(rounded.size(), values.size() - done));
-        apply_rounding(nearest, {}, part, rounded.data());
-        for (size_t i = 0; i < part.size(); ++i)
-          floats[i] = static_cast<float>(std::copysign(rounded[i], part[i]));
-        Eigen::ArrayX<Stored>::Map(to + done, std::ssize(part)) =
-            Eigen::ArrayXf::Map(floats.data(), std::ssize(part)).template cast<Stored>();
-      }
+      const Precision precision = precision_of(dtype_);
+      for (size_t i = 0; i < values.size(); ++i)
+        to[i] = Stored(static_cast<float>(round_to(precision, values[i])));
     }
   });
 }

@@ -32,9 +32,7 @@ bool rectangular(const Call& call) { return !call.packed() && !call.pooled(); }
 
 int batch_axis(const Field& field) { return std::max(field.axis("B"), field.axis("N")); }
 
-int64_t heads_per_group(const Call& call, const Field& field) {
-  return field.shape[field.head_axis()] / call.size("H");
-}
+int64_t heads_per_group(const Call& call, const Field& field) { return field.heads() / call.groups(); }
 
 // Along the axis T, the first `tokens` of each sequence.
 std::vector<int64_t> first_tokens(const Call& call, int64_t tokens) {
@@ -63,7 +61,7 @@ int64_t first_non_finite(const Tensor& tensor) {
 }
 
 Tensor cut(const Call& call, const Sample& sample, const Field& field, Tensor tensor) {
-  if (field.head_axis() >= 0 && std::ssize(sample.groups) < call.size("H")) {
+  if (field.head_axis() >= 0 && std::ssize(sample.groups) < call.groups()) {
     const int64_t width = heads_per_group(call, field);
     std::vector<int64_t> heads;
     for (const int64_t group : sample.groups) {
@@ -104,7 +102,7 @@ Call cut(const Call& call, const Sample& sample) {
 }  // namespace
 
 Sample Sample::whole(const Call& call) {
-  return {count_to(call.size("H")), count_to(call.size("B")), call.size("T")};
+  return {count_to(call.groups()), count_to(call.size("B")), call.size("T")};
 }
 
 Sample Sample::affordable(const Call& call) {
@@ -112,7 +110,7 @@ Sample Sample::affordable(const Call& call) {
   constexpr int64_t kAffordablePairs = 1 << 24;  // of tokens, in the heads of one group
   Sample sample = whole(call);
   if (call.size("B") * call.size("T") * call.wide_heads() <= kSmallRows) return sample;
-  sample.groups = first_and_last(call.size("H"));
+  sample.groups = first_and_last(call.groups());
   if (rectangular(call)) sample.batches = first_and_last(call.size("B"));
   if (call.op().quadratic && !call.pooled()) {
     const auto tokens = static_cast<int64_t>(std::sqrt(kAffordablePairs / call.group_size()));
@@ -140,12 +138,12 @@ void Sample::include_non_finite(const Call& call, const Tensors& results) {
 
 std::string Sample::describe(const Call& call) const {
   std::vector<std::string> parts;
-  const auto add = [&](int64_t part, const char* axis, const char* what) {
-    if (part < call.size(axis)) parts.push_back(fmt::format("{} of {} {}", part, call.size(axis), what));
+  const auto add = [&](int64_t part, int64_t whole, const char* what) {
+    if (part < whole) parts.push_back(fmt::format("{} of {} {}", part, whole, what));
   };
-  add(std::ssize(groups), "H", "head groups");
-  add(std::ssize(batches), "B", "batch entries");
-  if (tokens < call.size("T")) add(std::ssize(first_tokens(call, tokens)), "T", "tokens");
+  add(std::ssize(groups), call.groups(), "head groups");
+  add(std::ssize(batches), call.size("B"), "batch entries");
+  if (tokens < call.size("T")) add(std::ssize(first_tokens(call, tokens)), call.size("T"), "tokens");
   return parts.empty() ? "all" : fmt::format("{}", fmt::join(parts, ", "));
 }
 
@@ -197,7 +195,7 @@ std::vector<std::vector<TensorVerdict>> Excerpt::judge() const {
 
 void Excerpt::locate_in_whole(TensorVerdict& verdict) const {
   const Field& field = *call_.find_field(verdict.name);
-  const int64_t width = field.head_axis() < 0 ? 1 : heads_per_group(call_, field);
+  const int64_t width = heads_per_group(call_, field);
   const auto head_in_whole = [&](int64_t h) {
     return h < 0 ? h : sample_.groups[h / width] * width + h % width;
   };

@@ -74,20 +74,24 @@ class Builder {
     const bool raw = !spec.raw_when.empty() && case_.holds(spec.raw_when);
     const RowFiller rows = scaled(raw ? raw_filler(spec.role) : filler(spec.role, spec.finite),
                                   ChannelScales::of_input(case_, spec));
-    return fill(spec.name, axes[0], shape, dtype, raw ? rows : in_domain(rows, spec.role, dtype));
+    return fill({.name = spec.name, .axes = axes, .shape = shape, .dtype = dtype},
+                raw ? rows : in_domain(rows, spec.role, dtype));
   }
 
   Tensor cotangent(const Field& output) const {
     const bool ordinary = case_.is_default("cotangent");
-    return fill("d" + output.name, output.axes[0], output.shape, output.dtype,
-                scaled(elementwise(ordinary && integers() ? regime("values") : regime("cotangent")),
-                       ChannelScales::of_cotangent(case_, *output.output)));
+    return fill(
+        {.name = "d" + output.name, .axes = output.axes, .shape = output.shape, .dtype = output.dtype},
+        scaled(elementwise(ordinary && integers() ? regime("values") : regime("cotangent")),
+               ChannelScales::of_cotangent(case_, *output.output)));
   }
 
   Tensor draw(std::string_view label, Role role, const Shape& shape) const {
-    if (label == "unread") return fill(label, "B", shape, DType::fp64, elementwise(regime("unread")));
+    const Field field{
+        .name = std::string(label), .axes = {"B", "T", "H"}, .shape = shape, .dtype = DType::fp64};
+    if (label == "unread") return fill(field, elementwise(regime("unread")));
     const RowFiller rows = scaled(filler(role, true), ChannelScales::of_draw(case_, role));
-    return fill(label, "B", shape, DType::fp64, in_domain(rows, role, DType::fp64));
+    return fill(field, in_domain(rows, role, DType::fp64));
   }
 
  private:
@@ -165,21 +169,17 @@ class Builder {
     return elementwise([](const Row& row, int64_t c) { return row.head.at(c).uniform(-7, -2.3); });
   }
 
-  // The shape is [B, T, heads, (width)], [N, heads, rows, width] or [heads, (width)], as `first_axis` tells.
-  Tensor fill(std::string_view label, std::string_view first_axis, const Shape& shape, DType dtype,
-              const RowFiller& filler) const {
-    const bool tokens = first_axis == "B", states = first_axis == "N";
-    const size_t head_axis = tokens ? 2 : (states ? 1 : 0);
-    const int64_t heads = shape[head_axis];
-    const int64_t width = shape.size() > head_axis + 1 ? shape.back() : 1;
-    std::vector<int64_t> lengths{1};
-    if (tokens) lengths = lengths_;
-    if (states) lengths.assign(shape[0], shape.size() > 3 ? shape[2] : 1);
+  // A row is one token of a head, or the last axis of a state or a weight.
+  Tensor fill(const Field& field, const RowFiller& filler) const {
+    const bool tokens = field.per_token();
+    const int64_t heads = field.heads(), elements = element_count(field.sizes());
+    const int64_t width = tokens || field.sizes().empty() ? elements : field.shape.back();
+    const std::vector<int64_t> lengths = tokens ? lengths_ : std::vector(field.positions(), elements / width);
     std::vector<int64_t> starts(lengths.size());
     std::exclusive_scan(lengths.begin(), lengths.end(), starts.begin(), int64_t{0});
 
-    Tensor tensor(dtype, shape);
-    const RandomKey key = root_.at(label);
+    Tensor tensor(field.dtype, field.shape);
+    const RandomKey key = root_.at(field.name);
 #pragma omp parallel for schedule(dynamic) if (tensor.size() > 1 << 18)
     for (int64_t job = 0; job < std::ssize(lengths) * heads; ++job) {
       const int64_t n = job / heads, h = job % heads;

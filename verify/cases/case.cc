@@ -54,7 +54,8 @@ int64_t Case::size(std::string_view axis) const {
     return sequences + (slots != nullptr && present(slots->name) ? kIdleSlots : 0);
   }
   const auto spec = std::ranges::find(op_->sizes, axis, &AxisSpec::name);
-  return std::stoll(text(spec != op_->sizes.end() && !spec->option.empty() ? spec->option : axis));
+  const std::string value = text(spec != op_->sizes.end() && !spec->option.empty() ? spec->option : axis);
+  return value.empty() && is_shape_key(axis) ? 1 : std::stoll(value);
 }
 
 uint64_t Case::seed() const { return std::stoull(text("seed")); }
@@ -119,10 +120,15 @@ DType Case::dtype_of(const InputSpec& input) const {
 Case& Case::set(std::string_view key, int64_t value) { return set(key, std::to_string(value)); }
 
 Case& Case::set_lengths(const std::vector<int64_t>& lengths) {
+  if (find_key(*op_, "lengths") == nullptr)
+    return set("B", std::ssize(lengths)).set("T", std::ranges::max(lengths));
   return set("B", "").set("T", "").set("lengths", fmt::format("{}", fmt::join(lengths, ",")));
 }
 
 Case& Case::set_present(std::string_view tensor, bool present) {
+  if (const InputSpec* input = op_->find_input(tensor);
+      input != nullptr && input->presence == Presence::required)
+    return *this;
   for (const std::string_view key : {"with", "without"}) {
     std::vector<std::string> names = split(text(key), ',');
     std::erase(names, tensor);

@@ -84,8 +84,8 @@ ChannelScales ChannelScales::of_draw(const Case& c, Role role) {
 }
 
 void ChannelScales::apply(const Row& row, std::span<double> values) const {
-  for (std::size_t c = 0; c < of_columns_.size(); ++c) values[c] *= of_columns_[c];
-  const double factor = of_all_ * (of_rows_.empty() ? 1 : of_rows_[row.token]);
+  for (std::size_t c = 0; c < std::min(of_columns_.size(), values.size()); ++c) values[c] *= of_columns_[c];
+  const double factor = of_all_ * (of_rows_.empty() ? 1 : of_rows_[row.token % of_rows_.size()]);
   for (double& value : values) value *= factor;
 }
 

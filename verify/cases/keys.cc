@@ -2,7 +2,9 @@
 
 #include <algorithm>
 #include <map>
+#include <mutex>
 
+#include "reference/tensor/error.h"
 #include "verify/cases/layout.h"
 #include "verify/cases/regimes.h"
 
@@ -17,10 +19,12 @@ void add_choice(std::vector<CaseKey>& keys, std::string name, Kind kind, std::st
 }
 
 void add_shape_keys(std::vector<CaseKey>& keys, const Operator& op) {
-  keys.push_back({"B", Kind::count, "batch entries", "1"});
-  keys.push_back({"T", Kind::count, "tokens; with `lengths`, their sum unless given", "128"});
-  keys.push_back({"lengths", Kind::lengths, "packs sequences of these lengths, such as 1,0,70"});
-  keys.push_back({"H", Kind::count, "heads", "1"});
+  if (op.has_axis("B")) keys.push_back({"B", Kind::count, "batch entries", "1"});
+  if (op.has_axis("T"))
+    keys.push_back({"T", Kind::count, "tokens; with `lengths`, their sum unless given", "128"});
+  if (op.find_input(Role::offsets) != nullptr)
+    keys.push_back({"lengths", Kind::lengths, "packs sequences of these lengths, such as 1,0,70"});
+  if (op.has_axis("H")) keys.push_back({"H", Kind::count, "heads", "1"});
   if (op.wide_heads != "H")
     keys.push_back({op.wide_heads, Kind::count, "wide heads: a multiple of H, H by default"});
   for (const AxisSpec& axis : op.sizes) {
@@ -38,7 +42,8 @@ void add_type_keys(std::vector<CaseKey>& keys, const Operator& op) {
     }
     add_choice(keys, key.name, Kind::type, "the type of " + users, key.choices);
   }
-  add_choice(keys, "index_dtype", Kind::type, "the type of offsets and slot indices", {"int32", "int64"});
+  if (std::ranges::any_of(op.inputs, &InputSpec::is_index))
+    add_choice(keys, "index_dtype", Kind::type, "the type of offsets and slot indices", {"int32", "int64"});
 }
 
 void add_tensor_keys(std::vector<CaseKey>& keys, const Operator& op) {
@@ -88,21 +93,36 @@ std::vector<CaseKey> make_keys(const Operator& op) {
                {"shuffled", "padded"});
   }
   add_choice(keys, "layout", Kind::choice, "how the tensors lie in memory", names_of(layouts()));
-  keys.push_back(
-      {"copies", Kind::count, "also runs this many copies in one call; each must match the original", "1"});
+  if (!op.has_axis("H") || !op.has_axis("T")) std::erase(keys.back().choices, "head_first");
+  if (op.has_axis("B"))
+    keys.push_back(
+        {"copies", Kind::count, "also runs this many copies in one call; each must match the original", "1"});
   keys.push_back({"seed", Kind::seed, "picks the values", "0"});
+  for (const CaseKey& key : keys) {
+    const bool is_regime = std::ranges::count(regime_keys(), key.name, &RegimeKey::name) > 0;
+    if (std::ranges::count(keys, key.name, &CaseKey::name) == 1 && is_regime == (key.kind == Kind::regime))
+      continue;
+    throw InputError(op.name + " has an option, a size or a type key named " + key.name,
+                     "case lines already have a key of that name",
+                     "rename it, and give the old name as an alias");
+  }
   return keys;
 }
 
 }  // namespace
 
 const std::vector<CaseKey>& case_keys(const Operator& op) {
-  static const auto all = [] {
-    std::map<const Operator*, std::vector<CaseKey>> keys;
-    for (const Operator* each : operators()) keys[each] = make_keys(*each);
-    return keys;
-  }();
-  return all.at(&op);
+  static std::mutex mutex;
+  static std::map<const Operator*, std::vector<CaseKey>> all;
+  const std::lock_guard lock(mutex);
+  std::vector<CaseKey>& keys = all[&op];
+  if (keys.empty()) keys = make_keys(op);
+  return keys;
+}
+
+bool is_shape_key(std::string_view name) {
+  return name == "B" || name == "T" || name == "H" || name == "copies" || name == "lengths" ||
+         name == "index_dtype";
 }
 
 const CaseKey* find_key(const Operator& op, std::string_view name) {

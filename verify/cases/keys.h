@@ -33,6 +33,10 @@ struct CaseKey {
 const std::vector<CaseKey>& case_keys(const Operator& op);
 const CaseKey* find_key(const Operator& op, std::string_view name);
 
+// A key that an operator lacks if it lacks an axis, or packing. Code may set it all the same, to no effect,
+// and as a size it is then 1.
+bool is_shape_key(std::string_view name);
+
 // An input or a cotangent that a case may have or lack. Packing has the key `lengths` instead.
 struct OptionalTensor {
   std::string name;

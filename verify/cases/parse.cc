@@ -89,6 +89,7 @@ InputError unknown_key(const Operator& op, std::string_view name) {
 
 Case& Case::set(std::string_view key, std::string_view value) {
   const CaseKey* spec = find_key(*op_, key);
+  if (spec == nullptr && is_shape_key(key)) return *this;
   if (spec == nullptr) throw unknown_key(*op_, key);
   std::string text = value.empty() ? "" : canonical(*op_, *spec, value);
   if (text.empty()) {
@@ -119,6 +120,7 @@ Case Case::parse(std::string_view line) {
         throw InputError(fmt::format("{} is given twice.", parts[0]), "a key has one value.",
                          "keep one of them; lists take commas, as in without=beta,initial_state.");
       }
+      if (find_key(parsed.op(), parts[0]) == nullptr) throw unknown_key(parsed.op(), parts[0]);
       parsed.set(parts[0], parts[1]);
     }
     parsed.validate();

@@ -1,5 +1,7 @@
 #include "verify/execute/reference_plugins.h"
 
+#include <list>
+#include <mutex>
 #include <span>
 #include <vector>
 
@@ -23,7 +25,7 @@ void write_group(const Call& whole, int64_t h, const Tensors& results, const Fla
     const int axis = field.head_axis();
     DLTensor part = entry.tensor;
     Shape shape(part.shape, part.shape + part.ndim);
-    shape.at(axis) /= whole.size("H");
+    shape.at(axis) /= whole.groups();
     part.shape = shape.data();
     part.data =
         static_cast<std::byte*>(part.data) + h * shape[axis] * part.strides[axis] * (part.dtype.bits / 8);
@@ -40,12 +42,12 @@ int step(const FlaCall* call) {
     const Call whole = read_call(*call);
     int64_t elements = 0;
     for (const Field& field : whole.results()) elements += element_count(field.shape);
-    const int threads = tolerance::affordable_threads(whole, kMemoryBytes);
-    if (elements < kLargeElements || whole.size("H") < threads) {
+    const int threads = affordable_threads(whole, kMemoryBytes);
+    if (elements < kLargeElements || whole.groups() < std::max(threads, 2)) {
       write_results(evaluate(whole), *call);
     } else {
-      tolerance::parallel_for(whole.size("H"), threads,
-                              [&](int64_t h) { write_group(whole, h, evaluate(whole.group(h)), *call); });
+      parallel_for(whole.groups(), threads,
+                   [&](int64_t h) { write_group(whole, h, evaluate(whole.group(h)), *call); });
     }
     return FLA_OK;
   } catch (const std::exception& error) {
@@ -59,24 +61,23 @@ int plan(const FlaCall* /*call*/, FlaPlan* plan) {
   return FLA_OK;
 }
 
-std::vector<FlaVariant> every_operator(const char* name) {
-  std::vector<FlaVariant> variants;
-  for (const Operator* op : operators()) variants.push_back({op->name.c_str(), name});
-  return variants;
-}
-
+// It lists the operators that are registered by now, so each call makes a new one.
 template <Tensors (*evaluate)(const Call&), int32_t precision>
 const FlaPlugin* describe(const char* variant) {
-  static const std::vector<FlaVariant> variants = every_operator(variant);
-  static const FlaPlugin plugin = {.size = sizeof(FlaPlugin),
-                                   .version = FLA_PLUGIN_VERSION,
-                                   .name = "fla-verify " FLA_VERIFY_VERSION,
-                                   .device_type = kDLCPU,
-                                   .variants = variants.data(),
-                                   .variant_count = variants.size(),
-                                   .plan = plan<precision>,
-                                   .forward = step<evaluate>,
-                                   .backward = step<evaluate>};
+  static std::mutex mutex;
+  const std::lock_guard lock(mutex);
+  static std::list<std::pair<std::vector<FlaVariant>, FlaPlugin>> made;
+  auto& [variants, plugin] = made.emplace_back();
+  for (const Operator* op : operators()) variants.push_back({op->name.c_str(), variant});
+  plugin = {.size = sizeof(FlaPlugin),
+            .version = FLA_PLUGIN_VERSION,
+            .name = "fla-verify " FLA_VERIFY_VERSION,
+            .device_type = kDLCPU,
+            .variants = variants.data(),
+            .variant_count = variants.size(),
+            .plan = plan<precision>,
+            .forward = step<evaluate>,
+            .backward = step<evaluate>};
   return &plugin;
 }
 

@@ -36,6 +36,13 @@ void add_options(const Call& call, Mistakes& mistakes) {
       mistakes.push_back(
           {fmt::format("{}={}", option.name, !set), call.with_option(option.name, set ? "false" : "true")});
     }
+    if (option.kind == OptionKind::word && set) {
+      for (std::string word : option.samples) {
+        if (word == call.word(option.name)) word = option.default_text;
+        if (!word.empty())
+          mistakes.push_back({option.name + "=" + word, call.with_option(option.name, word)});
+      }
+    }
     if (option.default_of == nullptr) continue;
     if (call.number(option.name) != 1)
       mistakes.push_back({option.name + " left out", call.with_option(option.name, "1")});
@@ -65,7 +72,7 @@ void add_input(const Call& call, const Field& field, Mistakes& mistakes) {
   };
   const bool raw = !input.raw_when.empty() && call.holds(input.raw_when);
   if (input.neutral && !raw) add("ignored", map_values(tensor, [&](double) { return *input.neutral; }));
-  if (input.role == Role::state) add("transposed", read_transposed(tensor));
+  if (input.role == Role::state && field.sizes().size() > 1) add("transposed", read_transposed(tensor));
   if (input.role == Role::gate && !raw) {
     add("taken in base 2", map_values(tensor, [](double g) { return g * std::numbers::ln2; }));
     add("scaled by log2(e) once too often",
@@ -139,7 +146,8 @@ std::vector<Mistake> known_mistakes(const Call& call) {
   add_head_order(call, mistakes);
   add_lost_boundaries(call, mistakes);
   for (const Field& field : call.results()) {
-    if (!field.output->resumes.empty()) add_transposed_state(call, field, mistakes);
+    if (!field.output->resumes.empty() && field.sizes().size() > 1)
+      add_transposed_state(call, field, mistakes);
   }
   return mistakes;
 }

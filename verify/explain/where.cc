@@ -5,7 +5,7 @@
 #include <algorithm>
 #include <cmath>
 
-#include "verify/cases/chunk.h"
+#include "reference/tensor/chunk.h"
 #include "verify/text/wording.h"
 
 namespace fla_verify {
@@ -39,7 +39,7 @@ std::string trend(const Call& call, const TensorVerdict& verdict) {
 
 std::string clean_heads(const Call& call, const TensorVerdict& verdict) {
   const Field& field = *call.find_field(verdict.name);
-  const int64_t heads = field.head_axis() < 0 ? 1 : field.shape[field.head_axis()];
+  const int64_t heads = field.heads();
   if (heads == 1) return "";
   std::vector<std::string> clean;
   for (int64_t h = 0; h < heads; ++h) {
@@ -61,19 +61,23 @@ std::string describe_where(const Call& call, const std::vector<TensorVerdict>& v
   const Location first = *verdict->first, last = verdict->last.value_or(first);
 
   const std::string channels = first.channel < 0 ? "" : span_text("channel", first.channel, last.channel);
-  if (verdict->test == "channel" && verdict->failing_rows == 0)
-    return fmt::format("{}: head {}, {}{}", verdict->name, first.head, channels, clean_heads(call, *verdict));
+  const bool has_heads = call.find_field(verdict->name)->head_axis() >= 0;
+  if (verdict->test == "channel" && verdict->failing_rows == 0) {
+    return fmt::format("{}: {}{}{}", verdict->name, has_heads ? fmt::format("head {}, ", first.head) : "",
+                       channels, clean_heads(call, *verdict));
+  }
 
   std::vector<std::string> parts;
   if (first.sequence >= 0 && call.sequences().size() > 1)
     parts.push_back(fmt::format("sequence {}", first.sequence));
-  if (first.head >= 0) parts.push_back(fmt::format("head {}", first.head));
+  if (has_heads) parts.push_back(fmt::format("head {}", first.head));
   if (!channels.empty()) parts.push_back(channels);
   if (first.row >= 0) parts.push_back(span_text("row", first.row, last.row));
   if (first.token >= 0) parts.push_back(span_text("token", first.token, last.token));
   if (first.token > 0)
     parts.push_back(
         fmt::format("from place {} of its {}-token chunk", first.token % kUsualChunk, kUsualChunk));
+  if (parts.empty()) return verdict->name;
   return fmt::format("{}: {}{}{}", verdict->name, fmt::join(parts, ", "),
                      first.token > 0 ? trend(call, *verdict) : "", clean_heads(call, *verdict));
 }

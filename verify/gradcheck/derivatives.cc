@@ -4,7 +4,6 @@
 #include <cmath>
 #include <numbers>
 
-#include "reference/core/derivative.h"
 #include "reference/core/evaluate.h"
 #include "verify/cases/random.h"
 #include "verify/judge/tolerance/rows.h"
@@ -26,16 +25,12 @@ constexpr double kOutputShare = 1e-3;
 // Sums a_i b_i, and keeps the terms' size, over the elements that belong to a sequence.
 struct Products {
   void add(const Call& call, const Field& field, const Tensor& a, const Tensor& b) {
-    const tolerance::Rows rows(call, field);
-    for (const tolerance::Segment& segment : rows.segments()) {
-      for (int64_t row = segment.begin; row < segment.end; ++row) {
-        for (int64_t i = rows.first_element(row), end = i + rows.width(); i < end; ++i) {
-          const double term = a.get(i) * b.get(i);
-          sum += term;
-          squares += term * term;
-        }
+    tolerance::Rows(call, field).for_each(a, b, [&](int64_t, tolerance::Values x, tolerance::Values y) {
+      for (std::size_t i = 0; i < x.size(); ++i) {
+        sum += x[i] * y[i];
+        squares += (x[i] * y[i]) * (x[i] * y[i]);
       }
-    }
+    });
   }
 
   double size() const { return std::sqrt(squares); }
@@ -83,6 +78,13 @@ std::optional<Tensors> central_difference(const Call& call, const Forward& forwa
   return ahead;
 }
 
+Call in_float64(const Call& call) {
+  Tensors tensors = call.tensors();
+  for (auto& [name, tensor] : tensors)
+    tensor = is_floating(tensor.dtype()) ? tensor.cast(DType::fp64) : tensor;
+  return call.with(tensors);
+}
+
 }  // namespace
 
 Probes probe_oracle(const Call& call) {
@@ -91,8 +93,10 @@ Probes probe_oracle(const Call& call) {
   for (const Field& input : forward.arguments()) {
     for (int index = 0; index < kDirections && is_floating(input.dtype); ++index) {
       const Tensor direction = direction_for(forward, input, index, /*relative=*/false);
-      probes.by_input[input.name].push_back(
-          {direction, directional_derivative(forward, {{input.name, direction}})});
+      const Tensors derivatives = directional_derivative(forward, {{input.name, direction}});
+      if (derivatives.empty())
+        return probe_by_differences(in_float64(call), evaluate_oracle).value_or(Probes());
+      probes.by_input[input.name].push_back({direction, derivatives});
     }
   }
   return probes;

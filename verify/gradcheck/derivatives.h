@@ -27,7 +27,8 @@ struct Probes {
   double limit = 0;                                    // the largest mismatch that the method itself explains
 };
 
-// The oracle's derivatives, by complex steps.
+// The oracle's derivatives: exact ones if its evaluator has them, and else by differences, under the call's
+// cotangents. An input that those cannot measure is left out.
 Probes probe_oracle(const Call& call);
 
 // Central differences of any forward, on a call with fp64 inputs. Nothing if `forward` gives nothing, or if

@@ -3,17 +3,68 @@
 #include <fmt/format.h>
 
 #include <algorithm>
+#include <cmath>
 #include <map>
 
 #include "reference/core/evaluate.h"
 #include "reference/tensor/error.h"
+#include "verify/cases/edits.h"
 #include "verify/check/suite/scope.h"
 #include "verify/execute/outcome.h"
 #include "verify/gradcheck/derivatives.h"
-#include "verify/gradcheck/findings.h"
+#include "verify/text/wording.h"
 
 namespace fla_verify {
 namespace {
+
+// NaN is the worst of all.
+void keep_worse(std::optional<double>& worst, double value) {
+  if (!worst || std::isnan(value) || value > *worst) worst = value;
+}
+
+int severity(Status status) {
+  if (is_failure(status)) return 3;
+  return status == Status::pass ? 2 : static_cast<int>(status == Status::inconclusive);
+}
+
+std::string mismatch_text(const std::optional<double>& mismatch) {
+  return mismatch ? fmt::format("{:.0e}", *mismatch) : "-";
+}
+
+// The worst figures for one kernel, cotangent and input.
+struct Row {
+  std::string variant, driven, input;
+  std::optional<double> oracle, own;  // mismatches with derivatives
+  std::optional<double> ratio;        // against the oracle
+  Status status = Status::skipped;
+  double blind_share = 1;  // of the sharpest pass
+
+  void add_verdict(const CaseReport& report) {
+    const auto verdict = std::ranges::find(report.tensors, "d" + input, &TensorVerdict::name);
+    const Status found = verdict == report.tensors.end() ? report.status : verdict->status;
+    if (severity(found) > severity(status)) status = found;
+    if (verdict == report.tensors.end() || severity(found) < severity(Status::pass)) return;
+    keep_worse(ratio, verdict->ratio.value_or(INFINITY));
+    blind_share = std::min(blind_share, verdict->blind_share);
+  }
+};
+
+Table table_of(const Operator& op, std::vector<Row> rows) {
+  Table table{.title = "Gradients of " + op.name,
+              .caption =
+                  "oracle: mismatch with a complex-step derivative. ratio: the kernel's error against the "
+                  "oracle, over its limit. blind: rows that could be zeroed unnoticed. own: in float64, "
+                  "mismatch with differences of its own forward.",
+              .columns = {"kernel", "cotangent", "gradient", "oracle", "status", "ratio", "blind", "own"}};
+  std::ranges::stable_sort(rows, {},
+                           [&](const Row& r) { return std::pair(r.variant, op.find_input(r.input)); });
+  for (const Row& r : rows) {
+    table.rows.push_back({r.variant, r.driven, "d" + r.input, mismatch_text(r.oracle),
+                          std::string(name_of(r.status)), r.ratio ? format_ratio(*r.ratio) : "-",
+                          r.ratio ? format_share(r.blind_share) : "-", mismatch_text(r.own)});
+  }
+  return table;
+}
 
 // A case with some of its outputs' cotangents.
 struct Drive {
@@ -69,22 +120,24 @@ class Checker {
   }
 
   void check(const Case& c) {
-    const Probes probes = probe_oracle(build_call(c, /*gradients=*/false));
     std::map<std::string, std::vector<Judged>> by_variant;
     const size_t first = reports_.size();
     const std::vector<Drive> drives = drives_of(c);
+    const Probes probes = probe_oracle(build_call(drives.back().c));
     for (const Drive& drive : drives) {
       const Call call = build_call(drive.c);
       const Tensors exact = evaluate_oracle(call);
       for (CaseReport& report : check_case(implementation_, drive.c, settings_)) {
         skip_without_gradients(call, report);
-        for (const auto& [input, unused] : probes.by_input) {
-          const double error = mismatch(call, probes, input, exact.at("d" + input));
-          GradientFindings::Row& row = findings_.row(kernel_of(report), drive.label, input);
-          row.add_oracle(error);
-          row.add_verdict(report, "d" + input);
-          add_mismatch(report, "d" + input, error, probes.limit,
-                       "the oracle differs from its complex-step derivative");
+        for (const Field& gradient : call.results()) {
+          if (gradient.kind != Field::Kind::gradient) continue;
+          Row& row = row_of(report, drive.label, gradient.input->name);
+          row.add_verdict(report);
+          if (!probes.by_input.contains(row.input)) continue;
+          const double error = mismatch(call, probes, row.input, exact.at(gradient.name));
+          keep_worse(row.oracle, error);
+          add_mismatch(report, gradient.name, error, probes.limit,
+                       "the oracle differs from the derivative of its forward");
         }
         if (!report.tensors.empty()) by_variant[report.variant].push_back({drive.label, reports_.size()});
         reports_.push_back(std::move(report));
@@ -101,7 +154,7 @@ class Checker {
   }
 
   GradientReport finish(const Operator& op) {
-    return {std::move(reports_), findings_.table(op), std::move(unjudged_)};
+    return {std::move(reports_), table_of(op, rows_), std::move(unjudged_)};
   }
 
  private:
@@ -110,8 +163,11 @@ class Checker {
     std::size_t report;  // in reports_
   };
 
-  std::string kernel_of(const CaseReport& report) const {
-    return report.variant.empty() ? implementation_.info().name : report.variant;
+  Row& row_of(const CaseReport& report, const std::string& driven, const std::string& input) {
+    const std::string variant = report.variant.empty() ? implementation_.info().name : report.variant;
+    const auto found = std::ranges::find_if(
+        rows_, [&](const Row& r) { return r.variant == variant && r.driven == driven && r.input == input; });
+    return found != rows_.end() ? *found : rows_.emplace_back(Row{variant, driven, input});
   }
 
   // An implementation need not take float64, so refusing it is no failure.
@@ -139,7 +195,7 @@ class Checker {
       const double error = mismatch(call, probes, input, gradient->second);
       add_mismatch(report, gradient->first, error, probes.limit,
                    "in float64, the backward differs from differences of its own forward");
-      findings_.row(kernel_of(report), label, input).add_own(error);
+      keep_worse(row_of(report, label, input).own, error);
     }
   }
 
@@ -147,7 +203,7 @@ class Checker {
   CheckSettings settings_;
   std::vector<CaseReport> reports_;
   std::vector<std::string> unjudged_;
-  GradientFindings findings_;
+  std::vector<Row> rows_;
 };
 
 }  // namespace
@@ -172,13 +228,12 @@ std::vector<Case> gradient_cases(const Operator& op) {
   Case rare = Case(op).set("T", 70).set("seed", 2);
   const Case usual = rare;
   for (const InputSpec& input : op.inputs) {
-    const bool index = input.role == Role::offsets || input.role == Role::slots;
-    if (input.presence == Presence::rare && !index) rare.set_present(input.name, true);
+    if (input.presence == Presence::rare && !input.is_index()) rare.set_present(input.name, true);
   }
   for (const OutputSpec& output : op.outputs) {
     if (!rare.holds(output.when) && op.find_option(output.when) != nullptr) rare.set(output.when, "true");
   }
-  if (rare != usual) cases.push_back(rare);
+  if (rare != usual) cases.push_back(with_needs(rare));
   return cases;
 }
 

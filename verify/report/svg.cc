@@ -8,7 +8,7 @@
 #include <limits>
 #include <span>
 
-#include "verify/cases/chunk.h"
+#include "reference/tensor/chunk.h"
 #include "verify/text/wording.h"
 
 namespace fla_verify::svg {

@@ -23,6 +23,8 @@ class Bound:
 def _option_value(option: _core.Option, text: str, framework: Framework) -> Any:
     if option.kind == "dtype":
         return framework.dtype(text)
+    if option.kind == "word":
+        return text
     return text == "true" if option.kind == "flag" else int(text) if option.kind == "integer" else float(text)
 
 

@@ -32,7 +32,7 @@ class Option:
     aliases: list[str]
     default_text: str
     needs: list[str]
-    kind: Literal["flag", "real", "integer", "dtype"]
+    kind: Literal["flag", "real", "integer", "dtype", "word"]
 
 class Axis:
     name: str

@@ -45,7 +45,7 @@ void bind_descriptions(nb::module_& module) {
       .def_ro("default_text", &OptionSpec::default_text)
       .def_ro("needs", &OptionSpec::needs)
       .def_prop_ro("kind", [](const OptionSpec& s) {
-        constexpr const char* kNames[] = {"flag", "real", "integer", "dtype"};
+        constexpr const char* kNames[] = {"flag", "real", "integer", "dtype", "word"};
         return kNames[static_cast<int>(s.kind)];
       });
 

@@ -59,7 +59,8 @@ def test_the_kernel_pages(compiles, page):
 
 
 def test_the_example_operator(compiles, tmp_path):
-    files = blocks(ROOT / "docs/adding-an-operator.md")
+    (_, own), *files = blocks(ROOT / "docs/adding-an-operator.md")
+    compiles(own, like="fuzz/own_operators_test.cc")
     for name, text in files:
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(text)

@@ -26,7 +26,7 @@ struct Witness {
 
 // What is wrong with a witness in one of the original call's `groups` head groups, if anything.
 std::optional<TensorVerdict> fault_in_group(const Witness& witness, int64_t group, int64_t groups) {
-  const int64_t parts = witness.call.size("H") / groups;  // above 1 where shared heads were repeated
+  const int64_t parts = witness.call.groups() / groups;  // above 1 where shared heads were repeated
   for (int64_t h = group * parts; h < (group + 1) * parts; ++h) {
     Candidate part{{}, witness.answer.precision};
     for (const auto& [name, tensor] : witness.answer.results) {
@@ -49,7 +49,7 @@ void settle(const Answered& answered, const Tensors& restated, std::vector<Witne
   if (!answered.judged) witnesses.push_back({call, {answered.run.results, answered.run.precision}});
   for (const int64_t group : groups) {
     for (size_t i = 0; i < witnesses.size(); ++i) {
-      const std::optional<TensorVerdict> fault = fault_in_group(witnesses[i], group, call.size("H"));
+      const std::optional<TensorVerdict> fault = fault_in_group(witnesses[i], group, call.groups());
       if (!fault) continue;
       const std::string size = fault->ratio ? format_ratio(*fault->ratio) + "× over its limit" : "not finite";
       add_finding(report,
@@ -74,8 +74,7 @@ std::vector<int64_t> odd_copies(const Call& call, const Tensors& results, int64_
       const Field& field = *call.find_field(entry.first);
       const std::span<const std::byte> bytes = entry.second.bytes();
       const size_t size = bytes.size() / copies;
-      return (field.axis("T") >= 0 || field.axis("N") >= 0) &&
-             std::memcmp(bytes.data(), bytes.data() + copy * size, size) != 0;
+      return !field.is_shared() && std::memcmp(bytes.data(), bytes.data() + copy * size, size) != 0;
     });
     if (differs) odd.push_back(copy);
   }

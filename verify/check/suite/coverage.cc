@@ -4,7 +4,7 @@
 #include <bit>
 #include <map>
 
-#include "verify/cases/chunk.h"
+#include "reference/tensor/chunk.h"
 #include "verify/cases/edits.h"
 #include "verify/cases/keys.h"
 #include "verify/cases/regimes.h"
@@ -51,6 +51,9 @@ std::vector<CoverageMap::Dimension> CoverageMap::dimensions_of(const Operator& o
       {"T", {"one token", "one chunk", "whole chunks", "ragged chunks", "above 512"}, length_class},
       {"sequences", {"single", "batch", "packed", "packed with empty", "packed with tail"}, packing_class},
       {"H", {"one", "several"}, [](const Case& c) { return c.size("H") == 1 ? "one" : "several"; }}};
+  if (op.find_input(Role::offsets) == nullptr) all[1].values.resize(2);
+  if (!op.has_axis("B")) std::erase(all[1].values, "batch");
+  std::erase_if(all, [&](const Dimension& d) { return is_shape_key(d.name) && !op.has_axis(d.name); });
   if (op.wide_heads != "H") {
     all.push_back({"group", {"1", "2", "3+"}, [](const Case& c) {
                      return group_size(c) < 3 ? std::to_string(group_size(c)) : "3+";

@@ -25,8 +25,8 @@ void Extent::add(const Operator& op, const Traits& traits) {
   const auto number = [&](const std::string& key) { return std::ranges::max(traits.numbers.at(key)); };
   types_.insert(traits.choices.at("dtype"));
   features_.insert(traits.features.begin(), traits.features.end());
-  lengths_.insert(number("T"));
-  heads_.insert(number(op.wide_heads));
+  if (op.has_axis("T")) lengths_.insert(number("T"));
+  if (op.has_axis("H")) heads_.insert(number(op.wide_heads));
   grouped_ |= number("group") > 1;
   std::set<int64_t> own;
   for (const AxisSpec& axis : op.sizes) {
@@ -46,9 +46,11 @@ std::string Extent::text() const {
   } else {
     for (const auto& [axis, sizes] : sizes_) parts.push_back(axis + " " + describe_sizes(sizes));
   }
-  parts.push_back((lengths_.size() == 1 ? "T = " : "T up to ") + with_commas(*lengths_.rbegin()));
-  parts.push_back((heads_.size() == 1 ? "" : "up to ") + counted(*heads_.rbegin(), "head") +
-                  (grouped_ ? ", with grouping" : ""));
+  if (!lengths_.empty())
+    parts.push_back((lengths_.size() == 1 ? "T = " : "T up to ") + with_commas(*lengths_.rbegin()));
+  if (!heads_.empty())
+    parts.push_back((heads_.size() == 1 ? "" : "up to ") + counted(*heads_.rbegin(), "head") +
+                    (grouped_ ? ", with grouping" : ""));
   if (features_.contains(offsets_input().name)) parts.emplace_back("packed sequences");
   parts.emplace_back(features_.contains(kGradients) ? "gradients" : "forward only");
   return fmt::format("{}", fmt::join(parts, "; "));

@@ -104,6 +104,24 @@ constexpr Row kLaterRows[] = {
     {"T=1 B=4 H=2 K=32 V=32 gate=steep with=A_log,dt_bias seed=339"},
 };
 
+// The rows speak of the sizes K and V. Free sizes of other names stand in for them by turns, the last for V.
+std::string name_in_rows(const Operator& op, const AxisSpec& axis) {
+  if (axis.name == "K" || axis.name == "V" || !axis.choices.empty() || !axis.option.empty()) return axis.name;
+  return (&op.sizes.back() - &axis) % 2 == 0 ? "V" : "K";
+}
+
+std::string with_own_sizes(const Operator& op, std::string_view row) {
+  std::string text;
+  for (const char& letter : row) {
+    const auto stands_in = [&](const AxisSpec& axis) {
+      return name_in_rows(op, axis) == std::string(1, letter);
+    };
+    const auto axis = std::ranges::find_if(op.sizes, stands_in);
+    text += axis == op.sizes.end() || (letter != 'K' && letter != 'V') ? std::string(1, letter) : axis->name;
+  }
+  return text;
+}
+
 class List {
  public:
   List(const Operator& op, bool extreme)
@@ -137,7 +155,7 @@ class List {
     std::string_view example;
     for (const Row& row : rows) {
       if (!row.example.empty()) example = row.example;
-      add(case_from(op_, example), row.what, std::string(row.shows), row.rank);
+      add(case_from(op_, example), with_own_sizes(op_, row.what), with_own_sizes(op_, row.shows), row.rank);
     }
   }
 
@@ -260,16 +278,17 @@ Case case_from(const Operator& op, std::string_view keys) {
   for (const std::string& word : words_of(keys)) {
     const std::vector<std::string> pair = split(word, '=');
     if (pair[0] == "group") set_heads(c, c.size("H"), std::stoll(pair[1]));
+    for (const AxisSpec& axis : op.sizes) {
+      if (name_in_rows(op, axis) == pair[0]) c.set(axis.name, nearest_size(axis, std::stoll(pair[1])));
+    }
     const CaseKey* key = find_key(op, pair[0]);
-    if (key == nullptr) continue;
-    if (key->kind == CaseKey::Kind::size) {
-      c.set(key->name,
-            nearest_size(*std::ranges::find(op.sizes, key->name, &AxisSpec::name), std::stoll(pair[1])));
-    } else if (key->kind == CaseKey::Kind::tensors) {
+    if (key == nullptr || key->kind == CaseKey::Kind::size) continue;
+    if (key->kind == CaseKey::Kind::tensors) {
       for (const std::string& name : split(pair[1], ',')) {
         if (std::ranges::count(key->choices, name) > 0) c.set_present(name, key->name == "with");
       }
-    } else {
+    } else if (key->choices.empty() || key->kind == CaseKey::Kind::option ||
+               std::ranges::count(key->choices, pair[1]) > 0) {
       c.set(key->name, pair[1]);
     }
   }

@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <set>
 
-#include "verify/cases/chunk.h"
+#include "reference/tensor/chunk.h"
 #include "verify/cases/edits.h"
 #include "verify/cases/keys.h"
 

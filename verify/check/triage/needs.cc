@@ -7,7 +7,7 @@
 #include <numeric>
 #include <utility>
 
-#include "verify/cases/chunk.h"
+#include "reference/tensor/chunk.h"
 #include "verify/cases/edits.h"
 #include "verify/cases/keys.h"
 #include "verify/text/split.h"

@@ -8,7 +8,7 @@
 
 #include <algorithm>
 
-#include "verify/cases/chunk.h"
+#include "reference/tensor/chunk.h"
 #include "verify/cases/edits.h"
 #include "verify/cases/keys.h"
 #include "verify/text/split.h"
@@ -118,7 +118,8 @@ Step smaller_size(const AxisSpec& axis, bool few_shapes) {
 }
 
 std::vector<Step> steps_for(const Operator& op, bool few_shapes) {
-  std::vector<Step> steps{plainer_key(*find_key(op, "copies")), fewer_sequences};
+  std::vector<Step> steps{fewer_sequences};
+  if (const CaseKey* copies = find_key(op, "copies")) steps.insert(steps.begin(), plainer_key(*copies));
   if (!few_shapes) steps.push_back(fewer_heads(false));
   steps.emplace_back(shorter_sequences);
   for (const CaseKey& key : case_keys(op)) {

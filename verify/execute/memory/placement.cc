@@ -17,8 +17,8 @@ Shape strides_with_pitch(const Shape& shape, int axis, int64_t pitch) {
   return strides;
 }
 
-// The axis along which a wider buffer is sliced: tokens, else states.
-int row_axis(const Field& field) { return field.axis("T") >= 0 ? field.axis("T") : field.axis("N"); }
+// The axis along which a wider buffer is sliced: tokens, else states or batch entries.
+int row_axis(const Field& field) { return std::max({field.axis("T"), field.axis("N"), field.axis("B")}); }
 
 Placement head_first(const Field& field) {
   const int tokens = field.axis("T"), heads = field.head_axis();

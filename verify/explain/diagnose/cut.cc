@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "reference/core/evaluate.h"
+#include "verify/judge/laws/pieces.h"
 
 namespace fla_verify {
 namespace {
@@ -30,22 +31,29 @@ Call tokens_of(const Call& call, int64_t begin, int64_t end) {
   return call.with(tensors);
 }
 
-// The state after the first `tokens`.
-Tensor state_after(const Call& call, const OutputSpec& state, int64_t tokens) {
-  return evaluate_oracle(tokens_of(call.forward_only(), 0, tokens)).at(state.name);
+// The call from token `begin` on, resumed from the exact states that the tokens before it leave.
+Call resumed(const Call& call, int64_t begin, int64_t end, bool as_stored) {
+  Tensors states;
+  const Tensors before = begin == 0 ? Tensors() : evaluate_oracle(tokens_of(call.forward_only(), 0, begin));
+  for (const auto& [name, tensor] : before) {
+    const Field& field = *call.find_field(name);
+    if (!field.output->resumes.empty())
+      states[field.output->resumes] = as_stored ? tensor.cast(field.dtype) : tensor;
+  }
+  return tokens_of(call, begin, end).with(states);
 }
 
-Call with_states(const Call& whole, const OutputSpec& state, int64_t begin, int64_t end) {
-  const Call call = state.when.empty() ? whole : whole.with_option(state.when, "true");
-  const DType type = call.find_field(state.name)->dtype;
-  Tensors boundary;
-  if (begin > 0) boundary[state.resumes] = state_after(call, state, begin).cast(type);
+Call with_states(const Call& whole, int64_t begin, int64_t end) {
+  const Call call = whole.with_final_states();
+  Tensors cotangents;
   if (call.backward() && end < call.size("T")) {
-    const Call rest =
-        tokens_of(call, end, call.size("T")).with({{state.resumes, state_after(call, state, end)}});
-    boundary["d" + state.name] = evaluate_oracle(rest).at("d" + state.resumes).cast(type);
+    const Tensors rest = evaluate_oracle(resumed(call, end, call.size("T"), /*as_stored=*/false));
+    for (const Field& field : call.results()) {
+      if (field.output == nullptr || field.output->resumes.empty()) continue;
+      cotangents["d" + field.name] = rest.at("d" + field.output->resumes).cast(field.dtype);
+    }
   }
-  return tokens_of(call, begin, end).with(boundary);
+  return resumed(call, begin, end, /*as_stored=*/true).with(cotangents);
 }
 
 }  // namespace
@@ -57,7 +65,7 @@ const OutputSpec* carried_state(const Operator& op) {
 }
 
 CaseFile cut_group(const CaseFile& file, int64_t head) {
-  const int64_t group = head / file.call.group_size();
+  const int64_t group = head / file.call.heads_per_group();
   return with_call(file, file.call.group(group), [&](const Field& field, const Tensor& tensor) {
     return std::optional(file.call.group_of(field, tensor, group));
   });
@@ -65,21 +73,11 @@ CaseFile cut_group(const CaseFile& file, int64_t head) {
 
 CaseFile cut_sequence(const CaseFile& file, int64_t sequence) {
   const Call& call = file.call;
-  const Sequence& s = call.sequences().at(sequence);
-  const auto part = [&](const Field& field, const Tensor& tensor) {
-    if (field.axis("N") >= 0) return tensor.slice(field.axis("N"), s.state, s.state + 1);
-    if (field.axis("B") < 0) return tensor;
-    return tokens_of(field, tensor.slice(field.axis("B"), s.batch, s.batch + 1), s.begin, s.end);
-  };
-  Tensors tensors;
-  for (const Field& field : call.arguments()) {
-    if (is_floating(field.dtype)) tensors[field.name] = part(field, call.tensor(field.name));
-  }
-  return with_call(
-      file, Call(call.op(), tensors, call.options()), [&](const Field& field, const Tensor& tensor) {
-        const bool summed = field.axis("N") < 0 && field.axis("B") < 0 && call.sequences().size() > 1;
-        return summed ? std::nullopt : std::optional(part(field, tensor));
-      });
+  const std::vector<Sequence> piece = {call.sequences().at(std::max<int64_t>(sequence, 0))};
+  return with_call(file, call_of_pieces(call, piece), [&](const Field& field, const Tensor& tensor) {
+    const bool summed = field.is_shared() && call.sequences().size() > 1;
+    return summed ? std::nullopt : std::optional(part_of(field, tensor, piece));
+  });
 }
 
 CaseFile cut_tokens(const CaseFile& file, int64_t begin, int64_t end) {
@@ -87,8 +85,8 @@ CaseFile cut_tokens(const CaseFile& file, int64_t begin, int64_t end) {
   if (state == nullptr) begin = 0;
   const bool from_start = begin == 0, to_end = end == file.call.size("T");
   if (from_start && to_end) return file;
-  Call call = state != nullptr ? with_states(file.call, *state, begin, end)
-                               : tokens_of(file.call.forward_only(), 0, end);
+  Call call =
+      state != nullptr ? with_states(file.call, begin, end) : tokens_of(file.call.forward_only(), 0, end);
   return with_call(file, std::move(call), [&](const Field& field, const Tensor& tensor) {
     const bool holds = field.kind == Field::Kind::output
                            ? field.output->causal || to_end

@@ -10,7 +10,7 @@
 #include <span>
 
 #include "reference/core/domain.h"
-#include "verify/cases/chunk.h"
+#include "reference/tensor/chunk.h"
 #include "verify/explain/diagnose/compare.h"
 #include "verify/explain/diagnose/cut.h"
 #include "verify/explain/diagnose/survey.h"
@@ -37,7 +37,7 @@ constexpr std::array<std::array<std::string_view, 2>, 5> kCulprits = {{
 // Events count wide heads; a reader looks the head up in the tensor that is named.
 std::string place(const Call& call, Event event) {
   const Field& field = *call.find_field(event.tensor);
-  if (event.at.head >= 0) event.at.head /= call.wide_heads() / field.shape[field.head_axis()];
+  if (event.at.head >= 0) event.at.head /= call.wide_heads() / field.heads();
   return fmt::format("{}: {}", event.tensor, describe_location(event.at));
 }
 
@@ -76,7 +76,7 @@ struct Explanation {
 // Chunked kernels subtract running sums of the gates. What these gates do to that, near the first failing
 // row.
 std::optional<Explanation> explain_by_gates(const Call& call, const Location& at, bool finite) {
-  const Trace gates = log_decays(head_call(call, at), at.head % call.group_size());
+  const Trace gates = log_decays(head_call(call, at), at.head % call.heads_per_group());
   if (gates.empty()) return std::nullopt;
   const std::string& name = call.op().find_input(Role::gate)->name;
   const int64_t first = std::max<int64_t>(at.token, 0) / kUsualChunk * kUsualChunk;
@@ -192,7 +192,7 @@ class Doctor {
     Event start = *survey_.runaway;
     if (stays_small(file_, start)) return blame_other_call(start);
     const Call part = head_call(file_.call, start.at);
-    const Trace gains = write_gains(part, start.at.head % file_.call.group_size());
+    const Trace gains = write_gains(part, start.at.head % file_.call.heads_per_group());
     const auto unstable = std::ranges::find_if(gains, [](double gain) { return gain > 2; });
     std::string message = fmt::format("in float64, {} has run away by token {}, and reaches {:.3g}",
                                       start.tensor, start.at.token, start.size);
@@ -238,7 +238,7 @@ class Doctor {
     found_.culprit = Culprit::kernel;
     found_.at = failing->first.value_or(Location());
     const Field& field = *file_.call.find_field(failing->name);
-    if (found_.at.head >= 0) found_.at.head *= file_.call.wide_heads() / field.shape[field.head_axis()];
+    if (found_.at.head >= 0) found_.at.head *= file_.call.wide_heads() / field.heads();
     const bool finite = failing->test != "finite";
     if (found_.at.sequence < 0 || (finite && !report.cause.empty())) return true;
     if (const std::optional<Explanation> why = explain_by_gates(file_.call, found_.at, finite)) {
@@ -344,7 +344,7 @@ Diagnosis diagnose(const CaseFile& file, const std::string& name) { return Docto
 std::optional<CaseFile> cut_down(const CaseFile& file, const Diagnosis& diagnosis, const Refresh& refresh) {
   if (diagnosis.culprit == Culprit::undetermined || diagnosis.at.head < 0) return std::nullopt;
   CaseFile group = cut_group(file, diagnosis.at.head);
-  const int64_t heads = file.call.group_size(), first = diagnosis.at.head / heads * heads;
+  const int64_t heads = file.call.heads_per_group(), first = diagnosis.at.head / heads * heads;
   group.metadata["cut"] =
       heads == 1 ? fmt::format("head {}", first) : fmt::format("heads {} to {}", first, first + heads - 1);
   for (const auto& cut : cuts_of(group, diagnosis)) {

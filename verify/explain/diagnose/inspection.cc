@@ -103,6 +103,7 @@ Metadata add_reading(const Dump& dump, BindSettings settings, Facts& facts) {
 
 std::string describe_call(const Call& call) {
   std::vector<std::string> axes = {"B", "T", "H"};
+  std::erase_if(axes, [&](const std::string& axis) { return !call.op().has_axis(axis); });
   if (call.op().wide_heads != "H") axes.push_back(call.op().wide_heads);
   for (const AxisSpec& axis : call.op().sizes) {
     if (axis.option.empty()) axes.push_back(axis.name);

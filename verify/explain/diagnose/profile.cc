@@ -10,7 +10,7 @@
 #include <span>
 
 #include "reference/core/evaluate.h"
-#include "verify/cases/chunk.h"
+#include "reference/tensor/chunk.h"
 #include "verify/explain/diagnose/cut.h"
 #include "verify/explain/diagnose/traces.h"
 
@@ -57,7 +57,7 @@ class Profiler {
         call_(file_.call.forward_only()),
         output_(call_.results().front()),
         at_(at),
-        head_(at.head % whole.call.group_size()),
+        head_(at.head % whole.call.heads_per_group()),
         precision_(whole.allowed_precision()),
         step_(
             static_cast<int64_t>(std::bit_ceil<uint64_t>((call_.size("T") + kPlotPoints - 1) / kPlotPoints))),
@@ -65,7 +65,7 @@ class Profiler {
 
   Profile run(bool replay) {
     Profile found;
-    if (call_.size("T") == 0) return found;
+    if (call_.size("T") == 0 || output_.axis("T") < 0) return found;
     const std::vector<Quantity> all = quantities();
     found.tables.push_back(chunk_table(all));
     for (const Quantity& q : all) {
@@ -145,7 +145,8 @@ class Profiler {
   void add_replays(Profile& found) const {
     Table table = {.title = fmt::format("That head's {}, replayed with honest rounding", output_.name),
                    .caption = "RMS error over RMS value.",
-                   .columns = {"precision", "chunks of 64", "chunks of 16", ""}};
+                   .columns = {"precision", fmt::format("chunks of {}", kUsualChunk),
+                               fmt::format("chunks of {}", kSmallChunk), ""}};
     Plot plot = {fmt::format("Error of {}, over its RMS", output_.name), {}, step_, at_.token, {}, true};
     if (file_.results.contains(output_.name)) {
       const Trace trace = errors(file_.results.at(output_.name));

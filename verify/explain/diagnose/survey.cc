@@ -185,11 +185,11 @@ std::vector<Event> bad_values(const Call& call) {
 }
 
 Survey survey(const Call& call, Precision precision) {
-  std::vector<Survey> parts(call.size("H"));
-  tolerance::parallel_for(call.size("H"), std::min(omp_get_max_threads(), kMostThreads),
-                          [&](int64_t h) { parts[h] = survey_group(call.group(h), precision); });
+  std::vector<Survey> parts(call.groups());
+  parallel_for(call.groups(), std::min(omp_get_max_threads(), kMostThreads),
+               [&](int64_t h) { parts[h] = survey_group(call.group(h), precision); });
   Survey all;
-  for (int64_t h = 0; h < call.size("H"); ++h) join(call, all, parts[h], h * call.group_size());
+  for (int64_t h = 0; h < call.groups(); ++h) join(call, all, parts[h], h * call.heads_per_group());
   return all;
 }
 

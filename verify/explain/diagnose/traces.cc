@@ -36,14 +36,15 @@ bool is_raw(const Call& call, const Field& field) {
 
 // One head's elements. A narrow head serves every wide one.
 std::vector<double> head_values(const Field& field, const Tensor& tensor, int64_t head) {
-  const int64_t own = std::min(head, field.shape[field.head_axis()] - 1);
+  if (field.head_axis() < 0) return tensor.values();
+  const int64_t own = std::min(head, field.heads() - 1);
   return tensor.slice(field.head_axis(), own, own + 1).values();
 }
 
 template <class Reduce>
 Trace each_row(const Field& field, const Tensor& tensor, int64_t head, Reduce reduce) {
   const std::vector<double> values = head_values(field, tensor, head);
-  Trace trace(field.shape[field.axis("T")]);
+  Trace trace(field.per_token() ? field.positions() : 0);
   const std::size_t width = values.size() / std::max<std::size_t>(trace.size(), 1);
   for (std::size_t t = 0; t < trace.size(); ++t) trace[t] = reduce(Row(values).subspan(t * width, width));
   return trace;
@@ -128,7 +129,7 @@ Trace write_gains(const Call& call, int64_t head) {
 Trace state_norms(const Call& whole, int64_t head, int64_t stride) {
   const OutputSpec* state = carried_state(whole.op());
   if (state == nullptr) return {};
-  const Call call = (state->when.empty() ? whole : whole.with_option(state->when, "true")).forward_only();
+  const Call call = whole.with_final_states().forward_only();
   Trace trace;
   Tensors changed;
   while (std::ssize(trace) < call.size("T")) {
@@ -137,8 +138,11 @@ Trace state_norms(const Call& whole, int64_t head, int64_t stride) {
       if (field.axis("T") >= 0)
         changed[field.name] = call.tensor(field.name).slice(field.axis("T"), begin, end);
     }
-    const Tensor& after = changed[state->resumes] = evaluate_oracle(call.with(changed)).at(state->name);
-    trace.resize(end, norm(head_values(*call.find_field(state->name), after, head)));
+    const Tensors after = evaluate_oracle(call.with(changed));
+    for (const OutputSpec& output : call.op().outputs) {
+      if (!output.resumes.empty()) changed[output.resumes] = after.at(output.name);
+    }
+    trace.resize(end, norm(head_values(*call.find_field(state->name), after.at(state->name), head)));
   }
   return trace;
 }

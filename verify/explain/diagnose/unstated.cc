@@ -5,7 +5,7 @@
 #include <optional>
 
 #include "reference/core/evaluate.h"
-#include "verify/cases/chunk.h"
+#include "reference/tensor/chunk.h"
 #include "verify/explain/diagnose/cut.h"
 #include "verify/text/wording.h"
 
@@ -22,7 +22,7 @@ bool is_finite(double x) { return std::isfinite(x); }
 // The first chunk of the first head group and sequence whose stored output has enough finite values.
 std::optional<CaseFile> sample_of(const CaseFile& file, const std::string& output) {
   const CaseFile forward = {file.call.forward_only(), {{output, file.results.at(output)}}};
-  for (int64_t head = 0; head < file.call.wide_heads(); head += file.call.group_size()) {
+  for (int64_t head = 0; head < file.call.wide_heads(); head += file.call.heads_per_group()) {
     const CaseFile group = cut_group(forward, head);
     for (int64_t n = 0; n < std::ssize(file.call.sequences()); ++n) {
       const Sequence& sequence = file.call.sequences()[n];

@@ -28,7 +28,8 @@ const Operator& copy_of(const Operator& op, char kind, const std::string& settin
 }
 
 void reorder(std::vector<std::string>& axes, const Convention& convention) {
-  if (convention.has("head_first=true") && axes.size() >= 3 && axes[1] == "T") std::swap(axes[1], axes[2]);
+  if (convention.has("head_first=true") && axes.size() >= 3 && axes[1] == "T" && is_head_axis(axes[2]))
+    std::swap(axes[1], axes[2]);
   if (convention.has("state=vk") && axes.size() == 4 && axes[0] == "N") std::swap(axes[2], axes[3]);
 }
 

@@ -7,7 +7,7 @@
 #include <numbers>
 #include <numeric>
 
-#include "verify/cases/chunk.h"
+#include "reference/tensor/chunk.h"
 #include "verify/plugin/strided.h"
 
 namespace fla_verify {
@@ -40,7 +40,7 @@ Tensor scaled(const Tensor& tensor, double factor) {
 Tensor edited(const Call& call, const Tensor& tensor, int64_t span,
               const std::function<void(Column&)>& edit) {
   std::vector<double> values = tensor.values();
-  const int64_t width = element_count({tensor.shape().begin() + 2, tensor.shape().end()});
+  const int64_t width = tensor.size() / std::max<int64_t>(call.size("B") * call.size("T"), 1);
   for (const Sequence& sequence : call.sequences()) {
     for (int64_t begin = sequence.begin; begin < sequence.end; begin += span) {
       Column column(std::min(span, sequence.end - begin));
@@ -94,6 +94,7 @@ Tensor times_decay(const Tensor& gradient, const Tensor& gate, double power) {
 const Field* respelled_gate(const Call& call, const Convention& convention) {
   const InputSpec* gate = call.op().find_input(Role::gate);
   if (gate == nullptr || (!gate->raw_when.empty() && call.holds(gate->raw_when))) return nullptr;
+  if (summed(convention) && std::ranges::count(gate->axes, "T") == 0) return nullptr;
   return linear(convention) || summed(convention) || unit(convention) != 1 ? call.find_field(gate->name)
                                                                            : nullptr;
 }

@@ -33,11 +33,14 @@ bool uses_slot_zero(const Call& call) {
 
 // The new slot 0 repeats the old one, so that a kernel which takes it for live is seen to change it.
 Call with_spare_slot(const Call& call, const Field& slots) {
-  const std::string& pool = call.op().find_input(Role::state)->name;
-  const Tensor parts[] = {call.tensor(pool).slice(0, 0, 1), call.tensor(pool)};
-  return call.with(
-      {{pool, concatenate(parts, 0)},
-       {slots.name, map_values(call.tensor(slots.name), [](double n) { return n < 0 ? n : n + 1; })}});
+  Tensors changed{
+      {slots.name, map_values(call.tensor(slots.name), [](double n) { return n < 0 ? n : n + 1; })}};
+  for (const Field& pool : call.arguments()) {
+    if (!pool.per_sequence() || !is_floating(pool.dtype)) continue;
+    const Tensor parts[] = {call.tensor(pool.name).slice(0, 0, 1), call.tensor(pool.name)};
+    changed[pool.name] = concatenate(parts, 0);
+  }
+  return call.with(changed);
 }
 
 // The kernel's wide head j reads narrow head j mod H, as our wide head (j mod H) ratio + j / H does.
@@ -99,7 +102,7 @@ Call expressible(const Call& given, const Convention& convention) {
 std::string obstacle(const Call& call, const Convention& convention) {
   if (const OptionSpec* scale = call.op().find_option(kScale)) {
     const double value = call.number(kScale);
-    if (convention.has("scale=fixed") && value != scale->default_of(call))
+    if (convention.has("scale=fixed") && scale->default_of != nullptr && value != scale->default_of(call))
       return "the convention fixes the scale";
     if (convention.has("scale=folded") && value != 1) return "the convention has no scale";
   }

@@ -21,7 +21,7 @@ struct Reading {
 
   // The first of the two neighbouring axes that it exchanges in a tensor, or -1.
   int exchanged(const Axes& axes) const {
-    if (head_first && axes.size() >= 3 && axes[1] == "T") return 1;
+    if (head_first && axes.size() >= 3 && axes[1] == "T" && is_head_axis(axes[2])) return 1;
     return state_v_first && axes.size() == 4 && axes[0] == "N" ? 2 : -1;
   }
 };
@@ -78,7 +78,9 @@ std::vector<bool> choices(Metadata& metadata, const char* key, bool may_guess) {
 
 // If none fits, the usual one, whose errors are the easiest to follow.
 Reading choose_reading(Bound& bound, bool case_file) {
-  const std::vector<bool> heads = choices(bound.contents.metadata, kHeadFirst, true);
+  const Operator& op = *bound.op;
+  const std::vector<bool> heads =
+      choices(bound.contents.metadata, kHeadFirst, op.has_axis("B") && op.has_axis("T") && op.has_axis("H"));
   const std::vector<bool> states = choices(bound.contents.metadata, kStateVFirst, !case_file);
   for (const bool state_v_first : states) {
     std::vector<Reading> fitting;

@@ -20,22 +20,15 @@ constexpr double kSuspectRoundoffs = 8;
 constexpr double kHeadShare = 0.25;
 
 bool same_rows(const Rows& rows, const Tensor& first, const Tensor& second) {
-  std::vector<double> a(rows.width()), b(rows.width());
   const auto alike = [](double x, double y) { return x == y || (std::isnan(x) && std::isnan(y)); };
-  for (const Segment& segment : rows.segments()) {
-    for (int64_t row = segment.begin; row < segment.end; ++row) {
-      first.read(rows.first_element(row), a);
-      second.read(rows.first_element(row), b);
-      if (!std::ranges::equal(a, b, alike)) return false;
-    }
-  }
-  return true;
+  bool same = true;
+  rows.for_each(first, second, [&](int64_t, auto a, auto b) { same &= std::ranges::equal(a, b, alike); });
+  return same;
 }
 
 // The largest squared distance over its limit among a segment's rows.
 double distance(const Segment& segment, const std::vector<double>& error, const std::vector<double>& power,
                 double roundoff, bool must_be_nonzero) {
-  if (segment.begin == segment.end) return 0;
   const double mean = std::accumulate(&power[segment.begin], &power[segment.end - 1] + 1, 0.0) /
                       static_cast<double>(segment.end - segment.begin);
   double worst = mean == 0 && must_be_nonzero ? 2 : 0;
@@ -65,7 +58,7 @@ std::vector<std::string> differing_results(const Call& call, const Tensors& firs
 
 std::vector<int64_t> suspect_groups(const Call& call, const Tensors& first, const Tensors& second,
                                     Precision precision) {
-  std::vector<double> worst(call.size("H"));
+  std::vector<double> worst(call.groups());
   for (const Field& field : call.results()) {
     const auto a = first.find(field.name), b = second.find(field.name);
     if (a == first.end() || b == second.end()) continue;

@@ -66,20 +66,30 @@ std::optional<Tensors> previous_call(const Trial& trial) {
   return whole;
 }
 
-// Runs a sequence in parts that end at `ends`, handing the state from each to the next.
-std::optional<Tensors> run_in_parts(const Trial& trial, Sequence part, const std::vector<int64_t>& ends) {
-  const auto& outputs = trial.call.op().outputs;
-  const auto state = std::ranges::find_if(outputs, [](const OutputSpec& o) { return !o.resumes.empty(); });
-  if (state == outputs.end()) return std::nullopt;
-  Call forward = trial.call.forward_only();
-  if (!forward.holds(state->when)) forward = forward.with_option(state->when, "true");
+// An input that follows the main type must have that type. Any other may have `otherwise`.
+DType type_for(const Call& call, const InputSpec& input, DType otherwise) {
+  const auto is_main = [](const Field& field) {
+    return field.input != nullptr && field.input->type == "dtype";
+  };
+  return input.type == "dtype" ? std::ranges::find_if(call.arguments(), is_main)->dtype : otherwise;
+}
 
+// Runs a sequence in parts that end at `ends`, handing the states from each to the next.
+std::optional<Tensors> run_in_parts(const Trial& trial, Sequence part, const std::vector<int64_t>& ends) {
+  const Operator& op = trial.call.op();
+  if (std::ranges::all_of(op.outputs, [](const OutputSpec& o) { return o.resumes.empty(); }))
+    return std::nullopt;
+  const Call forward = trial.call.forward_only().with_final_states();
   Tensors whole = trial.results, carried;
   for (const int64_t end : ends) {
     part.end = end;
     const Tensors results = trial.run(call_of_pieces(forward, {part}).with(carried));
-    if (!results.contains(state->name)) return std::nullopt;
-    carried[state->resumes] = results.at(state->name);
+    for (const OutputSpec& state : op.outputs) {
+      if (state.resumes.empty()) continue;
+      if (!results.contains(state.name)) return std::nullopt;
+      const Tensor& given = results.at(state.name);
+      carried[state.resumes] = given.cast(type_for(forward, *op.find_input(state.resumes), given.dtype()));
+    }
     put_back(trial.call, {part}, results, whole);
     part.begin = end;
   }
@@ -147,8 +157,9 @@ std::optional<Tensors> absent_equals_neutral(const Trial& trial) {
     if (!input.neutral || !allowed || call.find(input.name) != nullptr) continue;
     Shape shape;
     for (const std::string& axis : input.axes) shape.push_back(call.size(axis));
-    neutral[input.name] = Tensor(call.default_precision() == Precision::fp64 ? DType::fp64 : DType::fp32,
-                                 shape, std::vector<double>(element_count(shape), *input.neutral));
+    const DType wide = call.default_precision() == Precision::fp64 ? DType::fp64 : DType::fp32;
+    neutral[input.name] =
+        Tensor(type_for(call, input, wide), shape, std::vector<double>(element_count(shape), *input.neutral));
   }
   for (const Field& field : call.results()) {
     if (!call.backward() || field.output == nullptr || field.output->cotangent == Presence::rare) continue;
@@ -214,7 +225,7 @@ std::optional<Tensors> far_equals_near(const Trial& trial) {
     return overlay(trial.results, trial.run_in_layout(call, Layout::far));
   }
   const std::vector<Sequence> live = live_sequences(call);
-  if (live.empty()) return std::nullopt;
+  if (live.empty() || !call.op().has_axis("B")) return std::nullopt;
   const Call near = call_of_pieces(call, {live.back()});
   const Tensors both = trial.run_in_layout(repeat_call(near, 2), Layout::far);
   Tensors whole = trial.results;

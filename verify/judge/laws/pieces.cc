@@ -1,28 +1,27 @@
 #include "verify/judge/laws/pieces.h"
 
 #include <algorithm>
-#include <numeric>
 
 namespace fla_verify {
 namespace {
 
-bool has_tokens(const Field& field) { return field.axis("T") >= 0; }
-bool has_role(const Field& field, Role role) { return field.input != nullptr && field.input->role == role; }
-bool has_states(const Field& field) { return field.axis("N") >= 0 && !has_role(field, Role::slots); }
-
-// Indices among the B * T tokens.
-std::vector<int64_t> token_indices(const Call& call, const std::vector<Sequence>& pieces) {
-  std::vector<int64_t> indices;
+std::vector<int64_t> positions_of(const Field& field, const std::vector<Sequence>& pieces) {
+  std::vector<int64_t> positions;
   for (const Sequence& piece : pieces) {
-    for (int64_t t = piece.begin; t < piece.end; ++t) indices.push_back(piece.batch * call.size("T") + t);
+    const auto [first, count] = field.positions_of(piece);
+    for (int64_t i = 0; i < count; ++i) positions.push_back(first + i);
   }
-  return indices;
+  return positions;
 }
 
-std::vector<int64_t> state_indices(const std::vector<Sequence>& pieces) {
-  std::vector<int64_t> indices(pieces.size());
-  std::ranges::transform(pieces, indices.begin(), &Sequence::state);
-  return indices;
+int64_t position_size(const Field& field) { return field.heads() * element_count(field.sizes()); }
+
+// The positions follow each other along the innermost of B, T and N.
+Tensor gathered(const Field& field, const Tensor& tensor, const std::vector<int64_t>& positions) {
+  Shape shape = field.shape;
+  shape.front() = 1;
+  shape[std::max(field.axis("T"), 0)] = std::ssize(positions);
+  return tensor.reshaped({field.positions(), position_size(field)}).take(0, positions).reshaped(shape);
 }
 
 Tensor offsets_of(const std::vector<Sequence>& pieces, DType dtype) {
@@ -34,34 +33,26 @@ Tensor offsets_of(const std::vector<Sequence>& pieces, DType dtype) {
 
 // The axis along which copies follow each other, or -1.
 int copy_axis(const Call& call, const Field& field) {
-  if (has_tokens(field)) return call.packed() ? 1 : 0;
-  return field.axis("N");
+  return field.per_token() ? field.axis(call.packed() ? "T" : "B") : field.axis("N");
 }
 
 }  // namespace
 
-Call call_of_pieces(const Call& call, const std::vector<Sequence>& pieces, bool packed) {
-  std::vector<int64_t> tokens = token_indices(call, pieces);
-  const int64_t all_tokens = call.size("B") * call.size("T");
-  while (packed && std::ssize(tokens) < all_tokens) tokens.push_back(std::ssize(tokens));
+Tensor part_of(const Field& field, const Tensor& tensor, const std::vector<Sequence>& pieces) {
+  return field.is_shared() ? tensor : gathered(field, tensor, positions_of(field, pieces));
+}
 
+Call call_of_pieces(const Call& call, const std::vector<Sequence>& pieces, bool packed) {
+  std::vector<Sequence> tokens = pieces;
   Tensors tensors;
-  for (const Field& field : call.arguments()) {
-    const Tensor& tensor = call.tensor(field.name);
-    if (has_tokens(field)) {
-      Shape flat = field.shape;
-      flat[0] = 1;
-      flat[1] = all_tokens;
-      tensors[field.name] = tensor.reshaped(flat).take(1, tokens);
-    } else if (has_states(field)) {
-      tensors[field.name] = tensor.take(0, state_indices(pieces));
-    } else if (is_floating(field.dtype)) {
-      tensors[field.name] = tensor;
-    }
-  }
   if (packed) {
-    const std::string& name = call.op().find_input(Role::offsets)->name;
-    tensors[name] = offsets_of(pieces, call.packed() ? call.tensor(name).dtype() : DType::int32);
+    const std::string name = offsets_input().name;
+    const Tensor& offsets = tensors[name] = offsets_of(pieces, call.tensor(name).dtype());
+    tokens.push_back({0, static_cast<int64_t>(offsets.values().back()), call.size("T")});
+  }
+  for (const Field& field : call.arguments()) {
+    if (is_floating(field.dtype))
+      tensors[field.name] = part_of(field, call.tensor(field.name), field.per_token() ? tokens : pieces);
   }
   return {call.op(), std::move(tensors), call.options()};
 }
@@ -70,15 +61,13 @@ void put_back(const Call& call, const std::vector<Sequence>& pieces, const Tenso
   for (const Field& field : call.results()) {
     const auto from = results.find(field.name);
     const auto to = whole.find(field.name);
-    if (from == results.end() || to == whole.end() || !(has_tokens(field) || has_states(field))) continue;
-    const std::vector<int64_t> indices =
-        has_tokens(field) ? token_indices(call, pieces) : state_indices(pieces);
-    std::vector<double> block(
-        element_count({field.shape.begin() + (has_tokens(field) ? 2 : 1), field.shape.end()}));
+    if (from == results.end() || to == whole.end() || field.is_shared()) continue;
+    const std::vector<int64_t> positions = positions_of(field, pieces);
+    std::vector<double> block(position_size(field));
     to->second = to->second.clone();
-    for (int64_t i = 0; i < std::ssize(indices); ++i) {
+    for (int64_t i = 0; i < std::ssize(positions); ++i) {
       from->second.read(i * std::ssize(block), block);
-      to->second.write(indices[i] * std::ssize(block), block);
+      to->second.write(positions[i] * std::ssize(block), block);
     }
   }
 }
@@ -96,10 +85,11 @@ Call repeat_call(const Call& call, int64_t count) {
   for (const Field& field : call.arguments()) {
     Tensor tensor = call.tensor(field.name);
     const int axis = copy_axis(call, field);
-    if (has_role(field, Role::offsets)) {
+    const Role role = field.input != nullptr ? field.input->role : Role::plain;
+    if (role == Role::offsets) {
       tensor = offsets_of(sequences, field.dtype);
-    } else if (has_role(field, Role::slots)) {
-      const std::vector<int64_t> slots = state_indices(sequences);
+    } else if (role == Role::slots) {
+      const std::vector<int64_t> slots = positions_of(field, sequences);
       tensor = Tensor(field.dtype, {std::ssize(slots)}, std::vector<double>(slots.begin(), slots.end()));
     } else if (axis >= 0) {
       const int64_t length = axis == 1 ? used : field.shape[axis];

@@ -21,11 +21,20 @@ int64_t largest_channel(const Tensor& tensor) {
 }
 
 TEST(Channels, OneThatIsAFewPercentOffFailsAndIsNamed) {
-  for (const char* name : {"o", "final_state", "dq", "dk", "dv", "dg", "dinitial_state"}) {
-    Trial trial("kda T=70 H=2 K=128 V=128");
-    const bool state = std::string(name).ends_with("state");
+  const std::vector<std::string> names = {"o", "final_state", "dq", "dk", "dv", "dg", "dinitial_state"};
+  Trial trial("kda T=70 H=2 K=128 V=128");
+  const Candidate honest = trial.answer;
+  std::vector<Candidate> spoilt;  // judged together, they share the noisy runs
+  for (const std::string& name : names) {
+    const bool state = name.ends_with("state");
+    trial.answer = honest;
+    trial.answer.results[name] = honest.results.at(name).clone();
     trial.scale(name, 1.04, state ? 128 * 128 + 77 : 128 + 77, -1, state ? 128 : 256);
-    const std::vector<TensorVerdict> verdicts = judge(trial.call, trial.answer);
+    spoilt.push_back(trial.answer);
+  }
+  auto next = names.begin();
+  for (const std::vector<TensorVerdict>& verdicts : judge(trial.call, spoilt)) {
+    const std::string& name = *next++;
     const TensorVerdict& verdict = *std::ranges::find(verdicts, name, &TensorVerdict::name);
     ASSERT_EQ(verdict.status, Status::fail) << name;
     EXPECT_EQ(verdict.test, "channel") << name;
@@ -52,7 +61,7 @@ TEST(Channels, AnOutlierHidesNoFaultInTheOthersOfOneRow) {
   for (const char* op : {"gated_delta_rule", "gla", "based", "path_attn"}) {
     Trial trial(std::string(op) + " T=200 K=16 V=32 values=outliers");
     ASSERT_EQ(trial.status(), Status::pass) << op;
-    const int64_t outlier = largest_channel(trial.answer.results.at("o"));
+    const int64_t outlier = largest_channel(trial.forward_only().answer.results.at("o"));
     for (int64_t channel = 0; channel < 32; ++channel) {
       if (channel != outlier) trial.scale("o", 1.2, 150 * 32 + channel, 1);
     }

@@ -1,19 +1,173 @@
+// Judges a call group by group, joins the groups' verdicts on each result, and says where it is wrong.
 #include "verify/judge/tolerance/envelope.h"
 
 #include <fmt/format.h>
 
-#include <algorithm>
-
 #include "reference/core/parallel.h"
 #include "reference/tensor/error.h"
-#include "verify/judge/tolerance/summary.h"
+#include "verify/judge/tolerance/group.h"
 
 namespace fla_verify {
 namespace {
 
-using tolerance::GroupVerdict;
+using namespace tolerance;
 
 constexpr double kMemoryBytes = 1.15e9;
+constexpr int64_t kMapColumns = 512;
+
+// The groups' scores, in the numbering of the whole result. Only a failing group's segments keep their
+// ratios.
+Score joined(const Rows& rows, std::span<const GroupVerdict> groups) {
+  const int64_t heads = rows.heads() / std::ssize(groups);  // in a group
+  Score whole;
+  for (const GroupVerdict& group : groups) {
+    whole.rows.insert(whole.rows.end(), group.score.rows.begin(), group.score.rows.end());
+    whole.channels.insert(whole.channels.end(), group.score.channels.begin(), group.score.channels.end());
+  }
+  for (int64_t index = 0; index < std::ssize(rows.segments()); ++index) {
+    const int64_t sequence = index / rows.heads(), head = index % rows.heads();
+    const GroupVerdict& group = groups[head / heads];
+    whole.segments.push_back(
+        group.status == Status::fail ? group.score.segments[sequence * heads + head % heads] : Ratio());
+  }
+  return whole;
+}
+
+ErrorMap error_map(const Rows& rows, const Score& scores) {
+  ErrorMap map{.heads = rows.heads(), .positions = rows.positions()};
+  map.positions_per_cell = std::max<int64_t>(1, (map.positions + kMapColumns - 1) / kMapColumns);
+  map.cells.resize(map.heads * map.columns());
+  for (int64_t row = 0; row < rows.count(); ++row) {
+    float& cell =
+        map.cells[row / map.positions * map.columns() + row % map.positions / map.positions_per_cell];
+    cell = std::max(cell, scores.rows[row]);
+  }
+  return map;
+}
+
+// A segment that fails as a whole, with no failing row, is wrong from its first row to its last.
+void locate_failure(const Rows& rows, const Score& scores, TensorVerdict& verdict) {
+  double worst = 0;
+  for (std::size_t index = 0; index < rows.segments().size(); ++index) {
+    const Segment& segment = rows.segments()[index];
+    const double ratio = scores.segments[index].value;
+    if (ratio <= 1) continue;
+
+    int64_t first = segment.begin, last = segment.end - 1, highest = segment.begin, failing = 0;
+    for (int64_t row = segment.begin; row < segment.end; ++row) {
+      if (scores.rows[row] > scores.rows[highest]) highest = row;
+      if (scores.rows[row] <= 1) continue;
+      if (failing++ == 0) first = row;
+      last = row;
+    }
+
+    verdict.failing_rows += failing;
+    verdict.failing_heads.push_back(segment.head);
+    const ChannelScore& channels = scores.channels[segment.head];
+    const auto locate = [&](int64_t row, int64_t channel) {
+      Location location = rows.locate(segment, row);
+      location.channel = channel;
+      return location;
+    };
+    if (!verdict.first) {
+      verdict.first = locate(first, channels.first);
+      verdict.last = locate(last, channels.last);
+    }
+    if (ratio > worst) verdict.worst = locate(highest, channels.first == channels.last ? channels.first : -1);
+    worst = std::max(worst, ratio);
+  }
+  std::vector<int64_t>& heads = verdict.failing_heads;
+  std::ranges::sort(heads);
+  heads.erase(std::unique(heads.begin(), heads.end()), heads.end());
+}
+
+// The group that speaks for the result: the worst failure, else an inconclusive one, else the worst pass.
+const GroupVerdict& decisive(std::span<const GroupVerdict> groups) {
+  return *std::ranges::max_element(groups, {}, [](const GroupVerdict& group) {
+    return std::tuple(group.status == Status::fail, group.status == Status::inconclusive,
+                      group.score.worst.value);
+  });
+}
+
+// A result that has failed already keeps that test, and gains the note.
+void fail_exactly(TensorVerdict& verdict, const std::string& note) {
+  if (verdict.status == Status::fail) {
+    verdict.note += (verdict.note.empty() ? "" : "; ") + note;
+    return;
+  }
+  verdict.status = Status::fail;
+  verdict.ratio.reset();
+  verdict.precision_met.clear();
+  verdict.test = "exact";
+  verdict.note = note;
+}
+
+TensorVerdict summarize(const Call& call, const Field& field, std::span<const GroupVerdict> groups) {
+  const GroupVerdict& worst = decisive(groups);
+  TensorVerdict verdict{.name = field.name, .status = worst.status, .note = worst.note, .cause = worst.cause};
+  const Ratio& ratio = worst.score.worst;
+  if (std::isfinite(ratio.value)) verdict.ratio = ratio.value;
+  verdict.test = verdict.ratio ? ratio.test : "finite";
+
+  double error = 0, signal = 0;
+  int64_t live = 0, blind = 0;
+  Precision met = Precision::fp64;
+  for (const GroupVerdict& group : groups) {
+    met = std::max(met, group.precision_met);
+    error += group.error_energy;
+    signal += group.signal_energy;
+    live += group.score.live_rows;
+    blind += group.score.blind_rows;
+  }
+  if (verdict.status == Status::pass) verdict.precision_met = name_of(met);
+  verdict.relative_error = error == 0 ? 0 : std::sqrt(error / signal);
+  verdict.blind_share = live == 0 ? 0 : static_cast<double>(blind) / static_cast<double>(live);
+
+  const Rows rows(call, field);
+  const Score scores = joined(rows, groups);
+  for (const Segment& segment : rows.segments()) verdict.rows += segment.end - segment.begin;
+  verdict.map = error_map(rows, scores);
+  if (verdict.status == Status::fail) locate_failure(rows, scores, verdict);
+  return verdict;
+}
+
+// A slot of a state pool that no sequence uses must stay as it was.
+void check_idle_slots(const Call& call, const Field& field, const Tensor& result, TensorVerdict& verdict) {
+  if (!call.pooled() || field.kind != Field::Kind::output || field.output->resumes.empty()) return;
+  const Tensor& before = call.tensor(field.output->resumes);
+  const int axis = field.axis("N");
+  std::vector<bool> used(field.shape[axis]);
+  for (const Sequence& sequence : call.sequences()) {
+    if (sequence.state >= 0) used[sequence.state] = true;
+  }
+
+  for (int64_t slot = 0; slot < field.shape[axis]; ++slot) {
+    if (used[slot]) continue;
+    Tensor was = before.slice(axis, slot, slot + 1), now = result.slice(axis, slot, slot + 1);
+    if (now.dtype() != was.dtype()) {
+      was = was.cast(now.dtype()).cast(DType::fp64);
+      now = now.cast(DType::fp64);
+    }
+    if (now.identical(was)) continue;
+    fail_exactly(verdict, fmt::format("slot {} of the pool belongs to no sequence, but was changed", slot));
+    return;
+  }
+}
+
+// A gradient must be zero for the tokens past the last offset.
+void check_padding(const Call& call, const Field& field, const Tensor& result, TensorVerdict& verdict) {
+  const int axis = field.axis("T");
+  if (!call.packed() || field.kind != Field::Kind::gradient || axis < 0) return;
+  const int64_t end = call.sequences().back().end, T = field.shape[axis];
+  if (end == T) return;
+  const std::vector<double> padding = result.slice(axis, end, T).values();
+  const auto wrong = std::ranges::find_if(padding, [](double value) { return value != 0; });
+  if (wrong == padding.end()) return;
+  fail_exactly(verdict,
+               fmt::format("token {} lies past the last offset, so its gradient must be 0, but it holds "
+                           "{:.3g}, which training would add to the weights",
+                           end + (wrong - padding.begin()) * (T - end) / std::ssize(padding), *wrong));
+}
 
 void check_results(const Call& call, const Candidate& candidate) {
   for (const Field& field : call.results()) {
@@ -35,13 +189,12 @@ std::vector<std::vector<TensorVerdict>> judge(const Call& call, std::span<const 
   for (const Candidate& candidate : candidates) check_results(call, candidate);
 
   // With few groups, the threads are better spent on the noisy runs of each.
-  const int64_t groups = call.size("H");
-  const int threads = tolerance::affordable_threads(call, kMemoryBytes);
-  const bool across_groups = groups >= std::min(threads, tolerance::kFamilies);
+  const int64_t groups = call.groups();
+  const int threads = affordable_threads(call, kMemoryBytes);
+  const bool across_groups = groups >= std::min(threads, kFamilies);
   std::vector<std::vector<std::vector<GroupVerdict>>> found(groups);  // [group][candidate][result]
-  tolerance::parallel_for(groups, across_groups ? threads : 1, [&](int64_t h) {
-    found[h] = tolerance::judge_group(call, h, candidates, across_groups ? 1 : threads);
-  });
+  parallel_for(groups, across_groups ? threads : 1,
+               [&](int64_t h) { found[h] = judge_group(call, h, candidates, across_groups ? 1 : threads); });
 
   std::vector<std::vector<TensorVerdict>> verdicts(candidates.size());
   for (std::size_t c = 0; c < candidates.size(); ++c) {
@@ -55,9 +208,9 @@ std::vector<std::vector<TensorVerdict>> judge(const Call& call, std::span<const 
       std::vector<GroupVerdict> parts;
       parts.reserve(found.size());
       for (auto& group : found) parts.push_back(std::move(group[c][result]));
-      TensorVerdict& verdict = verdicts[c].emplace_back(tolerance::summarize(call, field, parts));
-      tolerance::check_idle_slots(call, field, given->second, verdict);
-      tolerance::check_padding(call, field, given->second, verdict);
+      TensorVerdict& verdict = verdicts[c].emplace_back(summarize(call, field, parts));
+      check_idle_slots(call, field, given->second, verdict);
+      check_padding(call, field, given->second, verdict);
     }
   }
   return verdicts;

@@ -64,7 +64,7 @@ TEST(Envelope, SeesAScaleErrorOfThreeInAThousandInFp16) {
   for (const Operator* op : operators()) {
     if (op->outputs.front().name != "o") continue;
     Trial trial(op->name + " T=200 dtype=fp16");
-    trial.scale("o", 1.003);
+    trial.forward_only().scale("o", 1.003);
     EXPECT_EQ(trial.verdict("o").status, Status::fail) << op->name;
   }
 }

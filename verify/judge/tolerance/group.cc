@@ -9,9 +9,6 @@
 #include <numeric>
 #include <optional>
 
-#include "reference/core/evaluate.h"
-#include "verify/judge/tolerance/noise.h"
-
 namespace fla_verify::tolerance {
 namespace {
 
@@ -55,9 +52,8 @@ std::string fp16_overflow(double peak) {
   const double largest = format_of(Precision::fp16).largest;
   if (!(peak > largest / 2)) return {};
   return fmt::format(
-      "fp16 overflow of an intermediate, which reaches {:.3g} here while fp16 ends at {}. Keep it in fp32, "
-      "or "
-      "scale it",
+      "fp16 overflow of an intermediate, which reaches {:.3g} here while fp16 ends at {}. "
+      "Keep it in fp32, or scale it",
       peak, largest);
 }
 
@@ -80,8 +76,7 @@ class Group {
   Group(const Call& whole, int64_t h, std::span<const Candidate> candidates, int threads)
       : call_(whole.group(h)), threads_(threads) {
     read_answers(whole, h, candidates);
-    clean_ =
-        evaluate_chunked(call_, {});  // noise is measured against this, so a bug in it cannot widen a limit
+    clean_ = evaluate_chunked(call_, {});
   }
 
   // One for each of Call::results().
@@ -128,7 +123,7 @@ class Group {
       verdict.status = Status::fail;
       verdict.note = fmt::format("not finite, although the exact result is at most {:.3g}",
                                  views_[result].signal().peak);
-      if (noise.has_fp16_range()) verdict.cause = fp16_overflow(noise.peak());
+      if (evidence(noise, result, kQuick).fp16_range) verdict.cause = fp16_overflow(noise.peak());
       if (!verdict.cause.empty()) verdict.note += "; likely cause: " + verdict.cause;
     } else if (lost || !verdict.score.noise_finite) {
       verdict.status = Status::inconclusive;
@@ -149,14 +144,14 @@ class Group {
     if (!rows.per_token() || precision < Precision::tf32 || verdict.score.worst.value > kFull.clear_failure)
       return;
     NoisyRuns& noise = noise_.at(precision);
-    std::vector<EdgeRuns> edges;
+    std::vector<const Edge*> edges;
     Score latest = verdict.score;
     while (latest.worst.value > 1) {
       const int64_t row = std::ranges::max_element(latest.rows) - latest.rows.begin();
       if (latest.rows[row] <= 1 || edges.size() == kMostEdges) return;
       const auto segment = std::ranges::find_if(
           rows.segments(), [&](const Segment& some) { return some.begin <= row && row < some.end; });
-      edges.push_back(noise.with_edge_at(result, row - segment->begin));
+      edges.push_back(&noise.edge_at(result, row - segment->begin));
       Evidence with_edges = evidence(noise, result, kFresh);
       with_edges.edges = edges;
       latest = score(with_edges, answer.error_at(precision), precision, answer.stored);
@@ -217,13 +212,12 @@ class Group {
     }
   }
 
-  Evidence evidence(NoisyRuns& noise, std::size_t result, const Stage& stage) const {
-    return {views_[result], noise.errors(result, stage.first_run, stage.last_run), longest_sequence(call_),
-            noise.has_fp16_range()};
+  static Evidence evidence(NoisyRuns& noise, std::size_t result, const Stage& stage) {
+    return noise.evidence(result, stage.first_run, stage.last_run);
   }
 
   // A case is drowned when its main output is. Blind gradients only weaken a pass.
-  bool is_drowned(NoisyRuns& noise, const Stage& stage) const { return drowned(evidence(noise, 0, stage)); }
+  static bool is_drowned(NoisyRuns& noise, const Stage& stage) { return drowned(evidence(noise, 0, stage)); }
 
   // Why no kernel could give this result, if so. A gradient is formed from the outputs and beside the other
   // gradients, so their overflow excuses it too.
@@ -245,7 +239,7 @@ class Group {
   int threads_;
   std::vector<Views> views_;
   std::vector<Answers> answers_;
-  Tensors clean_;
+  Tensors clean_;  // noise is measured against this, so that a bug in the noise model cannot widen a limit
   std::map<Precision, NoisyRuns> noise_;
 };
 

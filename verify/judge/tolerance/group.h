@@ -19,7 +19,7 @@ struct GroupVerdict {
   double error_energy = 0, signal_energy = 0;  // sums over the rows of their mean squares
 };
 
-// For each candidate and each of Call::results(), the verdict on narrow head `h`.
+// For each candidate and each of Call::results(), the verdict on Call::group(h).
 std::vector<std::vector<GroupVerdict>> judge_group(const Call& call, int64_t h,
                                                    std::span<const Candidate> candidates, int threads);
 

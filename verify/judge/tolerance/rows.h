@@ -1,5 +1,4 @@
-// A result seen as rows: one token of one head, or one row of a state. A result with neither tokens nor
-// sequences, such as dA_log, has one row for each head.
+// A result seen as rows: one token of one head, or one row of a state or of a weight's gradient.
 #pragma once
 
 #include <cstdint>
@@ -12,6 +11,8 @@
 
 namespace fla_verify::tolerance {
 
+using Values = std::span<const double>;
+
 // The rows [begin, end) that one sequence and head own. Rows in no segment are not judged.
 struct Segment {
   int64_t sequence = -1, head = 0;
@@ -23,7 +24,7 @@ class Rows {
  public:
   Rows(const Call& call, const Field& field);
 
-  bool per_token() const { return kind_ == Kind::token; }
+  bool per_token() const { return per_token_; }
   int64_t heads() const { return heads_; }
   int64_t positions() const { return positions_; }
   int64_t count() const { return heads_ * positions_; }
@@ -35,38 +36,29 @@ class Rows {
   int64_t first_element(int64_t row) const;
   Location locate(const Segment& segment, int64_t row) const;
 
- private:
-  enum class Kind { token, state, head };
+  // Visits each judged row of two tensors of this field.
+  void for_each(const Tensor& a, const Tensor& b,
+                const std::function<void(int64_t row, Values a, Values b)>& visit) const;
 
-  Kind kind_ = Kind::head;
-  int64_t heads_ = 1, positions_ = 1, width_ = 1;
+ private:
+  bool per_token_, has_tokens_, per_sequence_;
+  int64_t heads_, positions_, width_;
   int64_t run_ = 1;  // rows of one head that follow each other in memory
   std::vector<Segment> segments_;
 };
 
-int64_t longest_sequence(const Call& call);
-
 // All that the rule needs to know of an error e against the true values x, for each row.
 struct Moments {
+  Moments() = default;
+  explicit Moments(std::size_t count) : square(count), product(count) {}
+  void set(int64_t row, Values error, Values truth);
+
   std::vector<double> square;   // mean of e^2
   std::vector<double> product;  // mean of e x
 };
 
 // Of `values - truth`.
 Moments error_moments(const Rows& rows, const Tensor& values, const Tensor& truth);
-
-// One judged row of `values - truth`.
-struct RowError {
-  int64_t row, head;
-  std::span<const double> error, truth;
-
-  void put_into(Moments& moments) const;
-};
-
-// With `forgive_storage`, each error is first shortened by the half step that storing the value in its type
-// may have cost.
-void for_each_error(const Rows& rows, const Tensor& values, const Tensor& truth, bool forgive_storage,
-                    const std::function<void(const RowError&)>& visit);
 
 struct Signal {
   std::vector<double> power;  // mean of x^2, for each row

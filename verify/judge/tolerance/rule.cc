@@ -2,19 +2,61 @@
 
 #include <algorithm>
 #include <array>
-#include <cmath>
 #include <deque>
 #include <numeric>
 
 namespace fla_verify::tolerance {
 namespace {
 
+constexpr double kSigmas = 7;     // the limit of one error
+constexpr double kBorrowCap = 3;  // a sigma borrows from others up to this multiple of itself
+constexpr double kNegligible = 0x1p-100;
+constexpr double kSlopeFloor = 1e-3;   // tf32 operands are truncated, which is a bias
 constexpr int64_t kBorrowWindow = 64;  // a token borrows half the largest sigma this near
 constexpr int64_t kEdgeWindow = 4;     // the tokens on each side that an edge's runs speak for
 constexpr double kRmsLimit = 1.5;
 constexpr double kRmsSpread = 4, kRmsScatter = 9;
 constexpr double kSlopeLimit = 8, kFamilySlopeLimit = 6;
 constexpr double kDrowned = 0.25;
+constexpr double kStandsClear = 2;
+
+// One rounding error in a running sum stays in its channel for many rows, so a channel's RMS has longer tails
+// than a row's.
+constexpr double kRmsSigmas = 8;
+
+double half_smallest_step(const Format& format) { return format.unit_roundoff * format.smallest_normal; }
+
+// The errors that no noisy run need show.
+struct Floors {
+  Floors(const Evidence& evidence, Precision precision, DType stored) {
+    // Equal terms added to a large state round the same way each time, so this grows with their number.
+    const double sums = format_of(std::min(precision, Precision::fp32)).unit_roundoff;
+    const double roundings = accumulation(evidence.longest) + static_cast<double>(evidence.longest) / 2;
+
+    // A type coarser than the precision has been forgiven its one rounding. A gradient may have had more:
+    // autograd adds up its shares in that type.
+    const Format storage = format_of(precision_of(stored));
+    const bool forgiven = precision_of(stored) > precision && !evidence.views.is_gradient();
+    of_own = std::max(forgiven ? 0 : storage.unit_roundoff, sums * roundings);
+
+    // A scalar such as (q.k) (do.v) has only second-order noise where both factors are exactly 0. A kernel
+    // that forms it through the state keeps a first-order error, as large as its neighbours have.
+    of_others = 2 * sums;
+
+    const Format operands = format_of(evidence.fp16_range ? Precision::fp16 : precision);
+    absolute = std::max({half_smallest_step(storage), half_smallest_step(operands), kNegligible});
+    slope = precision >= Precision::tf32 ? kSlopeFloor : std::min(kSlopeFloor, of_own);
+  }
+
+  // The variance that a row or channel of this power gets, among others of that mean power.
+  double variance(double power, double mean_power) const {
+    return squared(of_own / 2) * power + squared(of_others) * mean_power + squared(absolute);
+  }
+
+  double of_own;     // a roundoff, relative to the RMS of the row or channel
+  double of_others;  // a sigma, relative to the RMS of those around it
+  double absolute, slope;
+};
 
 void keep_worse(Ratio& worst, const Ratio& other) {
   if (other.value > worst.value) worst = other;
@@ -35,9 +77,8 @@ void borrow_from_neighbours(std::span<double> variance) {
   }
 }
 
-void raise_at_edge(std::span<double> variance, const Rows& rows, const EdgeRuns& edge,
-                   Moments Errors::* view) {
-  const std::vector<double> at_edge = measured_variance(edge.runs, view);
+void raise_at_edge(std::span<double> variance, const Rows& rows, const Edge& edge, Moments Errors::* view) {
+  const std::vector<double>& at_edge = (edge.variance.*view).square;
   for (const Segment& segment : rows.segments()) {
     const int64_t middle = segment.begin + edge.token, end = std::min(middle + kEdgeWindow + 1, segment.end);
     for (int64_t row = std::max(middle - kEdgeWindow, segment.begin); row < end; ++row)
@@ -57,7 +98,7 @@ std::vector<double> row_variance(const Evidence& evidence, const Floors& floors,
     for (int64_t row = segment.begin; row < segment.end; ++row)
       variance[row] += floors.variance(power[row], rows.width() == 1 ? mean_power : 0);
   }
-  for (const EdgeRuns& edge : evidence.edges) raise_at_edge(variance, rows, edge, view);
+  for (const Edge* edge : evidence.edges) raise_at_edge(variance, rows, *edge, view);
   return variance;
 }
 
@@ -137,6 +178,66 @@ class SegmentTests {
   std::span<const double> variance_;
   double power_;
 };
+
+double median(std::vector<double> values) {
+  const auto middle = values.begin() + std::ssize(values) / 2;
+  std::ranges::nth_element(values, middle);
+  return *middle;
+}
+
+ChannelScore locate(const std::vector<double>& ratios) {
+  const auto worst = std::ranges::max_element(ratios);
+  const auto fails = [](double ratio) { return ratio > 1; };
+  const ChannelScore alone{*worst, worst - ratios.begin(), worst - ratios.begin()};
+  if (!fails(*worst)) return alone;
+
+  const auto begin = std::ranges::find_if(ratios, fails);
+  const auto end = std::find_if(ratios.rbegin(), ratios.rend(), fails).base();
+  const double least = *std::min_element(begin, end);
+  const auto clear = [least](double ratio) { return kStandsClear * ratio < least; };
+  const bool confined = end - begin < std::ssize(ratios) && fails(least) &&
+                        std::all_of(ratios.begin(), begin, clear) && std::all_of(end, ratios.end(), clear);
+  return confined ? ChannelScore{*worst, begin - ratios.begin(), end - ratios.begin() - 1, true} : alone;
+}
+
+// One for each head.
+std::vector<ChannelScore> score_channels(const Evidence& evidence, const Floors& floors,
+                                         const Errors& error) {
+  const std::vector<double>& power = evidence.views.channel_power();
+  const int64_t width = evidence.views.rows().width();
+  std::vector<ChannelScore> scores(evidence.views.rows().heads());
+  if (power.empty()) return scores;
+
+  const auto square_along = [&](const Errors& errors, std::size_t i) {
+    return power[i] > 0 ? squared(errors.channels.product[i] / std::sqrt(power[i])) : 0;
+  };
+  const std::vector<double> variance = measured_variance(evidence.runs, &Errors::channels);
+  const std::vector<double> variance_along = worst_family(evidence.runs, power.size(), square_along);
+
+  // Few runs may underrate one channel's noise, so each borrows from the head's median: its variance, and
+  // the share of that which lies along x.
+  std::vector<double> shares(width), ratios(width);
+  for (int64_t head = 0; head < std::ssize(scores); ++head) {
+    const int64_t first = head * width;
+    for (int64_t c = 0, i = first; c < width; ++c, ++i)
+      shares[c] = std::isnormal(variance[i]) ? variance_along[i] / variance[i] : 1;
+    const double usual = median({variance.begin() + first, variance.begin() + first + width});
+    const double usual_share = median(shares);
+    const double mean_power = std::reduce(power.begin() + first, power.begin() + first + width) / width;
+
+    for (int64_t c = 0, i = first; c < width; ++c, ++i) {
+      const double whole = std::clamp(usual, variance[i], squared(kBorrowCap) * variance[i]);
+      const double along = std::max(variance_along[i], usual_share * whole);
+      const double floor = floors.variance(power[i], mean_power);
+      const double bias = floors.slope * std::sqrt(power[i]);
+      ratios[c] =
+          std::max(ratio_of(std::sqrt(error.channels.square[i]), kRmsSigmas * std::sqrt(whole + floor)),
+                   ratio_of(std::sqrt(square_along(error, i)), kSigmas * std::sqrt(along + floor) + bias));
+    }
+    scores[head] = locate(ratios);
+  }
+  return scores;
+}
 
 // A wrong row makes channels fail too. So channels speak for a head only if its sequences pass without them,
 // or if the fault is confined to some.

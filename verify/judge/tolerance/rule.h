@@ -4,19 +4,30 @@
 //   row       RMS(e) <= 7 sigma                                for each row, plain and balanced
 //   rms       RMS(e / sigma) <= 1.5 + the noisy runs' spread   for each sequence and head
 //   slope     |sum(e x / sigma^2) / sum(x^2 / sigma^2)| <= a floor + the noisy runs' spread
-//   channel   see channels.h
+//   channel   RMS(e) <= 8 sigma, and the part of e along x within 7 of its own sigma, for each channel of a
+//   head
+//             over all its rows. The second sees a wrong factor that is too small for the first.
 #pragma once
 
 #include <string_view>
 #include <vector>
 
-#include "verify/judge/tolerance/channels.h"
+#include "verify/judge/tolerance/noise.h"
 
 namespace fla_verify::tolerance {
 
 struct Ratio {
   double value = 0;  // error over limit; infinite for a non-finite error
   std::string_view test = "row";
+};
+
+struct ChannelScore {
+  double ratio = 0;  // the head's worst error over its limit
+
+  // If `confined`, the channels first to last fail, and stand well clear of the others. Otherwise both
+  // name the worst.
+  int64_t first = -1, last = -1;
+  bool confined = false;
 };
 
 struct Score {

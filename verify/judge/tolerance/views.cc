@@ -1,6 +1,8 @@
 #include "verify/judge/tolerance/views.h"
 
 #include <algorithm>
+#include <bit>
+#include <cmath>
 #include <iterator>
 #include <numeric>
 
@@ -11,15 +13,23 @@ namespace {
 // own only if it shrinks some channel's power by as much again.
 constexpr double kSpread = 16;
 
-Moments zero_moments(std::size_t count) { return {std::vector<double>(count), std::vector<double>(count)}; }
+// The part of `value - truth` that rounding to `format` cannot explain. NaN stays NaN.
+double beyond_storage(double value, double truth, const Format& format) {
+  const double error = value - truth;
+  if (!std::isfinite(error)) return error;
+  constexpr uint64_t kExponent = uint64_t{0x7ff} << 52;
+  const auto bits = std::bit_cast<uint64_t>(std::max(std::abs(value), format.smallest_normal));
+  const double half_step = format.unit_roundoff * std::bit_cast<double>(bits & kExponent);
+  return error - std::clamp(error, -half_step, half_step);
+}
 
-double weighted_mean_square(std::span<const double> values, const double* weights) {
+double weighted_mean_square(Values values, const double* weights) {
   const double sum = std::transform_reduce(values.begin(), values.end(), weights, 0.0, std::plus(),
                                            [](double x, double weight) { return weight * x * x; });
   return sum / static_cast<double>(values.size());
 }
 
-void add_products(double* sums, std::span<const double> a, std::span<const double> b) {
+void add_products(double* sums, Values a, Values b) {
 #pragma omp simd
   for (std::size_t c = 0; c < a.size(); ++c) sums[c] += a[c] * b[c];
 }
@@ -40,15 +50,16 @@ Views::Views(const Call& call, const Field& field, const Tensor& truth)
   const int64_t width = rows_.width();
   if (width < 2) return;
   channel_power_.resize(rows_.heads() * width);
-  for_each_error(rows_, truth, truth, false,
-                 [&](const RowError& x) { add_products(&channel_power_[x.head * width], x.truth, x.truth); });
+  rows_.for_each(truth, truth, [&](int64_t row, Values x, Values) {
+    add_products(&channel_power_[first_channel(row)], x, x);
+  });
   divide_by_rows(rows_, channel_power_);
 
   choose_weights();
   if (weights_.empty()) return;
   balanced_power_.resize(rows_.count());
-  for_each_error(rows_, truth, truth, false, [&](const RowError& x) {
-    balanced_power_[x.row] = weighted_mean_square(x.truth, &weights_[x.head * width]);
+  rows_.for_each(truth, truth, [&](int64_t row, Values x, Values) {
+    balanced_power_[row] = weighted_mean_square(x, &weights_[first_channel(row)]);
   });
 }
 
@@ -68,16 +79,23 @@ void Views::choose_weights() {
 }
 
 Errors Views::errors(const Tensor& values, const Tensor& truth, bool forgive_storage) const {
-  Errors errors{.rows = zero_moments(rows_.count()),
-                .balanced = {.square = std::vector<double>(balanced_power_.size())},
-                .channels = zero_moments(channel_power_.size())};
-  for_each_error(rows_, values, truth, forgive_storage, [&](const RowError& e) {
-    e.put_into(errors.rows);
+  Errors errors{Moments(rows_.count()), Moments(), Moments(channel_power_.size())};
+  errors.balanced.square.resize(balanced_power_.size());
+  const Format stored = format_of(precision_of(values.dtype()));
+  std::vector<double> error(rows_.width());
+  rows_.for_each(values, truth, [&](int64_t row, Values got, Values want) {
+    if (forgive_storage) {
+      for (std::size_t i = 0; i < error.size(); ++i) error[i] = beyond_storage(got[i], want[i], stored);
+    } else {
+#pragma omp simd
+      for (std::size_t i = 0; i < error.size(); ++i) error[i] = got[i] - want[i];
+    }
+    errors.rows.set(row, error, want);
     if (channel_power_.empty()) return;
-    const int64_t first = e.head * rows_.width();
-    add_products(&errors.channels.square[first], e.error, e.error);
-    add_products(&errors.channels.product[first], e.error, e.truth);
-    if (!weights_.empty()) errors.balanced.square[e.row] = weighted_mean_square(e.error, &weights_[first]);
+    const int64_t first = first_channel(row);
+    add_products(&errors.channels.square[first], error, error);
+    add_products(&errors.channels.product[first], error, want);
+    if (!weights_.empty()) errors.balanced.square[row] = weighted_mean_square(error, &weights_[first]);
   });
   divide_by_rows(rows_, errors.channels.square);
   divide_by_rows(rows_, errors.channels.product);

@@ -22,7 +22,8 @@ class Views {
  public:
   Views(const Call& call, const Field& field, const Tensor& truth);
 
-  // Of `values - truth`. See for_each_error() for `forgive_storage`.
+  // Of `values - truth`. With `forgive_storage`, each error is first shortened by the half step that storing
+  // the value in its type may have cost.
   Errors errors(const Tensor& values, const Tensor& truth, bool forgive_storage = false) const;
 
   const Rows& rows() const { return rows_; }
@@ -35,6 +36,7 @@ class Views {
 
  private:
   void choose_weights();
+  int64_t first_channel(int64_t row) const { return row / rows_.positions() * rows_.width(); }
 
   Rows rows_;
   bool is_gradient_;

@@ -24,6 +24,12 @@ struct Trial {
       answer.results[field.name] = results.at(field.name).cast(field.dtype);
   }
 
+  // The backward costs more than the forward, and a test of an output does not need it.
+  Trial& forward_only() {
+    call = call.forward_only();
+    return *this;
+  }
+
   // `count` elements, `step` apart; by default all.
   void scale(const std::string& name, double factor, int64_t first = 0, int64_t count = -1,
              int64_t step = 1) {
