@@ -300,6 +300,70 @@ TEST_P(Products, FailInTheWrongRowOfTheWeightsGradient) {
 INSTANTIATE_TEST_SUITE_P(Axes, Products, testing::Values("BTH", "T", "B", "M"),
                          [](const auto& info) { return info.param; });
 
+// Grouped heads that all share a weight, a gate in the main type, and two states that may live in a pool:
+//
+//   a <- exp(g) a + w k,   b <- b / 2 + a,   y = q b
+Matrices<double> cascade_on_tape(const Head<double>& head, Tape& tape) {
+  return differentiate(head, tape, [&](const Vars& in) -> Vars {
+    Var a = in.at("a"), b = in.at("b");
+    std::vector<Var> rows;
+    for (Index t = 0; t < head.length; ++t) {
+      tape.begin_chunk({t, 1});
+      a = exp(rows_of(in.at("g"), t, 1)) * a + round(in.at("w") * rows_of(in.at("k"), t, 1));
+      b = 0.5 * b + a;
+      rows.push_back(rows_of(in.at("q"), t, 1) * round(b));
+    }
+    return {{"y", join_rows(rows)}, {"new_a", a}, {"new_b", b}};
+  });
+}
+
+const Operator& cascade() {
+  static constexpr HeadFunctions kFunctions = {[](const Head<double>& head) {
+                                                 return cascade_on_tape(
+                                                     head, *Tape::make({}, head.call.backward(), false));
+                                               },
+                                               nullptr, cascade_on_tape};
+  const std::vector<std::string> wide = {"B", "T", "HV", "D"}, state = {"N", "HV", "D"};
+  static const Operator& op = register_operator(
+      {.name = "cascade",
+       .wide_heads = "HV",
+       .sizes = {{"D", "channels", 4, 8}},
+       .inputs = {{"q", wide, Role::query},
+                  {"k", {"B", "T", "H", "D"}, Role::key},
+                  {"g", {"B", "T", "HV"}, Role::gate},
+                  {"w", {"D"}},
+                  {"a", state, Role::state, "fp32"},
+                  {"b", state, Role::state, "fp32"},
+                  offsets_input(),
+                  {"state_indices", {"N"}, Role::slots, "index_dtype", Presence::rare}},
+       .outputs = {{.name = "y", .axes = wide, .type = "q"},
+                   {.name = "new_a", .axes = state, .type = "fp32", .causal = false, .resumes = "a"},
+                   {.name = "new_b", .axes = state, .type = "fp32", .causal = false, .resumes = "b"}},
+       .forward_only_when = "state_indices",
+       .head = &kFunctions});
+  return op;
+}
+
+TEST(Cascade, PassesWhenHonest) { EXPECT_TRUE(passed(verify(cascade().name, "cpu", {.cases = 45}))); }
+
+TEST(Cascade, AWrongHeadIsFoundThoughTheHeadsShareAWeight) {
+  const HostKernel kernel = [](const Call& call) {
+    Tensors results = evaluate_oracle(call);
+    if (call.size("HV") > 2) results["y"].write(2 * call.size("D"), std::vector<double>(call.size("D"), 100));
+    return results;
+  };
+  const CaseReport failure =
+      first_failure(verify(cascade().name, kernel, {.keys = "H=2 HV=4 T=3", .cases = 2}));
+  EXPECT_THAT(failure.where, HasSubstr("head 2"));
+
+  const Call call = build_call(Case::parse("cascade lengths=1,5,1 H=2 HV=4 with=state_indices pool=padded"));
+  const CaseFile file{call, kernel(call)};
+  const Diagnosis diagnosis = diagnose(file, "spoilt");
+  EXPECT_EQ(std::pair(diagnosis.culprit, diagnosis.at.head), std::pair(Culprit::kernel, int64_t{2}));
+  EXPECT_FALSE(profile(file, diagnosis.at, true).plots.empty());
+  EXPECT_TRUE(cut_down(file, diagnosis));
+}
+
 TEST(Registering, RefusesABadSpecAndSaysWhy) {
   const auto refuses = [](const char* reason, void (*spoil)(Operator&)) {
     Operator op = smoother_spec();
