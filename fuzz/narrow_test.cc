@@ -9,10 +9,8 @@
 #include "reference/tensor/error.h"
 #include "verify/check/models.h"
 #include "verify/check/suite/suite.h"
-#include "verify/findings/conclusion.h"
-#include "verify/report/ci_formats.h"
-#include "verify/report/html.h"
-#include "verify/report/json_report.h"
+#include "verify/findings/summary.h"
+#include "verify/report/formats.h"
 #include "verify/report/terminal.h"
 #include "verify/testing/fake.h"
 

@@ -8,6 +8,7 @@
 #include "reference/tensor/error.h"
 #include "verify/check/runner.h"
 #include "verify/check/suite/scope.h"
+#include "verify/text/lists.h"
 
 namespace fla_verify {
 namespace {
@@ -18,9 +19,7 @@ constexpr std::chrono::seconds kDefaultBudget(60);
 double closeness(const Judged& judged) {
   double closest = -1;
   for (const CaseReport& report : judged.reports) {
-    const TensorVerdict* worst = report.worst_tensor();
-    if (report.status == Status::pass)
-      closest = std::max(closest, worst != nullptr ? worst->ratio.value_or(0) : 0);
+    if (report.status == Status::pass) closest = std::max(closest, report.worst_ratio());
   }
   return closest;
 }
@@ -38,7 +37,7 @@ Judged check_or_refit(Worker& worker, const Case& c, const CheckSettings& settin
     const std::optional<Refit> refit = worker.refit(c, one, space);
     if (!refit) continue;
     Judged again = worker.check(refit->taken, settings);
-    std::ranges::copy(refit->refusals, std::back_inserter(again.reports.front().refusals));
+    append(again.reports.front().refusals, refit->refusals);
     return again;
   }
   return judged;
@@ -65,10 +64,7 @@ Job batch_job(CaseStream& stream, int64_t batch, const FuzzPlan& plan, const Run
 void remember(const std::filesystem::path& file, Report& report) {
   std::vector<std::string> lines;
   for (const CaseReport& c : report.cases) {
-    if (!is_failure(c.status) || c.duplicate || c.known) continue;
-    std::vector<std::string> parts = c.after;
-    parts.push_back(c.shrunk.empty() ? c.name : c.shrunk);
-    lines.push_back(fmt::format("{}", fmt::join(parts, " ; ")));
+    if (is_failure(c.status) && !c.duplicate && !c.known) lines.push_back(joined(c.replay_lines(), " ; "));
   }
   try {
     add_to_case_list(file, lines);

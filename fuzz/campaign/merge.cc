@@ -12,6 +12,7 @@
 #include "reference/tensor/error.h"
 #include "verify/check/suite/coverage.h"
 #include "verify/check/suite/scope.h"
+#include "verify/text/lists.h"
 #include "verify/text/wording.h"
 
 namespace fla_verify {
@@ -44,7 +45,7 @@ Texts identity_of(const NamedReport& part, bool of_shard) {
   identity.insert(report.settings.begin(), report.settings.end());
   identity.erase("shard");
   identity["shard count"] = std::to_string(shard_of(part).count);
-  identity["operators"] = fmt::format("{}", fmt::join(report.operators, " "));
+  identity["operators"] = joined(report.operators, " ");
   identity["fla-verify"] = value_in(report.environment, "fla-verify");
   return identity;
 }
@@ -99,35 +100,26 @@ std::string why_incomplete(const std::vector<NamedReport>& parts) {
     problems[kListed - 1] = "and " + counted(std::ssize(problems) - kListed + 1, "more problem");
     problems.resize(kListed);
   }
-  return fmt::format("{}", fmt::join(problems, "; "));
-}
-
-template <class Item>
-void add_new(std::vector<Item>& items, const std::vector<Item>& more) {
-  for (const Item& item : more) {
-    if (std::ranges::count(items, item) == 0) items.push_back(item);
-  }
+  return joined(problems, "; ");
 }
 
 // A whole suite meets the obligations, and random cases must. Reports from before obligations have no
 // selection.
 std::string selection_of(const std::vector<NamedReport>& parts) {
   for (const char* selection : {kSuiteCases, kRandomCases, kGivenCases}) {
-    if (std::ranges::any_of(parts,
-                            [&](const NamedReport& part) { return part.report.selection == selection; }))
-      return selection;
+    if (contains(parts, selection, [](auto& part) { return part.report.selection; })) return selection;
   }
   return "";
 }
 
 // Each key with all the values that it has.
-Texts joined(const std::vector<NamedReport>& parts, Texts Report::* member) {
+Texts all_values(const std::vector<NamedReport>& parts, Texts Report::* member) {
   std::map<std::string, std::vector<std::string>> values;
   for (const NamedReport& part : parts) {
-    for (const auto& [key, value] : part.report.*member) add_new(values[key], {value});
+    for (const auto& [key, value] : part.report.*member) add_new(values[key], value);
   }
   Texts texts;
-  for (const auto& [key, all] : values) texts[key] = fmt::format("{}", fmt::join(all, "; "));
+  for (const auto& [key, all] : values) texts[key] = joined(all, "; ");
   return texts;
 }
 
@@ -177,17 +169,18 @@ Report merge_reports(std::vector<NamedReport> parts) {
       parts, {}, [](const NamedReport& part) { return std::pair(!sharded(part), shard_of(part).index); });
 
   Report merged{.command = "merge", .implementation = parts.at(0).report.implementation};
-  merged.environment = joined(parts, &Report::environment);
-  merged.settings = joined(parts, &Report::settings);
+  merged.environment = all_values(parts, &Report::environment);
+  merged.settings = all_values(parts, &Report::settings);
   if (merged.settings.erase("shard") > 0)
     merged.settings["shards"] = std::to_string(shard_of(parts.front()).count);
   merged.incomplete = why_incomplete(parts);
   for (const NamedReport& part : parts) {
-    add_new(merged.operators, part.report.operators);
-    add_new(merged.notes, part.report.notes);
+    for (const std::string& op : part.report.operators) add_new(merged.operators, op);
+    for (const std::string& note : part.report.notes) add_new(merged.notes, note);
     merged.seconds += part.report.seconds;
-    merged.gaps.insert(merged.gaps.end(), part.report.gaps.begin(), part.report.gaps.end());
-    if (part.report.selection == kGivenCases) add_new(merged.unverified, part.report.unverified);
+    append(merged.gaps, part.report.gaps);
+    if (part.report.selection != kGivenCases) continue;
+    for (const std::string& reason : part.report.unverified) add_new(merged.unverified, reason);
   }
   merged.selection = selection_of(parts);
   gather_cases(parts, merged);

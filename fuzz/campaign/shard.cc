@@ -2,21 +2,15 @@
 
 #include <fmt/format.h>
 
-#include <charconv>
-
 #include "reference/tensor/error.h"
+#include "verify/text/lists.h"
+#include "verify/text/split.h"
 
 namespace fla_verify {
 
 Shard parse_shard(const std::string& text) {
-  Shard shard;
-  const char* end = text.data() + text.size();
-  const auto first = std::from_chars(text.data(), end, shard.index);
-  if (first.ec == std::errc() && first.ptr != end && *first.ptr == '/') {
-    const auto second = std::from_chars(first.ptr + 1, end, shard.count);
-    if (second.ec == std::errc() && second.ptr == end && shard.index >= 0 && shard.index < shard.count)
-      return shard;
-  }
+  const auto numbers = mapped(split(text, '/'), parse_number<int64_t>);
+  if (numbers.size() == 2 && numbers[0] >= 0 && numbers[0] < numbers[1]) return {*numbers[0], *numbers[1]};
   throw InputError(fmt::format("--shard is '{}'.", text), "it takes I/N, with I counted from 0 and below N.",
                    "write the four shards of a run as 0/4, 1/4, 2/4 and 3/4.");
 }

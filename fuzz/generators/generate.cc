@@ -13,6 +13,7 @@
 #include "verify/cases/edits.h"
 #include "verify/cases/keys.h"
 #include "verify/cases/regimes.h"
+#include "verify/text/lists.h"
 
 namespace fla_verify {
 namespace {
@@ -162,8 +163,7 @@ Case tidied(Case c) {
   if (c.layout() == Layout::broadcast) c.op().has_backward ? c.set("cotangent", "ones") : c.set("layout", "");
   for (const RegimeKey& key : regime_keys()) {
     const auto used = [&](const InputSpec& input) {
-      return c.present(input.name) &&
-             (input.role == Role::derived || std::ranges::count(key.roles, input.role) > 0);
+      return c.present(input.name) && (input.role == Role::derived || contains(key.roles, input.role));
     };
     if (find_key(c.op(), key.name) != nullptr && !key.roles.empty() &&
         std::ranges::none_of(c.op().inputs, used)) {

@@ -1,9 +1,7 @@
-#include "fuzz/selftest/fronts.h"
-
-#include <algorithm>
-
+#include "fuzz/selftest/trials.h"
 #include "verify/cases/limits.h"
 #include "verify/check/models.h"
+#include "verify/text/lists.h"
 
 namespace fla_verify::selftest {
 namespace {
@@ -14,25 +12,18 @@ constexpr std::string_view kTokens = "T > 1", kBackward = "gradients", kFinerTyp
 
 // Each follows from where the mistake is planted. A kind that is not listed must be caught behind every
 // front.
-constexpr std::pair<std::string_view, std::string_view> kNeeds[] = {{"overread", kOddSize},
-                                                                    {"overwrite", kBackward},
-                                                                    {"unwritten-memory", kTokens},
-                                                                    {"sign-as-mask", kTokens},
-                                                                    {"factored-decay-range", kTokens},
-                                                                    {"sum-cancellation", kBackward},
-                                                                    {"sum-cancellation", kFinerType},
-                                                                    {"rounded-cancellation", kBackward},
-                                                                    {"rounded-cancellation", kShortType},
-                                                                    {"unstable-inverse", kTokens},
-                                                                    {"narrow-intermediate", kFinerType},
-                                                                    {"carry-decay", kTokens},
-                                                                    {"kv-axis-mixup", kBackward},
-                                                                    {"kv-axis-mixup", kUnequal},
-                                                                    {"split-reduction", kBackward},
-                                                                    {"sync-hazard", kTokens},
-                                                                    {"config-dependent", kBackward},
-                                                                    {"config-dependent", kWide},
-                                                                    {"option-path", kBackward}};
+const std::vector<std::pair<std::string_view, std::vector<std::string_view>>> kNeededBy = {
+    {kOddSize, {"overread"}},
+    {kTokens,
+     {"unwritten-memory", "sign-as-mask", "factored-decay-range", "unstable-inverse", "carry-decay",
+      "sync-hazard"}},
+    {kBackward,
+     {"overwrite", "sum-cancellation", "rounded-cancellation", "kv-axis-mixup", "split-reduction",
+      "config-dependent", "option-path"}},
+    {kFinerType, {"sum-cancellation", "narrow-intermediate"}},
+    {kShortType, {"rounded-cancellation"}},
+    {kUnequal, {"kv-axis-mixup"}},
+    {kWide, {"config-dependent"}}};
 
 // Declines what lies outside some limits, without telling what they are.
 class Declining : public Implementation {
@@ -66,19 +57,19 @@ const std::vector<Front>& fronts() {
   return all;
 }
 
-std::string_view hidden_by(const Front& front, std::string_view kind) {
-  for (const auto& [needy, need] : kNeeds) {
-    if (needy == kind && std::ranges::count(front.lacks, need) > 0) return need;
+std::string_view Front::hides(std::string_view kind) const {
+  for (const auto& [need, kinds] : kNeededBy) {
+    if (contains(kinds, kind) && contains(lacks, need)) return need;
   }
   return "";
 }
 
-Opener behind(const Front& front, Opener open, RunPlan& plan) {
-  if (!front.declared.empty()) plan.check.limits = {front.declared};
-  if (!front.model.empty()) use_model(front.model, plan);
-  if (front.refused.empty()) return open;
-  return [&front, open = std::move(open)](int index, int threads) {
-    return std::make_shared<Declining>(open(index, threads), front.refused);
+Opener Front::cover(Opener open, RunPlan& plan) const {
+  if (!declared.empty()) plan.check.limits = {declared};
+  if (!model.empty()) use_model(model, plan);
+  if (refused.empty()) return open;
+  return [this, open = std::move(open)](int index, int threads) {
+    return std::make_shared<Declining>(open(index, threads), refused);
   };
 }
 

@@ -4,6 +4,7 @@
 #include <map>
 
 #include "fuzz/selftest/trials.h"
+#include "verify/text/lists.h"
 #include "verify/text/wording.h"
 
 namespace fla_verify::selftest {
@@ -20,34 +21,29 @@ bool missed(const Catch& search, const SelftestPlan& plan) {
 // What gave the fault away: a wrong tensor, a check or a law, or the way the worker ended.
 std::string sign_of(const CaseReport& failure) {
   if (failure.status != Status::fail) return std::string(name_of(failure.status));
-  const auto wrong = std::ranges::find(failure.tensors, Status::fail, &TensorVerdict::status);
-  if (wrong != failure.tensors.end()) return wrong->name;
+  if (const auto* wrong = find_in(failure.tensors, Status::fail, &TensorVerdict::status)) return wrong->name;
   return failure.findings.empty() ? "" : failure.findings.front().check;
 }
 
 std::string lines_of(const CaseReport& failure) {
-  std::vector<std::string> lines = failure.after;
-  lines.push_back(failure.shrunk.empty() ? failure.name : failure.shrunk);
+  std::vector<std::string> lines = failure.replay_lines();
   for (std::string& line : lines) line.erase(0, std::min(line.size(), failure.op.size() + 1));
-  return fmt::format("{}", fmt::join(lines, " ; "));
+  return joined(lines, " ; ");
 }
 
 std::vector<std::string> row_of(const MutantTrial& trial, const SelftestPlan& plan) {
-  std::vector<std::string> counts;
-  counts.reserve(trial.by_seed.size());
-  for (const Catch& search : trial.by_seed) {
-    counts.push_back(caught(search) ? std::to_string(search.cases) : (missed(search, plan) ? "missed" : "-"));
-  }
-  const auto first = std::ranges::find_if(trial.by_seed, caught);
-  const bool found = first != trial.by_seed.end();
+  const auto counts = mapped(trial.by_seed, [&](const Catch& search) {
+    return caught(search) ? std::to_string(search.cases) : (missed(search, plan) ? "missed" : "-");
+  });
+  const Catch* first = first_where(trial.by_seed, caught);
   const bool tried_suite = plan.run_suite && !plan.interrupted();
   return {trial.kind,
           trial.op->name,
           trial.usual_test_fails.value_or(false) ? "catches" : (trial.usual_test_fails ? "misses" : "-"),
           caught(trial.by_suite) ? "catches" : (tried_suite ? "misses" : "-"),
-          fmt::format("{}", fmt::join(counts, " ")),
-          found ? sign_of(*first->failure) : "",
-          found ? lines_of(*first->failure) : ""};
+          joined(counts, " "),
+          first != nullptr ? sign_of(*first->failure) : "",
+          first != nullptr ? lines_of(*first->failure) : ""};
 }
 
 CaseReport case_of(const MutantTrial& trial, const SelftestPlan& plan) {
@@ -65,6 +61,8 @@ CaseReport case_of(const MutantTrial& trial, const SelftestPlan& plan) {
   }
   return c;
 }
+
+}  // namespace
 
 // A kind counts as caught if its mutants are on every operator that was tried.
 std::string present_mutants(const SelftestPlan& plan, const std::vector<MutantTrial>& trials,
@@ -93,33 +91,33 @@ std::string present_mutants(const SelftestPlan& plan, const std::vector<MutantTr
 }
 
 // One row for each kind, whose trials follow each other in the order of the fronts.
-std::string present_fronts(const SelftestPlan& plan, const std::vector<FrontTrial>& trials, Report& report) {
+std::string present_fronts(const SelftestPlan& plan, const std::vector<MutantTrial>& trials, Report& report) {
   Table table{
       "Planted faults behind narrow fronts",
       "Which command caught the fault, and for fuzz at which case; or what it needs that the front lacks.",
       {"kind"}};
   for (const Front& front : fronts()) table.columns.push_back(front.name);
   int64_t possible = 0, by_suite = 0, by_fuzz = 0;
-  for (const FrontTrial& trial : trials) {
+  for (const MutantTrial& trial : trials) {
     if (trial.front == fronts().data()) table.rows.push_back({trial.kind});
     std::string& cell = table.rows.back().emplace_back("-");
-    if (const std::string_view need = hidden_by(*trial.front, trial.kind); !need.empty()) {
+    if (const std::string_view need = trial.front->hides(trial.kind); !need.empty()) {
       cell = fmt::format("needs {}", need);
       continue;
     }
     CaseReport c{.name = fmt::format("mutant:{} behind {}", trial.kind, trial.front->name),
                  .op = kFrontOperator};
-    if (caught(trial.by_suite) || caught(trial.by_fuzz)) {
-      cell = caught(trial.by_suite) ? "check" : fmt::format("fuzz {}", trial.by_fuzz.cases);
+    if (caught(trial.by_suite) || caught(trial.by_seed[0])) {
+      cell = caught(trial.by_suite) ? "check" : fmt::format("fuzz {}", trial.by_seed[0].cases);
       c.status = Status::pass;
-    } else if (missed(trial.by_fuzz, plan)) {
+    } else if (missed(trial.by_seed[0], plan)) {
       cell = "missed";
       c.status = Status::fail;
       c.message = fmt::format("{} was not caught in {}", c.name, counted(plan.cases, "case"));
     }
     ++possible;
     by_suite += caught(trial.by_suite);
-    by_fuzz += caught(trial.by_fuzz);
+    by_fuzz += caught(trial.by_seed[0]);
     report.add(std::move(c));
   }
   report.tables.push_back(std::move(table));
@@ -131,38 +129,31 @@ std::string present_controls(const std::vector<ControlTrial>& trials, Report& re
   Table table{"Correct implementations",
               "Error / limit is the closest that a passing result came to failing, which it does above 1.",
               {"control", "operator", "cases", "false alarms", "inconclusive", "skipped", "error / limit"}};
-  Tally all;
+  int64_t alarms = 0, cases = 0, inconclusive = 0;
   for (const ControlTrial& trial : trials) {
     Tally sum;
-    for (const Tally& part : trial.parts) sum.add(part);
-    table.rows.push_back({trial.name, trial.op->name, with_commas(sum.judged()),
+    for (const Tally& part : trial.parts) {
+      sum.passed += part.passed;
+      sum.inconclusive += part.inconclusive;
+      sum.skipped += part.skipped;
+      append(sum.alarms, part.alarms);
+      sum.worst_ratio = std::max(sum.worst_ratio, part.worst_ratio);
+    }
+    const int64_t judged = sum.passed + sum.inconclusive + std::ssize(sum.alarms);
+    table.rows.push_back({trial.name, trial.op->name, with_commas(judged),
                           with_commas(std::ssize(sum.alarms)), with_commas(sum.inconclusive),
                           with_commas(sum.skipped), format_ratio(sum.worst_ratio)});
     for (const CaseReport& alarm : sum.alarms) report.add(alarm);
-    if (sum.alarms.empty()) {
-      report.add({.name = "control " + trial.name,
-                  .op = trial.op->name,
-                  .status = sum.passed > 0 ? Status::pass : Status::inconclusive});
-    }
-    all.add(sum);
+    const Status status = sum.passed > 0 ? Status::pass : Status::inconclusive;
+    if (sum.alarms.empty())
+      report.add({.name = "control " + trial.name, .op = trial.op->name, .status = status});
+    alarms += std::ssize(sum.alarms);
+    cases += judged;
+    inconclusive += sum.inconclusive;
   }
   report.tables.push_back(std::move(table));
-  return fmt::format("{} in {}, of which {} inconclusive", counted(std::ssize(all.alarms), "false alarm"),
-                     counted(all.judged(), "case"), with_commas(all.inconclusive));
-}
-
-}  // namespace
-
-void present(const SelftestPlan& plan, const std::vector<MutantTrial>& mutants,
-             const std::vector<FrontTrial>& fronts, const std::vector<ControlTrial>& controls,
-             Report& report) {
-  std::vector<std::string> clauses;
-  if (!mutants.empty()) clauses.push_back(present_mutants(plan, mutants, report));
-  if (!fronts.empty()) clauses.push_back(present_fronts(plan, fronts, report));
-  if (!controls.empty()) clauses.push_back(present_controls(controls, report));
-  if (clauses.empty()) clauses.emplace_back("no mutant or control that was asked for ran on these operators");
-  if (!report.incomplete.empty()) clauses.push_back("the run is incomplete: " + report.incomplete);
-  report.headline = fmt::format("{}", fmt::join(clauses, "; "));
+  return fmt::format("{} in {}, of which {} inconclusive", counted(alarms, "false alarm"),
+                     counted(cases, "case"), with_commas(inconclusive));
 }
 
 }  // namespace fla_verify::selftest

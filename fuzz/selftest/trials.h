@@ -3,10 +3,27 @@
 
 #include <optional>
 
-#include "fuzz/selftest/fronts.h"
 #include "fuzz/selftest/selftest.h"
+#include "verify/check/run.h"
 
 namespace fla_verify::selftest {
+
+// Every kind of fault is planted in this operator, and most models use it.
+inline constexpr const char* kFrontOperator = "gated_delta_rule";
+
+// A narrow front makes a mutant a kernel that takes little, as most real ones do. They are in fronts.cc.
+struct Front {
+  std::string name;
+  std::string refused;   // limits outside which it declines a call, and which the verifier must learn
+  std::string declared;  // limits that it declares
+  std::string model;
+  std::vector<std::string_view> lacks;  // of what some faults need
+
+  std::string_view hides(std::string_view kind) const;  // what that fault needs and this lacks, if anything
+  Opener cover(Opener open, RunPlan& plan) const;       // puts the plan and the implementation behind it
+};
+
+const std::vector<Front>& fronts();
 
 // The first failure of a search.
 struct Catch {
@@ -14,19 +31,15 @@ struct Catch {
   int64_t cases = 0;  // that ran, the failing one included
 };
 
+// Behind a front there is one seed. There `fuzz` runs only if `check` misses, and neither if the fault cannot
+// show.
 struct MutantTrial {
   std::string kind;
   const Operator* op = nullptr;
-  std::optional<bool> usual_test_fails;  // none if the run was interrupted first
-  Catch by_suite;
   std::vector<Catch> by_seed;
-};
-
-// `fuzz` runs only if `check` misses, and neither if the fault cannot show.
-struct FrontTrial {
-  std::string kind;
   const Front* front = nullptr;
-  Catch by_suite, by_fuzz;
+  Catch by_suite;
+  std::optional<bool> usual_test_fails;  // none if the run was interrupted first
 };
 
 // Counts of cases.
@@ -34,9 +47,6 @@ struct Tally {
   int64_t passed = 0, inconclusive = 0, skipped = 0;
   std::vector<CaseReport> alarms;
   double worst_ratio = 0;  // of a pass
-
-  int64_t judged() const { return passed + inconclusive + std::ssize(alarms); }
-  void add(const Tally& other);
 };
 
 struct ControlTrial {
@@ -48,18 +58,9 @@ struct ControlTrial {
 // One run at one friendly shape in fresh memory, failing at 0.5% RMS error in an output or 2% in a gradient.
 bool fails_usual_test(const std::string& implementation, const Operator& op);
 
-// These three are `check` and `fuzz` as a user runs them, on one worker.
-Catch search_suite(const SelftestPlan& plan, const std::string& implementation, const Operator& op);
-Catch search_fuzz(const SelftestPlan& plan, const std::string& implementation, const Operator& op,
-                  uint64_t seed);
-Tally count_alarms(const SelftestPlan& plan, const std::string& implementation, const Operator& op,
-                   uint64_t seed, int64_t shard, int64_t shards);
-
-void search_behind_front(const SelftestPlan& plan, const std::string& implementation, FrontTrial& trial);
-
-// Adds the tables, the cases and the headline.
-void present(const SelftestPlan& plan, const std::vector<MutantTrial>& mutants,
-             const std::vector<FrontTrial>& fronts, const std::vector<ControlTrial>& controls,
-             Report& report);
+// These, in present.cc, each add a table and its cases, and return a clause of the headline.
+std::string present_mutants(const SelftestPlan& plan, const std::vector<MutantTrial>& trials, Report& report);
+std::string present_fronts(const SelftestPlan& plan, const std::vector<MutantTrial>& trials, Report& report);
+std::string present_controls(const std::vector<ControlTrial>& trials, Report& report);
 
 }  // namespace fla_verify::selftest

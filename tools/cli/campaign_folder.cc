@@ -12,7 +12,7 @@
 #include "reference/tensor/error.h"
 #include "verify/execute/installation.h"
 #include "verify/formats/files/io.h"
-#include "verify/report/json_report.h"
+#include "verify/report/formats.h"
 
 namespace fla_verify::cli {
 namespace {

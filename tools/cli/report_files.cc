@@ -6,9 +6,7 @@
 
 #include "reference/tensor/error.h"
 #include "verify/formats/files/io.h"
-#include "verify/report/ci_formats.h"
-#include "verify/report/html.h"
-#include "verify/report/json_report.h"
+#include "verify/report/formats.h"
 
 namespace fla_verify::cli {
 namespace {

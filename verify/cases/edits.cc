@@ -6,6 +6,7 @@
 
 #include "verify/cases/keys.h"
 #include "verify/cases/regimes.h"
+#include "verify/text/lists.h"
 
 namespace fla_verify {
 namespace {
@@ -24,8 +25,7 @@ void make_hold(Case& c, std::string_view condition) {
 }
 
 // Calls mend(name, need) for each unmet need, in rounds, since needs have needs of their own.
-template <class Mend>
-void for_unmet_needs(const Case& c, const Mend& mend) {
+void for_unmet_needs(const Case& c, const auto& mend) {
   const auto visit = [&](const auto& specs) {
     for (const auto& spec : specs) {
       for (const Condition& need : spec.needs) {
@@ -47,6 +47,11 @@ void set_heads(Case& c, int64_t heads, int64_t group) {
   if (c.op().wide_heads != "H") c.set(c.op().wide_heads, group == 1 ? "" : std::to_string(heads * group));
 }
 
+Case with_heads(Case c, int64_t heads, int64_t group) {
+  set_heads(c, heads, group);
+  return c;
+}
+
 int64_t group_size(const Case& c) { return c.size(c.op().wide_heads) / c.size("H"); }
 
 void set_sequences(Case& c, const std::vector<int64_t>& lengths) {
@@ -59,11 +64,17 @@ void set_sequences(Case& c, const std::vector<int64_t>& lengths) {
   if (tail > 0) c.set("T", c.size("T") + tail);
 }
 
-Case capped_lengths(Case c, int64_t cap) {
-  std::vector<int64_t> lengths = c.lengths();
-  for (int64_t& length : lengths) length = std::min(length, cap);
-  set_sequences(c, lengths);
+Case with_each_length(Case c, const std::function<int64_t(int64_t)>& change) {
+  set_sequences(c, mapped(c.lengths(), change));
   return c;
+}
+
+Case capped_lengths(const Case& c, int64_t cap) {
+  return with_each_length(c, [cap](int64_t length) { return std::min(length, cap); });
+}
+
+Case without_empty(const Case& c) {
+  return with_each_length(c, [](int64_t length) { return std::max<int64_t>(length, 1); });
 }
 
 Case unpacked(Case c) {

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <functional>
 
 #include "verify/cases/case.h"
 
@@ -9,12 +10,15 @@ namespace fla_verify {
 
 // H narrow heads, each shared by `group` wide ones where the operator groups heads.
 void set_heads(Case& c, int64_t heads, int64_t group);
+Case with_heads(Case c, int64_t heads, int64_t group);
 int64_t group_size(const Case& c);
 
 // New lengths for its sequences, packed or not; the tokens past the last offset stay.
 void set_sequences(Case& c, const std::vector<int64_t>& lengths);
-Case capped_lengths(Case c, int64_t cap);
-Case unpacked(Case c);  // a packed case becomes its longest sequence
+Case with_each_length(Case c, const std::function<int64_t(int64_t)>& change);
+Case capped_lengths(const Case& c, int64_t cap);
+Case without_empty(const Case& c);  // an empty sequence gets one token
+Case unpacked(Case c);              // a packed case becomes its longest sequence
 int64_t longest_length(const Case& c);
 int64_t tail_length(const Case& c);
 

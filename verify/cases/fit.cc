@@ -2,11 +2,11 @@
 #include <algorithm>
 #include <cmath>
 #include <limits>
-#include <numeric>
 
 #include "verify/cases/edits.h"
 #include "verify/cases/keys.h"
 #include "verify/cases/limits.h"
+#include "verify/text/lists.h"
 
 namespace fla_verify {
 namespace {
@@ -55,8 +55,7 @@ void set_feature(Case& c, const std::string& name, bool present) {
     lengths.push_back(0);
     set_sequences(c, lengths);
   } else if (name == kEmptySequences) {
-    std::ranges::replace(lengths, 0, 1);
-    set_sequences(c, lengths);
+    c = without_empty(c);
   } else if (name != kGradients) {
     c.set_present(name, present);
   }
@@ -69,7 +68,7 @@ void set_choice(Case& c, const std::string& name, const Limits& limits) {
   std::reverse(choices.begin(), choices.begin() + own);
   choices.insert(name == "dtype" ? choices.end() : choices.begin(), kDefaultChoice);
   for (const Limit& limit : limits.all()) {
-    if (limit.key == name) choices.insert(choices.end(), limit.choices.begin(), limit.choices.end());
+    if (limit.key == name) append(choices, limit.choices);
   }
   for (const std::string& choice : choices) {
     c.set(name, choice == kDefaultChoice ? "" : choice);
@@ -89,13 +88,9 @@ void set_features_and_choices(Case& c, const Limits& limits) {
 }
 
 void fit_sizes(Case& c, const Limits& limits) {
-  std::vector<std::string> axes;
+  const std::vector<std::string> axes = mapped(size_axes(c.op()), &AxisSpec::name);
   Numbers seeds{16, 32, 64, 128, 256}, sizes;
-  for (const CaseKey& key : case_keys(c.op())) {
-    if (key.kind != CaseKey::Kind::size) continue;
-    axes.push_back(key.name);
-    seeds.insert(seeds.begin(), c.size(key.name));
-  }
+  for (const std::string& axis : axes) seeds.insert(seeds.begin(), c.size(axis));
   for (const std::string& axis : axes) {
     for (const int64_t seed : seeds) sizes.push_back(std::min(nearest(limits, axis, seed), kLargestSize));
   }

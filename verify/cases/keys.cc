@@ -7,6 +7,7 @@
 #include "reference/tensor/error.h"
 #include "verify/cases/layout.h"
 #include "verify/cases/regimes.h"
+#include "verify/text/lists.h"
 
 namespace fla_verify {
 namespace {
@@ -63,7 +64,7 @@ void add_tensor_keys(std::vector<CaseKey>& keys, const Operator& op) {
 bool applies(const RegimeKey& key, const Operator& op) {
   if (key.roles.empty()) return op.has_backward;
   return std::ranges::any_of(key.roles, [&](Role role) {
-    return op.find_input(role) != nullptr || std::ranges::count(op.derived_from, role) > 0;
+    return op.find_input(role) != nullptr || contains(op.derived_from, role);
   });
 }
 
@@ -129,6 +130,10 @@ const CaseKey* find_key(const Operator& op, std::string_view name) {
   const std::vector<CaseKey>& keys = case_keys(op);
   const auto found = std::ranges::find(keys, name, &CaseKey::name);
   return found == keys.end() ? nullptr : &*found;
+}
+
+std::vector<AxisSpec> size_axes(const Operator& op) {
+  return filtered(op.sizes, [](const AxisSpec& axis) { return axis.option.empty(); });
 }
 
 std::vector<OptionalTensor> optional_tensors(const Operator& op) {

@@ -27,6 +27,8 @@ struct CaseKey {
   std::string summary;
   std::string default_text;          // empty if it has none, or if it follows from other keys
   std::vector<std::string> choices;  // empty for numbers; for an option, the values that fuzzing tries
+
+  bool is_shape() const { return kind == Kind::count || kind == Kind::size || kind == Kind::lengths; }
 };
 
 // In the order in which a line prints them.
@@ -36,6 +38,9 @@ const CaseKey* find_key(const Operator& op, std::string_view name);
 // A key that an operator lacks if it lacks an axis, or packing. Code may set it all the same, to no effect,
 // and as a size it is then 1.
 bool is_shape_key(std::string_view name);
+
+// The sizes that are keys of their own, and not an option's value.
+std::vector<AxisSpec> size_axes(const Operator& op);
 
 // An input or a cotangent that a case may have or lack. Packing has the key `lengths` instead.
 struct OptionalTensor {

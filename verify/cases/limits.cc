@@ -5,12 +5,12 @@
 
 #include <algorithm>
 #include <cctype>
-#include <charconv>
 #include <utility>
 
 #include "reference/tensor/error.h"
 #include "verify/cases/edits.h"
 #include "verify/cases/keys.h"
+#include "verify/text/lists.h"
 #include "verify/text/split.h"
 
 namespace fla_verify {
@@ -43,7 +43,7 @@ bool compare(int64_t left, Relation relation, const std::vector<int64_t>& right)
     case Relation::above:
       return left > right.front();
     default:
-      return (std::ranges::count(right, left) > 0) == (relation == Relation::one_of);
+      return (contains(right, left)) == (relation == Relation::one_of);
   }
 }
 
@@ -64,12 +64,8 @@ struct Vocabulary {
   }
 };
 
-bool has(const Names& names, std::string_view name) { return std::ranges::count(names, name) > 0; }
-
 int64_t whole_number(std::string_view text, int64_t least) {
-  int64_t value = 0;
-  const auto [end, error] = std::from_chars(text.data(), text.data() + text.size(), value);
-  if (error == std::errc() && end == text.data() + text.size() && value >= least) return value;
+  if (const auto value = parse_number<int64_t>(text); value >= least) return *value;
   throw InputError(fmt::format("'{}' stands where a number belongs.", text),
                    fmt::format("it must be a whole number, {} or more.", least), kExamples);
 }
@@ -79,13 +75,11 @@ Limit split_limit(const std::string& word) {
   Limit limit{.text = word};
   const size_t sign = std::min(word.find_first_of("<>!="), word.size());
   const std::string_view left = std::string_view(word).substr(0, sign), rest = word.c_str() + sign;
-  const auto* found =
-      std::ranges::find_if(kRelations, [&](const auto& r) { return rest.starts_with(r.first); });
-  if (found != std::end(kRelations)) {
+  if (const auto* found = first_where(kRelations, [&](const auto& r) { return rest.starts_with(r.first); })) {
     limit.relation = found->second;
     limit.choices = split(rest.substr(found->first.size()), ',');
   }
-  if (left.empty() || limit.choices.empty() || has(limit.choices, ""))
+  if (left.empty() || limit.choices.empty() || contains(limit.choices, ""))
     throw InputError("it is not complete.", "a limit is a key, a sign and a value.", kExamples);
   const size_t percent = left.find('%');
   limit.key = left.substr(0, percent);
@@ -98,7 +92,7 @@ void read_numbers(Limit& limit, const Vocabulary& known) {
   const bool listed = limit.relation == Relation::one_of || limit.relation == Relation::none_of;
   if (!listed && values.size() > 1)
     throw InputError("it has several bounds.", "only = and != take a list.", kExamples);
-  if (values.size() == 1 && has(known.numbers, values.front()) && values.front() != "T") {
+  if (values.size() == 1 && contains(known.numbers, values.front()) && values.front() != "T") {
     limit.other_key = values.front();
     return;
   }
@@ -120,7 +114,7 @@ void add_features(const Limit& list, const Operator& op, const Vocabulary& known
                   std::vector<Limit>& limits) {
   const Relation relation = list.key == "with" ? Relation::with : Relation::without;
   for (const std::string& name : list.choices) {
-    if (has(known.features, name)) {
+    if (contains(known.features, name)) {
       limits.push_back({.text = list.key + "=" + name, .key = name, .relation = relation});
     } else if (unknown == Limits::Unknown::refuse) {
       const bool option = op.find_option(name) != nullptr;
@@ -136,11 +130,11 @@ void add_limit(const std::string& word, const Operator& op, Limits::Unknown unkn
   const Vocabulary known(op);
   Limit limit = split_limit(word);
   const bool features = limit.key == "with" || limit.key == "without";
-  if (has(known.numbers, limit.key)) {
+  if (contains(known.numbers, limit.key)) {
     read_numbers(limit, known);
-  } else if (!features && !has(known.choices, limit.key)) {
+  } else if (!features && !contains(known.choices, limit.key)) {
     Names keys = known.numbers;
-    keys.insert(keys.end(), known.choices.begin(), known.choices.end());
+    append(keys, known.choices);
     keys.insert(keys.end(), {"with", "without"});
     throw UnknownName(fmt::format("the key '{}' is not known.", limit.key),
                       fmt::format("no limit of {} has that key.", op.name), suggest(limit.key, keys));
@@ -166,7 +160,7 @@ bool Limit::holds(const Traits& traits) const {
   if (relation == Relation::with || relation == Relation::without)
     return traits.features.contains(key) == (relation == Relation::with);
   if (const auto choice = traits.choices.find(key); choice != traits.choices.end())
-    return has(choices, choice->second) == (relation == Relation::one_of);
+    return contains(choices, choice->second) == (relation == Relation::one_of);
   const auto values = traits.numbers.find(key), other = traits.numbers.find(other_key);
   return values == traits.numbers.end() || std::ranges::all_of(values->second, [&](int64_t value) {
            if (other == traits.numbers.end()) return allows(value);
@@ -199,13 +193,12 @@ Limits::Limits(const Operator& op, const std::vector<std::string>& texts, Unknow
 }
 
 const Limit* Limits::broken_by(const Traits& traits) const {
-  const auto found = std::ranges::find_if(limits_, [&](const Limit& limit) { return !limit.holds(traits); });
-  return found == limits_.end() ? nullptr : &*found;
+  return first_where(limits_, [&](const Limit& limit) { return !limit.holds(traits); });
 }
 
 Limits Limits::operator+(const Limits& other) const {
   Limits both = *this;
-  both.limits_.insert(both.limits_.end(), other.limits_.begin(), other.limits_.end());
+  append(both.limits_, other.limits_);
   return both;
 }
 
@@ -214,7 +207,7 @@ std::string limit_between(const Case& declined, const Case& taken) {
   Names lost, gained, words;
   std::ranges::set_difference(from.features, to.features, std::back_inserter(lost));
   std::ranges::set_difference(to.features, from.features, std::back_inserter(gained));
-  if (has(lost, offsets_input().name)) return "without=" + offsets_input().name;
+  if (contains(lost, offsets_input().name)) return "without=" + offsets_input().name;
   if (!lost.empty()) return fmt::format("without={}", fmt::join(lost, ","));
   if (!gained.empty()) return fmt::format("with={}", fmt::join(gained, ","));
 
@@ -230,7 +223,7 @@ std::string limit_between(const Case& declined, const Case& taken) {
   for (const auto& [key, value] : from.choices) {
     if (to.choices.contains(key) && to.choices.at(key) != value) words.push_back(key + "!=" + value);
   }
-  return fmt::format("{}", fmt::join(words, " "));
+  return joined(words, " ");
 }
 
 }  // namespace fla_verify

@@ -7,29 +7,16 @@
 #include "reference/tensor/error.h"
 #include "verify/cases/edits.h"
 #include "verify/cases/keys.h"
+#include "verify/text/lists.h"
 
 namespace fla_verify {
 namespace {
-
-using Kind = CaseKey::Kind;
-
-bool is_fixed(std::string_view key, const Space& space) {
-  return std::ranges::any_of(space.fixed, [&](const auto& entry) { return entry.first == key; });
-}
-
-bool fixes_shape(const Operator& op, const Space& space) {
-  return std::ranges::any_of(space.fixed, [&](const auto& entry) {
-    const CaseKey* key = find_key(op, entry.first);
-    return key != nullptr &&
-           (key->kind == Kind::count || key->kind == Kind::size || key->kind == Kind::lengths);
-  });
-}
 
 // The fixed counts and sizes as limits, so that K=V does not move a K that is fixed.
 Limits fixed_numbers(const Case& c, const Space& space) {
   std::vector<std::string> texts;
   for (const CaseKey& key : case_keys(c.op())) {
-    if ((key.kind == Kind::count || key.kind == Kind::size) && is_fixed(key.name, space))
+    if (key.is_shape() && key.name != "lengths" && space.fixes(key.name))
       texts.push_back(key.name + "=" + c.text(key.name));
   }
   return {c.op(), texts};
@@ -37,8 +24,12 @@ Limits fixed_numbers(const Case& c, const Space& space) {
 
 }  // namespace
 
+bool Space::fixes(std::string_view key) const { return contains(fixed, key, &Keys::value_type::first); }
+
 std::optional<Case> within(const Space& space, const Case& c) {
-  if (!c.valid() || !fits_fixed_keys(c, space)) return std::nullopt;
+  const auto is_fixed_shape = [&](const CaseKey& key) { return key.is_shape() && space.fixes(key.name); };
+  if (!c.valid() || (c.size("copies") > 1 && std::ranges::any_of(case_keys(c.op()), is_fixed_shape)))
+    return std::nullopt;
   try {
     return with_fixed_keys(c, space);
   } catch (const InputError&) {
@@ -54,27 +45,22 @@ bool keeps_fixed_keys(const Case& c, const Case& changed, const Space& space) {
   });
 }
 
-bool fits_fixed_keys(const Case& c, const Space& space) {
-  return c.size("copies") == 1 || !fixes_shape(c.op(), space);
-}
-
 Case with_fixed_keys(Case c, const Space& space) {
   for (const auto& [key, value] : space.usual) {
     if (find_key(c.op(), key) != nullptr && c.is_default(key)) c.set(key, value);
   }
   if (space.fixed.empty()) return c;
-  const auto fixes = [&](std::string_view name) { return is_fixed(name, space); };
-  if (fixes("T") || fixes("B")) c = unpacked(c);
+  if (space.fixes("T") || space.fixes("B")) c = unpacked(c);
   if (space.longest > 0) c = capped_lengths(c, space.longest);
-  if (fixes("lengths")) c.set("T", "").set("B", "");
+  if (space.fixes("lengths")) c.set("T", "").set("B", "");
   const int64_t group = group_size(c);
   for (const auto& [key, value] : space.fixed) {
     if (find_key(c.op(), key) != nullptr) c.set(key, value);
   }
   const std::string& wide = c.op().wide_heads;
-  if (!fixes(wide)) set_heads(c, c.size("H"), group);
-  if (!fixes("H") && c.size(wide) % c.size("H") != 0) c.set("H", 1);
-  c = fixes("without") ? without_unmet(c) : with_needs(c);
+  if (!space.fixes(wide)) set_heads(c, c.size("H"), group);
+  if (!space.fixes("H") && c.size(wide) % c.size("H") != 0) c.set("H", 1);
+  c = space.fixes("without") ? without_unmet(c) : with_needs(c);
   c.validate();
   return c;
 }
@@ -85,9 +71,7 @@ Case pinned_as_written(const Case& c, Space space) {
   const Case pinned = with_fixed_keys(c, space);
   for (const CaseKey& key : case_keys(c.op())) {
     if (!c.gives(key.name) || pinned.text(key.name) == c.text(key.name)) continue;
-    std::vector<std::string> pins;
-    pins.reserve(space.fixed.size());
-    for (const auto& [name, value] : space.fixed) pins.push_back(fmt::format("{}={}", name, value));
+    const auto pins = mapped(space.fixed, [](const auto& pin) { return pin.first + "=" + pin.second; });
     throw InputError(fmt::format("the case '{}' has {}={}.", c.line(), key.name, c.text(key.name)),
                      fmt::format("{} gives every case {}, so this one would not run as it is written.",
                                  space.model.empty() ? "--set" : "--model or --set", fmt::join(pins, " ")),
@@ -107,7 +91,7 @@ Case inside(const Case& c, const Space& space, const Limits& limits) {
 }
 
 Case with_affordable_copies(const Case& original, Case changed, const Space& space) {
-  if (original.size("copies") == 1 || is_fixed("copies", space)) return changed;
+  if (original.size("copies") == 1 || space.fixes("copies")) return changed;
   const auto state_size = [](const Case& c) {
     int64_t size = 1;
     for (const AxisSpec& axis : c.op().sizes) size *= c.size(axis.name);

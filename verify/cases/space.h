@@ -22,6 +22,8 @@ struct Space {
   int64_t longest = 0;      // if not 0, the most tokens in a sequence whose length is not fixed
   Keys usual;               // the model's regimes, for a case that names no other
   int64_t largest_copied_state = int64_t{32} * 32;  // in elements: see with_affordable_copies()
+
+  bool fixes(std::string_view key) const;
 };
 
 // The case with the space's fixed keys. Throws InputError if a value does not suit its key.
@@ -30,7 +32,8 @@ Case with_fixed_keys(Case c, const Space& space);
 // The same, for a case that the user wrote. Throws InputError if a key that it gives would change.
 Case pinned_as_written(const Case& c, Space space);
 
-// The same, for a case that was made for another run. Nothing if it contradicts the fixed keys.
+// The same, for a case that was made for another run. Nothing if it contradicts the fixed keys, or has many
+// copies where the shape is fixed: so many of that shape may not fit in memory.
 std::optional<Case> within(const Space& space, const Case& c);
 
 // The nearest case that has the fixed keys and that the limits admit. If there is none, it has the keys.
@@ -38,9 +41,6 @@ Case inside(const Case& c, const Space& space, const Limits& limits = {});
 
 // Whether `changed` still has each fixed key that `c` has. A listed case may lack some.
 bool keeps_fixed_keys(const Case& c, const Case& changed, const Space& space);
-
-// False for a case of many copies when the shape is fixed: so many of that shape may not fit in memory.
-bool fits_fixed_keys(const Case& c, const Space& space);
 
 // `changed` was made from a case of many copies, which is cheap only while it is tiny. This keeps the number
 // of sequences times heads, and gives up first the gradients and then the copies as the case grows.

@@ -4,6 +4,7 @@
 #include <numeric>
 
 #include "verify/cases/keys.h"
+#include "verify/text/lists.h"
 
 namespace fla_verify {
 namespace {
@@ -18,10 +19,8 @@ Traits shape_of(const Source& source, const std::vector<int64_t>& lengths) {
   traits.numbers["group"] = {source.size(op.wide_heads) / source.size("H")};
   for (const std::string& axis : {std::string("B"), std::string("H"), op.wide_heads})
     traits.numbers[axis] = {source.size(axis)};
-  for (const AxisSpec& axis : op.sizes) {
-    if (axis.option.empty()) traits.numbers[axis.name] = {source.size(axis.name)};
-  }
-  if (std::ranges::count(lengths, 0) > 0) traits.features.emplace(kEmptySequences);
+  for (const AxisSpec& axis : size_axes(op)) traits.numbers[axis.name] = {source.size(axis.name)};
+  if (contains(lengths, 0)) traits.features.emplace(kEmptySequences);
   if (source.packed() && std::reduce(lengths.begin(), lengths.end()) < source.size("T"))
     traits.features.emplace(kPadding);
   return traits;
@@ -56,9 +55,7 @@ Traits traits_of(const Case& c, bool gradients) {
 }
 
 Traits traits_of(const Call& call, Layout layout) {
-  std::vector<int64_t> lengths(call.sequences().size());
-  std::ranges::transform(call.sequences(), lengths.begin(), &Sequence::length);
-  Traits traits = shape_of(call, lengths);
+  Traits traits = shape_of(call, mapped(call.sequences(), &Sequence::length));
   traits.choices["layout"] = std::ranges::find(layouts(), layout, &LayoutInfo::layout)->name;
   for (const Field& field : call.arguments()) {
     traits.features.insert(field.name);

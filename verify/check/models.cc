@@ -4,11 +4,11 @@
 
 #include <algorithm>
 #include <cctype>
-#include <charconv>
 
 #include "reference/tensor/error.h"
 #include "verify/cases/keys.h"
 #include "verify/cases/regimes.h"
+#include "verify/text/lists.h"
 #include "verify/text/split.h"
 
 namespace fla_verify {
@@ -21,17 +21,14 @@ const Model& find_model(std::string name) {
   std::ranges::transform(name, name.begin(), [](unsigned char c) { return std::tolower(c); });
   std::vector<std::string> names;
   for (const Model& model : models()) {
-    if (std::ranges::count(model.names, name) > 0) return model;
-    names.insert(names.end(), model.names.begin(), model.names.end());
+    if (contains(model.names, name)) return model;
+    append(names, model.names);
   }
   throw InputError(fmt::format("the model is '{}'", name), "no model has that name", suggest(name, names));
 }
 
 int64_t parse_ways(std::string_view text, const Model& model) {
-  int64_t ways = 0;
-  const auto [end, error] = std::from_chars(text.data(), text.data() + text.size(), ways);
-  if (error == std::errc() && end == text.data() + text.size() && ways > 0 && model.heads % ways == 0)
-    return ways;
+  if (const auto ways = parse_number<int64_t>(text); ways > 0 && model.heads % *ways == 0) return *ways;
   throw InputError(fmt::format("the model is split '{}' ways", text),
                    fmt::format("tensor parallelism divides its {} key heads evenly", model.heads),
                    fmt::format("write it as in {}/2", model.names.front()));
@@ -61,12 +58,10 @@ void use_model(std::string_view text, RunPlan& plan) {
                                        model.key_size, model.value_size, model.regimes);
   for (const std::string& word : words_of(keys)) {
     const std::vector<std::string> pair = split(word, '=');
-    const bool fixed =
-        std::ranges::any_of(plan.space.fixed, [&](const auto& entry) { return entry.first == pair[0]; });
     const auto has_key = [&](const Operator* op) { return find_key(*op, pair[0]) != nullptr; };
-    if (fixed || std::ranges::none_of(plan.operators, has_key)) continue;
+    if (plan.space.fixes(pair[0]) || std::ranges::none_of(plan.operators, has_key)) continue;
     // Training moves gates far from where they start, and a steep one hides every fault of the carried state.
-    const bool regime = std::ranges::count(regime_keys(), pair[0], &RegimeKey::name) > 0;
+    const bool regime = contains(regime_keys(), pair[0], &RegimeKey::name);
     (regime ? plan.space.usual : plan.space.fixed).emplace_back(pair[0], pair[1]);
   }
   plan.space.model = text;

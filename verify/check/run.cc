@@ -1,11 +1,11 @@
 #include "verify/check/run.h"
 
-#include <algorithm>
 #include <set>
 
 #include "verify/check/runner.h"
 #include "verify/check/suite/scope.h"
 #include "verify/check/suite/suite.h"
+#include "verify/text/lists.h"
 
 namespace fla_verify {
 namespace {
@@ -25,15 +25,11 @@ void run_all(Runner& runner, const std::vector<Case>& cases, const CheckSettings
 Report run_check(const Opener& open, const RunPlan& given, const std::vector<Case>& cases) {
   RunPlan plan = given;
   if (!cases.empty()) plan.space.longest = 0;
-  for (const Case& c : cases) {
-    if (std::ranges::count(plan.operators, &c.op()) == 0) plan.operators.push_back(&c.op());
-  }
+  for (const Case& c : cases) add_new(plan.operators, &c.op());
   Runner runner("check", open, plan);
   Report& report = runner.report();
   report.selection = cases.empty() ? kSuiteCases : kGivenCases;
-  std::vector<Case> all;
-  all.reserve(cases.size());
-  for (const Case& c : cases) all.push_back(pinned_as_written(c, runner.space()));
+  std::vector<Case> all = mapped(cases, [&](const Case& c) { return pinned_as_written(c, runner.space()); });
   runner.replay_known();
   const size_t first = report.cases.size();
   if (!cases.empty()) {

@@ -1,16 +1,15 @@
 #include "verify/check/runner.h"
 
-#include <fmt/format.h>
 #include <omp.h>
 
 #include <algorithm>
 #include <set>
 
-#include "reference/tensor/error.h"
 #include "verify/cases/keys.h"
 #include "verify/check/suite/coverage.h"
 #include "verify/check/suite/scope.h"
 #include "verify/execute/outcome.h"
+#include "verify/text/lists.h"
 
 namespace fla_verify {
 namespace {
@@ -18,7 +17,7 @@ namespace {
 constexpr int kModestJobs = 8;  // each worker may hold a CUDA context or a whole framework
 
 bool has_kernel(const ImplementationInfo& info, const Operator& op) {
-  return std::ranges::count(info.variants, op.name, &Variant::op) > 0;
+  return contains(info.variants, op.name, &Variant::op);
 }
 
 int job_count(const RunPlan& plan, const ImplementationInfo& info) {
@@ -63,10 +62,8 @@ Runner::Runner(const std::string& command, const Opener& open, const RunPlan& pl
       space_(plan.space),
       operators_(plan.operators) {
   const ImplementationInfo& info = implementation_->info();
-  if (operators_.empty()) {
-    std::ranges::copy_if(fla_verify::operators(), std::back_inserter(operators_),
-                         [&](const Operator* op) { return has_kernel(info, *op); });
-  }
+  if (operators_.empty())
+    operators_ = filtered(fla_verify::operators(), [&](auto* op) { return has_kernel(info, *op); });
   space_.few_shapes |= info.compiles_per_shape;
   space_.extreme |=
       info.name == "cpu" || info.name == "oracle" || info.name == "cuda" || info.name.starts_with("cuda:");
@@ -76,19 +73,16 @@ Runner::Runner(const std::string& command, const Opener& open, const RunPlan& pl
   if (command == "fuzz" && !info.allocates) space_.largest_copied_state = int64_t{128} * 128;
 
   describe_implementation(*implementation_, report_);
-  for (const Operator* op : operators_) report_.operators.push_back(op->name);
+  report_.operators = mapped(operators_, &Operator::name);
   for (const auto& [key, value] : space_.fixed) report_.settings[key] = value;
-  if (!plan.check.limits.empty())
-    report_.settings["limits"] = fmt::format("{}", fmt::join(plan.check.limits, " "));
+  if (!plan.check.limits.empty()) report_.settings["limits"] = joined(plan.check.limits, " ");
   if (!space_.model.empty()) report_.settings["model"] = space_.model;
-  if (const Convention& convention = plan.check.convention;
-      convention.description() != Convention().description()) {
-    report_.settings["convention"] = convention.description();
-  }
+  if (const std::string text = plan.check.convention.description(); text != Convention().description())
+    report_.settings["convention"] = text;
   if (space_.extreme) report_.settings["extreme"] = "true";
   if (!plan.check.gradients) report_.settings["gradients"] = "not checked";
   if (plan.check.precision) report_.settings["precision"] = name_of(*plan.check.precision);
-  if (plan.check.laws) report_.settings["laws"] = fmt::format("{}", fmt::join(*plan.check.laws, ","));
+  if (plan.check.laws) report_.settings["laws"] = joined(*plan.check.laws, ",");
   if (!plan.check.oracle) {
     report_.settings["oracle"] = "not used";
     report_.notes.emplace_back(
@@ -102,7 +96,7 @@ std::vector<const Operator*> Runner::runnable_operators() {
     if (stopped()) break;  // a worker that was interrupted as it started names no kernel
     if (has_kernel(implementation_->info(), *op)) {
       runnable.push_back(op);
-      std::ranges::move(excluded_obligations(*op, space_, limits_of(*op)), std::back_inserter(report_.gaps));
+      append(report_.gaps, excluded_obligations(*op, space_, limits_of(*op)));
     } else {
       consume(worker_.check(Case(*op), plan_.check));
     }
@@ -112,10 +106,8 @@ std::vector<const Operator*> Runner::runnable_operators() {
 
 std::vector<Limits> Runner::limits_of(const Operator& op) {
   const Limited limited(*implementation_, op, plan_.check.limits);
-  std::vector<Limits> limits;
-  for (const Variant& variant : variants_of(*implementation_, op, plan_.check))
-    limits.push_back(limited.limits(variant.name));
-  return limits;
+  return mapped(variants_of(*implementation_, op, plan_.check),
+                [&](const Variant& variant) { return limited.limits(variant.name); });
 }
 
 std::vector<Case> Runner::refit_declined(size_t first) {
@@ -134,7 +126,7 @@ std::vector<Case> Runner::refit_declined(size_t first) {
     const std::optional<Refit> refit = worker_.refit(Case::parse(report.name), settings, space_);
     if (!refit) continue;
     if (!refit->refusals.empty()) std::erase_if(report.refusals, is_whole);
-    report.refusals.insert(report.refusals.end(), refit->refusals.begin(), refit->refusals.end());
+    append(report.refusals, refit->refusals);
     if (seen.insert(refit->taken.line()).second) cases.push_back(refit->taken);
   }
   return cases;
@@ -168,7 +160,7 @@ void Runner::consume(Judged judged) {
 void Runner::examine(const Judged& judged, CaseReport& report) {
   if (plan_.on_judged) plan_.on_judged(report);
   triage_.examine(judged.judged, judged.history, report, out_of_time());
-  if (report.known && judged.judged.size("copies") > 1 && std::ranges::count(report.checks, "copies") == 0)
+  if (report.known && judged.judged.size("copies") > 1 && !contains(report.checks, "copies"))
     note("A known failure kept the copies of this case from being checked: " + report.name);
   if (!report.known && !report.duplicate) advise_on_error(report);
   if (plan_.stop_at_first && !report.known) found_ = true;
@@ -176,10 +168,9 @@ void Runner::examine(const Judged& judged, CaseReport& report) {
 
 // Many kernels state their limits by raising an error, which only their user can tell from a fault.
 void Runner::advise_on_error(CaseReport& report) {
-  if (!report.fix.empty() || !report.tensors.empty() ||
-      std::ranges::count(report.findings, "error", &Finding::check) == 0)
+  if (!report.fix.empty() || !report.tensors.empty() || !contains(report.findings, "error", &Finding::check))
     return;
-  const Case c = Case::parse(report.shrunk.empty() ? report.name : report.shrunk);
+  const Case c = Case::parse(report.replay_lines().back());
   CheckSettings settings = plan_.check;
   settings.variant = report.variant;
   const std::optional<Refit> refit = Refitter(*implementation_, c.op(), settings, space_, true).refit(c);
@@ -189,12 +180,11 @@ void Runner::advise_on_error(CaseReport& report) {
       limits.push_back(limit_between(Case::parse(refusal.declined), Case::parse(refusal.taken)));
   }
   if (limits.empty()) return;
-  report.fix = "if the kernel is not meant to take such a call, " +
-               how_to_declare(fmt::format("{}", fmt::join(limits, " ")));
+  report.fix = "if the kernel is not meant to take such a call, " + how_to_declare(joined(limits, " "));
 }
 
 void Runner::note(const std::string& text) {
-  if (!text.empty() && std::ranges::count(report_.notes, text) == 0) report_.notes.push_back(text);
+  if (!text.empty()) add_new(report_.notes, text);
 }
 
 void Runner::add(CaseReport report) {
@@ -203,7 +193,8 @@ void Runner::add(CaseReport report) {
 }
 
 Report Runner::finish() {
-  offer_entries();
+  for (const Entry& entry : triage_.offered_entries())
+    note("To expect this fault, list it in a --known file: " + entry.text());
   if (plan_.triage.interrupted()) report_.incomplete = "interrupted";
   measure_coverage(report_, space_.extreme);
   state_scope(report_);

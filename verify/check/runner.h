@@ -48,9 +48,7 @@ class Runner {
   // In runner_lists.cc.
   std::optional<Judged> replay(const Entry& entry);  // its last case, if the run has its operator
   std::vector<Judged> failing_spared(const Entry& entry, const std::string& variant);
-  void expect(const Entry& entry, Judged& judged);
   void require_excuse(Judged judged, const std::string& complaint);
-  void offer_entries();
 
   const std::chrono::steady_clock::time_point start_ = std::chrono::steady_clock::now();
   const Opener& open_;

@@ -4,6 +4,7 @@
 #include <algorithm>
 
 #include "verify/check/runner.h"
+#include "verify/text/lists.h"
 #include "verify/text/wording.h"
 
 namespace fla_verify {
@@ -15,7 +16,7 @@ std::vector<std::string> unchecked(const Entry& entry, const CheckSettings& chec
   const bool only_tensors =
       entry.symptom && entry.symptom->checks().empty() && !entry.symptom->tensors().empty();
   const bool only_outputs = only_tensors && (entry.symptom->tensors() - entry.symptom->outputs(op)).empty();
-  const auto is_left_out = [&](const std::string& law) { return std::ranges::count(*check.laws, law) == 0; };
+  const auto is_left_out = [&](const std::string& law) { return !contains(*check.laws, law); };
   std::vector<std::string> parts;
   if (!check.oracle) parts.emplace_back("the oracle");
   if (!check.gradients && op.has_backward && !only_outputs) parts.emplace_back("the gradients");
@@ -26,10 +27,10 @@ std::vector<std::string> unchecked(const Entry& entry, const CheckSettings& chec
 
 // A check stops at the first law that fails, which need not be the one that the fuzzer tried.
 CheckSettings with_recorded_laws(const Entry& entry, CheckSettings check) {
-  std::vector<std::string> recorded;
-  for (const std::string& law : check.laws.value_or(law_names())) {
-    if (entry.symptom && entry.symptom->marks.contains(law)) recorded.push_back(law);
-  }
+  const auto is_recorded = [&](const auto& law) {
+    return entry.symptom && entry.symptom->marks.contains(law);
+  };
+  const std::vector<std::string> recorded = filtered(check.laws.value_or(law_names()), is_recorded);
   if (!recorded.empty()) check.laws = recorded;
   return check;
 }
@@ -37,10 +38,8 @@ CheckSettings with_recorded_laws(const Entry& entry, CheckSettings check) {
 // Advice on a known entry that does not fail, if there is any.
 std::string note_on(const Entry& entry, const std::vector<CaseReport>& reports, const CheckSettings& check) {
   if (std::ranges::any_of(reports, is_failure, &CaseReport::status)) return "";
-  const auto any = [&](Status status) {
-    return std::ranges::count(reports, status, &CaseReport::status) > 0;
-  };
-  if (!any(Status::pass) || any(Status::inconclusive)) return "";
+  if (!contains(reports, Status::pass, &CaseReport::status)) return "";
+  if (contains(reports, Status::inconclusive, &CaseReport::status)) return "";
   if (const std::vector<std::string> parts = unchecked(entry, check); !parts.empty()) {
     return fmt::format("{} does not fail here, but may still be needed: this run leaves out {}", entry.origin,
                        join_words(parts));
@@ -77,7 +76,7 @@ std::string complaint_about(const Entry& entry, const CaseReport& report) {
 
 std::optional<Judged> Runner::replay(const Entry& entry) {
   std::optional<Judged> last;
-  if (stopped() || std::ranges::count(operators_, &entry.cases.back().op()) == 0) return last;
+  if (stopped() || !contains(operators_, &entry.cases.back().op())) return last;
   if (entry.cases.size() > 1) worker_.restart();
   const CheckSettings check = with_recorded_laws(entry, plan_.check);
   for (const Case& c : entry.cases) last = worker_.check(c, check);
@@ -97,20 +96,6 @@ std::vector<Judged> Runner::failing_spared(const Entry& entry, const std::string
     if (!judged->reports.empty()) failures.push_back(std::move(*judged));
   }
   return failures;
-}
-
-void Runner::expect(const Entry& entry, Judged& judged) {
-  CaseReport& report = judged.reports.front();
-  if (const std::optional<Entry> fuller =
-          triage_.expect(entry, expected_of(entry, report), judged.history, report)) {
-    note(fmt::format("{} has no record, so it cannot tell if its fault has grown; write: {}", entry.origin,
-                     fuller->text()));
-  }
-}
-
-void Runner::offer_entries() {
-  for (const Entry& entry : triage_.offered_entries())
-    note("To expect this fault, list it in a --known file: " + entry.text());
 }
 
 void Runner::require_excuse(Judged judged, const std::string& complaint) {
@@ -153,9 +138,12 @@ void Runner::replay_known() {
   const auto learn = [&](bool spread) {
     for (Listed& listed : failing) {
       if (listed.spread.empty() == spread || (shown(listed) & record(listed)).empty()) continue;
-      Judged judged = listed.judged;
-      expect(*listed.entry, judged);
-      if ((shown(listed) - record(listed)).empty()) add(std::move(judged.reports.front()));
+      CaseReport report = listed.judged.reports.front();
+      if (const auto fuller = triage_.expect(*listed.entry, record(listed), listed.judged.history, report)) {
+        note(fmt::format("{} has no record, so it cannot tell if its fault has grown; write: {}",
+                         listed.entry->origin, fuller->text()));
+      }
+      if ((shown(listed) - record(listed)).empty()) add(std::move(report));
     }
   };
 

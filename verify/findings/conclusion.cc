@@ -1,10 +1,10 @@
-#include "verify/findings/conclusion.h"
-
+// The last line of a report: why it has its verdict, and what that verdict covers.
 #include <fmt/format.h>
 
 #include <algorithm>
 
 #include "verify/findings/summary.h"
+#include "verify/text/lists.h"
 #include "verify/text/wording.h"
 
 namespace fla_verify {
@@ -13,10 +13,6 @@ namespace {
 using Names = std::vector<std::string>;
 
 constexpr size_t kReasonsShown = 3, kGapsShown = 12;
-
-void add_new(Names& names, const std::string& name) {
-  if (!name.empty() && std::ranges::count(names, name) == 0) names.push_back(name);
-}
 
 Names at_most(Names names, size_t most) {
   if (names.size() <= most + 1) return names;
@@ -27,13 +23,11 @@ Names at_most(Names names, size_t most) {
 
 std::string why_not_verified(const Report& report) {
   if (!report.incomplete.empty()) return "the run is incomplete: " + report.incomplete;
-  if (!report.unverified.empty())
-    return fmt::format("{}", fmt::join(at_most(report.unverified, kReasonsShown), "; also, "));
-  Names unproven;
-  for (const std::string& op : report.operators) {
-    const auto proves = [&](const CaseReport& c) { return c.op == op && c.status == Status::pass; };
-    if (std::ranges::none_of(report.cases, proves)) unproven.push_back(op);
-  }
+  if (!report.unverified.empty()) return joined(at_most(report.unverified, kReasonsShown), "; also, ");
+  const Names unproven = filtered(report.operators, [&](const std::string& op) {
+    return std::ranges::none_of(report.cases,
+                                [&](const CaseReport& c) { return c.op == op && c.status == Status::pass; });
+  });
   return unproven.empty() ? "no case passed" : fmt::format("no case of {} passed", join_words(unproven));
 }
 
@@ -61,12 +55,11 @@ struct Counts {
 std::string results_judged(const Report& report) {
   Names judged, others, precisions;
   for (const CaseReport& c : report.cases) {
-    add_new(precisions, c.precision);
-    for (const TensorVerdict& t : c.tensors)
-      add_new(t.status == Status::pass || t.status == Status::fail ? judged : others, t.name);
+    if (!c.precision.empty()) add_new(precisions, c.precision);
+    for (const TensorVerdict& t : c.tensors) add_new(is_conclusive(t.status) ? judged : others, t.name);
   }
   if (judged.empty()) return "";
-  std::erase_if(others, [&](const std::string& name) { return std::ranges::count(judged, name) > 0; });
+  std::erase_if(others, [&](const std::string& name) { return contains(judged, name); });
   return fmt::format("Judged {}{}.{}", join_words(judged),
                      precisions.empty() ? "" : ", allowing the rounding of " + join_words(precisions),
                      others.empty() ? "" : " Never judged: " + join_words(others) + ".");
@@ -75,16 +68,15 @@ std::string results_judged(const Report& report) {
 // Gaps with one cause stand together.
 std::string never_judged(const Report& report, const std::string& op) {
   const bool failed = report.verdict() == Verdict::fail;  // such a run may have stopped early
-  std::vector<std::pair<std::string, Names>> groups;
+  Names causes, clauses;
+  std::map<std::string, Names> gaps;  // by cause
   for (const Gap& gap : report.gaps) {
     if (gap.implied || (!op.empty() && gap.op != op) || (failed && gap.cause == "unreached")) continue;
-    auto group = std::ranges::find(groups, gap.why, &std::pair<std::string, Names>::first);
-    if (group == groups.end()) group = groups.insert(group, {gap.why, {}});
-    add_new(group->second, gap.what);
+    add_new(causes, gap.why);
+    add_new(gaps[gap.why], gap.what);
   }
-  Names clauses;
-  for (const auto& [why, names] : groups)
-    clauses.push_back(fmt::format("{} ({})", join_words(at_most(names, kGapsShown)), why));
+  for (const std::string& why : causes)
+    clauses.push_back(fmt::format("{} ({})", join_words(at_most(gaps[why], kGapsShown)), why));
   if (clauses.empty()) return "";
   return fmt::format(" Never judged{}: {}.",
                      op.empty() && report.operators.size() > 1 ? " for some operators" : "",

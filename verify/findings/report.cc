@@ -9,6 +9,8 @@
 #include <set>
 #include <thread>
 
+#include "verify/text/lists.h"
+
 namespace fla_verify {
 namespace {
 
@@ -34,7 +36,7 @@ std::set<const CaseReport*> pictured_cases(const std::vector<CaseReport>& cases)
     if (is_failure(c.status) && !c.duplicate && chosen.size() < kPicturedFailures) chosen.insert(&c);
     if (c.status != Status::pass || worst->map.cells.empty()) continue;
     const CaseReport*& best = closest[c.op];
-    if (best == nullptr || severity(*worst) > severity(*best->worst_tensor())) best = &c;
+    if (best == nullptr || c.worst_ratio() > best->worst_ratio()) best = &c;
   }
   for (const auto& [op, c] : closest) chosen.insert(c);
   return chosen;
@@ -50,10 +52,17 @@ const TensorVerdict* CaseReport::worst_tensor() const {
   const auto rank = [](const TensorVerdict& t) { return std::pair(t.status == Status::fail, severity(t)); };
   const TensorVerdict* worst = nullptr;
   for (const TensorVerdict& tensor : tensors) {
-    if (tensor.status != Status::pass && tensor.status != Status::fail) continue;
-    if (worst == nullptr || rank(tensor) > rank(*worst)) worst = &tensor;
+    if (is_conclusive(tensor.status) && (worst == nullptr || rank(tensor) > rank(*worst))) worst = &tensor;
   }
   return worst;
+}
+
+double CaseReport::worst_ratio() const { return worst_tensor() == nullptr ? 0 : severity(*worst_tensor()); }
+
+std::vector<std::string> CaseReport::replay_lines() const {
+  std::vector<std::string> lines = after;
+  lines.push_back(shrunk.empty() ? name : shrunk);
+  return lines;
 }
 
 std::string_view name_of(Verdict verdict) {
@@ -66,10 +75,9 @@ Verdict Report::verdict() const {
     if (is_failure(c.status) && !c.known) return Verdict::fail;
     if (c.status == Status::pass) passed.insert(c.op);
   }
-  const bool covered =
-      std::ranges::all_of(operators, [&](const std::string& op) { return passed.contains(op); });
-  return incomplete.empty() && unverified.empty() && covered && !passed.empty() ? Verdict::pass
-                                                                                : Verdict::inconclusive;
+  const auto has_pass = [&](const std::string& op) { return passed.contains(op); };
+  const bool covered = !passed.empty() && std::ranges::all_of(operators, has_pass);
+  return incomplete.empty() && unverified.empty() && covered ? Verdict::pass : Verdict::inconclusive;
 }
 
 int Report::exit_code() const {
@@ -97,7 +105,7 @@ std::vector<std::span<const CaseReport>> by_case(std::span<const CaseReport> rep
   for (const CaseReport& c : reports) {
     const bool same = !cases.empty() && cases.back().front().name == c.name &&
                       cases.back().front().index == c.index &&
-                      std::ranges::count(cases.back(), c.variant, &CaseReport::variant) == 0;
+                      !contains(cases.back(), c.variant, &CaseReport::variant);
     if (same) {
       cases.back() = {cases.back().data(), cases.back().size() + 1};
     } else {
@@ -119,7 +127,7 @@ Report start_report(std::string command) {
 
 Status combined_status(const std::vector<TensorVerdict>& tensors) {
   for (const Status status : {Status::fail, Status::inconclusive, Status::pass}) {
-    if (std::ranges::count(tensors, status, &TensorVerdict::status) > 0) return status;
+    if (contains(tensors, status, &TensorVerdict::status)) return status;
   }
   return Status::skipped;
 }

@@ -64,6 +64,10 @@ struct CaseReport {
   // Among the tensors that passed or failed, the one furthest over its limit, or nearest to it. A failure
   // without a ratio counts as infinitely far. Null if there is none.
   const TensorVerdict* worst_tensor() const;
+  double worst_ratio() const;  // its severity, or 0
+
+  // The lines that replay a failure: those of `after`, then the smallest.
+  std::vector<std::string> replay_lines() const;
 };
 
 // How often one feature of the cases, such as "gate=steep", was judged conclusively.

@@ -7,7 +7,8 @@
 #include <cmath>
 
 #include "reference/tensor/dtype.h"
-#include "verify/findings/conclusion.h"
+#include "verify/findings/summary.h"
+#include "verify/text/lists.h"
 #include "verify/text/wording.h"
 
 namespace fla_verify {
@@ -41,10 +42,6 @@ std::string describe_failure(const TensorVerdict& tensor) {
 
 std::string first_line(const std::string& text) { return text.substr(0, text.find('\n')); }
 
-std::string describe_finding(const Finding& finding) {
-  return finding.tensor.empty() ? finding.message : fmt::format("{}: {}", finding.tensor, finding.message);
-}
-
 // The share of rows that would have failed had they been zeroed.
 struct Strength {
   double rows = 0, blind = 0;
@@ -57,14 +54,12 @@ struct Strength {
 };
 
 struct Tally {
-  std::string op;
   int64_t passed = 0, failed = 0, skipped = 0, inconclusive = 0;
   const TensorVerdict* closest = nullptr;
   Strength overall;
   std::map<std::string, Strength> by_tensor;
 
   void add(const CaseReport& c) {
-    op = c.op;
     failed += is_failure(c.status);
     skipped += c.status == Status::skipped;
     inconclusive += c.status == Status::inconclusive;
@@ -128,23 +123,24 @@ std::string relative_errors(const CaseReport& c) {
 
 // The passes of one kernel that were allowed one precision's rounding.
 struct Accuracy {
-  std::vector<std::pair<std::string, std::vector<double>>> errors;  // by result, in the operator's order
-  std::optional<Precision> met;                                     // by all of them
+  std::vector<std::string> results;                   // in the operator's order
+  std::map<std::string, std::vector<double>> errors;  // by result
+  std::optional<Precision> met;                       // by all of them
 
   void add(const TensorVerdict& tensor) {
-    auto found = std::ranges::find(errors, tensor.name, &decltype(errors)::value_type::first);
-    if (found == errors.end()) found = errors.insert(found, {tensor.name, {}});
-    found->second.push_back(tensor.relative_error);
+    add_new(results, tensor.name);
+    errors[tensor.name].push_back(tensor.relative_error);
     met = std::max(met, parse_precision(tensor.precision_met));
   }
 
   std::string medians() {
     std::vector<std::string> parts;
-    for (auto& [name, values] : errors) {
+    for (const std::string& name : results) {
+      std::vector<double>& values = errors[name];
       std::ranges::nth_element(values, values.begin() + std::ssize(values) / 2);
       parts.push_back(name + " " + format_error(values[values.size() / 2]));
     }
-    return fmt::format("{}", fmt::join(parts, ", "));
+    return joined(parts, ", ");
   }
 };
 
@@ -191,7 +187,7 @@ std::string describe_location(const Location& at) {
                                     {"channel", at.channel}}) {
     if (index >= 0) parts.push_back(fmt::format("{} {}", axis, index));
   }
-  return fmt::format("{}", fmt::join(parts, ", "));
+  return joined(parts, ", ");
 }
 
 std::string describe_case(const CaseReport& c) {
@@ -203,12 +199,10 @@ std::string describe_case(const CaseReport& c) {
     std::erase(failing, c.worst_tensor()->name);
     add_clause(clauses, failing, "fails too", "fail too");
   }
-  if (clauses.empty() && !c.findings.empty()) {
-    clauses.push_back(describe_check(c.findings.front()));
-  }
+  if (clauses.empty() && !c.findings.empty()) clauses.push_back(describe_check(c.findings.front()));
   add_clause(clauses, names_with(c, Status::pass), "passes", "pass");
   add_clause(clauses, names_with(c, Status::inconclusive), "is inconclusive", "are inconclusive");
-  return clauses.empty() ? std::string(name_of(c.status)) : fmt::format("{}", fmt::join(clauses, "; "));
+  return clauses.empty() ? std::string(name_of(c.status)) : joined(clauses, "; ");
 }
 
 Facts facts_of(const Fault& fault) {
@@ -221,7 +215,9 @@ Facts facts_of(const Fault& fault) {
   for (const TensorVerdict& tensor : c.tensors) {
     if (tensor.status == Status::fail && tensor.note != c.cause) facts.emplace_back(tensor.name, tensor.note);
   }
-  for (const Finding& finding : c.findings) facts.emplace_back(finding.check, describe_finding(finding));
+  for (const Finding& finding : c.findings)
+    facts.emplace_back(finding.check,
+                       (finding.tensor.empty() ? "" : finding.tensor + ": ") + finding.message);
   facts.emplace_back("off by", relative_errors(c));
   facts.emplace_back("needs", c.needs);
   facts.emplace_back("cause", c.cause);
@@ -253,17 +249,15 @@ Table summary_table(const Report& report) {
   std::map<std::string, Tally> tallies;
   for (const CaseReport& c : report.cases) tallies[kernel_name(c)].add(c);
   for (const std::string& op : report.operators) {
-    if (std::ranges::count(report.cases, op, &CaseReport::op) == 0) tallies[op].op = op;
+    if (!contains(report.cases, op, &CaseReport::op)) tallies.try_emplace(op);
   }
-  Table table = {
-      .title = "Summary",
-      .caption =
-          "Error / limit is the closest that a passing result came to failing, which it does above 1. Zeroed "
-          "rows "
-          "caught is the share of result rows that would have failed had the kernel written zeros there. The "
-          "weakest result is in brackets.",
-      .columns = {"operator", "pass", "fail", "skipped", "inconclusive", "error / limit",
-                  "zeroed rows caught"}};
+  Table table = {.title = "Summary",
+                 .caption =
+                     "Error / limit is the closest that a passing result came to failing, which it does "
+                     "above 1. Zeroed rows caught is the share of result rows that would have failed had the "
+                     "kernel written zeros there. The weakest result is in brackets.",
+                 .columns = {"operator", "pass", "fail", "skipped", "inconclusive", "error / limit",
+                             "zeroed rows caught"}};
   for (const auto& [name, tally] : tallies) {
     table.rows.push_back({name, with_commas(tally.passed), with_commas(tally.failed),
                           with_commas(tally.skipped), with_commas(tally.inconclusive), tally.worst_ratio(),
@@ -304,27 +298,22 @@ Facts unjudged(const Report& report) {
     const auto add = [&](std::string_view label, const std::string& reason, const std::string& result) {
       Open& open = reasons[{std::string(label), kernel_name(*c), reason}];
       if (open.cases.empty() || open.cases.back() != c) open.cases.push_back(c);
-      if (!result.empty() && std::ranges::count(open.results, result) == 0) open.results.push_back(result);
+      if (!result.empty()) add_new(open.results, result);
     };
-    const auto is_open = [](Status status) {
-      return status == Status::skipped || status == Status::inconclusive;
-    };
-    const bool explained = is_open(c->status) && !c->message.empty();
+    const bool explained = !is_conclusive(c->status) && !c->message.empty();
     if (explained) add(name_of(c->status), first_line(c->message), "");
     for (const TensorVerdict& t : c->tensors) {
-      if (is_open(t.status) && !(explained && t.status == c->status))
+      if (!is_conclusive(t.status) && !(explained && t.status == c->status))
         add(t.status == Status::skipped ? "not judged" : "inconclusive", t.note, t.name);
     }
   }
-  std::vector<const decltype(reasons)::value_type*> order;
-  order.reserve(reasons.size());
-  for (const auto& entry : reasons) order.push_back(&entry);
+  auto order = mapped(reasons, [](const auto& entry) { return &entry; });
   std::ranges::stable_sort(order, std::greater(),
                            [](const auto* entry) { return entry->second.cases.size(); });
   Facts facts;
-  for (std::size_t i = 0; i < std::min(order.size(), kReasonsShown); ++i) {
-    const auto& [label, kernel, reason] = order[i]->first;
-    const auto& [cases, results] = order[i]->second;
+  for (const auto* entry : first_n(order, kReasonsShown)) {
+    const auto& [label, kernel, reason] = entry->first;
+    const auto& [cases, results] = entry->second;
     std::vector<std::string> parts{kernel, join_words(results), reason};
     std::erase(parts, "");
     const std::string which = cases.size() == 1 ? cases.front()->name : counted(std::ssize(cases), "case");
@@ -348,10 +337,10 @@ Facts scope_facts(const Report& report) {
 
 Facts closing_facts(const Report& report) {
   Facts facts = report.diagnosis.empty() ? unjudged(report) : Facts();
-  std::ranges::copy(scope_facts(report), std::back_inserter(facts));
+  append(facts, scope_facts(report));
   for (const std::string& note : report.notes) facts.emplace_back("note", note);
   if (!report.implementation.empty()) facts.emplace_back("ran", what_ran(report));
-  for (const auto& [key, value] : report.settings) facts.emplace_back(key, value);
+  append(facts, report.settings);
   return facts;
 }
 

@@ -53,6 +53,16 @@ Facts scope_facts(const Report& report);
 // Those two, then the notes, what ran, and the settings.
 Facts closing_facts(const Report& report);
 
+// The last line, in conclusion.cc. First comes the reason: "2 of 400 cases failed, with 1 distinct fault". A
+// case counts once, however many variants ran it.
+std::string verdict_reason(const Report& report);
+
+// "Judged gla: bf16; K = V = 128; ... Never judged: packed sequences (...)." Of one operator, or of all.
+// Empty if nothing was judged, or if the command has a headline of its own.
+std::string verdict_scope(const Report& report, const std::string& op = "");
+
+std::string conclusion(const Report& report);  // the reason, then the scope
+
 // One row for each result of a case.
 Table tensor_table(const CaseReport& c);
 

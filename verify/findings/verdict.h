@@ -1,6 +1,7 @@
 // What judging one result tensor finds.
 #pragma once
 
+#include <array>
 #include <cstdint>
 #include <optional>
 #include <string>
@@ -12,8 +13,12 @@ namespace fla_verify {
 // A tensor is pass, fail, skipped or inconclusive; a case may also be crash or timeout.
 enum class Status { pass, fail, crash, timeout, skipped, inconclusive };
 
-std::string_view name_of(Status status);
+inline constexpr std::array<std::string_view, 6> kStatusNames{"pass",    "fail",    "crash",
+                                                              "timeout", "skipped", "inconclusive"};
+
+inline std::string_view name_of(Status status) { return kStatusNames.at(static_cast<std::size_t>(status)); }
 inline bool is_failure(Status s) { return s == Status::fail || s == Status::crash || s == Status::timeout; }
+inline bool is_conclusive(Status s) { return s == Status::pass || is_failure(s); }
 
 // A row of a result: one token of one head, or one row of a state. -1 marks an axis that it lacks.
 struct Location {

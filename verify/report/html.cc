@@ -1,15 +1,13 @@
-#include "verify/report/html.h"
-
 #include <fmt/format.h>
 
 #include <algorithm>
 #include <span>
 
 #include "reference/core/operator.h"
-#include "verify/findings/conclusion.h"
-#include "verify/findings/summary.h"
+#include "verify/report/formats.h"
 #include "verify/report/page_assets.h"
 #include "verify/report/svg.h"
+#include "verify/text/lists.h"
 #include "verify/text/wording.h"
 
 namespace fla_verify {
@@ -44,10 +42,7 @@ std::string caption(std::string_view text) {
 
 // A cell that holds a status gets its colour.
 std::string_view style_of(std::string_view cell) {
-  for (const std::string_view status :
-       {"pass", "fail", "crash", "timeout", "skipped", "inconclusive", "known"}) {
-    if (cell == status) return status;
-  }
+  if (contains(kStatusNames, cell) || cell == "known") return cell;
   return cell == "FAIL" ? "fail" : "";
 }
 
@@ -84,7 +79,7 @@ bool has_tokens(const CaseReport& c, std::string_view result) {
   const OutputSpec* output = (*op)->find_output(result);
   const InputSpec* input = result.empty() ? nullptr : (*op)->find_input(result.substr(1));
   return (output == nullptr && input == nullptr) ||
-         std::ranges::count(output != nullptr ? output->axes : input->axes, "T") > 0;
+         contains(output != nullptr ? output->axes : input->axes, "T");
 }
 
 std::string figure(const CaseReport& c, const TensorVerdict& tensor) {
@@ -104,19 +99,19 @@ std::string figure(const CaseReport& c, const TensorVerdict& tensor) {
 
 // The first figure is of the result that tells the most: a failing one, along tokens if there is one.
 std::string figures(const CaseReport& c, std::size_t most) {
-  std::vector<const TensorVerdict*> mapped;
+  std::vector<const TensorVerdict*> drawn;
   for (const TensorVerdict& tensor : c.tensors) {
-    if (!tensor.map.cells.empty()) mapped.push_back(&tensor);
+    if (!tensor.map.cells.empty()) drawn.push_back(&tensor);
   }
-  std::ranges::stable_sort(mapped, std::greater(), [&](const TensorVerdict* t) {
+  std::ranges::stable_sort(drawn, std::greater(), [&](const TensorVerdict* t) {
     return std::tuple(t->status == Status::fail, has_tokens(c, t->name), severity(*t));
   });
-  mapped.resize(std::min(mapped.size(), most));
-  if (mapped.empty()) return "";
+  drawn.resize(std::min(drawn.size(), most));
+  if (drawn.empty()) return "";
   std::string others;
-  for (const TensorVerdict* tensor : std::span(mapped).subspan(1)) others += figure(c, *tensor);
-  return figure(c, *mapped.front()) + svg::error_legend() +
-         folded(counted(std::ssize(mapped) - 1, "more map"), others);
+  for (const TensorVerdict* tensor : std::span(drawn).subspan(1)) others += figure(c, *tensor);
+  return figure(c, *drawn.front()) + svg::error_legend() +
+         folded(counted(std::ssize(drawn) - 1, "more map"), others);
 }
 
 class Page {
@@ -166,7 +161,7 @@ class Page {
 
   void add_faults() {
     const std::vector<Fault> faults = faults_of(report_);
-    for (const Fault& fault : std::span(faults).first(std::min(faults.size(), kFaultsShown))) {
+    for (const Fault& fault : first_n(faults, kFaultsShown)) {
       const CaseReport& c = *fault.first;
       const std::string label =
           report_.diagnosis.empty() ? element("b", status_label(c), c.known ? "known" : "fail") + " " : "";
@@ -200,8 +195,7 @@ class Page {
   std::string histogram() const {
     std::vector<double> ratios;
     for (const CaseReport& c : report_.cases) {
-      const TensorVerdict* worst = c.worst_tensor();
-      if (worst != nullptr && c.status != Status::inconclusive) ratios.push_back(severity(*worst));
+      if (c.worst_tensor() != nullptr && c.status != Status::inconclusive) ratios.push_back(c.worst_ratio());
     }
     if (ratios.size() < kManyCases) return "";
     return element("figure", element("figcaption", "Cases by their largest error / limit") +
@@ -229,23 +223,19 @@ class Page {
                      element("dl", rows, "features"),
                      report_.coverage.size() == 1 && report_.cases.size() >= kManyCases);
     }
-    return html.empty() ? ""
-                        : html + caption(
-                                     "Each count is of the judged cases that had the setting. An outlined "
-                                     "one was never judged.");
+    if (html.empty()) return "";
+    return html +
+           caption(
+               "Each count is of the judged cases that had the setting. An outlined one was never judged.");
   }
 
   std::string case_list() const {
-    std::vector<const CaseReport*> order;
-    order.reserve(report_.cases.size());
-    for (const CaseReport& c : report_.cases) order.push_back(&c);
+    std::vector<const CaseReport*> order = mapped(report_.cases, [](const CaseReport& c) { return &c; });
     std::ranges::stable_sort(order, std::greater(), [](const CaseReport* c) {
-      const TensorVerdict* worst = c->worst_tensor();
-      return std::tuple(is_failure(c->status), c->status == Status::pass,
-                        worst == nullptr ? 0 : severity(*worst));
+      return std::tuple(is_failure(c->status), c->status == Status::pass, c->worst_ratio());
     });
     Table table = {.columns = {"status", "error / limit", "result", "kernel", "case"}};
-    for (const CaseReport* c : std::span(order).first(std::min(order.size(), kCasesListed))) {
+    for (const CaseReport* c : first_n(order, kCasesListed)) {
       const TensorVerdict* worst = c->worst_tensor();
       table.rows.push_back({std::string(c->known ? "known" : name_of(c->status)),
                             worst == nullptr ? "" : format_ratio(severity(*worst)),
@@ -262,8 +252,8 @@ class Page {
     Facts facts;
     for (const std::string& note : report_.notes) facts.emplace_back("note", note);
     if (!report_.implementation.empty()) facts.emplace_back("implementation", report_.implementation);
-    facts.insert(facts.end(), report_.settings.begin(), report_.settings.end());
-    facts.insert(facts.end(), report_.environment.begin(), report_.environment.end());
+    append(facts, report_.settings);
+    append(facts, report_.environment);
     if (report_.seconds > 0) facts.emplace_back("time", fmt::format("{:.1f} s", report_.seconds));
     return facts;
   }

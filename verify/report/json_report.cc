@@ -1,5 +1,3 @@
-#include "verify/report/json_report.h"
-
 #include <fmt/format.h>
 
 #include <cmath>
@@ -7,9 +5,10 @@
 #include <limits>
 
 #include "reference/tensor/error.h"
-#include "verify/findings/conclusion.h"
 #include "verify/formats/files/io.h"
 #include "verify/formats/files/json.h"
+#include "verify/report/formats.h"
+#include "verify/text/lists.h"
 
 namespace fla_verify {
 namespace {
@@ -20,144 +19,67 @@ InputError not_a_report(const std::string& cause) {
   return {"this is not a report of fla-verify", cause, "pass a file that --json wrote."};
 }
 
-// Each record's keys are listed once, for writing and for reading. A key is left out when it has its
-// default, unless it is marked kAlways.
-constexpr bool kAlways = true;
+// Each record's members are listed once, for writing and for reading. A key has its member's name. It is left
+// out when it has its default, unless it is among the ALWAYS.
+#define KEY(member) key(#member, x.member, false);
+#define KEY_ALWAYS(member) key(#member, x.member, true);
+#define KEYS(...) NLOHMANN_JSON_EXPAND(NLOHMANN_JSON_PASTE(KEY, __VA_ARGS__))
+#define ALWAYS(...) NLOHMANN_JSON_EXPAND(NLOHMANN_JSON_PASTE(KEY_ALWAYS, __VA_ARGS__))
 
-void keys(Location& x, auto&& key) {
-  key("sequence", x.sequence);
-  key("head", x.head);
-  key("token", x.token);
-  key("row", x.row);
-  key("channel", x.channel);
-}
-
-void keys(ErrorMap& x, auto&& key) {
-  key("heads", x.heads);
-  key("positions", x.positions);
-  key("positions_per_cell", x.positions_per_cell);
-  key("cells", x.cells);
-}
+void keys(Location& x, auto&& key) { KEYS(sequence, head, token, row, channel); }
+void keys(ErrorMap& x, auto&& key) { KEYS(heads, positions, positions_per_cell, cells); }
+void keys(Coverage& x, auto&& key) { ALWAYS(features, pairs_seen, pairs_possible); }
 
 void keys(TensorVerdict& x, auto&& key) {
-  key("name", x.name, kAlways);
-  key("status", x.status, kAlways);
-  key("ratio", x.ratio, kAlways);
-  key("test", x.test);
-  key("note", x.note);
-  key("first", x.first);
-  key("last", x.last);
-  key("worst", x.worst);
-  key("failing_heads", x.failing_heads);
-  key("rows", x.rows);
-  key("failing_rows", x.failing_rows);
-  key("blind_share", x.blind_share);
-  key("relative_error", x.relative_error);
-  key("precision_met", x.precision_met);
-  key("map", x.map);
+  ALWAYS(name, status, ratio);
+  KEYS(test, note, first, last, worst, failing_heads, rows, failing_rows, blind_share, relative_error,
+       precision_met, map);
 }
 
 void keys(Finding& x, auto&& key) {
-  key("check", x.check, kAlways);
-  key("tensor", x.tensor);
-  key("message", x.message, kAlways);
+  ALWAYS(check, message);
+  KEYS(tensor);
 }
 
 void keys(Refusal& x, auto&& key) {
-  key("declined", x.declined, kAlways);
-  key("taken", x.taken);
-  key("message", x.message);
-  key("declared", x.declared);
-  key("unimplemented", x.unimplemented);
+  ALWAYS(declined);
+  KEYS(taken, message, declared, unimplemented);
 }
 
 void keys(Gap& x, auto&& key) {
-  key("op", x.op, kAlways);
-  key("what", x.what, kAlways);
-  key("cause", x.cause, kAlways);
-  key("why", x.why, kAlways);
-  key("limit", x.limit);
-  key("implied", x.implied);
+  ALWAYS(op, what, cause, why);
+  KEYS(limit, implied);
 }
 
 void keys(CaseReport& x, auto&& key) {
-  key("case", x.name, kAlways);
-  key("op", x.op, kAlways);
-  key("variant", x.variant);
-  key("status", x.status, kAlways);
-  key("message", x.message);
-  key("printed", x.printed);
-  key("precision", x.precision);
-  key("tensors", x.tensors, kAlways);
-  key("findings", x.findings);
-  key("checks", x.checks);
-  key("sequence_starts", x.sequence_starts);
-  key("index", x.index);
-  key("shrunk", x.shrunk);
-  key("after", x.after);
-  key("where", x.where);
-  key("needs", x.needs);
-  key("cause", x.cause);
-  key("fix", x.fix);
-  key("replay", x.replay);
-  key("signature", x.signature);
-  key("duplicate", x.duplicate);
-  key("known", x.known);
-  key("refusals", x.refusals);
-  key("missing", x.missing);
-  key("unused_results", x.unused_results);
-  key("not_run", x.not_run);
-}
-
-void keys(Coverage& x, auto&& key) {
-  key("features", x.features, kAlways);
-  key("pairs_seen", x.pairs_seen, kAlways);
-  key("pairs_possible", x.pairs_possible, kAlways);
+  key("case", x.name, true);
+  ALWAYS(op, status, tensors);
+  KEYS(variant, message, printed, precision, findings, checks, sequence_starts, index, shrunk, after, where,
+       needs, cause, fix, replay, signature, duplicate, known, refusals, missing, unused_results, not_run);
 }
 
 void keys(Table& x, auto&& key) {
-  key("title", x.title, kAlways);
-  key("caption", x.caption);
-  key("columns", x.columns, kAlways);
-  key("rows", x.rows, kAlways);
+  ALWAYS(title, columns, rows);
+  KEYS(caption);
 }
 
 void keys(Plot& x, auto&& key) {
-  key("title", x.title, kAlways);
-  key("lines", x.lines, kAlways);
-  key("step", x.step, kAlways);
-  key("mark", x.mark);
-  key("limit", x.limit);
-  key("logarithmic", x.logarithmic);
+  ALWAYS(title, lines, step);
+  KEYS(mark, limit, logarithmic);
 }
 
 // All but the cases, which are written and read one at a time.
 void keys(Report& x, auto&& key) {
-  key("command", x.command);
-  key("implementation", x.implementation);
-  key("environment", x.environment);
-  key("settings", x.settings);
-  key("operators", x.operators);
-  key("coverage", x.coverage);
-  key("tables", x.tables);
-  key("plots", x.plots);
-  key("notes", x.notes);
-  key("diagnosis", x.diagnosis);
-  key("headline", x.headline);
-  key("incomplete", x.incomplete);
-  key("seconds", x.seconds);
-  key("selection", x.selection);
-  key("scope", x.scope);
-  key("never_judged", x.gaps);
-  key("unverified", x.unverified);
+  ALWAYS(command, implementation, environment, settings, operators, coverage, tables, plots, notes, diagnosis,
+         headline, incomplete, seconds, selection, scope);
+  key("never_judged", x.gaps, true);
+  ALWAYS(unverified);
 }
 
-struct AnyKey {
-  void operator()(const char*, auto&, bool = false) const {}
-};
+constexpr auto kAnyKey = [](const char*, auto&, bool) {};
 
 template <class T>
-concept Record = requires(T& x) { keys(x, AnyKey()); };
+concept Record = requires(T& x) { keys(x, kAnyKey); };
 template <class T>
 concept Map = requires { typename T::mapped_type; };
 template <class T>
@@ -165,35 +87,21 @@ concept List = std::same_as<T, std::vector<typename T::value_type>>;
 template <class T>
 concept Optional = std::same_as<T, std::optional<typename T::value_type>>;
 
-template <class T>
-Json encode(const T& value);
-
-// Calls visit(name, value, always) for each key. Listing the keys does not change the record.
-template <Record T>
-void each_encoded(const T& record, const std::function<void(const char*, Json, bool)>& visit) {
-  keys(const_cast<T&>(record),
-       [&](const char* name, const auto& value, bool always = false) { visit(name, encode(value), always); });
-}
-
-template <Record T>
-Json encode_record(const T& record) {
-  static const Json defaults = [] {
-    Json all;
-    each_encoded(T(), [&](const char* name, Json value, bool) { all[name] = std::move(value); });
-    return all;
-  }();
-  Json object = Json::object();
-  each_encoded(record, [&](const char* name, Json value, bool always) {
-    if (always || value != defaults[name]) object[name] = std::move(value);
-  });
-  return object;
-}
-
-// A number that is not finite is written as null.
+// A number that is not finite is written as null. Listing a record's keys does not change it.
 template <class T>
 Json encode(const T& value) {
   if constexpr (Record<T>) {
-    return encode_record(value);
+    static const Json defaults = [] {
+      Json all;
+      T blank;
+      keys(blank, [&](const char* name, const auto& member, bool) { all[name] = encode(member); });
+      return all;
+    }();
+    Json object = Json::object();
+    keys(const_cast<T&>(value), [&](const char* name, const auto& member, bool always) {
+      if (Json json = encode(member); always || json != defaults[name]) object[name] = std::move(json);
+    });
+    return object;
   } else if constexpr (Optional<T>) {
     return value ? encode(*value) : Json();
   } else if constexpr (Map<T>) {
@@ -201,9 +109,7 @@ Json encode(const T& value) {
     for (const auto& [key, item] : value) object[key] = encode(item);
     return object;
   } else if constexpr (List<T>) {
-    Json array = Json::array();
-    for (const auto& item : value) array.push_back(encode(item));
-    return array;
+    return Json(mapped(value, encode<typename T::value_type>));
   } else if constexpr (std::same_as<T, Status>) {
     return name_of(value);
   } else if constexpr (std::same_as<T, float>) {
@@ -217,19 +123,11 @@ void expect(bool holds, const Json& json, std::string_view what) {
   if (!holds) throw not_a_report(fmt::format("{:.60} stands where {} belongs.", to_text(json), what));
 }
 
-Status decode_status(const Json& json) {
-  for (const Status status :
-       {Status::pass, Status::fail, Status::crash, Status::timeout, Status::skipped, Status::inconclusive}) {
-    if (json.is_string() && json.get_ref<const std::string&>() == name_of(status)) return status;
-  }
-  throw not_a_report(fmt::format("{:.60} is not a status.", to_text(json)));
-}
-
 template <class T>
 void decode(const Json& json, T& value) {
   if constexpr (Record<T>) {
     expect(json.is_object(), json, "an object");
-    keys(value, [&](const char* name, auto& member, bool = false) {
+    keys(value, [&](const char* name, auto& member, bool) {
       if (const auto found = json.find(name); found != json.end()) decode(*found, member);
     });
   } else if constexpr (Optional<T>) {
@@ -241,7 +139,9 @@ void decode(const Json& json, T& value) {
     expect(json.is_array(), json, "a list");
     for (const Json& item : json) decode(item, value.emplace_back());
   } else if constexpr (std::same_as<T, Status>) {
-    value = decode_status(json);
+    const std::string_view* name = find_in(kStatusNames, json.is_string() ? json.get<std::string>() : "");
+    if (name == nullptr) throw not_a_report(fmt::format("{:.60} is not a status.", to_text(json)));
+    value = static_cast<Status>(name - kStatusNames.data());
   } else if constexpr (std::floating_point<T>) {
     expect(json.is_number() || json.is_null(), json, "a number");
     value = json.is_null() ? std::numeric_limits<T>::infinity() : json.get<T>();
@@ -276,25 +176,16 @@ CaseReport decode_case(const Json& json) {
 
 }  // namespace
 
-std::string to_json_line(const CaseReport& report) { return to_text(encode(report)); }
-
 std::string to_json(const Report& report) {
   std::string text =
       fmt::format("{{\"schema\": {}, \"verdict\": \"{}\",\n", kSchema, name_of(report.verdict()));
   text += fmt::format(" \"conclusion\": {},\n", to_text(Json(conclusion(report))));
-  each_encoded(report, [&](const char* name, const Json& value, bool) {
-    text += fmt::format(" \"{}\": {},\n", name, to_text(value));
+  keys(const_cast<Report&>(report), [&](const char* name, const auto& member, bool) {
+    text += fmt::format(" \"{}\": {},\n", name, to_text(encode(member)));
   });
-  text += " \"cases\": [";
-  for (const CaseReport& c : report.cases) {
-    text += &c == report.cases.data() ? "\n  " : ",\n  ";
-    text += to_json_line(c);
-  }
-  text += "\n ]}\n";
-  return text;
+  const auto line = [](const CaseReport& c) { return "\n  " + to_text(encode(c)); };
+  return text + " \"cases\": [" + joined(mapped(report.cases, line), ",") + "\n ]}\n";
 }
-
-CaseReport parse_case_report(std::string_view line) { return decode_case(parse_json(line)); }
 
 Report parse_report(std::string_view text) {
   // Each case is converted as it is parsed, and dropped from the tree, which would be ten times its size.

@@ -2,9 +2,7 @@
 
 #include <map>
 
-#include "verify/findings/conclusion.h"
-#include "verify/findings/summary.h"
-#include "verify/report/ci_formats.h"
+#include "verify/report/formats.h"
 #include "verify/report/terminal.h"
 #include "verify/text/wording.h"
 

@@ -1,12 +1,8 @@
 #include <fmt/format.h>
 
-#include <algorithm>
-#include <span>
-
-#include "verify/findings/conclusion.h"
-#include "verify/findings/summary.h"
-#include "verify/report/ci_formats.h"
+#include "verify/report/formats.h"
 #include "verify/report/terminal.h"
+#include "verify/text/lists.h"
 #include "verify/text/wording.h"
 
 namespace fla_verify {
@@ -41,17 +37,14 @@ std::string fenced(const std::string& text) {
 }
 
 std::string row_of(const std::vector<std::string>& cells) {
-  std::string text = "|";
-  for (const std::string& cell : cells) text += " " + escaped(cell) + " |";
-  return text + "\n";
+  return "| " + joined(mapped(cells, escaped), " | ") + " |\n";
 }
 
 std::string table_of(const Table& table) {
   if (table.rows.empty()) return "";
   std::string text = table.title.empty() ? "" : fmt::format("### {}\n\n", escaped(table.title));
   text += row_of(table.columns) + row_of(std::vector<std::string>(table.columns.size(), "---"));
-  for (const auto& row : std::span(table.rows).first(std::min(table.rows.size(), kRowsShown)))
-    text += row_of(row);
+  for (const auto& row : first_n(table.rows, kRowsShown)) text += row_of(row);
   if (table.rows.size() > kRowsShown) {
     text += fmt::format("\nAnd {}.\n", counted(std::ssize(table.rows) - kRowsShown, "more row"));
   }
@@ -64,9 +57,7 @@ std::string to_markdown(const Report& report) {
   std::string text = fmt::format("## fla-verify {}: {}\n\n**Result:** {}\n\n", escaped(report.command),
                                  verdict_label(report.verdict()), escaped(conclusion(report)));
   const std::vector<Fault> faults = faults_of(report);
-  for (const Fault& fault : std::span(faults).first(std::min(faults.size(), kFaultsShown))) {
-    text += fenced(to_terminal(fault));
-  }
+  for (const Fault& fault : first_n(faults, kFaultsShown)) text += fenced(to_terminal(fault));
   if (faults.size() > kFaultsShown) {
     text += fmt::format("And {}.\n\n", counted(std::ssize(faults) - kFaultsShown, "more fault"));
   }

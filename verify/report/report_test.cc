@@ -6,8 +6,7 @@
 #include <cmath>
 
 #include "reference/tensor/error.h"
-#include "verify/report/ci_formats.h"
-#include "verify/report/json_report.h"
+#include "verify/report/formats.h"
 #include "verify/report/terminal.h"
 #include "verify/testing/program.h"
 
@@ -128,7 +127,7 @@ TEST(JsonReport, ReadsBackWhole) {
   EXPECT_EQ(to_json(read), text);
   EXPECT_TRUE(std::isinf(read.cases.at(0).tensors.at(1).map.cells.at(1)));
   EXPECT_EQ(read.coverage.at("kda").features.at("gate=steep"), 3);
-  EXPECT_EQ(parse_case_report(to_json_line(c)).findings.at(0).message, "written past its end");
+  EXPECT_EQ(read.cases.at(0).findings.at(0).message, "written past its end");
 }
 
 TEST(JsonReport, RefusesWhatIsNotOne) {

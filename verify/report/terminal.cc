@@ -4,9 +4,8 @@
 #include <fmt/format.h>
 
 #include <algorithm>
-#include <span>
 
-#include "verify/findings/conclusion.h"
+#include "verify/text/lists.h"
 #include "verify/text/wording.h"
 
 namespace fla_verify {
@@ -23,9 +22,8 @@ std::string painted(const std::string& label, Verdict verdict, bool colour) {
   return fmt::format(fmt::fg(hue) | fmt::emphasis::bold, "{}", label);
 }
 
-std::string padding(std::string_view text, std::size_t width) {
-  std::string spaces(width - std::min(width, display_width(text)), ' ');
-  return spaces;
+std::string padded(std::string_view text, std::size_t width) {
+  return std::string(text).append(width - std::min(width, display_width(text)), ' ');
 }
 
 // Indented, and broken at spaces.
@@ -44,9 +42,7 @@ std::string paragraph(std::string_view text) {
 std::string faults_section(const Report& report, bool colour) {
   const std::vector<Fault> faults = faults_of(report);
   std::string text;
-  for (const Fault& fault : std::span(faults).first(std::min(faults.size(), kFaultsShown))) {
-    text += to_terminal(fault, colour) + "\n";
-  }
+  for (const Fault& fault : first_n(faults, kFaultsShown)) text += to_terminal(fault, colour) + "\n";
   if (faults.size() > kFaultsShown) {
     text += fmt::format("… and {}, which --json lists.\n\n",
                         counted(std::ssize(faults) - kFaultsShown, "more fault"));
@@ -82,7 +78,7 @@ std::string to_terminal(const Facts& facts) {
     }
     std::string lead = printable(label);
     for (const std::string& line : lines) {
-      text += fmt::format("  {}{}  {}\n", lead, padding(lead, width), line);
+      text += fmt::format("  {}  {}\n", padded(lead, width), line);
       lead.clear();
     }
   }
@@ -98,7 +94,7 @@ std::string to_terminal(const Fault& fault, bool colour) {
 
 std::string to_terminal(const Table& table) {
   std::vector<std::vector<std::string>> rows = {table.columns};
-  rows.insert(rows.end(), table.rows.begin(), table.rows.end());
+  append(rows, table.rows);
   std::vector<std::size_t> widths;
   for (std::vector<std::string>& row : rows) {
     widths.resize(std::max(widths.size(), row.size()));
@@ -110,7 +106,7 @@ std::string to_terminal(const Table& table) {
   std::string text = table.title.empty() ? "" : printable(table.title) + "\n";
   for (const std::vector<std::string>& row : rows) {
     std::string line;
-    for (std::size_t i = 0; i < row.size(); ++i) line += "  " + row[i] + padding(row[i], widths[i]);
+    for (std::size_t i = 0; i < row.size(); ++i) line += "  " + padded(row[i], widths[i]);
     text += line.substr(0, line.find_last_not_of(' ') + 1) + "\n";
   }
   return text + paragraph(printable(table.caption));

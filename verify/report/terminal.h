@@ -3,7 +3,6 @@
 
 #include <string>
 
-#include "verify/findings/report.h"
 #include "verify/findings/summary.h"
 
 namespace fla_verify {

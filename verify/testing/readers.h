@@ -10,9 +10,7 @@
 #include "verify/formats/files/binding.h"
 #include "verify/formats/files/dump.h"
 #include "verify/formats/files/readers.h"
-#include "verify/report/ci_formats.h"
-#include "verify/report/html.h"
-#include "verify/report/json_report.h"
+#include "verify/report/formats.h"
 #include "verify/report/terminal.h"
 
 namespace fla_verify::testing {

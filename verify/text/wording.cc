@@ -5,6 +5,9 @@
 #include <algorithm>
 #include <bit>
 #include <cmath>
+#include <map>
+
+#include "verify/text/lists.h"
 
 namespace fla_verify {
 namespace {
@@ -47,9 +50,7 @@ std::string shell_quote(std::string_view word) {
 }
 
 std::string shell_command(const std::vector<std::string>& words) {
-  std::string command;
-  for (const std::string& word : words) command += (command.empty() ? "" : " ") + shell_quote(word);
-  return command;
+  return joined(mapped(words, shell_quote), " ");
 }
 
 std::string printable(std::string_view text, bool keep_newlines) {
@@ -72,28 +73,11 @@ std::string printable(std::string_view text, bool keep_newlines) {
 }
 
 std::string escape_markup(std::string_view text) {
+  static const std::map<char, std::string> kEntities{
+      {'&', "&amp;"}, {'<', "&lt;"}, {'>', "&gt;"}, {'"', "&quot;"}, {'\'', "&#39;"}};
   std::string result;
-  for (const char c : printable(text, /*keep_newlines=*/true)) {
-    switch (c) {
-      case '&':
-        result += "&amp;";
-        break;
-      case '<':
-        result += "&lt;";
-        break;
-      case '>':
-        result += "&gt;";
-        break;
-      case '"':
-        result += "&quot;";
-        break;
-      case '\'':
-        result += "&#39;";
-        break;
-      default:
-        result += c;
-    }
-  }
+  for (const char c : printable(text, /*keep_newlines=*/true))
+    result += kEntities.contains(c) ? kEntities.at(c) : std::string(1, c);
   return result;
 }
 

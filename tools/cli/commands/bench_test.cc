@@ -1,7 +1,7 @@
 #include <gmock/gmock.h>
 #include <gtest/gtest.h>
 
-#include "verify/report/json_report.h"
+#include "verify/report/formats.h"
 #include "verify/testing/program.h"
 
 namespace fla_verify::testing {

@@ -8,7 +8,7 @@
 #include "reference/core/evaluate.h"
 #include "verify/cases/case.h"
 #include "verify/formats/files/case_file.h"
-#include "verify/report/json_report.h"
+#include "verify/report/formats.h"
 #include "verify/testing/program.h"
 
 namespace fla_verify::testing {

@@ -2,7 +2,7 @@
 #include <gmock/gmock.h>
 
 #include "verify/formats/files/safetensors.h"
-#include "verify/report/json_report.h"
+#include "verify/report/formats.h"
 #include "verify/testing/program.h"
 
 namespace fla_verify {

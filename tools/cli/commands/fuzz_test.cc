@@ -5,7 +5,7 @@
 #include <algorithm>
 
 #include "reference/core/operator.h"
-#include "verify/report/json_report.h"
+#include "verify/report/formats.h"
 #include "verify/testing/program.h"
 
 namespace fla_verify {

@@ -4,7 +4,7 @@
 
 #include "reference/tensor/error.h"
 #include "tools/cli/output.h"
-#include "verify/report/json_report.h"
+#include "verify/report/formats.h"
 
 namespace fla_verify::cli {
 namespace {

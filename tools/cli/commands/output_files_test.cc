@@ -3,7 +3,7 @@
 #include <gtest/gtest.h>
 
 #include "verify/formats/files/case_file.h"
-#include "verify/report/json_report.h"
+#include "verify/report/formats.h"
 #include "verify/testing/program.h"
 
 namespace fla_verify::testing {

@@ -7,8 +7,7 @@
 #include "reference/tensor/error.h"
 #include "verify/execute/implementation.h"
 #include "verify/execute/installation.h"
-#include "verify/report/ci_formats.h"
-#include "verify/report/json_report.h"
+#include "verify/report/formats.h"
 #include "verify/report/terminal.h"
 
 namespace fla_verify::python {

@@ -11,6 +11,7 @@
 #include "verify/explain/search.h"
 #include "verify/explain/where.h"
 #include "verify/judge/tolerance/envelope.h"
+#include "verify/text/lists.h"
 
 namespace fla_verify {
 namespace {
@@ -39,7 +40,7 @@ Attempt attempt(Implementation& implementation, const Case& c, const Call& call,
     answered.run = implementation.run(answered.call, answered.settings);
   }
   const auto is_given_gradient = [&](const Field& field) {
-    return field.kind == Field::Kind::gradient && std::ranges::count(answered.run.omitted, field.name) == 0;
+    return field.kind == Field::Kind::gradient && !contains(answered.run.omitted, field.name);
   };
   std::vector<Refusal>& refusals = result.report.refusals;
   if (refused()) {
@@ -62,9 +63,7 @@ Attempt attempt(Implementation& implementation, const Case& c, const Call& call,
 // with hardly any, so a case gives up a usual tensor that every variant refuses.
 Case without_unwanted(const Case& c, const std::vector<Attempt>& attempts) {
   for (const std::string& name : attempts.front().refusal.unwanted) {
-    const auto refuses = [&](const Attempt& attempt) {
-      return std::ranges::count(attempt.refusal.unwanted, name) > 0;
-    };
+    const auto refuses = [&](const Attempt& attempt) { return contains(attempt.refusal.unwanted, name); };
     const auto usual = [&](const OptionalTensor& tensor) { return tensor.usual && tensor.name == name; };
     if (!std::ranges::all_of(attempts, refuses) || std::ranges::none_of(optional_tensors(c.op()), usual))
       continue;
@@ -80,10 +79,8 @@ void enter_verdicts(Attempt& attempt, const Call& call, std::vector<TensorVerdic
     verdicts.push_back({.name = call.results()[i].name});
   for (TensorVerdict& verdict : verdicts) {
     if (answered.call.find_field(verdict.name) == nullptr) verdict.note = attempt.no_backward;
-    if (std::ranges::count(answered.run.omitted, verdict.name) > 0)
-      verdict.note = "the kernel does not give it";
-    if (std::ranges::count(answered.run.missing, verdict.name) > 0)
-      verdict.note = "the kernel did not return it";
+    if (contains(answered.run.omitted, verdict.name)) verdict.note = "the kernel does not give it";
+    if (contains(answered.run.missing, verdict.name)) verdict.note = "the kernel did not return it";
     if (verdict.status == Status::inconclusive && report.message.empty()) report.message = verdict.note;
   }
   report.tensors = std::move(verdicts);
@@ -112,9 +109,7 @@ void compare_with_oracle(std::vector<Attempt>& attempts, const Call& call, bool 
 
 void check_laws(Attempt& attempt, const Case& c, const CheckSettings& settings) {
   CaseReport& report = attempt.report;
-  const auto wanted = [&](std::string_view law) {
-    return !settings.laws || std::ranges::count(*settings.laws, law) > 0;
-  };
+  const auto wanted = [&](std::string_view law) { return !settings.laws || contains(*settings.laws, law); };
 
   // A wrong result is rerun too: whether it follows its surroundings tells much about it.
   if (wanted(kRepeatability)) check_repeatability(attempt.answered, Fill::huge, report);
@@ -162,11 +157,9 @@ std::vector<std::string> law_names() {
 
 std::vector<Variant> variants_of(Implementation& implementation, const Operator& op,
                                  const CheckSettings& settings) {
-  std::vector<Variant> variants = implementation.info().variants;
-  std::erase_if(variants, [&](const Variant& variant) {
-    return variant.op != op.name || (!settings.variant.empty() && variant.name != settings.variant);
+  return filtered(implementation.info().variants, [&](const Variant& variant) {
+    return variant.op == op.name && (settings.variant.empty() || variant.name == settings.variant);
   });
-  return variants;
 }
 
 std::vector<CaseReport> check_case(Implementation& implementation, const Case& c,
@@ -181,11 +174,9 @@ std::vector<CaseReport> check_case(Implementation& implementation, const Case& c
   const Call call = expressible(build_call(c, settings.gradients), settings.convention);
   Limited limited(implementation, c.op(), settings.limits);
   Translated translated(limited, settings.convention);
-  std::vector<Attempt> attempts;
-  attempts.reserve(variants.size());
-  for (const Variant& variant : variants)
-    attempts.push_back(
-        attempt(translated, c, call, variant.name, limited.refusal(variant.name, traits_of(c)), settings));
+  std::vector<Attempt> attempts = mapped(variants, [&](const Variant& variant) {
+    return attempt(translated, c, call, variant.name, limited.refusal(variant.name, traits_of(c)), settings);
+  });
   if (const Case smaller = without_unwanted(c, attempts); smaller != c) {
     std::vector<CaseReport> reports = check_case(implementation, smaller, settings);
     reports.front().refusals.push_back(refusal_of(attempts.front().refusal, c.line(), smaller.line()));

@@ -176,7 +176,7 @@ TEST_F(Checker, FindsTheCopyThatALaunchLeftOut) {
 TEST(Suite, LeavesExtremeRegimesToThoseWhoAsk) {
   const auto huge = [](const Case& c) { return c.text("gate") == "huge"; };
   EXPECT_EQ(std::ranges::count_if(suite(find_operator("kda")), huge), 0);
-  EXPECT_EQ(std::ranges::count_if(suite(find_operator("kda"), true), huge), 1);
+  EXPECT_EQ(std::ranges::count_if(suite(find_operator("kda"), {.extreme = true}), huge), 1);
 }
 
 TEST(Suite, SetsTheOptionsOfOneArgumentTogether) {

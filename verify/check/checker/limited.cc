@@ -17,16 +17,12 @@ Limited::Limited(Implementation& kernel, const Operator& op, const std::vector<s
 }
 
 std::optional<Run> Limited::refusal(const std::string& variant, const Traits& traits) const {
-  for (const Limit& limit : limits(variant).all()) {
-    if (limit.holds(traits)) continue;
-    Run run{.outcome = Run::Outcome::unsupported,
-            .variant = variant,
-            .message = "it is outside the declared limit " + limit.text,
-            .declared = true};
-    if (limit.relation == Limit::Relation::without) run.unwanted = {limit.key};
-    return run;
-  }
-  return std::nullopt;
+  const Limit* limit = limits(variant).broken_by(traits);
+  if (limit == nullptr) return std::nullopt;
+  Run run{.outcome = Run::Outcome::unsupported, .variant = variant, .declared = true};
+  run.message = "it is outside the declared limit " + limit->text;
+  if (limit->relation == Limit::Relation::without) run.unwanted = {limit->key};
+  return run;
 }
 
 Run Limited::run(const Call& call, const RunSettings& settings) {

@@ -9,11 +9,11 @@
 #include "verify/check/suite/obligations.h"
 #include "verify/execute/outcome.h"
 #include "verify/execute/translated.h"
+#include "verify/text/lists.h"
 
 namespace fla_verify {
 namespace {
 
-using Kind = CaseKey::Kind;
 using Cases = std::vector<Case>;
 
 constexpr size_t kRememberedAnswers = 4096;
@@ -49,17 +49,14 @@ std::vector<std::string> anchor_candidates(size_t most_cost, bool singles) {
     all = std::move(longer);
   }
   std::ranges::stable_sort(all, {}, &Candidate::cost);
-  std::vector<std::string> keys(all.size());
-  std::ranges::transform(all, keys.begin(), &Candidate::keys);
-  return keys;
+  return mapped(all, &Candidate::keys);
 }
 
 Cases nearer_sizes(const Case& c) {
   std::vector<std::pair<double, Case>> all{{0, c}};
   std::vector<int64_t> sizes{8, 16, 32, 48, 64, 96, 128, 192, 256};
   for (const AxisSpec& axis : c.op().sizes) sizes.push_back(c.size(axis.name));
-  for (const AxisSpec& axis : c.op().sizes) {
-    if (!axis.option.empty()) continue;
+  for (const AxisSpec& axis : size_axes(c.op())) {
     std::vector<std::pair<double, Case>> longer;
     for (const auto& [cost, start] : all) {
       for (const int64_t size : sizes) {
@@ -69,9 +66,7 @@ Cases nearer_sizes(const Case& c) {
     all = std::move(longer);
   }
   std::ranges::stable_sort(all, {}, &std::pair<double, Case>::first);
-  Cases cases;
-  for (const auto& entry : all) cases.push_back(entry.second);
-  return cases;
+  return mapped(all, &std::pair<double, Case>::second);
 }
 
 Cases nearer_types(const Case& c) {
@@ -90,27 +85,20 @@ Cases nearer_heads(const Case& c) {
 
 // The same lengths in other forms, then rounder ones, then shorter ones.
 Cases nearer_sequences(const Case& c) {
-  std::vector<int64_t> filled = c.lengths();
-  std::ranges::replace(filled, 0, 1);
+  const std::vector<int64_t> filled = without_empty(c).lengths();
   Cases forms{c};
-  if (c.packed()) {
-    forms.push_back(Case(c).set("T", ""));
-    forms.push_back(Case(c).set_lengths(filled));
-    forms.push_back(unpacked(c).set("B", std::min<int64_t>(std::ssize(filled), 2)));
-  } else {
-    forms.push_back(Case(c).set_lengths(filled));
-  }
+  if (c.packed()) forms.push_back(Case(c).set("T", ""));
+  forms.push_back(Case(c).set_lengths(filled));
+  if (c.packed()) forms.push_back(unpacked(c).set("B", std::min<int64_t>(std::ssize(filled), 2)));
   forms.push_back(unpacked(c).set("B", ""));
   std::erase_if(forms, [](const Case& form) { return !form.valid(); });
 
   Cases cases = forms;
   for (const int64_t multiple : {16, 64}) {
-    for (const Case& form : forms) {
-      std::vector<int64_t> lengths = form.lengths();
-      for (int64_t& length : lengths)
-        length = std::max<int64_t>((length + multiple - 1) / multiple, 1) * multiple;
-      set_sequences(cases.emplace_back(form), lengths);
-    }
+    const auto round_up = [=](int64_t n) {
+      return std::max<int64_t>((n + multiple - 1) / multiple, 1) * multiple;
+    };
+    for (const Case& form : forms) cases.push_back(with_each_length(form, round_up));
   }
   for (const int64_t cap : {512, 256, 128, 64, 32, 16, 8, 4, 2, 1}) {
     for (const Case& form : forms) cases.push_back(capped_lengths(form, cap));
@@ -141,13 +129,12 @@ struct Refitter::Aspect {
   // What kernels object to most comes first.
   static std::vector<Aspect> all(const Case& anchor) {
     const Operator& op = anchor.op();
-    std::vector<Aspect> aspects{{{}, nearer_sizes},
+    std::vector<Aspect> aspects{{mapped(size_axes(op), &AxisSpec::name), nearer_sizes},
                                 {{"dtype"}, nearer_types},
                                 {{"B", "T", "lengths"}, nearer_sequences},
                                 {{"H", op.wide_heads}, nearer_heads}};
     for (const OptionalTensor& tensor : optional_tensors(op)) aspects.push_back({.tensor = tensor.name});
     for (const CaseKey& key : case_keys(op)) {
-      if (key.kind == Kind::size) aspects.front().keys.push_back(key.name);
       const bool listed = key.choices.empty() || key.name == "dtype" || key.name.starts_with("with");
       if (!listed) aspects.push_back({{key.name}});
     }
@@ -186,8 +173,7 @@ Refit Refitter::without_unwanted(const Case& c, bool gradients) {
   for (Answer answer = ask(c, gradients); !answer.taken; answer = ask(result.taken, gradients)) {
     Case smaller = result.taken;
     for (const OptionalTensor& tensor : optional_tensors(op_)) {
-      if (std::ranges::count(answer.refusal.unwanted, tensor.name) > 0)
-        smaller.set_present(tensor.name, false);
+      if (contains(answer.refusal.unwanted, tensor.name)) smaller.set_present(tensor.name, false);
     }
     smaller = without_unmet(smaller);
     if (smaller == result.taken || !keeps_fixed_keys(c, smaller, space_)) break;

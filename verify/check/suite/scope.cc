@@ -9,6 +9,7 @@
 #include "verify/cases/keys.h"
 #include "verify/check/suite/extent.h"
 #include "verify/check/suite/obligations.h"
+#include "verify/text/lists.h"
 #include "verify/text/wording.h"
 
 namespace fla_verify {
@@ -22,8 +23,6 @@ constexpr const char *kPinned = "pinned", *kDeclared = "declared", *kDeclined = 
 constexpr const char* kDeclaredWhy = "outside the kernel's signature or declared limits";
 constexpr const char* kForwardOnlyFix =
     "to judge the forward alone, add --forward-only (grads=False in Python)";
-
-bool is_conclusive(Status status) { return status == Status::pass || is_failure(status); }
 
 // The start of a kernel's message, for a line of ours.
 std::string quote(const std::string& message) {
@@ -51,7 +50,7 @@ Traits shown_by(const Case& c, bool gradients) {
 }
 
 bool needs_gradients(const Obligation& obligation) {
-  return std::ranges::count(obligation.shows.all(), kGradients, &Limit::key) > 0;
+  return contains(obligation.shows.all(), kGradients, &Limit::key);
 }
 
 bool refuses_backward(const Refusal& refusal) { return refusal.declined == refusal.taken; }
@@ -65,7 +64,7 @@ Traits shown_by(const CaseReport& report, bool gradients_asked) {
   Traits traits =
       shown_by(c, compared ? std::ranges::any_of(report.tensors, is_judged_gradient)
                            : gradients_asked && std::ranges::none_of(report.refusals, refuses_backward));
-  if (std::ranges::count(report.checks, "copies") == 0) traits.numbers["copies"] = {1};
+  if (!contains(report.checks, "copies")) traits.numbers["copies"] = {1};
   return traits;
 }
 
@@ -108,17 +107,16 @@ class Assessment {
   }
 
   void explain_nothing_judged() {
-    const auto declined =
-        std::ranges::find_if(cases_, [](const CaseReport* c) { return !c->refusals.empty(); });
-    if (declined == cases_.end() || report_.selection == kGivenCases) return;
+    const auto* declined = first_where(cases_, [](const CaseReport* c) { return !c->refusals.empty(); });
+    if (declined == nullptr || report_.selection == kGivenCases) return;
     const Refusal& refusal = (*declined)->refusals.front();
+    if (refusal.declared)
+      return add_reason(
+          "no case fits the kernel's signature and limits; see that they agree with each other and with "
+          "--set");
     add_reason(
-        refusal.declared
-            ? "no case fits the kernel's signature and limits; see that they agree with each other and with "
-              "--set"
-            : fmt::format(
-                  "the kernel took no case ({}); say what it takes, as in --limit K=80 --limit dtype=fp16",
-                  quote(refusal.message)));
+        fmt::format("the kernel took no case ({}); say what it takes, as in --limit K=80 --limit dtype=fp16",
+                    quote(refusal.message)));
   }
 
   // Among explanations of one gap, the one that counts has the lowest rank.
@@ -211,8 +209,7 @@ class Assessment {
   }
 
   void check_calls() {
-    const auto not_run = std::ranges::find(cases_, true, &CaseReport::not_run);
-    if (not_run != cases_.end()) {
+    if (const auto* not_run = find_in(cases_, true, &CaseReport::not_run)) {
       add_reason(fmt::format("fla-verify itself could not run {}, such as '{}': {}",
                              counted(std::ranges::count(cases_, true, &CaseReport::not_run), "case"),
                              (*not_run)->name, (*not_run)->message));
@@ -221,7 +218,7 @@ class Assessment {
     for (const CaseReport* c : cases_) {
       // Only the case's own results count: a law may ask for more.
       for (const TensorVerdict& tensor : c->tensors) {
-        if (std::ranges::count(c->missing, tensor.name) > 0) missing.insert(tensor.name);
+        if (contains(c->missing, tensor.name)) missing.insert(tensor.name);
       }
       if (!c->unused_results.empty()) unused.insert(c->unused_results);
     }
@@ -242,8 +239,8 @@ class Assessment {
   // Code that was never written may raise NotImplementedError where its author meant no limit.
   void check_unimplemented() {
     for (const CaseReport* c : cases_) {
-      const auto found = std::ranges::find(c->refusals, true, &Refusal::unimplemented);
-      if (found == c->refusals.end()) continue;
+      const Refusal* found = find_in(c->refusals, true, &Refusal::unimplemented);
+      if (found == nullptr) continue;
       std::string fix = "raise fla_verify.Unsupported in its place";
       if (refuses_backward(*found)) {
         fix = kForwardOnlyFix;
@@ -272,10 +269,10 @@ class Assessment {
   void check_returned_always(const std::string& output) {
     std::vector<Traits> returned, missing;
     for (const CaseReport* c : cases_) {
-      const auto tensor = std::ranges::find(c->tensors, output, &TensorVerdict::name);
-      if (std::ranges::count(c->missing, output) > 0) {
+      const TensorVerdict* tensor = find_in(c->tensors, output, &TensorVerdict::name);
+      if (contains(c->missing, output)) {
         missing.push_back(shown_by(*c, gradients_asked_));
-      } else if (tensor != c->tensors.end() && is_conclusive(tensor->status)) {
+      } else if (tensor != nullptr && is_conclusive(tensor->status)) {
         returned.push_back(shown_by(*c, gradients_asked_));
       }
     }
@@ -285,9 +282,8 @@ class Assessment {
       return !obligation.what.empty() && std::ranges::all_of(missing, meets) &&
              std::ranges::none_of(returned, meets);
     };
-    const std::vector<Obligation>& all = obligations(op_, report_.settings.contains("extreme"));
-    const auto found = std::ranges::find_if(all, explains);
-    const std::string which = found != all.end() ? found->what : counted(std::ssize(missing), "case");
+    const Obligation* found = first_where(obligations(op_, report_.settings.contains("extreme")), explains);
+    const std::string which = found != nullptr ? found->what : counted(std::ssize(missing), "case");
     gaps.push_back(
         {op_.name, fmt::format("{} for {}", output, which), kDeclined, "the kernel did not return it"});
   }
@@ -296,13 +292,13 @@ class Assessment {
   void check_results() {
     std::map<std::string, Gap> unjudged;
     std::set<std::string> judged;
-    const bool no_gradients = std::ranges::count(gaps, kGradients, &Gap::what) > 0;
+    const bool no_gradients = contains(gaps, kGradients, &Gap::what);
     for (const CaseReport* c : cases_) {
       for (const TensorVerdict& tensor : c->tensors) {
         if (is_conclusive(tensor.status)) judged.insert(tensor.name);
         if (no_gradients && op_.find_output(tensor.name) == nullptr) continue;
         const bool inconclusive = tensor.status == Status::inconclusive;
-        const bool missing = std::ranges::count(c->missing, tensor.name) > 0;
+        const bool missing = contains(c->missing, tensor.name);
         unjudged.try_emplace(
             tensor.name,
             Gap{op_.name, tensor.name, inconclusive ? kInconclusive : (missing ? kDeclined : kDeclared),
@@ -361,9 +357,8 @@ void state_scope(Report& report) {
     if (const std::string text = assessment.extent.text(); !text.empty()) report.scope[name] = text;
     if (report.selection.empty()) continue;
     assessment.find_gaps();
-    gaps.insert(gaps.end(), assessment.gaps.begin(), assessment.gaps.end());
-    report.unverified.insert(report.unverified.end(), assessment.unverified.begin(),
-                             assessment.unverified.end());
+    append(gaps, assessment.gaps);
+    append(report.unverified, assessment.unverified);
   }
   if (!report.scope.empty()) report.scope["all"] = overall.text();
   report.gaps = std::move(gaps);
@@ -373,8 +368,8 @@ std::vector<std::string> unjudged_given_cases(std::span<const CaseReport> report
   Names reasons;
   for (const std::span<const CaseReport> variants : by_case(reports)) {
     const auto backward_refusal = [](const CaseReport& c) {
-      const auto found = std::ranges::find_if(c.refusals, refuses_backward);
-      return found == c.refusals.end() || found->declared ? nullptr : &*found;
+      const Refusal* found = first_where(c.refusals, refuses_backward);
+      return found == nullptr || found->declared ? nullptr : found;
     };
     const auto whole = [&](const CaseReport& c) {
       return is_conclusive(c.status) && backward_refusal(c) == nullptr;

@@ -4,6 +4,7 @@
 
 #include "verify/cases/keys.h"
 #include "verify/check/suite/obligations.h"
+#include "verify/text/lists.h"
 
 namespace fla_verify {
 namespace {
@@ -27,16 +28,14 @@ std::vector<std::string> listed_values(const Operator& op, const Limit& limit) {
 
 std::vector<Case> suite(const Operator& op, const Space& space, const Limits& limits) {
   std::vector<Case> cases;
-  const auto add = [&](const Case& c) {
-    if (std::ranges::count(cases, c) == 0) cases.push_back(c);
-  };
   for (const Obligation& obligation : obligations(op, space.extreme))
-    add(inside(obligation.example, space, limits));
+    add_new(cases, inside(obligation.example, space, limits));
 
   for (const Limit& limit : limits.all()) {
     for (const std::string& value : listed_values(op, limit)) {
       if (std::ranges::any_of(cases, [&](const Case& c) { return c.text(limit.key) == value; })) continue;
-      add(inside(case_from(op, "T=70 H=2 gate=weak"), space, limits + Limits(op, {limit.key + "=" + value})));
+      add_new(cases, inside(case_from(op, "T=70 H=2 gate=weak"), space,
+                            limits + Limits(op, {limit.key + "=" + value})));
     }
   }
   return cases;

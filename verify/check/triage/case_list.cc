@@ -1,9 +1,8 @@
 #include "verify/check/triage/case_list.h"
 
-#include <fcntl.h>
+#include <dirent.h>
 #include <fmt/format.h>
 #include <sys/file.h>
-#include <unistd.h>
 
 #include <algorithm>
 #include <cctype>
@@ -15,6 +14,7 @@
 #include "verify/cases/keys.h"
 #include "verify/cases/random.h"
 #include "verify/formats/files/io.h"
+#include "verify/text/lists.h"
 #include "verify/text/split.h"
 #include "verify/text/wording.h"
 
@@ -33,7 +33,7 @@ std::string changes(const Case& from, const Case& to) {
     if (!repacked && (same || (from.is_default(key.name) && to.is_default(key.name)))) continue;
     words.push_back(fmt::format("{}={}", key.name, value.empty() ? kDefault : value));
   }
-  return fmt::format("{}", fmt::join(words, " "));
+  return joined(words, " ");
 }
 
 Case with_changes(const Case& listed, std::span<const std::string> words) {
@@ -58,11 +58,11 @@ Case with_changes(const Case& listed, std::span<const std::string> words) {
 
 // A comma joins words, as in a list of lengths, but not to an 'unless'.
 std::vector<std::string> words_of_record(std::string_view text) {
-  const std::string joined = fmt::format(",{}", kUnless);
+  const std::string suffix = fmt::format(",{}", kUnless);
   std::vector<std::string> words;
   for (const std::string& word : words_of(text)) {
-    const bool parts = word.ends_with(joined);
-    words.push_back(parts ? word.substr(0, word.size() - joined.size()) : word);
+    const bool parts = word.ends_with(suffix);
+    words.push_back(parts ? word.substr(0, word.size() - suffix.size()) : word);
     if (parts) words.emplace_back(kUnless);
   }
   return words;
@@ -101,30 +101,9 @@ void read_record(std::string_view text, Entry& entry) {
   }
 }
 
-// Keeps other runs out of a folder, so that two of them do not lose each other's lines.
-class FolderLock {
- public:
-  explicit FolderLock(const std::filesystem::path& folder)
-      : descriptor_(open(folder.c_str(), O_RDONLY | O_CLOEXEC)) {
-    if (descriptor_ >= 0) flock(descriptor_, LOCK_EX);
-  }
-  ~FolderLock() {
-    if (descriptor_ >= 0) close(descriptor_);
-  }
-  FolderLock(const FolderLock&) = delete;
-  FolderLock& operator=(const FolderLock&) = delete;
-
- private:
-  int descriptor_;
-};
-
 }  // namespace
 
-std::string Entry::line() const {
-  std::string line;
-  for (const Case& c : cases) line += (line.empty() ? "" : " ; ") + c.line();
-  return line;
-}
+std::string Entry::line() const { return joined(mapped(cases, &Case::line), " ; "); }
 
 std::string Entry::text() const {
   if (!symptom) return line();
@@ -165,16 +144,17 @@ void add_to_case_list(const std::filesystem::path& path, const std::vector<std::
   if (lines.empty()) return;
   const std::filesystem::path folder = std::filesystem::absolute(path).parent_path();
   make_folder(folder);
-  const FolderLock lock(folder);
+  const std::unique_ptr<DIR, int (*)(DIR*)> lock(opendir(folder.c_str()), closedir);
+  if (lock) flock(dirfd(lock.get()), LOCK_EX);  // so that two runs do not lose each other's lines
   std::string text = "# Failures that fla-verify fuzz replays first. Delete a line to forget it.\n";
   std::vector<std::string> present;
   if (std::filesystem::exists(path)) {
     text = read_text(path);
     if (!text.empty() && !text.ends_with('\n')) text += '\n';
-    for (const Entry& entry : read_case_list(path)) present.push_back(entry.line());
+    present = mapped(read_case_list(path), &Entry::line);
   }
   for (const std::string& line : lines) {
-    if (std::ranges::count(present, line) == 0) text += present.emplace_back(line) + '\n';
+    if (!contains(present, line)) text += present.emplace_back(line) + '\n';
   }
   write_file(path, text);
 }

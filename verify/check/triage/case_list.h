@@ -12,7 +12,6 @@
 
 #include "verify/cases/case.h"
 #include "verify/check/triage/error_extent.h"
-#include "verify/check/triage/symptom.h"
 
 namespace fla_verify {
 

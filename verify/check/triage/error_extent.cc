@@ -3,12 +3,12 @@
 #include <fmt/format.h>
 
 #include <algorithm>
-#include <charconv>
 #include <cmath>
 #include <limits>
 
 #include "reference/tensor/error.h"
 #include "verify/check/checker/law_checks.h"
+#include "verify/text/lists.h"
 #include "verify/text/split.h"
 
 namespace fla_verify {
@@ -36,21 +36,15 @@ std::string percent(double share) {
 // The number between a prefix and a suffix, if the text is just that.
 template <class Number>
 std::optional<Number> number_in(std::string_view text, std::string_view prefix, std::string_view suffix) {
-  if (!text.starts_with(prefix)) return std::nullopt;
-  Number number{};
-  const auto [end, error] = std::from_chars(text.data() + prefix.size(), text.data() + text.size(), number);
-  const bool whole = error == std::errc() && text.substr(end - text.data()) == suffix;
-  return whole && number >= 0 ? std::optional(number) : std::nullopt;
+  if (!text.starts_with(prefix) || !text.ends_with(suffix)) return std::nullopt;
+  const auto number =
+      parse_number<Number>(text.substr(prefix.size(), text.size() - prefix.size() - suffix.size()));
+  return number >= 0 ? number : std::nullopt;
 }
 
 bool read_part(std::string_view part, ErrorExtent& extent) {
-  if (const auto error = number_in<double>(part, "error=", "%")) {
-    extent.error = *error / 100;
-    return true;
-  }
-  if (const auto largest = number_in<double>(part, "error<=", "%")) {
-    extent.largest = *largest / 100;
-    return true;
+  for (const auto& [prefix, share] : {std::pair("error=", &extent.error), {"error<=", &extent.largest}}) {
+    if (const auto number = number_in<double>(part, prefix, "%")) return (*share = *number / 100).has_value();
   }
   return std::ranges::any_of(kPlaces, [&](const Place& place) {
     const auto first = number_in<int64_t>(part, fmt::format("{}>=", place.name), "");
@@ -116,12 +110,12 @@ std::string ErrorExtent::text() const {
   for (const auto& [name, first] : kPlaces) {
     if ((this->*first).value_or(0) > 0) parts.push_back(fmt::format("{}>={}", name, *(this->*first)));
   }
-  return fmt::format("{}", fmt::join(parts, ","));
+  return joined(parts, ",");
 }
 
 ErrorExtents extents_of(const CaseReport& report) {
   ErrorExtents extents;
-  if (std::ranges::count(report.findings, kRepeatability, &Finding::check) > 0) return extents;
+  if (contains(report.findings, kRepeatability, &Finding::check)) return extents;
   for (const TensorVerdict& tensor : report.tensors) {
     if (tensor.status != Status::fail) continue;
     ErrorExtent& extent = extents[tensor.name];
@@ -165,9 +159,8 @@ Symptom beyond(const ErrorExtents& record, const ErrorExtents& shown, const Case
   for (const auto& [name, extent] : shown) {
     const auto allowed = record.find(name);
     if (allowed == record.end()) continue;
-    const auto right = std::ranges::find(honest.tensors, name, &TensorVerdict::name);
-    const double rounding =
-        right != honest.tensors.end() && right->status == Status::pass ? right->relative_error : 0;
+    const TensorVerdict* right = find_in(honest.tensors, name, &TensorVerdict::name);
+    const double rounding = right != nullptr && right->status == Status::pass ? right->relative_error : 0;
     const double limit = allowed->second.largest.value_or(kInfinity) + kMargin * rounding;
     if (extent.largest.value_or(0) > limit || starts_earlier(extent, allowed->second))
       outside.marks.insert(name);
@@ -186,12 +179,12 @@ Symptom grown(const ErrorExtents& record, const ErrorExtents& shown) {
 }
 
 Symptom one_fault_in(const CaseReport& report, const Symptom& own) {
-  const auto is_wrong = [](const TensorVerdict& tensor) { return tensor.status == Status::fail; };
-  auto first = std::ranges::find_if(report.tensors, [&](const TensorVerdict& tensor) {
-    return is_wrong(tensor) && own.marks.contains(tensor.name);
-  });
-  if (first == report.tensors.end()) first = std::ranges::find_if(report.tensors, is_wrong);
-  if (first == report.tensors.end()) return Symptom::of(report);
+  const auto is_own = [&](const TensorVerdict& t) {
+    return t.status == Status::fail && own.marks.contains(t.name);
+  };
+  const TensorVerdict* first = first_where(report.tensors, is_own);
+  if (first == nullptr) first = find_in(report.tensors, Status::fail, &TensorVerdict::status);
+  if (first == nullptr) return Symptom::of(report);
 
   const double limit = kAnotherFault * undiluted_error(*first);
   CaseReport part = report;

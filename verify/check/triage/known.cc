@@ -6,6 +6,7 @@
 #include "reference/tensor/chunk.h"
 #include "verify/cases/edits.h"
 #include "verify/cases/keys.h"
+#include "verify/text/lists.h"
 
 namespace fla_verify {
 namespace {
@@ -25,13 +26,8 @@ Case widened(const Case& c) {
 }
 
 // Each sequence continued to just short of its next chunk edge.
-Case lengthened(Case c) {
-  std::vector<int64_t> lengths = c.lengths();
-  for (int64_t& length : lengths) {
-    if (length > 0) length += kUsualChunk - 1 - length % kUsualChunk;
-  }
-  set_sequences(c, lengths);
-  return c;
+Case lengthened(const Case& c) {
+  return with_each_length(c, [](int64_t n) { return n == 0 ? 0 : n - n % kUsualChunk + kUsualChunk - 1; });
 }
 
 // The case with one more option or optional input, through which an error may reach another gradient.
@@ -56,7 +52,7 @@ std::vector<Case> revealing_forms(const Case& c, bool few_shapes) {
   for (const Case& form : std::vector(forms)) {
     for (const char* dtype : {"fp16", "fp32"}) forms.push_back(Case(form).set("dtype", dtype));
   }
-  std::ranges::copy(with_one_more(wide), std::back_inserter(forms));
+  append(forms, with_one_more(wide));
   return forms;
 }
 
@@ -94,11 +90,10 @@ std::vector<CaseReport> check_revealing_forms(const Case& failing, const Space& 
 }
 
 const Need* unmet_need(const Needs& needs, bool recorded, const Case& c) {
-  for (const Need& need : needs.needs) {
+  return first_where(needs.needs, [&](const Need& need) {
     const bool counts = &need == &needs.needs.front() || (recorded && !need.may_only_reveal);
-    if (counts && !need.is_met_by(c)) return &need;
-  }
-  return nullptr;
+    return counts && !need.is_met_by(c);
+  });
 }
 
 bool outgrows(const KnownFault& fault, const Failure& failure) {

@@ -7,6 +7,7 @@
 
 #include "reference/tensor/error.h"
 #include "verify/check/checker/checker.h"
+#include "verify/text/lists.h"
 #include "verify/text/split.h"
 
 namespace fla_verify {
@@ -15,12 +16,17 @@ namespace {
 constexpr const char* kNonFinite = "nonfinite";
 
 // The checks that run only on a case that is right so far.
-bool is_law(const std::string& mark) { return mark == "copies" || std::ranges::count(law_names(), mark) > 0; }
+bool is_law(const std::string& mark) { return mark == "copies" || contains(law_names(), mark); }
 
 std::vector<std::string> marks_besides_tensors() {
-  std::vector<std::string> marks = law_names();
-  marks.insert(marks.begin(), {kNonFinite, "crash", "timeout", "error", "memory", "missing", "copies"});
+  std::vector<std::string> marks{kNonFinite, "crash", "timeout", "error", "memory", "missing", "copies"};
+  append(marks, law_names());
   return marks;
+}
+
+Symptom without(Symptom symptom, const auto& test) {
+  std::erase_if(symptom.marks, test);
+  return symptom;
 }
 
 }  // namespace
@@ -47,7 +53,7 @@ Symptom Symptom::parse(std::string_view text, const Operator& op) {
   std::string spaced(text);
   std::ranges::replace(spaced, ',', ' ');
   for (const std::string& word : words_of(spaced)) {
-    if (std::ranges::count(choices, word) == 0) {
+    if (!contains(choices, word)) {
       throw InputError(fmt::format("the case is said to fail with '{}'.", word),
                        fmt::format("that is no result of {}, and no other way to fail.", op.name),
                        suggest(word, choices));
@@ -61,7 +67,7 @@ Symptom Symptom::parse(std::string_view text, const Operator& op) {
   return symptom;
 }
 
-std::string Symptom::text() const { return fmt::format("{}", fmt::join(marks, " ")); }
+std::string Symptom::text() const { return joined(marks, " "); }
 
 Symptom Symptom::operator&(const Symptom& other) const { return *this - (*this - other); }
 
@@ -72,23 +78,18 @@ Symptom Symptom::operator|(const Symptom& other) const {
 }
 
 Symptom Symptom::operator-(const Symptom& other) const {
-  Symptom rest = *this;
-  for (const std::string& mark : other.marks) rest.marks.erase(mark);
-  return rest;
+  return without(*this, [&](const std::string& mark) { return other.marks.contains(mark); });
 }
 
 Symptom Symptom::tensors() const {
-  Symptom rest = *this;
-  for (const std::string& mark : marks_besides_tensors()) rest.marks.erase(mark);
-  return rest;
+  return without(
+      *this, [others = marks_besides_tensors()](const std::string& mark) { return contains(others, mark); });
 }
 
 Symptom Symptom::checks() const { return *this - tensors() - Symptom{{kNonFinite}}; }
 
 Symptom Symptom::outputs(const Operator& op) const {
-  Symptom rest = *this;
-  std::erase_if(rest.marks, [&](const std::string& mark) { return op.find_output(mark) == nullptr; });
-  return rest;
+  return without(*this, [&](const std::string& mark) { return op.find_output(mark) == nullptr; });
 }
 
 Symptom Symptom::leading() const { return tensors().empty() ? *this : tensors(); }
@@ -101,10 +102,8 @@ Symptom Symptom::cleared_by(const CaseReport& report) const {
   for (const TensorVerdict& tensor : report.tensors) {
     if (tensor.status != Status::pass) cleared.marks.erase(tensor.name);
   }
-  std::erase_if(cleared.marks, [&](const std::string& mark) {
-    return is_law(mark) && std::ranges::count(report.checks, mark) == 0;
-  });
-  return cleared;
+  return without(cleared,
+                 [&](const std::string& mark) { return is_law(mark) && !contains(report.checks, mark); });
 }
 
 double Symptom::ratio_in(const CaseReport& report) const {

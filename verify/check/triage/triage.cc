@@ -8,6 +8,7 @@
 #include "verify/cases/edits.h"
 #include "verify/check/triage/prober.h"
 #include "verify/check/triage/shrink.h"
+#include "verify/text/lists.h"
 #include "verify/text/wording.h"
 
 namespace fla_verify {
@@ -29,10 +30,9 @@ constexpr double kHonestRatio = 0.5;
 // The cause stays out of it: which mistakes fit depends on the case that happened to find the fault.
 std::string signature_of(const CaseReport& report, const Symptom& symptom, const Needs& needs) {
   std::string signature = fmt::format("{}/{} {}", report.op, report.variant, name_of(report.status));
-  const auto first = std::ranges::find_if(
-      report.tensors, [&](const TensorVerdict& tensor) { return symptom.marks.contains(tensor.name); });
+  const auto* first = first_where(report.tensors, [&](auto& t) { return symptom.marks.contains(t.name); });
   if (report.status == Status::fail && !symptom.empty())
-    signature += " " + (first != report.tensors.end() ? first->name : *symptom.marks.begin());
+    signature += " " + (first != nullptr ? first->name : *symptom.marks.begin());
   return needs.needs.empty() ? signature : signature + " needing " + needs.needs.front().aspect;
 }
 
@@ -40,8 +40,8 @@ std::string signature_of(const CaseReport& report, const Symptom& symptom, const
 // it does. Its length is then taken back to a tile's edge, where faults start.
 void lower_faint_length(Needs& needs, const Case& shrunk, Prober& prober) {
   constexpr int64_t kTileTokens = 16;
-  const auto need = std::ranges::find(needs.needs, "T", &Need::aspect);
-  if (need == needs.needs.end()) return;
+  auto* need = find_in(needs.needs, "T", &Need::aspect);
+  if (need == nullptr) return;
   const int64_t found = longest_length(need->remove(shrunk)), edge = found / kTileTokens * kTileTokens;
   if (edge == found || edge == 0 || prober.probe(capped_lengths(shrunk, found + 1)).ratio >= kClearRatio)
     return;
@@ -54,8 +54,8 @@ void lower_faint_length(Needs& needs, const Case& shrunk, Prober& prober) {
 // not account for earlier ones.
 ErrorExtents rows_explained_by(const Needs& needs, const Failure& failure) {
   ErrorExtents extents;
-  const auto need = std::ranges::find(needs.needs, "T", &Need::aspect);
-  if (need == needs.needs.end()) return extents;
+  auto* need = find_in(needs.needs, "T", &Need::aspect);
+  if (need == nullptr) return extents;
   const int64_t length = longest_length(need->remove(failure.at));
   for (const auto& [name, shown] : failure.shown) {
     if (shown.token >= length) extents[name].token = length;
@@ -65,11 +65,22 @@ ErrorExtents rows_explained_by(const Needs& needs, const Failure& failure) {
 
 }  // namespace
 
-Triage::Triage(Implementation& implementation, CheckSettings check, TriageSettings settings, Space space)
-    : implementation_(implementation),
-      check_(std::move(check)),
-      settings_(std::move(settings)),
-      space_(std::move(space)) {}
+void Triage::Offer::cover(const Symptom& symptom, ErrorExtents shown) {
+  entry.symptom = entry.symptom.value_or(Symptom()) | symptom;
+  if (seen.empty()) return;  // a fault that needs earlier calls, or changes from run to run, has no extent
+  std::erase_if(shown, [&](const auto& result) { return !symptom.marks.contains(result.first); });
+  fla_verify::cover(seen, shown);
+}
+
+// Keeps only the spared cases that show no word of the whole record.
+Entry Triage::offered(const Offer& offer, const std::string& variant) {
+  Entry entry = offer.entry;
+  entry.extents = with_margins(offer.seen, *entry.symptom);
+  std::erase_if(entry.spared, [&](const Case& c) {
+    return !(Symptom::of(checker_for(variant)(c)) & *entry.symptom).empty();
+  });
+  return entry;
+}
 
 std::optional<Entry> Triage::expect(const Entry& entry, const Symptom& expected,
                                     const std::vector<Case>& history, CaseReport& report) {
@@ -77,14 +88,14 @@ std::optional<Entry> Triage::expect(const Entry& entry, const Symptom& expected,
   const Failure failure{entry.cases.back(), all & expected, extents_of(report)};
   const Findings found = settings_.interrupted() ? Findings() : investigate(failure, history, report, true);
   report.signature = "known: " + signature_of(report, failure.symptom, found.needs);
-  report.duplicate = std::ranges::count(known_, report.signature, &KnownFault::signature) > 0;
+  report.duplicate = contains(known_, report.signature, &KnownFault::signature);
   report.known = true;
   report.replay = replay_command(report);
   known_.push_back(
       {failure.at, report.variant, report.signature, expected, entry.symptom.has_value(), found.needs,
        entry.extents.empty() ? rows_explained_by(found.needs, failure) : entry.extents, all - expected});
   if (entry.symptom || settings_.interrupted()) return std::nullopt;
-  return offer_for(found.smallest, failure, report, true).entry(checker_for(report.variant, {}));
+  return offered(offer_for(found.smallest, failure, report, true), report.variant);
 }
 
 void Triage::examine(const Case& c, const std::vector<Case>& history, CaseReport& report, bool hurry) {
@@ -100,13 +111,13 @@ void Triage::examine(const Case& c, const std::vector<Case>& history, CaseReport
     report.signature = same->signature;
     report.duplicate = true;
     const Need* lacking = unmet_need(same->needs, true, rest.at);
-    same->offers.try_emplace(lacking != nullptr ? lacking->aspect : "", Entry{{rest.at}}, rest.shown)
+    same->offers.try_emplace(lacking != nullptr ? lacking->aspect : "", Offer{{{rest.at}}, rest.shown})
         .first->second.cover(rest.symptom, rest.shown);
   } else {
     const Findings found =
         hurry ? Findings{{{rest.at}, "", rest.symptom}, {}} : investigate(rest, history, report, false);
     report.signature = signature_of(report, rest.symptom, found.needs);
-    report.duplicate = std::ranges::count(faults_, report.signature, &Fault::signature) > 0;
+    report.duplicate = contains(faults_, report.signature, &Fault::signature);
     const Offer offer = offer_for(found.smallest, rest, report, !report.shrunk.empty());
     faults_.push_back({&c.op(), report.variant, report.signature, rest.symptom, found.needs, {{"", offer}}});
   }
@@ -116,8 +127,7 @@ void Triage::examine(const Case& c, const std::vector<Case>& history, CaseReport
 std::vector<Entry> Triage::offered_entries() {
   std::vector<Entry> entries;
   for (const Fault& fault : faults_) {
-    for (const auto& [need, offer] : fault.offers)
-      entries.push_back(offer.entry(checker_for(fault.variant, {})));
+    for (const auto& [need, offer] : fault.offers) entries.push_back(offered(offer, fault.variant));
   }
   return entries;
 }
@@ -131,16 +141,17 @@ CheckCase Triage::checker_for(const std::string& variant, std::vector<std::strin
   };
 }
 
-Offer Triage::offer_for(const Entry& entry, const Failure& failure, const CaseReport& report, bool reveal) {
+Triage::Offer Triage::offer_for(const Entry& entry, const Failure& failure, const CaseReport& report,
+                                bool reveal) {
   const Case& listed = entry.cases.back();
   const bool alone = entry.cases.size() == 1 && !failure.symptom.tensors().empty();
   const auto deadline = Clock::now() + settings_.time_per_fault;
-  const CheckCase check = checker_for(report.variant, {});
+  const CheckCase check = checker_for(report.variant);
   const auto in_time = [&](const Case& c) { return Clock::now() > deadline ? CaseReport() : check(c); };
 
   ErrorExtents own = alone ? failure.shown : ErrorExtents();
   if (!own.empty() && listed != failure.at) own = extents_of(check(listed));
-  Offer offer(entry, own);
+  Offer offer{entry, own};
   offer.cover(failure.symptom, failure.shown);
   if (!alone || !reveal) return offer;
   const Symptom others = Symptom::of(report) - failure.symptom;
@@ -178,7 +189,7 @@ Triage::Fault* Triage::recognise(Failure& failure, const CaseReport& report, boo
     const Case without = fault.needs.needs.front().remove(c);
     if (without == c || !without.valid() || !keeps_fixed_keys(c, without, space_)) continue;
     if (prober.probe(without).probed != Probed::fails) return &fault;
-    const Failure rest{without, failure.symptom, extents_of(checker_for(report.variant, {})(without))};
+    const Failure rest{without, failure.symptom, extents_of(checker_for(report.variant)(without))};
     if (Failure unexplained = rest; recognise_known(unexplained, report) != nullptr) return &fault;
     failure = rest;
   }
@@ -203,7 +214,7 @@ Triage::Findings Triage::investigate(const Failure& failure, const std::vector<C
     return found;
   }
   report.cause = again->cause;
-  for (const Case& earlier : prober.after) report.after.push_back(earlier.line());
+  append(report.after, mapped(prober.after, &Case::line));
   found.smallest.cases.insert(found.smallest.cases.begin(), prober.after.begin(), prober.after.end());
 
   // Without its needs a known fault would excuse its tensors in every case, so neither --no-shrink nor the
@@ -216,14 +227,14 @@ Triage::Findings Triage::investigate(const Failure& failure, const std::vector<C
   const auto cut_short = [&] { return (timed && Clock::now() > deadline) || settings_.interrupted(); };
 
   // A failure that is worse than a known one must stay so, or it would shrink to that.
-  const auto outgrown = std::ranges::find_if(
+  const KnownFault* outgrown = first_where(
       known_, [&](const KnownFault& fault) { return fault.is_of(report) && outgrows(fault, failure); });
   std::map<std::string, bool> still_worse;
   const auto is_merely_known = [&](const Case& other) {
-    if (outgrown == known_.end()) return false;
+    if (outgrown == nullptr) return false;
     const auto [entry, fresh] = still_worse.try_emplace(other.line());
     if (fresh) {
-      const ErrorExtents shown = extents_of(checker_for(report.variant, {})(other));
+      const ErrorExtents shown = extents_of(checker_for(report.variant)(other));
       entry->second = outgrows(*outgrown, {other, failure.symptom, shown});
     }
     return !entry->second;
@@ -276,10 +287,9 @@ Triage::Findings Triage::investigate(const Failure& failure, const std::vector<C
 
 std::string Triage::replay_command(const CaseReport& report) const {
   std::vector<std::string> words{"fla-verify", "check"};
-  words.insert(words.end(), settings_.replay_flags.begin(), settings_.replay_flags.end());
-  if (!check_.convention.standard()) words.insert(words.end(), {"--convention", check_.convention.text()});
-  for (const std::string& line : report.after) words.insert(words.end(), {"--case", line});
-  words.insert(words.end(), {"--case", report.shrunk.empty() ? report.name : report.shrunk});
+  append(words, settings_.replay_flags);
+  if (!check_.convention.standard()) append(words, {"--convention", check_.convention.text()});
+  for (const std::string& line : report.replay_lines()) append(words, {"--case", line});
   return shell_command(words);
 }
 

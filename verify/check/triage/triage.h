@@ -11,7 +11,6 @@
 #include "verify/check/checker/checker.h"
 #include "verify/check/triage/case_list.h"
 #include "verify/check/triage/known.h"
-#include "verify/check/triage/offer.h"
 
 namespace fla_verify {
 
@@ -27,7 +26,9 @@ struct TriageSettings {
 class Triage {
  public:
   // No case that it tries changes a key that `space` fixes.
-  Triage(Implementation& implementation, CheckSettings check, TriageSettings settings, Space space);
+  Triage(Implementation& implementation, const CheckSettings& check, const TriageSettings& settings,
+         const Space& space)
+      : implementation_(implementation), check_(check), settings_(settings), space_(space) {}
 
   // Learns a known fault from its entry's failure, of which only the `expected` part counts. If the entry has
   // no record, returns one that has.
@@ -41,6 +42,14 @@ class Triage {
   std::vector<Entry> offered_entries();
 
  private:
+  // The line that a run offers for a --known list. It grows with each failure that is put down to its fault,
+  // so that the same run passes once the line is listed.
+  struct Offer {
+    Entry entry;
+    ErrorExtents seen;  // at first, in the entry's case
+
+    void cover(const Symptom& symptom, ErrorExtents shown);
+  };
   struct Fault {
     const Operator* op;
     std::string variant, signature;
@@ -65,13 +74,14 @@ class Triage {
   // Covers the failure. With `reveal`, it also covers what the fault spoils in larger cases, less what the
   // report shows besides the failure.
   Offer offer_for(const Entry& entry, const Failure& failure, const CaseReport& report, bool reveal);
-  CheckCase checker_for(const std::string& variant, std::vector<std::string> laws);
+  Entry offered(const Offer& offer, const std::string& variant);
+  CheckCase checker_for(const std::string& variant, std::vector<std::string> laws = {});
   std::string replay_command(const CaseReport& report) const;
 
   Implementation& implementation_;
-  CheckSettings check_;
-  TriageSettings settings_;
-  Space space_;
+  const CheckSettings& check_;
+  const TriageSettings& settings_;
+  const Space& space_;
   std::vector<KnownFault> known_;
   std::vector<Fault> faults_;
 };
