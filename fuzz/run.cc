@@ -56,6 +56,8 @@ Job batch_job(CaseStream& stream, int64_t batch, const FuzzPlan& plan, const Run
       if (!settings.laws && settings.oracle) settings.laws = stream.laws_for(index);
       done.push_back(check_or_refit(worker, c, settings, runner.space()));
       for (CaseReport& report : done.back().reports) report.index = index;
+      const bool failed = std::ranges::any_of(done.back().reports, is_failure, &CaseReport::status);
+      if (failed && plan.stop_at_first && plan.known.empty()) break;  // the rest would not be reported
     }
     return done;
   };
