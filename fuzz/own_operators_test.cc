@@ -16,7 +16,7 @@
 #include "verify/explain/diagnose/diagnosis.h"
 #include "verify/explain/diagnose/profile.h"
 #include "verify/gradcheck/gradcheck.h"
-#include "verify/report/json_report.h"
+#include "verify/report/formats.h"
 
 namespace fla_verify {
 namespace {

@@ -8,6 +8,7 @@
 #include "reference/tensor/error.h"
 #include "verify/check/models.h"
 #include "verify/execute/kernel.h"
+#include "verify/text/lists.h"
 #include "verify/text/split.h"
 
 namespace fla_verify {
@@ -73,8 +74,7 @@ FuzzPlan plan_for(const std::string& op, const VerifySettings& settings) {
   if (settings.cases > 0) plan.cases = settings.cases;
   plan.seed = settings.seed;
   if (!settings.gradients) plan.triage.replay_flags = {"--forward-only"};
-  if (!settings.limits.empty())
-    plan.triage.replay_flags.insert(plan.triage.replay_flags.end(), {"--limit", settings.limits});
+  if (!settings.limits.empty()) append(plan.triage.replay_flags, {"--limit", settings.limits});
   return plan;
 }
 

@@ -2,11 +2,10 @@
 
 #include <fmt/format.h>
 
-#include <algorithm>
-
 #include "reference/tensor/error.h"
 #include "tools/cli/progress.h"
 #include "verify/check/models.h"
+#include "verify/text/lists.h"
 #include "verify/text/split.h"
 
 namespace fla_verify::cli {
@@ -70,7 +69,7 @@ Opener prepare_judging(const Arguments& arguments, RunPlan& plan) {
   if (!known.empty()) plan.known = read_case_list(known.front());
   Output(arguments).check({known.begin(), known.end()});
 
-  WorkerSettings worker = worker_settings(arguments, words_for(plan.operators, &Operator::name));
+  WorkerSettings worker = worker_settings(arguments, mapped(plan.operators, &Operator::name));
   if (arguments.has(kSanitize) || arguments.has(kSanitizerTool)) {
     worker.sanitizer = arguments.text(kSanitizerTool, "memcheck");
     require_choice(kSanitizerTool.name, worker.sanitizer,

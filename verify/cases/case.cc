@@ -8,6 +8,7 @@
 
 #include "reference/tensor/error.h"
 #include "verify/cases/keys.h"
+#include "verify/text/lists.h"
 #include "verify/text/split.h"
 
 namespace fla_verify {
@@ -15,9 +16,7 @@ namespace {
 
 constexpr int64_t kIdleSlots = 3;  // in a state pool
 
-int64_t sum(const std::vector<int64_t>& numbers) {
-  return std::accumulate(numbers.begin(), numbers.end(), int64_t{0});
-}
+int64_t sum(const std::vector<int64_t>& numbers) { return std::reduce(numbers.begin(), numbers.end()); }
 
 }  // namespace
 
@@ -73,7 +72,7 @@ std::vector<int64_t> Case::lengths() const {
 
 bool Case::lists(std::string_view key, std::string_view tensor) const {
   const auto found = values_.find(key);
-  return found != values_.end() && std::ranges::count(split(found->second, ','), tensor) > 0;
+  return found != values_.end() && contains(split(found->second, ','), tensor);
 }
 
 bool Case::present(std::string_view tensor) const {
@@ -104,9 +103,7 @@ std::vector<std::string> Case::axes_of(const InputSpec& input) const {
 }
 
 Shape Case::shape_of(const std::vector<std::string>& axes) const {
-  Shape shape(axes.size());
-  std::ranges::transform(axes, shape.begin(), [&](const std::string& axis) { return size(axis); });
-  return shape;
+  return mapped(axes, [&](const std::string& axis) { return size(axis); });
 }
 
 DType Case::dtype_of(const InputSpec& input) const {
@@ -122,7 +119,7 @@ Case& Case::set(std::string_view key, int64_t value) { return set(key, std::to_s
 Case& Case::set_lengths(const std::vector<int64_t>& lengths) {
   if (find_key(*op_, "lengths") == nullptr)
     return set("B", std::ssize(lengths)).set("T", std::ranges::max(lengths));
-  return set("B", "").set("T", "").set("lengths", fmt::format("{}", fmt::join(lengths, ",")));
+  return set("B", "").set("T", "").set("lengths", joined(lengths, ","));
 }
 
 Case& Case::set_present(std::string_view tensor, bool present) {
@@ -133,7 +130,7 @@ Case& Case::set_present(std::string_view tensor, bool present) {
     std::vector<std::string> names = split(text(key), ',');
     std::erase(names, tensor);
     if (present == (key == "with")) names.emplace_back(tensor);
-    set(key, fmt::format("{}", fmt::join(names, ",")));
+    set(key, joined(names, ","));
   }
   return *this;
 }

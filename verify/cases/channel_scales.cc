@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <cmath>
 
+#include "verify/text/lists.h"
+
 namespace fla_verify {
 namespace {
 
@@ -33,8 +35,8 @@ std::vector<double> opposed(const Case& c, int sign) {
   const auto is_unit_key = [&](const InputSpec& input) {
     return input.role == Role::written_key && input.axes.back() == query_axis(c);
   };
-  const bool unit_keys = std::ranges::any_of(c.op().inputs, is_unit_key) ||
-                         std::ranges::count(c.op().derived_from, Role::written_key) > 0;
+  const bool unit_keys =
+      std::ranges::any_of(c.op().inputs, is_unit_key) || contains(c.op().derived_from, Role::written_key);
   std::vector<double> factors(c.size(query_axis(c)));
   for (std::size_t channel = 0; channel < factors.size(); ++channel) {
     const RandomKey key = RandomKey(c.seed()).at("opposed").at(channel);
@@ -59,8 +61,7 @@ ChannelScales ChannelScales::of_input(const Case& c, const InputSpec& input) {
   const bool state = input.role == Role::state;
 
   // The values are what the main output is linear in: for Oja's rule, k.
-  if (c.text("values") == "outliers" && !state &&
-      std::ranges::count(c.op().outputs.front().linear_in, input.name) > 0) {
+  if (c.text("values") == "outliers" && !state && contains(c.op().outputs.front().linear_in, input.name)) {
     scales.of_columns_ = outliers(c, c.size(input.axes.back()));
   }
   if (!is_opposed(c)) return scales;

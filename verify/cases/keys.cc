@@ -28,20 +28,16 @@ void add_shape_keys(std::vector<CaseKey>& keys, const Operator& op) {
   if (op.has_axis("H")) keys.push_back({"H", Kind::count, "heads", "1"});
   if (op.wide_heads != "H")
     keys.push_back({op.wide_heads, Kind::count, "wide heads: a multiple of H, H by default"});
-  for (const AxisSpec& axis : op.sizes) {
-    if (axis.option.empty())
-      keys.push_back({axis.name, Kind::size, axis.summary, std::to_string(axis.default_size)});
-  }
+  for (const AxisSpec& axis : size_axes(op))
+    keys.push_back({axis.name, Kind::size, axis.summary, std::to_string(axis.default_size)});
 }
 
 void add_type_keys(std::vector<CaseKey>& keys, const Operator& op) {
   add_choice(keys, "dtype", Kind::type, "the main inputs' type", {"bf16", "fp16", "fp32", "fp64"});
   for (const TypeKey& key : op.type_keys) {
-    std::string users;
-    for (const InputSpec& input : op.inputs) {
-      if (input.type == key.name) users += (users.empty() ? "" : ", ") + input.name;
-    }
-    add_choice(keys, key.name, Kind::type, "the type of " + users, key.choices);
+    const auto users = filtered(op.inputs, [&](const InputSpec& input) { return input.type == key.name; });
+    add_choice(keys, key.name, Kind::type, "the type of " + joined(mapped(users, &InputSpec::name), ", "),
+               key.choices);
   }
   if (std::ranges::any_of(op.inputs, &InputSpec::is_index))
     add_choice(keys, "index_dtype", Kind::type, "the type of offsets and slot indices", {"int32", "int64"});
@@ -68,13 +64,6 @@ bool applies(const RegimeKey& key, const Operator& op) {
   });
 }
 
-template <class Item>
-std::vector<std::string> names_of(const std::vector<Item>& items) {
-  std::vector<std::string> names(items.size());
-  std::ranges::transform(items, names.begin(), &Item::name);
-  return names;
-}
-
 std::vector<CaseKey> make_keys(const Operator& op) {
   std::vector<CaseKey> keys;
   add_shape_keys(keys, op);
@@ -86,21 +75,23 @@ std::vector<CaseKey> make_keys(const Operator& op) {
   }
   add_tensor_keys(keys, op);
   for (const RegimeKey& key : regime_keys()) {
-    if (applies(key, op)) add_choice(keys, key.name, Kind::regime, key.summary, names_of(key.regimes));
+    if (applies(key, op))
+      add_choice(keys, key.name, Kind::regime, key.summary, mapped(key.regimes, &Regime::name));
   }
   if (op.find_input(Role::slots) != nullptr) {
     add_choice(keys, "pool", Kind::choice,
                "a state pool's slots: shuffled, or with every third sequence padding",
                {"shuffled", "padded"});
   }
-  add_choice(keys, "layout", Kind::choice, "how the tensors lie in memory", names_of(layouts()));
+  add_choice(keys, "layout", Kind::choice, "how the tensors lie in memory",
+             mapped(layouts(), &LayoutInfo::name));
   if (!op.has_axis("H") || !op.has_axis("T")) std::erase(keys.back().choices, "head_first");
   if (op.has_axis("B"))
     keys.push_back(
         {"copies", Kind::count, "also runs this many copies in one call; each must match the original", "1"});
   keys.push_back({"seed", Kind::seed, "picks the values", "0"});
   for (const CaseKey& key : keys) {
-    const bool is_regime = std::ranges::count(regime_keys(), key.name, &RegimeKey::name) > 0;
+    const bool is_regime = contains(regime_keys(), key.name, &RegimeKey::name);
     if (std::ranges::count(keys, key.name, &CaseKey::name) == 1 && is_regime == (key.kind == Kind::regime))
       continue;
     throw InputError(op.name + " has an option, a size or a type key named " + key.name,
@@ -127,9 +118,7 @@ bool is_shape_key(std::string_view name) {
 }
 
 const CaseKey* find_key(const Operator& op, std::string_view name) {
-  const std::vector<CaseKey>& keys = case_keys(op);
-  const auto found = std::ranges::find(keys, name, &CaseKey::name);
-  return found == keys.end() ? nullptr : &*found;
+  return find_in(case_keys(op), name, &CaseKey::name);
 }
 
 std::vector<AxisSpec> size_axes(const Operator& op) {

@@ -1,14 +1,13 @@
 // Reads case lines, and brings each value to its standard spelling.
 #include <fmt/format.h>
 
-#include <algorithm>
-#include <charconv>
 #include <limits>
 #include <set>
 
 #include "reference/tensor/error.h"
 #include "verify/cases/case.h"
 #include "verify/cases/keys.h"
+#include "verify/text/lists.h"
 #include "verify/text/split.h"
 
 namespace fla_verify {
@@ -17,11 +16,8 @@ namespace {
 using Kind = CaseKey::Kind;
 
 std::string whole_number(const CaseKey& key, std::string_view text, uint64_t least, uint64_t most) {
-  uint64_t value = 0;
-  const auto [end, error] = std::from_chars(text.data(), text.data() + text.size(), value);
-  if (error == std::errc() && end == text.data() + text.size() && value >= least && value <= most) {
-    return std::to_string(value);
-  }
+  if (const auto value = parse_number<uint64_t>(text); value >= least && value <= most)
+    return std::to_string(*value);
   throw InputError(
       fmt::format("{} has the value '{}'.", key.name, text),
       fmt::format("{} takes whole numbers from {} to {}.", key.name, least, most),
@@ -29,7 +25,7 @@ std::string whole_number(const CaseKey& key, std::string_view text, uint64_t lea
 }
 
 std::string one_of(const CaseKey& key, std::string_view text, const std::vector<std::string>& choices) {
-  if (std::ranges::count(choices, text) > 0) return std::string(text);
+  if (contains(choices, text)) return std::string(text);
   throw InputError(fmt::format("{} has the value '{}'.", key.name, text),
                    fmt::format("that is not a choice for {} ({}).", key.name, key.summary),
                    suggest(text, choices));
@@ -37,16 +33,11 @@ std::string one_of(const CaseKey& key, std::string_view text, const std::vector<
 
 // `with` and `without` take any optional tensor, and keep those for which they change something.
 std::string tensor_list(const Operator& op, const CaseKey& key, std::string_view text) {
-  std::vector<std::string> allowed = key.choices, kept;
-  if (key.name != "per_channel") {
-    allowed.clear();
-    for (const OptionalTensor& tensor : optional_tensors(op)) allowed.push_back(tensor.name);
-  }
+  const auto allowed =
+      key.name == "per_channel" ? key.choices : mapped(optional_tensors(op), &OptionalTensor::name);
   const std::vector<std::string> given = split(text, ',');
   for (const std::string& name : given) one_of(key, name, allowed);
-  std::ranges::copy_if(key.choices, std::back_inserter(kept),
-                       [&](const std::string& name) { return std::ranges::count(given, name) > 0; });
-  return fmt::format("{}", fmt::join(kept, ","));
+  return joined(filtered(key.choices, [&](const std::string& name) { return contains(given, name); }), ",");
 }
 
 std::string canonical(const Operator& op, const CaseKey& key, std::string_view text) {
@@ -57,11 +48,10 @@ std::string canonical(const Operator& op, const CaseKey& key, std::string_view t
       return whole_number(key, text, 1, kLargestSize);
     case Kind::seed:
       return whole_number(key, text, 0, std::numeric_limits<uint64_t>::max());
-    case Kind::lengths: {
-      std::vector<std::string> parts = split(text, ',');
-      for (std::string& part : parts) part = whole_number(key, part, 0, kLargestCount);
-      return fmt::format("{}", fmt::join(parts, ","));
-    }
+    case Kind::lengths:
+      return joined(
+          mapped(split(text, ','), [&](auto& part) { return whole_number(key, part, 0, kLargestCount); }),
+          ",");
     case Kind::type: {
       const std::optional<DType> dtype = parse_dtype(text);
       return one_of(key, dtype ? name_of(*dtype) : text, key.choices);
@@ -76,8 +66,7 @@ std::string canonical(const Operator& op, const CaseKey& key, std::string_view t
 }
 
 InputError unknown_key(const Operator& op, std::string_view name) {
-  std::vector<std::string> names;
-  for (const CaseKey& key : case_keys(op)) names.push_back(key.name);
+  const std::vector<std::string> names = mapped(case_keys(op), &CaseKey::name);
   const InputSpec* input = op.find_input(name);
   return {fmt::format("the key '{}' is not known.", name),
           fmt::format("{} has no such key; `fla-verify list {}` explains those it has.", op.name, op.name),

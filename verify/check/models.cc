@@ -3,7 +3,6 @@
 #include <fmt/format.h>
 
 #include <algorithm>
-#include <cctype>
 
 #include "reference/tensor/error.h"
 #include "verify/cases/keys.h"
@@ -17,8 +16,7 @@ namespace {
 // The oracle's time follows tokens times heads. Two whole chunks and a part are always allowed.
 constexpr int64_t kTokensTimesHeads = 4200, kShortestCap = 130;
 
-const Model& find_model(std::string name) {
-  std::ranges::transform(name, name.begin(), [](unsigned char c) { return std::tolower(c); });
+const Model& find_model(const std::string& name) {
   std::vector<std::string> names;
   for (const Model& model : models()) {
     if (contains(model.names, name)) return model;
@@ -36,6 +34,11 @@ int64_t parse_ways(std::string_view text, const Model& model) {
 
 }  // namespace
 
+std::string Model::keys(int64_t ways) const {
+  return fmt::format("H={} HV={} K={} V={} {}", heads / ways, wide_heads / ways, key_size, value_size,
+                     regimes);
+}
+
 const std::vector<Model>& models() {
   static const std::vector<Model> all{
       {{"qwen3-next-80b", "qwen3-next"}, "gated_delta_rule", 16, 32, 128, 128, "gate=qwen"},
@@ -50,13 +53,11 @@ const std::vector<Model>& models() {
 
 void use_model(std::string_view text, RunPlan& plan) {
   const size_t slash = text.find('/');
-  const Model& model = find_model(std::string(text.substr(0, slash)));
+  const Model& model = find_model(lowered(text.substr(0, slash)));
   const int64_t ways = slash == std::string_view::npos ? 1 : parse_ways(text.substr(slash + 1), model);
   if (plan.operators.empty()) plan.operators.push_back(&find_operator(model.op));
 
-  const std::string keys = fmt::format("H={} HV={} K={} V={} {}", model.heads / ways, model.wide_heads / ways,
-                                       model.key_size, model.value_size, model.regimes);
-  for (const std::string& word : words_of(keys)) {
+  for (const std::string& word : words_of(model.keys(ways))) {
     const std::vector<std::string> pair = split(word, '=');
     const auto has_key = [&](const Operator* op) { return find_key(*op, pair[0]) != nullptr; };
     if (plan.space.fixes(pair[0]) || std::ranges::none_of(plan.operators, has_key)) continue;

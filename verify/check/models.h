@@ -15,6 +15,9 @@ struct Model {
   std::string op;
   int64_t heads = 0, wide_heads = 0, key_size = 0, value_size = 0;
   std::string regimes;  // as in a case line: what the layer's initialiser gives
+
+  std::string keys(
+      int64_t ways = 1) const;  // "H=16 HV=32 K=128 V=128 gate=qwen", with the heads split so many ways
 };
 
 const std::vector<Model>& models();

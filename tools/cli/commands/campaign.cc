@@ -3,14 +3,14 @@
 
 #include <algorithm>
 
+#include "fuzz/campaign/folder.h"
 #include "fuzz/generators/stream.h"
-#include "reference/tensor/error.h"
-#include "tools/cli/campaign_folder.h"
 #include "tools/cli/judging.h"
 #include "tools/cli/progress.h"
 #include "verify/execute/installation.h"
 #include "verify/execute/process.h"
 #include "verify/formats/files/io.h"
+#include "verify/text/lists.h"
 #include "verify/text/wording.h"
 
 namespace fla_verify::cli {
@@ -26,7 +26,7 @@ const Flag kShards{"--shards", Flag::number,
 // Returns the script's exit code. It stops when we are interrupted, and does not outlive us.
 int run_script(const Words& arguments) try {
   Launch launch = {.command = python_script("_campaign"), .captured = false};
-  launch.command.insert(launch.command.end(), arguments.begin(), arguments.end());
+  append(launch.command, arguments);
   return Process(launch).wait(interrupted).value_or(kNotVerified);
 } catch (const Unavailable&) {
   throw Unavailable(
@@ -56,9 +56,8 @@ int campaign(const Arguments& arguments) {
   const std::vector<int64_t> missing = folder.saved().missing;
   fmt::print(stderr, "campaign in {}: seed {}, {} of {} to run\n", printable(folder.path().string()),
              folder.seed(), with_commas(std::ssize(missing)), counted(shards, "shard"));
-  words.insert(words.begin(),
-               {installed_program(), folder.path(), arguments.text(kAddress), std::to_string(shards),
-                fmt::format("{}", fmt::join(missing, ",")), fmt::format("{}", seconds)});
+  words.insert(words.begin(), {installed_program(), folder.path(), arguments.text(kAddress),
+                               std::to_string(shards), joined(missing, ","), fmt::format("{}", seconds)});
   const int code = missing.empty() ? 0 : run_script(words);
 
   CampaignFolder::Saved saved = folder.saved();

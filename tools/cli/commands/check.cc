@@ -1,7 +1,6 @@
-#include <algorithm>
 
-#include "fuzz/run.h"
 #include "tools/cli/judging.h"
+#include "verify/text/lists.h"
 
 namespace fla_verify::cli {
 namespace {
@@ -9,9 +8,7 @@ namespace {
 int check(const Arguments& arguments) {
   const std::vector<Case> cases = given_cases(arguments);
   RunPlan plan;
-  for (const Case& c : cases) {
-    if (std::ranges::count(plan.operators, &c.op()) == 0) plan.operators.push_back(&c.op());
-  }
+  for (const Case& c : cases) add_new(plan.operators, &c.op());
   const Opener open = prepare_judging(arguments, plan);
   return finish_watched(arguments, plan, [&] { return run_check(open, plan, cases); });
 }

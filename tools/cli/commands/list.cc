@@ -1,7 +1,5 @@
 #include <fmt/format.h>
 
-#include <algorithm>
-
 #include "reference/tensor/error.h"
 #include "tools/cli/command.h"
 #include "verify/cases/keys.h"
@@ -12,21 +10,19 @@
 #include "verify/formats/conventions/convention.h"
 #include "verify/judge/laws/laws.h"
 #include "verify/report/terminal.h"
-#include "verify/text/split.h"
+#include "verify/text/lists.h"
 
 namespace fla_verify::cli {
 namespace {
 
-std::string joined(const std::vector<std::string>& words) {
-  return fmt::format("{}", fmt::join(words, ", "));
-}
+std::string listed(const Words& words) { return joined(words, ", "); }
 
 Table operator_table() {
   Table table{"Operators", "`fla-verify list OP` shows one operator's tensors and case keys."};
   table.columns = {"name", "computes"};
   for (const Operator* op : operators()) {
     table.rows.push_back(
-        {op->name + (op->aliases.empty() ? "" : " (" + joined(op->aliases) + ")"), op->summary});
+        {op->name + (op->aliases.empty() ? "" : " (" + listed(op->aliases) + ")"), op->summary});
   }
   return table;
 }
@@ -82,11 +78,8 @@ Table convention_table() {
 
 Table model_table() {
   Table table{"Models", "NAME/8 takes an eighth of the heads.", {"--model", "gives"}};
-  for (const Model& model : models()) {
-    table.rows.push_back({joined(model.names),
-                          fmt::format("{} H={} HV={} K={} V={} {}", model.op, model.heads, model.wide_heads,
-                                      model.key_size, model.value_size, model.regimes)});
-  }
+  for (const Model& model : models())
+    table.rows.push_back({listed(model.names), model.op + " " + model.keys()});
   return table;
 }
 
@@ -102,12 +95,12 @@ Table tensor_table(const Operator& op) {
   table.columns = {"tensor", "axes", "type", "is"};
   for (const InputSpec& input : op.inputs) {
     const std::string channel = input.channel_axis.empty() ? "" : fmt::format("(, {})", input.channel_axis);
-    table.rows.push_back({input.name, fmt::format("[{}{}]", joined(input.axes), channel), input.type,
+    table.rows.push_back({input.name, fmt::format("[{}{}]", listed(input.axes), channel), input.type,
                           input.presence == Presence::required ? "input" : "optional input"});
   }
   for (const OutputSpec& output : op.outputs) {
     table.rows.push_back(
-        {output.name, fmt::format("[{}]", joined(output.axes)),
+        {output.name, fmt::format("[{}]", listed(output.axes)),
          op.find_input(output.type) != nullptr ? "as " + output.type : output.type,
          output.when.empty() ? "output" : "output, with " + describe_condition(op, output.when)});
   }
@@ -119,7 +112,7 @@ Table key_table(const Operator& op) {
   for (const CaseKey& key : case_keys(op)) {
     const bool closed = key.kind != CaseKey::Kind::option && !key.choices.empty();
     table.rows.push_back(
-        {key.name, key.default_text, key.summary + (closed ? ": " + joined(key.choices) : "")});
+        {key.name, key.default_text, key.summary + (closed ? ": " + listed(key.choices) : "")});
   }
   return table;
 }
@@ -129,13 +122,11 @@ Table key_overview() {
   std::vector<std::string> seen;
   for (const Operator* op : operators()) {
     for (const CaseKey& key : case_keys(*op)) {
-      if (std::ranges::count(seen, key.name) > 0) continue;
-      std::vector<std::string> users;
-      for (const Operator* user : operators()) {
-        if (find_key(*user, key.name) != nullptr) users.push_back(user->name);
-      }
+      if (contains(seen, key.name)) continue;
+      const auto has_key = [&](const Operator* user) { return find_key(*user, key.name) != nullptr; };
+      const Words users = mapped(filtered(operators(), has_key), &Operator::name);
       table.rows.push_back(
-          {seen.emplace_back(key.name), users.size() == operators().size() ? "all" : joined(users)});
+          {seen.emplace_back(key.name), users.size() == operators().size() ? "all" : listed(users)});
     }
   }
   return table;
@@ -158,8 +149,7 @@ std::vector<Table> tables_about(const std::string& name) {
     names.push_back(topic.name);
   }
   for (const Operator* op : operators()) {
-    if (op->name == name || std::ranges::count(op->aliases, name) > 0)
-      return {tensor_table(*op), key_table(*op)};
+    if (op->name == name || contains(op->aliases, name)) return {tensor_table(*op), key_table(*op)};
     names.push_back(op->name);
   }
   throw InputError(fmt::format("there is no topic '{}'.", name), "list takes a topic or an operator.",
@@ -171,8 +161,8 @@ const Flag kTopic{"TOPIC", Flag::list, "An operator, or a section such as regime
 int list(const Arguments& arguments) {
   std::vector<Table> tables;
   for (const std::string& topic :
-       arguments.has(kTopic) ? arguments.list(kTopic) : words_for(kTopics, &Topic::name))
-    std::ranges::copy(tables_about(topic), std::back_inserter(tables));
+       arguments.has(kTopic) ? arguments.list(kTopic) : mapped(kTopics, &Topic::name))
+    append(tables, tables_about(topic));
   for (const Table& table : tables) fmt::print("{}\n", to_terminal(table));
   return 0;
 }

@@ -2,7 +2,6 @@
 
 #include <fmt/format.h>
 
-#include <algorithm>
 #include <chrono>
 
 #include "reference/tensor/error.h"
@@ -11,6 +10,7 @@
 #include "tools/cli/shared_flags.h"
 #include "verify/execute/device/gpu.h"
 #include "verify/execute/implementation.h"
+#include "verify/text/lists.h"
 #include "verify/text/split.h"
 
 namespace fla_verify::cli {
@@ -22,7 +22,7 @@ constexpr int64_t kMostSeeds = 1000, kMostCases = 1'000'000;
 std::vector<std::string> names_in(const std::string& text) {
   std::vector<std::string> names;
   for (const std::string& name : split(text, ',')) {
-    if (name != "none" && !name.empty() && std::ranges::count(names, name) == 0) names.push_back(name);
+    if (name != "none" && !name.empty()) add_new(names, name);
   }
   return names;
 }
@@ -83,8 +83,7 @@ int selftest(const Arguments& arguments) {
   plan.control_cases = at_most(arguments, kControlCases, plan.control_cases, kMostCases);
   plan.jobs = given_jobs(arguments, 0);
   std::vector<std::filesystem::path> inputs;
-  for (const std::string& name : plan.controls)
-    std::ranges::copy(implementation_files(name), std::back_inserter(inputs));
+  for (const std::string& name : plan.controls) append(inputs, implementation_files(name));
   const Output output(arguments);
   output.check(inputs);
   catch_interrupts();

@@ -9,6 +9,7 @@
 #include "verify/judge/laws/agreement.h"
 #include "verify/judge/laws/pieces.h"
 #include "verify/judge/tolerance/envelope.h"
+#include "verify/text/lists.h"
 #include "verify/text/wording.h"
 
 namespace fla_verify {
@@ -62,10 +63,6 @@ void settle(const Answered& answered, const Tensors& restated, std::vector<Witne
   }
 }
 
-void note_check(CaseReport& report, const std::string& name) {
-  if (std::ranges::count(report.checks, name) == 0) report.checks.push_back(name);
-}
-
 // The copies whose bits differ from the first copy's, last first: a launch that stops short loses the end.
 std::vector<int64_t> odd_copies(const Call& call, const Tensors& results, int64_t copies) {
   std::vector<int64_t> odd;
@@ -100,10 +97,10 @@ void check_law(const Answered& answered, const Law& law, RandomKey key, CaseRepo
     const std::optional<Tensors> restated =
         law.restate({answered.call, answered.run.results, key, run, run_in_layout});
     if (!restated) return;
-    note_check(report, law.name);
+    add_new(report.checks, law.name);
     settle(answered, *restated, std::move(witnesses), law.name, law.condition, report);
   } catch (const LawStopped&) {
-    if (is_failure(report.status)) note_check(report, law.name);
+    if (is_failure(report.status)) add_new(report.checks, law.name);
   }
 }
 
@@ -113,7 +110,7 @@ void check_repeatability(const Answered& answered, Fill fill, CaseReport& report
   RunSettings settings = answered.settings;
   settings.fill = fill;
   const Run second = answered.implementation.run(call, settings);
-  note_check(report, kRepeatability);
+  add_new(report.checks, kRepeatability);
   if (!record_outcome(call, second, report, condition)) return;
   if (!answered.run.deterministic) {
     if (is_failure(report.status)) return;
@@ -145,7 +142,7 @@ Run check_copies(const Answered& answered, int64_t copies, CaseReport& report) {
                   with_commas(copies * std::ssize(call.sequences()) * call.wide_heads()));
   const Call many = repeat_call(call, copies);
   Run run = answered.implementation.run(many, answered.settings);
-  if (run.outcome != Run::Outcome::unsupported) note_check(report, "copies");
+  if (run.outcome != Run::Outcome::unsupported) add_new(report.checks, "copies");
   if (!record_outcome(many, run, report, condition)) return run;
   std::vector<int64_t> chosen = odd_copies(call, run.results, copies);
   chosen.push_back(0);

@@ -8,6 +8,7 @@
 #include "verify/cases/edits.h"
 #include "verify/cases/keys.h"
 #include "verify/cases/regimes.h"
+#include "verify/text/lists.h"
 
 namespace fla_verify {
 namespace {
@@ -24,7 +25,7 @@ std::string length_class(const Case& c) {
 
 std::string packing_class(const Case& c) {
   if (!c.packed()) return c.size("B") == 1 ? "single" : "batch";
-  if (std::ranges::count(c.lengths(), 0) > 0) return "packed with empty";
+  if (contains(c.lengths(), 0)) return "packed with empty";
   return tail_length(c) > 0 ? "packed with tail" : "packed";
 }
 
@@ -59,9 +60,8 @@ std::vector<CoverageMap::Dimension> CoverageMap::dimensions_of(const Operator& o
                      return group_size(c) < 3 ? std::to_string(group_size(c)) : "3+";
                    }});
   }
-  for (const AxisSpec& axis : op.sizes) {
-    if (!axis.option.empty()) continue;
-    Dimension size{axis.name, {"largest", "power of two"}, [&axis](const Case& c) {
+  for (const AxisSpec& axis : size_axes(op)) {
+    Dimension size{axis.name, {"largest", "power of two"}, [axis](const Case& c) {
                      return size_class(axis, c.size(axis.name));
                    }};
     if (axis.choices.empty()) size.values.emplace_back("other");
@@ -129,8 +129,7 @@ void measure_coverage(Report& report, bool extreme) {
   std::map<std::string, CoverageMap> maps;
   const std::string* previous = nullptr;  // variants of one case follow each other, and count once
   for (const CaseReport& c : report.cases) {
-    const bool conclusive = c.status == Status::pass || is_failure(c.status);
-    if (!conclusive || (previous != nullptr && *previous == c.name)) continue;
+    if (!is_conclusive(c.status) || (previous != nullptr && *previous == c.name)) continue;
     previous = &c.name;
     maps.try_emplace(c.op, find_operator(c.op), extreme).first->second.add(Case::parse(c.name));
   }

@@ -4,6 +4,8 @@
 
 #include <algorithm>
 
+#include "verify/cases/keys.h"
+#include "verify/text/lists.h"
 #include "verify/text/wording.h"
 
 namespace fla_verify {
@@ -14,9 +16,7 @@ constexpr size_t kListedSizes = 3;
 // "= 128", "= 64 and 128", "from 7 to 256"
 std::string describe_sizes(const std::set<int64_t>& sizes) {
   if (sizes.size() > kListedSizes) return fmt::format("from {} to {}", *sizes.begin(), *sizes.rbegin());
-  std::vector<std::string> words;
-  std::ranges::transform(sizes, std::back_inserter(words), with_commas);
-  return "= " + join_words(words);
+  return "= " + join_words(mapped(sizes, with_commas));
 }
 
 }  // namespace
@@ -29,8 +29,7 @@ void Extent::add(const Operator& op, const Traits& traits) {
   if (op.has_axis("H")) heads_.insert(number(op.wide_heads));
   grouped_ |= number("group") > 1;
   std::set<int64_t> own;
-  for (const AxisSpec& axis : op.sizes) {
-    if (!axis.option.empty()) continue;
+  for (const AxisSpec& axis : size_axes(op)) {
     own.insert(number(axis.name));
     sizes_[axis.name].insert(number(axis.name));
   }
@@ -53,7 +52,7 @@ std::string Extent::text() const {
                     (grouped_ ? ", with grouping" : ""));
   if (features_.contains(offsets_input().name)) parts.emplace_back("packed sequences");
   parts.emplace_back(features_.contains(kGradients) ? "gradients" : "forward only");
-  return fmt::format("{}", fmt::join(parts, "; "));
+  return joined(parts, "; ");
 }
 
 }  // namespace fla_verify

@@ -10,6 +10,7 @@
 #include "verify/cases/edits.h"
 #include "verify/cases/keys.h"
 #include "verify/formats/files/names.h"
+#include "verify/text/lists.h"
 #include "verify/text/split.h"
 
 namespace fla_verify {
@@ -177,7 +178,7 @@ class List {
 
   static Case with_option(Case c, const std::string& name, const std::string& choice) {
     c.set(name, choice);
-    const bool normalises = std::ranges::count(c.op().inputs, name, &InputSpec::raw_when) > 0;
+    const bool normalises = contains(c.op().inputs, name, &InputSpec::raw_when);
     if (normalises) c.set("values", "fading");
     return with_needs(c);
   }
@@ -259,9 +260,8 @@ bool Obligation::is_met_by(const Traits& traits) const {
 }
 
 bool Obligation::implies(const Obligation& other) const {
-  return std::ranges::all_of(other.shows.all(), [&](const Limit& limit) {
-    return std::ranges::count(shows.all(), limit.text, &Limit::text) > 0;
-  });
+  return std::ranges::all_of(
+      other.shows.all(), [&](const Limit& limit) { return contains(shows.all(), limit.text, &Limit::text); });
 }
 
 const std::vector<Obligation>& obligations(const Operator& op, bool extreme) {
@@ -285,10 +285,10 @@ Case case_from(const Operator& op, std::string_view keys) {
     if (key == nullptr || key->kind == CaseKey::Kind::size) continue;
     if (key->kind == CaseKey::Kind::tensors) {
       for (const std::string& name : split(pair[1], ',')) {
-        if (std::ranges::count(key->choices, name) > 0) c.set_present(name, key->name == "with");
+        if (contains(key->choices, name)) c.set_present(name, key->name == "with");
       }
     } else if (key->choices.empty() || key->kind == CaseKey::Kind::option ||
-               std::ranges::count(key->choices, pair[1]) > 0) {
+               contains(key->choices, pair[1])) {
       c.set(key->name, pair[1]);
     }
   }

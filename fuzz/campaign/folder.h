@@ -1,15 +1,18 @@
 // Where a campaign keeps its shards' reports, and how an interrupted one is found again.
 #pragma once
 
+#include <dirent.h>
+
 #include <cstdint>
 #include <filesystem>
+#include <memory>
 #include <optional>
 #include <string>
 #include <vector>
 
 #include "fuzz/campaign/merge.h"
 
-namespace fla_verify::cli {
+namespace fla_verify {
 
 // One campaign's folder, locked while this lives. Throws InputError.
 class CampaignFolder {
@@ -18,14 +21,9 @@ class CampaignFolder {
   // there is none, starts a new folder: a finished campaign's verdict is never handed out again.
   CampaignFolder(const std::filesystem::path& root, const std::string& identity, std::optional<int64_t> seed,
                  int64_t shards);
-  ~CampaignFolder();
-  CampaignFolder(const CampaignFolder&) = delete;
-  CampaignFolder& operator=(const CampaignFolder&) = delete;
 
   const std::filesystem::path& path() const { return path_; }
   int64_t seed() const { return seed_; }
-
-  std::filesystem::path file_of(int64_t shard) const;
 
   // The shards' reports that can be read, and the shards that have none.
   struct Saved {
@@ -37,15 +35,14 @@ class CampaignFolder {
   void mark_finished() const;
 
  private:
-  bool resume(const std::filesystem::path& folder, const std::string& identity, std::optional<int64_t> seed);
-  bool lock(const std::filesystem::path& folder);
+  bool lock();
 
   std::filesystem::path path_;
   int64_t seed_ = 0, shards_;
-  int lock_ = -1;
+  std::unique_ptr<DIR, int (*)(DIR*)> lock_{nullptr, closedir};
 };
 
 // Changes when this installation's program or libraries do, or the file that an --impl value names.
 std::string code_stamp(const std::string& implementation);
 
-}  // namespace fla_verify::cli
+}  // namespace fla_verify

@@ -1,11 +1,8 @@
-#include "tools/cli/campaign_folder.h"
+#include "fuzz/campaign/folder.h"
 
-#include <fcntl.h>
 #include <fmt/format.h>
 #include <sys/file.h>
-#include <unistd.h>
 
-#include <charconv>
 #include <random>
 #include <set>
 
@@ -13,8 +10,9 @@
 #include "verify/execute/installation.h"
 #include "verify/formats/files/io.h"
 #include "verify/report/formats.h"
+#include "verify/text/split.h"
 
-namespace fla_verify::cli {
+namespace fla_verify {
 namespace {
 
 namespace fs = std::filesystem;
@@ -34,47 +32,35 @@ CampaignFolder::CampaignFolder(const fs::path& root, const std::string& identity
                                int64_t shards)
     : shards_(shards) {
   make_folder(root);
-  for (const fs::path& folder : entries_of(root)) {
-    if (resume(folder, identity, seed)) return;
-  }
   std::error_code error;
-  for (int number = 1; path_.empty() || !(fs::create_directory(path_, error) || error); ++number) {
-    path_ = root / fmt::format("{:04}", number);
+  for (const fs::path& folder : entries_of(root)) {
+    if (!fs::is_regular_file(folder / kUnfinished, error)) continue;
+    const std::string text = read_text(folder / kUnfinished);
+    seed_ = seed.value_or(parse_number<int64_t>(text.substr(0, text.find('\n'))).value_or(0));
+    path_ = folder;
+    if (text == fmt::format("{}\n{}", seed_, identity) && lock()) return;
   }
+  int number = 0;
+  do {
+    path_ = root / fmt::format("{:04}", ++number);
+  } while (!fs::create_directory(path_, error) && !error);
   seed_ = seed.value_or(std::random_device()() % kFreshSeeds);
-  lock(path_);
+  lock();
   write_file(path_ / kUnfinished, fmt::format("{}\n{}", seed_, identity));
 }
 
-CampaignFolder::~CampaignFolder() { close(lock_); }
-
-bool CampaignFolder::resume(const fs::path& folder, const std::string& identity,
-                            std::optional<int64_t> seed) {
-  std::error_code ignored;
-  if (!fs::is_regular_file(folder / kUnfinished, ignored)) return false;
-  const std::string text = read_text(folder / kUnfinished);
-  std::from_chars(text.data(), text.data() + text.size(), seed_);
-  if (text != fmt::format("{}\n{}", seed.value_or(seed_), identity) || !lock(folder)) return false;
-  path_ = folder;
-  return true;
-}
-
 // A file system without locks grants it.
-bool CampaignFolder::lock(const fs::path& folder) {
-  if (lock_ >= 0) close(lock_);
-  lock_ = open(folder.c_str(), O_RDONLY | O_CLOEXEC);
-  return flock(lock_, LOCK_EX | LOCK_NB) == 0 || errno != EWOULDBLOCK;
-}
-
-fs::path CampaignFolder::file_of(int64_t shard) const {
-  return path_ / fmt::format("shard-{:04}.json", shard);
+bool CampaignFolder::lock() {
+  lock_.reset(opendir(path_.c_str()));
+  return !lock_ || flock(dirfd(lock_.get()), LOCK_EX | LOCK_NB) == 0 || errno != EWOULDBLOCK;
 }
 
 CampaignFolder::Saved CampaignFolder::saved() const {
   Saved saved;
   for (int64_t shard = 0; shard < shards_; ++shard) {
+    const fs::path file = path_ / fmt::format("shard-{:04}.json", shard);
     try {
-      saved.reports.push_back({file_of(shard), read_report(file_of(shard))});
+      saved.reports.push_back({file, read_report(file)});
     } catch (const InputError&) {
       saved.missing.push_back(shard);
     }
@@ -100,4 +86,4 @@ std::string code_stamp(const std::string& implementation) {
   return stamp;
 }
 
-}  // namespace fla_verify::cli
+}  // namespace fla_verify
