@@ -79,7 +79,7 @@ std::string read_extents(std::string text, ErrorExtents& extents) {
     const std::vector<std::string> before = words_of(text.substr(0, open));
     extents[before.empty() ? "" : split(before.back(), ',').back()] =
         ErrorExtent::parse(text.substr(open + 1, close - open - 1));
-    text.replace(open, close + 1 - open, " ");
+    text.replace(open, close + 1 - open, 1, ' ');
   }
   return text;
 }
