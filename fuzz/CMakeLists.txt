@@ -9,4 +9,7 @@ target_link_libraries(fla_fuzz PUBLIC fla_verify PRIVATE rapidcheck OpenMP::Open
 add_subdirectory(mutants)
 add_subdirectory(controls)
 
-fla_tests(fuzz_test FOLDERS . LINK fla_fuzz nlohmann_json::nlohmann_json Eigen3::Eigen)
+fla_tests(fuzz_test FOLDERS . LINK fla_fuzz nlohmann_json::nlohmann_json Eigen3::Eigen rapidcheck)
+if(TARGET fuzz_test AND rapidcheck_SOURCE_DIR)  # a fetched RapidCheck keeps its gtest.h apart
+  target_include_directories(fuzz_test PRIVATE ${rapidcheck_SOURCE_DIR}/extras/gtest/include)
+endif()

@@ -1,161 +1,203 @@
+// Each aspect of a case has a generator of edits. A case is the operator's default one after an edit of each.
 #include "fuzz/generators/generate.h"
 
-#include <rapidcheck/Gen.h>
-#include <rapidcheck/Random.h>
-#include <rapidcheck/gen/Exec.h>
-#include <rapidcheck/gen/Numeric.h>
+#include <rapidcheck.h>
 
 #include <algorithm>
 #include <array>
-#include <mutex>
-#include <numeric>
 
 #include "verify/cases/edits.h"
 #include "verify/cases/keys.h"
 #include "verify/cases/regimes.h"
+#include "verify/check/triage/shrink.h"
 #include "verify/text/lists.h"
 
 namespace fla_verify {
 namespace {
 
+namespace gen = rc::gen;
 using Kind = CaseKey::Kind;
+using Numbers = std::vector<int64_t>;
+using Number = rc::Gen<int64_t>;
+using Edit = std::function<void(Case&)>;
+using Edits = rc::Gen<Edit>;
 
-// RapidCheck keeps the state of rc::gen::exec in globals.
-std::mutex rapidcheck_mutex;
-
-// Everything here is drawn inside rc::gen::exec, by way of this one generator.
-int64_t between(int64_t least, int64_t most) { return *rc::gen::inRange<int64_t>(least, most + 1); }
-bool chance(int percent) { return between(1, 100) <= percent; }
+Number between(int64_t least, int64_t most) { return gen::inRange(least, most + 1); }
+Number one_of(const Numbers& choices) { return gen::elementOf(choices); }
 
 template <class T>
-T one_of(const std::vector<T>& choices) {
-  return choices[between(0, std::ssize(choices) - 1)];
-}
-int64_t one_of(std::initializer_list<int64_t> choices) { return one_of(std::vector(choices)); }
-
-size_t weighted(const std::vector<int>& weights) {
-  int64_t ticket = between(1, std::reduce(weights.begin(), weights.end()));
-  size_t index = 0;
-  while ((ticket -= weights[index]) > 0) ++index;
-  return index;
+rc::Gen<T> either(size_t percent, const rc::Gen<T>& first, const rc::Gen<T>& second) {
+  return gen::weightedOneOf<T>({{percent, first}, {100 - percent, second}});
 }
 
-int64_t near_edge(int64_t tile, int64_t least, int64_t most) {
-  const int64_t edge = tile * between((least + tile - 2) / tile, (most + 1) / tile);
-  return std::clamp(edge + between(-1, 1), least, most);
+// Calls change(c, values...).
+template <class... Values>
+Edits edits(auto change, const rc::Gen<Values>&... values) {
+  return gen::apply([change](const Values&... drawn) { return Edit([=](Case& c) { change(c, drawn...); }); },
+                    values...);
 }
 
-int64_t short_length() {
-  if (chance(35)) return one_of({1, 1, 1, 2, 3});
-  return chance(50) ? near_edge(16, 15, 64) : between(4, 64);
+Edits always(const Edit& edit) { return gen::just(edit); }
+Edits sometimes(size_t percent, const Edits& these) {
+  return either(percent, these, always([](Case&) {}));
 }
 
-int64_t main_length(Stratum stratum) {
-  switch (stratum) {
-    case Stratum::one_chunk:
-      return short_length();
-    case Stratum::long_sequence:
-      if (chance(15)) return near_edge(512, 1023, 1025);
-      return chance(50) ? near_edge(64, 513, 641) : between(513, 700);
-    case Stratum::largest_size:
-      return between(65, 130);
-    default:
-      return chance(50) ? near_edge(chance(70) ? 64 : 16, 65, 260) : between(65, 200);
-  }
+Edits in_turn(const std::vector<Edits>& parts) {
+  Edits all = always([](Case&) {});
+  for (const Edits& part : parts)
+    all = edits([](Case& c, const Edit& a, const Edit& b) { a(c), b(c); }, all, part);
+  return all;
 }
 
-void draw_sequences(Case& c, Stratum stratum) {
-  const bool heavy = stratum == Stratum::long_sequence || stratum == Stratum::largest_size;
-  const int64_t length = main_length(stratum);
-  if (chance(55)) {
-    const int64_t batch = length <= 3 ? between(1, 6) : one_of({1, 1, 1, 2, 2, 3});
-    c.set("T", length).set("B", heavy && chance(70) ? 1 : batch);
-    return;
-  }
-  const bool crowd = !heavy && chance(6);
-  std::vector<int64_t> lengths(crowd ? between(8, 40) : between(0, heavy ? 2 : 4));
-  for (int64_t& other : lengths) {
-    if (chance(20)) continue;
-    const bool longer = stratum != Stratum::one_chunk && chance(20);
-    other = crowd ? between(1, 3) : (longer ? between(65, 130) : short_length());
-  }
-  lengths.insert(lengths.begin() + between(0, std::ssize(lengths)), length);
-  if (stratum == Stratum::one_chunk && chance(2)) std::ranges::fill(lengths, 0);
-  c.set_lengths(lengths);
-  if (chance(15)) c.set("T", c.size("T") + between(1, 70));
+Edits setting(const std::string& key, const auto& values) {
+  return edits([key](Case& c, const auto& value) { c.set(key, value); }, values);
 }
 
-int64_t any_size() {
-  switch (weighted({11, 4, 2, 3})) {
-    case 0:
-      return one_of({16, 16, 16, 32, 32, 32, 32, 64, 64, 64, 128});
-    case 1:
-      return one_of({17, 24, 31, 33, 40, 48, 48, 60, 63, 65, 72, 96, 100, 127, 129, 136, 192});
-    case 2:
-      return between(1, 15);
-    default:
-      return between(17, 64);
-  }
+Number near_edge(int64_t tile, int64_t least, int64_t most) {
+  return gen::apply([=](int64_t tiles, int64_t off) { return std::clamp(tiles * tile + off, least, most); },
+                    between((least + tile - 2) / tile, (most + 1) / tile), between(-1, 1));
 }
 
-// Sizes are listed in the description's order; a shape from the pool is {H, group, first size, second size}.
-void draw_shape(Case& c, const Space& space, Stratum stratum) {
-  const bool heavy = stratum == Stratum::long_sequence || stratum == Stratum::largest_size;
-  std::array<int64_t, 4> shape{};
-  if (space.few_shapes) {
-    shape = one_of<std::array<int64_t, 4>>({{2, 1, 64, 64}, {2, 1, 64, 32}, {2, 1, 64, 32}, {2, 2, 32, 64}});
-    if (stratum == Stratum::largest_size) shape = {1, 1, 128, 128};
-  } else {
-    shape = {one_of({1, 1, 2, 2, 2, 3}), one_of({1, 1, 1, 1, 2, 2, 3}), any_size(), any_size()};
-    if (chance(3)) shape[between(0, 1)] = between(4, 8);
-    if (heavy && shape[0] * shape[1] > 2) shape[between(0, 1)] = 1;
-    if (heavy) shape = {std::min<int64_t>(shape[0], 2), std::min<int64_t>(shape[1], 2), shape[2], shape[3]};
-    if (chance(35)) shape[3] = shape[2];
-  }
-  set_heads(c, shape[0], shape[1]);
-
-  std::vector<AxisSpec> axes = c.op().sizes;
-  std::erase_if(axes, [](const AxisSpec& axis) { return !axis.option.empty(); });
-  const bool largest = stratum == Stratum::largest_size && !space.few_shapes;
-  const int64_t widest = between(0, std::ssize(axes));  // one axis, or all
-  for (int64_t a = 0; a < std::ssize(axes); ++a) {
-    const bool at_largest = largest && (widest == a || widest == std::ssize(axes));
-    c.set(axes[a].name, nearest_size(axes[a], at_largest ? axes[a].largest : shape[2 + a % 2]));
-  }
+Number short_length() {
+  return either(35, one_of({1, 1, 1, 2, 3}), either(50, near_edge(16, 15, 64), between(4, 64)));
 }
 
-void draw_key(Case& c, const CaseKey& key, const Space& space) {
-  std::vector<int> weights(key.choices.size(), 1);
-  if (key.kind == Kind::regime) {
-    std::ranges::transform(regime_key(key.name).regimes, weights.begin(), [&](const Regime& regime) {
-      return regime.extreme && !space.extreme ? 0 : regime.weight;
-    });
-  } else if (key.name == "dtype") {
-    weights = {5, 3, 2, 0};  // fp64 is for kernels that ask for it
-  } else {
-    weights[0] = key.name == "layout" ? 6 : 2;
-  }
-  c.set(key.name, key.choices[weighted(weights)]);
-  for (const auto& [name, value] : space.usual) {
-    if (name == key.name && chance(40)) c.set(name, value);
-  }
+Number main_length(Stratum stratum) {
+  if (stratum == Stratum::one_chunk) return short_length();
+  if (stratum == Stratum::largest_size) return between(65, 130);
+  if (stratum == Stratum::long_sequence)
+    return either(15, near_edge(512, 1023, 1025), either(50, near_edge(64, 513, 641), between(513, 700)));
+  return either(50, either(70, near_edge(64, 65, 260), near_edge(16, 65, 260)), between(65, 200));
 }
 
-void draw_options(Case& c) {
-  for (const OptionalTensor& tensor : optional_tensors(c.op())) {
+bool is_heavy(Stratum stratum) {
+  return stratum == Stratum::long_sequence || stratum == Stratum::largest_size;
+}
+
+Edits batches(Stratum stratum) {
+  return gen::mapcat(main_length(stratum), [stratum](int64_t length) {
+    const Number entries = length <= 3 ? between(1, 6) : one_of({1, 1, 1, 2, 2, 3});
+    return in_turn({setting("T", one_of({length})),
+                    setting("B", either(is_heavy(stratum) ? 70 : 0, one_of({1}), entries))});
+  });
+}
+
+// The main sequence anywhere among a few others, or among a crowd of tiny ones. One in five of those is
+// empty.
+Edits packings(Stratum stratum) {
+  const auto several = [](const Number& count, const Number& length) {
+    return gen::mapcat(
+        count, [length](int64_t n) { return gen::container<Numbers>(n, either(20, one_of({0}), length)); });
+  };
+  const bool heavy = is_heavy(stratum), short_only = stratum == Stratum::one_chunk;
+  const rc::Gen<Numbers> others = either(
+      heavy ? 0 : 6, several(between(8, 40), between(1, 3)),
+      several(between(0, heavy ? 2 : 4), either(short_only ? 0 : 20, between(65, 130), short_length())));
+  const auto pack = [](Case& c, Numbers lengths, int64_t length, int64_t place) {
+    lengths.insert(lengths.begin() + place % (std::ssize(lengths) + 1), length);
+    c.set_lengths(lengths);
+  };
+  const auto add_tail = [](Case& c, int64_t tokens) { c.set("T", c.size("T") + tokens); };
+  return in_turn({edits(pack, others, main_length(stratum), between(0, 1 << 30)),
+                  sometimes(short_only ? 2 : 0, always([](Case& c) { c = capped_lengths(c, 0); })),
+                  sometimes(15, edits(add_tail, between(1, 70)))});
+}
+
+// H narrow heads, each shared by a group of wide ones.
+Edits heads(const Number& count, const Number& group) { return edits(set_heads, count, group); }
+
+Edits any_heads(Stratum stratum) {
+  const Number one = one_of({1}), count = one_of({1, 1, 2, 2, 2, 3}), group = one_of({1, 1, 1, 1, 2, 2, 3});
+  if (is_heavy(stratum)) return either(50, heads(one_of({2}), one), heads(one, between(1, 2)));
+  return either(3, gen::oneOf(heads(between(4, 8), group), heads(count, between(4, 8))), heads(count, group));
+}
+
+// The axes take the sizes in turn, as nearly as they can.
+void set_sizes(Case& c, const Numbers& sizes) {
+  for (size_t a = 0; const AxisSpec& axis : size_axes(c.op()))
+    c.set(axis.name, nearest_size(axis, sizes[a++ % sizes.size()]));
+}
+
+Edits any_sizes(const Operator& op, Stratum stratum) {
+  const Number size = gen::weightedOneOf<int64_t>(
+      {{11, one_of({16, 16, 16, 32, 32, 32, 32, 64, 64, 64, 128})},
+       {4, one_of({17, 24, 31, 33, 40, 48, 48, 60, 63, 65, 72, 96, 100, 127, 129, 136, 192})},
+       {2, between(1, 15)},
+       {3, between(17, 64)}});
+  const std::vector<AxisSpec> axes = size_axes(op);
+  const auto widen = [axes](Case& c, int64_t widest) {  // one axis, or all
+    for (int64_t a = 0; a < std::ssize(axes); ++a) {
+      if (widest == a || widest == std::ssize(axes))
+        c.set(axes[a].name, nearest_size(axes[a], axes[a].largest));
+    }
+  };
+  return in_turn(
+      {edits(set_sizes,
+             either(35, gen::container<Numbers>(1, size), gen::container<Numbers>(axes.size(), size))),
+       sometimes(stratum == Stratum::largest_size ? 100 : 0, edits(widen, between(0, std::ssize(axes))))});
+}
+
+// For a kernel that compiles for each shape.
+Edits pooled_shapes(Stratum stratum) {
+  const auto shape = [](int64_t count, int64_t group, const Numbers& sizes) {
+    return always([=](Case& c) { set_heads(c, count, group), set_sizes(c, sizes); });
+  };
+  if (stratum == Stratum::largest_size) return shape(1, 1, {128});
+  return gen::weightedOneOf<Edit>(
+      {{1, shape(2, 1, {64})}, {2, shape(2, 1, {64, 32})}, {1, shape(2, 2, {32, 64})}});
+}
+
+Edits options(const Operator& op) {
+  std::vector<Edits> parts;
+  for (const OptionalTensor& tensor : optional_tensors(op)) {
     const bool needs_another = tensor.input != nullptr && !tensor.input->needs.empty();
-    const int percent = tensor.usual ? 20 : (needs_another ? 5 : 25);
-    if (chance(percent)) c.set_present(tensor.name, !tensor.usual);
+    parts.push_back(sometimes(tensor.usual ? 20 : (needs_another ? 5 : 25),
+                              always([tensor](Case& c) { c.set_present(tensor.name, !tensor.usual); })));
   }
-  for (const CaseKey& key : case_keys(c.op())) {
+  for (const CaseKey& key : case_keys(op)) {
     if ((key.kind != Kind::option && key.name != "per_channel") || key.choices.empty()) continue;
-    const bool plain = key.kind == Kind::option && c.op().find_option(key.name)->needs.empty();
-    if (chance(plain ? 25 : 8)) c.set(key.name, one_of(key.choices));
+    const bool plain = key.kind == Kind::option && op.find_option(key.name)->needs.empty();
+    parts.push_back(sometimes(plain ? 25 : 8, setting(key.name, gen::elementOf(key.choices))));
   }
+  return in_turn(parts);
+}
+
+int weight_of(const CaseKey& key, size_t choice, bool extreme) {
+  if (key.name == "dtype") return std::array{5, 3, 2, 0}[choice];  // fp64 is for kernels that ask for it
+  if (key.kind != Kind::regime) return choice > 0 ? 1 : (key.name == "layout" ? 6 : 2);
+  const Regime& regime = regime_key(key.name).regimes[choice];
+  return regime.extreme && !extreme ? 0 : regime.weight;
+}
+
+// Of a type, a regime or the layout.
+Edits choices(const CaseKey& key, const Space& space) {
+  std::vector<std::string> weighted;
+  for (size_t i = 0; i < key.choices.size(); ++i)
+    weighted.insert(weighted.end(), weight_of(key, i, space.extreme), key.choices[i]);
+  const auto* usual = find_in(space.usual, key.name, &Space::Keys::value_type::first);
+  const rc::Gen<std::string> any = gen::elementOf(weighted);
+  return setting(key.name, usual == nullptr ? any : either(40, gen::just(usual->second), any));
+}
+
+// Digits lost to cancellation show only under fp32's limit, and where large gradients come before small ones.
+// A large initial state makes the first ones larger still, and a final state's cotangent would lift the last.
+Edits fading_gradients(const Operator& op) {
+  std::vector<Edits> parts{always([](Case& c) { c.set("cotangent", "fading"); })};
+  for (const OutputSpec& output : op.outputs) {
+    const auto start_large = [&output](Case& c) {
+      c.set_present("d" + output.name, false).set_present("d" + c.op().outputs.front().name, true);
+      c.set_present(output.resumes, true).set("state", "large");
+    };
+    if (!output.resumes.empty()) parts.push_back(sometimes(70, always(start_large)));
+  }
+  const auto in_fp32 = [](Case& c, const Edit& fade) {
+    if (c.text("dtype") == "fp32") fade(c);
+  };
+  return sometimes(op.has_backward ? 45 : 0, edits(in_fp32, in_turn(parts)));
 }
 
 // Keys that have no effect stay at their defaults, so that the line is short and coverage counts truly.
-Case tidied(Case c) {
+void tidy(Case& c) {
   const InputSpec* slots = c.op().find_input(Role::slots);
   const bool pooled = slots != nullptr && c.present(slots->name);
   if (slots != nullptr && !pooled) c.set("pool", "");
@@ -166,11 +208,9 @@ Case tidied(Case c) {
       return c.present(input.name) && (input.role == Role::derived || contains(key.roles, input.role));
     };
     if (find_key(c.op(), key.name) != nullptr && !key.roles.empty() &&
-        std::ranges::none_of(c.op().inputs, used)) {
+        std::ranges::none_of(c.op().inputs, used))
       c.set(key.name, "");
-    }
   }
-  return c;
 }
 
 // A far call is spread along its batch or else its tokens, and a GPU must map a page for every slice.
@@ -180,66 +220,50 @@ void keep_far_affordable(Case& c) {
   c.packed() ? c.set("layout", "") : c.set("B", 2);
 }
 
-Case many_copies(const Operator& op, const Space& space) {
-  Case c(op);
-  c.set("T", 1);
-  for (const AxisSpec& axis : op.sizes) {
-    if (axis.option.empty()) c.set(axis.name, nearest_size(axis, space.few_shapes ? 64 : one_of({4, 16})));
-  }
-  set_heads(c, space.few_shapes ? 2 : between(1, 2), 1);
-  if (chance(40)) c.set_lengths({1});
-  c.set("copies", one_of({65536, 65600}) / c.size("H"));
-  return without_states(c);
+Edits many_copies(const Operator& op, bool few_shapes) {
+  const auto copy = [](Case& c, int64_t total) { c = without_states(c.set("copies", total / c.size("H"))); };
+  return in_turn(
+      {setting("T", one_of({1})),
+       edits(set_sizes,
+             gen::container<Numbers>(op.sizes.size(), few_shapes ? one_of({64}) : one_of({4, 16}))),
+       heads(between(few_shapes ? 2 : 1, 2), one_of({1})),
+       sometimes(40, always([](Case& c) { c.set_lengths({1}); })), edits(copy, one_of({65536, 65600}))});
 }
 
-// Digits lost to cancellation show only under fp32's limit, and where large gradients come before small ones.
-// A large initial state makes the first ones larger still, and a final state's cotangent would lift the last.
-void make_gradients_fade(Case& c) {
-  c.set("cotangent", "fading");
-  for (const OutputSpec& output : c.op().outputs) {
-    if (output.resumes.empty() || !chance(70)) continue;
-    c.set_present("d" + output.name, false).set_present("d" + c.op().outputs.front().name, true);
-    c.set_present(output.resumes, true).set("state", "large");
-  }
-}
-
-Case any_case(const Operator& op, const Space& space, Stratum stratum) {
-  Case c(op);
-  draw_sequences(c, stratum);
-  draw_shape(c, space, stratum);
-  draw_options(c);
-  for (const CaseKey& key : case_keys(op)) {
-    if (key.kind == Kind::type || key.kind == Kind::regime || key.kind == Kind::choice)
-      draw_key(c, key, space);
-  }
-  if (op.has_backward && c.text("dtype") == "fp32" && chance(45)) make_gradients_fade(c);
-  keep_far_affordable(c);
-  return tidied(without_unmet(with_needs(c)));
-}
-
-template <class Draw>
-Case sample(uint64_t seed, const Draw& draw) {
-  const std::lock_guard lock(rapidcheck_mutex);
-  const rc::Gen<Case> generator = rc::gen::exec([&] { return draw().set("seed", between(0, 9999)); });
-  return generator(rc::Random(seed), rc::kNominalSize).value();
+rc::Gen<Case> edited(const Case& start, const std::vector<Edits>& parts, bool few_shapes) {
+  const Edits all = in_turn({in_turn(parts), setting("seed", between(0, 9999))});
+  return [=](const rc::Random& random, int /*size*/) {
+    Case c = start;
+    all(random, rc::kNominalSize).value()(c);
+    return shrink_tree(c, few_shapes);
+  };
 }
 
 }  // namespace
 
-Case draw_case(const Operator& op, const Space& space, Stratum stratum, uint64_t seed) {
-  return sample(seed, [&] {
-    return stratum == Stratum::many_copies ? many_copies(op, space) : any_case(op, space, stratum);
-  });
+rc::Gen<Case> cases_of(const Operator& op, const Space& space, Stratum stratum) {
+  if (stratum == Stratum::many_copies)
+    return edited(Case(op), {many_copies(op, space.few_shapes)}, space.few_shapes);
+  std::vector<Edits> parts{
+      either(55, batches(stratum), packings(stratum)),
+      space.few_shapes ? pooled_shapes(stratum) : in_turn({any_heads(stratum), any_sizes(op, stratum)}),
+      options(op)};
+  for (const CaseKey& key : case_keys(op)) {
+    if (key.kind == Kind::type || key.kind == Kind::regime || key.kind == Kind::choice)
+      parts.push_back(choices(key, space));
+  }
+  append(parts, {fading_gradients(op), always(keep_far_affordable),
+                 always([](Case& c) { c = without_unmet(with_needs(c)); }), always(tidy)});
+  return edited(Case(op), parts, space.few_shapes);
 }
 
-Case draw_neighbour(const Case& c, const Space& space, uint64_t seed) {
-  std::vector<CaseKey> regimes = case_keys(c.op());
-  std::erase_if(regimes, [](const CaseKey& key) { return key.kind != Kind::regime; });
-  return sample(seed, [&] {
-    Case next = c;
-    if (!regimes.empty()) draw_key(next, one_of(regimes), space);
-    return tidied(next);
-  });
+rc::Gen<Case> neighbours_of(const Case& c, const Space& space) {
+  std::vector<Edits> regimes;
+  for (const CaseKey& key : case_keys(c.op())) {
+    if (key.kind == Kind::regime) regimes.push_back(choices(key, space));
+  }
+  return edited(c, {regimes.empty() ? in_turn({}) : gen::join(gen::elementOf(regimes)), always(tidy)},
+                space.few_shapes);
 }
 
 }  // namespace fla_verify

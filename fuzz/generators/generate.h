@@ -1,7 +1,7 @@
-// Random case descriptions, by RapidCheck. Tensor elements follow from a case's own seed.
+// RapidCheck generators of case descriptions. Tensor elements follow from a case's own seed.
 #pragma once
 
-#include <cstdint>
+#include <rapidcheck/Gen.h>
 
 #include "verify/cases/space.h"
 
@@ -16,10 +16,11 @@ enum class Stratum {
   many_copies,    // more than 65,535 sequences times heads
 };
 
-// These two leave it to the caller to apply the space's fixed keys.
-Case draw_case(const Operator& op, const Space& space, Stratum stratum, uint64_t seed);
+// Both shrink by shrink_tree(), ignore RapidCheck's size, and leave it to the caller to apply the space's
+// fixed keys.
+rc::Gen<Case> cases_of(const Operator& op, const Space& space, Stratum stratum);
 
 // The same shapes, types and options with other values: a new seed, and one regime drawn again.
-Case draw_neighbour(const Case& c, const Space& space, uint64_t seed);
+rc::Gen<Case> neighbours_of(const Case& c, const Space& space);
 
 }  // namespace fla_verify

@@ -1,7 +1,10 @@
 #include "fuzz/generators/stream.h"
 
+#include <rapidcheck/Random.h>
+
 #include <algorithm>
 
+#include "fuzz/generators/generate.h"
 #include "verify/check/checker/checker.h"
 
 namespace fla_verify {
@@ -21,6 +24,8 @@ Stratum stratum_of(int64_t fresh) {
   if (place == 12) return Stratum::largest_size;
   return place % 3 == 1 && place < 12 ? Stratum::one_chunk : Stratum::few_chunks;
 }
+
+Case draw(const rc::Gen<Case>& cases, RandomKey key) { return cases(rc::Random(key.bits())).value(); }
 
 }  // namespace
 
@@ -43,10 +48,11 @@ Case CaseStream::next_fresh_case(int64_t fresh) {
         std::ranges::count_if(awaited_, [&](const Obligation* o) { return o->is_met_by(traits); }),
         covered_->new_pairs(c));
   };
+  const rc::Gen<Case> cases = cases_of(*op_, space_, stratum_of(fresh));
   std::vector<Case> draws;
   for (int i = 0; i < (awaited_.empty() ? kDraws : kFirstDraws); ++i) {
     const RandomKey key = key_.at("fresh").at(fresh).at(i);
-    draws.push_back(fitted(draw_case(*op_, space_, stratum_of(fresh), key.bits()), key));
+    draws.push_back(fitted(draw(cases, key), key));
   }
   Case best = std::ranges::max(draws, {}, merit);
   covered_->add(best);
@@ -75,7 +81,7 @@ std::vector<Case> CaseStream::fresh_cases(int64_t batch) {
 
 Case CaseStream::steered_case(const Case& closest, int64_t index) const {
   const RandomKey key = key_.at("steered").at(index);
-  return fitted(draw_neighbour(Case(closest).set("copies", ""), space_, key.bits()), key);
+  return fitted(draw(neighbours_of(Case(closest).set("copies", ""), space_), key), key);
 }
 
 std::vector<std::string> CaseStream::laws_for(int64_t index) const {

@@ -10,8 +10,8 @@
 #include <optional>
 #include <vector>
 
-#include "fuzz/generators/generate.h"
 #include "verify/cases/random.h"
+#include "verify/cases/space.h"
 #include "verify/check/suite/coverage.h"
 #include "verify/check/suite/obligations.h"
 
