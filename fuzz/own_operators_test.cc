@@ -191,6 +191,7 @@ TEST(Smoother, ItsCaseLinesHaveOnlyItsOwnKeys) {
   EXPECT_EQ(Case::parse(smoother().name + " activation=linear").line(), "smoother T=128 D=8");
   for (const char* line : {"smoother H=2", "smoother activation=relu", "smoother layout=head_first"})
     EXPECT_THROW(Case::parse(line), InputError) << line;
+  EXPECT_THROW(verify("smoother", "cpu", {.keys = "H=2"}), InputError);
 }
 
 TEST(Smoother, ItsCaseFilesReadBackAndAreDiagnosed) {

@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "reference/core/operator.h"
+#include "reference/tensor/error.h"
 
 namespace fla_verify {
 
@@ -34,6 +35,7 @@ struct CaseKey {
 // In the order in which a line prints them.
 const std::vector<CaseKey>& case_keys(const Operator& op);
 const CaseKey* find_key(const Operator& op, std::string_view name);
+InputError unknown_key(const Operator& op, std::string_view name);  // for a name that is no key of it
 
 // A key that an operator lacks if it lacks an axis, or packing. Code may set it all the same, to no effect,
 // and as a size it is then 1.

@@ -65,6 +65,8 @@ std::string canonical(const Operator& op, const CaseKey& key, std::string_view t
   }
 }
 
+}  // namespace
+
 InputError unknown_key(const Operator& op, std::string_view name) {
   const std::vector<std::string> names = mapped(case_keys(op), &CaseKey::name);
   const InputSpec* input = op.find_input(name);
@@ -73,8 +75,6 @@ InputError unknown_key(const Operator& op, std::string_view name) {
           input != nullptr && input->role == Role::offsets ? "give the lengths, as in lengths=3,5."
                                                            : suggest(name, names)};
 }
-
-}  // namespace
 
 Case& Case::set(std::string_view key, std::string_view value) {
   const CaseKey* spec = find_key(*op_, key);

@@ -30,7 +30,7 @@ void check_fixed_keys(const Space& space, const std::vector<const Operator*>& op
   for (const auto& [key, value] : space.fixed) {
     const auto has_key = [&, &name = key](const Operator* op) { return find_key(*op, name) != nullptr; };
     if (!operators.empty() && std::ranges::none_of(operators, has_key))
-      Case(*operators.front()).set(key, value);
+      throw unknown_key(*operators.front(), key);
   }
   for (const Operator* op : operators) with_fixed_keys(Case(*op), space);
 }
