@@ -25,10 +25,6 @@ uint16_t bf16_bits(float x) {
 
 float from_bf16(uint16_t bits) { return std::bit_cast<float>(uint32_t{bits} << 16); }
 
-}  // namespace
-
-float round_to_bf16(float x) { return from_bf16(bf16_bits(x)); }
-
 float read_element(const DLTensor& tensor, int64_t offset) {
   if (tensor.dtype.bits == 32) return static_cast<const float*>(tensor.data)[offset];
   if (tensor.dtype.code == kDLBfloat) return from_bf16(static_cast<const uint16_t*>(tensor.data)[offset]);
@@ -44,6 +40,10 @@ void write_element(const DLTensor& tensor, int64_t offset, float value) {
     static_cast<_Float16*>(tensor.data)[offset] = static_cast<_Float16>(value);
   }
 }
+
+}  // namespace
+
+float round_to_bf16(float x) { return from_bf16(bf16_bits(x)); }
 
 Matrices evaluate(const Head& head, const Scanner& scanner) {
   if (head.op == "based") return based(head);
@@ -80,14 +80,16 @@ void Launch::run() {
 void Launch::run_head(const Sequence& sequence, Head& head, Sums& of_sequence, Sums& of_call) {
   for (const FlaTensor& tensor : tensors()) {
     if ((tensor.access & FLA_READ) == 0 || is_index(tensor)) continue;
-    head.tensors[tensor.name] = load(tensor, locate(tensor, sequence, own_head(tensor, head.index)));
+    head.tensors[tensor.name] =
+        load(tensor, locate(tensor, sequence, narrow_head(head.index, heads_of(tensor))));
   }
   const Matrices results = compute(head);
   for (const FlaTensor& tensor : tensors()) {
     const auto result = results.find(tensor.name);
     if ((tensor.access & FLA_WRITE) == 0 || result == results.end()) continue;
     Sums& sums = is_parameter(tensor) ? of_call : of_sequence;
-    const auto [sum, first] = sums.try_emplace({&tensor, own_head(tensor, head.index)}, result->second);
+    const auto [sum, first] =
+        sums.try_emplace({&tensor, narrow_head(head.index, heads_of(tensor))}, result->second);
     if (!first && backward_) sum->second = sum->second + result->second;
   }
 }
@@ -123,10 +125,6 @@ int64_t Launch::wide_heads() const {
 
 int64_t Launch::narrow_head(int64_t wide, int64_t narrow_heads) const {
   return wide / (wide_heads() / narrow_heads);
-}
-
-int64_t Launch::own_head(const FlaTensor& tensor, int64_t wide) const {
-  return narrow_head(wide, heads_of(tensor));
 }
 
 Window Launch::locate(const FlaTensor& tensor, const Sequence& sequence, int64_t head) const {

@@ -25,8 +25,6 @@ struct Window {
 };
 
 float round_to_bf16(float x);
-float read_element(const DLTensor& tensor, int64_t offset);
-void write_element(const DLTensor& tensor, int64_t offset, float value);
 
 class Launch {
  public:
@@ -52,7 +50,6 @@ class Launch {
   using Sums = std::map<std::pair<const FlaTensor*, int64_t>, Matrix>;
 
   std::span<const FlaTensor> tensors() const { return {call_.tensors, call_.tensor_count}; }
-  int64_t own_head(const FlaTensor& tensor, int64_t wide) const;
   void run_head(const Sequence& sequence, Head& head, Sums& of_sequence, Sums& of_call);
   void zero_unowned_tokens() const;
 

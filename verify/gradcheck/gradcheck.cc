@@ -12,6 +12,7 @@
 #include "verify/check/suite/scope.h"
 #include "verify/execute/outcome.h"
 #include "verify/gradcheck/derivatives.h"
+#include "verify/text/lists.h"
 #include "verify/text/wording.h"
 
 namespace fla_verify {
@@ -143,8 +144,7 @@ class Checker {
         reports_.push_back(std::move(report));
       }
       if (&drive == drives.data())
-        std::ranges::copy(unjudged_given_cases(std::span(reports_).subspan(first)),
-                          std::back_inserter(unjudged_));
+        append(unjudged_, unjudged_given_cases(std::span(reports_).subspan(first)));
     }
     for (const auto& [variant, judged] : by_variant) {
       const std::optional<Probes> own = probe_own_forward(reports_[judged.back().report]);
@@ -165,9 +165,9 @@ class Checker {
 
   Row& row_of(const CaseReport& report, const std::string& driven, const std::string& input) {
     const std::string variant = report.variant.empty() ? implementation_.info().name : report.variant;
-    const auto found = std::ranges::find_if(
+    Row* found = first_where(
         rows_, [&](const Row& r) { return r.variant == variant && r.driven == driven && r.input == input; });
-    return found != rows_.end() ? *found : rows_.emplace_back(Row{variant, driven, input});
+    return found != nullptr ? *found : rows_.emplace_back(Row{variant, driven, input});
   }
 
   // An implementation need not take float64, so refusing it is no failure.

@@ -9,6 +9,7 @@
 #include "verify/check/checker/limited.h"
 #include "verify/check/suite/scope.h"
 #include "verify/execute/outcome.h"
+#include "verify/text/lists.h"
 #include "verify/text/wording.h"
 
 namespace fla_verify::cli {
@@ -29,23 +30,17 @@ void require_gradients(const std::vector<const Operator*>& checked, Report& repo
   }
 }
 
+std::vector<Case> cases_of(const Operator& op, const std::vector<Case>& cases) {
+  return filtered(cases, [&](const Case& c) { return &c.op() == &op; });
+}
+
 // A named operator gets the built-in cases unless a --case is for it.
 std::vector<Case> asked_cases(const Arguments& arguments) {
   std::vector<Case> cases = given_cases(arguments);
   for (const Operator* op : named_operators(arguments)) {
-    if (std::ranges::any_of(cases, [&](const Case& c) { return &c.op() == op; })) continue;
-    std::ranges::copy(gradient_cases(*op), std::back_inserter(cases));
+    if (cases_of(*op, cases).empty()) append(cases, gradient_cases(*op));
   }
   for (const Case& c : cases) require_backward(c);
-  return cases;
-}
-
-std::vector<Case> supported_cases(const ImplementationInfo& info) {
-  std::vector<Case> cases;
-  for (const Operator* op : operators()) {
-    if (!op->has_backward || std::ranges::count(info.variants, op->name, &Variant::op) == 0) continue;
-    std::ranges::copy(gradient_cases(*op), std::back_inserter(cases));
-  }
   return cases;
 }
 
@@ -55,22 +50,19 @@ std::vector<Case> fitted(const std::vector<Case>& cases, Implementation& impleme
   const Limited limited(implementation, op, {});
   std::vector<Case> moved;
   for (const Variant& variant : variants_of(implementation, op, {})) {
-    for (const Case& c : cases) {
-      const Case nearest = inside(c, {}, limited.limits(variant.name));
-      if (std::ranges::count(moved, nearest) == 0) moved.push_back(nearest);
-    }
+    for (const Case& c : cases) add_new(moved, inside(c, {}, limited.limits(variant.name)));
   }
   return moved.empty() ? cases : moved;
 }
 
 // Runs each case cotangent by cotangent, and adds its operator to the plan.
-void take_apart(const Arguments& arguments, Implementation& implementation, std::vector<Case> cases,
+void take_apart(const Arguments& arguments, Implementation& implementation, const std::vector<Case>& cases,
                 RunPlan& plan, Report& report) {
-  if (cases.empty()) cases = supported_cases(implementation.info());
   describe_implementation(implementation, report);
   for (const Operator* op : operators()) {
-    std::vector<Case> own;
-    std::ranges::copy_if(cases, std::back_inserter(own), [&](const Case& c) { return &c.op() == op; });
+    const bool implied =
+        cases.empty() && op->has_backward && contains(implementation.info().variants, op->name, &Variant::op);
+    const std::vector<Case> own = implied ? gradient_cases(*op) : cases_of(*op, cases);
     if (own.empty()) continue;
     plan.operators.push_back(op);
     report.operators.push_back(op->name);
@@ -84,8 +76,7 @@ void take_apart(const Arguments& arguments, Implementation& implementation, std:
       report.add(std::move(c));
     }
     report.tables.push_back(std::move(found.table));
-    if (std::ranges::any_of(given_cases(arguments), [&](const Case& c) { return &c.op() == op; }))
-      std::ranges::move(found.unjudged, std::back_inserter(report.unverified));
+    if (!cases_of(*op, given_cases(arguments)).empty()) append(report.unverified, found.unjudged);
   }
 }
 

@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "verify/judge/laws/pieces.h"
+#include "verify/text/lists.h"
 
 namespace fla_verify {
 namespace {
@@ -10,9 +11,7 @@ namespace {
 constexpr int64_t kDecodeSteps = 3;
 
 std::vector<Sequence> live_sequences(const Call& call) {
-  std::vector<Sequence> live = call.sequences();
-  std::erase_if(live, [](const Sequence& s) { return s.state < 0 || s.length() == 0; });
-  return live;
+  return filtered(call.sequences(), [](const Sequence& s) { return s.state >= 0 && s.length() > 0; });
 }
 
 std::optional<Sequence> longest_sequence(const Call& call) {
@@ -192,8 +191,8 @@ std::optional<Tensors> linearity(const Trial& trial) {
   const Call& call = trial.call;
   Tensors changed;
   const std::vector<std::string>& linear_in = call.results().front().output->linear_in;
-  std::vector<std::string> inputs = linear_in, cotangents;
-  std::erase_if(inputs, [&](const std::string& name) { return call.find(name) == nullptr; });
+  const std::vector<std::string> inputs =
+      filtered(linear_in, [&](const std::string& name) { return call.holds(name); });
   const bool raw = std::ranges::any_of(inputs, [&](const std::string& name) {
     const Condition& when = call.op().find_input(name)->raw_when;
     return !when.empty() && call.holds(when);
@@ -204,11 +203,10 @@ std::optional<Tensors> linearity(const Trial& trial) {
       return call.op().find_output(entry.first)->linear_in != linear_in;
     });
   }
-  for (const Field& field : call.arguments()) {
-    if (field.kind == Field::Kind::cotangent) cotangents.push_back(field.name);
-  }
   if (call.backward()) {
-    for (const auto& [name, tensor] : sum_of_halves(trial, call, cotangents)) {
+    const auto cotangents =
+        filtered(call.arguments(), [](const Field& f) { return f.kind == Field::Kind::cotangent; });
+    for (const auto& [name, tensor] : sum_of_halves(trial, call, mapped(cotangents, &Field::name))) {
       if (call.find_field(name)->kind == Field::Kind::gradient) changed[name] = tensor;
     }
   }

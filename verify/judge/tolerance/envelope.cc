@@ -3,9 +3,12 @@
 
 #include <fmt/format.h>
 
+#include <algorithm>
+
 #include "reference/core/parallel.h"
 #include "reference/tensor/error.h"
 #include "verify/judge/tolerance/group.h"
+#include "verify/text/lists.h"
 
 namespace fla_verify {
 namespace {
@@ -21,8 +24,8 @@ Score joined(const Rows& rows, std::span<const GroupVerdict> groups) {
   const int64_t heads = rows.heads() / std::ssize(groups);  // in a group
   Score whole;
   for (const GroupVerdict& group : groups) {
-    whole.rows.insert(whole.rows.end(), group.score.rows.begin(), group.score.rows.end());
-    whole.channels.insert(whole.channels.end(), group.score.channels.begin(), group.score.channels.end());
+    append(whole.rows, group.score.rows);
+    append(whole.channels, group.score.channels);
   }
   for (int64_t index = 0; index < std::ssize(rows.segments()); ++index) {
     const int64_t sequence = index / rows.heads(), head = index % rows.heads();
