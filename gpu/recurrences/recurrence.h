@@ -23,7 +23,7 @@ enum class Recurrence { kGatedOjaRule, kDeltaRule, kGatedDeltaRule, kKda, kSimpl
 
 enum class RecurrenceKernel {
   kAuto,       // whichever of the two is faster, among those that serve the call
-  kChunk,      // on tensor cores; needs 16-bit q, k and v, and one beta for each head
+  kChunk,      // on tensor cores; needs 16-bit q, k and v, fp32 states and one beta for each head
   kRecurrent,  // token by token in fp32; serves every call
 };
 
@@ -34,7 +34,7 @@ struct RecurrenceArgs {
   Input v;              // [B, T, HV, V], V <= 256
   Input g;              // as above, optional: log decays from -inf to 0, or raw gates with A_log
   Input beta;           // [B, T, HV], or for Oja also [B, T, HV, K]; optional; not for GLA
-  Input initial_state;  // [N, HV, K, V] in fp32, optional; K or V may be the contiguous axis
+  Input initial_state;  // [N, HV, K, V], any float type, optional; K or V may be the contiguous axis
   Input cu_seqlens;     // [N + 1], optional
   Input A_log;          // [HV], optional
   Input dt_bias;        // g's shape without B and T, optional with A_log
@@ -43,7 +43,7 @@ struct RecurrenceArgs {
   Input state_indices;
 
   Output o;            // [B, T, HV, V]
-  Output final_state;  // [N, HV, K, V] in fp32, optional; it may be the same memory as initial_state
+  Output final_state;  // [N, HV, K, V], any float type, optional; it may be initial_state itself
 
   std::optional<float> scale;  // K^-1/2 if absent
   std::optional<float> lower_bound;

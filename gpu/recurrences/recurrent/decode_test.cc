@@ -4,6 +4,7 @@
 
 #include <cmath>
 #include <list>
+#include <numeric>
 
 #include "gpu/recurrences/recurrence.h"
 #include "gpu/testing/device.h"
@@ -19,7 +20,6 @@ struct Call {
   int64_t keys, values;
   std::vector<double> offsets;
   int64_t tokens;
-  int64_t heads = 1;
 };
 
 std::ostream& operator<<(std::ostream& stream, const Call& call) {
@@ -28,7 +28,7 @@ std::ostream& operator<<(std::ostream& stream, const Call& call) {
 
 struct Storage {
   DType initial = kFp32, final = kFp32;
-  bool v_first = false, in_place = false;
+  bool v_first = false, in_place = false, pooled = false;
 };
 
 struct Results {
@@ -44,7 +44,8 @@ std::vector<double> transposed(const std::vector<double>& x, size_t rows, size_t
 }
 
 Results run(const Call& call, const Storage& storage) {
-  const auto& [op, keys, values, offsets, tokens, heads] = call;
+  const auto& [op, keys, values, offsets, tokens] = call;
+  const int64_t heads = 2;
   const auto sequences = static_cast<int64_t>(offsets.size() - 1);
   std::list<DeviceTensor> inputs;
   const auto input = [&](std::initializer_list<int64_t> shape, double step) {
@@ -59,6 +60,9 @@ Results run(const Call& call, const Storage& storage) {
       o(kFp32, {1, tokens, heads, values});
   const DeviceTensor& final = storage.in_place ? initial : other;
   const DeviceTensor cu_seqlens(kInt32, {sequences + 1}, offsets);
+  std::vector<double> slots(sequences);
+  std::iota(slots.begin(), slots.end(), 0);
+  const DeviceTensor state_indices(kInt64, {sequences}, slots);
   const auto laid_out = [&](Output state) {
     if (storage.v_first) state.strides = {state.strides[0], state.strides[1], 1, state.shape[2]};
     return state;
@@ -72,6 +76,7 @@ Results run(const Call& call, const Storage& storage) {
                             .initial_state = laid_out(initial.view()),
                             .cu_seqlens = cu_seqlens.view(),
                             .A_log = input({heads}, 0.125),
+                            .state_indices = storage.pooled ? state_indices.view() : Output{},
                             .o = o.view(),
                             .final_state = laid_out(final.view()),
                             .use_k_l2norm = true,
@@ -96,7 +101,7 @@ class States : public DeviceTest, public ::testing::WithParamInterface<Call> {};
 
 TEST_P(States, AreRoundedOnceInAnyTypeAndLayout) {
   const Results expected = run(GetParam(), {});
-  for (Storage storage : {Storage{.in_place = true}, Storage{kBf16, kBf16, false, true},
+  for (Storage storage : {Storage{.in_place = true}, Storage{kBf16, kBf16, false, true, true},
                           Storage{kFp16, kFp16}, Storage{kBf16, kFp32}, Storage{kFp32, kBf16}}) {
     for (const bool v_first : {false, true}) {
       storage.v_first = v_first;
@@ -118,20 +123,6 @@ INSTANTIATE_TEST_SUITE_P(Calls, States,
                                            Call{kGatedOjaRule, 24, 8, {0, 1}, 1},
                                            Call{kKda, 64, 42, {0, 9, 12}, 12},
                                            Call{kGatedOjaRule, 40, 128, {0, 9}, 9}));
-
-using Decode = DeviceTest;
-
-// A block takes more bands when there are more states than multiprocessors.
-TEST_F(Decode, TheShareOfABlockChangesNoBit) {
-  const Call call{kKda, 128, 128, {0, 1, 2}, 2, 8};
-  for (const Storage storage : {Storage{kFp16, kFp32, true}, Storage{kBf16, kBf16, true, true}}) {
-    const Results spread = run(call, storage);
-    const FewMultiprocessors few(1);
-    const Results whole = run(call, storage);
-    EXPECT_EQ(whole.o, spread.o);
-    EXPECT_EQ(whole.state, spread.state);
-  }
-}
 
 }  // namespace
 }  // namespace fla_verify::gpu::testing

@@ -81,8 +81,8 @@ struct VectorSource {
       low = read_quad(elements, kDTypeOf<T>);
       high = read_quad(elements + 4, kDTypeOf<T>);
     });
-    if (!in_vectors) {
-      const int64_t stride = operand.channel_stride / element_bytes(operand.dtype);
+    if (!in_vectors) [[unlikely]] {
+      const int64_t stride = operand.channel_stride >> (operand.dtype == DType::kFp32 ? 2 : 1);
       const int count = operand.channels - kRun * lane_index();
       low = gather_quad(run, operand.dtype, stride, count);
       high = gather_quad(run + 4 * operand.channel_stride, operand.dtype, stride, count - 4);
@@ -114,38 +114,47 @@ struct TokenSource {
         beta(Operand::of_tokens(in.beta, in.sequences)),
         gate_rule(in.gate_rule) {}
 
-  // Applies the options. One warp takes a gate or a beta that the head shares; else each thread takes a
-  // channel, so the block needs a thread for each, and at least four warps.
-  FLA_DEVICE void bring(DecodeToken& token, int position, int head, int key_head) const {
-    const int warp = shuffle(warp_index(), 0);
-    const bool has_vector = warp < DecodeToken::kVectors;
-    const bool has_gate = gate_per_channel || warp == kGateWarp,
-               has_beta = beta_per_channel || warp == kBetaWarp;
-    const VectorSource& own = vectors[has_vector ? warp : 0];
+  // What a thread has started to load.
+  struct Fetched {
+    int warp;
+    const char* run;
+    VectorSource::Stored vector;
+    StoredNumber gate, log_rate, bias, beta;
+  };
 
-    const char* run = nullptr;
-    VectorSource::Stored stored{};
-    StoredNumber stored_gate{}, log_rate{}, bias{}, stored_beta{};
-    if (has_gate) {
+  // One warp takes a gate or a beta that the head shares. Else each thread takes a channel, so the block
+  // needs a thread for each, and at least four warps.
+  FLA_DEVICE Fetched fetch(int position, int head, int key_head) const {
+    Fetched own{.warp = shuffle(warp_index(), 0)};
+    if (own.warp < DecodeToken::kVectors) {
+      const VectorSource& source = vectors[own.warp];
+      own.run =
+          source.operand.at(position, source.grouped ? key_head : head, VectorSource::kRun * lane_index());
+      own.vector = source.fetch(own.run);
+    }
+    if (gate_per_channel || own.warp == kGateWarp) {
       const int channel = gate_per_channel ? thread_index() : 0;
-      stored_gate = gate.fetch(position, head, channel);
-      log_rate = A_log.fetch(0, head, 0);
-      bias = dt_bias.fetch(0, head, channel);
+      own.gate = gate.fetch(position, head, channel);
+      own.log_rate = A_log.fetch(0, head, 0);
+      own.bias = dt_bias.fetch(0, head, channel);
     }
-    if (has_vector) {
-      run = own.operand.at(position, own.grouped ? key_head : head, VectorSource::kRun * lane_index());
-      stored = own.fetch(run);
-    }
-    if (has_beta) stored_beta = beta.fetch(position, head, beta_per_channel ? thread_index() : 0);
+    if (beta_per_channel || own.warp == kBetaWarp)
+      own.beta = beta.fetch(position, head, beta_per_channel ? thread_index() : 0);
+    return own;
+  }
 
-    if (has_vector) own.finish(run, stored, token.vectors[warp]);
-    if (has_gate) {
-      float g = stored_gate.get(gate.dtype);
+  // Applies the options, and ends with a barrier.
+  FLA_DEVICE void finish(const Fetched& own, DecodeToken& token) const {
+    if (own.warp < DecodeToken::kVectors)
+      vectors[own.warp].finish(own.run, own.vector, token.vectors[own.warp]);
+    if (gate_per_channel || own.warp == kGateWarp) {
+      float g = own.gate.get(gate.dtype);
       if (A_log.channels > 0)
-        g = gate_rule.log_decay(g + bias.get(dt_bias.dtype), expf(log_rate.get(A_log.dtype)));
+        g = gate_rule.log_decay(g + own.bias.get(dt_bias.dtype), expf(own.log_rate.get(A_log.dtype)));
       spread(token.decay, gate_per_channel, decay_of(g));
     }
-    if (has_beta) spread(token.beta, beta_per_channel, beta_rule(stored_beta.get(beta.dtype)));
+    if (beta_per_channel || own.warp == kBetaWarp)
+      spread(token.beta, beta_per_channel, beta_rule(own.beta.get(beta.dtype)));
     sync_block();
   }
 

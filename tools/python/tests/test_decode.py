@@ -64,6 +64,18 @@ def test_a_state_is_overwritten_with_the_new_one_rounded(dtype, compiled):
     torch.testing.assert_close(got, (o, new.to(dtype)), rtol=0, atol=0)
 
 
+@pytest.mark.parametrize("tokens", [1, 5])
+def test_a_16_bit_state_gets_its_gradient(tokens):
+    given = layer("kda", tokens)
+    state, q = given["initial_state"].bfloat16().requires_grad_(), given["q"].requires_grad_()
+
+    def gradients(initial_state):
+        o, final = step(**given | {"initial_state": initial_state})
+        return torch.autograd.grad(o.sum() + final.square().sum(), (state, q))
+
+    torch.testing.assert_close(gradients(state), gradients(state.float()))
+
+
 def test_in_place_needs_a_state_and_no_gradient():
     given = layer("kda")
     before = given["initial_state"].clone()
