@@ -237,10 +237,9 @@ TEST_F(Known, AStoredLineExcusesTheNanThatItsTriggerGivesElsewhere) {
 
 TEST_F(Known, TheOfferedRecordHasATensorInWhichTheFaultIsTooFaintForItsCase) {
   const std::vector<Bug> bugs{kHalvedDg, scaled_past(64, "dq", 1.004)};
-  const Lines lines = offered(check(bugs, {}));
-  EXPECT_THAT(words_offered(check(bugs, {})),
-              ElementsAre("simple_gla T=65 H=1 K=1 V=1 -> dg dq unless T=64"));
-  const Report report = check(bugs, lines);
+  const Report first = check(bugs, {});
+  EXPECT_THAT(words_offered(first), ElementsAre("simple_gla T=65 H=1 K=1 V=1 -> dg dq unless T=64"));
+  const Report report = check(bugs, offered(first));
   EXPECT_EQ(report.verdict(), Verdict::pass);
   EXPECT_EQ(Symptom::of(report.cases.front()).text(), "dg");
 }

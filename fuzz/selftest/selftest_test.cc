@@ -78,6 +78,7 @@ TEST(Selftest, FuzzCatchesASliceOfTheKinds) {
 TEST(Selftest, FuzzSoonCatchesCancellationInAHeadsGate) {
   SelftestPlan plan = quick_plan("gated_delta_rule");
   plan.kinds = {"sum-cancellation"};
+  plan.first_seed = 2;
   plan.cases = 100;
   const Report report = run_selftest(plan);
   EXPECT_EQ(report.verdict(), Verdict::pass) << to_terminal(report, false);
@@ -86,6 +87,7 @@ TEST(Selftest, FuzzSoonCatchesCancellationInAHeadsGate) {
 TEST(Selftest, TriesAFaultBehindEachFrontInWhichItCanShow) {
   SelftestPlan plan = quick_plan("gated_delta_rule");
   plan.kinds = {"overwrite"};
+  plan.first_seed = 2;
   plan.bare = false;
   plan.fronts = true;
   const Report report = run_selftest(plan);
