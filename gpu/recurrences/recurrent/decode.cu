@@ -341,7 +341,7 @@ constexpr int resident_blocks(int bytes, bool reads_rows) {
 }
 
 // kBytes is 0 if the states are not in aligned vectors. With kPlain each sequence has one token, and its own
-// index as its slot. Leaving the rest out of the code saves 0.4 us.
+// index as its slot. Leaving the rest out of the code saves about 1 us at batch 16.
 template <int kBytes, bool kTransposed, bool kReadsRows, bool kPlain>
 __global__ void __launch_bounds__(kMaxThreads, resident_blocks(kBytes, kReadsRows))
     decode_kernel(const __grid_constant__ Params p) {
