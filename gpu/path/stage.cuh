@@ -14,10 +14,6 @@ struct StageParams {
   int block_size;
   float logit_scale;  // scale log2(e)
 
-  // Set by the tensor-core kernel's launcher.
-  int stages;
-  bool keys_fill_tiles;
-
   // A block's queries. Late ones have the most keys to visit, so they start first.
   FLA_DEVICE Chunk queries(int tile) const {
     return sequences.chunk((static_cast<int>(gridDim.x) - 1 - block_index()) / q.rows, tile);
@@ -32,7 +28,7 @@ FLA_DEVICE float resumed_maximum(float L, float M) {
   return L < 0x1p-4F ? M + fmaxf(floorf(fast_log2(L)), -120.0F) : M;
 }
 
-void launch_tensor_stage(StageParams params, Stream stream);
+void launch_tensor_stage(const StageParams& params, Stream stream);
 void launch_plain_stage(const StageParams& params, Stream stream);
 
 }  // namespace fla_verify::gpu::path_stage

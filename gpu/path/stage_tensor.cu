@@ -12,10 +12,10 @@
 // Rounding: x to k's type for s, and to w's type for t; t to w's type; the weights to v's type. The carried
 // x, the logits and the totals stay in fp32. Gates are taken relative to each block's last key, so that a
 // large running sum cancels before it is scaled.
-#include <algorithm>
-
 #include "gpu/core/runtime.h"
+#include "gpu/device/bulk.cuh"
 #include "gpu/device/pipeline.cuh"
+#include "gpu/device/tensor_map.cuh"
 #include "gpu/path/stage.cuh"
 #include "gpu/path/steps.cuh"
 
@@ -44,52 +44,58 @@ struct Tiling {
   }
 };
 
-// As TileStream, for any layout and width. Blocks before a query's own are whole, so only channels are
-// ragged.
-template <class T>
-class RaggedStream {
- public:
-  FLA_DEVICE explicit RaggedStream(const GlobalMatrix& source) : source_(source) {}
-
-  template <int kRows, int kTiles>
-  FLA_DEVICE void load(SwizzledTile<T, kRows> (&tiles)[kTiles], int blocks) {
-#pragma unroll 1
-    for (int p = 0; p < kTiles; ++p)
-      load_swizzled<kWarpgroupSize>(tiles[p], source_.from(0, p * kTileWidth),
-                                    thread_index() % kWarpgroupSize);
-    source_.data += blocks * kRows * source_.row_stride * int{sizeof(T)};
-  }
-
- private:
-  GlobalMatrix source_;
+struct TensorParams {
+  TensorMap k, v, w1, w2;
+  StageParams stage;
+  int stages;
 };
 
-template <class Key, class W, int kTiles, int kKeys, template <class> class Source>
-FLA_DEVICE void load_keys(auto& pipeline, const StageParams& p, const Chunk& queries) {
+// Starts loading one block of keys. Blocks before a query's own are whole, so only channels are ragged.
+template <class T, int kRows, int kTiles>
+FLA_DEVICE void load_keys(SwizzledTile<T, kRows> (&tiles)[kTiles], const GlobalTensor& tensor,
+                          [[maybe_unused]] const TensorMap& map, const TokenRange& keys, int head,
+                          [[maybe_unused]] uint64_t& landed) {
+#ifdef FLA_WGMMA
+  if (map.usable) {
+    if (thread_in_group() != 0) return;
+    expect_bytes(landed, sizeof(tiles));
+#pragma unroll
+    for (int n = 0; n < kTiles; ++n)
+      load_box(shared_address(tiles + n), &map, {n * kTileWidth, head, keys.begin, keys.batch}, landed);
+    return;
+  }
+#endif
+#pragma unroll 1
+  for (int n = 0; n < kTiles; ++n)
+    load_swizzled<kWarpgroupSize>(tiles[n], tensor.tokens(keys, head).from(0, n * kTileWidth),
+                                  thread_in_group());
+}
+
+template <class Key, class W, int kTiles, int kKeys>
+FLA_DEVICE void produce(auto& pipeline, const TensorParams& launch, const Chunk& queries) {
   using Tiles = Tiling<Key, W, kTiles, kKeys>;
+  const StageParams& p = launch.stage;
   const int blocks = Tiles::blocks_before(queries), head = p.query_head(), key_head = head / p.group;
   if (blocks == 0) return;
-  const TokenRange latest = queries.whole.part((blocks - 1) * kKeys, kKeys);
-  Source<W> w1(p.w1.tokens(latest, key_head)), w2(p.w2.tokens(latest, key_head));
-  Source<Key> k(p.k.tokens(latest, key_head)), v(p.v.tokens(latest, key_head));
+  TokenRange keys{queries.whole.batch, queries.whole.begin + (blocks - 1) * kKeys, kKeys};
 
   // Gates are fetched a block ahead, so that the copies never wait for them.
   const int key = thread_index() % kWarpgroupSize;
-  GlobalMatrix gates = p.g_cumsum.tokens(latest, head);
-  float gate = gates.load(key), anchor = gates.load(kKeys - 1);
+  const auto gate_of = [&](int row) { return p.g_cumsum.tokens(keys, head).load(row); };
+  float gate = gate_of(key), anchor = gate_of(kKeys - 1);
 #pragma unroll 1
-  for (int block = blocks - 1; block >= 0; --block) {
+  while (keys.begin >= queries.whole.begin) {
     auto& stage = pipeline.producer_acquire();
-    w1.load(stage.w1, -1);
-    k.load(stage.k, -1);
-    w2.load(stage.w2, -1);
-    v.load(stage.v, -1);
+    load_keys(stage.k, p.k, launch.k, keys, key_head, pipeline.full_barrier());
+    load_keys(stage.v, p.v, launch.v, keys, key_head, pipeline.full_barrier());
+    load_keys(stage.w1, p.w1, launch.w1, keys, key_head, pipeline.full_barrier());
+    load_keys(stage.w2, p.w2, launch.w2, keys, key_head, pipeline.full_barrier());
     if (key < kKeys) stage.bias[key] = (anchor - gate) * p.logit_scale;
     if (key == 0) stage.anchor = anchor;
-    if (key < kKeys && block > 0 && p.g_cumsum.present()) {
-      gates.data -= kKeys * gates.row_stride * element_bytes(gates.dtype);
-      gate = load_float(gates.data, gates.dtype, key * gates.row_stride);
-      anchor = load_float(gates.data, gates.dtype, (kKeys - 1) * gates.row_stride);
+    keys.begin -= kKeys;
+    if (key < kKeys && keys.begin >= queries.whole.begin) {
+      gate = gate_of(key);
+      anchor = gate_of(kKeys - 1);
     }
     pipeline.producer_commit();
   }
@@ -203,38 +209,32 @@ class Consumer {
 
 template <class Key, class W, int kTiles, int kKeys>
 __global__ void __launch_bounds__((Tiling<Key, W, kTiles, kKeys>::kThreads), 1)
-    stage_kernel(const __grid_constant__ StageParams p) {
+    stage_kernel(const __grid_constant__ TensorParams launch) {
   using Tiles = Tiling<Key, W, kTiles, kKeys>;
+  const StageParams& p = launch.stage;
   const Chunk queries = p.queries(Tiles::kQueries);
   if (queries.tokens.length == 0) return;
-  Pipeline<typename Tiles::Stage> pipeline(
-      tile_memory<PipelineBarriers>(), &tile_memory<char>() + kTileAlignment, p.stages, Tiles::kConsumers);
-  const auto produce = [&] {
-    if (p.keys_fill_tiles) {
-      load_keys<Key, W, kTiles, kKeys, TileStream>(pipeline, p, queries);
-    } else {
-      load_keys<Key, W, kTiles, kKeys, RaggedStream>(pipeline, p, queries);
-    }
-  };
-  run_roles<Tiles::kConsumers, Tiles::kConsumerRegisters>(Tiles::kConsumers, produce, [&](int consumer) {
-    Consumer<Key, W, kTiles, kKeys>(p, queries).run(pipeline, consumer);
-  });
+  Pipeline<typename Tiles::Stage> pipeline(tile_memory<PipelineBarriers>(),
+                                           &tile_memory<char>() + kTileAlignment, launch.stages,
+                                           Tiles::kConsumers);
+  run_roles<Tiles::kConsumers, Tiles::kConsumerRegisters>(
+      Tiles::kConsumers, [&] { produce<Key, W, kTiles, kKeys>(pipeline, launch, queries); },
+      [&](int consumer) { Consumer<Key, W, kTiles, kKeys>(p, queries).run(pipeline, consumer); });
 }
 
 template <class Key, class W, int kTiles, int kKeys>
-void launch_tiling(StageParams& p, Stream stream) {
+void launch_tiling(const StageParams& p, Stream stream) {
   using Tiles = Tiling<Key, W, kTiles, kKeys>;
   constexpr size_t kStageBytes = sizeof(typename Tiles::Stage);
-  p.keys_fill_tiles = std::ranges::all_of(std::array{p.k, p.v, p.w1, p.w2}, [](const GlobalTensor& tensor) {
-    return tensor.vectorized && tensor.columns == kTiles * kTileWidth;
-  });
-  p.stages = kTileAlignment + 3 * kStageBytes <= device_limits().shared_bytes ? 3 : 2;
+  const auto map = [&](const GlobalTensor& tensor) { return map_tensor(tensor, p.sequences, kKeys); };
+  const int stages = kTileAlignment + 3 * kStageBytes <= device_limits().shared_bytes ? 3 : 2;
   launch(stage_kernel<Key, W, kTiles, kKeys>,
-         {p.blocks(Tiles::kQueries), Tiles::kThreads, kTileAlignment + p.stages * kStageBytes}, stream, p);
+         {p.blocks(Tiles::kQueries), Tiles::kThreads, kTileAlignment + stages * kStageBytes}, stream,
+         {map(p.k), map(p.v), map(p.w1), map(p.w2), p, stages});
 }
 
 template <class Key, class W>
-void launch_types(StageParams& p, Stream stream) {
+void launch_types(const StageParams& p, Stream stream) {
   const bool wide = p.k.columns > kTileWidth || p.v.columns > kTileWidth;
   if (p.block_size == 64) {
     (wide ? launch_tiling<Key, W, 2, 64> : launch_tiling<Key, W, 1, 64>)(p, stream);
@@ -245,7 +245,7 @@ void launch_types(StageParams& p, Stream stream) {
 
 }  // namespace
 
-void launch_tensor_stage(StageParams params, Stream stream) {
+void launch_tensor_stage(const StageParams& params, Stream stream) {
   if (params.k.dtype == DType::kFp16) {
     launch_types<Fp16, Fp16>(params, stream);
   } else if (params.w1.dtype == DType::kFp16) {

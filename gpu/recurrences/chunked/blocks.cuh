@@ -14,6 +14,9 @@ inline constexpr int kSide = 4;    // blocks along either
 inline constexpr int kChunkThreads = kSide * kWarpSize;
 inline constexpr int kQuarterWords = kWarpSize;
 
+// The row of blocks that goes with this warp.
+FLA_DEVICE int own_block_row() { return warp_index() % kSide; }
+
 // A view of a 16x16 block, whose lower quarters lie kDown words after its upper ones.
 template <int kDown>
 struct Block {

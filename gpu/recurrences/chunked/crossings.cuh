@@ -49,14 +49,16 @@ class BlockCrossings {
  public:
   // `terms` are those of another block, and lack its factor in_4 or out_4, and `decay`.
   template <bool kLater>
-  FLA_DEVICE void add(int block, const LevelDecays& decays, const Accumulator& terms,
-                      const Accumulator& decay) {
-#pragma unroll
-    for (int pair = 0; pair < 4; ++pair)
-      add(block, pair % 2, decays.share<kLater>(terms, pair, kLevels) * decay.x[2 * pair]);
+  static FLA_DEVICE float2 share(const LevelDecays& decays, const Accumulator& terms,
+                                 const Accumulator& decay) {
+    const auto of = [&](int pair) { return decays.share<kLater>(terms, pair, kLevels); };
+    return {(of(0) + of(2)) * decay.x[0], (of(1) + of(3)) * decay.x[2]};
   }
 
-  FLA_DEVICE void add(int block, int half, float share) { shares_[block][half] += share; }
+  FLA_DEVICE void add(int block, float2 share) {
+    shares_[block][0] += share.x;
+    shares_[block][1] += share.y;
+  }
 
   FLA_DEVICE float sum(int block, int half) const { return warp_sum<4>(shares_[block][half]); }
 

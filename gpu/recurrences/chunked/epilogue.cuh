@@ -60,10 +60,10 @@ class Epilogue {
 };
 
 // As store_tiles, for tiles that Epilogue::put has filled.
-template <class T>
+template <bool kOutlined = false, class T>
 FLA_DEVICE void store_results(const TokenTile<T>* tiles, const GlobalTensor& tensor, const TensorMap& map,
                               const TileCoord& place, int count = 1) {
-  if (!bypasses_tiles<T>(tensor)) store_tiles(tiles, tensor, map, place, count);
+  if (!bypasses_tiles<T>(tensor)) store_tiles<kOutlined>(tiles, tensor, map, place, count);
 }
 
 }  // namespace fla_verify::gpu::chunked

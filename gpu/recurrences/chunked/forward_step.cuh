@@ -9,6 +9,10 @@
 
 namespace fla_verify::gpu::chunked {
 
+struct Nothing {
+  FLA_DEVICE void operator()() const {}
+};
+
 // The parts of one step. Those named start_ commit one group of products, and leave the wait to their caller.
 template <class Stage, class T>
 struct ForwardParts {
@@ -23,8 +27,8 @@ struct ForwardParts {
       : memory(rows_of_memory), stage(chunk), rows(contents) {}
 
   // Starts M X+^T in `u` and M Z^T in `reading`, as far as they are wanted, and loads Y into `rounded`.
-  template <bool kCorrects, bool kReads>
-  FLA_DEVICE void recall(const auto& trace) {
+  template <bool kCorrects, bool kReads, class Meanwhile = Nothing>
+  FLA_DEVICE void recall(const auto& trace, Meanwhile meanwhile = {}) {
     const auto contents = [this](const OperandFragment<T>& m, int tile) {
       if constexpr (kCorrects) start_product<Stage::kOverChannels>(u, m, stage.read(tile), tile > 0);
     };
@@ -32,6 +36,7 @@ struct ForwardParts {
       if constexpr (kReads) start_product<Stage::kOverChannels>(reading, m, stage.probes(tile), tile > 0);
     };
     scale_factors.memory = memory.recall(trace, contents, probed);
+    meanwhile();
 #pragma unroll
     for (int i = 0; i < kSide; ++i) rounded[i] = get_block<true>(rows, i, warp_in_group());
   }
@@ -42,8 +47,9 @@ struct ForwardParts {
 #pragma unroll
     for (int i = 0; i < kSide; ++i) {
       errors[i] = to_accumulator(rounded[i]);
-      add_product(errors[i], u[i],
-                  stage.weighted(by_row(-scale_factors.memory, -scale_factors.memory), Span::kFromStart, i));
+      add_product(
+          errors[i], u[i],
+          stage.weighted(by_row(-scale_factors.memory, -scale_factors.memory), TokenFactors::kRead, i));
       errors[i] = errors[i] * broadcast_columns(stage.solver.beta + 16 * i);
     }
     scale_factors.tokens = round_scaled(rounded, errors);
@@ -60,7 +66,7 @@ struct ForwardParts {
 
   FLA_DEVICE void decay_reading() {
 #pragma unroll
-    for (int i = 0; i < kSide; ++i) reading[i] = stage.weighted(reading[i], Span::kFromStart, i);
+    for (int i = 0; i < kSide; ++i) reading[i] = stage.weighted(reading[i], TokenFactors::kProbe, i);
     pin(reading);
   }
 
@@ -95,7 +101,7 @@ struct ForwardParts {
 #pragma unroll
       for (int i = 0; i < kSide; ++i)
         u[i] = stage.weighted(kInSums ? u[i] : to_accumulator(rounded[i]) * scale_factors.tokens,
-                              Span::kToEnd, i);
+                              TokenFactors::kWrite, i);
       memory.add_small_outer(u, written, addresses);
     } else {
       memory.add_outer(rounded, {scale_factors.tokens, scale_factors.tokens}, addresses);
@@ -105,12 +111,13 @@ struct ForwardParts {
 
 template <bool kCorrects, bool kReads>
 struct ForwardCase {
-  template <class Stage, class T>
+  // `meanwhile` runs beside the products with M. T and W are not read before it.
+  template <class Stage, class T, class Meanwhile = Nothing>
     requires(!Memory<Stage>::kWide)
   static FLA_DEVICE void run(Memory<Stage>& memory, const Stage& stage, TokenTile<T>& rows, const auto& trace,
-                             const StepFactors& factors) {
+                             const StepFactors& factors, Meanwhile meanwhile = {}) {
     ForwardParts<Stage, T> step(memory, stage, rows);
-    step.template recall<kCorrects, kReads>(trace);
+    step.template recall<kCorrects, kReads>(trace, meanwhile);
     if constexpr (kCorrects) {
       wait_products<1>(step.u);
       step.start_correction();

@@ -15,15 +15,7 @@
 namespace fla_verify::gpu::chunked {
 namespace {
 
-constexpr int kTiles = kMostConsumers;
-
-// A fused step takes more than twice as long as the scan's alone, while the reading alone fills the GPU from
-// any shape. So fusing pays only if, on average, this many blocks are at work while the longest runs.
-constexpr int kFewestBlocks = 64;
-
-FLA_HOST_DEVICE bool pays(const Problem& p, int64_t chunks, int longest) {
-  return chunks * p.heads >= int64_t{kFewestBlocks} * longest;
-}
+constexpr int kTiles = kFusedTiles;
 
 struct FusedParams {
   ReadMaps maps;
@@ -49,6 +41,8 @@ struct FusedShared {
   Square memories[kTiles][kTiles], corrections[kTiles];  // as in a Trace
   TraceScaling scale_factors[kTiles * kSide];
   ReadWeights weights;
+  alignas(16) float probe_norms[kChunk];
+  ChannelGates gate_parameters;
   PipelineBarriers barriers[3];
 };
 
@@ -65,7 +59,7 @@ struct Pipelines {
 };
 
 template <class T>
-FLA_DEVICE void load_parts(Pipelines<T>& pipelines, const ScanShare<false>& share,
+FLA_DEVICE void load_parts(Pipelines<T>& pipelines, FusedShared<T>& shared, const ScanShare<false>& share,
                            const FusedParams& launch) {
   const Problem& p = launch.scan.problem;
   const ReadMaps& maps = launch.maps;
@@ -74,18 +68,21 @@ FLA_DEVICE void load_parts(Pipelines<T>& pipelines, const ScanShare<false>& shar
   for (int step = 0; step <= share.steps; ++step) {
     const bool fills = step < share.steps;
     const TokenRange tokens = share.tokens_at(step);
+    const int64_t record = share.record_at(p, step);
     auto& stage = pipelines.step.producer_acquire();
     if (fills) {
-      const int64_t record = share.record_at(p, step);
       const Loads loads(pipelines.step.full_barrier());
       loads.copy(stage.addresses, p.addresses + record * kTiles, kTiles);
       loads.copy(&stage.solver, p.solvers + record);
+      if (p.y.normalized) loads.copy(&stage.row_norms, &p.norms[record].keys);
       loads.load(stage.rows, p.y.tensor, launch.scan.maps.rows, {tokens, y_head, 0});
       pipelines.step.producer_commit();
     }
     auto& [b] = pipelines.probes.producer_acquire();
     if (fills) {
-      Loads(pipelines.probes.full_barrier()).load(b, p.b.tensor, maps.b, {tokens, b_head, 0});
+      const Loads loads(pipelines.probes.full_barrier());
+      if (p.b.normalized) loads.copy(&shared.probe_norms, &p.norms[record].queries);
+      loads.load(b, p.b.tensor, maps.b, {tokens, b_head, 0});
       pipelines.probes.producer_commit();
     }
     auto& [gates, x] = pipelines.addresses.producer_acquire();
@@ -151,8 +148,10 @@ FLA_DEVICE void scan_and_read(Pipelines<T>& pipelines, FusedShared<T>& shared, c
     for (int step = 0; step < share.steps; ++step) {
       auto& stage = pipelines.step.consumer_wait();
       const SharedTrace<T> trace{shared, consumer, share.trace_at(p, step, consumer)};
+      if (p.y.normalized) normalize_tile(stage.rows[consumer], stage.row_norms);
       ForwardCase<true, false>::run(memory, stage, stage.rows[consumer], trace, {scale, 1.0F});
       pipelines.step.consumer_release();
+      if (p.b.normalized) normalize_tile(pipelines.probes.consumer_wait().b[consumer], shared.probe_norms);
       sync_consumers();
       const TraceScaling scale_factors = kNeedsScaling<T> ? trace.unify(p.y_blocks) : TraceScaling{};
 
@@ -175,6 +174,8 @@ FLA_DEVICE void scan_and_read(Pipelines<T>& pipelines, FusedShared<T>& shared, c
       sync_consumers();
 
       auto& [gates, x] = pipelines.addresses.template consumer_wait<false>();
+      TileGates{p.gates, p.gate_rule, shared.gate_parameters, consumer, share.tokens_at(step).length}
+          .activate(gates[consumer], [&] { sync_consumer(consumer); });
       finish_reading(sums, scale * scale_factors.memory, shared.weights, gates[consumer], x[consumer]);
       pipelines.addresses.consumer_release();
     }
@@ -189,66 +190,28 @@ __global__ void __launch_bounds__(kRoleThreads, 1)
   if (share.idle) return;
   auto& shared = tile_memory<FusedShared<T>>();
   Pipelines<T> pipelines(shared);
+  const GateRule& rule = launch.scan.problem.gate_rule;
+  if (rule.raw() && warpgroup_index() == 0) ChannelGates::Load(rule, share.head).put(shared.gate_parameters);
   run_roles<kTiles, 216>(
-      kTiles, [&] { load_parts(pipelines, share, launch); },
+      kTiles, [&] { load_parts(pipelines, shared, share, launch); },
       [&](int consumer) { scan_and_read(pipelines, shared, share, launch.scan, consumer); });
-}
-
-// The most chunks that one block of a scan takes, of a sequence of so many tokens.
-FLA_HOST_DEVICE int longest_run(const Problem& p, int tokens) {
-  return ceil_div(is_cut(p.segments, tokens) ? p.segments.length : tokens, kChunk);
-}
-
-struct ChoiceShared {
-  uint32_t chunks[kChunkThreads];
-  int longest[kChunkThreads];
-};
-
-// One block.
-__global__ void __launch_bounds__(kChunkThreads) choice_kernel(const __grid_constant__ Problem p) {
-  auto& shared = shared_memory<ChoiceShared>();
-  const int thread = thread_index();
-  uint32_t chunks = 0;  // broken offsets may wrap it
-  int longest = 0;
-  for (int n = thread; n < p.sequences.count; n += kChunkThreads) {
-    const int tokens = p.sequences.sequence(n).length;
-    chunks += ceil_div(tokens, kChunk);
-    longest = max(longest, longest_run(p, tokens));
-  }
-  shared.chunks[thread] = chunks;
-  shared.longest[thread] = longest;
-  sync_block();
-  if (thread != 0) return;
-  for (int other = 1; other < kChunkThreads; ++other) {
-    chunks += shared.chunks[other];
-    longest = max(longest, shared.longest[other]);
-  }
-  *p.fusion.chosen = pays(p, chunks, longest) ? 1 : 0;
 }
 
 }  // namespace
 
-void scan_and_read_along_y(Problem p, int* choice, Stream stream) {
+void scan_and_read_along_y(Problem p, Stream stream) {
   constexpr size_t kBytes = sizeof(FusedShared<Bf16>);
-  const int64_t blocks = (int64_t{p.segments.cuts} + p.sequences.count) * p.heads;
-  const bool possible = can_fuse(p) && blocks >= kFewestBlocks && device_limits().shared_bytes >= kBytes;
-  if (possible && p.sequences.packed()) {
-    p.fusion.chosen = choice;
-    launch(choice_kernel, {1, kChunkThreads, sizeof(ChoiceShared)}, stream, p);
-  } else if (possible) {
-    p.fusion.certain = pays(p, p.sequences.chunk_slots(kChunk), longest_run(p, p.sequences.tokens));
-  }
-
+  plan_schedule(p, {.fewest_blocks = 64, .may_cut = true, .shared_bytes = kBytes}, stream);
   find_segment_starts(p, stream);
-  if (p.fusion.certain || p.fusion.chosen != nullptr) {
+  if (p.fusion.possible()) {
     ScanParams scan{.maps = {.rows = map_tensor(p.y.tensor, p.sequences)},
                     .problem = p,
                     .row_tiles = kTiles,
                     .consumers = kTiles,
                     .splits = 1};
     if (p.forward_only) scan.problem.forward = {};
-    launch(p.is_bf16() ? fused_scan_kernel<Bf16> : fused_scan_kernel<Fp16>, {blocks, kRoleThreads, kBytes},
-           stream, {ReadMaps(p), scan});
+    launch(p.is_bf16() ? fused_scan_kernel<Bf16> : fused_scan_kernel<Fp16>,
+           {p.scan_blocks(), kRoleThreads, kBytes}, stream, {ReadMaps(p), scan});
   }
   if (!p.fusion.certain) scan_from_starts(p, stream);
   if (!p.fusion.certain || !p.forward_only) unify_scaling(p, p.forward, stream);

@@ -18,11 +18,50 @@ struct alignas(16) GateTile {
            (c / kHalf * kChunk * kHalf + token * kHalf + (c % kHalf ^ (token & 7) * 4)) + block * 8 * kHalf;
   }
 
+  // Where 16-bit gates arrive. gates.cuh reads them there, or widens them.
+  template <class T>
+  FLA_DEVICE TokenTile<T>& narrow() const {
+    return *reinterpret_cast<TokenTile<T>*>(at(0, kHalf));
+  }
+
   // This lane's element `e` of the transpose of block (row, column).
   FLA_DEVICE float& transposed(int row, int column, int e) const {
     return *at(Accumulator::column(e % 4), 16 * column + Accumulator::row(e), 2 * row + e / 4);
   }
+
+  // The same elements of one column of blocks, for a loop over its rows that is not unrolled.
+  class Column {
+   public:
+    FLA_DEVICE Column(const GateTile& tile, int column) {
+#pragma unroll
+      for (int e = 0; e < 4; ++e) first_[e] = &tile.transposed(0, column, e);
+    }
+
+    FLA_DEVICE Accumulator get() const {
+      Accumulator block;
+#pragma unroll
+      for (int e = 0; e < Accumulator::kSize; ++e) block.x[e] = first_[e % 4][e / 4 * 8 * kHalf];
+      return block;
+    }
+
+    FLA_DEVICE void put(const Accumulator& block) const {
+#pragma unroll
+      for (int e = 0; e < Accumulator::kSize; ++e) first_[e % 4][e / 4 * 8 * kHalf] = block.x[e];
+    }
+
+    FLA_DEVICE void next_row() {
+#pragma unroll
+      for (float*& element : first_) element += 16 * kHalf;
+    }
+
+   private:
+    float* first_[4];
+  };
 };
+
+FLA_HOST_DEVICE bool arrives_narrow(const GlobalTensor& gates) {
+  return gates.columns > 1 && gates.dtype != DType::kFp32;
+}
 
 namespace detail {
 
@@ -37,32 +76,17 @@ FLA_DEVICE void for_each_run(Visit visit) {
 
 }  // namespace detail
 
-// As load_tiles, from any float type.
+// As load_tiles, from fp32.
 FLA_DEVICE void load_gates(GateTile& tile, const GlobalMatrix& source) {
-  if (source.vectorized && source.dtype == DType::kFp32) {
+  if (source.vectorized) {
     detail::for_each_run<4, 2>([&](int token, int channel) {
       const int count = token < source.rows ? min(source.columns - channel, 4) : 0;
       copy_async(tile.at(token, channel),
                  reinterpret_cast<const float*>(source.data) + token * source.row_stride + channel,
                  count > 0 ? 4 * count : 0);
     });
-  } else if (has_whole_vectors(source)) {
-    uint4 vectors[kSide] = {};  // all on their way at once
-    int n = 0;
-    detail::for_each_run<8, kSide>([&](int token, int channel) {
-      const auto* data = reinterpret_cast<const uint16_t*>(source.data) + token * source.row_stride + channel;
-      if (source.contains(token, channel)) vectors[n] = as_vector<uint4>(data);
-      ++n;
-    });
-    n = 0;
-    detail::for_each_run<8, kSide>([&](int token, int channel) {
-      float x[8];
-      widen(x, vectors[n++], source.dtype);
-      as_vector<float4>(tile.at(token, channel)) = {x[0], x[1], x[2], x[3]};
-      as_vector<float4>(tile.at(token, channel + 4)) = {x[4], x[5], x[6], x[7]};
-    });
   } else {
-    detail::for_each_run<1, 4>(
+    detail::for_each_run<1, 2>(
         [&](int token, int channel) { *tile.at(token, channel) = source.load(token, channel); });
   }
 }
@@ -76,26 +100,17 @@ FLA_DEVICE void repeat_gates(GateTile& tile, const GlobalMatrix& source) {
     as_vector<float4>(tile.at(token, first + c)) = {gate, gate, gate, gate};
 }
 
-// A warpgroup writes the part of a tile that lies inside `target`, in the target's type.
+// A warpgroup writes the part of a tile that lies inside `target`.
 FLA_DEVICE void store_swizzled(const GlobalMatrix& target, const GateTile& tile) {
-  if (!has_whole_vectors(target)) {
+  if (has_whole_vectors(target)) {
+    detail::for_each_run<4, 1>([&](int token, int channel) {
+      if (target.contains(token, channel))
+        as_vector<float4>(target.from(token, channel).data) = as_vector<float4>(tile.at(token, channel));
+    });
+  } else {
     detail::for_each_run<1, 1>(
         [&](int token, int channel) { target.store(token, channel, *tile.at(token, channel)); });
-    return;
   }
-  detail::for_each_run<8, 1>([&](int token, int channel) {
-    if (!target.contains(token, channel)) return;
-    const float4 a = as_vector<float4>(tile.at(token, channel)),
-                 b = as_vector<float4>(tile.at(token, channel + 4));
-    char* data = target.from(token, channel).data;
-    if (target.dtype == DType::kFp32) {
-      as_vector<float4>(data) = a;
-      as_vector<float4>(data + sizeof(a)) = b;
-    } else {
-      const float x[] = {a.x, a.y, a.z, a.w, b.x, b.y, b.z, b.w};
-      as_vector<uint4>(data) = narrow(x, target.dtype);
-    }
-  });
 }
 
 }  // namespace fla_verify::gpu::chunked

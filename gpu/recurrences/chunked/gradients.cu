@@ -17,7 +17,9 @@
 //          With the first tile it also makes one row of blocks of P and N, and 16 tokens of dy.
 //
 // Shared memory: 94 kB, for two blocks on a multiprocessor. A third would make the registers spill.
-// The code must stay within the 128 kB of the instruction cache, or the kernel takes twice as long.
+// Beyond about 100 kB of code the instruction cache misses, and the kernel takes up to twice as long. So l2
+// norms and gates that are raw or narrow have an instance of their own, kOptions, whose sweeps are unrolled
+// only by two.
 //
 // Rounding to 16 bits: P and N, which share a scale factor; each level's decayed X, beta X and A; and the
 // results (but see epilogue.cuh).
@@ -31,9 +33,15 @@
 namespace fla_verify::gpu::chunked {
 namespace {
 
+struct MappedTensor {
+  TensorMap map;
+  GlobalTensor tensor;
+};
+
 struct GradientParams {
   TensorMap x, y, a, b, gates, o, dx, dy, dgates;
   Problem problem;
+  MappedTensor pulled[2][2];  // dk and k, then dq and q; absent unless this kernel takes them through a norm
 };
 
 template <class T>
@@ -57,7 +65,9 @@ struct GradientShared {
   AddressTiles<T> addresses;
   Triangle weights[2];
   TraceScaling forward, reverse;
+  Norms norms;
   float beta[kChunk];
+  ChannelGates gate_parameters;
   float dbeta[kSide][kChunk];  // each warp's share
   float largest[kSide];        // of each warp's weights
   float weight_scale_factor;
@@ -171,12 +181,20 @@ FLA_DEVICE void fetch_contents(const Loads& loads, ContentTiles<T>& tiles, const
   if (p.corrects || tile == 0) loads.copy(&tiles.d, p.reverse.tokens + tokens);
   loads.copy(&tiles.memory, p.forward.memories + memory);
   loads.copy(&tiles.dmemory, p.reverse.memories + memory);
-  loads.load(tiles.b, p.b.tensor, launch.b, record.place(y_tile, p.b.group));
+  loads.load<true>(tiles.b, p.b.tensor, launch.b, record.place(y_tile, p.b.group));
+}
+
+template <class T>
+FLA_DEVICE void normalize_tiles(TokenTile<T>& keys, TokenTile<T>& queries, const Norms& norms,
+                                bool has_keys) {
+#pragma unroll 1
+  for (int n = has_keys ? 0 : 1; n < 2; ++n)
+    normalize_tile(n == 0 ? keys : queries, n == 0 ? norms.keys : norms.queries);
 }
 
 // Each turn sums one tile of Y and fetches the next, which after the last belongs to the next tile of X.
 // The very first turn only fetches. After the next barrier the tile of y is free.
-template <class T, bool kCorrects>
+template <bool kOptions, class T, bool kCorrects>
 FLA_DEVICE void sum_over_contents(ContentSums<T, kCorrects>& sums, GradientShared<T>& shared, OwnLoads& loads,
                                   const GradientParams& launch, const Record& record, int tile) {
   const Problem& p = launch.problem;
@@ -187,6 +205,10 @@ FLA_DEVICE void sum_over_contents(ContentSums<T, kCorrects>& sums, GradientShare
     const bool last = y_tile + 1 == p.y_tiles;
     if (y_tile >= 0) {
       loads.finish();
+      if (kOptions && (p.y.normalized || p.b.normalized)) {
+        normalize_tiles(tiles.y, tiles.b, shared.norms, kCorrects && tile == 0);
+        sync_block();
+      }
       publish_tiles();
       sums.add(tiles);
       if (tile == 0) {
@@ -194,7 +216,7 @@ FLA_DEVICE void sum_over_contents(ContentSums<T, kCorrects>& sums, GradientShare
         content_gradient<kCorrects>(shared, Epilogue(tiles.y, p.dy, [&] { return record.place(y_tile); }));
       }
       sync_block();
-      if (tile == 0) store_results(&tiles.y, p.dy, launch.dy, record.place(y_tile));
+      if (tile == 0) store_results<true>(&tiles.y, p.dy, launch.dy, record.place(y_tile));
     }
     if (!last || tile + 1 < p.x_tiles)
       fetch_contents(loads, tiles, launch, record, last ? tile + 1 : tile, last ? 0 : y_tile + 1);
@@ -203,7 +225,7 @@ FLA_DEVICE void sum_over_contents(ContentSums<T, kCorrects>& sums, GradientShare
     wait_stores();
     if (kCorrects && !last) {
       sync_block();
-      loads.load(tiles.y, p.y.tensor, launch.y, record.place(y_tile + 1, p.y.group));
+      loads.load<true>(tiles.y, p.y.tensor, launch.y, record.place(y_tile + 1, p.y.group));
     }
   }
 }
@@ -217,8 +239,19 @@ FLA_DEVICE void subtract_from_dbeta(float* dbeta, const Accumulator& products) {
   if ((lane & 4) == 0) dbeta[Accumulator::column(0) + (lane & 8) / 8 + (lane & 16) / 2] -= sums[0];
 }
 
-// A warp's two sweeps over its 16 channels. All sums lack the weights' scale factor.
-template <class T, bool kCorrects>
+// Moves the blocks one place towards the front, and `last` in behind them; or the other way.
+template <bool kForward>
+FLA_DEVICE void rotate(Fragment& blocks, Accumulator last) {
+#pragma unroll
+  for (int n = 0; n < kSide; ++n) {
+    const int place = kForward ? n : kSide - 1 - n;
+    blocks[place] = n + 1 < kSide ? blocks[kForward ? place + 1 : place - 1] : last;
+  }
+}
+
+// A warp's two sweeps over its 16 channels. All sums lack the weights' scale factor. Registers cannot be
+// indexed, so each turn takes its block from one end of a fragment, and rotates it.
+template <class T, bool kCorrects, int kUnroll>
 class Sweeps {
  public:
   FLA_DEVICE Sweeps(ContentSums<T, kCorrects>& sums, GradientShared<T>& shared)
@@ -229,25 +262,30 @@ class Sweeps {
   FLA_DEVICE void up(Put put) {
     EarlierTokens<T> earlier;
     Accumulator from_start = by_row(1.0F, 1.0F);
-#pragma unroll
+#pragma unroll kUnroll
     for (int i = 0; i < kSide; ++i) {
       const LevelDecays decays(shared_.addresses.gates, i, warp_index());
       const OperandA<T> stored_x = load(shared_.addresses.x, i);
       const Accumulator a = to_accumulator(load(shared_.addresses.a, i)), erased = erased_at(i, stored_x);
-      Accumulator readings[kReadings] = {sums_.probed[i]};
-      if constexpr (kCorrects) readings[kN] = sums_.read[i];
+      Accumulator readings[kReadings] = {sums_.probed[0]}, dg{};
+      if constexpr (kCorrects) readings[kN] = sums_.read[0];
       const auto terms = [&] {
         Accumulator products = a * readings[kP];
         if constexpr (kCorrects) add_product(products, erased, readings[kN]);
         return products;
       };
 
+      const float2 share = BlockCrossings::share<true>(decays, terms(), from_start);
 #pragma unroll
-      for (int block = 0; block < i; ++block) spanning_.add<true>(block, decays, terms(), from_start);
-      Crossings<true> crossings(decays, dg_[i]);
+      for (int block = 0; block < kSide - 1; ++block) {
+        if (block < i) spanning_.add(block, share);
+      }
+      Crossings<true> crossings(decays, dg);
       earlier.gather(readings, shared_.weights, i, decays, stored_x,
                      [&](int level) { crossings.add(level, terms()); });
-      add_product(dg_[i], terms(), by_row(1.0F, 1.0F));
+      add_product(dg, terms(), by_row(1.0F, 1.0F));
+      rotate<true>(dg_, dg);
+      rotate<true>(sums_.probed, sums_.probed[kSide - 1]);
       from_start = from_start * decays.whole();
 
       add_own_token(readings[kP], shared_.weights[kP], i, stored_x);
@@ -255,21 +293,21 @@ class Sweeps {
       if constexpr (kCorrects) {
         subtract_from_dbeta(shared_.dbeta[warp_index()] + 16 * i,
                             to_accumulator(stored_x) * readings[kN] * scale_factor_);
-        sums_.read[i] = minus_beta(i) * readings[kN];
+        rotate<true>(sums_.read, minus_beta(i) * readings[kN]);
       }
     }
+    const float2 carried{from_start.x[0] * sums_.carried_share(0), from_start.x[2] * sums_.carried_share(1)};
 #pragma unroll
-    for (int i = 0; i < 2 * kSide; ++i)
-      spanning_.add(i / 2, i % 2, from_start.x[i % 2 * 2] * sums_.carried_share(i % 2));
+    for (int block = 0; block < kSide; ++block) spanning_.add(block, carried);
   }
 
   // Calls put(j, dx) for each block. It mirrors EarlierTokens for two sources: A under P, and -beta X under
   // N.
   template <class Put>
   FLA_DEVICE void down(Put put) {
-    OperandA<T> later[kReadings][kSide];
-    Accumulator totals[kSide];
-#pragma unroll
+    OperandA<T> later[kReadings][kSide] = {};
+    Accumulator totals[kSide] = {};
+#pragma unroll kUnroll
     for (int j = kSide - 1; j >= 0; --j) {
       const LevelDecays decays(shared_.addresses.gates, j, warp_index());
       const OperandA<T> stored_x = load(shared_.addresses.x, j), stored_a = load(shared_.addresses.a, j);
@@ -278,11 +316,12 @@ class Sweeps {
         return shared_.weights[n].at(i, j).template b_transposed<T>();
       };
 
-      Accumulator sums = sums_.written[j];
+      Accumulator sums = sums_.written[kSide - 1], dg = dg_[kSide - 1];
 #pragma unroll
-      for (int i = kSide - 1; i > j; --i) {
+      for (int i = kSide - 1; i > 0; --i) {
+        if (i <= j) continue;
         sums = sums * totals[i];
-        spanning_.add<false>(i, decays, x * sums, decay_between(totals, j, i));
+        spanning_.add(i, BlockCrossings::share<false>(decays, x * sums, decay_between(totals, j, i)));
 #pragma unroll
         for (int n = 0; n < kReadings; ++n) mma(sums, later[n][i], weights(n, i));
       }
@@ -291,11 +330,15 @@ class Sweeps {
       OperandB<T> own[kReadings];
 #pragma unroll
       for (int n = 0; n < kReadings; ++n) {
-        later[n][j] =
+        const OperandA<T> whole =
             round_levels(levels[n], decays, n == kP ? to_accumulator(stored_a) : erased_at(j, stored_x));
+#pragma unroll
+        for (int i = 1; i < kSide; ++i) {
+          if (i <= j) later[n][i] = whole;
+        }
         own[n] = weights(n, j);
       }
-      Crossings<false> crossings(decays, dg_[j]);
+      Crossings<false> crossings(decays, dg);
 #pragma unroll
       for (int level = kLevels - 1; level >= 0; --level) {
         decays.step_out(sums, level);
@@ -304,8 +347,14 @@ class Sweeps {
         for (int n = 0; n < kReadings; ++n) add_level<false>(sums, levels[n][level], own[n], level);
       }
       add_level<false>(sums, stored_a, own[kP], -1);
-      totals[j] = decays.whole();
-      if constexpr (kCorrects) add_product(sums, sums_.read[j], by_row(1.0F, 1.0F));
+#pragma unroll
+      for (int i = 1; i < kSide; ++i) {
+        if (i <= j) totals[i] = decays.whole();
+      }
+      if constexpr (kCorrects) add_product(sums, sums_.read[kSide - 1], by_row(1.0F, 1.0F));
+      rotate<false>(dg_, dg);
+      rotate<false>(sums_.written, sums_.written[0]);
+      rotate<false>(sums_.read, sums_.read[0]);
       sync_warp();
       put(j, sums * scale_factor_);
     }
@@ -342,7 +391,9 @@ class Sweeps {
   static FLA_DEVICE Accumulator decay_between(const Accumulator (&totals)[kSide], int j, int i) {
     Accumulator decay = by_row(1.0F, 1.0F);
 #pragma unroll
-    for (int block = j + 1; block < i; ++block) decay = decay * totals[block];
+    for (int block = 1; block < i; ++block) {
+      if (block > j) decay = decay * totals[block];
+    }
     return decay;
   }
 
@@ -366,12 +417,12 @@ class Sweeps {
 };
 
 // Leaves O in the tile of y, dx in that of x, and dg in that of the gates.
-template <class T, bool kCorrects>
+template <bool kOptions, class T, bool kCorrects>
 FLA_DEVICE void address_gradients(ContentSums<T, kCorrects>& sums, GradientShared<T>& shared,
                                   const Problem& p, auto place) {
   const Epilogue reading(shared.contents.y, p.along_y, place), dx(shared.addresses.x, p.dx, place);
   sums.finish(shared, p.scale);
-  Sweeps<T, kCorrects> sweeps(sums, shared);
+  Sweeps<T, kCorrects, kOptions ? 2 : kSide> sweeps(sums, shared);
   sweeps.up([&](int i, const Accumulator& block) {
     if (p.along_y.present()) reading.template put<true>(i, warp_index(), block);
   });
@@ -379,7 +430,53 @@ FLA_DEVICE void address_gradients(ContentSums<T, kCorrects>& sums, GradientShare
   sweeps.leave_gate_gradient();
 }
 
-template <class T, bool kCorrects>
+// From the gradient of the log decays in the gates' tile to that of the given gates, which it starts to
+// store. Narrow ones pass through the tile of a.
+template <bool kOptions, class T>
+FLA_DEVICE void store_gate_gradient(GradientShared<T>& shared, OwnLoads& loads, const GradientParams& launch,
+                                    const Record& record, int tile) {
+  const Problem& p = launch.problem;
+  auto& narrow = reinterpret_cast<TokenTile<Bf16>&>(shared.addresses.a);
+  const bool is_narrow = kOptions && arrives_narrow(p.gates), is_raw = kOptions && p.gate_rule.raw();
+  if (is_narrow && is_raw) loads.finish();
+  if (is_narrow || is_raw) {
+    record.gates(p, shared.gate_parameters, tile)
+        .pull_back(shared.addresses.gates, narrow, record.place(tile),
+                   p.gate_partials + (record.index * p.gates.columns + kChunk * tile));
+    sync_block();
+  }
+  if (is_narrow) {
+    store_tiles<true>(&narrow, p.dgates, launch.dgates, record.place(tile));
+  } else {
+    store_tiles<true>(&shared.addresses.gates, p.dgates, launch.dgates, record.place(tile));
+  }
+}
+
+// A norm needs all of a token's channels, so the block loads its dk and dq again, from the L2 cache.
+FLA_DEVICE void pull_through_norms(GradientShared<Bf16>& shared, OwnLoads& loads,
+                                   const GradientParams& launch, const Record& record) {
+  auto& tiles = reinterpret_cast<TokenTile<Bf16>(&)[2][2][kPulledTiles]>(shared);
+  static_assert(sizeof(tiles) <= sizeof(shared.contents) + sizeof(shared.addresses));
+  complete_stores();
+  sync_block();
+#pragma unroll 1
+  for (int i = 0; i < 4; ++i) {
+    const auto& [map, tensor] = launch.pulled[i / 2][i % 2];
+    if (tensor.present()) loads.load<true>(tiles[i / 2][i % 2], tensor, map, record.place(0));
+  }
+  loads.finish();
+#pragma unroll 1
+  for (int n = 0; n < 2; ++n) {
+    const auto& [map, tensor] = launch.pulled[n][0];
+    if (!tensor.present()) continue;
+    pull_through_norm(tiles[n][0], tiles[n][1], n == 0 ? shared.norms.keys : shared.norms.queries);
+    sync_block();
+    store_tiles<true>(tiles[n][0], tensor, map, record.place(0), kPulledTiles);
+  }
+  wait_stores();
+}
+
+template <class T, bool kCorrects, bool kOptions>
 __global__ void __launch_bounds__(kChunkThreads, 2)
     gradient_kernel(const __grid_constant__ GradientParams launch) {
   const Problem& p = launch.problem;
@@ -390,6 +487,7 @@ __global__ void __launch_bounds__(kChunkThreads, 2)
   as_vector<float2>(shared.dbeta[warp_index()] + 2 * lane_index()) = {0.0F, 0.0F};
   sync_block();
 
+  if (kOptions && p.norms != nullptr) contents.copy(&shared.norms, p.norms + record.index);
   if constexpr (kCorrects) contents.copy(&shared.beta, &p.solvers[record.index].beta);
   if constexpr (kNeedsScaling<T>) {
     contents.copy(&shared.forward, p.forward.scaling_of(record.index, p.y_tiles));
@@ -401,23 +499,34 @@ __global__ void __launch_bounds__(kChunkThreads, 2)
 #pragma unroll 1
     for (int n = 0; n < 2; ++n) {
       const Grouped& source = n == 0 ? p.x : p.a;
-      addresses.load(n == 0 ? tiles.x : tiles.a, source.tensor, n == 0 ? launch.x : launch.a,
-                     record.place(tile, source.group));
+      addresses.load<true>(n == 0 ? tiles.x : tiles.a, source.tensor, n == 0 ? launch.x : launch.a,
+                           record.place(tile, source.group));
     }
-    addresses.load(tiles.gates, p.gates, launch.gates, record.place(tile));
+    addresses.load<true>(tiles.gates, p.gates, launch.gates, record.place(tile));
+    if (kOptions && tile == 0 && p.gate_rule.raw())
+      ChannelGates::Load(p.gate_rule, record.head).put(shared.gate_parameters);
     ContentSums<T, kCorrects> sums;
-    sum_over_contents(sums, shared, contents, launch, record, tile);
+    sum_over_contents<kOptions>(sums, shared, contents, launch, record, tile);
     addresses.finish_earlier();  // with the first contents
-    address_gradients(sums, shared, p, [&] { return record.place(tile); });
+    if (kOptions && (p.x.normalized || p.a.normalized)) normalize_tiles(tiles.x, tiles.a, shared.norms, true);
+    if constexpr (kOptions)
+      record.gates(p, shared.gate_parameters, tile).activate(tiles.gates, [] { sync_block(); });
+    address_gradients<kOptions>(sums, shared, p, [&] { return record.place(tile); });
     sync_block();
+    if (kOptions && arrives_narrow(p.gates) && p.gate_rule.raw())
+      addresses.load<true>(tiles.a, p.gates, launch.gates, record.place(tile));
 #pragma unroll 1
     for (int n = 0; n < (p.along_y.present() ? 2 : 1); ++n) {
-      store_results(n == 0 ? &tiles.x : &shared.contents.y, n == 0 ? p.dx : p.along_y,
-                    n == 0 ? launch.dx : launch.o, record.place(tile));
+      store_results<true>(n == 0 ? &tiles.x : &shared.contents.y, n == 0 ? p.dx : p.along_y,
+                          n == 0 ? launch.dx : launch.o, record.place(tile));
     }
-    if (p.dgates.present()) store_tiles(&tiles.gates, p.dgates, launch.dgates, record.place(tile));
+    if (p.dgates.present()) store_gate_gradient<kOptions>(shared, addresses, launch, record, tile);
     wait_stores();
     sync_block();
+  }
+
+  if constexpr (kOptions && !kNeedsScaling<T>) {
+    if (p.pulls_through_norms) pull_through_norms(shared, contents, launch, record);
   }
 
   const int token = thread_index();
@@ -431,17 +540,30 @@ __global__ void __launch_bounds__(kChunkThreads, 2)
 
 template <class T>
 auto kernel_of_type(const Problem& p) {
-  return p.corrects ? gradient_kernel<T, true> : gradient_kernel<T, false>;
+  // fp16's scale factors make its code too long in any case.
+  constexpr bool kAlways = kNeedsScaling<T>;
+  const bool has_options = p.norms != nullptr || p.gate_rule.raw() || arrives_narrow(p.gates);
+  if (!p.corrects) return has_options ? gradient_kernel<T, false, true> : gradient_kernel<T, false, kAlways>;
+  return has_options ? gradient_kernel<T, true, true> : gradient_kernel<T, true, kAlways>;
 }
 
 }  // namespace
 
 void find_gradients(const Problem& p, Stream stream) {
   const auto map = [&](const GlobalTensor& tensor) { return map_tensor(tensor, p.sequences); };
+  GradientParams params{map(p.x.tensor), map(p.y.tensor), map(p.a.tensor), map(p.b.tensor), map(p.gates),
+                        map(p.along_y),  map(p.dx),       map(p.dy),       map(p.dgates),   p};
+  const auto pull = [&](int n, const Grouped& input, const GlobalTensor& gradient) {
+    if (!p.pulls_through_norms || !input.normalized) return;
+    params.pulled[n][0] = {map(gradient), gradient};
+    params.pulled[n][1] = {map(input.tensor), input.tensor};
+  };
+  pull(0, p.x, p.dx);
+  pull(0, p.y, p.dy);
+  pull(1, p.a, p.along_y);
+  pull(1, p.b, p.along_x);
   launch(p.is_bf16() ? kernel_of_type<Bf16>(p) : kernel_of_type<Fp16>(p),
-         {p.records(), kChunkThreads, sizeof(GradientShared<Bf16>)}, stream,
-         {map(p.x.tensor), map(p.y.tensor), map(p.a.tensor), map(p.b.tensor), map_gates(p.gates, p.sequences),
-          map(p.along_y), map(p.dx), map(p.dy), map_gates(p.dgates, p.sequences), p});
+         {p.records(), kChunkThreads, sizeof(GradientShared<Bf16>)}, stream, params);
 }
 
 }  // namespace fla_verify::gpu::chunked

@@ -28,8 +28,8 @@
 
 #include "gpu/device/decay.cuh"
 #include "gpu/device/scaling.cuh"
-#include "gpu/recurrences/chunked/tensor_map.cuh"
-#include "gpu/recurrences/preprocess/tokens.cuh"
+#include "gpu/recurrences/chunked/gates.cuh"
+#include "gpu/recurrences/chunked/norms.cuh"
 
 namespace fla_verify::gpu::chunked {
 
@@ -44,24 +44,24 @@ struct Addresses {
   float decay[kChunk];  // exp(G_last)
 };
 
-// With one gate for a whole head, decays scale tokens and not operands. The scans then take x and a as they
-// are.
-struct TokenDecays {
-  float from_start[kChunk];  // exp(G)
-  float to_end[kChunk];      // exp(G_last - G)
+// With one gate for a whole head, decays and norms scale tokens and not operands. The scans then take x and a
+// as they are given, and these factors make X+, X~ and Z of them.
+struct alignas(16) TokenFactors {
+  enum Use { kRead, kWrite, kProbe };
+  float of[3][kChunk];
+  float decay;  // exp(G_last)
+};
+
+// From the gradients of a token's log decay and beta to those of the gate, A_log and beta that were given.
+struct alignas(16) TokenSlopes {
+  enum Input { kGate, kLogRate, kBeta };
+  float of[3][kChunk];
 };
 
 // What the gradients need of such gates, and of beta.
 struct alignas(16) TokenGates {
   GateSums gates;
   float beta[kChunk];
-  float beta_slope[kChunk];  // with respect to what the caller gave
-
-  // Clamped, as in the sums.
-  FLA_DEVICE float gate(int i) const {
-    const float2 before = i == 0 ? float2{0.0F, 0.0F} : gates.sums[i - 1];
-    return (gates.sums[i].x - before.x) + (gates.sums[i].y - before.y);
-  }
 
   // A block of the decays from token to token, with zeros above the diagonal.
   FLA_DEVICE Accumulator decays(int row, int column) const {
@@ -99,11 +99,12 @@ struct Segments {
   GlobalTensor summaries;  // [segment, head, Y + X, X] in fp32; absent if there are no cuts
 };
 
-// Whether the forward scan also reads along y: see fused_scan.cu.
+// Whether the forward scan is fused with its factors, or with the reading along y: see schedule.cuh.
 struct Fusion {
   bool certain;
   int* chosen;  // by the device, from packed sequences' lengths; null if the host knows
 
+  bool possible() const { return certain || chosen != nullptr; }
   FLA_DEVICE bool on() const { return chosen == nullptr ? certain : *chosen != 0; }
 };
 
@@ -111,6 +112,7 @@ struct Fusion {
 struct Grouped {
   GlobalTensor tensor;
   int group = 1;
+  bool normalized = false;  // whether it is q or k, and has an l2 norm
 };
 
 // A record is one chunk slot of one head. Every buffer is an array of them.
@@ -125,6 +127,8 @@ struct Problem {
   bool forward_only;
   float scale;
   BetaRule beta_rule;
+  GateRule gate_rule;
+  bool pulls_through_norms;  // whether the gradient kernel does, or leaves it to a later pass
 
   Grouped x, y, a, b;
   GlobalTensor gates, beta;
@@ -134,10 +138,14 @@ struct Problem {
 
   Segments segments;
   Fusion fusion;
+  int *order, *choice;    // the sequences from the longest down, or null; memory for the fusion's choice
+  Norms* norms;           // null unless a kernel after the factors needs them
+  float2* gate_partials;  // for raw gates: see sum_gate_partials
   Solver* solvers;
-  TokenDecays* token_decays;      // null unless the gates are factored by token
+  TokenFactors* token_factors;    // null unless the gates are factored by token
   TokenGates* token_gates;        // likewise, and null if no backward follows
-  float2* token_partials;         // [record, token]: dg and dbeta between the passes over a wide x
+  TokenSlopes* token_slopes;      // likewise
+  TokenSlopes* token_partials;    // the sums that those multiply, between the passes over a wide x
   Addresses* addresses;           // [record, x tile]; null if they are
   Square* decayed;                // Z as [channel, token], likewise
   Triangle* x_weights;            // W
@@ -146,6 +154,7 @@ struct Problem {
 
   int64_t records() const { return sequences.chunk_slots(kChunk) * heads; }
   int64_t record_groups() const { return records() / x.group; }
+  int64_t scan_blocks() const { return (int64_t{segments.cuts} + sequences.count) * heads; }
   bool is_bf16() const { return x.tensor.dtype == DType::kBf16; }
   FLA_HOST_DEVICE int x_heads() const { return heads / x.group; }
   FLA_DEVICE int blocks_in(int y_tile) const { return min(y_blocks - kSide * y_tile, int{kSide}); }
@@ -180,6 +189,9 @@ struct Record {
   FLA_DEVICE GlobalMatrix of(const GlobalTensor& tensor, int tile = 0) const {
     return place(tile).in(tensor);
   }
+  FLA_DEVICE TileGates gates(const Problem& p, const ChannelGates& parameters, int tile) const {
+    return {p.gates, p.gate_rule, parameters, tile, chunk.tokens.length};
+  }
 };
 
 // With gates by token, the records of one chunk whose heads share their x and a.
@@ -207,15 +219,15 @@ struct RecordGroup {
 void factor_addresses(const Problem& problem, Stream stream);   // T, X+ and X~
 void factor_probes(const Problem& problem, Stream stream);      // W and Z
 void factor_by_channel(const Problem& problem, Stream stream);  // both of those
-void factor_by_token(const Problem& problem, Stream stream);    // T, W and the token decays
+void factor_by_token(const Problem& problem, Stream stream);    // T, W and the tokens' factors
 
 // The forward scan is these two. The second also gives along_x, if W is there by then.
 void find_segment_starts(const Problem& problem, Stream stream);
 void scan_from_starts(const Problem& problem, Stream stream);
 
-// The forward scan and read_along_y, fused where that pays. Packed sequences need `choice` as scratch memory.
-void scan_and_read_along_y(Problem problem, int* choice, Stream stream);
-inline bool can_fuse(const Problem& p) { return p.x_tiles == 2 && p.y_tiles == 2; }
+// The forward scan and its neighbour, fused where that pays.
+void scan_and_read_along_y(Problem problem, Stream stream);
+void factor_and_scan_by_channel(Problem problem, Stream stream);
 
 void scan_reverse(const Problem& problem, Stream stream);
 void unify_scaling(const Problem& problem, const Trace& trace,

@@ -25,6 +25,8 @@ struct ReadShared {
   TokenTile<T> b, x;
   Square corrections, memory;
   ReadWeights weights;
+  alignas(16) float probe_norms[kChunk];
+  ChannelGates gate_parameters;
   uint64_t contents_loaded, addresses_loaded;
 };
 
@@ -40,6 +42,7 @@ __global__ void __launch_bounds__(kChunkThreads, 4) read_y_kernel(const __grid_c
   const TraceScaling scale_factors = p.forward_scaling<T>(record.index);
 
   OwnLoads contents(shared.contents_loaded), addresses(shared.addresses_loaded);
+  if (p.gate_rule.raw()) ChannelGates::Load(p.gate_rule, record.head).put(shared.gate_parameters);
   sync_block();
   const auto fetch_contents = [&](int tile, int y_tile) {
     const int64_t memory = (record.index * p.x_tiles + tile) * p.y_tiles + y_tile;
@@ -49,6 +52,7 @@ __global__ void __launch_bounds__(kChunkThreads, 4) read_y_kernel(const __grid_c
   };
 
   fetch_contents(0, 0);
+  if (p.b.normalized) contents.copy(&shared.probe_norms, &p.norms[record.index].queries);
 #pragma unroll 1
   for (int tile = 0; tile < p.x_tiles; ++tile) {
     addresses.load(shared.x, p.x.tensor, maps.x, record.place(tile, p.x.group));
@@ -58,6 +62,10 @@ __global__ void __launch_bounds__(kChunkThreads, 4) read_y_kernel(const __grid_c
 #pragma unroll 1
     for (int y_tile = 0; y_tile < p.y_tiles; ++y_tile) {
       contents.finish();
+      if (p.b.normalized) {
+        normalize_tile(shared.b, shared.probe_norms);
+        sync_block();
+      }
       publish_tiles();
       run_products([&] { start_recall<T>(sums, shared.b, shared.memory, true); }, sums);
       if (tile == 0)
@@ -70,6 +78,7 @@ __global__ void __launch_bounds__(kChunkThreads, 4) read_y_kernel(const __grid_c
     if (tile == 0) store_weights<T>(shared.weights, weights, scale * scale_factors.tokens);
 
     addresses.finish_earlier();  // with the first contents
+    record.gates(p, shared.gate_parameters, tile).activate(shared.gates, [] { sync_block(); });
     finish_reading(sums, scale * scale_factors.memory, shared.weights, shared.gates, shared.x);
     sync_block();
     store_tiles(&shared.x, p.along_y, maps.reading, record.place(tile));

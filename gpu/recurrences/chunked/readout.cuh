@@ -6,6 +6,7 @@
 // tokens, as [channel, token].
 #pragma once
 
+#include "gpu/device/tensor_map.cuh"
 #include "gpu/recurrences/chunked/level_decays.cuh"
 #include "gpu/recurrences/chunked/products.cuh"
 
@@ -18,7 +19,7 @@ struct ReadMaps {
   explicit ReadMaps(const Problem& p)
       : b(map_tensor(p.b.tensor, p.sequences)),
         x(map_tensor(p.x.tensor, p.sequences)),
-        gates(map_gates(p.gates, p.sequences)),
+        gates(map_tensor(p.gates, p.sequences)),
         reading(map_tensor(p.along_y, p.sequences)) {}
 };
 
@@ -111,14 +112,16 @@ class EarlierTokens {
     }
     OperandB<T> own[kReadings];
 #pragma unroll
-    for (int n = 0; n < kReadings; ++n) {
+    for (int j = 0; j < kSide - 1; ++j) {
+      if (j >= i) continue;
 #pragma unroll
-      for (int j = 0; j < i; ++j) {
+      for (int n = 0; n < kReadings; ++n) {
         sums[n] = sums[n] * totals_[j];
         mma(sums[n], written_[j], weights[n].at(i, j).template b<T>());
       }
-      own[n] = weights[n].at(i, i).template b<T>();
     }
+#pragma unroll
+    for (int n = 0; n < kReadings; ++n) own[n] = weights[n].at(i, i).template b<T>();
 #pragma unroll
     for (int level = kLevels - 1; level >= 0; --level) {
 #pragma unroll
@@ -129,13 +132,17 @@ class EarlierTokens {
     }
 #pragma unroll
     for (int n = 0; n < kReadings; ++n) sums[n] = sums[n] * decays.own();
-    written_[i] = levels[kLevels];
-    totals_[i] = decays.whole();
+#pragma unroll
+    for (int j = 0; j < kSide - 1; ++j) {
+      if (j < i) continue;  // and not j != i, of which the compiler would make an index
+      written_[j] = levels[kLevels];
+      totals_[j] = decays.whole();
+    }
   }
 
  private:
-  OperandA<T> written_[kSide];
-  Accumulator totals_[kSide];
+  OperandA<T> written_[kSide - 1] = {};
+  Accumulator totals_[kSide - 1] = {};
 };
 
 // Completes a reading's block i with each token's pair with itself.

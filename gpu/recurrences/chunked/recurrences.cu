@@ -5,13 +5,13 @@
 //   channel gates  both factors, scan and along x        reverse scan, gradients and along y
 //   head gates     token factors, scan and along x       reverse scan, gradients and along y
 //
-// l2 norms and raw gates are passes of their own, before and after. So are the sums over a group of heads,
-// except with head gates.
+// l2 norms, raw gates and beta's sigmoid are inside those kernels. A last pass sums dq and dk over a group of
+// heads under channel gates, and takes them through their norms where the gradient kernel cannot.
 #include "gpu/recurrences/chunked/recurrences.h"
 
 #include <utility>
 
-#include "gpu/recurrences/chunked/segments.cuh"
+#include "gpu/recurrences/chunked/schedule.cuh"
 #include "gpu/recurrences/preprocess/activations.cuh"
 #include "gpu/recurrences/preprocess/inputs.cuh"
 
@@ -56,29 +56,23 @@ GlobalTensor as_memory(const RecurrenceArgs& args, Input state) {
 // The forward's problem, laid out in its workspace.
 struct Forward {
   RecurrenceInputs in;
-  Output unit_q, unit_k, log_decays;  // each absent unless its option is on
   Problem problem{};
-  int* fusion_choice = nullptr;
   bool by_token;
 
   Forward(Arena& arena, const RecurrenceArgs& args) : in(args), by_token(!is_oja(args) && in.g.columns <= 1) {
-    if (args.use_q_l2norm) unit_q = take_tensor(arena, args.q, in.q.rows, args.q.dtype);
-    if (args.use_k_l2norm) unit_k = take_tensor(arena, args.k, in.k.rows, args.k.dtype);
-    if (args.A_log) log_decays = take_tensor(arena, args.g, in.heads, DType::kFp32);
     bind(args);
     lay_out(arena, args);
   }
 
   void bind(const RecurrenceArgs& args) {
     Problem& p = problem;
-    const Grouped q{unit_q ? GlobalTensor(unit_q) : in.q, in.group},
-        k{unit_k ? GlobalTensor(unit_k) : in.k, in.group};
+    const Grouped q{in.q, in.group, in.normalize_q}, k{in.k, in.group, in.normalize_k};
     const Grouped v{in.v};
     p.x = is_oja(args) ? v : k;
     p.y = is_oja(args) ? k : v;
     (is_oja(args) ? p.b : p.a) = q;
     (is_oja(args) ? p.along_y : p.along_x) = args.o;
-    p.gates = log_decays ? GlobalTensor(log_decays) : in.g;
+    p.gates = in.g;
     p.beta = in.beta;
     p.first = as_memory(args, args.initial_state);
     p.last = as_memory(args, args.final_state);
@@ -93,34 +87,43 @@ struct Forward {
     p.forward_only = args.forward_only;
     p.scale = in.scale;
     p.beta_rule = in.beta_rule;
+    p.gate_rule = in.gate_rule;
   }
 
   void lay_out(Arena& arena, const RecurrenceArgs& args) {
     Problem& p = problem;
     p.segments = plan_segments(arena, p, is_oja(args) && can_fuse(p));
     if (p.corrects) p.solvers = arena.take<Solver>(p.records());
-    if (by_token) p.token_decays = arena.take<TokenDecays>(p.records());
-    if (by_token && !args.forward_only) p.token_gates = arena.take<TokenGates>(p.records());
+    if (by_token) p.token_factors = arena.take<TokenFactors>(p.records());
+    if (by_token && !args.forward_only) {
+      p.token_gates = arena.take<TokenGates>(p.records());
+      p.token_slopes = arena.take<TokenSlopes>(p.records());
+    }
     if (!by_token) p.addresses = arena.take<Addresses>(p.records() * p.x_tiles);
     if (!by_token && !is_oja(args)) p.decayed = arena.take<Square>(p.records() * p.x_tiles);
     if (!is_oja(args)) take_x_weights(arena, p);
-    if (is_oja(args) && p.sequences.packed()) fusion_choice = arena.take<int>(1);
-    if (is_oja(args) || !args.forward_only) p.forward = take_trace(arena, p);
+    take_schedule(arena, p);
+    if (!is_oja(args) && args.forward_only) return;
+    p.forward = take_trace(arena, p);
+    if (in.normalize_q || in.normalize_k) p.norms = arena.take<Norms>(p.records());
   }
 };
 
 // The backward's problem: the forward's, with the other probe and reading, and more scratch memory.
 struct Backward {
-  Output dq, dk, dlog_decays;  // what a last pass turns into the caller's gradient; absent if none is needed
-  float2* gate_partials = nullptr;
+  Output dq, dk;       // what a last pass turns into the caller's gradient; absent if none is needed
+  ChunkSpans spans{};  // of gate_partials
   Problem problem;
 
   Backward(Arena& arena, const RecurrenceArgs& args, const RecurrenceGradients& d, const Forward& forward)
       : problem(forward.problem) {
     Problem& p = problem;
+    const bool summed = forward.by_token || forward.in.group == 1;
+    p.pulls_through_norms = (args.use_q_l2norm || args.use_k_l2norm) &&
+                            forward.in.k.columns <= kPulledTiles * kChunk &&
+                            (forward.by_token || (summed && p.is_bf16()));
     const auto before_last_pass = [&](const Input& x, bool normalized, const Output& dx) {
-      const bool summed = forward.by_token || forward.in.group == 1;
-      if (summed && !normalized) return Output{};
+      if (summed && (!normalized || p.pulls_through_norms)) return Output{};
       const int64_t heads = summed ? x.shape[2] : p.heads;
       if (!p.is_bf16()) return take_tensor(arena, x, heads, DType::kFp32);  // see epilogue.cuh
       return summed ? dx : take_tensor(arena, x, heads, x.dtype);
@@ -128,12 +131,12 @@ struct Backward {
     dq = before_last_pass(args.q, args.use_q_l2norm, d.dq);
     dk = before_last_pass(args.k, args.use_k_l2norm, d.dk);
     if (args.A_log) {
-      dlog_decays = take_tensor(arena, args.g, p.heads, DType::kFp32);
-      gate_partials = take_gate_partials(arena, args.g);
+      spans = {p.sequences, kChunk, forward.by_token ? 2 : 1};
+      p.gate_partials = arena.take<float2>(spans.count() * p.heads * p.gates.columns);
     }
     p.segments = plan_segments(arena, p);
     p.reverse = take_trace(arena, p);
-    if (forward.by_token && p.x_tiles > 2) p.token_partials = arena.take<float2>(p.records() * kChunk);
+    if (forward.by_token && p.x_tiles > 2) p.token_partials = arena.take<TokenSlopes>(p.records());
     if (is_oja(args)) {
       take_x_weights(arena, p);
       p.decayed = arena.take<Square>(p.records() * p.x_tiles);
@@ -144,7 +147,7 @@ struct Backward {
     (is_oja(args) ? p.along_x : p.along_y) = dq ? dq : d.dq;
     (is_oja(args) ? p.dy : p.dx) = dk ? dk : d.dk;
     (is_oja(args) ? p.dx : p.dy) = d.dv;
-    p.dgates = dlog_decays ? dlog_decays : d.dg;
+    p.dgates = d.dg;
     p.dbeta = d.dbeta;
     p.first = as_memory(args, d.dfinal_state);
     p.last = as_memory(args, d.dinitial_state);
@@ -166,19 +169,19 @@ RecurrencePlan plan_chunked(const RecurrenceArgs& args) {
 void chunked_forward(const RecurrenceArgs& args, const Workspace& workspace, Stream stream) {
   Arena arena(workspace);
   const Forward forward(arena, args);
-  const Problem& p = forward.problem;
-  if (forward.unit_q) normalize_rows(args.q, forward.unit_q, stream);
-  if (forward.unit_k) normalize_rows(args.k, forward.unit_k, stream);
-  if (forward.log_decays) activate_gates(args.g, forward.in.gate_rule, forward.log_decays, stream);
-
-  (forward.by_token ? factor_by_token : is_oja(args) ? factor_addresses : factor_by_channel)(p, stream);
+  Problem p = forward.problem;
   if (is_oja(args)) {
-    scan_and_read_along_y(p, forward.fusion_choice, stream);
-  } else {
+    factor_addresses(p, stream);
+    scan_and_read_along_y(p, stream);
+  } else if (forward.by_token) {
+    plan_schedule(p, {}, stream);
+    factor_by_token(p, stream);
     find_segment_starts(p, stream);
     scan_from_starts(p, stream);
-    unify_scaling(p, p.forward, stream);
+  } else {
+    factor_and_scan_by_channel(p, stream);
   }
+  if (!is_oja(args)) unify_scaling(p, p.forward, stream);
   zero_unowned_tokens(p.sequences, {args.o}, stream);
 }
 
@@ -198,10 +201,8 @@ void chunked_backward(const RecurrenceArgs& args, const RecurrenceGradients& d, 
 
   if (backward.dq) key_gradient(args.q, args.use_q_l2norm, backward.dq, d.dq, stream);
   if (backward.dk) key_gradient(args.k, args.use_k_l2norm, backward.dk, d.dk, stream);
-  if (backward.dlog_decays) {
-    raw_gate_gradients(args.g, forward.in.gate_rule, p.sequences, backward.dlog_decays,
-                       {d.dg, d.dA_log, d.ddt_bias}, backward.gate_partials, stream);
-  }
+  if (args.A_log)
+    sum_gate_partials(p.gate_partials, backward.spans, p.gates.columns, d.dA_log, d.ddt_bias, stream);
   zero_unowned_tokens(p.sequences, {d.dq, d.dk, d.dv, d.dg, d.dbeta}, stream);
 }
 

@@ -12,14 +12,19 @@ inline constexpr int kMostConsumers = 2;
 inline constexpr int kRoleThreads = (kMostConsumers + 1) * kWarpgroupSize;
 inline constexpr int kConsumerRegisters = 232;
 
-enum NamedBarrier { kProducerBarrier = 1, kConsumerBarrier };
+enum NamedBarrier { kProducerBarrier = 1, kConsumerBarrier, kOwnBarriers };
 
 FLA_DEVICE void sync_consumers() { sync_named(kConsumerBarrier, kMostConsumers * kWarpgroupSize); }
+
+FLA_DEVICE void sync_producer() { sync_named(kProducerBarrier, kWarpgroupSize); }
+
+// Among the warps of one consumer.
+FLA_DEVICE void sync_consumer(int consumer) { sync_named(kOwnBarriers + consumer, kWarpgroupSize); }
 
 // By the producer. After it the stored tiles may be filled again.
 FLA_DEVICE void finish_stores() {
   wait_stores();
-  sync_named(kProducerBarrier, kWarpgroupSize);
+  sync_producer();
 }
 
 }  // namespace fla_verify::gpu::chunked

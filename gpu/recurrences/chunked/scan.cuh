@@ -16,7 +16,8 @@
 #include <algorithm>
 
 #include "gpu/core/runtime.h"
-#include "gpu/recurrences/chunked/segments.cuh"
+#include "gpu/device/order.cuh"
+#include "gpu/recurrences/chunked/schedule.cuh"
 #include "gpu/recurrences/chunked/stages.cuh"
 
 namespace fla_verify::gpu::chunked {
@@ -184,7 +185,8 @@ struct ScanShare {
 
   // The segments that follow a cut come first, since they are long.
   static FLA_DEVICE Segment find(const Problem& p, int number) {
-    return number < p.segments.cuts ? Segment::after_cut(p, number) : Segment(p, number - p.segments.cuts);
+    const int rank = number - p.segments.cuts;
+    return rank < 0 ? Segment::after_cut(p, number) : Segment(p, p.order == nullptr ? rank : p.order[rank]);
   }
 
   explicit FLA_DEVICE ScanShare(const ScanParams& launch)
@@ -259,6 +261,10 @@ FLA_DEVICE void load_stages(Pipeline<Stage>& pipeline, const ScanShare<kReverse>
       if (p.corrects) loads.copy(&stage.solver, p.solvers + record);
       if (p.x_weights != nullptr) loads.copy(&stage.weights, p.x_weights + record);
       stage.fetch_tiles(loads, p, record, launch.maps, {share.tokens_at(step), x_head, 0});
+      if constexpr (!Stage::kByToken) {
+        if (rows.normalized)
+          loads.copy(&stage.row_norms, kReverse ? &p.norms[record].queries : &p.norms[record].keys);
+      }
     }
     if (stores) finish_stores();
     if (fills) {
@@ -303,6 +309,9 @@ FLA_DEVICE void read_stages(Pipeline<Stage>& pipeline, const ScanShare<Step::kRe
         const float weight_scale_factor =
             p.x_weight_scale_factor<typename Stage::Element>(share.record_at(p, step));
         Stage& stage = pipeline.consumer_wait();
+        if constexpr (!Stage::kByToken) {
+          if ((Step::kReverse ? p.b : p.y).normalized) normalize_tile(stage.rows[consumer], stage.row_norms);
+        }
         step_kind.run(memory, stage, stage.rows[consumer],
                       share.trace_at(p, step, share.first_tile + consumer), {scale, weight_scale_factor});
         pipeline.consumer_release();
@@ -315,6 +324,7 @@ FLA_DEVICE void read_stages(Pipeline<Stage>& pipeline, const ScanShare<Step::kRe
 // compiled for each case, since a branch among its products would make them wait for one another.
 template <class Stage, class Step>
 __global__ void __launch_bounds__(kRoleThreads, 1) scan_kernel(const __grid_constant__ ScanParams launch) {
+  await_earlier_kernels();
   if (launch.problem.fusion.on()) return;
   const ScanShare<Step::kReverse> share(launch);
   if (share.idle) return;
@@ -337,14 +347,10 @@ void launch_scan(const Problem& p, bool summarize, Stream stream) {
   const size_t bytes = round_up(Stage::bytes(p.x_weights != nullptr), kTileAlignment);
   const int stages =
       std::clamp(static_cast<int>((limits.shared_bytes - kTileAlignment) / bytes), 1, kMostStages);
-  ScanMaps maps{.rows = map_tensor((Step::kReverse ? p.b : p.y).tensor, p.sequences)};
-  if (Stage::kByToken) {
-    maps.x = map_tensor(p.x.tensor, p.sequences);
-    maps.a = map_tensor(p.a.tensor, p.sequences);
-  }
-  if (!Step::kReverse) maps.reading = map_tensor(p.along_x, p.sequences);
-  launch(scan_kernel<Stage, Step>, {segments * splits, kRoleThreads, kTileAlignment + stages * bytes}, stream,
-         {maps, p, summarize, row_tiles, consumers, splits, stages, static_cast<int>(bytes)});
+  launch(scan_kernel<Stage, Step>, early({segments * splits, kRoleThreads, kTileAlignment + stages * bytes}),
+         stream,
+         {ScanMaps::of<Stage, Step::kReverse>(p), p, summarize, row_tiles, consumers, splits, stages,
+          static_cast<int>(bytes)});
 }
 
 template <class Step, class T, int kTiles = 1>
@@ -352,8 +358,8 @@ auto launcher_of_type(const Problem& p) {
   if constexpr (kTiles * kChunk < kMaxHeadSize) {
     if (p.x_tiles > kTiles) return launcher_of_type<Step, T, kTiles + 1>(p);
   }
-  return p.token_decays != nullptr ? launch_scan<TokenStage<T, kTiles>, Step>
-                                   : launch_scan<ChannelStage<T, kTiles>, Step>;
+  return p.token_factors != nullptr ? launch_scan<TokenStage<T, kTiles>, Step>
+                                    : launch_scan<ChannelStage<T, kTiles>, Step>;
 }
 
 template <class Step>

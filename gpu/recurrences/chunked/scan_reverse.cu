@@ -27,7 +27,7 @@ struct ReverseCase {
     wait_products(d, probed);
 #pragma unroll
     for (int i = 0; i < kSide; ++i) {
-      d[i] = stage.weighted(d[i] * scale_factors.memory, Span::kToEnd, i);
+      d[i] = stage.weighted(d[i] * scale_factors.memory, TokenFactors::kWrite, i);
       add_product(d[i], probed[i], by_row(probed_factor, probed_factor));
     }
     scale_factors.tokens = round_scaled(rounded, d);
@@ -44,7 +44,7 @@ struct ReverseCase {
     Fragment weighted;
 #pragma unroll
     for (int i = 0; i < kSide; ++i)
-      weighted[i] = to_accumulator(b[i]) * stage.weighted(by_row(scale, scale), Span::kFromStart, i);
+      weighted[i] = to_accumulator(b[i]) * stage.weighted(by_row(scale, scale), TokenFactors::kProbe, i);
     memory.add_small_outer(weighted, left, [&](int tile) -> auto& { return stage.probes(tile); });
 
     if constexpr (kCorrects) {
@@ -57,8 +57,8 @@ struct ReverseCase {
       scale_factors.tokens = round_scaled(rounded, d);
 #pragma unroll
       for (int i = 0; i < kSide; ++i) {
-        weighted[i] =
-            d[i] * stage.weighted(broadcast_columns(stage.solver.beta + 16 * i) * -1.0F, Span::kFromStart, i);
+        weighted[i] = d[i] * stage.weighted(broadcast_columns(stage.solver.beta + 16 * i) * -1.0F,
+                                            TokenFactors::kRead, i);
       }
       wait_products(memory.tiles, left);
       memory.add_small_outer(weighted, left, [&](int tile) -> auto& { return stage.read(tile); });

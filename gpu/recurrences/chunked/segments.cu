@@ -13,12 +13,10 @@
 namespace fla_verify::gpu::chunked {
 namespace {
 
-// Short segments do not pay. The number of blocks is Hopper's, and is fixed so that sizes and results do not
-// depend on the GPU.
+// Short segments do not pay.
 constexpr int kMostSegments = 16;
 constexpr int kFewestChunks = 8;
 constexpr int kFewestChunksForFusion = 32;
-constexpr int kBlocksToFill = 132;
 constexpr int kRowsInScanBlock = 128;
 
 constexpr int kRows = 4;

@@ -14,6 +14,9 @@
 
 namespace fla_verify::gpu::chunked {
 
+// Hopper's number of multiprocessors. It is fixed, so that sizes and results do not depend on the GPU.
+inline constexpr int kBlocksToFill = 132;
+
 // The two scans do three times the work of one, so a sequence of this many segments stays whole.
 inline constexpr int kUncutSegments = 3;
 

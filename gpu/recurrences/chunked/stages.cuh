@@ -8,12 +8,18 @@
 
 namespace fla_verify::gpu::chunked {
 
-// Which decay of a token is meant: exp(G), or exp(G_last - G).
-enum class Span { kFromStart, kToEnd };
-
 // Of the tensors that a scan's stages are filled from, and of its reading.
 struct ScanMaps {
   TensorMap x, a, rows, reading;
+
+  template <class Stage, bool kReverse>
+  static ScanMaps of(const Problem& p) {
+    const auto map = [&](const GlobalTensor& tensor, bool used) {
+      return used ? map_tensor(tensor, p.sequences) : TensorMap{};
+    };
+    return {map(p.x.tensor, Stage::kByToken), map(p.a.tensor, Stage::kByToken),
+            map((kReverse ? p.b : p.y).tensor, true), map(p.along_x, !kReverse)};
+  }
 };
 
 template <class T, int kTileCount>
@@ -26,6 +32,7 @@ struct ChannelStage {
   TokenTile<T> rows[kMostConsumers];  // each consumer's channels of Y, or of B in reverse
   Addresses addresses[kTiles];
   Solver solver;
+  float row_norms[kChunk];  // where `rows` are Oja's k or q, and have an l2 norm
   Triangle weights;
   Square decayed[kTiles];
 
@@ -46,7 +53,9 @@ struct ChannelStage {
   FLA_DEVICE Accumulator decay(int tile, int c) const {
     return broadcast_columns(addresses[tile].decay + 16 * c);
   }
-  FLA_DEVICE Accumulator weighted(const Accumulator& block, Span /*span*/, int /*i*/) const { return block; }
+  FLA_DEVICE Accumulator weighted(const Accumulator& block, TokenFactors::Use /*use*/, int /*i*/) const {
+    return block;
+  }
 };
 
 template <class T, int kTileCount>
@@ -60,13 +69,13 @@ struct TokenStage {
   TokenTile<T> x[kTiles], a[kTiles];
   Solver solver;
   Triangle weights;
-  TokenDecays decays;
+  TokenFactors factors;
 
   static size_t bytes(bool /*with_probes*/) { return sizeof(TokenStage); }
 
   FLA_DEVICE void fetch_tiles(const Loads& loads, const Problem& p, int64_t record, const ScanMaps& maps,
                               const TileCoord& place) {
-    loads.copy(&decays, p.token_decays + record);
+    loads.copy(&factors, p.token_factors + record);
     loads.load(x, p.x.tensor, maps.x, place);
     if (p.x_weights != nullptr) loads.load(a, p.a.tensor, maps.a, place);
   }
@@ -74,11 +83,9 @@ struct TokenStage {
   FLA_DEVICE const TokenTile<T>& read(int tile) const { return x[tile]; }
   FLA_DEVICE const TokenTile<T>& write(int tile) const { return x[tile]; }
   FLA_DEVICE const TokenTile<T>& probes(int tile) const { return a[tile]; }
-  FLA_DEVICE Accumulator decay(int /*tile*/, int /*c*/) const {
-    return by_row(decays.from_start[kChunk - 1], decays.from_start[kChunk - 1]);
-  }
-  FLA_DEVICE Accumulator weighted(const Accumulator& block, Span span, int i) const {
-    return block * broadcast_columns((span == Span::kToEnd ? decays.to_end : decays.from_start) + 16 * i);
+  FLA_DEVICE Accumulator decay(int /*tile*/, int /*c*/) const { return by_row(factors.decay, factors.decay); }
+  FLA_DEVICE Accumulator weighted(const Accumulator& block, TokenFactors::Use use, int i) const {
+    return block * broadcast_columns(factors.of[use] + 16 * i);
   }
 };
 

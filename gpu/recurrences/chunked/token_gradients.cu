@@ -36,11 +36,8 @@ namespace fla_verify::gpu::chunked {
 namespace {
 
 constexpr int kConsumers = kMostConsumers;
+constexpr int kStages = 2;
 constexpr int kHalf = kSide / kConsumers;  // blocks of columns of P and N for each consumer
-
-// Below this a decay is zero in fp32, and so is its gate's gradient; the sums would give their rounding
-// noise.
-constexpr float kDeadGate = -87.0F;
 
 struct GradientParams {
   TensorMap x, a, b, y, o, dx, dy;
@@ -57,7 +54,7 @@ template <class T>
 struct ContentStage {
   TokenTile<T> b[1], y[1];  // y becomes dy
   Square u, d, memory[kConsumers], dmemory[kConsumers];
-  TokenGates head;
+  alignas(kTileAlignment) TokenGates head;
 };
 
 // What a content stage holds. The producer says so, which spares the consumers the arithmetic and the
@@ -85,20 +82,21 @@ struct Weights {
   float diagonal[kChunk];                                                    // P's
   float later_terms[kConsumers][kChunk], earlier_terms[kConsumers][kChunk];  // of dg's two sums
   float dbeta[kConsumers][kChunk];
+  float along[2][kConsumers][kChunk];  // X . dx and A . O, for the norms
 };
 
 // The two pipelines' stages follow it, and then the weights if there is room.
 struct GradientShared {
-  TraceScaling forward[kMostStages], reverse[kMostStages];         // of each stage
+  TraceScaling forward[kStages], reverse[kStages];                 // of each stage
   float carried[kConsumers * kSide], largest[kConsumers * kSide];  // of each warp
   PipelineBarriers barriers[2];
-  TileCoord address_places[kMostStages];
-  Label labels[kMostStages], heads[kConsumers * kSide];  // of each stage, and of each warp's last
+  Norms norms[kStages];  // of each address stage
+  TileCoord address_places[kStages];
+  Label labels[kStages], heads[kConsumers * kSide];  // of each stage, and of each warp's last
 };
 
 constexpr size_t kFixedBytes = round_up(sizeof(GradientShared), kTileAlignment);
 constexpr size_t kStageBytes = sizeof(AddressStage<Bf16>) + sizeof(ContentStage<Bf16>);
-constexpr int kStages = 2;
 constexpr size_t kRoomyBytes = kFixedBytes + kStages * kStageBytes + sizeof(Weights),
                  kTightBytes = kFixedBytes + kStageBytes;
 static_assert(sizeof(ContentStage<Bf16>) % kTileAlignment == 0 && kTightBytes <= size_t{99} << 10);
@@ -133,7 +131,7 @@ struct Producer {
 #pragma unroll 1
         for (int n = 0; n < p.y_tiles; ++n)
           load_contents(group.record(p, member), first_tile, {group.tokens, group.head(p, member), n});
-        if (member == 0) load_addresses({group.tokens, group.x_head, first_tile});
+        if (member == 0) load_addresses(group.record(p, 0), {group.tokens, group.x_head, first_tile});
       }
     });
 #pragma unroll 1
@@ -192,11 +190,13 @@ struct Producer {
     return stage;
   }
 
-  FLA_DEVICE void load_addresses(const TileCoord& place) const {
+  FLA_DEVICE void load_addresses(int64_t record, const TileCoord& place) const {
     AddressStage<T>& stage = acquire_addresses();
     const Loads loads(addresses.full_barrier());
     loads.load(stage.x, launch.problem.x.tensor, launch.x, place);
     loads.load(stage.a, launch.problem.a.tensor, launch.a, place);
+    if (launch.problem.norms != nullptr)
+      loads.copy(shared.norms + addresses.index(), launch.problem.norms + record);
     if (thread_in_group() == 0) shared.address_places[addresses.index()] = place;
     addresses.producer_commit();
   }
@@ -253,8 +253,8 @@ class HeadGradients {
       to_end[half] = head.gates.decay(kChunk - 1, token(half)) * (forward.tokens * reverse.memory);
     }
     carried_ *= head.gates.decay_through(kChunk - 1) * (forward.memory * reverse.memory);
-    last_factor_ = consumer_ == 0 ? (head.gate(thread_in_group() % kChunk) < kDeadGate ? 0.0F : 1.0F)
-                                  : head.beta_slope[thread_in_group() % kChunk];
+    const int input = consumer_ == 0 ? thread_in_group() / kChunk : int{TokenSlopes::kBeta};
+    slope_ = p_.token_slopes[shared_.labels[index].record].of[input][thread_in_group() % kChunk];
     const Accumulator of_d = by_row(beta_[0].mantissa(), beta_[1].mantissa()) * reverse.tokens;
 #pragma unroll
     for (int j = 0; j < kHalf; ++j) {
@@ -286,7 +286,7 @@ class HeadGradients {
     scale_rows(o_, {from_start[0] * p_.scale * up, from_start[1] * p_.scale * up});
     scale_rows(r_, {from_start[0] * of_d.x[0] * up, from_start[1] * of_d.x[2] * up});
     scale_rows(e_, {to_end[0] * up, to_end[1] * up});
-    // For the weights. It also keeps the stage's release from overtaking the loads of beta_ and last_factor_.
+    // For the weights. It also keeps the stage's release from overtaking the loads of beta_ and the label.
     publish_tiles();
   }
 
@@ -349,7 +349,7 @@ class HeadGradients {
     const float carried = warp_sum(has_channels() ? carried_ : 0.0F);
     if (lane_index() == 0) shared_.carried[warp_index()] = carried;
     sync_consumers();
-    if (thread_in_group() < kChunk) write_token_gradient(weights);
+    if (thread_in_group() < kChunk || (consumer_ == 0 && p_.gate_rule.raw())) write_token_gradient(weights);
     sync_warp();
   }
 
@@ -399,9 +399,11 @@ class HeadGradients {
                             kLeastScaleFactor);
   }
 
-  // The first consumer's thread t writes dg of token t, and the second's dbeta.
+  // The first consumer's thread t writes dg of token t, and the second's dbeta. For a raw gate, the first's
+  // other 64 threads find the same sums, for A_log.
   FLA_DEVICE void write_token_gradient(const Weights& weights) const {
-    const int t = thread_in_group();
+    const int t = thread_in_group() % kChunk,
+              input = consumer_ == 0 ? thread_in_group() / kChunk : int{TokenSlopes::kBeta};
     const Label& label = shared_.heads[warp_index()];
     const auto of_both = [](const float (&terms)[kConsumers][kChunk], int i) {
       return i < 0 ? 0.0F : terms[0][i] + terms[1][i];
@@ -416,17 +418,23 @@ class HeadGradients {
             warp_sum(beyond + (lane < kConsumers * kSide ? shared_.carried[lane] : 0.0F));
     }
     if (p_.x_tiles > kConsumers) {
-      float2& both = p_.token_partials[label.record * kChunk + t];
-      float& partial = consumer_ == 0 ? both.x : both.y;
+      float& partial = p_.token_partials[label.record].of[input][t];
       if (first_tile_ == 0) {
         partial = sum;
         return;
       }
       sum += partial;
     }
-    (consumer_ == 0 ? p_.dgates : p_.dbeta)
-        .tokens(label.place.tokens, label.place.head)
-        .store(t, 0, last_factor_ == 0.0F ? 0.0F : sum * last_factor_);
+    const float gradient = slope_ == 0.0F ? 0.0F : sum * slope_;
+    if (input != TokenSlopes::kLogRate)
+      (consumer_ == 0 ? p_.dgates : p_.dbeta)
+          .tokens(label.place.tokens, label.place.head)
+          .store(t, 0, gradient);
+    if (consumer_ != 0 || !p_.gate_rule.raw()) return;
+    // Each half of a chunk is a span of sum_gate_partials.
+    float2& partials = p_.gate_partials[2 * label.record - label.place.head + t / kWarpSize * p_.heads];
+    const float total = warp_sum(gradient);
+    if (lane_index() == 0) (input == TokenSlopes::kGate ? partials.x : partials.y) = total;
   }
 
   GradientShared& shared_;
@@ -437,7 +445,7 @@ class HeadGradients {
   float dbeta_[2] = {};
   SplitBeta beta_[2] = {};
   float carried_ = 0.0F;       // the lane's share of the sum of M dM
-  float last_factor_ = 0.0F;   // of write_token_gradient: whether the gate is live, or beta's slope
+  float slope_ = 0.0F;         // of write_token_gradient
   float scale_factor_ = 1.0F;  // of the weights, and of the sums once they are weighed
 };
 
@@ -446,6 +454,37 @@ FLA_DEVICE void put_result(const auto& tile, const Fragment& result) {
 #pragma unroll
   for (int c = 0; c < kSide; ++c) tile.put(warp_in_group(), c, result[c]);
 }
+
+// With y = r x the normalized row, dx = r (dy - (dy . y) y). Each consumer has half of the dot products.
+template <class T>
+struct NormGradient {
+  Fragment& gradient;
+  const TokenTile<T>& unit;
+  float (&along)[kConsumers][kChunk];
+
+  FLA_DEVICE void share_dots(int consumer) const {
+    float dots[2] = {};
+#pragma unroll
+    for (int c = 0; c < kSide; ++c)
+      add_dots(dots, to_accumulator(get_block(unit, warp_in_group(), c)), gradient[c]);
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      const float dot = warp_sum<4>(dots[half]);
+      if (lane_index() % 4 == 0) along[consumer][16 * warp_in_group() + lane_row(half)] = dot;
+    }
+  }
+
+  FLA_DEVICE void pull(const float* norms) const {
+    const int row = 16 * warp_in_group() + lane_row(0);
+    const Accumulator minus_dots =
+        by_row(-(along[0][row] + along[1][row]), -(along[0][row + 8] + along[1][row + 8]));
+#pragma unroll
+    for (int c = 0; c < kSide; ++c)
+      add_product(gradient[c], to_accumulator(get_block(unit, warp_in_group(), c)), minus_dots);
+    scale_rows(gradient, {norms[row], norms[row + 8]});
+    sync_warp();
+  }
+};
 
 template <class T, bool kCorrects>
 __global__ void __launch_bounds__(kRoleThreads, 1)
@@ -465,6 +504,12 @@ __global__ void __launch_bounds__(kRoleThreads, 1)
   auto& weights = *reinterpret_cast<Weights*>(tight ? reinterpret_cast<char*>(&contents.current().u)
                                                     : stages + kStages * kStageBytes);
 
+  const auto normalize = [&](AddressStage<T>& stage, int consumer) {
+    if (p.norms == nullptr) return;
+    normalize_tile(stage.x[consumer], shared.norms[addresses.index()].keys);
+    normalize_tile(stage.a[consumer], shared.norms[addresses.index()].queries);
+    sync_consumer(consumer);
+  };
   const auto read = [&](int consumer) {
     for_each_pass(launch, [&](const RecordGroup& /*group*/, int first_tile) {
       Fragment all_o = {}, all_dx = {};
@@ -479,10 +524,20 @@ __global__ void __launch_bounds__(kRoleThreads, 1)
         if (tight) sync_consumers();
         head.weigh(weights, contents.current().head, contents.index());
         if (!tight) contents.consumer_release();
-        if (member == 0) addresses.consumer_wait();
+        if (member == 0) normalize(addresses.consumer_wait(), consumer);
         head.finish(weights, addresses.current().x[consumer], addresses.current().a[consumer], all_o, all_dx);
-        if (tight) contents.consumer_release();
+        if (tight && member + 1 < p.x.group) contents.consumer_release();
       }
+      if (p.pulls_through_norms) {
+        const NormGradient<T> dx{all_dx, addresses.current().x[consumer], weights.along[0]},
+            o{all_o, addresses.current().a[consumer], weights.along[1]};
+        if (p.x.normalized) dx.share_dots(consumer);
+        if (p.a.normalized) o.share_dots(consumer);
+        sync_consumers();
+        if (p.x.normalized) dx.pull(shared.norms[addresses.index()].keys);
+        if (p.a.normalized) o.pull(shared.norms[addresses.index()].queries);
+      }
+      if (tight) contents.consumer_release();
       const auto place = [&] {
         TileCoord own = shared.address_places[addresses.index()];
         own.tile += consumer;

@@ -9,6 +9,18 @@ namespace fla_verify::gpu::chunked {
 template <class T>
 using TokenTile = SwizzledTile<T, kChunk>;
 
+// Where a tile lies in a caller's tensor.
+struct TileCoord {
+  TokenRange tokens;
+  int head, tile;
+
+  FLA_DEVICE bool is_whole_chunk() const { return is_64(tokens.length); }
+
+  FLA_DEVICE GlobalMatrix in(const GlobalTensor& tensor) const {
+    return tensor.tokens(tokens, head).from(0, kChunk * tile);
+  }
+};
+
 // Whether every 16 bytes of a row are all inside the matrix or all outside, and aligned.
 FLA_DEVICE bool has_whole_vectors(const GlobalMatrix& matrix) {
   return matrix.vectorized && matrix.columns % 8 == 0;

@@ -3,8 +3,8 @@
 #pragma once
 
 #include "gpu/device/bulk.cuh"
+#include "gpu/device/tensor_map.cuh"
 #include "gpu/recurrences/chunked/gate_tile.cuh"
-#include "gpu/recurrences/chunked/tensor_map.cuh"
 
 namespace fla_verify::gpu::chunked {
 
@@ -58,6 +58,42 @@ FLA_DEVICE bool store_boxes([[maybe_unused]] const TileType* tiles, [[maybe_unus
 #endif
 }
 
+template <class T, int kTiles>
+FLA_DEVICE void load_unmapped(TokenTile<T> (&tiles)[kTiles], const GlobalTensor& tensor,
+                              const TileCoord& place, int count) {
+  load_tiles(tiles, place.in(tensor), count);
+}
+
+// A single gate, or none, is repeated for every channel.
+FLA_DEVICE void load_unmapped(GateTile (&tiles)[1], const GlobalTensor& gates, const TileCoord& place,
+                              int /*count*/) {
+  if (gates.columns > 1) {
+    load_gates(tiles[0], place.in(gates));
+  } else {
+    repeat_gates(tiles[0], gates.tokens(place.tokens, place.head));
+  }
+}
+
+// One copy of these keeps a large kernel inside the instruction cache.
+template <class Tiles>
+FLA_OUTLINED void load_outlined(Tiles& tiles, const GlobalTensor& tensor, TileCoord place, int count) {
+  load_unmapped(tiles, tensor, place, count);
+}
+
+template <class TileType>
+FLA_DEVICE void store_unmapped(const TileType* tiles, const GlobalTensor& tensor, TileCoord place,
+                               int count) {
+#pragma unroll 1
+  for (int n = 0; n < count; ++n, ++place.tile) store_swizzled(place.in(tensor), tiles[n]);
+}
+
+template <class TileType>
+FLA_OUTLINED void store_outlined(const TileType* tiles, const GlobalTensor& tensor, TileCoord place,
+                                 int count) {
+  store_unmapped(tiles, tensor, place, count);
+  publish_tiles();  // the copy engine may fill them next
+}
+
 }  // namespace detail
 
 // Starts loads that end on one mbarrier.
@@ -79,27 +115,30 @@ class Loads {
   }
 
   // Tiles side by side, from a caller's tensor.
-  template <class T, int kTiles>
-  FLA_DEVICE void load(TokenTile<T> (&tiles)[kTiles], const GlobalTensor& tensor, const TensorMap& map,
+  template <bool kOutlined = false, class TileType, int kTiles>
+  FLA_DEVICE void load(TileType (&tiles)[kTiles], const GlobalTensor& tensor, const TensorMap& map,
                        const TileCoord& place, int count = kTiles) const {
-    if (!detail::load_boxes<kTiles>(tiles, map, place, count, barrier_))
-      load_tiles(tiles, place.in(tensor), count);
+    if (detail::load_boxes<kTiles>(tiles, map, place, count, barrier_)) return;
+    if constexpr (kOutlined) {
+      detail::load_outlined(tiles, tensor, place, count);
+    } else {
+      detail::load_unmapped(tiles, tensor, place, count);
+    }
   }
 
-  template <class T>
+  template <bool kOutlined = false, class T>
   FLA_DEVICE void load(TokenTile<T>& tile, const GlobalTensor& tensor, const TensorMap& map,
                        const TileCoord& place) const {
-    load(reinterpret_cast<TokenTile<T>(&)[1]>(tile), tensor, map, place);
+    load<kOutlined>(reinterpret_cast<TokenTile<Bf16>(&)[1]>(tile), tensor, map, place);
   }
 
-  // A single gate, or none, is repeated for every channel.
+  template <bool kOutlined = false>
   FLA_DEVICE void load(GateTile& tile, const GlobalTensor& gates, const TensorMap& map,
                        const TileCoord& place) const {
-    if (detail::load_boxes<1>(&tile, map, place, 1, barrier_)) return;
-    if (gates.columns > 1) {
-      load_gates(tile, place.in(gates));
+    if (arrives_narrow(gates)) {
+      load<kOutlined>(tile.narrow<Bf16>(), gates, map, place);
     } else {
-      repeat_gates(tile, gates.tokens(place.tokens, place.head));
+      load<kOutlined>(reinterpret_cast<GateTile(&)[1]>(tile), gates, map, place);
     }
   }
 
@@ -110,13 +149,13 @@ class Loads {
   uint64_t& barrier_;
 };
 
-// The loads of a block that is one warpgroup, and waits for them itself.
+// The loads of a warpgroup that waits for them itself, together with the rest of its block.
 class OwnLoads : public Loads {
  public:
   // A barrier must come before the first finish().
   explicit FLA_DEVICE OwnLoads(uint64_t& landed) : Loads(landed) {
 #ifdef FLA_WGMMA
-    if (thread_index() != 0) return;
+    if (thread_in_group() != 0) return;
     init_mbarrier(landed, 1);
     publish_tiles();
 #endif
@@ -132,7 +171,7 @@ class OwnLoads : public Loads {
   // The same, if another's finish() has come since they were started. It leaves later loads on their way.
   FLA_DEVICE void finish_earlier() {
 #ifdef FLA_WGMMA
-    if (thread_index() == 0) arrive_mbarrier(barrier());
+    if (thread_in_group() == 0) arrive_mbarrier(barrier());
     wait_mbarrier(barrier(), phase_);
 #endif
     phase_ ^= 1;
@@ -144,12 +183,38 @@ class OwnLoads : public Loads {
 };
 
 // Starts writing `count` tiles that lie side by side. A barrier must separate it from their writers.
-template <class TileType>
+template <bool kOutlined = false, class TileType>
 FLA_DEVICE void store_tiles(const TileType* tiles, const GlobalTensor& tensor, const TensorMap& map,
                             TileCoord place, int count = 1) {
   if (detail::store_boxes(tiles, map, place, count)) return;
-#pragma unroll 1
-  for (int n = 0; n < count; ++n, ++place.tile) store_swizzled(place.in(tensor), tiles[n]);
+  if constexpr (kOutlined) {
+    detail::store_outlined(tiles, tensor, place, count);
+  } else {
+    detail::store_unmapped(tiles, tensor, place, count);
+  }
+}
+
+// The same, to the workspace.
+template <class Item>
+FLA_DEVICE void store_copy(Item* target, const Item* source) {
+  static_assert(sizeof(Item) % 16 == 0);
+#ifdef FLA_WGMMA
+  if (thread_in_group() != 0) return;
+  publish_tiles();
+  asm volatile("cp.async.bulk.global.shared::cta.bulk_group [%0], [%1], %2;" ::"l"(target),
+               "r"(shared_address(source)), "n"(sizeof(Item))
+               : "memory");
+#else
+  for (int i = thread_in_group(); i < int{sizeof(Item) / sizeof(uint4)}; i += kWarpgroupSize)
+    reinterpret_cast<uint4*>(target)[i] = reinterpret_cast<const uint4*>(source)[i];
+#endif
+}
+
+// After it and a barrier, what was stored may be loaded again.
+FLA_DEVICE void complete_stores() {
+#ifdef FLA_WGMMA
+  asm volatile("cp.async.bulk.commit_group;\ncp.async.bulk.wait_group 0;" ::: "memory");
+#endif
 }
 
 // After it and a barrier, the stored tiles may be filled again.

@@ -128,18 +128,20 @@ TEST_F(LongSequence, BrokenOffsetsWriteNothingOutside) {
 
 using FusedScan = DeviceTest;
 
-// With these heads the device fuses Oja's reading into its scan for the first offsets, and not for the
+// With these heads the device fuses the scan with its neighbour for the first offsets, and not for the
 // second.
 TEST_F(FusedScan, OneGraphServesBothChoices) {
   constexpr Sizes kSizes{.heads = 32, .keys = 72, .values = 72};
-  Problem chunked(kGatedOjaRule, kChunk, 70, kSizes), recurrent(kGatedOjaRule, kRecurrent, 70, kSizes);
-  const auto replay = capture([&](Stream stream) { chunked.run(stream); });
-  for (const double first_length : {40, 66}) {
-    chunked.offsets.write({0, first_length, first_length, 70});
-    recurrent.offsets.write({0, first_length, first_length, 70});
-    replay();
-    recurrent.run(nullptr);
-    expect_close(chunked, recurrent);
+  for (const Recurrence op : {kGatedOjaRule, kKda}) {
+    Problem chunked(op, kChunk, 70, kSizes), recurrent(op, kRecurrent, 70, kSizes);
+    const auto replay = capture([&](Stream stream) { chunked.run(stream); });
+    for (const std::vector<double>& offsets : {std::vector<double>{0, 20, 45, 70}, {0, 66, 66, 70}}) {
+      chunked.offsets.write(offsets);
+      recurrent.offsets.write(offsets);
+      replay();
+      recurrent.run(nullptr);
+      expect_close(chunked, recurrent);
+    }
   }
 }
 

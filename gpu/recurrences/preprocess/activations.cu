@@ -2,6 +2,7 @@
 #include "gpu/recurrences/preprocess/activations.cuh"
 
 #include "gpu/core/runtime.h"
+#include "gpu/device/order.cuh"
 #include "gpu/device/tile.cuh"
 
 namespace fla_verify::gpu {
@@ -12,23 +13,23 @@ constexpr int kThreads = kWarps * kWarpSize;
 constexpr int kRowLanes = 16;
 constexpr int kOwn = kMaxHeadSize / kRowLanes;  // channels for each lane, in runs of 8
 constexpr int kSpan = kThreads;                 // tokens whose parameter gradients one block sums
-static_assert(kThreads >= kMaxHeadSize);
+constexpr int kSumThreads = 1024, kInFlight = 16;
+static_assert(kThreads >= kMaxHeadSize && kSumThreads >= 2 * kMaxHeadSize);
 
 struct RowParams {
   GlobalTensor x, given, result;
-  GateRule rule;
   int64_t rows;
   int tokens;
   bool normalized;
 };
 
-// The row of this half warp, or of this thread. It has no tokens past the tensor's end.
+// The row of this half warp. It has no tokens past the tensor's end.
 struct Place {
   TokenRange token;
   int head;
 
-  FLA_DEVICE Place(const RowParams& p, int lanes) {
-    const int64_t row = int64_t{block_index()} * (kThreads / lanes) + thread_index() / lanes;
+  explicit FLA_DEVICE Place(const RowParams& p) {
+    const int64_t row = int64_t{block_index()} * (kThreads / kRowLanes) + thread_index() / kRowLanes;
     const int64_t position = row / p.x.rows;
     token = {static_cast<int>(position / p.tokens), static_cast<int>(position % p.tokens),
              row < p.rows ? 1 : 0};
@@ -92,17 +93,9 @@ struct Row {
   }
 };
 
-__global__ void __launch_bounds__(kThreads) normalize_kernel(const __grid_constant__ RowParams p) {
-  const Place place(p, kRowLanes);
-  Row x;
-  x.add(p.x.tokens(place.token, place.head));
-  x.normalize();
-  x.store(p.result.tokens(place.token, place.head));
-}
-
 // With y = r x the normalized row, dx = r (dy - (dy . y) y).
 __global__ void __launch_bounds__(kThreads) key_gradient_kernel(const __grid_constant__ RowParams p) {
-  const Place place(p, kRowLanes);
+  const Place place(p);
   const int group = p.given.rows / p.x.rows;
   Row sum, y;
 #pragma unroll 1
@@ -117,32 +110,11 @@ __global__ void __launch_bounds__(kThreads) key_gradient_kernel(const __grid_con
   sum.store(p.result.tokens(place.token, place.head));
 }
 
-FLA_HOST_DEVICE int gate_lanes(int64_t channels) { return channels == 1 ? 1 : kRowLanes; }
-
-__global__ void __launch_bounds__(kThreads) activate_kernel(const __grid_constant__ RowParams p) {
-  const int lanes = gate_lanes(p.x.columns);
-  const Place place(p, lanes);
-  const GlobalMatrix raw = p.x.tokens(place.token, place.head),
-                     result = p.result.tokens(place.token, place.head);
-  const float rate = p.rule.rate(place.head);
-  for (int c = lane_index() % lanes; c < raw.columns; c += lanes) {
-    result.store(0, c, p.rule.log_decay(raw.load(0, c) + p.rule.bias(place.head, c), rate));
-  }
-}
-
-void launch_rows(void (*kernel)(RowParams), const Input& x, int lanes, RowParams params, Stream stream) {
-  params.x = x;
-  params.rows = x.shape[0] * x.shape[1] * x.shape[2];
-  params.tokens = static_cast<int>(x.shape[1]);
-  launch(kernel, {ceil_div(params.rows, kThreads / lanes), kThreads}, stream, params);
-}
-
 struct GateParams {
-  GlobalTensor raw, given, draw, dA_log, ddt_bias;
+  GlobalTensor raw, given, draw;
   GateRule rule;
   Sequences sequences;
   float2* partials;  // [span, head, channel]: for dt_bias and for A_log
-  int64_t spans;
 };
 
 // The sum over the block, in every thread. Each kernel may call it once.
@@ -179,22 +151,56 @@ __global__ void __launch_bounds__(kThreads) gate_gradient_kernel(const __grid_co
   if (channel == thread_index()) p.partials[int64_t{block_index()} * p.raw.columns + channel] = sums;
 }
 
-// A block takes one head.
-__global__ void __launch_bounds__(kThreads) gate_parameter_kernel(const __grid_constant__ GateParams p) {
-  const int head = block_index(), channel = thread_index();
+struct SumParams {
+  const float2* partials;
+  ChunkSpans spans;
+  GlobalTensor dA_log, ddt_bias;
+  int heads, channels;
+};
+
+struct SumShared {
+  float2 shares[kSumThreads];
+};
+
+// A block takes one head, and a thread one channel of every so-manyth span.
+__global__ void __launch_bounds__(kSumThreads) gate_parameter_kernel(const __grid_constant__ SumParams p) {
+  await_earlier_kernels();
+  auto& shares = shared_memory<SumShared>().shares;
+  const int head = block_index(), thread = thread_index();
+  int width = 1;
+  while (width < p.channels) width *= 2;
+  const int channel = thread % width;
+  const Sequences& sequences = p.spans.sequences;
   float2 sums{0.0F, 0.0F};
-  if (channel < p.raw.columns) {
-    for (int64_t span = 0; span < p.spans; ++span) {
-      const float2 part = p.partials[(span * p.raw.rows + head) * p.raw.columns + channel];
-      sums = {sums.x + part.x, sums.y + part.y};
+  const int64_t step = kSumThreads / width, count = channel < p.channels ? p.spans.count() : 0;
+#pragma unroll 1
+  for (int64_t first = thread / width; first < count; first += kInFlight * step) {
+    uint32_t live = 0;
+#pragma unroll 1
+    for (int n = 0; n < kInFlight && first + n * step < count; ++n) {
+      const auto slot = static_cast<int>(first + n * step) / p.spans.parts;
+      if (!sequences.packed() || sequences.chunk(slot, p.spans.chunk_size).tokens.length > 0) live |= 1U << n;
     }
-    if (p.ddt_bias.present()) {
+    float2 parts[kInFlight] = {};
+#pragma unroll
+    for (int n = 0; n < kInFlight; ++n) {
+      if ((live >> n & 1U) != 0)
+        parts[n] = p.partials[((first + n * step) * p.heads + head) * p.channels + channel];
+    }
+#pragma unroll
+    for (const float2 part : parts) sums = {sums.x + part.x, sums.y + part.y};
+  }
+  for (int half = kSumThreads / 2; half > 0; half /= 2) {
+    if (thread >= half && thread < 2 * half) shares[thread] = sums;
+    sync_block();
+    if (thread >= half) continue;
+    sums = {sums.x + (half >= width ? shares[thread + half].x : 0.0F), sums.y + shares[thread + half].y};
+    if (half == width && thread < p.channels && p.ddt_bias.present()) {
       store_float(p.ddt_bias.data, p.ddt_bias.dtype,
-                  head * p.ddt_bias.strides[0] + channel * p.ddt_bias.strides[1], sums.x);
+                  head * p.ddt_bias.strides[0] + thread * p.ddt_bias.strides[1], sums.x);
     }
   }
-  const float total = block_sum(sums).y;
-  if (channel == 0) store_float(p.dA_log.data, p.dA_log.dtype, head * p.dA_log.strides[0], total);
+  if (thread == 0) store_float(p.dA_log.data, p.dA_log.dtype, head * p.dA_log.strides[0], sums.y);
 }
 
 int64_t channels_of(const Input& raw) { return raw.rank == 4 ? raw.shape[3] : 1; }
@@ -202,18 +208,16 @@ int64_t count_spans(const Input& raw) { return raw.shape[0] * ceil_div(raw.shape
 
 }  // namespace
 
-void normalize_rows(const Input& x, const Output& unit, Stream stream) {
-  launch_rows(normalize_kernel, x, kRowLanes, {.result = unit}, stream);
-}
-
 void key_gradient(const Input& x, bool normalized, const Input& per_head, const Output& dx, Stream stream) {
-  launch_rows(key_gradient_kernel, x, kRowLanes, {.given = per_head, .result = dx, .normalized = normalized},
-              stream);
+  const int64_t rows = x.shape[0] * x.shape[1] * x.shape[2];
+  launch(key_gradient_kernel, {ceil_div(rows, kThreads / kRowLanes), kThreads}, stream,
+         {x, per_head, dx, rows, static_cast<int>(x.shape[1]), normalized});
 }
 
-void activate_gates(const Input& raw, const GateRule& rule, const Output& log_decays, Stream stream) {
-  launch_rows(activate_kernel, raw, gate_lanes(channels_of(raw)), {.result = log_decays, .rule = rule},
-              stream);
+void sum_gate_partials(const float2* partials, const ChunkSpans& spans, int channels, const Output& dA_log,
+                       const Output& ddt_bias, Stream stream) {
+  launch(gate_parameter_kernel, early({dA_log.shape[0], kSumThreads, sizeof(SumShared)}), stream,
+         {partials, spans, dA_log, ddt_bias, static_cast<int>(dA_log.shape[0]), channels});
 }
 
 float2* take_gate_partials(Arena& arena, const Input& raw) {
@@ -223,11 +227,10 @@ float2* take_gate_partials(Arena& arena, const Input& raw) {
 void raw_gate_gradients(const Input& raw, const GateRule& rule, const Sequences& sequences,
                         const Input& dlog_decays, const RawGateGradients& gradients, float2* partials,
                         Stream stream) {
-  const GateParams params{raw,  dlog_decays, gradients.raw, gradients.A_log, gradients.dt_bias,
-                          rule, sequences,   partials,      count_spans(raw)};
-  launch(gate_gradient_kernel, {params.spans * params.raw.rows, kThreads, sizeof(float2[kWarps])}, stream,
-         params);
-  launch(gate_parameter_kernel, {params.raw.rows, kThreads, sizeof(float2[kWarps])}, stream, params);
+  launch(gate_gradient_kernel, {count_spans(raw) * raw.shape[2], kThreads, sizeof(float2[kWarps])}, stream,
+         {raw, dlog_decays, gradients.raw, rule, sequences, partials});
+  sum_gate_partials(partials, {Sequences({}, raw.shape[0], raw.shape[1]), kSpan, 1},
+                    static_cast<int>(channels_of(raw)), gradients.A_log, gradients.dt_bias, stream);
 }
 
 }  // namespace fla_verify::gpu

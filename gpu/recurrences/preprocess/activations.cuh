@@ -1,6 +1,5 @@
-// Passes over whole tensors that apply a recurrence's input options, and that take gradients back through
-// them. They let a kernel be written for plain inputs alone. What they give past the last offset is
-// unspecified.
+// Passes that take gradients back through a recurrence's input options. What they give past the last offset
+// is unspecified.
 #pragma once
 
 #include "gpu/core/check.h"
@@ -8,15 +7,22 @@
 
 namespace fla_verify::gpu {
 
-// unit = x / sqrt(sum(x^2) + 1e-6), for each row of [B, T, H, D].
-void normalize_rows(const Input& x, const Output& unit, Stream stream);
-
 // The gradient of x [B, T, H, D], from that of each of the HV heads that use it, normalized or as it is.
 // If HV is H, `per_head` may be `dx` itself.
 void key_gradient(const Input& x, bool normalized, const Input& per_head, const Output& dx, Stream stream);
 
-// Log decays [B, T, HV] or [B, T, HV, D] from raw gates.
-void activate_gates(const Input& raw, const GateRule& rule, const Output& log_decays, Stream stream);
+// Runs of tokens: each chunk slot of the sequences, in this many parts.
+struct ChunkSpans {
+  Sequences sequences;
+  int chunk_size, parts;
+
+  FLA_HOST_DEVICE int64_t count() const { return sequences.chunk_slots(chunk_size) * parts; }
+};
+
+// Adds up terms [span, head, channel] of the gradients of dt_bias and of A_log, in a fixed order. Those of
+// idle slots are not read.
+void sum_gate_partials(const float2* partials, const ChunkSpans& spans, int channels, const Output& dA_log,
+                       const Output& ddt_bias, Stream stream);
 
 struct RawGateGradients {
   Output raw, A_log, dt_bias;

@@ -1,14 +1,16 @@
-#include "gpu/recurrences/chunked/tensor_map.cuh"
+#include "gpu/device/tensor_map.cuh"
 
 #ifndef FLA_EMULATED
 #include <cudaTypedefs.h>
 #endif
 
-namespace fla_verify::gpu::chunked {
+namespace fla_verify::gpu {
 
 #ifdef FLA_EMULATED
 
-TensorMap map_tensor(const GlobalTensor& /*tensor*/, const Sequences& /*sequences*/) { return {}; }
+TensorMap map_tensor(const GlobalTensor& /*tensor*/, const Sequences& /*sequences*/, int /*box_tokens*/) {
+  return {};
+}
 
 #else
 
@@ -29,10 +31,10 @@ PFN_cuTensorMapEncodeTiled_v12000 find_encoder() {
 
 }  // namespace
 
-TensorMap map_tensor(const GlobalTensor& tensor, const Sequences& sequences) {
+TensorMap map_tensor(const GlobalTensor& tensor, const Sequences& sequences, int box_tokens) {
   static const auto encode = find_encoder();
   TensorMap map{};
-  if (encode == nullptr || !tensor.vectorized || tensor.columns % 8 != 0 || sequences.tokens < kChunk)
+  if (encode == nullptr || !tensor.vectorized || tensor.columns % 8 != 0 || sequences.tokens < box_tokens)
     return map;
 
   // Innermost first: channel, head, token, batch.
@@ -46,7 +48,7 @@ TensorMap map_tensor(const GlobalTensor& tensor, const Sequences& sequences) {
     strides[i] = bytes;
   }
   const bool wide = tensor.dtype == DType::kFp32;
-  const cuuint32_t box[] = {wide ? kChunk / 2U : kChunk, 1, kChunk, 1}, steps[] = {1, 1, 1, 1};
+  const cuuint32_t box[] = {wide ? 32U : 64U, 1, cuuint32_t(box_tokens), 1}, steps[] = {1, 1, 1, 1};
   static_assert(sizeof(CUtensorMap) == sizeof(map.opaque));
   map.usable = encode(reinterpret_cast<CUtensorMap*>(map.opaque),
                       wide ? CU_TENSOR_MAP_DATA_TYPE_UINT32 : CU_TENSOR_MAP_DATA_TYPE_UINT16, 4, tensor.data,
@@ -57,4 +59,4 @@ TensorMap map_tensor(const GlobalTensor& tensor, const Sequences& sequences) {
 
 #endif  // FLA_EMULATED
 
-}  // namespace fla_verify::gpu::chunked
+}  // namespace fla_verify::gpu

@@ -1,0 +1,117 @@
+// The factors of channel_factors.cuh, for all chunks side by side.
+//
+// Ownership: a block is one warpgroup, and takes one chunk of one head.
+//
+// Shared memory: 40 kB for the addresses, 48 kB for the probes, 58 kB for both.
+#include "gpu/recurrences/chunked/channel_factors.cuh"
+
+#include "gpu/core/runtime.h"
+#include "gpu/device/order.cuh"
+
+namespace fla_verify::gpu::chunked {
+namespace {
+
+struct FactorParams {
+  TensorMap x, a, gates;
+  Problem problem;
+};
+
+template <class T, int kKinds, bool kProbes>
+struct FactorShared {
+  union {
+    FactorInputs<T, kProbes> inputs;
+    ScoreMatrix<T> matrix;
+  };
+  LevelOperands<T, kKinds> operands;
+  Norms norms;
+  ChannelGates gate_parameters;
+  float beta[kChunk];
+  float largest[kSide];  // of each warp's share of W
+  uint64_t loaded;
+};
+
+template <class T, bool kAddresses, bool kProbes>
+__global__ void __launch_bounds__(kChunkThreads, kAddresses&& kProbes ? 3 : 4)
+    factor_kernel(const __grid_constant__ FactorParams launch) {
+  constexpr int kKinds = int{kAddresses} + int{kProbes};
+  await_earlier_kernels();
+  const Problem& p = launch.problem;
+  if (p.fusion.on()) return;
+  auto& shared = tile_memory<FactorShared<T, kKinds, kProbes>>();
+  const Record record(p);
+  if (record.idle()) return;
+  const int warp = warp_index();
+
+  auto& [gates, operands] = shared.inputs;
+  OwnLoads loads(shared.loaded);
+  const auto fetch_tile = [&](int tile) {
+    loads.load(operands[0], p.x.tensor, launch.x, record.place(tile, p.x.group));
+    if constexpr (kProbes) loads.load(operands[1], p.a.tensor, launch.a, record.place(tile, p.a.group));
+    loads.load(gates, p.gates, launch.gates, record.place(tile));
+  };
+  fetch_tile(0);
+  const GlobalMatrix betas = record.of(p.beta);
+  const StoredNumber beta(betas.from(thread_index()).data, betas.dtype,
+                          kAddresses && betas.contains(thread_index(), 0));
+  const ChannelGates::Load gate_parameters(p.gate_rule, record.head);
+  const Grouped &k = kProbes ? p.x : p.y, &q = kProbes ? p.a : p.b;
+  const bool has_norms = kAddresses && (k.normalized || q.normalized);
+  const auto chunk_of = [&](const Grouped& input) {
+    return input.normalized ? record.place(0, input.group).in(input.tensor) : GlobalMatrix{};
+  };
+  if (has_norms) find_norms<T>(shared.norms, {chunk_of(k), chunk_of(q)});
+  if (kAddresses && thread_index() < kChunk)
+    shared.beta[thread_index()] = activate_beta(p.beta_rule, beta.get(betas.dtype));
+  gate_parameters.put(shared.gate_parameters);
+  sync_block();
+  if (has_norms && p.norms != nullptr) store_copy(p.norms + record.index, &shared.norms);
+  const Norms* norms = kProbes && has_norms ? &shared.norms : nullptr;
+
+  Scores<kKinds> scores{};
+#pragma unroll 1
+  for (int pass = 0; pass < 2 * p.x_tiles; ++pass) {
+    const int tile = pass / 2, half = pass % 2, channel = kWarpSize * half + lane_index();
+    const int64_t index = record.index * p.x_tiles + tile;
+    if (half == 0) loads.finish();
+    if constexpr (kProbes) scores.add_same(shared.inputs, half);
+    Channel g;
+    record.gates(p, shared.gate_parameters, tile).read_decays(g, gates, channel);
+    ChannelLevels<T, kAddresses, kProbes> levels(shared.inputs, g, norms, channel);
+    shared.operands.totals[warp][lane_index()] = levels.score_block(scores, shared.operands.own[warp].level);
+    sync_block();
+    levels.leave_block(shared.operands, p.addresses + index, p.decayed + index, channel);
+    if (half == 1 && tile + 1 < p.x_tiles) fetch_tile(tile + 1);
+    sync_block();
+    add_between_blocks<T>(scores, shared.operands);
+  }
+
+  if constexpr (kProbes) {
+    scores.finish_same(norms);
+    const float scale_factor = choose_weight_scale_factor<T>(scores.largest(kKinds - 1), shared.largest);
+    if (kNeedsScaling<T> && thread_index() == 0) p.x_weight_scale_factors[record.index] = scale_factor;
+    store_weights(p.x_weights[record.index], scores, shared.operands.own[warp].diagonal,
+                  inverse(scale_factor));
+  }
+  if (kAddresses && p.corrects) {
+    store_gram(shared.matrix, scores, shared.beta);
+    solve(p.solvers[record.index], shared.matrix, shared.beta);
+  }
+  wait_stores();
+}
+
+template <bool kAddresses, bool kProbes>
+void launch_factors(const Problem& p, Stream stream) {
+  constexpr size_t kBytes = sizeof(FactorShared<Bf16, int{kAddresses} + int{kProbes}, kProbes>);
+  launch(p.is_bf16() ? factor_kernel<Bf16, kAddresses, kProbes> : factor_kernel<Fp16, kAddresses, kProbes>,
+         early({p.records(), kChunkThreads, kBytes}), stream,
+         {map_tensor(p.x.tensor, p.sequences), map_tensor(p.a.tensor, p.sequences),
+          map_tensor(p.gates, p.sequences), p});
+}
+
+}  // namespace
+
+void factor_addresses(const Problem& problem, Stream stream) { launch_factors<true, false>(problem, stream); }
+void factor_probes(const Problem& problem, Stream stream) { launch_factors<false, true>(problem, stream); }
+void factor_by_channel(const Problem& problem, Stream stream) { launch_factors<true, true>(problem, stream); }
+
+}  // namespace fla_verify::gpu::chunked

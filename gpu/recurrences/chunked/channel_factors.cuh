@@ -1,0 +1,316 @@
+// What a chunk with a gate for each channel can work out before the scan: T, X+ and X~ from scores(X, X), and
+// W and Z from scores(A, X). Where both are wanted at once they share the loads and the decays. See
+// problem.cuh and level_decays.cuh.
+//
+// A warpgroup takes 32 channels in a pass.
+//   Warp:  16 tokens and their diagonal block of the scores, and one or two of the six blocks below those.
+//   Lane:  one channel of the warp's tokens. It goes through the levels alone, with one multiplication for
+//          each token and level, and each level's operands reach the tensor cores through shared memory.
+//
+// Rounding to 16 bits: each level's decayed operands, which have their norm by then; X+, X~ and Z; T and W.
+#pragma once
+
+#include "gpu/recurrences/chunked/level_decays.cuh"
+#include "gpu/recurrences/chunked/solver.cuh"
+#include "gpu/recurrences/chunked/transfer.cuh"
+
+namespace fla_verify::gpu::chunked {
+
+// Of the eight tokens of a block that read at this level, or of those that are read.
+FLA_DEVICE constexpr int nth_token(int level, bool later, int n) {
+  return n + (n >> level << level) + (int{later} << level);
+}
+
+template <class T>
+FLA_DEVICE uint4 round_tokens(const Channel& values, int level, bool later, float factor = 1.0F) {
+  const auto pair = [&](int n) {
+    return pack<T>(values[nth_token(level, later, n)] * factor,
+                   values[nth_token(level, later, n + 1)] * factor);
+  };
+  return {pair(0), pair(2), pair(4), pair(6)};
+}
+
+// Eight tokens of a pass, as [channel, token].
+struct Octet {
+  uint4 channels[kWarpSize];
+};
+
+// A block of tokens.
+struct Octets {
+  Octet halves[2];
+
+  template <class T>
+  FLA_DEVICE void put(const Channel& values, float factor = 1.0F) {
+    halves[0].channels[lane_index()] = round_tokens<T>(values, kLevels - 1, false, factor);
+    halves[1].channels[lane_index()] = round_tokens<T>(values, kLevels - 1, true, factor);
+  }
+};
+
+// The same, to the warp's tokens and the pass's channels of a Square.
+template <class T>
+FLA_DEVICE void put_tokens(Square& square, int channel, const Channel& values, float factor) {
+  uint32_t* row = square.at(0, own_block_row()).quarter(channel / 8, 0) + channel % 8 * 4;
+  as_vector<uint4>(row) = round_tokens<T>(values, kLevels - 1, false, factor);
+  as_vector<uint4>(row + kQuarterWords) = round_tokens<T>(values, kLevels - 1, true, factor);
+}
+
+// The left factor of a pass's scores: one octet, or two, the second in the lower rows.
+struct Readers {
+  uint32_t first[4], second[4];
+
+  template <int kCount>
+  explicit FLA_DEVICE Readers(const Octet (&octets)[kCount]) {
+    const int lane = lane_index();
+    const uint4* row = octets[lane / 8 % kCount].channels + (lane % 8 + lane / 16 * 8);
+    load_matrices<true>(first, row);
+    load_matrices<true>(second, row + 16);
+  }
+};
+
+// The right factor.
+struct Written {
+  uint32_t b[4];
+
+  explicit FLA_DEVICE Written(const Octet& octet) { load_matrices<true>(b, octet.channels + lane_index()); }
+};
+
+// Adds to half an accumulator.
+template <class T>
+FLA_DEVICE void add_scores(float* sums, const Readers& readers, const Written& written) {
+  mma_16x8x16<T>(sums, readers.first, written.b[0], written.b[1]);
+  mma_16x8x16<T>(sums, readers.second, written.b[2], written.b[3]);
+}
+
+// One tile of channels: X, and then A if it is wanted.
+template <class T, bool kProbes>
+struct FactorInputs {
+  GateTile gates;
+  TokenTile<T> operands[kProbes ? 2 : 1];
+};
+
+// Where the operands of a pass meet. A kind of reader is X or A. Arrays have X's item first and A's last.
+template <class T, int kKinds>
+struct LevelOperands {
+  struct Level {
+    Octet readers[kKinds], written;
+  };
+
+  union {
+    Level level;
+    Tile<T, 16, 16> diagonal;
+  } own[kSide];
+  Octets near[kKinds][kSide], far[kKinds][kSide];  // levels 4 and 5; a block that is read has kind 0 alone
+  float totals[kSide][kWarpSize];                  // each channel's decay over each block of tokens
+};
+
+// This warp's share of the scores.
+template <int kKinds>
+struct Scores {
+  float within[kLevels][4];       // readers by written tokens, the last kind in the lower rows
+  Accumulator near, far[kKinds];  // the first is of one kind
+  Accumulator same;               // A X^T, for its diagonal
+
+  static FLA_DEVICE bool has_near(int kind) { return own_block_row() / 2 == kind; }
+  static FLA_DEVICE int near_column() { return own_block_row() % 2 * 2; }
+  static FLA_DEVICE int far_row() { return 2 + own_block_row() / 2; }
+  static FLA_DEVICE int far_column() { return own_block_row() % 2; }
+
+  // Calls use(i, j, score) for this lane's pairs j < i within the warp's block.
+  template <class Use>
+  FLA_DEVICE void for_each_pair(int kind, Use use) const {
+#pragma unroll
+    for (int e = 0; e < 2 * kLevels; ++e) {
+      const int level = e / 2, row = Accumulator::row(0), column = Accumulator::column(e % 2);
+      if (row >> level != column >> level) continue;
+      use(nth_token(level, true, row), nth_token(level, false, column), within[level][2 * kind + e % 2]);
+    }
+  }
+
+  // The part of `same` that half a tile gives.
+  template <class T>
+  FLA_DEVICE void add_same(const FactorInputs<T, true>& inputs, int half) {
+    const int warp = own_block_row();
+#pragma unroll
+    for (int c = 2 * half; c < 2 * half + 2; ++c)
+      mma(same, get_block(inputs.operands[1], warp, c),
+          load_tile_block<Over::kColumns>(inputs.operands[0], 16 * warp, 16 * c));
+  }
+
+  // Leaves only its diagonal, with the norms if there are any.
+  FLA_DEVICE void finish_same(const Norms* norms) {
+#pragma unroll
+    for (int e = 0; e < Accumulator::kSize; ++e) {
+      const int token = 16 * own_block_row() + Accumulator::row(e);
+      const float scaled =
+          norms == nullptr ? same.x[e] : same.x[e] * norms->keys[token] * norms->queries[token];
+      same.x[e] = e % 6 < 2 && Accumulator::row(e) == Accumulator::column(e) ? scaled : 0.0F;
+    }
+  }
+
+  // A bound on the lane's scores of one kind.
+  FLA_DEVICE float largest(int kind) const {
+    float most =
+        fmaxf(lane_largest(same), fmaxf(has_near(kind) ? lane_largest(near) : 0.0F, lane_largest(far[kind])));
+#pragma unroll
+    for (const auto& level : within)
+      most = fmaxf(most, fmaxf(fabsf(level[2 * kind]), fabsf(level[2 * kind + 1])));
+    return most;
+  }
+
+  // Calls use(row, column, block) for the others.
+  template <class Use>
+  FLA_DEVICE void for_each_block(int kind, Use use) const {
+    use(far_row(), far_column(), far[kind]);
+    if (has_near(kind)) use(near_column() + 1, near_column(), near);
+  }
+};
+
+// A lane's channel on its way from level to level: the readers times in, and X times out.
+template <class T, bool kAddresses, bool kProbes>
+class ChannelLevels {
+  static constexpr int kKinds = int{kAddresses} + int{kProbes};
+  using Shared = LevelOperands<T, kKinds>;
+
+ public:
+  // `norms` is null unless X or A has one.
+  FLA_DEVICE ChannelLevels(const FactorInputs<T, kProbes>& inputs, const Channel& decays, const Norms* norms,
+                           int channel) {
+    Channel& probes = readers_[kKinds - 1];
+#pragma unroll
+    for (int i = 0; i < 16; ++i) {
+      const int block = 2 * own_block_row() + i / 8;
+      const auto operand = [&](int n) {
+        return to_float(inputs.operands[n].at(i % 8, channel)[8 * kChunk * block]);
+      };
+      totals_[i] = decays[i];
+      written_[i] = operand(0);
+      if constexpr (kProbes) probes[i] = operand(1);
+    }
+    if (norms != nullptr) {
+      normalize(written_, norms->keys);
+      normalize(probes, norms->queries);
+    }
+#pragma unroll
+    for (int i = 0; i < 16; ++i) {
+      if constexpr (kAddresses) readers_[0][i] = written_[i] * totals_[i];
+      if constexpr (kProbes) probes[i] *= totals_[i];
+    }
+  }
+
+  // Returns the decay over the whole block.
+  FLA_DEVICE float score_block(Scores<kKinds>& scores, typename Shared::Level& operands) {
+#pragma unroll
+    for (int level = 0; level < kLevels; ++level) {
+#pragma unroll
+      for (int kind = 0; kind < kKinds; ++kind)
+        operands.readers[kind].channels[lane_index()] = round_tokens<T>(readers_[kind], level, true);
+      operands.written.channels[lane_index()] = round_tokens<T>(written_, level, false);
+      sync_warp();
+      const Readers readers(operands.readers);
+      const Written written(operands.written);
+      next_level(level);
+      add_scores<T>(scores.within[level], readers, written);
+      sync_warp();
+    }
+    return totals_[0];
+  }
+
+  // Leaves the operands of the two levels that span blocks, and writes out those that span the chunk.
+  FLA_DEVICE void leave_block(Shared& shared, Addresses* addresses, Square* decayed, int channel) const {
+    const int warp = own_block_row();
+    const auto over = [&](int block, bool counts) {
+      return counts ? shared.totals[block][lane_index()] : 1.0F;
+    };
+    const float before = over(0, warp > 0) * over(1, warp > 1) * over(2, warp > 2);
+    const float after = over(1, warp < 1) * over(2, warp < 2) * over(3, warp < 3);
+    put_level(shared.near, warp % 2 == 1, 1.0F);
+    put_level(shared.far, warp >= 2, over(1, warp == 0) * over(2, warp == 3));
+    if constexpr (kAddresses) {
+      put_tokens<T>(addresses->read, channel, readers_[0], before);
+      put_tokens<T>(addresses->write, channel, written_, after);
+      if (warp == 0) addresses->decay[channel] = totals_[0] * after;
+    }
+    if constexpr (kProbes) put_tokens<T>(*decayed, channel, readers_[kKinds - 1], before);
+  }
+
+ private:
+  static FLA_DEVICE void normalize(Channel& values, const float* norms) {
+#pragma unroll
+    for (int i = 0; i < 16; i += 4) {
+      const float4 r = as_vector<float4>(norms + 16 * own_block_row() + i);
+      values[i] *= r.x;
+      values[i + 1] *= r.y;
+      values[i + 2] *= r.z;
+      values[i + 3] *= r.w;
+    }
+  }
+
+  FLA_DEVICE void next_level(int level) {
+#pragma unroll
+    for (int n = 0; n < 8; ++n) {
+      const int run = n >> level;
+      written_[nth_token(level, false, n)] *= totals_[2 * run + 1];
+#pragma unroll
+      for (int kind = 0; kind < kKinds; ++kind) readers_[kind][nth_token(level, true, n)] *= totals_[2 * run];
+    }
+#pragma unroll
+    for (int run = 0; run < 8; ++run) totals_[run] = totals_[2 * run] * totals_[2 * run + 1];
+  }
+
+  FLA_DEVICE void put_level(Octets (&operands)[kKinds][kSide], bool later, float factor) const {
+    if (later) {
+#pragma unroll
+      for (int kind = 0; kind < kKinds; ++kind)
+        operands[kind][own_block_row()].template put<T>(readers_[kind], factor);
+    } else {
+      operands[0][own_block_row()].template put<T>(written_, factor);
+    }
+  }
+
+  Channel readers_[kKinds], written_;
+  Channel totals_;  // over each run of this level; the rest is unused
+};
+
+template <class T, int kKinds>
+FLA_DEVICE void add_between_blocks(Scores<kKinds>& scores, const LevelOperands<T, kKinds>& shared) {
+  const Octets &far = shared.far[0][scores.far_column()], &near = shared.near[0][scores.near_column()];
+  const Written far_written[] = {Written(far.halves[0]), Written(far.halves[1])};
+  const Readers far_readers[] = {Readers(shared.far[0][scores.far_row()].halves),
+                                 Readers(shared.far[kKinds - 1][scores.far_row()].halves)};
+  const Written near_written[] = {Written(near.halves[0]), Written(near.halves[1])};
+  const Readers near_readers(shared.near[own_block_row() / 2 % kKinds][scores.near_column() + 1].halves);
+#pragma unroll
+  for (int half = 0; half < 2; ++half) {
+#pragma unroll
+    for (int kind = 0; kind < kKinds; ++kind)
+      add_scores<T>(scores.far[kind].x + 4 * half, far_readers[kind], far_written[half]);
+    add_scores<T>(scores.near.x + 4 * half, near_readers, near_written[half]);
+  }
+}
+
+template <class T, int kKinds>
+FLA_DEVICE void store_weights(Triangle& weights, const Scores<kKinds>& scores, Tile<T, 16, 16>& tile,
+                              float factor) {
+  store_block(tile, 0, 0, scores.same * factor);
+  sync_warp();
+  scores.for_each_pair(kKinds - 1,
+                       [&](int i, int j, float score) { tile(i, j) = from_float<T>(score * factor); });
+  sync_warp();
+  weights.at(own_block_row(), own_block_row()).put(load_a(tile, 0, 0));
+  scores.for_each_block(kKinds - 1, [&](int row, int column, const Accumulator& block) {
+    weights.at(row, column).put(to_a<T>(block * factor));
+  });
+}
+
+template <class T, int kKinds>
+FLA_DEVICE void store_gram(ScoreMatrix<T>& matrix, const Scores<kKinds>& scores, const float* beta) {
+  const int warp = own_block_row();
+  scores.for_each_pair(
+      0, [&](int i, int j, float score) { matrix.diagonal[warp](i, j) = score * beta[16 * warp + i]; });
+  scores.for_each_block(0, [&](int row, int column, const Accumulator& block) {
+    const float* own = beta + 16 * row + Accumulator::row(0);
+    matrix.put_below(row, column, block * by_row(own[0], own[8]));
+  });
+}
+
+}  // namespace fla_verify::gpu::chunked

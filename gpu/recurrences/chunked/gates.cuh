@@ -1,0 +1,264 @@
+// From gates and beta as the caller gave them to log decays and their derivatives, inside the main kernels.
+// These are the rules of preprocess/tokens.cuh in few instructions, and lose a few of fp32's last bits.
+#pragma once
+
+#include "gpu/device/rows.cuh"
+#include "gpu/recurrences/chunked/gate_tile.cuh"
+#include "gpu/recurrences/preprocess/tokens.cuh"
+
+namespace fla_verify::gpu::chunked {
+
+// The functions of x that follow from exp(-|x|), which cannot overflow.
+class Logistic {
+ public:
+  explicit FLA_DEVICE Logistic(float x) : x_(x), small_(fast_exp2(-kLog2E * fabsf(x))) {}
+
+  FLA_DEVICE float sigmoid() const { return (x_ < 0.0F ? small_ : 1.0F) * fast_reciprocal(1.0F + small_); }
+
+  FLA_DEVICE float sigmoid_slope() const {
+    const float larger = fast_reciprocal(1.0F + small_);
+    return small_ * larger * larger;
+  }
+
+  // log(1 + e) / e is a minimax polynomial on [0, 1], so that a slow decay keeps its digits.
+  FLA_DEVICE float softplus() const {
+    constexpr float kCoefficients[] = {0.0449863627F, -0.109022541F, 0.178471841F, -0.245368582F,
+                                       0.332840626F,  -0.499981803F, 1.0F};
+    float ratio = -0.00877887284F;
+#pragma unroll
+    for (const float coefficient : kCoefficients) ratio = fmaf(ratio, small_, coefficient);
+    return fmaf(ratio, small_, fmaxf(x_, 0.0F));
+  }
+
+  // Good to 3e-5, which is enough for a factor that no exponential follows.
+  FLA_DEVICE float rough_softplus() const {
+    const float series = small_ * fmaf(small_, -0.5F, 1.0F);
+    return fmaxf(x_, 0.0F) + (small_ < 0x1p-7F ? series : kLn2 * fast_log2(1.0F + small_));
+  }
+
+ private:
+  float x_, small_;
+};
+
+FLA_DEVICE float activate_beta(const BetaRule& rule, float given) {
+  return !rule.present ? 1.0F : rule.is_logit ? rule.ceiling * Logistic(given).sigmoid() : given;
+}
+
+// The rule for one head's raw gates, to which dt_bias has been added.
+struct RawGate {
+  float rate, lower_bound;  // exp(A_log) is the first
+
+  static FLA_DEVICE RawGate of(const GateRule& rule, const StoredNumber& A_log) {
+    return {fast_exp2(kLog2E * A_log.get(rule.A_log.dtype)), rule.lower_bound};
+  }
+
+  // Times `unit`.
+  FLA_DEVICE float log_decay(float x, bool bounded, float unit = 1.0F) const {
+    return bounded ? unit * lower_bound * fast_reciprocal(1.0F + fast_exp2(-kLog2E * rate * x))
+                   : -unit * rate * Logistic(x).softplus();
+  }
+
+  // Its derivatives with respect to x and to A_log. Both are 0 where x is infinite and the decay is flat.
+  FLA_DEVICE float2 slopes(float x, bool bounded) const {
+    if (!bounded) return {-rate * Logistic(x).sigmoid(), -rate * Logistic(x).rough_softplus()};
+    const float slope = rate * lower_bound * Logistic(rate * x).sigmoid_slope();
+    return {slope, slope == 0.0F ? 0.0F : slope * x};
+  }
+};
+
+// A lane's channel of a block of 16 tokens.
+using Channel = float[16];
+
+// What a thread block keeps of the rule for one head with a gate for each channel.
+struct ChannelGates {
+  RawGate raw;
+  float bias[kMaxHeadSize];
+
+  // One warpgroup makes it, and calls put() when it has started its other loads. A barrier follows.
+  class Load {
+   public:
+    FLA_DEVICE Load(const GateRule& rule, int head) : rule_(rule) {
+      A_log_ = {rule.A_log.state(head, 0).data, rule.A_log.dtype, rule.raw()};
+#pragma unroll
+      for (int n = 0; n < kOwn; ++n) {
+        const int channel = thread_in_group() + n * kWarpgroupSize;
+        bias_[n] = {rule.dt_bias.state(head, channel).data, rule.dt_bias.dtype, channel < rule.channels};
+      }
+    }
+
+    FLA_DEVICE void put(ChannelGates& gates) const {
+#pragma unroll
+      for (int n = 0; n < kOwn; ++n)
+        gates.bias[thread_in_group() + n * kWarpgroupSize] = bias_[n].get(rule_.dt_bias.dtype);
+      if (thread_in_group() == 0) gates.raw = RawGate::of(rule_, A_log_);
+    }
+
+   private:
+    static constexpr int kOwn = kMaxHeadSize / kWarpgroupSize;
+    const GateRule& rule_;
+    StoredNumber A_log_, bias_[kOwn];
+  };
+};
+
+// One tile of a chunk's gates.
+struct TileGates {
+  const GlobalTensor& tensor;
+  const GateRule& rule;
+  const ChannelGates& parameters;
+  int tile, length;  // the second is the chunk's
+
+  // The decays of the warp's tokens, from a tile as Loads::load left it.
+  FLA_DEVICE void read_decays(Channel& g, const GateTile& gates, int channel) const {
+    const int first = 2 * own_block_row();
+    with_type(arrives_narrow(tensor) ? tensor.dtype : DType::kFp32, [&]<class T>(T) {
+#pragma unroll
+      for (int i = 0; i < 16; ++i) {
+        if constexpr (std::is_same_v<T, float>) {
+          g[i] = *gates.at(i % 8, channel, first + i / 8);
+        } else {
+          g[i] = to_float(gates.narrow<T>().at(i % 8, channel)[8 * kChunk * (first + i / 8)]);
+        }
+      }
+    });
+    if (!rule.raw()) {
+#pragma unroll
+      for (float& gate : g) gate = fast_exp2(kLog2E * gate);
+      return;
+    }
+    const RawGate raw = parameters.raw;
+    const float bias = parameters.bias[kChunk * tile + channel];
+    with_bound([&](bool bounded) {
+#pragma unroll
+      for (float& gate : g) gate = fast_exp2(raw.log_decay(gate + bias, bounded, kLog2E));
+    });
+    if (is_64(length)) return;
+#pragma unroll
+    for (int i = 0; i < 16; ++i) g[i] = 8 * first + i < length ? g[i] : 1.0F;
+  }
+
+  // Leaves the log decays in the tile, in fp32. Each lane writes what GateTile::transposed gives it for its
+  // warp's 16 channels. `sync` is a barrier for the warpgroup.
+  template <class Sync>
+  FLA_DEVICE void activate(GateTile& gates, Sync sync) const {
+    const int channels = warp_in_group();
+    OperandA<Bf16> stored[kSide] = {};
+    if (arrives_narrow(tensor)) {
+#pragma unroll
+      for (int j = 0; j < kSide; ++j) stored[j] = get_block<true>(gates.narrow<Bf16>(), j, channels);
+      sync();
+    } else if (!rule.raw()) {
+      return;
+    }
+    const RawGate raw = parameters.raw;
+    const Accumulator bias = own_bias();
+    GateTile::Column column(gates, channels);
+#pragma unroll 1
+    for (int j = 0; j < kSide; ++j, column.next_row()) {
+      Accumulator g = arrives_narrow(tensor) ? widened(stored[0]) : column.get();
+#pragma unroll
+      for (int next = 1; next < kSide; ++next) stored[next - 1] = stored[next];
+      if (rule.raw()) {
+        with_bound([&](bool bounded) {
+#pragma unroll
+          for (int e = 0; e < Accumulator::kSize; ++e) g.x[e] = raw.log_decay(g.x[e] + bias.x[e], bounded);
+        });
+        if (!is_64(length)) g = without_padding(g, j);
+      }
+      column.put(g);
+    }
+  }
+
+  // Turns `gradient`, which the lanes hold in the same way, from that of the log decays into that of the
+  // given gates. If those are narrow it goes to `narrow`, which holds raw ones on entry. Wide raw ones are
+  // read from `place`. The warp's terms of the gradients of dt_bias and A_log go to `partials`, by channel of
+  // the tile.
+  FLA_DEVICE void pull_back(GateTile& gradient, TokenTile<Bf16>& narrow, const TileCoord& place,
+                            float2* partials) const {
+    const int channels = warp_in_group();
+    const RawGate raw = parameters.raw;
+    const Accumulator bias = own_bias();
+    float2 sums[2] = {};
+    GateTile::Column column(gradient, channels);
+    Bf16* own_narrow = lane_address<true>(narrow, 0, channels);
+#pragma unroll 1
+    for (int j = 0; j < kSide; ++j, column.next_row(), own_narrow += 16 * kChunk) {
+      Accumulator dg = column.get();
+      if (rule.raw()) {
+        OperandA<Bf16> stored;
+        load_matrices<true>(stored.r, own_narrow);
+        const Accumulator x =
+            arrives_narrow(tensor) ? widened(stored) : load_transposed(tensor, place, j, channels);
+        if (!is_64(length)) dg = without_padding(dg, j);
+        with_bound([&](bool bounded) {
+#pragma unroll
+          for (int e = 0; e < Accumulator::kSize; ++e) {
+            const float2 slopes = raw.slopes(x.x[e] + bias.x[e], bounded);
+            if (dg.x[e] != 0.0F) sums[row_half(e)].y = fmaf(dg.x[e], slopes.y, sums[row_half(e)].y);
+            sums[row_half(e)].x += dg.x[e] *= slopes.x;
+          }
+        });
+        sync_warp();
+      }
+      if (arrives_narrow(tensor)) {
+        store_matrices<true>(own_narrow, narrowed(dg).r);
+      } else {
+        column.put(dg);
+      }
+    }
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      const float2 sum{warp_sum<4>(sums[half].x), warp_sum<4>(sums[half].y)};
+      const int channel = 16 * channels + lane_row(half);
+      if (rule.raw() && lane_index() % 4 == 0 && kChunk * tile + channel < tensor.columns)
+        partials[channel] = sum;
+    }
+  }
+
+ private:
+  // Blocks are [channel, token]. Narrow ones are kept as Bf16, whichever type they have.
+  FLA_DEVICE Accumulator widened(const OperandA<Bf16>& bits) const {
+    return tensor.dtype == DType::kBf16
+               ? to_accumulator(bits)
+               : to_accumulator(OperandA<Fp16>{{bits.r[0], bits.r[1], bits.r[2], bits.r[3]}});
+  }
+
+  FLA_DEVICE OperandA<Bf16> narrowed(const Accumulator& block) const {
+    const uint4 bits = gpu::narrow(block.x, tensor.dtype);
+    return {{bits.x, bits.y, bits.z, bits.w}};
+  }
+
+  static FLA_OUTLINED Accumulator load_transposed(const GlobalTensor& gates, TileCoord place, int tokens,
+                                                  int channels) {
+    const GlobalMatrix given = place.in(gates);
+    Accumulator block;
+#pragma unroll
+    for (int e = 0; e < Accumulator::kSize; ++e)
+      block.x[e] = given.load(16 * tokens + Accumulator::column(e), 16 * channels + Accumulator::row(e));
+    return block;
+  }
+
+  FLA_DEVICE Accumulator without_padding(Accumulator block, int tokens) const {
+#pragma unroll
+    for (int e = 0; e < Accumulator::kSize; ++e) {
+      if (16 * tokens + Accumulator::column(e) >= length) block.x[e] = 0.0F;
+    }
+    return block;
+  }
+
+  FLA_DEVICE Accumulator own_bias() const {
+    const float* bias = parameters.bias + kChunk * tile + 16 * warp_in_group() + lane_row(0);
+    return by_row(bias[0], bias[8]);
+  }
+
+  // Compiles `use` for each rule, so that no branch separates the tokens.
+  template <class Use>
+  FLA_DEVICE void with_bound(Use use) const {
+    if (rule.bounded) {
+      use(true);
+    } else {
+      use(false);
+    }
+  }
+};
+
+}  // namespace fla_verify::gpu::chunked

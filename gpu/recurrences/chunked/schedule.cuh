@@ -1,0 +1,29 @@
+// How the scans' blocks are laid over the GPU: whether the forward scan is fused with its neighbour, and in
+// which order packed sequences start. The host decides what follows from the shapes, and a small kernel the
+// rest.
+#pragma once
+
+#include "gpu/recurrences/chunked/segments.cuh"
+
+namespace fla_verify::gpu::chunked {
+
+// Fused scans hold a memory of this many tiles along each axis.
+inline constexpr int kFusedTiles = 2;
+
+inline bool can_fuse(const Problem& p) { return p.x_tiles == kFusedTiles && p.y_tiles == kFusedTiles; }
+
+// A fused step takes longer than the scan's alone, while its neighbour alone fills the GPU from any shape. So
+// fusing pays only if, on average, enough blocks are at work while the longest runs.
+struct FusionRule {
+  int fewest_blocks = 0;  // 0 if there is no fused kernel for the call
+  bool may_cut = false;   // a sequence's segments need its factors before the scan
+  size_t shared_bytes = 0;
+};
+
+// Gives packed sequences the memory for `order` and for the device's choice.
+void take_schedule(Arena& arena, Problem& problem);
+
+// Sets `fusion`, and starts the kernel that fills that memory.
+void plan_schedule(Problem& problem, const FusionRule& rule, Stream stream);
+
+}  // namespace fla_verify::gpu::chunked
