@@ -19,8 +19,6 @@ namespace {
 
 using Stage = ChannelStage<Bf16, kFusedTiles>;
 
-constexpr int kInvertedBarrier = kOwnBarriers + kMostConsumers;
-
 // Each consumer finishes the scores of one kind of reader.
 enum Kind { kGram, kWeights, kKinds };
 
@@ -165,7 +163,7 @@ class Consumer {
         Stage& stage = pipelines_.rows.consumer_wait();
         const auto finish_factors = [&] {
           if (kCorrects && own_ == kWeights) {
-            sync_named(kInvertedBarrier, kMostConsumers * kWarpgroupSize);
+            sync_consumers();  // with the other's in finish_scores
             solve_column(stage.solver.inverse, shared_.scratch[kGram].matrix, own_block_row());
           }
           publish_tiles();
@@ -235,8 +233,8 @@ class Consumer {
       shared_.shares[kGram].add_to<kGram>(scores);
       store_gram(shared_.scratch[kGram].matrix, scores, beta);
       invert_diagonal(shared_.scratch[kGram].matrix.diagonal[own_block_row()]);
-      arrive_named(kInvertedBarrier, kMostConsumers * kWarpgroupSize);
       put_beta(shared_.stage.solver, beta);
+      sync_consumers();
     }
   }
 

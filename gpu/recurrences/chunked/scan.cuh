@@ -144,22 +144,28 @@ struct Memory {
     add_outer(rounded_rows, scale_factors, columns);
   }
 
-  // Calls visit(element, pointer, inside) for each of the lane's elements, with its place in the warp's rows
-  // of a state.
+  // Calls visit(element, stored) for each of the lane's elements that lies in the warp's rows of a state. The
+  // tests of the edges are slow beside a short sequence, so the usual width of 128 goes without them.
   template <class Visit>
   FLA_DEVICE void for_each_element(const GlobalMatrix& state, Visit visit) {
+    if (state.rows <= 0 || state.columns <= 0) return;
     const int row = lane_row(0), column = Accumulator::column(0);
+    const auto visit_all = [&](auto inside) {
+      float* pair = reinterpret_cast<float*>(in_global_memory(state.data)) + state.offset(row, column);
+#pragma unroll
+      for (int c = 0; c < kTiles * kChunk; c += 8, pair += 8 * state.column_stride) {
+#pragma unroll
+        for (int e = 0; e < 4; ++e) {
+          if (inside(e / 2, c + e % 2))
+            visit(tiles[c / kChunk][c / 16 % kSide].x[c % 16 / 2 + e], pair[state.offset(e / 2 * 8, e % 2)]);
+        }
+      }
+    };
+    if (kTiles == 2 && state.rows >= 16 && state.columns == kTiles * kChunk)
+      return visit_all([](int, int) { return true; });
     const int live[] = {row < state.rows ? state.columns - column : 0,
                         row + 8 < state.rows ? state.columns - column : 0};
-    float* pair = reinterpret_cast<float*>(state.data) + state.offset(row, column);
-#pragma unroll
-    for (int c = 0; c < kTiles * kChunk; c += 8, pair += 8 * state.column_stride) {
-#pragma unroll
-      for (int e = 0; e < 4; ++e) {
-        visit(tiles[c / kChunk][c / 16 % kSide].x[c % 16 / 2 + e], pair + state.offset(e / 2 * 8, e % 2),
-              c + e % 2 < live[e / 2]);
-      }
-    }
+    visit_all([&](int half, int c) { return c < live[half]; });
   }
 
   // Puts ones in the warp's rows, on the diagonal of this block of columns if there is one.
@@ -286,16 +292,13 @@ FLA_DEVICE void carry_rows(const ScanShare<kReverse>& share, const ScanParams& l
   const int64_t slot = p.slots.of(share.segment.sequence);
   const float scale = slot < 0 ? 0.0F : p.scale;
 
-  Memory<Stage> memory;
-  memory.for_each_element(
-      share.start(launch, slot).from(first_row),
-      [](float& element, const float* stored, bool inside) { element = inside ? *stored : 0.0F; });
+  Memory<Stage> memory{};
+  memory.for_each_element(share.start(launch, slot).from(first_row),
+                          [](float& element, float stored) { element = stored; });
   if (launch.summarize) memory.put_identity(first_row / 16 - p.y_blocks);
   take_steps(memory, scale);
   memory.for_each_element(share.end(launch, slot).from(first_row),
-                          [](float element, float* stored, bool inside) {
-                            if (inside) *stored = element;
-                          });
+                          [](float element, float& stored) { stored = element; });
 }
 
 template <class Stage, class Step>

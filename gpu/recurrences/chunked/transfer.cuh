@@ -205,7 +205,7 @@ FLA_DEVICE void store_copy(Item* target, const Item* source) {
                "r"(shared_address(source)), "n"(sizeof(Item))
                : "memory");
 #else
-  for (int i = thread_in_group(); i < int{sizeof(Item) / sizeof(uint4)}; i += kWarpgroupSize)
+  for (int i = thread_in_group(); i < int{sizeof(Item)} / 16; i += kWarpgroupSize)
     reinterpret_cast<uint4*>(target)[i] = reinterpret_cast<const uint4*>(source)[i];
 #endif
 }
