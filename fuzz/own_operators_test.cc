@@ -14,7 +14,6 @@
 #include "verify/explain/diagnose/compare.h"
 #include "verify/explain/diagnose/cut.h"
 #include "verify/explain/diagnose/diagnosis.h"
-#include "verify/explain/diagnose/profile.h"
 #include "verify/gradcheck/gradcheck.h"
 #include "verify/report/formats.h"
 

@@ -2,6 +2,7 @@
 
 #include "reference/core/operator.h"
 #include "verify/cases/keys.h"
+#include "verify/text/lists.h"
 
 namespace fla_verify::cli {
 namespace {
@@ -57,10 +58,9 @@ std::vector<BenchRow> bench_rows(bool gpu) {
         {"delta", "delta_rule B=8 T=2048 H=32 K=128 V=128 without=dfinal_state", true, "chunk"},
     };
   }
-  std::vector<BenchRow> rows;
-  for (const Operator* op : operators())
-    rows.push_back({op->name, op->name + " T=256 H=2", op->has_backward});
-  return rows;
+  return mapped(operators(), [](const Operator* op) {
+    return BenchRow{op->name, op->name + " T=256 H=2", op->has_backward};
+  });
 }
 
 std::vector<HardCase> hard_cases(const Case& plain) {

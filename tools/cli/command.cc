@@ -27,12 +27,10 @@ void refuse_empty_values(const Words& words) {
   std::string previous;
   for (const std::string& word : words) {
     const std::size_t equals = word.starts_with("--") ? word.find('=') : std::string::npos;
-    if (equals != std::string::npos && is_blank(word.substr(equals + 1)))
-      throw empty_value(word.substr(0, equals) + " is followed by an empty value.");
-    if (is_blank(word)) {
+    if (equals != std::string::npos) previous = word.substr(0, equals);
+    if (is_blank(word.substr(equals + 1)))
       throw empty_value(previous.empty() ? "the first argument is empty."
                                          : previous + " is followed by an empty value.");
-    }
     previous = word;
   }
 }
@@ -141,7 +139,10 @@ double Arguments::seconds() const {
   return std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count();
 }
 
-Registration::Registration(Command command) { commands().push_back(std::move(command)); }
+Command::Command(std::string name, int order, std::string summary, std::vector<Flags> flags, Run run)
+    : name(std::move(name)), order(order), summary(std::move(summary)), flags(std::move(flags)), run(run) {
+  commands().push_back(*this);
+}
 
 int dispatch(const Words& words) {
   EarlierReports earlier(words);

@@ -46,16 +46,17 @@ struct Arguments {
   double seconds() const;  // since the command began
 };
 
+// Constructing one, as a constant of its file, registers it.
 struct Command {
+  using Run = int (*)(const Arguments&);  // returns the exit code
+
+  Command(std::string name, int order, std::string summary, std::vector<Flags> flags, Run run);
+
   std::string name;
   int order;            // in --help
   std::string summary;  // empty hides the command
   std::vector<Flags> flags;
-  int (*run)(const Arguments&);  // returns the exit code
-};
-
-struct Registration {
-  explicit Registration(Command command);
+  Run run;
 };
 
 // Parses the command line and runs the command that it names. Throws InputError for bad usage.

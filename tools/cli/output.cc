@@ -24,8 +24,6 @@ std::filesystem::path resolved(const std::filesystem::path& path) {
   return error ? path : real;
 }
 
-bool wants_colour() { return isatty(STDOUT_FILENO) != 0 && std::getenv("NO_COLOR") == nullptr; }
-
 }  // namespace
 
 Flags output_flags() {
@@ -70,8 +68,9 @@ bool Output::writes(const std::filesystem::path& path) const {
                              [&](const auto& file) { return resolved(file.second) == resolved(path); });
 }
 
-// One file that fails does not cost the others.
-void Output::write(const Report& report) const {
+// The files go first, because a closed pipe ends the program. One that fails costs neither the others nor the
+// terminal its copy.
+void Output::write(const Report& report, const std::string& printed) const {
   std::optional<InputError> failure;
   for (const auto& [format, path] : files_) {
     try {
@@ -80,20 +79,13 @@ void Output::write(const Report& report) const {
       failure = error;
     }
   }
+  std::cout << printed << std::flush;
   if (failure) throw InputError(*failure);
 }
 
-// The files go first, because a closed pipe ends the program. The terminal gets its copy whatever they do.
 int Output::emit(Report report) const {
   report.drop_unused_maps();
-  const auto print = [&] { std::cout << to_terminal(report, wants_colour()) << std::flush; };
-  try {
-    write(report);
-  } catch (const InputError&) {
-    print();
-    throw;
-  }
-  print();
+  write(report, to_terminal(report, isatty(STDOUT_FILENO) != 0 && std::getenv("NO_COLOR") == nullptr));
   return report.exit_code();
 }
 

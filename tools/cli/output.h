@@ -33,8 +33,8 @@ class Output {
   // Prints the report, writes the files, and returns the exit code.
   int emit(Report report) const;
 
-  // Only writes the files, for a command that judges nothing and prints in its own way.
-  void write(const Report& report) const;
+  // Writes the files and prints only `printed`, for a command that judges nothing.
+  void write(const Report& report, const std::string& printed = "") const;
 
  private:
   const Arguments& arguments_;

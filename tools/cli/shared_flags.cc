@@ -7,6 +7,7 @@
 
 #include "reference/tensor/error.h"
 #include "tools/cli/progress.h"
+#include "verify/text/lists.h"
 #include "verify/text/split.h"
 
 namespace fla_verify::cli {
@@ -16,34 +17,27 @@ std::chrono::duration<double> parse_duration(const std::string& flag, const std:
   double number = 0;
   const auto [end, error] = std::from_chars(text.data(), text.data() + text.size(), number);
   const std::vector<std::string> unit = words_of({end, text.data() + text.size()});
-  const std::pair<std::string_view, double> units[] = {{"", 1},   {"s", 1},    {"ms", 1e-3},
-                                                       {"m", 60}, {"min", 60}, {"h", 3600}};
-  for (const auto& [name, seconds] : units) {
-    if (error != std::errc() || !(number > 0) || unit.size() > 1 || name != (unit.empty() ? "" : unit[0]))
-      continue;
-    return std::chrono::duration<double>(std::min(number * seconds, kLongest));
-  }
+  const std::map<Words, double> units = {{{}, 1},     {{"s"}, 1},    {{"ms"}, 1e-3},
+                                         {{"m"}, 60}, {{"min"}, 60}, {{"h"}, 3600}};
+  if (error == std::errc() && number > 0 && units.contains(unit))
+    return std::chrono::duration<double>(std::min(number * units.at(unit), kLongest));
   throw InputError(fmt::format("{} is '{}'.", flag, text), flag + " takes a positive time, in ms, s, m or h.",
                    fmt::format("write it as in {} 90s.", flag));
 }
 
 void require_choice(const std::string& flag, const std::string& given, const Words& choices) {
-  if (std::ranges::count(choices, given) > 0) return;
+  if (contains(choices, given)) return;
   throw InputError(fmt::format("{} has the value '{}'.", flag, given), "that is not one of its choices.",
                    suggest(given, choices));
 }
 
 std::vector<const Operator*> named_operators(const Arguments& arguments, std::vector<const Operator*> first) {
-  for (const std::string& name : arguments.list(kOperators)) {
-    if (std::ranges::count(first, &find_operator(name)) == 0) first.push_back(&find_operator(name));
-  }
+  for (const std::string& name : arguments.list(kOperators)) add_new(first, &find_operator(name));
   return first;
 }
 
 std::vector<Case> given_cases(const Arguments& arguments) {
-  std::vector<Case> cases;
-  std::ranges::transform(arguments.list(kCase), std::back_inserter(cases), Case::parse);
-  return cases;
+  return mapped(arguments.list(kCase), Case::parse);
 }
 
 std::optional<Precision> given_precision(const Arguments& arguments) {

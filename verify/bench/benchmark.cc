@@ -1,6 +1,5 @@
 #include "verify/bench/benchmark.h"
 
-#include <algorithm>
 #include <chrono>
 #include <deque>
 #include <future>
@@ -9,6 +8,7 @@
 
 #include "verify/bench/sample.h"
 #include "verify/execute/outcome.h"
+#include "verify/text/lists.h"
 
 namespace fla_verify {
 namespace {
@@ -35,10 +35,8 @@ struct Trial {
     Run run = contender.implementation->run(*call, {contender.variant, layout});
     report.variant = contender.variant = run.variant;
     if (!record_outcome(*call, run, report)) return;
-    const auto is_gradient = [&](const auto& result) {
-      return call->find_field(result.first)->kind == Field::Kind::gradient;
-    };
-    if (backward && std::ranges::none_of(run.results, is_gradient)) {
+    const auto kind = [&](const auto& result) { return call->find_field(result.first)->kind; };
+    if (backward && !contains(run.results, Field::Kind::gradient, kind)) {
       report.message = "the kernel has no backward";
       return;
     }
@@ -184,9 +182,7 @@ class Schedule {
   }
 
   std::vector<Call> make_calls(std::size_t heat) const {
-    std::vector<Call> calls;
-    for (const Race& race : heats_[heat]) calls.push_back(build_call(race.c, race.gradients));
-    return calls;
+    return mapped(heats_[heat], [](const Race& race) { return build_call(race.c, race.gradients); });
   }
 
   void measure(std::size_t heat) {

@@ -4,6 +4,8 @@
 #include <tuple>
 #include <utility>
 
+#include "verify/text/lists.h"
+
 namespace fla_verify {
 namespace {
 
@@ -76,9 +78,8 @@ void Arena::load(const Call& call, Fill fill) {
 
 void Arena::read_ahead(const std::vector<Field>& fields, const std::vector<Block>& blocks) {
   std::vector<Range> ranges;
-  for (const Block& block : blocks) ranges.insert(ranges.end(), {block.before(), block.after()});
-  for (const Field& field : fields)
-    std::ranges::copy(buffer(field.name).ranges(), std::back_inserter(ranges));
+  for (const Block& block : blocks) append(ranges, {block.before(), block.after()});
+  for (const Field& field : fields) append(ranges, buffer(field.name).ranges());
   space_->read_ahead(ranges);
 }
 

@@ -9,10 +9,8 @@ namespace {
 // 0 if the step does not see the tensor.
 uint32_t access_of(const Call& call, const Field& field, Step step) {
   switch (field.kind) {
-    case Field::Kind::input: {
-      const bool pool = call.pooled() && field.input->role == Role::state;
-      return pool ? FLA_READ | FLA_WRITE : FLA_READ;
-    }
+    case Field::Kind::input:
+      return is_pool(call, field) ? FLA_READ | FLA_WRITE : FLA_READ;
     case Field::Kind::output:
       if (!updated_in_place(call, field).empty()) return FLA_READ | FLA_WRITE;
       return step == Step::backward ? FLA_READ : FLA_WRITE;

@@ -12,6 +12,11 @@ namespace fla_verify {
 
 enum class Step { plan, forward, backward };
 
+// Whether it is an input that the kernel updates in place.
+inline bool is_pool(const Call& call, const Field& field) {
+  return call.pooled() && field.kind == Field::Kind::input && field.input->role == Role::state;
+}
+
 std::vector<FlaOption> plugin_options(const Operator& op, const Options& options);  // points into `options`
 
 // Points into the call, and into an arena that has laid the call out.

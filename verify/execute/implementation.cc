@@ -13,6 +13,7 @@
 #include "verify/execute/kernel.h"
 #include "verify/execute/reference_plugins.h"
 #include "verify/execute/worker.h"
+#include "verify/text/lists.h"
 #include "verify/text/split.h"
 
 namespace fla_verify {
@@ -64,7 +65,7 @@ const FlaPlugin* load_cuda_library(const std::string& name, std::string_view fil
 
 const FlaPlugin* load_mutants(const std::string& name, const std::string& kind, int index) {
   const std::vector<std::string> kinds = mutant_kinds();
-  const bool listed = std::ranges::find(kinds, kind) != kinds.end();
+  const bool listed = contains(kinds, kind);
   if (kind.starts_with("cuda-") && (listed || !fs::exists(installed_library(kCudaMutantLibrary)))) {
     return load_cuda_library(name, kCudaMutantLibrary, index);
   }
@@ -163,9 +164,8 @@ std::vector<std::string> mutant_kinds() {
   for (const std::string_view file : {kMutantLibrary, kCudaMutantLibrary}) {
     if (!fs::exists(installed_library(file))) continue;
     const FlaPlugin* plugin = load_plugin(installed_library(file));
-    for (const FlaVariant& variant : std::span(plugin->variants, plugin->variant_count)) {
-      if (std::ranges::find(kinds, variant.name) == kinds.end()) kinds.emplace_back(variant.name);
-    }
+    for (const FlaVariant& variant : std::span(plugin->variants, plugin->variant_count))
+      add_new(kinds, variant.name);
   }
   return kinds;
 }

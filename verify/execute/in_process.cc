@@ -13,6 +13,7 @@
 #include "verify/execute/frame.h"
 #include "verify/execute/kernel.h"
 #include "verify/plugin/host_call.h"
+#include "verify/text/lists.h"
 #include "verify/text/split.h"
 
 namespace fla_verify {
@@ -227,7 +228,7 @@ class InProcess : public Implementation {
     if (forward && call_->backward()) {
       std::erase_if(fields, [](const Field& field) { return field.kind != Field::Kind::output; });
     } else {
-      std::ranges::copy(call_->arguments(), std::back_inserter(fields));
+      append(fields, call_->arguments());
     }
     arena_.read_ahead(fields, {workspace, saved_});
 
@@ -242,9 +243,7 @@ class InProcess : public Implementation {
     std::vector<MemoryFault> faults;
     saved_.check_guards("saved", fill_byte(fill), 1, faults);
     for (const Field& argument : call_->arguments()) {
-      const bool pool =
-          call_->pooled() && argument.kind == Field::Kind::input && argument.input->role == Role::state;
-      if (!pool)
+      if (!is_pool(*call_, argument))
         check_unchanged(arena_.buffer(argument.name), call_->tensor(argument.name), "an input", faults);
     }
     for (const Field& result : call_->results()) {
@@ -252,9 +251,7 @@ class InProcess : public Implementation {
       check_unchanged(arena_.buffer(result.name), run.results.at(result.name), "an input of the backward",
                       faults);
     }
-    for (const MemoryFault& fault : faults) {
-      if (std::ranges::count(run.memory_faults, fault) == 0) run.memory_faults.push_back(fault);
-    }
+    for (const MemoryFault& fault : faults) add_new(run.memory_faults, fault);
   }
 
   Timing time_call() {

@@ -2,6 +2,8 @@
 
 #include <algorithm>
 
+#include "verify/text/lists.h"
+
 namespace fla_verify {
 namespace {
 
@@ -56,11 +58,11 @@ bool record_outcome(const Call& call, const Run& run, CaseReport& report, const 
   }
   if (report.unused_results.empty()) report.unused_results = run.unused_results;
   for (const Field& field : call.results()) {
-    if (run.results.contains(field.name) || std::ranges::count(run.omitted, field.name) > 0) continue;
-    if (std::ranges::count(run.missing, field.name) == 0) {
+    if (run.results.contains(field.name) || contains(run.omitted, field.name)) continue;
+    if (!contains(run.missing, field.name)) {
       add_finding(report, {"missing", field.name, "it was not returned, nor declared as omitted" + suffix});
-    } else if (std::ranges::count(report.missing, field.name) == 0) {
-      report.missing.push_back(field.name);
+    } else {
+      add_new(report.missing, field.name);
     }
   }
   return true;

@@ -1,11 +1,11 @@
 #include <dlfcn.h>
 #include <fmt/core.h>
 
-#include <algorithm>
 #include <span>
 
 #include "reference/tensor/error.h"
 #include "verify/execute/kernel.h"
+#include "verify/text/lists.h"
 #include "verify/text/split.h"
 
 namespace fla_verify {
@@ -47,8 +47,8 @@ std::vector<Variant> select_variants(const FlaPlugin& plugin, const std::string&
   std::vector<std::string> known = words_for(operators(), &Operator::name), names;
   std::vector<Variant> selected;
   for (const FlaVariant& variant : std::span(plugin.variants, plugin.variant_count)) {
-    if (std::ranges::find(known, variant.op) == known.end()) continue;
-    if (std::ranges::find(names, variant.name) == names.end()) names.emplace_back(variant.name);
+    if (!contains(known, variant.op)) continue;
+    add_new(names, variant.name);
     if (only.empty() || only == variant.name) selected.push_back({variant.op, variant.name});
   }
   if (names.empty()) {

@@ -10,6 +10,7 @@
 
 #include "verify/execute/device/gpu.h"
 #include "verify/execute/memory/space.h"
+#include "verify/text/lists.h"
 
 namespace fla_verify {
 namespace {
@@ -64,24 +65,21 @@ class EventTimer {
   }
 
   std::vector<double> sample(const std::function<void()>& call, int count, int flushes = 1) const {
-    std::vector<Event> events;
-    events.reserve(2 * count);
-    for (int i = 0; i < 2 * count; ++i) events.push_back(make_event());
-    for (int i = 0; i < count; ++i) {
+    std::vector<std::pair<Event, Event>> events;
+    std::generate_n(std::back_inserter(events), count, [] { return std::pair(make_event(), make_event()); });
+    for (const auto& [start, end] : events) {
       for (int n = 0; n < flushes; ++n) flush();
-      check_driver(driver().record_event(events[2 * i].get(), stream_), "recording an event");
+      check_driver(driver().record_event(start.get(), stream_), "recording an event");
       call();
-      check_driver(driver().record_event(events[2 * i + 1].get(), stream_), "recording an event");
+      check_driver(driver().record_event(end.get(), stream_), "recording an event");
     }
     gpu_.synchronize();
-    std::vector<double> times(count);
-    for (int i = 0; i < count; ++i) {
+    return mapped(events, [](const auto& pair) -> double {
       float elapsed = 0;
-      check_driver(driver().elapsed_milliseconds(&elapsed, events[2 * i].get(), events[2 * i + 1].get()),
+      check_driver(driver().elapsed_milliseconds(&elapsed, pair.first.get(), pair.second.get()),
                    "reading an event");
-      times[i] = elapsed;
-    }
-    return times;
+      return elapsed;
+    });
   }
 
  private:

@@ -7,7 +7,6 @@
 #include <numeric>
 
 #include "reference/core/evaluate.h"
-#include "verify/explain/mistakes.h"
 #include "verify/explain/norms.h"
 #include "verify/judge/tolerance/rows.h"
 #include "verify/plugin/strided.h"

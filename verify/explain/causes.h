@@ -1,11 +1,22 @@
 #pragma once
 
+#include <functional>
 #include <string>
 #include <vector>
 
 #include "verify/judge/tolerance/envelope.h"
 
 namespace fla_verify {
+
+// A mistake that kernels are known to make, as the call that a kernel with that mistake really answers.
+struct Mistake {
+  std::string description;  // completes "it matches with ..."
+  Call call;
+  std::function<Tensors(Tensors)> undo;  // if set, brings the kernel's results into that call's form
+};
+
+// Those that could change this call's results.
+std::vector<Mistake> known_mistakes(const Call& call);
 
 // Sums over the judged rows of a result y whose exact value is x.
 struct Misfit {

@@ -1,13 +1,13 @@
-#include "verify/explain/mistakes.h"
-
 #include <fmt/format.h>
 
 #include <algorithm>
 #include <cmath>
 #include <numbers>
 
+#include "verify/explain/causes.h"
 #include "verify/formats/files/names.h"
 #include "verify/plugin/strided.h"
+#include "verify/text/lists.h"
 
 namespace fla_verify {
 namespace {
@@ -23,9 +23,8 @@ Tensor read_transposed(const Tensor& tensor) {
 
 void add_options(const Call& call, Mistakes& mistakes) {
   const auto needed = [&](const std::string& name) {
-    return std::ranges::any_of(call.op().options, [&](const OptionSpec& other) {
-      return call.holds(other.name) && std::ranges::count(other.needs, name) > 0;
-    });
+    return std::ranges::any_of(call.op().options,
+                               [&](const auto& o) { return call.holds(o.name) && contains(o.needs, name); });
   };
   for (const OptionSpec& option : call.op().options) {
     const bool set = call.holds(option.name);

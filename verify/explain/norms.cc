@@ -16,6 +16,8 @@
 namespace fla_verify {
 namespace {
 
+using Observations = std::vector<Observation>;
+
 // Epsilons are tried as 10^-decade, the commonest first.
 constexpr std::array kDecades = {6, 12, 5, 8, 4, 7, 9, 10, 3, 2, 11, 13, 14, 15, 16, 18, 20, 24, 30};
 constexpr int kShortestDecade = 13, kShortestFp16Decade = 6;  // of a probe's rows
@@ -51,82 +53,45 @@ Call with_norm(const Call& call, const Norm& norm) {
   return described_by(judged_description(call.op(), norm.applied_to({})), call.tensors(), call.options());
 }
 
-class NormSearch {
- public:
-  explicit NormSearch(const std::vector<Observation>& observations)
-      : observations_(observations),
-        own_{norm_formula(observations.front().call), norm_epsilon(observations.front().call)} {}
-
-  std::optional<Norm> run() const {
-    const double own_error = error(own_);
-    const auto improves = [&](double epsilon) { return error({.epsilon = epsilon}) < kImproved * own_error; };
-    if (std::ranges::none_of(kTrialEpsilons, improves) || passes(own_)) return std::nullopt;
-
-    // Judging costs ten times what the error does, so it is kept for those that explain most of it.
-    const auto explains = [&](double left) { return left < own_error / 4; };
-    std::map<NormFormula, Fit> best;
-    for (const int decade : kDecades) {
-      for (const NormSpelling& spelling : kNormFormulas) {
-        const Norm norm = {spelling.formula, rounded(std::pow(10.0, -decade), 1)};
-        const Fit fit = {norm, error(norm)};
-        if (explains(fit.error) && passes(norm)) return norm;
-        Fit& kept = best.try_emplace(norm.formula, fit).first->second;
-        if (fit.error < kept.error) kept = fit;
-      }
-    }
-    for (const auto& [formula, start] : best) {
-      const Fit fit = refined(start);
-      for (int digits = 1; digits <= 4 && explains(fit.error); ++digits) {
-        if (const Norm norm = {formula, rounded(fit.norm.epsilon, digits)}; passes(norm)) return norm;
-      }
-    }
-    return std::nullopt;
-  }
-
- private:
-  struct Fit {
-    Norm norm;
-    double error;
-  };
-
-  // The sum over all results of their squared error, relative to their size: each adds at most 2.
-  double error(const Norm& norm) const {
-    double total = 0;
-    for (const auto& [call, answer] : observations_) {
-      const Tensors truth = evaluate_oracle(with_norm(call, norm));
-      for (const auto& [name, tensor] : answer.results) {
-        const Misfit sums = misfit(call, name, tensor, truth.at(name));
-        if (sums.given + sums.exact > 0) total += sums.square / (sums.given + sums.exact);
-      }
-    }
-    return total;
-  }
-
-  // A probe may be inconclusive, since its rows are at the edge of their type. The first call may not.
-  bool passes(const Norm& norm) const {
-    return std::ranges::all_of(observations_, [&](const Observation& seen) {
-      const Status status = combined_status(judge(with_norm(seen.call, norm), seen.answer));
-      return status == Status::pass || (status != Status::fail && &seen != &observations_.front());
-    });
-  }
-
-  // The epsilon of least error within a factor of 10, by steps that shrink in the exponent.
-  Fit refined(Fit best) const {
-    constexpr int kSteps = 12;
-    double factor = 10;
-    for (int step = 0; step < kSteps; ++step) {
-      factor = std::sqrt(factor);
-      for (const double epsilon : {best.norm.epsilon * factor, best.norm.epsilon / factor}) {
-        const Norm norm = {best.norm.formula, epsilon};
-        if (const double left = error(norm); left < best.error) best = {norm, left};
-      }
-    }
-    return best;
-  }
-
-  const std::vector<Observation>& observations_;
-  Norm own_;
+struct Fit {
+  Norm norm;
+  double error;
 };
+
+// The sum over all results of their squared error, relative to their size: each adds at most 2.
+double error(const Observations& observations, const Norm& norm) {
+  double total = 0;
+  for (const auto& [call, answer] : observations) {
+    const Tensors truth = evaluate_oracle(with_norm(call, norm));
+    for (const auto& [name, tensor] : answer.results) {
+      const Misfit sums = misfit(call, name, tensor, truth.at(name));
+      if (sums.given + sums.exact > 0) total += sums.square / (sums.given + sums.exact);
+    }
+  }
+  return total;
+}
+
+// A probe may be inconclusive, since its rows are at the edge of their type. The first call may not.
+bool all_pass(const Observations& observations, const Norm& norm) {
+  return std::ranges::all_of(observations, [&](const Observation& seen) {
+    const Status status = combined_status(judge(with_norm(seen.call, norm), seen.answer));
+    return status == Status::pass || (status != Status::fail && &seen != &observations.front());
+  });
+}
+
+// The epsilon of least error within a factor of 10, by steps that shrink in the exponent.
+Fit refined(const Observations& observations, Fit best) {
+  constexpr int kSteps = 12;
+  double factor = 10;
+  for (int step = 0; step < kSteps; ++step) {
+    factor = std::sqrt(factor);
+    for (const double epsilon : {best.norm.epsilon * factor, best.norm.epsilon / factor}) {
+      const Norm norm = {best.norm.formula, epsilon};
+      if (const double left = error(observations, norm); left < best.error) best = {norm, left};
+    }
+  }
+  return best;
+}
 
 }  // namespace
 
@@ -145,9 +110,36 @@ std::vector<Call> norm_probes(const Call& call) {
   return probes;
 }
 
-std::optional<Norm> fitting_norm(const std::vector<Observation>& observations) {
-  if (normalised_inputs(observations.front().call).empty()) return std::nullopt;
-  return NormSearch(observations).run();
+std::optional<Norm> fitting_norm(const Observations& observations) {
+  const Call& first = observations.front().call;
+  if (normalised_inputs(first).empty()) return std::nullopt;
+  const Norm own = {norm_formula(first), norm_epsilon(first)};
+  const double own_error = error(observations, own);
+  const auto improves = [&](double epsilon) {
+    return error(observations, {.epsilon = epsilon}) < kImproved * own_error;
+  };
+  if (std::ranges::none_of(kTrialEpsilons, improves) || all_pass(observations, own)) return std::nullopt;
+
+  // Judging costs ten times what the error does, so it is kept for those that explain most of it.
+  const auto explains = [&](double left) { return left < own_error / 4; };
+  std::map<NormFormula, Fit> best;
+  for (const int decade : kDecades) {
+    for (const NormSpelling& spelling : kNormFormulas) {
+      const Norm norm = {spelling.formula, rounded(std::pow(10.0, -decade), 1)};
+      const Fit fit = {norm, error(observations, norm)};
+      if (explains(fit.error) && all_pass(observations, norm)) return norm;
+      Fit& kept = best.try_emplace(norm.formula, fit).first->second;
+      if (fit.error < kept.error) kept = fit;
+    }
+  }
+  for (const auto& [formula, start] : best) {
+    const Fit fit = refined(observations, start);
+    for (int digits = 1; digits <= 4 && explains(fit.error); ++digits) {
+      if (const Norm norm = {formula, rounded(fit.norm.epsilon, digits)}; all_pass(observations, norm))
+        return norm;
+    }
+  }
+  return std::nullopt;
 }
 
 }  // namespace fla_verify

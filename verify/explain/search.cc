@@ -12,6 +12,7 @@
 #include "verify/explain/causes.h"
 #include "verify/explain/norms.h"
 #include "verify/formats/conventions/descriptions.h"
+#include "verify/text/lists.h"
 
 namespace fla_verify {
 namespace {
@@ -22,12 +23,11 @@ constexpr double kPlausibleError = 0.05;  // squared and relative; above it the 
 // The fewest settings first. All keep the norm, which has a search of its own.
 std::vector<Convention> alternatives(const Convention& tried) {
   const Norm norm = Norm::of(tried);
-  std::vector<Convention> all = tried.neighbours();
-  std::erase_if(all, [&](const Convention& other) { return Norm::of(other) != norm; });
+  auto all = filtered(tried.neighbours(), [&](const Convention& other) { return Norm::of(other) == norm; });
   const auto neighbours = std::ssize(all);
   for (const ConventionPreset& preset : convention_presets()) {
     const Convention convention = norm.applied_to(Convention::parse(preset.settings));
-    if (convention != tried && std::ranges::count(all, convention) == 0) all.push_back(convention);
+    if (convention != tried) add_new(all, convention);
   }
   std::stable_sort(all.begin() + neighbours, all.end(),
                    [](const Convention& a, const Convention& b) { return a.size() < b.size(); });
@@ -41,12 +41,6 @@ bool fits(const Call& call, const Candidate& answer) {
     return sums.square - kPlausibleError * sums.exact <= 0;
   };
   return !answer.results.empty() && std::ranges::all_of(answer.results, is_plausible) && passes(call, answer);
-}
-
-bool same_call(const Call& a, const Call& b) {
-  return a.options() == b.options() && std::ranges::all_of(a.tensors(), [&](const auto& entry) {
-           return entry.second.identical(b.tensor(entry.first));
-         });
 }
 
 // Whether a kernel is given, or asked for, anything else in the one convention than in the other. A fault
@@ -106,8 +100,8 @@ std::optional<Convention> fitting_convention(Implementation& kernel, const std::
     const bool turned = other.has("head_first=true") != tried.has("head_first=true");
     if (turned && !square_case(c).valid()) continue;
     const Call probe = turned ? build_call(square_case(c), false) : call;
-    const bool asked_the_same =
-        same_call(spell_call(expressible(probe, tried), tried), spell_call(expressible(probe, other), other));
+    const bool asked_the_same = same_arguments(spell_call(expressible(probe, tried), tried),
+                                               spell_call(expressible(probe, other), other));
     if (asked_the_same && !differs(probe, tried, other)) continue;
     if (passes_in(other, probe) && !passes_in(tried, probe)) return other;
   }

@@ -6,6 +6,7 @@
 #include <cmath>
 
 #include "reference/tensor/chunk.h"
+#include "verify/text/lists.h"
 #include "verify/text/wording.h"
 
 namespace fla_verify {
@@ -43,21 +44,20 @@ std::string clean_heads(const Call& call, const TensorVerdict& verdict) {
   if (heads == 1) return "";
   std::vector<std::string> clean;
   for (int64_t h = 0; h < heads; ++h) {
-    if (std::ranges::count(verdict.failing_heads, h) == 0) clean.push_back(std::to_string(h));
+    if (!contains(verdict.failing_heads, h)) clean.push_back(std::to_string(h));
   }
   if (clean.empty()) return "; every head fails";
   if (clean.size() > kListedHeads) return fmt::format("; {} of {} heads are clean", clean.size(), heads);
-  return fmt::format(
-      clean.size() == 1 ? fmt::runtime("; head {} is clean") : fmt::runtime("; heads {} are clean"),
-      join_words(clean));
+  return clean.size() == 1 ? "; head " + clean[0] + " is clean"
+                           : "; heads " + join_words(clean) + " are clean";
 }
 
 }  // namespace
 
 std::string describe_where(const Call& call, const std::vector<TensorVerdict>& verdicts) {
-  const auto verdict = std::ranges::find_if(
-      verdicts, [](const TensorVerdict& v) { return v.status == Status::fail && v.first; });
-  if (verdict == verdicts.end()) return "";
+  const auto* verdict =
+      first_where(verdicts, [](const auto& v) { return v.status == Status::fail && v.first; });
+  if (verdict == nullptr) return "";
   const Location first = *verdict->first, last = verdict->last.value_or(first);
 
   const std::string channels = first.channel < 0 ? "" : span_text("channel", first.channel, last.channel);

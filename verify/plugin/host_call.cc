@@ -1,6 +1,5 @@
 #include "verify/plugin/host_call.h"
 
-#include <algorithm>
 #include <span>
 
 #include "reference/tensor/error.h"

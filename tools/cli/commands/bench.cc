@@ -8,11 +8,12 @@
 
 #include "reference/tensor/error.h"
 #include "tools/cli/bench_rows.h"
-#include "tools/cli/command.h"
 #include "tools/cli/output.h"
 #include "tools/cli/progress.h"
 #include "tools/cli/shared_flags.h"
 #include "verify/bench/benchmark.h"
+#include "verify/execute/outcome.h"
+#include "verify/text/lists.h"
 #include "verify/text/split.h"
 #include "verify/text/wording.h"
 
@@ -22,21 +23,17 @@ namespace {
 constexpr const char *kForward = "forward", *kBoth = "with backward";
 
 std::vector<std::string> variants_of(Implementation& implementation, const Operator& op) {
-  std::vector<std::string> names;
-  for (const Variant& variant : implementation.info().variants) {
-    if (variant.op == op.name) names.push_back(variant.name);
-  }
-  return names;
+  return mapped(filtered(implementation.info().variants, [&](const Variant& v) { return v.op == op.name; }),
+                &Variant::name);
 }
 
 // First the kernel under test, then each form of the opponent.
 std::vector<Contender> line_up(Implementation& ours, Implementation* opponent, const Operator& op,
                                const std::string& form) {
-  const bool has_form = std::ranges::count(variants_of(ours, op), form) > 0;
-  std::vector<Contender> contenders = {{&ours, has_form ? form : ""}};
+  std::vector<Contender> contenders = {{&ours, contains(variants_of(ours, op), form) ? form : ""}};
   if (opponent == nullptr) return contenders;
   std::vector<std::string> forms = variants_of(*opponent, op);
-  if (std::ranges::count(forms, form) > 0) forms = {form};
+  if (contains(forms, form)) forms = {form};
   if (forms.empty()) forms = {""};
   for (const std::string& name : forms) contenders.push_back({opponent, name});
   return contenders;
@@ -70,7 +67,7 @@ std::vector<std::string> table_row(const std::string& row, const std::string& pa
   const auto time_of = [](const Measurement& m) { return m.timing ? m.timing->milliseconds : 1e300; };
   const auto rank_of = [&](const Measurement& m) { return std::pair(!m.verified(), time_of(m)); };
   const Measurement& fastest = *std::ranges::min_element(all.subspan(1), {}, rank_of);
-  for (const std::string& cell : cells_of(fastest, true)) cells.push_back(cell);
+  append(cells, cells_of(fastest, true));
   cells.push_back(ours.verified() && fastest.timing ? fmt::format("{:.2f}", time_of(fastest) / time_of(ours))
                                                     : "");
   return cells;
@@ -114,10 +111,14 @@ class Bench {
     settings.declarations.clear();
     const auto opponent = against_.empty() ? nullptr : open_implementation(against_, settings);
 
-    begin_report(ours_.front()->info(), opponent.get());
-    std::vector<Heat> heats;
-    heats.reserve(rows.size());
-    for (const BenchRow& row : rows) heats.push_back(heat_of(row, opponent.get()));
+    describe_implementation(*ours_.front(), report_);
+    report_.operators = operators_;
+    if (opponent != nullptr) {
+      const ImplementationInfo& other = opponent->info();
+      report_.settings["against"] = fmt::format("{} on {} ({})", other.name, other.device, other.versions);
+      append(times_.columns, {"against", "its ms", "its MiB", "speed-up"});
+    }
+    const auto heats = mapped(rows, [&](const BenchRow& row) { return heat_of(row, opponent.get()); });
     catch_interrupts();
     std::size_t entered = 0;
     const Phases phases = benchmark(heats, {arguments_.has(kWhole), jobs, interrupted},
@@ -152,9 +153,8 @@ class Bench {
     if (!rows.empty()) return rows;
     for (const BenchRow& row : standard) {
       const Operator& op = Case::parse(row.line).op();
-      const bool wanted =
-          operators_.empty() ? !variants_of(ours, op).empty() : std::ranges::count(operators_, op.name) > 0;
-      if (wanted) rows.push_back(row);
+      if (operators_.empty() ? !variants_of(ours, op).empty() : contains(operators_, op.name))
+        rows.push_back(row);
     }
     for (const std::string& op : operators_) {
       const auto is_for_op = [&](const BenchRow& row) { return row.line.starts_with(op + " "); };
@@ -163,21 +163,10 @@ class Bench {
     return rows;
   }
 
-  void begin_report(const ImplementationInfo& info, Implementation* opponent) {
-    report_.implementation = info.name;
-    report_.operators = operators_;
-    report_.environment["device"] = info.device;
-    report_.environment["versions"] = info.versions;
-    if (opponent == nullptr) return;
-    const ImplementationInfo& other = opponent->info();
-    report_.settings["against"] = fmt::format("{} on {} ({})", other.name, other.device, other.versions);
-    times_.columns.insert(times_.columns.end(), {"against", "its ms", "its MiB", "speed-up"});
-  }
-
   // The row's own race comes first, then those of its hard cases.
   Heat heat_of(const BenchRow& row, Implementation* opponent) {
     const Case c = Case::parse(row.line);
-    if (std::ranges::count(report_.operators, c.op().name) == 0) report_.operators.push_back(c.op().name);
+    add_new(report_.operators, c.op().name);
     const bool gradients = row.backward && !arguments_.has(kForwardOnly);
     Heat heat = {{c, line_up(*ours_.front(), opponent, c.op(), row.form), gradients}};
     if (!arguments_.has(kHard)) return heat;
@@ -204,7 +193,7 @@ class Bench {
   }
 
   void enter_ours(Table& table, std::vector<std::string> cells, CaseReport ours) {
-    std::fprintf(stderr, "%s\n", printable(fmt::format("{}", fmt::join(cells, "  "))).c_str());
+    std::fprintf(stderr, "%s\n", printable(joined(cells, "  ")).c_str());
     table.rows.push_back(std::move(cells));
     if (is_failure(ours.status)) {
       ours.replay =
@@ -215,7 +204,7 @@ class Bench {
   }
 
   void enter_hard(std::vector<std::string> cells, const Measurement& hard, const Measurement& plain) {
-    std::ranges::copy(cells_of(hard, false), std::back_inserter(cells));
+    append(cells, cells_of(hard, false));
     cells.push_back(hard.verified() && plain.verified()
                         ? fmt::format("{:.2f}", hard.timing->milliseconds / plain.timing->milliseconds)
                         : "");
@@ -253,14 +242,12 @@ class Bench {
                        {"row", "inputs", "pass", "kernel", "ms", "MiB", "over the row"}};
 };
 
-const Registration registration({"bench",
-                                 70,
-                                 "Verify kernels, then time them.",
-                                 {{kOperators, kImpl, kNames, kDeclare, kAgainst,
-                                   kCase.with_help("A case line to time in place of the standard rows."),
-                                   kRows, kForwardOnly, kWhole, kHard, kJudges},
-                                  output_flags()},
-                                 [](const Arguments& arguments) { return Bench(arguments).run(); }});
+const Command command("bench", 70, "Verify kernels, then time them.",
+                      {{kOperators, kImpl, kNames, kDeclare, kAgainst,
+                        kCase.with_help("A case line to time in place of the standard rows."), kRows,
+                        kForwardOnly, kWhole, kHard, kJudges},
+                       output_flags()},
+                      [](const Arguments& arguments) { return Bench(arguments).run(); });
 
 }  // namespace
 }  // namespace fla_verify::cli

@@ -73,17 +73,15 @@ int campaign(const Arguments& arguments) {
   return verdict;
 }
 
-const Registration registration(
-    {"campaign",
-     120,
-     "Fuzz on many GPUs or machines, with Ray.",
-     {{kCases, kBudget,
-       kSeed.with_help("Picks the cases. By default a fresh one, or that of the campaign to resume."),
-       kAddress, kShards,
-       kOut.with_help("Where the shards' reports are saved; .fla-verify/campaigns by default.")},
-      judging_flags(),
-      output_flags()},
-     campaign});
+const Command command(
+    "campaign", 120, "Fuzz on many GPUs or machines, with Ray.",
+    {{kCases, kBudget,
+      kSeed.with_help("Picks the cases. By default a fresh one, or that of the campaign to resume."),
+      kAddress, kShards,
+      kOut.with_help("Where the shards' reports are saved; .fla-verify/campaigns by default.")},
+     judging_flags(),
+     output_flags()},
+    campaign);
 
 }  // namespace
 }  // namespace fla_verify::cli

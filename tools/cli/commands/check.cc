@@ -13,14 +13,12 @@ int check(const Arguments& arguments) {
   return finish_watched(arguments, plan, [&] { return run_check(open, plan, cases); });
 }
 
-const Registration registration(
-    {"check",
-     10,
-     "Run a suite of revealing cases that fits the kernel, or the given ones.",
-     {{kCase.with_help("A case line to run in place of the suite. Several run in order in one worker.")},
-      judging_flags(),
-      output_flags()},
-     check});
+const Command command(
+    "check", 10, "Run a suite of revealing cases that fits the kernel, or the given ones.",
+    {{kCase.with_help("A case line to run in place of the suite. Several run in order in one worker.")},
+     judging_flags(),
+     output_flags()},
+    check);
 
 }  // namespace
 }  // namespace fla_verify::cli

@@ -2,14 +2,13 @@
 
 #include <fmt/format.h>
 
-#include <algorithm>
 #include <cstdio>
 #include <set>
 
 #include "reference/tensor/error.h"
 #include "tools/cli/dumps.h"
 #include "tools/cli/output.h"
-#include "verify/formats/files/case_file.h"
+#include "verify/text/lists.h"
 #include "verify/text/wording.h"
 
 namespace fla_verify::cli {
@@ -56,28 +55,20 @@ class Compare {
   void add(const FoundCall& call, const CaseFile& file) {
     CaseReport judged = compare_results(file, call.name());
     if (is_failure(judged.status)) judged.replay = replay_command(arguments_, call);
-    if (std::ranges::count(report_.operators, judged.op) == 0) report_.operators.push_back(judged.op);
+    add_new(report_.operators, judged.op);
     for (const std::string& note : file.notes) files_by_note_[note].push_back(call.name());
     if (file.metadata.contains(kSourceKey)) sources_.insert(file.metadata.at(kSourceKey));
     if (file.metadata.contains(kConventionKey)) conventions_.insert(file.metadata.at(kConventionKey));
     const bool exported = file.metadata.contains(kCaseKey);
     if (judged.status == Status::inconclusive && !exported) unsettled_.push_back(call.name());
     report_.add(std::move(judged));
-    count_missing(file, exported || arguments_.has(kRequireResults));
-  }
-
-  void count_missing(const CaseFile& file, bool needs_all) {
-    if (file.results.empty()) {
-      ++unanswered_;
-      return;
-    }
-    std::vector<std::string> missing = missing_results(file, needs_all);
+    unanswered_ += file.results.empty();
+    if (file.results.empty()) return;
+    Words missing = missing_results(file, exported || arguments_.has(kRequireResults));
     // A name in --map was found, or is excused.
     std::erase_if(missing, [&](const std::string& name) { return settings_.map.contains(name); });
-    lacking_ += missing.empty() ? 0 : 1;
-    for (const std::string& name : missing) {
-      if (std::ranges::count(missing_, name) == 0) missing_.push_back(name);
-    }
+    lacking_ += !missing.empty();
+    for (const std::string& name : missing) add_new(missing_, name);
   }
 
   void finish(bool single, const std::vector<InputError>& errors) {
@@ -86,8 +77,7 @@ class Compare {
       report_.notes.push_back(single ? note : fmt::format("{}: {}", which, note));
     }
     for (const InputError& error : errors) report_.notes.push_back("not read: " + error.problem());
-    if (!conventions_.empty())
-      report_.settings[kConventionKey] = fmt::format("{}", fmt::join(conventions_, "; "));
+    if (!conventions_.empty()) report_.settings[kConventionKey] = joined(conventions_, "; ");
     if (sources_.size() == 1) report_.settings["source"] = *sources_.begin();
   }
 
@@ -111,7 +101,7 @@ class Compare {
           fmt::format("no call could be read from {} (move {} away, or name the files to judge)",
                       quoted_list(passed_over), passed_over.size() == 1 ? "it" : "them"));
     }
-    return fmt::format("{}", fmt::join(reasons, "; "));
+    return joined(reasons, "; ");
   }
 
   const Arguments& arguments_;
@@ -125,14 +115,11 @@ class Compare {
   std::set<std::string> sources_, conventions_;
 };
 
-const Registration registration(
-    {"compare",
-     50,
-     "Judge the results stored in case files or dumps.",
-     {dump_flags("Case files, dumps or folders of them; then, if apart, their results."),
-      {kRequireResults},
-      output_flags()},
-     [](const Arguments& arguments) { return Compare(arguments).run(); }});
+const Command command("compare", 50, "Judge the results stored in case files or dumps.",
+                      {dump_flags("Case files, dumps or folders of them; then, if apart, their results."),
+                       {kRequireResults},
+                       output_flags()},
+                      [](const Arguments& arguments) { return Compare(arguments).run(); });
 
 }  // namespace
 }  // namespace fla_verify::cli

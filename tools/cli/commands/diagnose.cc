@@ -6,12 +6,9 @@
 #include "reference/core/domain.h"
 #include "tools/cli/dumps.h"
 #include "tools/cli/output.h"
-#include "tools/cli/shared_flags.h"
 #include "verify/explain/diagnose/compare.h"
 #include "verify/explain/diagnose/diagnosis.h"
 #include "verify/explain/diagnose/inspection.h"
-#include "verify/explain/diagnose/profile.h"
-#include "verify/explain/diagnose/unstated.h"
 #include "verify/text/wording.h"
 
 namespace fla_verify::cli {
@@ -167,15 +164,12 @@ class Diagnose {
   Report report_ = start_report("diagnose");
 };
 
-const Registration registration(
-    {"diagnose",
-     71,
-     "Say why a dumped step went wrong.",
-     {dump_flags("A dump or a case file of one call. Its inputs are enough."),
-      {kImpl.with_help("Run this kernel on the inputs, in place of any stored results."), kNames, kDeclare,
-       kCut},
-      output_flags()},
-     [](const Arguments& arguments) { return Diagnose(arguments).run(); }});
+const Command command("diagnose", 71, "Say why a dumped step went wrong.",
+                      {dump_flags("A dump or a case file of one call. Its inputs are enough."),
+                       {kImpl.with_help("Run this kernel on the inputs, in place of any stored results."),
+                        kNames, kDeclare, kCut},
+                       output_flags()},
+                      [](const Arguments& arguments) { return Diagnose(arguments).run(); });
 
 }  // namespace
 }  // namespace fla_verify::cli

@@ -1,6 +1,5 @@
 #include <fmt/format.h>
 
-#include <algorithm>
 #include <map>
 #include <set>
 
@@ -11,6 +10,7 @@
 #include "verify/check/suite/suite.h"
 #include "verify/formats/conventions/translate.h"
 #include "verify/formats/files/case_file.h"
+#include "verify/text/lists.h"
 #include "verify/text/wording.h"
 
 namespace fla_verify::cli {
@@ -23,7 +23,7 @@ void add_case(Case c, std::vector<Case>& cases) {
   for (const char* key : {"layout", "copies"}) {
     if (find_key(c.op(), key) != nullptr) c.set(key, "");
   }
-  if (std::ranges::count(cases, c) == 0) cases.push_back(std::move(c));
+  add_new(cases, c);
 }
 
 // The folder that cases are added to. No file in it is ever replaced.
@@ -88,7 +88,7 @@ std::vector<Case> chosen_cases(const Arguments& arguments) {
   plan.space.extreme = arguments.has(kExtreme);
   std::vector<Case> cases;
   for (const Case& c : given_cases(arguments)) {
-    if (!plan.operators.empty() && std::ranges::count(plan.operators, &c.op()) == 0) {
+    if (!plan.operators.empty() && !contains(plan.operators, &c.op())) {
       throw InputError(fmt::format("--case is a case of {}.", c.op().name),
                        "that operator is not among those named.", "name no operator beside --case.");
     }
@@ -137,14 +137,12 @@ int run_export(const Arguments& arguments) {
   return 0;
 }
 
-const Registration registration(
-    {"export",
-     60,
-     "Write cases for a kernel that runs elsewhere.",
-     {{kOperators.with_help("The operators whose suite is written. Default: all."),
-       kOut.with_help("The folder to write the case files in.").as_required(), kCase, kConvention, kModel,
-       kLimit, kForwardOnly.with_help("Write no cotangents."), kExtreme}},
-     run_export});
+const Command command("export", 60, "Write cases for a kernel that runs elsewhere.",
+                      {{kOperators.with_help("The operators whose suite is written. Default: all."),
+                        kOut.with_help("The folder to write the case files in.").as_required(), kCase,
+                        kConvention, kModel, kLimit, kForwardOnly.with_help("Write no cotangents."),
+                        kExtreme}},
+                      run_export);
 
 }  // namespace
 }  // namespace fla_verify::cli

@@ -28,16 +28,14 @@ int fuzz(const Arguments& arguments) {
   return finish_watched(arguments, plan, [&] { return run_fuzz(open, plan); });
 }
 
-const Registration registration(
-    {"fuzz",
-     20,
-     "Run random cases, and shrink those that fail.",
-     {{kBudget, kCases,
-       kSeed.with_help("Picks the cases. By default a fresh one, which the report gives; 0 with --shard."),
-       kShard, kMemory, kNoMemory},
-      judging_flags(),
-      output_flags()},
-     fuzz});
+const Command command(
+    "fuzz", 20, "Run random cases, and shrink those that fail.",
+    {{kBudget, kCases,
+      kSeed.with_help("Picks the cases. By default a fresh one, which the report gives; 0 with --shard."),
+      kShard, kMemory, kNoMemory},
+     judging_flags(),
+     output_flags()},
+    fuzz);
 
 }  // namespace
 }  // namespace fla_verify::cli

@@ -5,13 +5,12 @@
 #include "reference/tensor/error.h"
 #include "tools/cli/dumps.h"
 #include "tools/cli/output.h"
-#include "tools/cli/shared_flags.h"
 #include "verify/execute/translated.h"
 #include "verify/explain/diagnose/compare.h"
 #include "verify/findings/summary.h"
 #include "verify/formats/conventions/gates.h"
-#include "verify/formats/files/case_file.h"
 #include "verify/report/terminal.h"
+#include "verify/text/lists.h"
 #include "verify/text/split.h"
 #include "verify/text/wording.h"
 
@@ -21,9 +20,8 @@ namespace {
 // A user's plugin or function keeps the file's convention. The implementations that we name keep their own.
 Rerun answer_file(Implementation& implementation, const CaseFile& file, const std::string& name) {
   const std::string& given = implementation.info().name;
-  const std::string family = given.substr(0, given.find(':'));
   const bool named =
-      family == "cpu" || family == "oracle" || family == "cuda" || family == "mutant" || family == "fla";
+      contains(Words{"cpu", "oracle", "cuda", "mutant", "fla"}, given.substr(0, given.find(':')));
   const Convention convention = convention_of(file.metadata);
   Translated translated(implementation, named ? Convention() : convention);
   const Field* gate = respelled_gate(file.call, convention);
@@ -123,15 +121,12 @@ int run_file(const Arguments& arguments) {
   return 0;
 }
 
-const Registration registration(
-    {"run",
-     40,
-     "Evaluate a case file's inputs, and store the results.",
-     {dump_flags("A case file or a dump. Results that it holds are ignored."),
-      {kOut.with_help("The case file to write: the inputs, with the results.").as_required(), kImpl, kNames,
-       kDeclare},
-      output_flags()},
-     run_file});
+const Command command("run", 40, "Evaluate a case file's inputs, and store the results.",
+                      {dump_flags("A case file or a dump. Results that it holds are ignored."),
+                       {kOut.with_help("The case file to write: the inputs, with the results.").as_required(),
+                        kImpl, kNames, kDeclare},
+                       output_flags()},
+                      run_file);
 
 }  // namespace
 }  // namespace fla_verify::cli

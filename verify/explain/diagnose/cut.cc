@@ -4,6 +4,7 @@
 
 #include "reference/core/evaluate.h"
 #include "verify/judge/laws/pieces.h"
+#include "verify/text/lists.h"
 
 namespace fla_verify {
 namespace {
@@ -59,9 +60,7 @@ Call with_states(const Call& whole, int64_t begin, int64_t end) {
 }  // namespace
 
 const OutputSpec* carried_state(const Operator& op) {
-  const auto found =
-      std::ranges::find_if(op.outputs, [](const OutputSpec& spec) { return !spec.resumes.empty(); });
-  return found == op.outputs.end() ? nullptr : &*found;
+  return first_where(op.outputs, [](const OutputSpec& spec) { return !spec.resumes.empty(); });
 }
 
 CaseFile cut_group(const CaseFile& file, int64_t head) {

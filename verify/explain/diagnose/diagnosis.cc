@@ -15,8 +15,8 @@
 #include "verify/explain/diagnose/cut.h"
 #include "verify/explain/diagnose/survey.h"
 #include "verify/explain/diagnose/traces.h"
-#include "verify/explain/diagnose/unstated.h"
 #include "verify/findings/summary.h"
+#include "verify/text/lists.h"
 #include "verify/text/wording.h"
 
 namespace fla_verify {
@@ -171,10 +171,8 @@ class Doctor {
     if (!domain_error(call)) return false;
     const std::vector<Event> events = bad_values(call);
     const InputError error = earliest_error(call, events);
-    std::vector<std::string> counts;
-    counts.reserve(events.size());
-    for (const Event& event : events)
-      counts.push_back(fmt::format("{} in {}", with_commas(std::llround(event.size)), event.tensor));
+    const auto counts =
+        mapped(events, [](const Event& e) { return with_commas(std::llround(e.size)) + " in " + e.tensor; });
     const Event& first = events.at(0);
     const bool upstream = call.find_field(first.tensor)->kind == Field::Kind::cotangent;
     const bool advises = error.fix().find("diagnose") == std::string::npos;

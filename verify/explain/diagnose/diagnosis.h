@@ -36,4 +36,23 @@ using Refresh = std::function<bool(CaseFile&)>;
 std::optional<CaseFile> cut_down(const CaseFile& file, const Diagnosis& diagnosis,
                                  const Refresh& refresh = nullptr);
 
+// The flags that activate or normalise an input and that are off in the call, but with which the stored
+// output is close to the exact one. Empty unless it is far off without them. Values that are not finite do
+// not count.
+std::vector<std::string> flags_shown_by_output(const CaseFile& file);
+
+// What a kernel does under these flags: "normalised q and k".
+std::string describe_flags(const Operator& op, const std::vector<std::string>& flags);
+
+// The evidence around one place in a call, for a reader to check a diagnosis against.
+struct Profile {
+  std::vector<Table> tables;  // the chunks around the token, and the last; then the head in other precisions
+  std::vector<Plot> plots;
+  std::string remedy;  // the least change of precision that makes the head's output accurate, if it needs one
+};
+
+// `at` names a sequence, a wide head and perhaps a token. Without `replay`, which needs inputs that lie in
+// the domain, nothing is run in other precisions.
+Profile profile(const CaseFile& file, const Location& at, bool replay);
+
 }  // namespace fla_verify

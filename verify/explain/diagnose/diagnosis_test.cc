@@ -9,9 +9,7 @@
 #include "verify/cases/case.h"
 #include "verify/explain/diagnose/compare.h"
 #include "verify/explain/diagnose/cut.h"
-#include "verify/explain/diagnose/profile.h"
 #include "verify/explain/diagnose/traces.h"
-#include "verify/explain/diagnose/unstated.h"
 #include "verify/testing/paths.h"
 
 namespace fla_verify::testing {

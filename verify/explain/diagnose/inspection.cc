@@ -8,6 +8,7 @@
 
 #include "reference/core/domain.h"
 #include "reference/tensor/error.h"
+#include "verify/text/lists.h"
 #include "verify/text/wording.h"
 
 namespace fla_verify {
@@ -49,13 +50,11 @@ Table tensors_table(const Dump& dump, const Metadata& meanings, const std::strin
   Table table = {.title = name,
                  .columns = {"tensor", "read as", "type", "shape", "least", "largest", "RMS", "not finite"}};
   for (const auto& [tensor, stored] : dump.tensors) {
-    std::vector<std::string>& row = table.rows.emplace_back();
-    row = {tensor, meanings.contains(tensor) ? meanings.at(tensor) : "-", stored.type,
-           to_string(stored.shape)};
+    table.rows.push_back({tensor, meanings.contains(tensor) ? meanings.at(tensor) : "-", stored.type,
+                          to_string(stored.shape)});
     try {
-      std::ranges::move(
-          is_readable(stored.type) ? statistics(stored.load()) : std::vector<std::string>(4, "?"),
-          std::back_inserter(row));
+      append(table.rows.back(),
+             is_readable(stored.type) ? statistics(stored.load()) : std::vector<std::string>(4, "?"));
     } catch (const InputError& error) {
       throw error.within(fmt::format("{}: tensor '{}'", name, tensor));
     }

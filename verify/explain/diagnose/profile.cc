@@ -1,5 +1,4 @@
-#include "verify/explain/diagnose/profile.h"
-
+// The evidence around one place in a call, for a reader to check a diagnosis against.
 #include <fmt/format.h>
 
 #include <algorithm>
@@ -12,6 +11,7 @@
 #include "reference/core/evaluate.h"
 #include "reference/tensor/chunk.h"
 #include "verify/explain/diagnose/cut.h"
+#include "verify/explain/diagnose/diagnosis.h"
 #include "verify/explain/diagnose/traces.h"
 
 namespace fla_verify {

@@ -1,5 +1,4 @@
-#include "verify/explain/diagnose/unstated.h"
-
+// Flags that a kernel ran with and that its dump leaves out, such as the l2 norm of q and k.
 #include <algorithm>
 #include <cmath>
 #include <optional>
@@ -7,6 +6,8 @@
 #include "reference/core/evaluate.h"
 #include "reference/tensor/chunk.h"
 #include "verify/explain/diagnose/cut.h"
+#include "verify/explain/diagnose/diagnosis.h"
+#include "verify/text/lists.h"
 #include "verify/text/wording.h"
 
 namespace fla_verify {
@@ -84,7 +85,7 @@ std::vector<std::string> flags_shown_by_output(const CaseFile& file) {
 std::string describe_flags(const Operator& op, const std::vector<std::string>& flags) {
   std::vector<std::string> normalised, clauses;
   for (const InputSpec& input : op.inputs) {
-    if (std::ranges::count(flags, input.raw_when) == 0) continue;
+    if (!contains(flags, input.raw_when)) continue;
     if (input.role == Role::step) clauses.push_back("took the sigmoid of " + input.name);
     if (input.role != Role::step) normalised.push_back(input.name);
   }

@@ -5,6 +5,7 @@
 #include <algorithm>
 
 #include "reference/tensor/error.h"
+#include "verify/text/lists.h"
 #include "verify/text/split.h"
 
 namespace fla_verify {
@@ -13,7 +14,7 @@ namespace {
 template <class Item>
 const Item& find_named(const std::vector<Item>& items, std::string Item::* name, const std::string& wanted,
                        const std::string& cause) {
-  if (const auto found = std::ranges::find(items, wanted, name); found != items.end()) return *found;
+  if (const Item* found = find_in(items, wanted, name)) return *found;
   throw InputError(fmt::format("the convention names '{}'", wanted), cause,
                    suggest(wanted, words_for(items, name)));
 }
@@ -96,8 +97,7 @@ const std::vector<ConventionPreset>& convention_presets() {
 
 Convention Convention::parse(std::string_view text) {
   std::vector<std::string> words;
-  for (const std::string& word : words_of(text))
-    std::ranges::copy(split(word, ','), std::back_inserter(words));
+  for (const std::string& word : words_of(text)) append(words, split(word, ','));
   std::erase(words, "");
 
   Convention convention;
@@ -138,9 +138,8 @@ bool Convention::has(std::string_view setting) const { return std::ranges::count
 
 std::string Convention::value(std::string_view key) const {
   const ConventionSetting& setting = setting_of(key);
-  const auto found =
-      std::ranges::find(settings_, &setting, [](const auto& word) { return &setting_of(word); });
-  return found == settings_.end() ? setting.values.front().name : found->substr(key.size() + 1);
+  const auto* found = find_in(settings_, &setting, [](const auto& word) { return &setting_of(word); });
+  return found == nullptr ? setting.values.front().name : found->substr(key.size() + 1);
 }
 
 Convention Convention::with(std::string_view setting) const {
@@ -151,7 +150,7 @@ Convention Convention::with(std::string_view setting) const {
 }
 
 std::string Convention::text() const {
-  return standard() ? convention_presets().front().name : fmt::format("{}", fmt::join(settings_, ","));
+  return standard() ? convention_presets().front().name : joined(settings_, ",");
 }
 
 std::string Convention::description() const {

@@ -5,6 +5,7 @@
 #include "verify/formats/conventions/descriptions.h"
 #include "verify/formats/conventions/gates.h"
 #include "verify/plugin/strided.h"
+#include "verify/text/lists.h"
 
 namespace fla_verify {
 namespace {
@@ -27,9 +28,7 @@ Call with_folded_scale(const Call& call) {
       .with_option(kScale, "1");
 }
 
-bool uses_slot_zero(const Call& call) {
-  return std::ranges::count(call.sequences(), 0, &Sequence::state) > 0;
-}
+bool uses_slot_zero(const Call& call) { return contains(call.sequences(), 0, &Sequence::state); }
 
 // The new slot 0 repeats the old one, so that a kernel which takes it for live is seen to change it.
 Call with_spare_slot(const Call& call, const Field& slots) {
@@ -146,6 +145,13 @@ Tensors spell_results(const Call& call, const Tensors& results, const Convention
 
 Tensors read_results(const Call& call, const Tensors& spelled, const Convention& convention) {
   return with_gate_gradient(call, rearranged(call, spelled, convention, Way::read), convention, Way::read);
+}
+
+bool same_arguments(const Call& a, const Call& b) {
+  const auto same = [](const auto& x, const auto& y) {
+    return x.first == y.first && x.second.identical(y.second);
+  };
+  return a.options() == b.options() && std::ranges::equal(a.tensors(), b.tensors(), same);
 }
 
 }  // namespace fla_verify

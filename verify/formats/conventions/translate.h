@@ -28,4 +28,7 @@ Tensors read_results(const Call& call, const Tensors& spelled, const Convention&
 // The inverse of spell_call.
 Call read_spelled_call(const Call& spelled, const Convention& convention);
 
+// Whether the two have the same options, and the same tensors bit for bit.
+bool same_arguments(const Call& a, const Call& b);
+
 }  // namespace fla_verify

@@ -8,6 +8,7 @@
 #include "reference/tensor/error.h"
 #include "verify/formats/files/binding_steps.h"
 #include "verify/formats/files/names.h"
+#include "verify/text/lists.h"
 #include "verify/text/split.h"
 #include "verify/text/wording.h"
 
@@ -33,8 +34,8 @@ Dump narrowed(Dump dump, const BindSettings& settings) {
   const std::string& prefix = settings.map.at(kEverything);
   const std::vector<std::string> all = names_in(dump);
   const auto outside = [&](const std::string& name) {
-    const bool mapped = std::ranges::count(settings.map, name, &Metadata::value_type::second) > 0;
-    return !mapped && !name.starts_with(prefix + ".") && !name.starts_with(prefix + "/");
+    return !contains(settings.map, name, &Metadata::value_type::second) && !name.starts_with(prefix + ".") &&
+           !name.starts_with(prefix + "/");
   };
   std::erase_if(dump.tensors, [&](const auto& entry) { return outside(entry.first); });
   std::erase_if(dump.values, [&](const auto& entry) {
@@ -102,8 +103,8 @@ class Binder {
   // The whole name, or an end of it that only one tensor has.
   std::string find_mapped(const std::string& target, const std::string& given) const {
     if (dump_.tensors.contains(given)) return given;
-    std::vector<std::string> matches = names_in(dump_);
-    std::erase_if(matches, [&](const std::string& name) { return !name.ends_with("." + given); });
+    const auto matches =
+        filtered(names_in(dump_), [&](const auto& name) { return name.ends_with("." + given); });
     if (matches.size() == 1) return matches.front();
     throw InputError(fmt::format("--map takes {} from '{}'", target, given),
                      matches.empty() ? "the dump has no such tensor." : "several tensors' names end so.",
@@ -114,7 +115,7 @@ class Binder {
     const std::vector<std::string> targets = tensor_names(op_);
     for (const auto& [target, given] : settings_.map) {
       if (target == kEverything || (given.empty() && is_any_operators(target))) continue;
-      if (std::ranges::count(targets, target) == 0) {
+      if (!contains(targets, target)) {
         throw InputError(fmt::format("--map names '{}'", target),
                          fmt::format("{} has no such tensor. Its name goes first, as in --map {}={}.",
                                      op_.name, targets.front(), target),
@@ -222,11 +223,9 @@ class Binder {
 
   // The absent gradients that it could be, in a dump that has others.
   std::vector<std::string> gradient_readings(const std::string& name) const {
-    const auto is_gradient = [&](const auto& bound) {
-      return kind_of(op_, bound.first) == Field::Kind::gradient;
-    };
+    const auto kind = [&](const auto& bound) { return kind_of(op_, bound.first); };
     const StoredTensor& stored = dump_.tensors.at(name);
-    if (holds_integers(stored) || std::ranges::none_of(bound_.origins, is_gradient)) return {};
+    if (holds_integers(stored) || !contains(bound_.origins, Field::Kind::gradient, kind)) return {};
     std::vector<std::string> targets;
     for (const auto& [input, origin] : bound_.origins) {
       if (op_.find_input(input) != nullptr && is_open("d" + input) &&
@@ -247,9 +246,9 @@ class Binder {
     for (const std::string& name : unknown_) {
       std::vector<std::string> targets = readings(op_.inputs, name);
       std::vector<std::string> results = readings(op_.outputs, name);
-      std::ranges::copy(gradient_readings(name), std::back_inserter(results));
+      append(results, gradient_readings(name));
       if (targets.empty() && (!has_result || results.empty())) continue;
-      targets.insert(targets.end(), results.begin(), results.end());
+      append(targets, results);
       throw InputError(fmt::format("'{}' could be {}", name, fmt::join(targets, " or ")),
                        "it has the shape for that, and no tensor has such a name.",
                        fmt::format("pass --map {}={}, or --map {}= if the call had none.",
@@ -266,13 +265,10 @@ class Binder {
       if (const std::string& guess = dump_.tensors.at(origin).guess; !guess.empty())
         guesses[guess].push_back(origin);
     }
-    if (!renamed.empty()) bound_.notes.push_back(fmt::format("read {}", fmt::join(renamed, ", ")));
-    for (const auto& [guess, names] : guesses)
-      bound_.notes.push_back(fmt::format("{}: {}", quoted_list(names), guess));
-    std::vector<std::string> unused = unknown_;
-    unused.insert(unused.end(), overridden_.begin(), overridden_.end());
-    if (!unused.empty())
-      bound_.notes.push_back(fmt::format("these tensors are not used: {}", quoted_list(unused)));
+    if (!renamed.empty()) bound_.notes.push_back("read " + joined(renamed, ", "));
+    for (const auto& [guess, names] : guesses) bound_.notes.push_back(quoted_list(names) + ": " + guess);
+    append(unknown_, overridden_);
+    if (!unknown_.empty()) bound_.notes.push_back("these tensors are not used: " + quoted_list(unknown_));
   }
 
   const Operator& op_;
@@ -305,8 +301,7 @@ Bound bind_dump(const Dump& whole, const BindSettings& settings) {
   const Dump dump = narrowed(whole, settings);
   const Operator* op = named_operator(dump, settings);
   if (op == nullptr) throw no_operator(dump);
-  const Dump sorted = sort_scalars(*op, dump);
-  return Binder(*op, sorted, settings).bind();
+  return Binder(*op, sort_scalars(*op, dump), settings).bind();
 }
 
 CaseFile assemble_case(const Bound& bound) {

@@ -2,7 +2,6 @@
 
 #include <fmt/format.h>
 
-#include <algorithm>
 #include <numeric>
 
 #include "reference/tensor/error.h"
@@ -137,11 +136,7 @@ CaseFile read_case_file(const std::filesystem::path& path) {
 bool is_written_alike(const CaseFile& a, const CaseFile& b) {
   const Convention convention = convention_of(a.metadata);
   if (a.call.op().name != b.call.op().name || convention != convention_of(b.metadata)) return false;
-  const Call first = spell_call(a.call, convention), second = spell_call(b.call, convention);
-  const auto same = [](const auto& x, const auto& y) {
-    return x.first == y.first && x.second.identical(y.second);
-  };
-  return first.options() == second.options() && std::ranges::equal(first.tensors(), second.tensors(), same);
+  return same_arguments(spell_call(a.call, convention), spell_call(b.call, convention));
 }
 
 void write_case_file(const std::filesystem::path& path, const CaseFile& file) {

@@ -6,6 +6,7 @@
 
 #include "reference/tensor/error.h"
 #include "verify/formats/files/names.h"
+#include "verify/text/lists.h"
 #include "verify/text/split.h"
 
 namespace fla_verify {
@@ -31,17 +32,11 @@ std::map<std::string, Entry> entries_of(const fs::path& root, const DumpFiles& f
     const fs::path path = root / name.substr(0, slash);
     Entry& entry = entries[slash == std::string::npos ? stem_of(path) : name.substr(0, slash + 1)];
     if (slash != std::string::npos) entry.folder = path;
-    if (std::ranges::count(entry.found.paths, path) == 0) entry.found.paths.push_back(path);
+    add_new(entry.found.paths, path);
     entry.files[name.substr(slash + 1)] = dump;
   }
   for (auto& [stem, entry] : entries) entry.found.dump = merge_files(entry.files);
   return entries;
-}
-
-InputError no_dump(const fs::path& folder) {
-  return {fmt::format("{}: the folder holds no dump", folder.string()),
-          "no file in it is safetensors, .npy, .npz, a torch.save file or JSON.",
-          "check the path. Raw binary needs a JSON description: see docs/file-formats.md."};
 }
 
 class Finder {
@@ -52,23 +47,25 @@ class Finder {
     const auto [files, unread] = list_dump_files(path, unpickle);
     std::error_code ignored;
     const bool folder = fs::is_directory(path, ignored);
-    passed_over.insert(passed_over.end(), unread.begin(), unread.end());
+    append(passed_over, unread);
     if (files.empty() && !awaiting_.empty()) return;  // the folder of results, in which none has arrived
-    if (files.empty()) throw no_dump(path);
+    if (files.empty()) {
+      throw InputError(path.string() + ": the folder holds no dump",
+                       "no file in it is safetensors, .npy, .npz, a torch.save file or JSON.",
+                       "check the path. Raw binary needs a JSON description: see docs/file-formats.md.");
+    }
     for (const auto& [name, dump] : files) {
       if (is_meaningless(name, dump)) passed_over.push_back(folder ? path / name : path);
     }
     std::map<std::string, Entry> entries = entries_of(folder ? path : path.parent_path(), files);
-    if (std::erase_if(entries, [&](const auto& entry) { return complete_namesake(entry.second.found); }) >
-        0) {
+    if (std::erase_if(entries, [&](const auto& entry) { return complete_namesake(entry.second.found); })) {
       for (const auto& [stem, entry] : entries) add_leftover(entry.found);
       return;
     }
     const std::vector<FoundCall> more =
         folder ? calls_in(path, files) : std::vector<FoundCall>{{{path}, merge_files(files)}};
     if (calls.size() == 1 && more.size() == 1 && !(is_call(calls[0].dump) && is_call(more[0].dump))) {
-      complete(calls[0], more[0]);
-      return;
+      return complete(calls[0], more[0]);
     }
     for (const FoundCall& call : more) {
       if (!holds(call.dump, is_result)) awaiting_.emplace(stem_of(call.paths.front()), calls.size());
@@ -127,10 +124,8 @@ class Finder {
   std::vector<FoundCall> calls_in(const fs::path& folder, const DumpFiles& files) const {
     std::vector<FoundCall> parts, options;
     for (const auto& [stem, entry] : entries_of(folder, files)) {
-      std::vector<FoundCall>& into = entry.found.dump.tensors.empty() ? options : parts;
-      const std::vector<FoundCall> inner =
-          entry.folder.empty() ? std::vector{entry.found} : calls_in(entry.folder, entry.files);
-      into.insert(into.end(), inner.begin(), inner.end());
+      append(entry.found.dump.tensors.empty() ? options : parts,
+             entry.folder.empty() ? std::vector{entry.found} : calls_in(entry.folder, entry.files));
     }
     const auto whole =
         std::ranges::count_if(parts, [&](const FoundCall& part) { return is_call(part.dump); });
@@ -150,7 +145,7 @@ class Finder {
                     [&](const auto& tensor) { return !is_result(op, meaning(op, tensor.first)); });
     }
     call.dump.add("", more.dump);
-    call.paths.insert(call.paths.end(), more.paths.begin(), more.paths.end());
+    append(call.paths, more.paths);
   }
 
   static void require_same_case(const FoundCall& call, const FoundCall& results) {
@@ -186,9 +181,7 @@ class Finder {
 
 }  // namespace
 
-std::string FoundCall::name() const {
-  return fmt::format("{}", fmt::join(words_for(paths, std::identity()), " + "));
-}
+std::string FoundCall::name() const { return joined(mapped(paths, &fs::path::native), " + "); }
 
 Collection find_calls(const std::vector<fs::path>& paths, const BindSettings& settings,
                       const PickleReader& unpickle) {

@@ -1,7 +1,5 @@
 #include "verify/formats/files/dump.h"
 
-#include <fmt/format.h>
-
 #include <algorithm>
 #include <array>
 #include <set>
@@ -9,6 +7,7 @@
 #include "reference/tensor/error.h"
 #include "verify/formats/files/readers.h"
 #include "verify/formats/files/safetensors.h"
+#include "verify/text/lists.h"
 #include "verify/text/split.h"
 
 namespace fla_verify {
@@ -26,9 +25,7 @@ using Open = std::function<std::optional<Source>(const fs::path& relative)>;
 std::string extension_of(const fs::path& path) { return lowered(path.extension().string()); }
 
 // A file with such a name must be readable. Any other in a folder is read if its content allows.
-bool has_dump_extension(const fs::path& path) {
-  return std::ranges::count(kExtensions, extension_of(path)) > 0;
-}
+bool has_dump_extension(const fs::path& path) { return contains(kExtensions, extension_of(path)); }
 
 InputError unknown_kind(const std::string& head, const std::string& name) {
   if (head.empty())
@@ -171,7 +168,7 @@ Listing list_dump_files(const fs::path& path, const PickleReader& unpickle) {
     }
   }
   Listing listing = Lister(root, open, unpickle).list_mixed(files);
-  listing.passed_over.insert(listing.passed_over.end(), unopened.begin(), unopened.end());
+  append(listing.passed_over, unopened);
   return listing;
 }
 

@@ -56,21 +56,18 @@ std::string from_utf16(std::string bytes, const char* encoding) {
 }  // namespace
 
 Source Source::of_file(const fs::path& path) {
-  struct stat status = {};
-  if (stat(path.c_str(), &status) != 0 || access(path.c_str(), R_OK) != 0)
-    throw unreadable(last_error() + ".");
-  if (!S_ISREG(status.st_mode)) {
+  if (access(path.c_str(), R_OK) != 0) throw unreadable(last_error() + ".");
+  if (!fs::is_regular_file(path))
     throw InputError("this is not a regular file", "it is a folder, a pipe or a device.",
                      "name a file on disk.");
-  }
   // Opened for each read, so that a folder of many files holds no descriptors.
-  Source source = {static_cast<uint64_t>(status.st_size), [path](uint64_t offset, std::span<std::byte> into) {
-                     std::ifstream file(path, std::ios::binary);
-                     file.seekg(static_cast<std::streamoff>(offset));
-                     file.read(reinterpret_cast<char*>(into.data()),
-                               static_cast<std::streamsize>(into.size()));
-                     if (!file) throw unreadable("it changed or failed while it was being read.");
-                   }};
+  const auto read = [path](uint64_t offset, std::span<std::byte> into) {
+    std::ifstream file(path, std::ios::binary);
+    file.seekg(static_cast<std::streamoff>(offset));
+    if (!file.read(reinterpret_cast<char*>(into.data()), std::ssize(into)))
+      throw unreadable("it changed or failed while it was being read.");
+  };
+  Source source(fs::file_size(path), read);
   source.path_ = path;
   return source;
 }

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "verify/text/lists.h"
 #include "verify/text/split.h"
 
 namespace fla_verify {
@@ -10,7 +11,7 @@ namespace {
 using Meaning = std::optional<std::string>;
 
 bool is_one_of(std::string_view word, std::initializer_list<std::string_view> words) {
-  return std::ranges::count(words, lowered(word)) > 0;
+  return contains(words, lowered(word));
 }
 
 std::string_view parent_of(std::string_view name) {
@@ -64,9 +65,8 @@ Meaning tuple_member(const Operator& op, const Meaning& tuple, const std::string
   const std::string& first = op.outputs.front().name;
   if (tuple != first && tuple != "d" + first) return std::nullopt;
   if (index == "0") return tuple;
-  const auto state =
-      std::ranges::find_if(op.outputs, [](const OutputSpec& spec) { return !spec.resumes.empty(); });
-  if (index != "1" || state == op.outputs.end()) return std::nullopt;
+  const auto* state = first_where(op.outputs, [](const OutputSpec& spec) { return !spec.resumes.empty(); });
+  if (index != "1" || state == nullptr) return std::nullopt;
   return tuple == first ? state->name : "d" + state->name;
 }
 
@@ -111,7 +111,7 @@ std::vector<SharedArgument> shared_arguments(const Operator& op) {
   for (const OptionSpec& option : op.options) {
     for (const std::string& alias : option.aliases) {
       const std::vector<const OptionSpec*> options = option_meaning(op, alias);
-      if (options.size() > 1 && std::ranges::count(shared, options, &SharedArgument::options) == 0)
+      if (options.size() > 1 && !contains(shared, options, &SharedArgument::options))
         shared.push_back({alias, options});
     }
   }

@@ -5,6 +5,7 @@
 
 #include "reference/tensor/error.h"
 #include "verify/formats/files/binding_steps.h"
+#include "verify/text/lists.h"
 #include "verify/text/wording.h"
 
 namespace fla_verify {
@@ -12,7 +13,7 @@ namespace {
 
 // Leaves out the rate, and every tensor and option that needs it.
 void drop_activation(Bound& bound, const std::string& rate) {
-  const auto needs_rate = [&](const auto& spec) { return std::ranges::count(spec.needs, rate) > 0; };
+  const auto needs_rate = [&](const auto& spec) { return contains(spec.needs, rate); };
   std::vector<std::string> dropped;
   for (const InputSpec& spec : bound.op->inputs) {
     if (spec.name != rate && !needs_rate(spec)) continue;

@@ -10,6 +10,7 @@
 #include "reference/tensor/error.h"
 #include "verify/formats/files/names.h"
 #include "verify/plugin/strided.h"
+#include "verify/text/lists.h"
 #include "verify/text/split.h"
 
 namespace fla_verify {
@@ -47,10 +48,9 @@ constexpr std::array<ElementType, 14> kTypes = {{
 }};
 
 const ElementType* find_type(std::string_view name) {
-  const auto found = std::ranges::find_if(kTypes, [&](const ElementType& type) {
-    return !name.empty() && (type.name == name || std::ranges::count(type.aliases, name) > 0);
+  return first_where(kTypes, [&](const ElementType& type) {
+    return !name.empty() && (type.name == name || contains(type.aliases, name));
   });
-  return found == kTypes.end() ? nullptr : &*found;
 }
 
 // Spreads the narrow integers at the front of `bytes` over all of it, as int64.
