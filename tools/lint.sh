@@ -12,6 +12,7 @@ use_python lint
 git ls-files -z '*.h' '*.c' '*.cc' '*.cu' '*.cuh' | xargs -0 clang-format-$LLVM --dry-run --Werror
 ruff format --check .
 ruff check .
+PYTHONPATH=build/python python -m nanobind.stubgen -q -m fla_verify._core -o tools/python/fla_verify/_core.pyi
 mypy
 
 # Everything in the build's own list that a host compiler reads.

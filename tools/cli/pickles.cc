@@ -1,7 +1,9 @@
-// Python holds one pickle at a time. A request is two strings, each after its length in 8 bytes:
+// Python holds one pickle at a time. A request is a few strings, each after its length in 8 bytes:
 //
-//   "path" and a path, or "bytes" and a file     opens it; the answer is its list of contents, as a JSON
-//   string "tensor" and a place in that list            the answer is that tensor's elements, dense
+//   "path", a path                     opens that file; the answer is its list of contents, as a JSON string
+//   "bytes", some blocks, and ""       the same for a member of an archive
+//   "tensor", a place in that list     the answer is that tensor's elements, dense
+
 #include <fmt/format.h>
 
 #include "reference/tensor/error.h"
@@ -24,61 +26,75 @@ InputError no_python(const std::string& cause) {
           "put a python3 with NumPy on the PATH, or name it in FLA_VERIFY_PYTHON; " + kOtherFormats};
 }
 
-class Unpickler : public std::enable_shared_from_this<Unpickler> {
+struct Pickle {
+  Source file;
+  std::string contents;  // as Python first listed them
+};
+
+// Has Python open it, which fills in its contents or confirms them.
+void open(Channel& python, Pickle& pickle) {
+  constexpr uint64_t kBlock = 1 << 24;
+  const Source& file = pickle.file;
+  python.send(std::string(file.path().empty() ? "bytes" : "path"));
+  for (uint64_t at = 0; file.path().empty() && at < file.size(); at += kBlock)
+    python.send(file.text(at, std::min(kBlock, file.size() - at)));
+  python.send(file.path().string());
+  std::string text(python.receive<uint64_t>(), '\0');
+  python.bytes(std::as_writable_bytes(std::span(text)));
+  if (pickle.contents.empty()) pickle.contents = text;
+  const std::string error =
+      Json::parse(text).value("error", text == pickle.contents ? "" : "it changed while it was being read");
+  if (error.empty()) return;
+  throw InputError("the pickle cannot be read.", error + ".",
+                   "save a dict of tensors again, and let that finish; " + kOtherFormats);
+}
+
+class Unpickler {
  public:
-  Dump list(const Source& source) {
-    const auto file = std::make_shared<const Source>(source);
-    const Json contents = open(file);
-    Dump dump = {.values = contents["values"], .notes = contents["notes"]};
-    for (const auto& [place, entry] : contents["tensors"].items()) {
-      const auto read = [self = shared_from_this(), file, index = place](uint64_t, std::span<std::byte> all) {
-        if (self->open_ != file) self->open(file);
-        self->ask("tensor", index, [&](Channel& in) { in.bytes(all); });
-      };
-      dump.tensors[entry[0]] =
-          stored_tensor({standard_type(scalar_text(entry[1])), entry[2]}, {entry[3], read});
+  // Opens the pickle, and then lets `ask` talk to Python. After any error the next call starts a fresh one.
+  void with(const std::shared_ptr<Pickle>& pickle, const std::function<void(Channel&)>& ask) {
+    std::unique_ptr<Process> python = std::move(python_);
+    try {
+      const bool is_open = python && open_ == pickle;
+      if (!python) python = std::make_unique<Process>(Launch{python_script("_pickles")});
+      Channel channel = python->channel();
+      if (!is_open) open(channel, *(open_ = pickle));
+      ask(channel);
+      python_ = std::move(python);
+    } catch (const Unavailable& error) {
+      throw no_python(error.what());
+    } catch (const ChannelBroken&) {
+      const std::string end = "it " + python->describe_end();
+      const std::vector<std::string> printed = split_lines(python->take_output());
+      throw no_python(printed.empty() ? end : printed.back());
     }
-    return dump;
   }
 
  private:
-  Json open(const std::shared_ptr<const Source>& file) {
-    const bool on_disk = !file->path().empty();
-    std::string text;
-    ask(on_disk ? "path" : "bytes", on_disk ? file->path().string() : file->text(0, file->size()),
-        [&](Channel& in) {
-          text.resize(in.receive<uint64_t>());
-          in.bytes(std::as_writable_bytes(std::span(text)));
-        });
-    open_ = file;
-    Json contents = Json::parse(text);
-    if (!contents.contains("error")) return contents;
-    open_ = nullptr;
-    throw InputError("the pickle cannot be read.", scalar_text(contents["error"]) + ".",
-                     "save a dict of tensors again, and let that finish; " + kOtherFormats);
-  }
-
-  void ask(std::string request, std::string argument, const std::function<void(Channel&)>& receive) try {
-    if (!python_) python_.emplace(Launch{python_script("_pickles")});
-    Channel channel = python_->channel();
-    channel.send(std::move(request), std::move(argument));
-    receive(channel);
-  } catch (const Unavailable& error) {
-    throw no_python(error.what());
-  } catch (const ChannelBroken&) {
-    const std::string end = "it " + python_->describe_end();
-    const std::vector<std::string> printed = split_lines(python_->take_output());
-    throw no_python(printed.empty() ? end : printed.back());
-  }
-
-  std::optional<Process> python_;
-  std::shared_ptr<const Source> open_;
+  std::unique_ptr<Process> python_;
+  std::shared_ptr<Pickle> open_;
 };
+
+Dump list_pickle(const std::shared_ptr<Unpickler>& unpickler, const Source& file) {
+  const auto pickle = std::make_shared<Pickle>(Pickle{file});
+  unpickler->with(pickle, [](Channel&) {});
+  const Json contents = Json::parse(pickle->contents);
+  Dump dump = {.values = contents["values"], .notes = contents["notes"]};
+  for (const auto& [place, entry] : contents["tensors"].items()) {
+    const auto read = [unpickler, pickle, index = place](uint64_t, std::span<std::byte> all) {
+      unpickler->with(pickle, [&](Channel& python) {
+        python.send(std::string("tensor"), index);
+        python.bytes(all);
+      });
+    };
+    dump.tensors[entry[0]] =
+        stored_tensor({standard_type(scalar_text(entry[1])), entry[2]}, {entry[3], read});
+  }
+  return dump;
+}
 
 }  // namespace
 
-PickleReader pickle_reader() {
-  return [unpickler = std::make_shared<Unpickler>()](const Source& file) { return unpickler->list(file); };
-}
+PickleReader pickle_reader() { return std::bind_front(list_pickle, std::make_shared<Unpickler>()); }
 
 }  // namespace fla_verify::cli

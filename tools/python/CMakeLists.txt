@@ -3,7 +3,7 @@
 
 set(package ${PROJECT_BINARY_DIR}/python/fla_verify)
 file(GLOB files CONFIGURE_DEPENDS RELATIVE ${CMAKE_CURRENT_SOURCE_DIR}/fla_verify
-     fla_verify/*.py fla_verify/*.pyi fla_verify/py.typed)
+     fla_verify/*.py fla_verify/py.typed)
 foreach(file ${files})
   add_custom_command(OUTPUT ${package}/${file} DEPENDS fla_verify/${file} COMMENT ""
     COMMAND ${CMAKE_COMMAND} -E copy ${CMAKE_CURRENT_SOURCE_DIR}/fla_verify/${file} ${package}/${file})

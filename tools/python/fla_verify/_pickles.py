@@ -9,9 +9,9 @@ from __future__ import annotations
 import io
 import json
 import math
-import os
 import pickle
 import re
+import tempfile
 import zipfile
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -236,12 +236,13 @@ def _rebuilt(value: Any) -> Any:
     return value.name if isinstance(value, type) and issubclass(value, _Record) else value  # as torch.float16
 
 
-def _flatten(request: bytes, data: bytes) -> Flat[_Tensor]:
+def _flatten(request: bytes, receive: Callable[[], bytes]) -> Flat[_Tensor]:
     flat = Flat(_Tensor, _rebuilt)
-    with open(data, "rb") if request == b"path" else io.BytesIO(data) as file:
-        whole = (
-            np.memmap(os.fsdecode(data), np.uint8, "r") if request == b"path" else np.frombuffer(data, "u1")
-        )
+    with open(receive(), "rb") if request == b"path" else tempfile.TemporaryFile() as file:
+        if request == b"bytes":
+            file.writelines(iter(receive, b""))
+        whole = np.memmap(file, np.uint8, "r")
+        file.seek(0)
         flat.add(_load(file, whole))
     return flat
 
@@ -260,7 +261,7 @@ def serve(socket: IO[bytes]) -> None:
                 socket.write(np.asarray(block).tobytes())
         else:
             try:
-                flat = _flatten(request, receive())
+                flat = _flatten(request, receive)
                 tensors = list(flat.tensors.values())
                 listed = [(n, t.type, t.elements.shape, t.elements.nbytes) for n, t in flat.tensors.items()]
                 answer: object = {"tensors": listed, "values": flat.values, "notes": flat.notes}

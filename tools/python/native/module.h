@@ -1,4 +1,4 @@
-// The parts of the extension module fla_verify._core. _core.pyi describes what they add.
+// The parts of the extension module fla_verify._core. tools/lint.sh generates its stub for mypy.
 #pragma once
 
 #include <nanobind/nanobind.h>
