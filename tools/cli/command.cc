@@ -10,6 +10,7 @@
 
 #include "reference/tensor/error.h"
 #include "tools/cli/report_files.h"
+#include "verify/text/lists.h"
 #include "verify/text/split.h"
 
 namespace fla_verify::cli {
@@ -94,7 +95,7 @@ int parse_and_run(const Words& words, EarlierReports& earlier) {
   }
 
   const std::string& first = arguments.command;
-  const bool known = std::ranges::count(commands(), first, &Command::name) > 0;
+  const bool known = contains(commands(), first, &Command::name);
   if (!first.empty() && !first.starts_with('-') && !known) {
     throw InputError("there is no command '" + first + "'.", "the first argument names a command.",
                      suggest(first, names));

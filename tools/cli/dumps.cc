@@ -2,8 +2,11 @@
 
 #include <fmt/format.h>
 
+#include <algorithm>
+
 #include "reference/core/domain.h"
 #include "reference/tensor/error.h"
+#include "verify/text/lists.h"
 #include "verify/text/split.h"
 #include "verify/text/wording.h"
 
@@ -83,7 +86,7 @@ std::string replay_command(const Arguments& arguments, const FoundCall& call, co
   }
   for (const auto& [key, value] : given.map) words.insert(words.end(), {"--map", key + "=" + value});
   if (given.forward_only) words.emplace_back("--forward-only");
-  words.insert(words.end(), more.begin(), more.end());
+  append(words, more);
   return shell_command(words);
 }
 
@@ -98,8 +101,8 @@ CaseFile read_call(const FoundCall& call, const BindSettings& settings) try {
 std::vector<std::filesystem::path> paths_of(const std::vector<FoundCall>& calls) {
   std::vector<std::filesystem::path> paths;
   for (const FoundCall& call : calls) {
-    paths.insert(paths.end(), call.paths.begin(), call.paths.end());
-    paths.insert(paths.end(), call.dump.files.begin(), call.dump.files.end());
+    append(paths, call.paths);
+    append(paths, call.dump.files);
   }
   return paths;
 }

@@ -6,6 +6,8 @@
 
 #include <fmt/format.h>
 
+#include <algorithm>
+
 #include "reference/tensor/error.h"
 #include "tools/cli/dumps.h"
 #include "verify/execute/implementation.h"

@@ -12,6 +12,7 @@
 #include <thread>
 
 #include "tools/cli/command.h"
+#include "verify/text/lists.h"
 #include "verify/text/wording.h"
 
 namespace fla_verify::cli {
@@ -110,7 +111,7 @@ Report run_watched(RunPlan& plan, const std::function<Report()>& run, Report bla
     }
     if (ended.wait_for(kGrace) == std::future_status::ready) return;
     const std::lock_guard lock(mutex);
-    copy.cases.insert(copy.cases.end(), held.begin(), held.end());
+    append(copy.cases, held);
     copy.incomplete = "interrupted";
     copy.seconds = std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count();
     try {

@@ -8,6 +8,7 @@
 #include <numeric>
 
 #include "verify/plugin/strided.h"
+#include "verify/text/lists.h"
 
 namespace fla_verify {
 namespace {
@@ -144,7 +145,7 @@ std::string Sample::describe(const Call& call) const {
   add(std::ssize(groups), call.groups(), "head groups");
   add(std::ssize(batches), call.size("B"), "batch entries");
   if (tokens < call.size("T")) add(std::ssize(first_tokens(call, tokens)), call.size("T"), "tokens");
-  return parts.empty() ? "all" : fmt::format("{}", fmt::join(parts, ", "));
+  return parts.empty() ? "all" : joined(parts, ", ");
 }
 
 Call silenced_after(const Call& call, int64_t tokens) {

@@ -1,6 +1,7 @@
 #include "verify/execute/buffer.h"
 
 #include <fmt/core.h>
+#include <fmt/format.h>
 
 #include <algorithm>
 #include <cstring>

@@ -5,12 +5,14 @@
 
 #include <cerrno>
 
+#include "verify/text/lists.h"
+
 namespace fla_verify {
 
 void Channel::bytes(std::span<std::byte> data) {
   constexpr std::size_t kWorthGathering = 16 << 10;
   if (sending_ && data.size() <= kWorthGathering) {
-    pending_.insert(pending_.end(), data.begin(), data.end());
+    append(pending_, data);
     return;
   }
   flush();

@@ -3,6 +3,7 @@
 #include "verify/execute/implementation.h"
 
 #include <fmt/core.h>
+#include <fmt/format.h>
 
 #include <algorithm>
 #include <cstdlib>
@@ -91,7 +92,7 @@ std::unique_ptr<Kernel> load_kernel(const std::string& name, const WorkerSetting
 
   throw InputError(fmt::format("--impl {} names no implementation", name),
                    "it is not a built-in name, a shared library or a Python function",
-                   suggest(name, words_for(implementation_forms(), &ImplementationForm::name)));
+                   suggest(name, mapped(implementation_forms(), &ImplementationForm::name)));
 }
 
 std::unique_ptr<Implementation> open_implementation(const std::string& name, const WorkerSettings& settings) {

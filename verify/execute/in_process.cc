@@ -4,6 +4,7 @@
 //   the gradients, and check that nothing else changed.
 
 #include <fmt/core.h>
+#include <fmt/format.h>
 #include <malloc.h>
 
 #include <algorithm>

@@ -1,12 +1,12 @@
 #include <dlfcn.h>
 #include <fmt/core.h>
+#include <fmt/format.h>
 
 #include <span>
 
 #include "reference/tensor/error.h"
 #include "verify/execute/kernel.h"
 #include "verify/text/lists.h"
-#include "verify/text/split.h"
 
 namespace fla_verify {
 namespace {
@@ -44,7 +44,7 @@ void check_description(const FlaPlugin* plugin, const std::string& name) {
 // Variants for operators that this release does not know are left out: the plugin may be newer.
 std::vector<Variant> select_variants(const FlaPlugin& plugin, const std::string& name,
                                      const std::string& only) {
-  std::vector<std::string> known = words_for(operators(), &Operator::name), names;
+  std::vector<std::string> known = mapped(operators(), &Operator::name), names;
   std::vector<Variant> selected;
   for (const FlaVariant& variant : std::span(plugin.variants, plugin.variant_count)) {
     if (!contains(known, variant.op)) continue;

@@ -1,6 +1,7 @@
 #include "verify/execute/worker.h"
 
 #include <fmt/core.h>
+#include <fmt/format.h>
 #include <unistd.h>
 
 #include <algorithm>

@@ -10,7 +10,7 @@
 #include "verify/explain/norms.h"
 #include "verify/judge/tolerance/rows.h"
 #include "verify/plugin/strided.h"
-#include "verify/text/split.h"
+#include "verify/text/lists.h"
 #include "verify/text/wording.h"
 
 namespace fla_verify {
@@ -40,7 +40,7 @@ bool has_shapes(const Call& call, const Tensors& results) {
 bool contradicts(const Mistake& mistake, const Candidate& right) {
   const Candidate seen{mistake.undo ? mistake.undo(right.results) : right.results, right.precision};
   if (seen.results.empty() || !has_shapes(mistake.call, seen.results)) return false;
-  return std::ranges::count(judge(mistake.call, seen), Status::fail, &TensorVerdict::status) > 0;
+  return contains(judge(mistake.call, seen), Status::fail, &TensorVerdict::status);
 }
 
 bool is_zero(const Call& call, const std::string& name, const Tensor& tensor) {
@@ -121,7 +121,7 @@ std::string find_cause(const Call& full, const Candidate& candidate,
   if (!fitting.empty()) return fmt::format("it matches with {}", fmt::join(fitting, ", and also with "));
   if (partly.empty() || is_zero(call, first, wrong.results.at(first)))
     return wrong_factor(call, wrong, first, truth.at(first));
-  const auto names = words_for(wrong.results, [](const auto& result) { return result.first; });
+  const auto names = mapped(wrong.results, [](const auto& result) { return result.first; });
   return fmt::format("only {} {} with {}", join_words(names), names.size() == 1 ? "matches" : "match",
                      fmt::join(partly, ", and also with "));
 }

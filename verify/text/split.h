@@ -2,7 +2,6 @@
 #pragma once
 
 #include <charconv>
-#include <functional>
 #include <optional>
 #include <string>
 #include <string_view>
@@ -26,14 +25,6 @@ std::optional<Number> parse_number(std::string_view text) {
   Number number{};
   const auto [end, error] = std::from_chars(text.data(), text.data() + text.size(), number);
   return error == std::errc() && end == text.data() + text.size() ? std::optional(number) : std::nullopt;
-}
-
-// One word for each item: words_for(op.inputs, &InputSpec::name).
-template <class Items, class Word>
-std::vector<std::string> words_for(const Items& items, Word word) {
-  std::vector<std::string> words;
-  for (const auto& item : items) words.emplace_back(std::invoke(word, item));
-  return words;
 }
 
 }  // namespace fla_verify

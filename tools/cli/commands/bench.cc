@@ -14,7 +14,6 @@
 #include "verify/bench/benchmark.h"
 #include "verify/execute/outcome.h"
 #include "verify/text/lists.h"
-#include "verify/text/split.h"
 #include "verify/text/wording.h"
 
 namespace fla_verify::cli {
@@ -144,7 +143,7 @@ class Bench {
       if (row == standard.end()) {
         throw InputError(fmt::format("there is no row '{}'", name),
                          "--rows takes the names of the standard rows for this device",
-                         suggest(name, words_for(standard, &BenchRow::name)));
+                         suggest(name, mapped(standard, &BenchRow::name)));
       }
       rows.push_back(*row);
     }
@@ -226,7 +225,7 @@ class Bench {
   }
 
   const Arguments& arguments_;
-  const Words operators_ = words_for(named_operators(arguments_), &Operator::name);
+  const Words operators_ = mapped(named_operators(arguments_), &Operator::name);
   const std::string against_ = arguments_.text(kAgainst);
   std::vector<std::unique_ptr<Implementation>> ours_;  // more workers let hard cases run beside their row
 

@@ -4,6 +4,7 @@
 #include <cmath>
 
 #include "reference/core/domain.h"
+#include "reference/tensor/error.h"
 #include "tools/cli/dumps.h"
 #include "tools/cli/output.h"
 #include "verify/explain/diagnose/compare.h"

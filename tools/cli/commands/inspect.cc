@@ -4,6 +4,7 @@
 #include "tools/cli/output.h"
 #include "verify/explain/diagnose/inspection.h"
 #include "verify/report/terminal.h"
+#include "verify/text/lists.h"
 #include "verify/text/wording.h"
 
 namespace fla_verify::cli {
@@ -19,7 +20,7 @@ int run_inspect(const Arguments& arguments) {
     const Inspection found = inspect(call.dump, bind_settings(arguments), call.name());
     for (const Table& table : found.tables) fmt::print("{}\n", to_terminal(table));
     fmt::print("{}{}", to_terminal(found.facts), &call == &calls.back() ? "" : "\n");
-    report.tables.insert(report.tables.end(), found.tables.begin(), found.tables.end());
+    append(report.tables, found.tables);
     for (const auto& [label, text] : found.facts)
       report.notes.push_back(fmt::format("{}: {}: {}", call.name(), label, text));
   }

@@ -11,7 +11,6 @@
 #include "verify/formats/conventions/gates.h"
 #include "verify/report/terminal.h"
 #include "verify/text/lists.h"
-#include "verify/text/split.h"
 #include "verify/text/wording.h"
 
 namespace fla_verify::cli {
@@ -110,7 +109,7 @@ int run_file(const Arguments& arguments) {
     report.add(std::move(answer.report));
     return output.emit(std::move(report));
   }
-  Words names = words_for(file.call.results(), &Field::name);
+  Words names = mapped(file.call.results(), &Field::name);
   std::erase_if(names, [&](const std::string& name) { return !file.results.contains(name); });
   const std::string facts = to_terminal(closing_facts(report));
   report.headline = fmt::format("wrote {} to {}", join_words(names), out);

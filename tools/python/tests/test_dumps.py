@@ -330,6 +330,16 @@ def test_a_pickle_needs_no_room_on_disk(tmp_path, tensors, expected, monkeypatch
     assert verdicts(case) == expected
 
 
+def test_a_large_pickle_in_an_archive_is_read_whole_or_refused(tmp_path):
+    np.savez(tmp_path / "step.npz", step={"padding": np.zeros(20 << 20, "u1"), "last": np.full(3, 0.625)})
+    assert "0.625" in run("inspect", tmp_path / "step.npz").stdout
+    whole = bytearray((tmp_path / "step.npz").read_bytes())
+    whole[18 << 20] = 1
+    (tmp_path / "step.npz").write_bytes(whole)
+    finished = run("inspect", tmp_path / "step.npz")
+    assert (finished.returncode, "CRC error" in finished.stderr) == (2, True)
+
+
 def test_a_python_without_numpy_is_named_with_its_error(tmp_path, monkeypatch):
     (tmp_path / "step.pkl").write_bytes(pickle.dumps({"q": np.ones(2)}))
     (tmp_path / "numpy.py").write_text("raise ImportError('no NumPy here')")

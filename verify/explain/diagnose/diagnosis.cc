@@ -11,6 +11,7 @@
 
 #include "reference/core/domain.h"
 #include "reference/tensor/chunk.h"
+#include "reference/tensor/error.h"
 #include "verify/explain/diagnose/compare.h"
 #include "verify/explain/diagnose/cut.h"
 #include "verify/explain/diagnose/survey.h"

@@ -16,7 +16,7 @@ const Item& find_named(const std::vector<Item>& items, std::string Item::* name,
                        const std::string& cause) {
   if (const Item* found = find_in(items, wanted, name)) return *found;
   throw InputError(fmt::format("the convention names '{}'", wanted), cause,
-                   suggest(wanted, words_for(items, name)));
+                   suggest(wanted, mapped(items, name)));
 }
 
 const ConventionSetting& setting_of(std::string_view word) {
@@ -134,7 +134,7 @@ bool Convention::contradictory() const {
   return has("gate=linear") && (has("gate_sum=chunk") || has("gate_sum=sequence") || has("gate_base=2"));
 }
 
-bool Convention::has(std::string_view setting) const { return std::ranges::count(settings_, setting) > 0; }
+bool Convention::has(std::string_view setting) const { return contains(settings_, setting); }
 
 std::string Convention::value(std::string_view key) const {
   const ConventionSetting& setting = setting_of(key);

@@ -9,6 +9,7 @@
 
 #include "reference/tensor/chunk.h"
 #include "verify/plugin/strided.h"
+#include "verify/text/lists.h"
 
 namespace fla_verify {
 namespace {
@@ -94,7 +95,7 @@ Tensor times_decay(const Tensor& gradient, const Tensor& gate, double power) {
 const Field* respelled_gate(const Call& call, const Convention& convention) {
   const InputSpec* gate = call.op().find_input(Role::gate);
   if (gate == nullptr || (!gate->raw_when.empty() && call.holds(gate->raw_when))) return nullptr;
-  if (summed(convention) && std::ranges::count(gate->axes, "T") == 0) return nullptr;
+  if (summed(convention) && !contains(gate->axes, "T")) return nullptr;
   return linear(convention) || summed(convention) || unit(convention) != 1 ? call.find_field(gate->name)
                                                                            : nullptr;
 }

@@ -7,6 +7,7 @@
 #include "reference/tensor/error.h"
 #include "verify/formats/files/binding_steps.h"
 #include "verify/formats/files/names.h"
+#include "verify/text/lists.h"
 #include "verify/text/split.h"
 #include "verify/text/wording.h"
 
@@ -25,11 +26,10 @@ bool belongs_to_training(std::string_view name) {
 std::vector<std::string> keys_of(const Operator& op, std::string_view name) {
   const std::string leaf = lowered(leaf_of(name));
   const std::array keys = {"precision", kVersionKey, kHeadFirst, kStateVFirst, kConventionKey};
-  if (std::ranges::count(keys, leaf) > 0 ||
-      (leaf == kGateInKernel && op.find_input(Role::gate_rate) != nullptr))
+  if (contains(keys, leaf) || (leaf == kGateInKernel && op.find_input(Role::gate_rate) != nullptr))
     return {leaf};
   if (leaf == "transpose_state_layout") return {kStateVFirst};
-  return words_for(option_meaning(op, name), &OptionSpec::name);
+  return mapped(option_meaning(op, name), &OptionSpec::name);
 }
 
 std::string standard_text(const Operator& op, const std::string& key, const std::string& text) {

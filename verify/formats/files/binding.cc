@@ -9,7 +9,6 @@
 #include "verify/formats/files/binding_steps.h"
 #include "verify/formats/files/names.h"
 #include "verify/text/lists.h"
-#include "verify/text/split.h"
 #include "verify/text/wording.h"
 
 namespace fla_verify {
@@ -18,11 +17,11 @@ namespace {
 constexpr const char* kEverything = "*";
 
 std::vector<std::string> names_in(const Dump& dump) {
-  return words_for(dump.tensors, [](const auto& entry) { return entry.first; });
+  return mapped(dump.tensors, [](const auto& entry) { return entry.first; });
 }
 
 InputError no_operator(const Dump& dump) {
-  const std::vector<std::string> names = words_for(likely_operators(dump), &Operator::name);
+  const std::vector<std::string> names = mapped(likely_operators(dump), &Operator::name);
   return {"the file names no operator", "it has no key 'op'.",
           names.empty() ? "pass --op NAME; `fla-verify list` prints the names."
                         : fmt::format("pass --op NAME. Its tensors fit {}.", fmt::join(names, ", "))};

@@ -7,7 +7,6 @@
 #include "reference/tensor/error.h"
 #include "verify/formats/files/names.h"
 #include "verify/text/lists.h"
-#include "verify/text/split.h"
 
 namespace fla_verify {
 namespace {

@@ -1,10 +1,10 @@
 #include <fmt/format.h>
 
 #include <algorithm>
-#include <array>
 
 #include "reference/tensor/error.h"
 #include "verify/formats/files/readers.h"
+#include "verify/text/lists.h"
 #include "verify/text/split.h"
 
 namespace fla_verify {
@@ -40,7 +40,7 @@ void add_paths(const fs::path& root, const fs::path& relative, std::vector<fs::p
     const fs::path real = fs::canonical(entry);
     const bool alias =
         entry.is_symlink() && real.parent_path() == open.back() && !is_ignored(real.filename());
-    if (alias || std::ranges::count(open, real) > 0) continue;
+    if (alias || contains(open, real)) continue;
     open.push_back(real);
     add_paths(root, path, open, found);
     open.pop_back();
@@ -59,7 +59,7 @@ bool is_ignored(const fs::path& relative) {
 bool is_document(const fs::path& name, const Source& source) {
   const std::string extension = lowered(name.extension().string());
   if (extension.empty() || extension == ".txt" || extension == ".out") return is_prose(source);
-  return std::ranges::count(kDocumentExtensions, extension) > 0;
+  return contains(kDocumentExtensions, extension);
 }
 
 std::vector<fs::path> paths_below(const fs::path& folder) try {

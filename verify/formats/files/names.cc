@@ -96,7 +96,7 @@ std::vector<const OptionSpec*> option_meaning(const Operator& op, std::string_vi
 }
 
 std::vector<std::string> tensor_names(const Operator& op) {
-  std::vector<std::string> names = words_for(op.inputs, &InputSpec::name);
+  std::vector<std::string> names = mapped(op.inputs, &InputSpec::name);
   for (const OutputSpec& spec : op.outputs) names.push_back(spec.name);
   if (!op.has_backward) return names;
   for (const OutputSpec& spec : op.outputs) names.push_back("d" + spec.name);

@@ -99,8 +99,8 @@ void Dump::add(const std::string& prefix, const Dump& part) {
   };
   add_all(tensors, part.tensors);
   add_all(values, part.values);
-  notes.insert(notes.end(), part.notes.begin(), part.notes.end());
-  files.insert(files.end(), part.files.begin(), part.files.end());
+  append(notes, part.notes);
+  append(files, part.files);
   case_file = case_file || part.case_file;
 }
 
@@ -117,7 +117,7 @@ uint64_t stored_bytes(const Encoding& encoding) {
   for (const int64_t size : encoding.shape) {
     fits = fits && size >= 0 && !__builtin_mul_overflow(extent, std::max<uint64_t>(size, 1), &extent);
   }
-  const bool empty = std::ranges::count(encoding.shape, 0) > 0;
+  const bool empty = contains(encoding.shape, 0);
   if (!fits || extent > (empty ? kLargestEmptyExtent : kLargestSize)) {
     throw InputError(fmt::format("the shape is {:.120}", to_string(encoding.shape)),
                      "no tensor is that large, so the file is damaged.", "save it again.");
