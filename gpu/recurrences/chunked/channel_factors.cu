@@ -2,7 +2,7 @@
 //
 // Ownership: a block is one warpgroup, and takes one chunk of one head.
 //
-// Shared memory: 40 kB for the addresses, 48 kB for the probes, 58 kB for both.
+// Shared memory: 40 kB for the addresses, 48 kB for the probes, 74 kB for both.
 #include "gpu/recurrences/chunked/channel_factors.cuh"
 
 #include "gpu/core/runtime.h"
@@ -18,10 +18,14 @@ struct FactorParams {
 
 template <class T, int kKinds, bool kProbes>
 struct FactorShared {
+  // Both kinds have room for two tiles, which mostly hold all that their norms need.
+  static constexpr int kTilesAtOnce = kKinds;
+
   union {
-    FactorInputs<T, kProbes> inputs;
+    GateTile gates;
     ScoreMatrix<T> matrix;
   };
+  OperandTiles<T, kProbes> tiles[kTilesAtOnce];
   LevelOperands<T, kKinds> operands;
   Norms norms;
   ChannelGates gate_parameters;
@@ -37,19 +41,24 @@ __global__ void __launch_bounds__(kChunkThreads, kAddresses&& kProbes ? 3 : 4)
   await_earlier_kernels();
   const Problem& p = launch.problem;
   if (p.fusion.on()) return;
-  auto& shared = tile_memory<FactorShared<T, kKinds, kProbes>>();
+  using Shared = FactorShared<T, kKinds, kProbes>;
+  auto& shared = tile_memory<Shared>();
   const Record record(p);
   if (record.idle()) return;
   const int warp = warp_index();
 
-  auto& [gates, operands] = shared.inputs;
   OwnLoads loads(shared.loaded);
-  const auto fetch_tile = [&](int tile) {
-    loads.load(operands[0], p.x.tensor, launch.x, record.place(tile, p.x.group));
-    if constexpr (kProbes) loads.load(operands[1], p.a.tensor, launch.a, record.place(tile, p.a.group));
-    loads.load(gates, p.gates, launch.gates, record.place(tile));
+  // One tile's gates, and the operands of a range of tiles.
+  const auto fetch_tile = [&](int tile, int first, int end) {
+    loads.load<true>(shared.gates, p.gates, launch.gates, record.place(tile));
+#pragma unroll 1
+    for (int n = first; n < min(end, p.x_tiles); ++n) {
+      auto& operands = shared.tiles[n % Shared::kTilesAtOnce];
+      loads.load<true>(operands[0], p.x.tensor, launch.x, record.place(n, p.x.group));
+      if constexpr (kProbes) loads.load<true>(operands[1], p.a.tensor, launch.a, record.place(n, p.a.group));
+    }
   };
-  fetch_tile(0);
+  fetch_tile(0, 0, Shared::kTilesAtOnce);
   const GlobalMatrix betas = record.of(p.beta);
   const StoredNumber beta(betas.from(thread_index()).data, betas.dtype,
                           kAddresses && betas.contains(thread_index(), 0));
@@ -59,11 +68,19 @@ __global__ void __launch_bounds__(kChunkThreads, kAddresses&& kProbes ? 3 : 4)
   const auto chunk_of = [&](const Grouped& input) {
     return input.normalized ? record.place(0, input.group).in(input.tensor) : GlobalMatrix{};
   };
-  if (has_norms) find_norms<T>(shared.norms, {chunk_of(k), chunk_of(q)});
+  const bool norms_from_tiles = kKinds == 2 && p.x_tiles <= Shared::kTilesAtOnce;
+  if (has_norms && !norms_from_tiles) find_norms<T>(shared.norms, {chunk_of(k), chunk_of(q)});
   if (kAddresses && thread_index() < kChunk)
     shared.beta[thread_index()] = activate_beta(p.beta_rule, beta.get(betas.dtype));
   gate_parameters.put(shared.gate_parameters);
   sync_block();
+  loads.finish();
+  if constexpr (kKinds == 2) {
+    if (has_norms && norms_from_tiles) {
+      find_norms(shared.norms, shared.tiles, p);
+      sync_block();
+    }
+  }
   if (has_norms && p.norms != nullptr) store_copy(p.norms + record.index, &shared.norms);
   const Norms* norms = kProbes && has_norms ? &shared.norms : nullptr;
 
@@ -72,15 +89,17 @@ __global__ void __launch_bounds__(kChunkThreads, kAddresses&& kProbes ? 3 : 4)
   for (int pass = 0; pass < 2 * p.x_tiles; ++pass) {
     const int tile = pass / 2, half = pass % 2, channel = kWarpSize * half + lane_index();
     const int64_t index = record.index * p.x_tiles + tile;
-    if (half == 0) loads.finish();
-    if constexpr (kProbes) scores.add_same(shared.inputs, half);
+    const auto& operands = shared.tiles[tile % Shared::kTilesAtOnce];
+    if (half == 0 && tile > 0) loads.finish();
+    if constexpr (kProbes) scores.add_same(operands, half);
     Channel g;
-    record.gates(p, shared.gate_parameters, tile).read_decays(g, gates, channel);
-    ChannelLevels<T, kAddresses, kProbes> levels(shared.inputs, g, norms, channel);
+    record.gates(p, shared.gate_parameters, tile).read_decays(g, shared.gates, channel);
+    ChannelLevels<T, kAddresses, kProbes> levels(operands, g, norms, channel);
     shared.operands.totals[warp][lane_index()] = levels.score_block(scores, shared.operands.own[warp].level);
     sync_block();
+    if (half == 1 && tile + 1 < p.x_tiles)
+      fetch_tile(tile + 1, tile + Shared::kTilesAtOnce, tile + Shared::kTilesAtOnce + 1);
     levels.leave_block(shared.operands, p.addresses + index, p.decayed + index, channel);
-    if (half == 1 && tile + 1 < p.x_tiles) fetch_tile(tile + 1);
     sync_block();
     add_between_blocks<T>(scores, shared.operands);
   }

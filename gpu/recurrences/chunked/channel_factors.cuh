@@ -83,10 +83,21 @@ FLA_DEVICE void add_scores(float* sums, const Readers& readers, const Written& w
 
 // One tile of channels: X, and then A if it is wanted.
 template <class T, bool kProbes>
-struct FactorInputs {
-  GateTile gates;
-  TokenTile<T> operands[kProbes ? 2 : 1];
-};
+using OperandTiles = TokenTile<T>[kProbes ? 2 : 1];
+
+// Of k and q, from tiles in shared memory that hold all their channels. A barrier must follow.
+template <class T, int kTiles>
+FLA_DEVICE void find_norms(Norms& norms, const TokenTile<T> (&tiles)[kTiles][2], const Problem& p) {
+#pragma unroll 1
+  for (int n = 0; n < 2; ++n) {
+    Accumulator squares{};
+#pragma unroll
+    for (int tile = 0; tile < kTiles; ++tile) {
+      if (tile < p.x_tiles) add_squares(squares, tiles[tile][n]);
+    }
+    put_norms(n == 0 ? norms.keys : norms.queries, squares, (n == 0 ? p.x : p.a).normalized);
+  }
+}
 
 // Where the operands of a pass meet. A kind of reader is X or A. Arrays have X's item first and A's last.
 template <class T, int kKinds>
@@ -128,12 +139,12 @@ struct Scores {
 
   // The part of `same` that half a tile gives.
   template <class T>
-  FLA_DEVICE void add_same(const FactorInputs<T, true>& inputs, int half) {
+  FLA_DEVICE void add_same(const OperandTiles<T, true>& operands, int half) {
     const int warp = own_block_row();
 #pragma unroll
     for (int c = 2 * half; c < 2 * half + 2; ++c)
-      mma(same, get_block(inputs.operands[1], warp, c),
-          load_tile_block<Over::kColumns>(inputs.operands[0], 16 * warp, 16 * c));
+      mma(same, get_block(operands[1], warp, c),
+          load_tile_block<Over::kColumns>(operands[0], 16 * warp, 16 * c));
   }
 
   // Leaves only its diagonal, with the norms if there are any.
@@ -173,14 +184,14 @@ class ChannelLevels {
 
  public:
   // `norms` is null unless X or A has one.
-  FLA_DEVICE ChannelLevels(const FactorInputs<T, kProbes>& inputs, const Channel& decays, const Norms* norms,
-                           int channel) {
+  FLA_DEVICE ChannelLevels(const OperandTiles<T, kProbes>& operands, const Channel& decays,
+                           const Norms* norms, int channel) {
     Channel& probes = readers_[kKinds - 1];
 #pragma unroll
     for (int i = 0; i < 16; ++i) {
       const int block = 2 * own_block_row() + i / 8;
       const auto operand = [&](int n) {
-        return to_float(inputs.operands[n].at(i % 8, channel)[8 * kChunk * block]);
+        return to_float(operands[n].at(i % 8, channel)[8 * kChunk * block]);
       };
       totals_[i] = decays[i];
       written_[i] = operand(0);

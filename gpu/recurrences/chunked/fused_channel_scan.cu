@@ -64,7 +64,10 @@ struct ScoreShare {
   }
 };
 
-using Inputs = FactorInputs<Bf16, true>[kFusedTiles];
+struct Inputs {
+  GateTile gates[kFusedTiles];
+  OperandTiles<Bf16, true> operands[kFusedTiles];
+};
 
 struct FusedShared {
   Inputs inputs;
@@ -106,21 +109,15 @@ FLA_DEVICE void prepare_inputs(Pipelines& pipelines, FusedShared& shared, const 
   const Loads loads(pipelines.loaded.full_barrier());
 #pragma unroll 1
   for (int n = 0; n < kFusedTiles; ++n) {
-    loads.load<true>(inputs[n].gates, p.gates, launch.gates, {tokens, share.head, n});
-    loads.load<true>(inputs[n].operands[0], p.x.tensor, launch.scan.maps.x, {tokens, x_head, n});
-    loads.load<true>(inputs[n].operands[1], p.a.tensor, launch.scan.maps.a, {tokens, x_head, n});
+    loads.load<true>(inputs.gates[n], p.gates, launch.gates, {tokens, share.head, n});
+    loads.load<true>(inputs.operands[n][0], p.x.tensor, launch.scan.maps.x, {tokens, x_head, n});
+    loads.load<true>(inputs.operands[n][1], p.a.tensor, launch.scan.maps.a, {tokens, x_head, n});
   }
   Pipeline<Inputs> landing = pipelines.loaded;
   pipelines.loaded.producer_commit();
   if (thread < kChunk) beta[thread] = activate_beta(p.beta_rule, given);
   landing.consumer_wait<false>();
-#pragma unroll 1
-  for (int n = 0; has_norms(p) && n < 2; ++n) {
-    Accumulator squares{};
-#pragma unroll
-    for (const auto& tile : inputs) add_squares(squares, tile.operands[n]);
-    put_norms(n == 0 ? norms.keys : norms.queries, squares, (n == 0 ? p.x : p.a).normalized);
-  }
+  if (has_norms(p)) find_norms(norms, inputs.operands, p);
   pipelines.prepared.producer_commit();
 }
 
@@ -192,17 +189,17 @@ class Consumer {
 
   // Also leaves X+, X~ and Z in the stage.
   FLA_DEVICE void score(Scores<kKinds>& scores, const Norms* norms, int length) const {
-    const FactorInputs<Bf16, true>& inputs = pipelines_.prepared.consumer_wait<false>()[own_];
+    const Inputs& inputs = pipelines_.prepared.consumer_wait<false>();
     auto& operands = shared_.scratch[own_].operands;
     const int warp = own_block_row();
 #pragma unroll 1
     for (int half = 0; half < 2; ++half) {
       const int channel = kWarpSize * half + lane_index();
-      scores.add_same(inputs, half);
+      scores.add_same(inputs.operands[own_], half);
       Channel g;
-      TileGates{p_.gates, p_.gate_rule, shared_.gate_parameters, own_, length}.read_decays(g, inputs.gates,
-                                                                                           channel);
-      ChannelLevels<Bf16, true, true> levels(inputs, g, norms, channel);
+      TileGates{p_.gates, p_.gate_rule, shared_.gate_parameters, own_, length}.read_decays(
+          g, inputs.gates[own_], channel);
+      ChannelLevels<Bf16, true, true> levels(inputs.operands[own_], g, norms, channel);
       operands.totals[warp][lane_index()] = levels.score_block(scores, operands.own[warp].level);
       if (half == 0) {
         sync_consumers();  // both are through with the stage

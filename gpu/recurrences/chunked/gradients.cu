@@ -525,16 +525,19 @@ __global__ void __launch_bounds__(kChunkThreads, 2)
     sync_block();
   }
 
+  const GlobalMatrix betas = record.of(p.beta);
+  const int token = pinned(thread_index());
+  const StoredNumber logit(betas.from(token).data, betas.dtype,
+                           p.beta_rule.is_logit && betas.contains(token, 0));
   if constexpr (kOptions && !kNeedsScaling<T>) {
     if (p.pulls_through_norms) pull_through_norms(shared, contents, launch, record);
   }
 
-  const int token = thread_index();
   if (!kCorrects || token >= kChunk) return;
   float dbeta = 0.0F;
 #pragma unroll
   for (int warp = 0; warp < kSide; ++warp) dbeta += shared.dbeta[warp][token];
-  if (p.beta_rule.is_logit) dbeta *= p.beta_rule.slope(record.of(p.beta).load(pinned(token)));
+  if (p.beta_rule.is_logit) dbeta *= p.beta_rule.ceiling * Logistic(logit.get(betas.dtype)).sigmoid_slope();
   record.of(p.dbeta).store(token, 0, dbeta);
 }
 
