@@ -92,7 +92,7 @@ step_python() {
   local parallel=()
   ! python3 -c 'import xdist' 2>/dev/null || parallel=(-n 4)
   run python python3 -m pytest -q -p no:cacheprovider -o "pythonpath=$(realpath "$build")/python" "${parallel[@]}" \
-    "$root"/tools/python/tests/test_{ops,rules,like_fla,torch,kernel_digits}.py \
+    "$root"/tools/python/tests/test_{ops,decode,rules,like_fla,torch,kernel_digits}.py \
     -k 'not emulated and (cuda or not test_torch)'
   if grep -q '^SKIPPED' "$out/python.log" && ! among python "${failed[@]}"; then
     echo "FAILED  python: tests were skipped" && failed+=(python)
