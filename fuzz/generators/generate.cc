@@ -32,7 +32,7 @@ rc::Gen<T> either(size_t percent, const rc::Gen<T>& first, const rc::Gen<T>& sec
 
 // Calls change(c, values...).
 template <class... Values>
-Edits edits(auto change, const rc::Gen<Values>&... values) {
+Edits edits(const auto& change, const rc::Gen<Values>&... values) {
   return gen::apply([change](const Values&... drawn) { return Edit([=](Case& c) { change(c, drawn...); }); },
                     values...);
 }

@@ -13,7 +13,7 @@ namespace fla_verify {
 
 // These two return a pointer to the first match, or null.
 template <class Test, class Key = std::identity>
-auto* first_where(auto&& range, Test test, Key key = {}) {
+auto* first_where(auto&& range, const Test& test, Key key = {}) {
   const auto found = std::ranges::find_if(range, test, key);
   return found == std::ranges::end(range) ? nullptr : &*found;
 }
@@ -28,14 +28,15 @@ bool contains(const auto& range, const auto& value, Key key = {}) {
   return find_in(range, value, key) != nullptr;
 }
 
-auto mapped(auto&& range, auto function) {
+auto mapped(auto&& range, const auto& function) {
   std::vector<std::decay_t<decltype(std::invoke(function, *std::ranges::begin(range)))>> results;
+  results.reserve(std::size(range));
   for (auto&& item : range) results.push_back(std::invoke(function, item));
   return results;
 }
 
 template <class Item>
-std::vector<Item> filtered(std::vector<Item> items, auto keep) {
+std::vector<Item> filtered(std::vector<Item> items, const auto& keep) {
   std::erase_if(items, std::not_fn(keep));
   return items;
 }
