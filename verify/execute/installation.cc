@@ -54,10 +54,10 @@ std::string python_program() {
 
 // The package beside this program comes first, so that both ends are the same build.
 std::vector<std::string> python_worker() {
-  return {python_program(), "-u", "-c",
-          "import sys; sys.path.insert(0, sys.argv.pop()); import fla_verify._worker as w; del sys.path[0]; "
-          "w.main()",
-          python_package_parent()};
+  constexpr const char* kProgram =
+      "import sys; sys.path.insert(0, sys.argv.pop()); import fla_verify._worker as w; del sys.path[0]; "
+      "w.main()";
+  return {python_program(), "-u", "-c", kProgram, python_package_parent()};
 }
 
 // The working folder leaves the module path first, since it may be a dump's. The package's own start-up is
