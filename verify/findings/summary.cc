@@ -7,7 +7,6 @@
 #include <cmath>
 
 #include "reference/tensor/dtype.h"
-#include "verify/findings/summary.h"
 #include "verify/text/lists.h"
 #include "verify/text/wording.h"
 
