@@ -54,9 +54,14 @@ std::string python_program() {
 
 // The package beside this program comes first, so that both ends are the same build.
 std::vector<std::string> python_worker() {
-  constexpr const char* kProgram =
-      "import sys; sys.path.insert(0, sys.argv.pop()); import fla_verify._worker as w; del sys.path[0]; "
-      "w.main()";
+  constexpr const char* kProgram = R"(import sys
+sys.path.insert(0, sys.argv.pop())
+try:
+    import fla_verify._worker as worker
+except ImportError as error:
+    sys.exit(f'{sys.executable} cannot import fla_verify: {error}. Name another Python in FLA_VERIFY_PYTHON.')
+del sys.path[0]
+worker.main())";
   return {python_program(), "-u", "-c", kProgram, python_package_parent()};
 }
 

@@ -247,6 +247,16 @@ def test_a_bad_name_is_a_usage_error(program, name, message):
     assert message in done.stderr
 
 
+def test_a_python_without_numpy_is_named(program, monkeypatch, tmp_path):
+    python = tmp_path / "python"
+    python.write_text(f'#!/bin/sh\nexec {sys.executable} -S "$@"\n')  # which hides the installed packages
+    python.chmod(0o755)
+    monkeypatch.setenv("FLA_VERIFY_PYTHON", str(python))
+    done = program("check", "--impl", "mine:gated_delta_rule")
+    assert done.returncode == 3
+    assert "No module named 'numpy'. Name another Python in FLA_VERIFY_PYTHON." in done.stderr + done.stdout
+
+
 def test_importing_the_package_imports_no_framework():
     code = "import sys, fla_verify; sys.exit(bool({'torch', 'jax'} & set(sys.modules)))"
     assert (
