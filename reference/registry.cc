@@ -4,6 +4,7 @@
 #include <list>
 
 #include "reference/core/operator.h"
+#include "reference/core/stand_in.h"
 #include "reference/tensor/error.h"
 
 namespace fla_verify {
@@ -52,14 +53,24 @@ const Operator& register_operator(Operator op) {
   return *registry().emplace_back(&registered.emplace_back(std::move(op)));
 }
 
+const Operator& stand_in(Operator op) {
+  check_spec(op);
+  std::erase_if(registry(), [&](const Operator* other) { return answers_to(*other, op.name); });
+  return register_operator(std::move(op));
+}
+
+void restore_operators(std::vector<const Operator*> earlier) { registry() = std::move(earlier); }
+
 const Operator& find_operator(std::string_view name) {
   std::vector<std::string> names;
   for (const Operator* op : operators()) {
     if (answers_to(*op, name)) return *op;
     names.push_back(op->name);
   }
-  throw InputError(fmt::format("there is no operator '{}'.", name),
-                   "operators go by the names that `fla-verify list` prints.", suggest(name, names));
+  throw InputError(
+      fmt::format("there is no operator '{}'.", name),
+      "operators go by the names that `fla-verify list` prints. One of your own needs --define FILE.py:NAME.",
+      suggest(name, names));
 }
 
 }  // namespace fla_verify

@@ -10,6 +10,8 @@
 
 #include "reference/tensor/error.h"
 #include "tools/cli/report_files.h"
+#include "tools/cli/shared_flags.h"
+#include "verify/execute/defined.h"
 #include "verify/text/lists.h"
 #include "verify/text/split.h"
 
@@ -77,6 +79,18 @@ std::vector<Command>& commands() {
   return all;
 }
 
+// An OP that is FILE.py:NAME becomes --define and the operator's name, which is how other commands repeat it.
+void load_definitions(Arguments& arguments) {
+  inherit_defined_operators();
+  for (const std::string& source : arguments.list(kDefine)) load_defined_operator(source);
+  if (!arguments.has(kOperators)) return;
+  for (std::string& word : arguments.given[kOperators.name]) {
+    if (word.find(':') == std::string::npos && !word.ends_with(".py")) continue;
+    arguments.given[kDefine.name].push_back(word);
+    word = load_defined_operator(word).name;
+  }
+}
+
 int parse_and_run(const Words& words, EarlierReports& earlier) {
   CLI::App app("Finds out whether a linear-attention kernel is right, and how it is wrong.", "fla-verify");
   app.set_version_flag("--version", "fla-verify " FLA_VERIFY_VERSION);
@@ -92,6 +106,7 @@ int parse_and_run(const Words& words, EarlierReports& earlier) {
     subcommand->group(command.summary.empty() ? "" : "Commands");
     if (!command.summary.empty()) names.push_back(command.name);
     for (const Flag& flag : std::views::join(command.flags)) declare(*subcommand, flag, arguments);
+    if (subcommand->get_option_no_throw(kDefine.name) == nullptr) declare(*subcommand, kDefine, arguments);
   }
 
   const std::string& first = arguments.command;
@@ -112,6 +127,7 @@ int parse_and_run(const Words& words, EarlierReports& earlier) {
   for (const Command& command : commands()) {
     if (!app.got_subcommand(command.name)) continue;
     earlier.mark_unfinished();
+    load_definitions(arguments);
     return command.run(arguments);
   }
   std::cerr << app.help();

@@ -43,8 +43,12 @@ inline const Flag kDeclare{
     "--declare", Flag::list,
     "KEY=VALUE: a declaration for a Python function, such as omit=final_state or backward=false."};
 
+// Every command takes this one.
+inline const Flag kDefine{"--define", Flag::list,
+                          "FILE.py:NAME: an operator made by fla_verify.define. It may also stand for OP."};
+
 // Which kernel is judged, and how strictly.
-inline const Flags kKernelFlags = {kImpl, kPrecision, kTimeout, kNames, kDeclare};
+inline const Flags kKernelFlags = {kImpl, kPrecision, kTimeout, kNames, kDeclare, kDefine};
 
 // These throw InputError. A duration is "90s", "1.5m", "2h", "500ms", or a number of seconds.
 std::chrono::duration<double> parse_duration(const std::string& flag, const std::string& text);

@@ -46,9 +46,11 @@ int campaign(const Arguments& arguments) {
       std::min(arguments.number(kShards).value_or(std::min(batches, kUsualShards)), kMostShards);
 
   Words words = arguments.repeat({kCases}, arguments.repeat(judging_flags()));
-  const std::string identity = fmt::format("fuzz {}\nshards {}\nbudget {}\n{}{}", shell_command(words),
-                                           shards, budget, code_stamp(arguments.text(kImpl)),
-                                           arguments.has(kKnown) ? read_text(arguments.text(kKnown)) : "");
+  std::string stamps = code_stamp(arguments.text(kImpl));
+  for (const std::string& source : arguments.list(kDefine)) stamps += code_stamp(source);
+  const std::string identity =
+      fmt::format("fuzz {}\nshards {}\nbudget {}\n{}{}", shell_command(words), shards, budget, stamps,
+                  arguments.has(kKnown) ? read_text(arguments.text(kKnown)) : "");
   const CampaignFolder folder(arguments.text(kOut, ".fla-verify/campaigns"), identity,
                               arguments.number(kSeed), shards);
   words.insert(words.end(), {"--seed", std::to_string(folder.seed())});

@@ -28,8 +28,11 @@ except ImportError as error:
 from ._api import Report, check, fuzz, oracle
 from ._capture import capture
 from ._declared import declare
+from ._define import Definition, define
+from ._propose import propose
 
 __all__ = [
+    "Definition",
     "InputError",
     "Report",
     "Unavailable",
@@ -38,6 +41,8 @@ __all__ = [
     "capture",
     "check",
     "declare",
+    "define",
     "fuzz",
     "oracle",
+    "propose",
 ]

@@ -7,8 +7,9 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 from . import _core
-from ._command import FLAGS, run_command, run_command_on
+from ._command import FLAGS, run_command, run_command_on, with_python_replays
 from ._declared import DECLARATIONS, declared_of, spell_declarations
+from ._define import Definition
 from ._errors import InputError
 from ._kernel import Adapter, Form
 
@@ -73,7 +74,27 @@ def _words(settings: dict[str, Any]) -> list[str]:
 
 
 def _run(
-    command: str, op: str, kernel: Kernel, words: list[str], grads: bool, settings: dict[str, Any]
+    command: str,
+    op: str | Definition,
+    kernel: Kernel,
+    words: list[str],
+    grads: bool,
+    settings: dict[str, Any],
+) -> Report:
+    if not isinstance(op, Definition):
+        return _run_named(command, op, kernel, words, grads, settings, {})
+    with op.served() as defined:
+        return _run_named(command, op.name, kernel, words, grads, settings, defined)
+
+
+def _run_named(
+    command: str,
+    op: str,
+    kernel: Kernel,
+    words: list[str],
+    grads: bool,
+    settings: dict[str, Any],
+    defined: dict[str, str],
 ) -> Report:
     op = _core.find_operator(op).name
     words = [command, op, *words, *_words(settings), *([] if grads else ["--forward-only"])]
@@ -81,20 +102,25 @@ def _run(
     if callable(kernel):
         name = getattr(kernel, "__name__", "")
         form = Form(op, "", kernel, declared_of(kernel).updated(declarations))
-        return Report(
-            run_command_on(Adapter(name if name.isidentifier() else "kernel", [form]), words, declarations)
-        )
+        adapter = Adapter(name if name.isidentifier() else "kernel", [form])
+        return Report(run_command_on(adapter, words, declarations, defined))
     if not isinstance(kernel, str | os.PathLike):
         raise InputError(
             f"the kernel is a {type(kernel).__name__}.",
             "it must be a callable, or a name that --impl takes.",
             "pass the function itself, not its result.",
         )
-    return Report(run_command([*words, *spell_declarations(declarations), f"--impl={os.fspath(kernel)}"]))
+    text = run_command([*words, *spell_declarations(declarations), f"--impl={os.fspath(kernel)}"], defined)
+    return Report(with_python_replays(text, "op", repr(os.fspath(kernel)), declarations) if defined else text)
 
 
 def check(
-    op: str, kernel: Kernel, *, cases: str | Iterable[str] | None = None, grads: bool = True, **settings: Any
+    op: str | Definition,
+    kernel: Kernel,
+    *,
+    cases: str | Iterable[str] | None = None,
+    grads: bool = True,
+    **settings: Any,
 ) -> Report:
     """Runs the operator's fixed suite on a kernel, or the given case lines in order.
 
@@ -107,12 +133,13 @@ def check(
         raise InputError(
             "`cases` is empty.", "nothing would be checked.", "give a case line, or None for the suite."
         )
-    words = [f"--case={op} {line}" if _LACKS_OPERATOR.match(line) else f"--case={line}" for line in lines]
+    name = op.name if isinstance(op, Definition) else op
+    words = [f"--case={name} {line}" if _LACKS_OPERATOR.match(line) else f"--case={line}" for line in lines]
     return _run("check", op, kernel, words, grads, settings)
 
 
 def fuzz(
-    op: str,
+    op: str | Definition,
     kernel: Kernel,
     *,
     cases: int | None = None,

@@ -46,8 +46,9 @@ def _error_from(message: str, status: int) -> Exception:
     )
 
 
-def run_command(words: list[str], serve: Callable[[int], None] | None = None) -> str:
-    environment = {"FLA_VERIFY_PYTHON": sys.executable, **os.environ, "FLA_VERIFY_CALLER": "1"}
+def run_command(words: list[str], defined: dict[str, str], serve: Callable[[int], None] | None = None) -> str:
+    """`defined` is the environment through which the program finds a defined operator."""
+    environment = {"FLA_VERIFY_PYTHON": sys.executable, **os.environ, **defined, "FLA_VERIFY_CALLER": "1"}
     environment["PYTHONPATH"] = os.pathsep.join(
         os.path.abspath(folder) for folder in sys.path
     )  # for MODULE:FUNCTION
@@ -87,10 +88,20 @@ def _in_python(replay: str, op: str, function: str, declarations: dict[str, Any]
     rest = "".join(
         f", {name}={getattr(value, '__name__', None) or repr(value)}" for name, value in settings.items()
     )
-    return f"fla_verify.check({op!r}, {function}, cases={lines!r}{rest})"
+    return f"fla_verify.check({op}, {function}, cases={lines!r}{rest})"
 
 
-def run_command_on(adapter: Adapter, words: list[str], declarations: dict[str, Any]) -> str:
+def with_python_replays(json_report: str, op: str, function: str, declarations: dict[str, Any]) -> str:
+    report = json.loads(json_report)
+    for case in report["cases"]:
+        if case.get("replay"):
+            case["replay"] = _in_python(case["replay"], op, function, declarations)
+    return json.dumps(report)
+
+
+def run_command_on(
+    adapter: Adapter, words: list[str], declarations: dict[str, Any], defined: dict[str, str]
+) -> str:
     for word in words:
         if word.startswith(("--jobs", "--timeout")):
             raise InputError(
@@ -98,10 +109,8 @@ def run_command_on(adapter: Adapter, words: list[str], declarations: dict[str, A
                 "it runs in this process, one case at a time.",
                 'pass its name, as "module:function", to have it run in workers.',
             )
-    report = json.loads(
-        run_command([*words, "--impl=caller", "--jobs=1"], lambda fd: _core.serve_in_place(fd, adapter))
+    report = run_command(
+        [*words, "--impl=caller", "--jobs=1"], defined, lambda fd: _core.serve_in_place(fd, adapter)
     )
-    for case in report["cases"]:
-        if case.get("replay"):
-            case["replay"] = _in_python(case["replay"], adapter.variants[0][0], adapter.name, declarations)
-    return json.dumps(report)
+    op = "op" if defined else repr(adapter.variants[0][0])
+    return with_python_replays(report, op, adapter.name, declarations)

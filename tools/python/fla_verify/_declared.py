@@ -5,6 +5,7 @@ from dataclasses import dataclass, field, fields, replace
 from typing import Any, TypeVar
 
 from . import _core
+from ._define import Definition
 from ._errors import InputError
 
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -50,6 +51,8 @@ class Declared:
         checked: dict[str, Any] = {}
         for name, value in changes.items():
             require_choice("a declaration's name", name, DECLARATIONS)
+            if isinstance(value, Definition):
+                value = value.name
             if name == "names":
                 checked[name] = {**self.names, **_read_names(value)}
                 continue

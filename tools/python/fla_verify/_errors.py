@@ -1,6 +1,9 @@
 import traceback
 from pathlib import Path
 
+# The files through which PyTorch enters a dispatch mode.
+_DISPATCH = ("/torch/_ops.py", "/torch/_compile.py", "/torch/_dynamo/eval_frame.py")
+
 
 class InputError(ValueError):
     """The caller's mistake: what arrived, why it cannot work, and what to change."""
@@ -47,8 +50,16 @@ def summarize(error: BaseException) -> str:
         return str(error)
     frames = traceback.extract_tb(error.__traceback__)
     theirs = [frame for frame in frames if Path(frame.filename).parent != Path(__file__).parent]
+    theirs = [frame for frame in theirs if not frame.filename.endswith(_DISPATCH)]
     place = f" (at {Path(theirs[-1].filename).name}:{theirs[-1].lineno})" if theirs else ""
     text = " ".join(str(error).split())
     if len(text) > 600:  # compilers put the reason last
         text = f"{text[:250]} ... {text[-350:]}"
     return f"{type(error).__name__}{text and ': '}{text}{place}"
+
+
+def parts_of(error: BaseException) -> list[str]:
+    """Any error in running a reference, as the parts of an InputError."""
+    known = error if isinstance(error, InputError) else None
+    parts = known.args if known else ("the reference cannot run.", summarize(error), "see docs/define.md.")
+    return [part.encode(errors="backslashreplace").decode() for part in parts]

@@ -3,6 +3,7 @@
 import importlib
 import importlib.util
 import os
+import select
 import sys
 import threading
 import time
@@ -14,6 +15,7 @@ from typing import Any
 
 from . import _core
 from ._declared import declared_of, parse_declarations, require_choice
+from ._define import Definition
 from ._errors import InputError, summarize
 from ._fla import fla_adapter
 from ._kernel import Adapter, Form
@@ -73,15 +75,16 @@ def _import_file(path: Path) -> ModuleType:
     return module
 
 
-def _find_function(name: str) -> Callable[..., Any]:
+def _find(name: str, problem: str, wanted: Callable[[Any], bool], fix: str) -> Any:
     source, colon, attributes = name.rpartition(":")
-    problem = f"--impl {name} names no function."
     if not colon or not attributes:
         raise InputError(problem, "it has only a file.", f"write it as {name.rstrip(':')}:FUNCTION.")
     if source.endswith(".py") and not Path(source).is_file():
         raise InputError(problem, f"there is no file {source}.", "give its path from the working folder.")
     try:
         found: Any = _import_file(Path(source)) if source.endswith(".py") else importlib.import_module(source)
+    except InputError:
+        raise
     except (Exception, SystemExit) as error:
         raise InputError(
             f"{source} cannot be imported by {sys.executable}.",
@@ -89,16 +92,22 @@ def _find_function(name: str) -> Callable[..., Any]:
             "make it importable there, or name another Python in FLA_VERIFY_PYTHON.",
         ) from None
     for attribute in attributes.split("."):
-        choices = [n for n in dir(found) if not n.startswith("_") and callable(getattr(found, n, None))]
+        choices = [n for n in dir(found) if not n.startswith("_") and wanted(getattr(found, n, None))]
         if not hasattr(found, attribute):
             raise InputError(problem, f"{source} has no '{attribute}'.", _core.suggest(attribute, choices))
         found = getattr(found, attribute)
-    if not callable(found):
-        raise InputError(
-            problem, f"{attributes} is a {type(found).__name__}.", "name something that can be called."
-        )
-    function: Callable[..., Any] = found
-    return function
+    if not wanted(found):
+        raise InputError(problem, f"{attributes} is a {type(found).__name__}.", fix)
+    return found
+
+
+def _find_function(name: str) -> Any:
+    return _find(name, f"--impl {name} names no function.", callable, "name something that can be called.")
+
+
+def _find_definition(name: str) -> Any:
+    fix = "name the variable that holds the result of fla_verify.define."
+    return _find(name, f"{name} names no operator.", lambda found: isinstance(found, Definition), fix)
 
 
 def _operator_named_in(name: str) -> str:
@@ -130,6 +139,22 @@ def load(name: str, operators: list[str], texts: list[str], index: int, timed: b
     return Adapter(name, [Form(op, "", function, declared) for op in served], index)
 
 
+def _end_with(socket: int) -> None:
+    """Ends this process when the socket closes, however long the reference would go on."""
+    closed = select.poll()
+    closed.register(socket, select.POLLRDHUP)
+    closed.poll()
+    os._exit(0)
+
+
 def main() -> None:
+    """With an argument it serves that definition's reference, and otherwise a kernel."""
+    if len(sys.argv) > 1:
+        source = sys.argv.pop()
+        verifier = os.dup(sys.stdin.fileno())
+        threading.Thread(target=_end_with, args=[verifier], daemon=True).start()
+        _core.serve_reference(verifier, lambda: _find_definition(source))
+        return
+    _core.inherit_defined_operators()
     threading.Thread(target=_excuse_compile_time, daemon=True).start()
     _core.serve(load)

@@ -105,6 +105,7 @@ NB_MODULE(_core, module) {  // NOLINT(performance-unnecessary-value-param): nano
   module.attr("version") = FLA_VERIFY_VERSION;
   module.def("program", [] { return fla_verify::installed_program().string(); });
   bind_descriptions(module);
+  bind_defined(module);
   bind_kernels(module);
   bind_library(module);
   bind_report(module);

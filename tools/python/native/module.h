@@ -7,6 +7,7 @@ namespace fla_verify::python {
 
 namespace nb = nanobind;
 
+void bind_defined(nb::module_& module);
 void bind_kernels(nb::module_& module);
 void bind_library(nb::module_& module);
 

@@ -20,9 +20,10 @@ std::map<std::string, Operator> copies;  // by key
 const Operator& copy_of(const Operator& op, char kind, const std::string& settings,
                         const std::function<void(Operator&)>& edit) {
   const std::lock_guard lock(copying);
-  const auto [entry, fresh] =
-      copies.try_emplace(fmt::format("{}{}{}", op.name, kind, settings), find_operator(op.name));
-  if (fresh) edit(entry->second);
+  const Operator& original = find_operator(op.name);
+  const auto [entry, fresh] = copies.try_emplace(fmt::format("{}{}{}", op.name, kind, settings));
+  if (fresh || entry->second.evaluator != original.evaluator)
+    edit(entry->second = original);  // a stand-in has its own
   return entry->second;
 }
 

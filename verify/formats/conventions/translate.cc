@@ -99,7 +99,7 @@ Call expressible(const Call& given, const Convention& convention) {
 }
 
 std::string obstacle(const Call& call, const Convention& convention) {
-  if (const OptionSpec* scale = call.op().find_option(kScale)) {
+  if (const OptionSpec* scale = call.op().find_option(kScale); scale != nullptr && call.holds(kScale)) {
     const double value = call.number(kScale);
     if (convention.has("scale=fixed") && scale->default_of != nullptr && value != scale->default_of(call))
       return "the convention fixes the scale";

@@ -1,0 +1,142 @@
+"""Calls a user's reference as an operator, and gives it packing, grouped heads and gradients."""
+
+import itertools
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ._description import Described, Description, Output
+from ._errors import InputError, summarize
+
+Tensors = dict[str, Tensor]
+Options = dict[str, Any]
+
+
+class Reference:
+    """Use it under one of the modes of _modes.py."""
+
+    def __init__(self, function: Callable[..., Any], description: Description) -> None:
+        self._function, self.description = function, description
+
+    def sizes(self, tensors: Tensors) -> dict[str, int]:
+        given = [spec for spec in self.description.inputs if spec.name in tensors]
+        sizes = {a: n for spec in given for a, n in zip(spec.axes, tensors[spec.name].shape, strict=True)}
+        return {"N": sizes.get("B", 1)} | sizes
+
+    def produced(self, options: Options) -> list[Output]:
+        return [output for output in self.description.outputs if not output.when or options[output.when]]
+
+    def _error(self, tensors: Tensors, options: Options, cause: str, fix: str) -> InputError:
+        shapes = [f"{name}{list(x.shape)}" for name, x in tensors.items()]
+        call = ", ".join([*shapes, *(f"{name}={value!r}" for name, value in options.items())])
+        return InputError(f"the reference for {self.description.name} fails on {call}.", cause, fix)
+
+    def _call(self, tensors: Tensors, options: Options) -> Tensors:
+        """One plain batch, with as many H as wide heads."""
+        try:  # it may write to its arguments
+            returned = self._function(**{name: x.clone() for name, x in tensors.items()}, **options)
+        except Exception as error:
+            fix = (
+                "check the order of each tensor's axes. It runs on the CPU, and must take any B, T and H. "
+                "If it takes only some values of a size, list them, as in K=[64, 128]."
+            )
+            raise self._error(tensors, options, summarize(error), fix) from error
+        names = [output.name for output in self.description.outputs]
+        if not isinstance(returned, Mapping):
+            members = returned if isinstance(returned, tuple | list) else [returned]
+            if any(member is not None for member in members[len(names) :]):
+                cause = f"it returns {len(members)} results, and `returns` describes {len(names)}."
+                fix = 'describe each in order, as in returns={"o": "B T H V", "final_state": "B H K V"}.'
+                raise self._error(tensors, options, cause, fix)
+            returned = dict(zip(names, members, strict=False))
+        sizes = self.sizes(tensors)
+        for output in self.produced(options):
+            value, shape = returned.get(output.name), [sizes[axis] for axis in output.axes]
+            if not isinstance(value, Tensor) or not value.is_floating_point():
+                cause = f"it returns no floating tensor for {output.name}."
+                fix = (
+                    f'if a flag asks for it, describe that, and add ": if FLAG" to the axes of {output.name}.'
+                )
+                raise self._error(tensors, options, cause, fix)
+            if list(value.shape) != shape:
+                cause = (
+                    f"{output.name} has shape {list(value.shape)}, but {' '.join(output.axes)} is {shape}."
+                )
+                raise self._error(tensors, options, cause, "correct the axes in `returns`, or the inputs'.")
+        return {output.name: returned[output.name] for output in self.produced(options)}
+
+    def _batch(self, tensors: Tensors, options: Options) -> Tensors:
+        """Sequences of one length. Without tokens, a state stays as it was."""
+        sizes, inputs = self.sizes(tensors), self.description.inputs
+        if sizes.get("T") == 0:
+            return {
+                output.name: tensors.get(output.resumes, torch.zeros([sizes[axis] for axis in output.axes]))
+                for output in self.produced(options)
+            }
+        group = sizes.get(self.description.wide_heads, 1) // sizes.get("H", 1)
+        if group == 1:
+            return self._call(tensors, options)
+        narrow = [spec for spec in inputs if "H" in spec.axes and spec.name in tensors]
+        repeated = {spec.name: tensors[spec.name].repeat_interleave(group, spec.axis("H")) for spec in narrow}
+        outputs = self._call(tensors | repeated, options)
+        for output in self.produced(options):
+            if (axis := output.axis("H")) is not None:
+                outputs[output.name] = torch.unflatten(outputs[output.name], axis, (-1, group)).select(
+                    axis + 1, 0
+                )
+        return outputs
+
+    def outputs(self, tensors: Tensors, options: Options, offsets: list[int] | None = None) -> Tensors:
+        """Offsets pack each batch entry alike. The states then go by entry, and within it by sequence."""
+        if offsets is None:
+            return self._batch(tensors, options)
+        lengths = [end - begin for begin, end in itertools.pairwise(offsets)]
+        padding = self.sizes(tensors)["T"] - offsets[-1]
+
+        def by_sequence(spec: Described) -> tuple[Tensor, ...]:
+            x = tensors[spec.name]
+            if "T" in spec.axes:
+                return x.split_with_sizes([*lengths, padding], 1)
+            return (
+                torch.unflatten(x, 0, (-1, len(lengths))).unbind(1) if spec.batched else (x,) * len(lengths)
+            )
+
+        split = {spec.name: by_sequence(spec) for spec in self.description.inputs if spec.name in tensors}
+        parts = [
+            self._batch({name: xs[n] for name, xs in split.items()}, options) for n in range(len(lengths))
+        ]
+        joined = {}
+        for output in self.produced(options):
+            xs = [part[output.name] for part in parts]
+            if "T" in output.axes:
+                joined[output.name] = torch.cat([*xs, torch.zeros(len(xs[0]), padding, *xs[0].shape[2:])], 1)
+            else:
+                joined[output.name] = torch.stack(xs, 1).flatten(0, 1)
+        return joined
+
+    def results(self, arguments: Tensors, options: Options, offsets: list[int] | None) -> Tensors:
+        """The outputs and, if the arguments hold a cotangent, the gradients."""
+        inputs = {i.name: arguments[i.name] for i in self.description.inputs if i.name in arguments}
+        cotangents = {name[1:]: x for name, x in arguments.items() if name not in inputs}
+        leaves = {name: x.detach().requires_grad_(bool(cotangents)) for name, x in inputs.items()}
+        with torch.set_grad_enabled(bool(cotangents)):
+            results = self.outputs(leaves, options, offsets)
+        if cotangents:
+            gradients = self._gradients(leaves, options, results, cotangents)
+            results |= {f"d{name}": x for name, x in zip(leaves, gradients, strict=True)}
+        return {name: x.detach() for name, x in results.items()}
+
+    def _gradients(
+        self, leaves: Tensors, options: Options, outputs: Tensors, cotangents: Tensors
+    ) -> list[Tensor]:
+        names = [name for name in cotangents if outputs[name].requires_grad]
+        if not names:
+            return [torch.zeros_like(x) for x in leaves.values()]
+        ends, given = [outputs[name] for name in names], [cotangents[name] for name in names]
+        try:
+            return list(torch.autograd.grad(ends, list(leaves.values()), given, materialize_grads=True))
+        except RuntimeError as error:
+            fix = "write s = s + x for s += x, and likewise elsewhere; or pass backward=False to define."
+            raise self._error(leaves, options, f"autograd says: {summarize(error)}", fix) from error

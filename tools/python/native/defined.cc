@@ -1,0 +1,110 @@
+// What fla_verify.define and the pytest plugin need: the registry, the noise, and the way to the judge.
+#include "verify/execute/defined.h"
+
+#include <nanobind/ndarray.h>
+#include <nanobind/stl/map.h>
+#include <nanobind/stl/pair.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/vector.h>
+
+#include <cmath>
+
+#include "reference/core/stand_in.h"
+#include "reference/tensor/error.h"
+#include "tools/python/native/module.h"
+#include "verify/check/suite/suite.h"
+
+namespace fla_verify::python {
+namespace {
+
+using Given = nb::ndarray<const double, nb::c_contig, nb::device::cpu>;
+using Made = nb::ndarray<nb::numpy, double>;
+
+Made to_array(std::vector<double> values, const Shape& shape) {
+  auto* held = new std::vector<double>(std::move(values));
+  const nb::capsule owner(held, [](void* p) noexcept { delete static_cast<std::vector<double>*>(p); });
+  const std::vector<std::size_t> sizes(shape.begin(), shape.end());
+  return {held->data(), sizes.size(), sizes.data(), owner};
+}
+
+Shape shape_of(const Given& array) { return {array.shape_ptr(), array.shape_ptr() + array.ndim()}; }
+
+// One noisy run, which remembers the largest value that it has rounded.
+struct Noise {
+  Made round(const Given& array, uint64_t site) {
+    std::vector<double> values(array.data(), array.data() + array.size());
+    for (const double x : values) peak = std::abs(x) > peak ? std::abs(x) : peak;
+    apply_rounding<double>(rounding, {site, ++stream}, values, values.data());
+    return to_array(std::move(values), shape_of(array));
+  }
+
+  Rounding rounding;
+  uint64_t stream = 0;
+  double peak = 0;
+};
+
+template <class Work>
+auto in_python(Work work) {
+  const nb::gil_scoped_acquire lock;
+  try {
+    return work();
+  } catch (const nb::python_error& error) {
+    const nb::object parts = nb::module_::import_("fla_verify._errors").attr("parts_of")(error.value());
+    const auto texts = nb::cast<std::vector<std::string>>(parts);
+    throw InputError(texts.at(0), texts.at(1), texts.at(2));
+  }
+}
+
+std::vector<Tensors> evaluate_in(const nb::object& definition, const Tensors& tensors, const Options& options,
+                                 const std::vector<Rounding>& runs, double& peak) {
+  nb::dict arrays;
+  for (const auto& [name, tensor] : tensors) arrays[name.c_str()] = to_array(tensor.values(), tensor.shape());
+  nb::list noises;
+  for (const Rounding& run : runs) noises.append(Noise{run});
+  const nb::object given = definition.attr("evaluate")(arrays, options, noises);
+  std::vector<Tensors> answers;
+  for (const auto& results : nb::cast<std::vector<std::map<std::string, Given>>>(given)) {
+    Tensors& answer = answers.emplace_back();
+    for (const auto& [name, array] : results)
+      answer[name] = Tensor(DType::fp64, shape_of(array), {array.data(), array.size()});
+  }
+  for (const nb::handle noise : noises) peak = std::max(peak, nb::cast<const Noise&>(noise).peak);
+  return answers;
+}
+
+void serve_definition(int socket, const nb::callable& load) {
+  nb::object definition;
+  const nb::gil_scoped_release unlocked;
+  serve_reference(
+      socket,
+      [&] { return in_python([&] { return nb::cast<std::string>((definition = load()).attr("spec")); }); },
+      [&](const Tensors& tensors, const Options& options, const std::vector<Rounding>& runs, double& peak) {
+        return in_python([&] { return evaluate_in(definition, tensors, options, runs, peak); });
+      });
+}
+
+std::vector<std::string> suite_lines(const std::string& name, const std::vector<std::string>& limits) {
+  const Operator& op = find_operator(name);
+  std::vector<std::string> lines;
+  for (const Case& c : suite(op, {}, Limits(op, limits))) lines.push_back(c.line());
+  return lines;
+}
+
+}  // namespace
+
+void bind_defined(nb::module_& module) {
+  nb::class_<Noise>(module, "Noise")
+      .def("round", &Noise::round)
+      .def_prop_ro("exact", [](const Noise& n) { return n.rounding.kind == Rounding::Kind::none; })
+      .def_prop_ro("random", [](const Noise& n) { return is_random(n.rounding); })
+      .def_prop_ro("seed", [](const Noise& n) { return n.rounding.seed; })
+      .def_prop_ro("roundoff", [](const Noise& n) { return format_of(n.rounding.precision).unit_roundoff; });
+
+  module.def("add_defined_operator", [](const std::string& spec) { add_defined_operator(spec, ""); });
+  module.def("restore_operators", &restore_operators);
+  module.def("inherit_defined_operators", &inherit_defined_operators);
+  module.def("serve_reference", &serve_definition);
+  module.def("suite", &suite_lines);
+}
+
+}  // namespace fla_verify::python

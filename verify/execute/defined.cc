@@ -1,0 +1,225 @@
+#include "verify/execute/defined.h"
+
+#include <fmt/format.h>
+#include <sys/socket.h>
+#include <sys/un.h>
+#include <unistd.h>
+
+#include <cstdlib>
+#include <mutex>
+#include <nlohmann/json.hpp>
+
+#include "reference/core/stand_in.h"
+#include "reference/tensor/error.h"
+#include "verify/cases/keys.h"
+#include "verify/execute/installation.h"
+#include "verify/execute/process.h"
+#include "verify/execute/protocol.h"
+
+namespace fla_verify {
+
+NLOHMANN_JSON_SERIALIZE_ENUM(Role, {{Role::plain, "plain"},
+                                    {Role::query, "query"},
+                                    {Role::key, "key"},
+                                    {Role::written_key, "unit"},
+                                    {Role::value, "value"},
+                                    {Role::gate, "log_decay"},
+                                    {Role::step, "step"},
+                                    {Role::state, "state"},
+                                    {Role::positive, "positive"}})
+NLOHMANN_JSON_SERIALIZE_ENUM(OptionKind, {{OptionKind::flag, "bool"},
+                                          {OptionKind::real, "float"},
+                                          {OptionKind::integer, "int"},
+                                          {OptionKind::word, "str"}})
+
+// Channel finds this by its argument's namespace.
+static void transfer(Channel& channel, Rounding& r) {  // NOLINT(misc-use-anonymous-namespace)
+  channel(r.kind, r.precision, r.seed, r.fp16_inputs);
+}
+
+namespace {
+
+using Json = nlohmann::json;
+using Names = std::vector<std::string>;
+
+constexpr const char* kVariable = "FLA_VERIFY_DEFINED";
+constexpr std::string_view kSocket = "socket:";
+
+// The way to a reference, which opens when it is first needed. It serves one thread at a time.
+class Reference : public Evaluator {
+ public:
+  explicit Reference(std::string source) : source_(std::move(source)) {}
+  Reference(const Reference&) = delete;
+  Reference& operator=(const Reference&) = delete;
+  ~Reference() override {
+    if (socket_ >= 0) close(socket_);
+  }
+
+  std::string spec() const {
+    return talk([&](Channel&) { return spec_; });
+  }
+
+  Tensors exact(const Call& call) const override {
+    const Rounding none;
+    return rounded(call, {&none, 1}, nullptr).at(0);
+  }
+
+  std::vector<Tensors> rounded(const Call& call, std::span<const Rounding> runs,
+                               double* peak) const override {
+    return talk([&](Channel& channel) {
+      channel.send(call.tensors(), call.options(), std::vector(runs.begin(), runs.end()));
+      auto results = answer<std::vector<Tensors>>(channel);
+      const auto largest = channel.receive<double>();
+      if (peak != nullptr) *peak = largest;
+      return results;
+    });
+  }
+
+  int runs_at_once() const override { return 16; }
+
+ private:
+  template <class Answer>
+  static Answer answer(Channel& channel) {
+    if (channel.receive<Reply>() == Reply::ready) return channel.receive<Answer>();
+    std::string problem, cause, fix;
+    channel(problem, cause, fix);
+    throw InputError(problem, cause, fix);
+  }
+
+  Channel open() const {
+    if (!source_.starts_with(kSocket)) {
+      Launch launch = {python_worker()};
+      launch.command.insert(launch.command.end() - 1, source_);
+      return process_.emplace(launch).channel();
+    }
+    sockaddr_un address = {.sun_family = AF_UNIX};
+    source_.copy(address.sun_path, sizeof address.sun_path - 1, kSocket.size());
+    socket_ = socket(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0);
+    if (connect(socket_, reinterpret_cast<const sockaddr*>(&address), sizeof address) != 0)
+      throw ChannelBroken("a closed connection");
+    return Channel(socket_);
+  }
+
+  template <class Exchange>
+  std::invoke_result_t<Exchange, Channel&> talk(Exchange exchange) const {
+    const std::lock_guard lock(mutex_);
+    try {
+      if (!channel_) spec_ = answer<std::string>(channel_.emplace(open()));
+      return exchange(*channel_);
+    } catch (const ChannelBroken&) {
+      if (!process_) throw Unavailable("the process that holds the reference has gone");
+      const std::string end = process_->describe_end();
+      throw Unavailable(
+          fmt::format("the process that runs {} {}\n{}", source_, end, process_->take_output()));
+    }
+  }
+
+  std::string source_;
+  mutable std::mutex mutex_;
+  mutable std::optional<Process> process_;
+  mutable int socket_ = -1;
+  mutable std::optional<Channel> channel_;
+  mutable std::string spec_;
+};
+
+OptionSpec read_option(const Json& json) {
+  OptionSpec option{.name = json.at("name"), .kind = json.at("kind")};
+  const auto spelled = [&](const std::string& text) {
+    return text.empty() || option.kind == OptionKind::word ? text : canonical_option(option, text);
+  };
+  if (json.at("usual_scale")) option.default_of = scale_option().default_of;
+  option.default_text = spelled(json.at("default"));
+  for (const Json& sample : json.at("samples")) option.samples.push_back(spelled(sample));
+  return option;
+}
+
+Operator read_spec(const Json& json) {
+  Operator op{.name = json.at("name"),
+              .summary = "defined by a Python function",
+              .wide_heads = json.at("wide_heads"),
+              .has_backward = json.at("backward"),
+              .quadratic = json.at("quadratic")};
+  for (const Json& axis : json.at("sizes"))
+    op.sizes.push_back(
+        {axis.at("name"), "a size", axis.at("default"), axis.at("largest"), axis.at("choices")});
+  for (const auto& [name, choices] : json.at("type_keys").items()) op.type_keys.push_back({name, choices});
+  for (const Json& in : json.at("inputs")) {
+    InputSpec& input = op.inputs.emplace_back(InputSpec{
+        .name = in.at("name"), .axes = in.at("axes"), .role = in.at("role"), .type = in.at("type")});
+    if (in.at("optional")) input.presence = Presence::usual;
+    if (!in.at("neutral").is_null()) input.neutral = in.at("neutral").get<double>();
+  }
+  if (json.at("packs")) op.inputs.push_back(offsets_input());
+  for (const Json& out : json.at("outputs")) {
+    const bool usual = op.outputs.empty() || out.at("resumes") != "";
+    op.outputs.push_back({.name = out.at("name"),
+                          .axes = out.at("axes"),
+                          .type = out.at("type"),
+                          .when = out.at("when"),
+                          .cotangent = usual ? Presence::usual : Presence::rare,
+                          .causal = out.at("causal"),
+                          .resumes = out.at("resumes"),
+                          .linear_in = out.at("linear_in")});
+  }
+  for (const Json& option : json.at("options")) op.options.push_back(read_option(option));
+  return op;
+}
+
+const Operator& add(const std::string& spec, std::shared_ptr<const Reference> reference) {
+  Operator op = read_spec(Json::parse(spec));
+  op.evaluator = std::move(reference);
+  const Operator& added = stand_in(std::move(op));
+  case_keys(added);  // refuses an option that is named like another key
+  return added;
+}
+
+Json inherited() {
+  const char* text = std::getenv(kVariable);
+  return text == nullptr ? Json::array() : Json::parse(text);
+}
+
+// Returns whether `work` gave an answer.
+bool reply(Channel& channel, const auto& work) try {
+  auto answer = work();
+  channel.send(Reply::ready, std::move(answer));
+  return true;
+} catch (const InputError& error) {
+  channel.send(Reply::bad_input, error.problem(), error.cause(), error.fix());
+  return false;
+}
+
+}  // namespace
+
+const Operator& add_defined_operator(const std::string& spec, const std::string& source) {
+  return add(spec, std::make_shared<Reference>(source));
+}
+
+const Operator& load_defined_operator(const std::string& source) {
+  const auto reference = std::make_shared<Reference>(source);
+  const std::string spec = reference->spec();
+  Json all = inherited();
+  all.push_back(Names{spec, source});
+  setenv(kVariable, all.dump(-1, ' ', false, Json::error_handler_t::replace).c_str(), 1);
+  return add(spec, reference);
+}
+
+void inherit_defined_operators() {
+  for (const Json& pair : inherited()) add_defined_operator(pair.at(0), pair.at(1));
+}
+
+void serve_reference(int socket, const std::function<std::string()>& spec, const Evaluate& evaluate) try {
+  Channel channel(socket);
+  if (!reply(channel, spec)) return;
+  while (true) {
+    Tensors tensors;
+    Options options;
+    std::vector<Rounding> runs;
+    channel(tensors, options, runs);
+    double peak = 0;
+    if (reply(channel, [&] { return evaluate(tensors, options, runs, peak); })) channel.send(peak);
+  }
+} catch (const ChannelBroken&) {
+  return;
+}
+
+}  // namespace fla_verify
