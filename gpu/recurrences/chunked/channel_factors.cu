@@ -2,7 +2,7 @@
 //
 // Ownership: a block is one warpgroup, and takes one chunk of one head.
 //
-// Shared memory: 40 kB for the addresses, 48 kB for the probes, 74 kB for both.
+// Shared memory: 40 kB for the addresses, 48 kB for the probes, 58 kB for both, or 74 with their norms.
 #include "gpu/recurrences/chunked/channel_factors.cuh"
 
 #include "gpu/core/runtime.h"
@@ -14,24 +14,22 @@ namespace {
 struct FactorParams {
   TensorMap x, a, gates;
   Problem problem;
+  bool holds_two_tiles;  // to find the norms from them
 };
 
 template <class T, int kKinds, bool kProbes>
 struct FactorShared {
-  // Both kinds have room for two tiles, which mostly hold all that their norms need.
-  static constexpr int kTilesAtOnce = kKinds;
-
   union {
     GateTile gates;
     ScoreMatrix<T> matrix;
   };
-  OperandTiles<T, kProbes> tiles[kTilesAtOnce];
   LevelOperands<T, kKinds> operands;
   Norms norms;
   ChannelGates gate_parameters;
   float beta[kChunk];
   float largest[kSide];  // of each warp's share of W
   uint64_t loaded;
+  alignas(kTileAlignment) OperandTiles<T, kProbes> tiles[2];  // the second only if they are held
 };
 
 template <class T, bool kAddresses, bool kProbes>
@@ -41,24 +39,20 @@ __global__ void __launch_bounds__(kChunkThreads, kAddresses&& kProbes ? 3 : 4)
   await_earlier_kernels();
   const Problem& p = launch.problem;
   if (p.fusion.on()) return;
-  using Shared = FactorShared<T, kKinds, kProbes>;
-  auto& shared = tile_memory<Shared>();
+  auto& shared = tile_memory<FactorShared<T, kKinds, kProbes>>();
   const Record record(p);
   if (record.idle()) return;
   const int warp = warp_index();
 
   OwnLoads loads(shared.loaded);
-  // One tile's gates, and the operands of a range of tiles.
-  const auto fetch_tile = [&](int tile, int first, int end) {
-    loads.load<true>(shared.gates, p.gates, launch.gates, record.place(tile));
-#pragma unroll 1
-    for (int n = first; n < min(end, p.x_tiles); ++n) {
-      auto& operands = shared.tiles[n % Shared::kTilesAtOnce];
-      loads.load<true>(operands[0], p.x.tensor, launch.x, record.place(n, p.x.group));
-      if constexpr (kProbes) loads.load<true>(operands[1], p.a.tensor, launch.a, record.place(n, p.a.group));
-    }
+  const bool holds_two = kKinds == 2 && launch.holds_two_tiles;
+  const auto fetch_operands = [&](OperandTiles<T, kProbes>& operands, int tile) {
+    loads.load<true>(operands[0], p.x.tensor, launch.x, record.place(tile, p.x.group));
+    if constexpr (kProbes) loads.load<true>(operands[1], p.a.tensor, launch.a, record.place(tile, p.a.group));
   };
-  fetch_tile(0, 0, Shared::kTilesAtOnce);
+  fetch_operands(shared.tiles[0], 0);
+  if (holds_two) fetch_operands(shared.tiles[1], 1);
+  loads.load<true>(shared.gates, p.gates, launch.gates, record.place(0));
   const GlobalMatrix betas = record.of(p.beta);
   const StoredNumber beta(betas.from(thread_index()).data, betas.dtype,
                           kAddresses && betas.contains(thread_index(), 0));
@@ -68,15 +62,14 @@ __global__ void __launch_bounds__(kChunkThreads, kAddresses&& kProbes ? 3 : 4)
   const auto chunk_of = [&](const Grouped& input) {
     return input.normalized ? record.place(0, input.group).in(input.tensor) : GlobalMatrix{};
   };
-  const bool norms_from_tiles = kKinds == 2 && p.x_tiles <= Shared::kTilesAtOnce;
-  if (has_norms && !norms_from_tiles) find_norms<T>(shared.norms, {chunk_of(k), chunk_of(q)});
+  if (has_norms && !holds_two) find_norms<T>(shared.norms, {chunk_of(k), chunk_of(q)});
   if (kAddresses && thread_index() < kChunk)
     shared.beta[thread_index()] = activate_beta(p.beta_rule, beta.get(betas.dtype));
   gate_parameters.put(shared.gate_parameters);
   sync_block();
   loads.finish();
   if constexpr (kKinds == 2) {
-    if (has_norms && norms_from_tiles) {
+    if (holds_two) {
       find_norms(shared.norms, shared.tiles, p);
       sync_block();
     }
@@ -89,7 +82,7 @@ __global__ void __launch_bounds__(kChunkThreads, kAddresses&& kProbes ? 3 : 4)
   for (int pass = 0; pass < 2 * p.x_tiles; ++pass) {
     const int tile = pass / 2, half = pass % 2, channel = kWarpSize * half + lane_index();
     const int64_t index = record.index * p.x_tiles + tile;
-    const auto& operands = shared.tiles[tile % Shared::kTilesAtOnce];
+    const auto& operands = shared.tiles[holds_two ? tile : 0];
     if (half == 0 && tile > 0) loads.finish();
     if constexpr (kProbes) scores.add_same(operands, half);
     Channel g;
@@ -97,8 +90,10 @@ __global__ void __launch_bounds__(kChunkThreads, kAddresses&& kProbes ? 3 : 4)
     ChannelLevels<T, kAddresses, kProbes> levels(operands, g, norms, channel);
     shared.operands.totals[warp][lane_index()] = levels.score_block(scores, shared.operands.own[warp].level);
     sync_block();
-    if (half == 1 && tile + 1 < p.x_tiles)
-      fetch_tile(tile + 1, tile + Shared::kTilesAtOnce, tile + Shared::kTilesAtOnce + 1);
+    if (half == 1 && tile + 1 < p.x_tiles) {
+      if (!holds_two) fetch_operands(shared.tiles[0], tile + 1);
+      loads.load<true>(shared.gates, p.gates, launch.gates, record.place(tile + 1));
+    }
     levels.leave_block(shared.operands, p.addresses + index, p.decayed + index, channel);
     sync_block();
     add_between_blocks<T>(scores, shared.operands);
@@ -121,10 +116,12 @@ __global__ void __launch_bounds__(kChunkThreads, kAddresses&& kProbes ? 3 : 4)
 template <bool kAddresses, bool kProbes>
 void launch_factors(const Problem& p, Stream stream) {
   constexpr size_t kBytes = sizeof(FactorShared<Bf16, int{kAddresses} + int{kProbes}, kProbes>);
+  const bool holds_two = kAddresses && kProbes && p.x_tiles == 2 && (p.x.normalized || p.a.normalized);
   launch(p.is_bf16() ? factor_kernel<Bf16, kAddresses, kProbes> : factor_kernel<Fp16, kAddresses, kProbes>,
-         early({p.records(), kChunkThreads, kBytes}), stream,
+         early({p.records(), kChunkThreads, kBytes - (holds_two ? 0 : sizeof(OperandTiles<Bf16, kProbes>))}),
+         stream,
          {map_tensor(p.x.tensor, p.sequences), map_tensor(p.a.tensor, p.sequences),
-          map_tensor(p.gates, p.sequences), p});
+          map_tensor(p.gates, p.sequences), p, holds_two});
 }
 
 }  // namespace

@@ -93,7 +93,7 @@ FLA_DEVICE void find_norms(Norms& norms, const TokenTile<T> (&tiles)[kTiles][2],
     Accumulator squares{};
 #pragma unroll
     for (int tile = 0; tile < kTiles; ++tile) {
-      if (tile < p.x_tiles) add_squares(squares, tiles[tile][n]);
+      add_squares(squares, tiles[tile][n]);
     }
     put_norms(n == 0 ? norms.keys : norms.queries, squares, (n == 0 ? p.x : p.a).normalized);
   }

@@ -144,28 +144,41 @@ struct Memory {
     add_outer(rounded_rows, scale_factors, columns);
   }
 
-  // Calls visit(element, stored) for each of the lane's elements that lies in the warp's rows of a state. The
-  // tests of the edges are slow beside a short sequence, so the usual width of 128 goes without them.
-  template <class Visit>
-  FLA_DEVICE void for_each_element(const GlobalMatrix& state, Visit visit) {
+  // Copies the warp's rows of a state to the registers, or back. With contiguous rows of the usual width a
+  // lane moves two elements at a time and tests no edge, which saves a short sequence much of its time.
+  template <bool kStores>
+  FLA_DEVICE void transfer(const GlobalMatrix& state) {
     if (state.rows <= 0 || state.columns <= 0) return;
     const int row = lane_row(0), column = Accumulator::column(0);
-    const auto visit_all = [&](auto inside) {
-      float* pair = reinterpret_cast<float*>(in_global_memory(state.data)) + state.offset(row, column);
+    float* pair = reinterpret_cast<float*>(in_global_memory(state.data)) + state.offset(row, column);
+    const auto own = [&](int c, int half) {
+      return tiles[c / kChunk][c / 16 % kSide].x + c % 16 / 2 + 2 * half;
+    };
+    if (kTiles == 2 && state.vectorized && state.rows >= 16 && state.columns == kTiles * kChunk) {
 #pragma unroll
-      for (int c = 0; c < kTiles * kChunk; c += 8, pair += 8 * state.column_stride) {
-#pragma unroll
-        for (int e = 0; e < 4; ++e) {
-          if (inside(e / 2, c + e % 2))
-            visit(tiles[c / kChunk][c / 16 % kSide].x[c % 16 / 2 + e], pair[state.offset(e / 2 * 8, e % 2)]);
+      for (int i = 0; i < 2 * kTiles * kChunk / 8; ++i) {
+        float2& stored = as_vector<float2>(pair + i % 2 * 8 * state.row_stride + i / 2 * 8);
+        float* x = own(i / 2 * 8, i % 2);
+        if constexpr (kStores) {
+          stored = {x[0], x[1]};
+        } else {
+          const float2 both = stored;
+          x[0] = both.x;
+          x[1] = both.y;
         }
       }
-    };
-    if (kTiles == 2 && state.rows >= 16 && state.columns == kTiles * kChunk)
-      return visit_all([](int, int) { return true; });
+      return;
+    }
     const int live[] = {row < state.rows ? state.columns - column : 0,
                         row + 8 < state.rows ? state.columns - column : 0};
-    visit_all([&](int half, int c) { return c < live[half]; });
+#pragma unroll
+    for (int c = 0; c < kTiles * kChunk; c += 8, pair += 8 * state.column_stride) {
+#pragma unroll
+      for (int e = 0; e < 4; ++e) {
+        float &element = own(c, e / 2)[e % 2], *stored = pair + state.offset(e / 2 * 8, e % 2);
+        if (c + e % 2 < live[e / 2]) kStores ? * stored = element : element = *stored;
+      }
+    }
   }
 
   // Puts ones in the warp's rows, on the diagonal of this block of columns if there is one.
@@ -293,12 +306,10 @@ FLA_DEVICE void carry_rows(const ScanShare<kReverse>& share, const ScanParams& l
   const float scale = slot < 0 ? 0.0F : p.scale;
 
   Memory<Stage> memory{};
-  memory.for_each_element(share.start(launch, slot).from(first_row),
-                          [](float& element, float stored) { element = stored; });
+  memory.template transfer<false>(share.start(launch, slot).from(first_row));
   if (launch.summarize) memory.put_identity(first_row / 16 - p.y_blocks);
   take_steps(memory, scale);
-  memory.for_each_element(share.end(launch, slot).from(first_row),
-                          [](float element, float& stored) { stored = element; });
+  memory.template transfer<true>(share.end(launch, slot).from(first_row));
 }
 
 template <class Stage, class Step>

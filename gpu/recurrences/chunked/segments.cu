@@ -9,7 +9,6 @@
 #include <algorithm>
 
 #include "gpu/core/runtime.h"
-#include "gpu/device/order.cuh"
 
 namespace fla_verify::gpu::chunked {
 namespace {
@@ -29,7 +28,6 @@ struct ChainShared {
 };
 
 __global__ void __launch_bounds__(kThreads, 2) chain_kernel(const __grid_constant__ Problem p) {
-  await_earlier_kernels();
   auto& shared = shared_memory<ChainShared>();
   const int groups = 16 * p.y_blocks / kRows, row = block_index() % groups * kRows, column = thread_index();
   const int head = block_index() / groups % p.heads, width = p.segments.summaries.columns;
@@ -105,7 +103,7 @@ Segments plan_segments(Arena& arena, const Problem& p, bool for_fusion) {
 void chain_segments(const Problem& p, Stream stream) {
   const int64_t blocks = int64_t{p.segments.cuts} * p.heads * (16 * p.y_blocks / kRows);
   const int threads = round_up(p.segments.summaries.columns, kBatch);
-  launch(chain_kernel, early({blocks, threads, sizeof(ChainShared)}), stream, p);
+  launch(chain_kernel, {blocks, threads, sizeof(ChainShared)}, stream, p);
 }
 
 }  // namespace fla_verify::gpu::chunked
