@@ -79,6 +79,7 @@ std::string replay_command(const Arguments& arguments, const FoundCall& call, co
   for (const std::filesystem::path& path : call.paths) {
     words.push_back((path.string().starts_with('-') ? "./" : "") + path.string());
   }
+  words = arguments.repeat({kDefine}, words);
   const BindSettings given = bind_settings(arguments);
   for (const auto& [key, value] : given.set) {
     const bool has_flag = key == "op" || key == "precision" || key == kConventionKey;

@@ -80,7 +80,9 @@ class Reference : public Evaluator {
  private:
   template <class Answer>
   static Answer answer(Channel& channel) {
-    if (channel.receive<Reply>() == Reply::ready) return channel.receive<Answer>();
+    Reply reply = Reply::bad_input;
+    channel(reply);
+    if (reply == Reply::ready) return channel.receive<Answer>();
     std::string problem, cause, fix;
     channel(problem, cause, fix);
     throw InputError(problem, cause, fix);
@@ -146,12 +148,13 @@ Operator read_spec(const Json& json) {
   for (const Json& in : json.at("inputs")) {
     InputSpec& input = op.inputs.emplace_back(InputSpec{
         .name = in.at("name"), .axes = in.at("axes"), .role = in.at("role"), .type = in.at("type")});
+    input.raw_when = in.at("raw_when");
     if (in.at("optional")) input.presence = Presence::usual;
     if (!in.at("neutral").is_null()) input.neutral = in.at("neutral").get<double>();
   }
   if (json.at("packs")) op.inputs.push_back(offsets_input());
   for (const Json& out : json.at("outputs")) {
-    const bool usual = op.outputs.empty() || out.at("resumes") != "";
+    const bool usual = op.outputs.empty() || !out.at("resumes").get<std::string>().empty();
     op.outputs.push_back({.name = out.at("name"),
                           .axes = out.at("axes"),
                           .type = out.at("type"),

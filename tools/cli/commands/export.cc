@@ -132,7 +132,7 @@ int run_export(const Arguments& arguments) {
       "\nExported {}. Store each one's results under the same file name in another folder, then run\n"
       "  {} RESULTS\n",
       counted(std::ssize(cases), "case"),
-      printable(shell_command({"fla-verify", "compare", arguments.text(kOut)})));
+      printable(shell_command(arguments.repeat({kDefine}, {"fla-verify", "compare", arguments.text(kOut)}))));
   return 0;
 }
 

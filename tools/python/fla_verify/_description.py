@@ -38,6 +38,7 @@ class Described:
 class Input(Described):
     role: str
     optional: bool
+    raw_when: str
     neutral: float | None = None
 
 
@@ -118,17 +119,16 @@ def _one_of(name: str, words: list[str], choices: tuple[str, ...]) -> str:
     return found[0] if found else ""
 
 
-def _read_input(name: str, text: str, default: object) -> Input:
-    axes, words = _split(name, text, (*ROLES, *_TYPES, "required"))
-    role = _one_of(name, words, ROLES)
+def _read_input(name: str, text: str, default: object, flags: tuple[str, ...]) -> Input:
+    axes, words = _split(name, text, (*ROLES, *_TYPES, "required", "unless", *flags))
+    role, optional = _one_of(name, words, ROLES), default is None and "required" not in words
     usual = _TYPE_KEYS[role][0] if role in _TYPE_KEYS else "fp32" if role == "state" else "dtype"
     return Input(
-        name, axes, _one_of(name, words, _TYPES) or usual, role, default is None and "required" not in words
+        name, axes, _one_of(name, words, _TYPES) or usual, role, optional, _one_of(name, words, flags)
     )
 
 
-def _read_output(name: str, text: object, options: list[Option]) -> Output:
-    flags = tuple(option.name for option in options if option.kind == "bool")
+def _read_output(name: str, text: object, flags: tuple[str, ...]) -> Output:
     axes, words = _split(name, text, (*_TYPES, "noncausal", "if", *flags))
     causal = "T" in axes and "noncausal" not in words
     return Output(name, axes, _one_of(name, words, _TYPES), _one_of(name, words, flags), causal)
@@ -219,14 +219,19 @@ def describe(
 ) -> Description:
     parameters = _parameters(reference)
     defaults = {n: parameter.default for n, parameter in parameters.items()}
-    inputs = [_read_input(n, x, defaults.get(n, ...)) for n, x in keywords.items() if isinstance(x, str)]
+    flags = tuple(
+        n for n, x in keywords.items() if isinstance(x[0] if isinstance(x, list | tuple) and x else x, bool)
+    )
+    inputs = [
+        _read_input(n, x, defaults.get(n, ...), flags) for n, x in keywords.items() if isinstance(x, str)
+    ]
     axes = list(dict.fromkeys(axis for tensor in inputs for axis in tensor.axes))
     free = [axis for axis in axes if axis not in ("B", "T", "N") and not axis.startswith("H")]
     sizes = [_read_size(axis, keywords.get(axis)) for axis in free]
     options = [_read_option(n, x) for n, x in keywords.items() if not isinstance(x, str) and n not in free]
     _check_names(parameters, [n for n in keywords if n not in free])
     results = returns if isinstance(returns, Mapping) and returns else {"out": returns}
-    outputs = [_read_output(n, text, options) for n, text in results.items()]
+    outputs = [_read_output(n, text, flags) for n, text in results.items()]
 
     main = next((i.name for i in inputs if i.type == "dtype" and not i.optional), "")
     wide = [axis for axis in axes if axis.startswith("H") and axis != "H"]

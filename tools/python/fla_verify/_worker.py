@@ -78,7 +78,7 @@ def _import_file(path: Path) -> ModuleType:
 def _find(name: str, problem: str, wanted: Callable[[Any], bool], fix: str) -> Any:
     source, colon, attributes = name.rpartition(":")
     if not colon or not attributes:
-        raise InputError(problem, "it has only a file.", f"write it as {name.rstrip(':')}:FUNCTION.")
+        raise InputError(problem, "it has only a file.", f"write it as {name.rstrip(':')}:NAME.")
     if source.endswith(".py") and not Path(source).is_file():
         raise InputError(problem, f"there is no file {source}.", "give its path from the working folder.")
     try:

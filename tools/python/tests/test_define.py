@@ -120,6 +120,17 @@ def test_the_truth_is_in_float64_whatever_the_reference_casts_to():
     )
 
 
+def test_a_tensor_that_the_operator_normalises_gets_rows_of_any_length():
+    def reference(k, normalise=False):
+        return k * (k.square().sum(-1, keepdim=True) + 1e-6).rsqrt() if normalise else k
+
+    op = define(reference, k="B T K: unit unless normalise", normalise=[False, True], returns="B T K")
+    report = check(
+        op, lambda k, normalise: k * 1, cases=["T=9", "T=9 normalise=true"], device="cpu", no_shrink=True
+    )
+    assert [case["status"] for case in report.cases] == ["pass", "fail"]
+
+
 def test_a_name_can_be_defined_again_and_the_built_in_operator_comes_back():
     for axes in ("B D", "M K"):
         op = define(lambda x: x.tanh(), name="gla", x=axes, returns=axes)
