@@ -1,11 +1,14 @@
 #include "verify/execute/defined.h"
 
 #include <fmt/format.h>
+#include <omp.h>
 #include <sys/socket.h>
 #include <sys/un.h>
 #include <unistd.h>
 
+#include <atomic>
 #include <cstdlib>
+#include <deque>
 #include <mutex>
 #include <nlohmann/json.hpp>
 
@@ -46,26 +49,20 @@ constexpr const char* kVariable = "FLA_VERIFY_DEFINED";
 constexpr std::string_view kSocket = "socket:";
 
 // The way to a reference, which opens when it is first needed. It serves one thread at a time.
-class Reference : public Evaluator {
+class Connection {
  public:
-  explicit Reference(std::string source) : source_(std::move(source)) {}
-  Reference(const Reference&) = delete;
-  Reference& operator=(const Reference&) = delete;
-  ~Reference() override {
+  explicit Connection(std::string source) : source_(std::move(source)) {}
+  Connection(const Connection&) = delete;
+  Connection& operator=(const Connection&) = delete;
+  ~Connection() {
     if (socket_ >= 0) close(socket_);
   }
 
-  std::string spec() const {
+  std::string spec() {
     return talk([&](Channel&) { return spec_; });
   }
 
-  Tensors exact(const Call& call) const override {
-    const Rounding none;
-    return rounded(call, {&none, 1}, nullptr).at(0);
-  }
-
-  std::vector<Tensors> rounded(const Call& call, std::span<const Rounding> runs,
-                               double* peak) const override {
+  std::vector<Tensors> evaluate(const Call& call, std::span<const Rounding> runs, double* peak) {
     return talk([&](Channel& channel) {
       channel.send(call.tensors(), call.options(), std::vector(runs.begin(), runs.end()));
       auto results = answer<std::vector<Tensors>>(channel);
@@ -74,8 +71,6 @@ class Reference : public Evaluator {
       return results;
     });
   }
-
-  int runs_at_once() const override { return 16; }
 
  private:
   template <class Answer>
@@ -88,9 +83,9 @@ class Reference : public Evaluator {
     throw InputError(problem, cause, fix);
   }
 
-  Channel open() const {
+  Channel open() {
     if (!source_.starts_with(kSocket)) {
-      Launch launch = {python_worker()};
+      Launch launch = {python_worker(), {{"OMP_NUM_THREADS", "1"}}};
       launch.command.insert(launch.command.end() - 1, source_);
       return process_.emplace(launch).channel();
     }
@@ -103,7 +98,7 @@ class Reference : public Evaluator {
   }
 
   template <class Exchange>
-  std::invoke_result_t<Exchange, Channel&> talk(Exchange exchange) const {
+  std::invoke_result_t<Exchange, Channel&> talk(Exchange exchange) {
     const std::lock_guard lock(mutex_);
     try {
       if (!channel_) spec_ = answer<std::string>(channel_.emplace(open()));
@@ -117,11 +112,40 @@ class Reference : public Evaluator {
   }
 
   std::string source_;
-  mutable std::mutex mutex_;
-  mutable std::optional<Process> process_;
-  mutable int socket_ = -1;
-  mutable std::optional<Channel> channel_;
-  mutable std::string spec_;
+  std::mutex mutex_;
+  std::optional<Process> process_;
+  int socket_ = -1;
+  std::optional<Channel> channel_;
+  std::string spec_;
+};
+
+// Python runs one thread at a time, so a reference that has a file gets a few processes.
+class Reference : public Evaluator {
+ public:
+  explicit Reference(const std::string& source) {
+    constexpr int kMostProcesses = 4;  // each holds a whole framework
+    const int count = source.starts_with(kSocket) ? 1 : std::min(omp_get_max_threads(), kMostProcesses);
+    for (int i = 0; i < count; ++i) connections_.emplace_back(source);
+  }
+
+  std::string spec() const { return connections_.front().spec(); }
+  int runs_at_once() const override { return 16; }
+
+  Tensors exact(const Call& call) const override {
+    const Rounding none;
+    return rounded(call, {&none, 1}, nullptr).at(0);
+  }
+
+  // A thread keeps to one process, which remembers the exact results that its noisy runs start from.
+  std::vector<Tensors> rounded(const Call& call, std::span<const Rounding> runs,
+                               double* peak) const override {
+    static std::atomic<std::size_t> threads = 0;
+    thread_local const std::size_t thread = threads++;
+    return connections_[thread % connections_.size()].evaluate(call, runs, peak);
+  }
+
+ private:
+  mutable std::deque<Connection> connections_;
 };
 
 OptionSpec read_option(const Json& json) {

@@ -25,7 +25,7 @@ _ROUNDED = {
 
 # An angle is held in fp32 whatever the inputs' type, and its error grows with it.
 _ANGLES = {aten.sin: 0, aten.cos: 0, aten.polar: 1}
-_FP32_NOISE = 2.0**-23
+FP32_NOISE = 2.0**-23
 
 
 def _widened(x: Any) -> Any:
@@ -105,7 +105,7 @@ class Noisy(Float64):
         return result
 
     def _fp32_error(self, x: Tensor) -> Tensor:
-        return _FP32_NOISE * x * torch.randn(x.shape, generator=self._generator, dtype=torch.float64)
+        return FP32_NOISE * x * torch.randn(x.shape, generator=self._generator, dtype=torch.float64)
 
     def _softmax_backward(self, gradient: Tensor, weights: Tensor, dim: int) -> Tensor:
         """A fused kernel takes the mean of the gradient from its rounded output, so it never cancels exactly.

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from . import _core
-from ._modes import Float64, Noisy, rounded
+from ._modes import FP32_NOISE, Float64, Noisy, rounded
 from ._reference import Options, Reference, Tensors
 
 _WIDENING = 1.5  # a chunked kernel loses more than a token loop when keys align
@@ -49,7 +49,9 @@ class Runs:
                 together = self._runs_together(arguments)
                 while batch := noises[len(answers) : len(answers) + together]:
                     noisy = self._noisy(arguments, options, offsets, batch)
-                    answers += [self._widened(exact, *run) for run in zip(noisy, batch, strict=True)]
+                    answers += [
+                        self._widened(arguments, exact, *run) for run in zip(noisy, batch, strict=True)
+                    ]
         return [{name: x.contiguous().numpy(force=True) for name, x in answer.items()} for answer in answers]
 
     def _exact_results(self, arguments: Tensors, options: Options, offsets: list[int] | None) -> Tensors:
@@ -91,7 +93,14 @@ class Runs:
             {n: x.tensor_split(len(noises))[run] for n, x in results.items()} for run in range(len(noises))
         ]
 
-    def _widened(self, exact: Tensors, noisy: Tensors, noise: _core.Noise) -> Tensors:
+    def _gate_terms(self, arguments: Tensors, exact: Tensors) -> float:
+        """A chunked kernel finds a gate's gradient from sums such as q . dq - k . dk. This is their power."""
+        given = [i for i in self._description.inputs if "T" in i.axes and i.name in arguments]
+        terms = [(arguments[i.name] * exact[f"d{i.name}"], i.axes) for i in given]
+        powers = [(x.square().sum(), _row_power(x, axes).numel()) for x, axes in terms]
+        return max(float(total) / rows for total, rows in powers)
+
+    def _widened(self, arguments: Tensors, exact: Tensors, noisy: Tensors, noise: _core.Noise) -> Tensors:
         """Adds what a kernel may lose, and the reference's own order of operations does not."""
         axes = {o.name: o.axes for o in self._description.outputs}
         axes |= {f"d{i.name}": i.axes for i in self._description.inputs}
@@ -103,7 +112,10 @@ class Runs:
             if "T" in axes[name] and x.numel():
                 # A row that cancels here need not in a kernel, and a gate's gradient is a running sum.
                 tokens, power = axes[name].index("T"), _row_power(x, axes[name])
-                usual = power.mean(tokens, True) if name in gates else power.median(tokens, True).values / 4
-                error += noise.roundoff * usual.sqrt() * torch.randn(x.shape, generator=generator)
+                variance = noise.roundoff**2 * power.median(tokens, True).values / 4
+                if name in gates:
+                    variance = noise.roundoff**2 * power.mean(tokens, True)
+                    variance += FP32_NOISE**2 * self._gate_terms(arguments, exact)
+                error += variance.sqrt() * torch.randn(x.shape, generator=generator)
             widened[name] = x + _WIDENING * error
         return widened

@@ -8,6 +8,7 @@ from pathlib import Path
 import fla_verify
 import pytest
 from fla_verify import InputError, check, define
+from fla_verify.pytest_plugin import Case
 
 torch = pytest.importorskip("torch")
 import defined  # noqa: E402
@@ -196,6 +197,11 @@ def test_the_command_line_takes_a_file_and_repeats_it_in_replays(program, tmp_pa
     assert f"--define {op}" in json.loads((tmp_path / "r.json").read_text())["cases"][0]["replay"]
 
 
+def test_a_gates_gradient_need_not_cancel_exactly(built):
+    control = built("lib/libfla_verify_unmutated.so")
+    check(defined.delta_op, control, cases="T=1 H=1 K=2 V=1 without=initial_state").assert_ok()
+
+
 def test_a_recording_of_a_gpu_kernel_passes(program):
     finished = program(
         "compare",
@@ -230,3 +236,13 @@ def test_the_plugin_makes_an_item_of_each_case(tmp_path):
     ).stdout
     assert "1 failed, 1 passed" in output, output
     assert "fla-verify check" in output
+
+
+def test_a_kernel_cannot_pass_the_plugins_items_by_declining():
+    def kernel(a, b):
+        raise fla_verify.Unsupported("never")
+
+    with pytest.raises(pytest.skip.Exception, match="never"):
+        Case(defined.product_op, "product M=3", {"device": "cpu"}).check(kernel)
+    with pytest.raises(AssertionError, match="inconclusive"):
+        Case(defined.product_op, None, {"device": "cpu"}).check(kernel)

@@ -179,7 +179,7 @@ class List {
   static Case with_option(Case c, const std::string& name, const std::string& choice) {
     c.set(name, choice);
     const bool normalises = contains(c.op().inputs, name, &InputSpec::raw_when);
-    if (normalises) c.set("values", "fading");
+    if (normalises && find_key(c.op(), "values") != nullptr) c.set("values", "fading");
     return with_needs(c);
   }
 
