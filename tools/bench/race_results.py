@@ -104,12 +104,18 @@ def race_section(pairs: list[Pair], picture: str) -> str:
         if "-layer" in row and (bare := ours.get((run, row.replace("-layer", ""))))
     }
     eager = [
-        f"Called eagerly, `{pair.ours['row']}` takes {microseconds(pair.ours, 'eager_ms')} µs a call, and "
-        f"{pair.peer['title']} {microseconds(pair.peer, 'eager_ms')}."
-        for pair in pairs
-        if "eager_ms" in pair.peer
+        [
+            f"`{p.ours['row']}`",
+            microseconds(p.ours, "eager_ms"),
+            p.peer["title"],
+            microseconds(p.peer, "eager_ms"),
+        ]
+        for p in pairs
+        if "eager_ms" in p.peer
     ]
-    return "\n\n".join([*parts, *(paragraph(" ".join(lines)) for lines in (costs.values(), eager) if lines)])
+    parts += [paragraph(" ".join(costs.values()))] if costs else []
+    parts += [markdown_table(["Called eagerly", "Our µs", "Peer", "Its µs"], eager)] if eager else []
+    return "\n\n".join(parts)
 
 
 def race_headline(pairs: list[Pair]) -> str:
