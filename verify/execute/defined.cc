@@ -2,6 +2,7 @@
 
 #include <fmt/format.h>
 #include <omp.h>
+#include <poll.h>
 #include <sys/socket.h>
 #include <sys/un.h>
 #include <unistd.h>
@@ -16,6 +17,7 @@
 #include "reference/tensor/error.h"
 #include "verify/cases/keys.h"
 #include "verify/execute/installation.h"
+#include "verify/execute/kernel.h"
 #include "verify/execute/process.h"
 #include "verify/execute/protocol.h"
 
@@ -83,18 +85,26 @@ class Connection {
     throw InputError(problem, cause, fix);
   }
 
+  // In a worker, the time that the reference takes is no hang of the kernel.
   Channel open() {
     if (!source_.starts_with(kSocket)) {
       Launch launch = {python_worker(), {{"OMP_NUM_THREADS", "1"}}};
       launch.command.insert(launch.command.end() - 1, source_);
-      return process_.emplace(launch).channel();
+      return process_.emplace(launch).channel(nullptr, [] {
+        report_progress();
+        return false;
+      });
     }
     sockaddr_un address = {.sun_family = AF_UNIX};
     source_.copy(address.sun_path, sizeof address.sun_path - 1, kSocket.size());
     socket_ = socket(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0);
     if (connect(socket_, reinterpret_cast<const sockaddr*>(&address), sizeof address) != 0)
       throw ChannelBroken("a closed connection");
-    return Channel(socket_);
+    return Channel(socket_, [this](short events) {
+      constexpr int kMilliseconds = 500;
+      pollfd ready = {.fd = socket_, .events = events};
+      if (poll(&ready, 1, kMilliseconds) == 0) report_progress();
+    });
   }
 
   template <class Exchange>

@@ -143,6 +143,12 @@ def test_a_worker_reaches_a_reference_that_has_no_file():
     check(define(lambda x: x.tanh(), x="B D", returns="B D"), "oracle", cases="B=3").assert_ok()
 
 
+def test_starting_a_reference_is_no_hang_of_the_oracle(program):
+    words = ["--impl", "oracle", "--timeout", "1s", "--case", "product M=2 K=2 P=2"]
+    finished = program("check", f"{HERE / 'defined.py'}:product_op", *words)
+    assert finished.returncode == 0, finished
+
+
 @pytest.mark.parametrize(
     ("reference", "described", "cause"),
     [
