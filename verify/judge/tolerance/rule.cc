@@ -24,8 +24,8 @@ constexpr double kStandsClear = 2;
 // than a row's.
 constexpr double kRmsSigmas = 8;
 
-// A channel this far below its sigma is an exact 0 with float64's residue. The oracle and the noise model leave
-// different residues, so it has no direction to measure an error along.
+// A channel this far below its sigma is an exact 0 with float64's residue. The oracle and the noise model
+// leave different residues, so it has no direction to measure an error along.
 constexpr double kNoSignal = 1e-6;
 
 double half_smallest_step(const Format& format) { return format.unit_roundoff * format.smallest_normal; }
@@ -236,7 +236,8 @@ std::vector<ChannelScore> score_channels(const Evidence& evidence, const Floors&
       const double bias = floors.slope * std::sqrt(power[i]);
       ratios[c] = ratio_of(std::sqrt(error.channels.square[i]), kRmsSigmas * std::sqrt(whole + floor));
       if (power[i] < squared(kNoSignal) * whole) continue;
-      ratios[c] = std::max(ratios[c], ratio_of(std::sqrt(square_along(error, i)), kSigmas * std::sqrt(along + floor) + bias));
+      ratios[c] = std::max(
+          ratios[c], ratio_of(std::sqrt(square_along(error, i)), kSigmas * std::sqrt(along + floor) + bias));
     }
     scores[head] = locate(ratios);
   }
