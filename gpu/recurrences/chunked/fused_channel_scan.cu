@@ -6,9 +6,8 @@
 //   Block:    one (sequence, head).
 //   Producer: a warpgroup that loads the next chunk, and finds its norms and beta.
 //   Consumer: a warpgroup. In each chunk it makes the factors of 64 channels of X. From both shares of the
-//   scores
-//             the first then makes A and inverts its diagonal blocks, and the second makes W and the rest of
-//             T, each while the other multiplies M. Both then take the scan's step for 64 rows of M.
+//             scores the first then makes A and inverts its diagonal blocks, and the second makes W and the
+//             rest of T, each while the other multiplies M. Both then take the scan's step for 64 rows of M.
 //
 // Shared memory: 215 kB. Rounding: that of the two kernels apart.
 #include "gpu/recurrences/chunked/channel_factors.cuh"

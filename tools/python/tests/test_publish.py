@@ -79,7 +79,8 @@ def plain(text):
 
 
 def line_of(page, name):
-    (line,) = (line for line in page.splitlines() if line.startswith(f"| `{name}` | B"))
+    table = page.partition("<!-- publish.py: rows -->")[2]  # the race has rows of the same names
+    (line,) = (line for line in table.splitlines() if line.startswith(f"| `{name}` | B"))
     return line.strip("| ").split(" | ")[1:]
 
 
