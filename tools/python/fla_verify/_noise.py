@@ -25,6 +25,18 @@ def _row_power(x: Tensor, axes: list[str]) -> Tensor:
     return x.square().mean(sizes, keepdim=True) if sizes else x.square()
 
 
+def _widened(exact: Tensors, sigmas: Tensors, noisy: Tensors, noise: _core.Noise) -> Tensors:
+    """One noisy run, with its results rounded and those sigmas added."""
+    generator = torch.Generator().manual_seed(noise.seed)
+    widened = {}
+    for name, x in exact.items():
+        error = rounded(noise, noisy[name], _FIRST_SITE - 1) - x
+        if name in sigmas:
+            error += sigmas[name] * torch.randn(x.shape, generator=generator)
+        widened[name] = x + _WIDENING * error
+    return widened
+
+
 class Runs:
     def __init__(self, reference: Reference) -> None:
         self._reference, self._description = reference, reference.description
@@ -47,11 +59,10 @@ class Runs:
                 exact = self._exact_results(arguments, options, offsets)
                 answers = [exact] * len(noises) if noises[0].exact else []
                 together = self._runs_together(arguments)
+                sigmas = {} if noises[0].exact else self._added_sigmas(arguments, exact, noises[0].roundoff)
                 while batch := noises[len(answers) : len(answers) + together]:
                     noisy = self._noisy(arguments, options, offsets, batch)
-                    answers += [
-                        self._widened(arguments, exact, *run) for run in zip(noisy, batch, strict=True)
-                    ]
+                    answers += [_widened(exact, sigmas, *run) for run in zip(noisy, batch, strict=True)]
         return [{name: x.contiguous().numpy(force=True) for name, x in answer.items()} for answer in answers]
 
     def _exact_results(self, arguments: Tensors, options: Options, offsets: list[int] | None) -> Tensors:
@@ -100,22 +111,21 @@ class Runs:
         powers = [(x.square().sum(), _row_power(x, axes).numel()) for x, axes in terms]
         return max(float(total) / rows for total, rows in powers)
 
-    def _widened(self, arguments: Tensors, exact: Tensors, noisy: Tensors, noise: _core.Noise) -> Tensors:
-        """Adds what a kernel may lose, and the reference's own order of operations does not."""
+    def _added_sigmas(self, arguments: Tensors, exact: Tensors, roundoff: float) -> Tensors:
+        """For each row, what a kernel may lose, and the reference's own order of operations does not."""
         axes = {o.name: o.axes for o in self._description.outputs}
         axes |= {f"d{i.name}": i.axes for i in self._description.inputs}
         gates = {f"d{i.name}" for i in self._description.inputs if i.role == "log_decay"}
-        generator = torch.Generator().manual_seed(noise.seed)
-        widened = {}
+        sigmas = {}
         for name, x in exact.items():
-            error = rounded(noise, noisy[name], _FIRST_SITE - 1) - x
-            if "T" in axes[name] and x.numel():
-                # A row that cancels here need not in a kernel, and a gate's gradient is a running sum.
-                tokens, power = axes[name].index("T"), _row_power(x, axes[name])
-                variance = noise.roundoff**2 * power.median(tokens, True).values / 4
-                if name in gates:
-                    variance = noise.roundoff**2 * power.mean(tokens, True)
-                    variance += FP32_NOISE**2 * self._gate_terms(arguments, exact)
-                error += variance.sqrt() * torch.randn(x.shape, generator=generator)
-            widened[name] = x + _WIDENING * error
-        return widened
+            if "T" not in axes[name] or not x.numel():
+                continue
+            # A row that cancels here need not in a kernel, and a gate's gradient is a running sum.
+            tokens, power = axes[name].index("T"), _row_power(x, axes[name])
+            if name in gates:
+                variance = roundoff**2 * power.mean(tokens, True)
+                variance += FP32_NOISE**2 * self._gate_terms(arguments, exact)
+            else:
+                variance = roundoff**2 * power.median(tokens, True).values / 4
+            sigmas[name] = variance.sqrt()
+        return sigmas
