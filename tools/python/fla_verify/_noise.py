@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from . import _core
+from ._description import Description
 from ._modes import FP32_NOISE, Float64, Noisy, rounded
 from ._reference import Options, Reference, Tensors
 
@@ -37,9 +38,21 @@ def _widened(exact: Tensors, sigmas: Tensors, noisy: Tensors, noise: _core.Noise
     return widened
 
 
+def _run_axes(description: Description) -> dict[str, int]:
+    """The axis of each argument and result along which runs can share a call. It is empty if there is none.
+
+    Heads come first, since a reference may loop over its batch, and the batch may share a weight.
+    """
+    heads = {t.name: t.head_axis for t in description.tensors if t.head_axis is not None}
+    entries = {t.name: 0 for t in description.tensors if t.batched}
+    axes = next((axes for axes in (heads, entries) if len(axes) == len(description.tensors)), {})
+    return axes | {f"d{name}": axis for name, axis in axes.items()}
+
+
 class Runs:
     def __init__(self, reference: Reference) -> None:
         self._reference, self._description = reference, reference.description
+        self._run_axes = _run_axes(reference.description)
         self._exact: dict[bytes, Tensors] = {}
         self._lock = threading.Lock()
 
@@ -78,8 +91,7 @@ class Runs:
         return results
 
     def _runs_together(self, arguments: Tensors) -> int:
-        """Runs share a call as entries of its batch, unless the entries share a weight."""
-        if not all(tensor.batched for tensor in self._description.tensors):
+        if not self._run_axes:
             return 1
         sizes = self._reference.sizes(arguments)
         per_token = math.prod(sizes.get(size.name, 1) for size in self._description.sizes)
@@ -87,7 +99,7 @@ class Runs:
             per_token = sizes["T"] * max(
                 (sizes.get(size.name, 1) for size in self._description.sizes), default=1
             )
-        rows = sizes["B"] * sizes.get("T", 1) * sizes.get(self._description.wide_heads, 1)
+        rows = sizes.get("B", 1) * sizes.get("T", 1) * sizes.get(self._description.wide_heads, 1)
         return max(1, _BATCH_ELEMENTS // max(1, rows * per_token))
 
     def _noisy(
@@ -95,14 +107,16 @@ class Runs:
     ) -> list[Tensors]:
         """Each run rounds its arguments in its own way, so the products' errors differ too."""
         moved = {
-            name: torch.cat([rounded(noise, x, site) if noise.random else x for noise in noises])
+            name: torch.cat(
+                [rounded(noise, x, site) if noise.random else x for noise in noises],
+                self._run_axes.get(name, 0),
+            )
             for site, (name, x) in enumerate(arguments.items(), _FIRST_SITE)
         }
         with Noisy(noises[0]):
             results = self._reference.results(moved, options, offsets)
-        return [
-            {n: x.tensor_split(len(noises))[run] for n, x in results.items()} for run in range(len(noises))
-        ]
+        parts = {n: x.tensor_split(len(noises), self._run_axes.get(n, 0)) for n, x in results.items()}
+        return [{name: xs[run] for name, xs in parts.items()} for run in range(len(noises))]
 
     def _gate_terms(self, arguments: Tensors, exact: Tensors) -> float:
         """A chunked kernel finds a gate's gradient from sums such as q . dq - k . dk. This is their power."""

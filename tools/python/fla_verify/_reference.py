@@ -120,8 +120,9 @@ class Reference:
         """The outputs and, if the arguments hold a cotangent, the gradients."""
         inputs = {i.name: arguments[i.name] for i in self.description.inputs if i.name in arguments}
         cotangents = {name[1:]: x for name, x in arguments.items() if name not in inputs}
-        leaves = {name: x.detach().requires_grad_(bool(cotangents)) for name, x in inputs.items()}
-        with torch.set_grad_enabled(bool(cotangents)):
+        traced = self.description.backward  # even without a cotangent: that is how Noisy knows the constants
+        leaves = {name: x.detach().requires_grad_(traced) for name, x in inputs.items()}
+        with torch.set_grad_enabled(traced):
             results = self.outputs(leaves, options, offsets)
         if cotangents:
             gradients = self._gradients(leaves, options, results, cotangents)

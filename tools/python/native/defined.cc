@@ -7,6 +7,7 @@
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/vector.h>
 
+#include <algorithm>
 #include <cmath>
 
 #include "reference/core/stand_in.h"
@@ -20,11 +21,17 @@ namespace {
 using Given = nb::ndarray<const double, nb::c_contig, nb::device::cpu>;
 using Made = nb::ndarray<nb::numpy, double>;
 
-Made to_array(std::vector<double> values, const Shape& shape) {
-  auto* held = new std::vector<double>(std::move(values));
-  const nb::capsule owner(held, [](void* p) noexcept { delete static_cast<std::vector<double>*>(p); });
-  const std::vector<std::size_t> sizes(shape.begin(), shape.end());
-  return {held->data(), sizes.size(), sizes.data(), owner};
+Made new_array(const std::vector<std::size_t>& shape, std::size_t size) {
+  auto* values = new double[size];
+  const nb::capsule owner(values, [](void* p) noexcept { delete[] static_cast<double*>(p); });
+  return {values, shape.size(), shape.data(), owner};
+}
+
+Made to_array(const Tensor& tensor) {
+  const std::vector<double> values = tensor.values();
+  Made array = new_array({tensor.shape().begin(), tensor.shape().end()}, values.size());
+  std::ranges::copy(values, array.data());
+  return array;
 }
 
 Shape shape_of(const Given& array) { return {array.shape_ptr(), array.shape_ptr() + array.ndim()}; }
@@ -32,10 +39,14 @@ Shape shape_of(const Given& array) { return {array.shape_ptr(), array.shape_ptr(
 // One noisy run, which remembers the largest value that it has rounded.
 struct Noise {
   Made round(const Given& array, uint64_t site) {
-    std::vector<double> values(array.data(), array.data() + array.size());
-    for (const double x : values) peak = std::abs(x) > peak ? std::abs(x) : peak;
-    apply_rounding<double>(rounding, {site, ++stream}, values, values.data());
-    return to_array(std::move(values), shape_of(array));
+    const std::span values(array.data(), array.size());
+    const auto is_higher = [this](double x) { return std::abs(x) > peak; };
+    if (std::ranges::count_if(values, is_higher) > 0) {  // which vectorises, and is seldom true
+      for (const double x : values) peak = is_higher(x) ? std::abs(x) : peak;
+    }
+    Made rounded = new_array({array.shape_ptr(), array.shape_ptr() + array.ndim()}, values.size());
+    apply_rounding<double>(rounding, {site, ++stream}, values, rounded.data());
+    return rounded;
   }
 
   Rounding rounding;
@@ -58,7 +69,7 @@ auto in_python(Work work) {
 std::vector<Tensors> evaluate_in(const nb::object& definition, const Tensors& tensors, const Options& options,
                                  const std::vector<Rounding>& runs, double& peak) {
   nb::dict arrays;
-  for (const auto& [name, tensor] : tensors) arrays[name.c_str()] = to_array(tensor.values(), tensor.shape());
+  for (const auto& [name, tensor] : tensors) arrays[name.c_str()] = to_array(tensor);
   nb::list noises;
   for (const Rounding& run : runs) noises.append(Noise{run});
   const nb::object given = definition.attr("evaluate")(arrays, options, noises);
