@@ -2,6 +2,7 @@
 
 #include "reference/core/operator.h"
 #include "verify/cases/keys.h"
+#include "verify/check/suite/obligations.h"
 #include "verify/text/lists.h"
 
 namespace fla_verify::cli {
@@ -59,7 +60,7 @@ std::vector<BenchRow> bench_rows(bool gpu) {
     };
   }
   return mapped(operators(), [](const Operator* op) {
-    return BenchRow{op->name, op->name + " T=256 H=2", op->has_backward};
+    return BenchRow{op->name, case_from(*op, "T=256 H=2").line(), op->has_backward};
   });
 }
 

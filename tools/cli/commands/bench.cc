@@ -12,6 +12,7 @@
 #include "tools/cli/progress.h"
 #include "tools/cli/shared_flags.h"
 #include "verify/bench/benchmark.h"
+#include "verify/check/suite/obligations.h"
 #include "verify/execute/outcome.h"
 #include "verify/text/lists.h"
 #include "verify/text/wording.h"
@@ -157,7 +158,9 @@ class Bench {
     }
     for (const std::string& op : operators_) {
       const auto is_for_op = [&](const BenchRow& row) { return row.line.starts_with(op + " "); };
-      if (std::ranges::none_of(rows, is_for_op)) rows.push_back({op, op + " B=8 T=2048 H=16", true});
+      if (std::ranges::any_of(rows, is_for_op)) continue;
+      const Operator& spec = find_operator(op);
+      rows.push_back({op, case_from(spec, "B=8 T=2048 H=16").line(), spec.has_backward});
     }
     return rows;
   }
@@ -195,9 +198,9 @@ class Bench {
     std::fprintf(stderr, "%s\n", printable(joined(cells, "  ")).c_str());
     table.rows.push_back(std::move(cells));
     if (is_failure(ours.status)) {
-      ours.replay =
-          shell_command(arguments_.repeat({kNames, kDeclare}, {"fla-verify", "check", "--impl",
-                                                               report_.implementation, "--case", ours.name}));
+      ours.replay = shell_command(
+          arguments_.repeat({kNames, kDeclare, kDefine},
+                            {"fla-verify", "check", "--impl", report_.implementation, "--case", ours.name}));
     }
     report_.add(std::move(ours));
   }
