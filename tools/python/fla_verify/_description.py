@@ -145,6 +145,13 @@ def _read_option(name: str, given: object) -> Option:
             f'write it as in {name}=[None, 0.3], or for a tensor {name}="B T D". '
             "Bind any other constant with functools.partial.",
         )
+    if kinds == {"bool"} and not {True, False} <= set(values):
+        raise InputError(
+            f"the flag {name} is given as {given!r}.",
+            "a flag is tried both ways.",
+            f"write {name}=[{values[-1]}, {not values[-1]}]. To fix its value, leave it out and bind it with "
+            "functools.partial, in the reference and the kernel.",
+        )
     texts = ["" if value is None else str(value) for value in values]
     return Option(name, kinds.pop(), texts[0], texts[1:])
 

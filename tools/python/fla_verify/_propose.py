@@ -1,6 +1,7 @@
 """Guesses a definition from one example call."""
 
 import inspect
+from collections import OrderedDict
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -57,12 +58,20 @@ def _role(name: str, x: Any, axes: list[str], has_tokens: bool) -> str:
     return {"q": "query", "query": "query", "k": "key", "key": "key"}.get(name, "")
 
 
+def _outputs(reference: Callable[..., Any], call: inspect.BoundArguments, **changed: bool) -> dict[str, Any]:
+    call = inspect.BoundArguments(call.signature, OrderedDict(call.arguments | changed))
+    returned = reference(*call.args, **call.kwargs)
+    if not isinstance(returned, Mapping):
+        members = returned if isinstance(returned, tuple | list) else [returned]
+        returned = {f"out{position or ''}": x for position, x in enumerate(members)}
+    return {name: x for name, x in returned.items() if _is_tensor(x)}
+
+
 def propose(reference: Callable[..., Any], /, *args: Any, **kwargs: Any) -> str:
     """The text of a call of `define`, from the shapes and values in this call of the reference.
 
     It is a guess, to be read and corrected. Each axis of the example needs a size of its own.
     """
-    returned = reference(*args, **kwargs)
     bound = inspect.signature(getattr(reference, "forward", reference)).bind(*args, **kwargs)
     bound.apply_defaults()
     tensors = {name: x for name, x in bound.arguments.items() if _is_tensor(x)}
@@ -72,10 +81,12 @@ def propose(reference: Callable[..., Any], /, *args: Any, **kwargs: Any) -> str:
             "a definition has floating tensors, and packing is derived.",
             "call the reference on one plain batch.",
         )
-    if not isinstance(returned, Mapping):
-        members = returned if isinstance(returned, tuple | list) else [returned]
-        returned = {f"out{position or ''}": x for position, x in enumerate(members)}
-    outputs = {name: x for name, x in returned.items() if _is_tensor(x)}
+    outputs = _outputs(reference, bound)
+    conditions: dict[str, str] = {}
+    for flag in (name for name, x in bound.arguments.items() if isinstance(x, bool)):
+        off, on = (_outputs(reference, bound, **{flag: value}) for value in (False, True))
+        outputs |= on
+        conditions |= dict.fromkeys(on.keys() - off.keys(), f": if {flag}")
 
     first = next(iter(tensors.values()))
     axes = _Axes(list(first.shape))
@@ -89,11 +100,12 @@ def propose(reference: Callable[..., Any], /, *args: Any, **kwargs: Any) -> str:
                 f'{name}="{": ".join(filter(None, [" ".join(own), _role(name, x, own, first.ndim > 2)]))}"'
             )
         elif isinstance(x, bool | int | float | str):
-            lines.append(f"{name}={[x, not x] if isinstance(x, bool) and len(outputs) == 1 else [x]}")
+            lines.append(f"{name}={[x, not x] if isinstance(x, bool) else [x]}")
         elif x is None and name.endswith("scale"):
             lines.append(f"{name}=[None, 0.3]")
     results = ", ".join(
-        f'"{name}": "{" ".join(axes.of(name, list(x.shape)))}"' for name, x in outputs.items()
+        f'"{name}": "{" ".join(axes.of(name, list(x.shape)))}{conditions.get(name, "")}"'
+        for name, x in outputs.items()
     )
     return (
         "fla_verify.define(\n"

@@ -61,9 +61,10 @@ rope_op = define(rope, x="B T H D", D=[64, 6, 128], base=[1e4, 5e5], returns="B 
 
 def rope_kernel(x, base=10000.0, *, fault=""):
     """As a product of complex numbers, in fp32."""
-    half, position = x.shape[-1] // 2, torch.arange(x.shape[1], dtype=torch.float32)
+    half, position = x.shape[-1] // 2, torch.arange(x.shape[1], dtype=torch.float32, device=x.device)
     position = {"wraps": position % 512, "bf16": position.bfloat16().float()}.get(fault, position)
-    angle = position[:, None, None] * (1e4 if fault == "base" else base) ** (-torch.arange(half) / half)
+    frequency = (1e4 if fault == "base" else base) ** (-torch.arange(half, device=x.device) / half)
+    angle = position[:, None, None] * frequency
     turned = torch.complex(*x.float().chunk(2, -1)) * torch.polar(torch.ones_like(angle), angle)
     return torch.cat([turned.real, turned.imag], -1).to(x.dtype)
 

@@ -21,6 +21,7 @@ SMALL = {
     "rope": "T=600 H=1 D=6",
     "product": "M=9 K=13 P=7",
 }
+each_device = pytest.mark.parametrize("device", ["cpu", "cuda"] if torch.cuda.is_available() else ["cpu"])
 
 
 def pair(name, fault=""):
@@ -32,10 +33,11 @@ def wrong_results(report):
     return {t["name"] for case in report.cases for t in case["tensors"] if t["status"] == "fail"}
 
 
+@each_device
 @pytest.mark.parametrize("name", SMALL)
-def test_pytorchs_kernels_pass_in_three_types(name):
+def test_pytorchs_kernels_pass_in_three_types(name, device):
     lines = [f"{SMALL[name]} dtype={dtype}" for dtype in ("bf16", "fp16", "fp32")]
-    check(*pair(name), cases=lines, device="cpu").assert_ok()
+    check(*pair(name), cases=lines, device=device).assert_ok()
 
 
 def test_a_fused_backward_may_recompute_its_weights_from_large_logits():
@@ -43,6 +45,7 @@ def test_a_fused_backward_may_recompute_its_weights_from_large_logits():
     check(*pair("attention"), cases=line, device="cpu").assert_ok()
 
 
+@each_device
 @pytest.mark.parametrize(
     ("name", "fault", "line", "wrong"),
     [
@@ -60,8 +63,8 @@ def test_a_fused_backward_may_recompute_its_weights_from_large_logits():
         ("product", "bf16", "dtype=fp32", "out"),
     ],
 )
-def test_a_planted_fault_is_caught(name, fault, line, wrong):
-    assert wrong in wrong_results(check(*pair(name, fault), cases=line, no_shrink=True, device="cpu"))
+def test_a_planted_fault_is_caught(name, fault, line, wrong, device):
+    assert wrong in wrong_results(check(*pair(name, fault), cases=line, no_shrink=True, device=device))
 
 
 def test_the_suite_passes_a_product_and_fuzzing_shrinks_its_fault():
@@ -121,6 +124,30 @@ def test_the_truth_is_in_float64_whatever_the_reference_casts_to():
     )
 
 
+@pytest.mark.parametrize("grads", [True, False])
+def test_a_product_of_positions_and_frequencies_is_not_rounded(grads):
+    def reference(x):
+        return (
+            x * (torch.arange(x.shape[1]).float()[:, None] @ torch.linspace(0.1, 1, x.shape[2])[None]).cos()
+        )
+
+    op = define(reference, x="B T D", returns="B T D")
+    check(op, reference, cases="T=600 D=4", grads=grads, device="cpu").assert_ok()
+
+
+def test_noisy_runs_share_a_call_although_the_batch_shares_a_weight():
+    heads = []
+
+    def reference(x, weight):
+        heads.append(x.shape[2])
+        return (x * weight).cumsum(1)
+
+    op = define(reference, x="B T H D", weight="H D", returns="B T H D")
+    heads.clear()
+    check(op, lambda x, weight: (x * weight).cumsum(1), cases="T=9", laws=[], device="cpu").assert_ok()
+    assert heads[:2] == [1, 4]
+
+
 def test_a_tensor_that_the_operator_normalises_gets_rows_of_any_length():
     def reference(k, normalise=False):
         return k * (k.square().sum(-1, keepdim=True) + 1e-6).rsqrt() if normalise else k
@@ -157,6 +184,7 @@ def test_starting_a_reference_is_no_hang_of_the_oracle(program):
         (lambda x, w: x, {}, "parameter w is not described"),
         (lambda x: x, {"y": "D"}, "neither a parameter"),
         (lambda x, seed: x, {"seed": [1, 2]}, "already have a key"),
+        (lambda x, causal: x, {"causal": [True]}, "tried both ways"),
         (lambda x: x.mT, {}, "has shape [2, 3, 7], but B T D is [2, 7, 3]"),
         (lambda x: (x, x), {}, "returns 2 results"),
         (lambda x: x - x.mean(0), {}, "one entry of B"),
@@ -186,6 +214,7 @@ def test_a_proposal_is_a_definition():
     spec = json.loads(eval(text, {"fla_verify": fla_verify, "delta": defined.delta}).spec)
     assert [i["role"] for i in spec["inputs"]] == ["query", "unit", "value", "log_decay", "step", "state"]
     assert spec["outputs"][1]["resumes"] == "initial_state"
+    assert spec["outputs"][1]["when"] == "output_final_state"
     with pytest.raises(InputError, match="size of its own"):
         fla_verify.propose(defined.rope, torch.randn(2, 4, 4, 8))
 
@@ -201,6 +230,27 @@ def test_the_command_line_takes_a_file_and_repeats_it_in_replays(program, tmp_pa
     ]
     assert program("check", op, *words, "--json", tmp_path / "r.json").returncode == 1
     assert f"--define {op}" in json.loads((tmp_path / "r.json").read_text())["cases"][0]["replay"]
+
+
+def test_bench_times_an_operator_without_heads_and_its_replay_names_the_definition(program, tmp_path):
+    (tmp_path / "mine.py").write_text(
+        "import fla_verify, torch\n"
+        "op = fla_verify.define(lambda x: x.tanh(), name='squash', x='B D', returns='B D')\n"
+        "def kernel(x): return x.sin()\n"
+    )
+    words = ["--impl", "mine.py:kernel", "--declare", "device=cpu", "--against", "oracle", "--json", "r.json"]
+    assert program("bench", "mine.py:op", *words, cwd=tmp_path).returncode == 1
+    assert "--define mine.py:op" in json.loads((tmp_path / "r.json").read_text())["cases"][0]["replay"]
+
+
+def test_runs_merge_into_one_page(program, tmp_path):
+    for size in (3, 5):
+        report = check(*pair("product"), cases=f"M={size}", device="cpu")
+        (tmp_path / f"{size}.json").write_text(report.to_json())
+    op = f"{HERE / 'defined.py'}:product_op"
+    finished = program("merge", "--define", op, "3.json", "5.json", "--html", "all.html", cwd=tmp_path)
+    assert finished.returncode == 0, finished
+    assert "2 cases passed" in (tmp_path / "all.html").read_text()
 
 
 def test_a_gates_gradient_need_not_cancel_exactly(built):
