@@ -19,22 +19,39 @@ std::optional<DType> dtype_of(DLDataType type) {
 
 Output Call::tensor(const char* name) const {
   const DLTensor* given = fla_tensor(&call_, name);
+  return given == nullptr ? Output{} : view_of(name, *given, 0);
+}
+
+std::pair<Output, int64_t> Call::merged(const char* name) const {
+  const DLTensor* given = fla_tensor(&call_, name);
   if (given == nullptr) return {};
-  const std::optional<DType> dtype = dtype_of(given->dtype);
+  Output view = view_of(name, *given, 1);
+  if (given->ndim != 5 || view.shape[0] != tensor("q").shape[1]) {
+    Checker(call_.op).invalid(name + std::string(" does not have the axes [B, T, HV, K, V]."),
+                              "it holds a state for each token.", "slice a longer buffer to T tokens.");
+  }
+  if (view.shape[0] == 1) view.strides[0] = given->strides[0];
+  view.shape[0] *= given->shape[0];
+  return {view, given->strides[0]};
+}
+
+Output Call::view_of(const char* name, const DLTensor& given, int first_axis) const {
+  const std::optional<DType> dtype = dtype_of(given.dtype);
   if (!dtype) {
     Checker(call_.op).unsupported(
-        name + (" has " + std::to_string(given->dtype.bits)) + "-bit elements of another type.",
+        name + (" has " + std::to_string(given.dtype.bits)) + "-bit elements of another type.",
         "the kernels take bf16, fp16 and fp32, and int32 or int64 indices.", "convert it to one of those.");
   }
-  if (given->ndim < 1 || given->ndim > Output::kMaxRank) {
-    Checker(call_.op).invalid(name + (" has " + std::to_string(given->ndim)) + " axes.",
-                              "every tensor of every operator has from 1 to 4.",
+  const int rank = given.ndim - first_axis;
+  if (rank < 1 || rank > Output::kMaxRank) {
+    Checker(call_.op).invalid(name + (" has " + std::to_string(given.ndim)) + " axes.",
+                              "no operator gives it so many or so few.",
                               "see its shape in docs/operators.md.");
   }
-  Output view{static_cast<char*>(given->data) + given->byte_offset, *dtype, given->ndim};
+  Output view{static_cast<char*>(given.data) + given.byte_offset, *dtype, rank};
   for (int i = 0; i < view.rank; ++i) {
-    view.shape[i] = given->shape[i];
-    view.strides[i] = given->strides[i];
+    view.shape[i] = given.shape[first_axis + i];
+    view.strides[i] = given.strides[first_axis + i];
   }
   return view;
 }

@@ -5,6 +5,7 @@
 
 #include <optional>
 #include <string_view>
+#include <utility>
 
 #include "gpu/tensor.h"
 
@@ -19,6 +20,9 @@ class Call {
   // An absent view if the call has no such tensor. An Output converts to an Input.
   Output tensor(const char* name) const;
 
+  // A tensor [B, T, ...] of five axes as [B * T, ...], and the stride of its batch axis.
+  std::pair<Output, int64_t> merged(const char* name) const;
+
   std::optional<double> number(const char* name) const;
   bool flag(const char* name) const { return number(name).value_or(0) != 0; }
 
@@ -30,6 +34,8 @@ class Call {
   [[noreturn]] void refuse(const char* problem, const char* cause, const char* fix) const;
 
  private:
+  Output view_of(const char* name, const DLTensor& given, int first_axis) const;
+
   const FlaCall& call_;
 };
 

@@ -12,6 +12,8 @@ const RecurrenceTraits& traits_in(const Call& call) {
 }
 
 RecurrenceArgs arguments(const Call& call, RecurrenceKernel kernel) {
+  const bool before_chunks = call.flag("return_intermediate_states");
+  const auto [token_states, batch_stride] = call.merged("token_states");
   return {.op = traits_in(call).op,
           .q = call.tensor("q"),
           .k = call.tensor("k"),
@@ -32,7 +34,20 @@ RecurrenceArgs arguments(const Call& call, RecurrenceKernel kernel) {
           .beta_is_logit = call.flag("beta_is_logit"),
           .allow_neg_eigval = call.flag("allow_neg_eigval"),
           .forward_only = !call.needs_backward(),
-          .kernel = kernel};
+          .kernel = kernel,
+          .has_initial_state = call.tensor("has_initial_state"),
+          .final_state_indices = call.tensor("final_state_indices"),
+          .num_accepted_tokens = call.tensor("num_accepted_tokens"),
+          .token_state_indices = call.tensor("token_state_indices"),
+          .parent_tokens = call.tensor("parent_tokens"),
+          .disable_state_update = call.flag("disable_state_update"),
+          .token_states = token_states,
+          .token_states_batch_stride = batch_stride,
+          .checkpoint_offsets = call.tensor("checkpoint_offsets"),
+          .checkpoint_state = call.tensor("checkpoint_state"),
+          .checkpoints = call.tensor(before_chunks ? "chunk_states" : "checkpoints"),
+          .checkpoint_interval = static_cast<int>(call.number("checkpoint_interval").value_or(64)),
+          .checkpoints_before = before_chunks};
 }
 
 RecurrenceGradients gradients(const Call& call) {

@@ -14,11 +14,11 @@ void check_absent(const Checker& check, const std::string& name, bool given, con
 }
 
 void check_beta(const Checker& check, const RecurrenceArgs& args, Axis batch, Axis tokens, Axis heads,
-                Axis keys) {
+                Axis channels) {
   check_absent(check, "beta", args.beta && !traits_of(args.op).erases,
                "this recurrence writes k v^T as it is.");
-  if (args.beta.rank == 4 && args.op == Recurrence::kGatedOjaRule) {
-    check.input("beta", args.beta, {batch, tokens, heads, keys}, kFloatTypes);
+  if (args.beta.rank == 4) {
+    check.input("beta", args.beta, {batch, tokens, heads, channels}, kFloatTypes);
   } else {
     check.optional_input("beta", args.beta, {batch, tokens, heads}, kFloatTypes);
   }
@@ -59,8 +59,8 @@ void check_states(const Checker& check, const RecurrenceArgs& args, Axis sequenc
     check.optional_output("final_state", args.final_state, {sequences, heads, keys, values}, kFloatTypes);
     return;
   }
-  check.input("state_indices", args.state_indices, {sequences}, kIndexTypes);
   check.input("initial_state", args.initial_state, {{"slots"}, heads, keys, values}, kFloatTypes);
+  if (args.disable_state_update && !args.final_state) return;
   check.output("final_state", args.final_state, {{"slots", args.initial_state.shape[0]}, heads, keys, values},
                kFloatTypes);
   if (args.final_state.data != args.initial_state.data ||
@@ -69,6 +69,76 @@ void check_states(const Checker& check, const RecurrenceArgs& args, Axis sequenc
     check.invalid("state_indices is given, but final_state is not initial_state.",
                   "the indices name slots of one pool, which is updated in place.", "pass the pool as both.");
   }
+}
+
+struct Given {
+  const char* name;
+  bool is_set;
+};
+
+void check_needs(const Checker& check, Given argument, Given needed, const char* cause) {
+  if (argument.is_set && !needed.is_set)
+    check.invalid(argument.name + (" is given without " + std::string(needed.name)) + ".", cause,
+                  "pass both, or neither.");
+}
+
+void check_excludes(const Checker& check, Given first, Given second) {
+  if (first.is_set && second.is_set)
+    check.invalid(first.name + (" and " + std::string(second.name)) + " are both given.",
+                  "they contradict each other on which slots are stored.", "leave one of them out.");
+}
+
+void check_slots(const Checker& check, const RecurrenceArgs& args, Axis batch, Axis tokens, Axis sequences) {
+  const Given accepted{"num_accepted_tokens", static_cast<bool>(args.num_accepted_tokens)},
+      finals{"final_state_indices", static_cast<bool>(args.final_state_indices)},
+      by_token{"token_state_indices", static_cast<bool>(args.token_state_indices)},
+      frozen{"disable_state_update", args.disable_state_update};
+  for (const Given& given : {accepted, finals, by_token, frozen})
+    check_needs(check, given, {"state_indices", static_cast<bool>(args.state_indices)},
+                "it applies to a pool of states.");
+  for (const Given& stores : {finals, by_token}) {
+    check_excludes(check, stores, accepted);
+    check_excludes(check, stores, frozen);
+  }
+  check_needs(check, {"has_initial_state", static_cast<bool>(args.has_initial_state)},
+              {"initial_state", static_cast<bool>(args.initial_state)}, "it says which of those are read.");
+  check.optional_input("has_initial_state", args.has_initial_state, {sequences}, kIndexTypes);
+  check.optional_input(accepted.name, args.num_accepted_tokens, {sequences}, kIndexTypes);
+  check.optional_input(finals.name, args.final_state_indices, {sequences}, kIndexTypes);
+  check.optional_input(by_token.name, args.token_state_indices, {batch, tokens}, kIndexTypes);
+  check.optional_input("parent_tokens", args.parent_tokens, {batch, tokens}, kIndexTypes);
+  if (!accepted.is_set) {
+    check.optional_input("state_indices", args.state_indices, {sequences}, kIndexTypes);
+    return;
+  }
+  check.input("state_indices", args.state_indices, {sequences, {"S"}}, kIndexTypes);
+  if (const int64_t columns = args.state_indices.shape[1];
+      columns == 0 || (!args.cu_seqlens && columns < tokens.size)) {
+    check.invalid("state_indices has " + std::to_string(columns) +
+                      " columns, for T=" + std::to_string(tokens.size) + ".",
+                  "each token of a sequence needs a column.", "widen the table; -1 stores nothing.");
+  }
+}
+
+void check_stored_states(const Checker& check, const RecurrenceArgs& args, Axis sequences, Axis heads,
+                         Axis keys, Axis values) {
+  const int64_t batch = args.q.shape[0], tokens = args.q.shape[1], interval = args.checkpoint_interval;
+  check.optional_output("token_states", args.token_states, {{"B*T", batch * tokens}, heads, keys, values},
+                        kFloatTypes);
+  const Given offsets{"checkpoint_offsets", static_cast<bool>(args.checkpoint_offsets)},
+      state{"checkpoint_state", static_cast<bool>(args.checkpoint_state)};
+  check_needs(check, offsets, state, "that output gets the states at those offsets.");
+  check_needs(check, state, offsets, "they say after how many tokens each state is stored.");
+  check.optional_input(offsets.name, args.checkpoint_offsets, {sequences}, kIndexTypes);
+  check.optional_output(state.name, args.checkpoint_state, {sequences, heads, keys, values}, kFloatTypes);
+  if (!args.checkpoints) return;
+  if (interval < 1) {
+    check.invalid("checkpoint_interval is " + std::to_string(interval) + ".",
+                  "it is the number of tokens from one checkpoint to the next.", "pass one such as 64.");
+  }
+  const int64_t each = (tokens + (args.checkpoints_before ? interval - 1 : 0)) / interval;
+  check.output("checkpoints", args.checkpoints,
+               {{"NC", args.cu_seqlens ? kAnySize : batch * each}, heads, keys, values}, kFloatTypes);
 }
 
 void check_gradient(const Checker& check, const char* name, const Output& gradient, const Input& input) {
@@ -95,6 +165,15 @@ const RecurrenceTraits& traits_of(Recurrence op) {
                "set it to a value of Recurrence.");
 }
 
+bool stores_final_state(const RecurrenceArgs& args) {
+  return args.final_state && !args.disable_state_update && !args.num_accepted_tokens &&
+         (!args.token_state_indices || args.final_state_indices);
+}
+
+bool has_drafts(const RecurrenceArgs& args) {
+  return args.num_accepted_tokens || args.token_state_indices || args.parent_tokens || args.token_states;
+}
+
 void check_arguments(const RecurrenceArgs& args) {
   const Checker check(traits_of(args.op).name);
   check.input("q", args.q, {{"B"}, {"T"}, {"H"}, {"K"}}, kFloatTypes);
@@ -104,11 +183,13 @@ void check_arguments(const RecurrenceArgs& args) {
   check.input("v", args.v, {batch, tokens, {"HV"}, {"V"}}, kFloatTypes);
   const Axis heads{"HV", args.v.shape[2]}, values{"V", args.v.shape[3]};
   check.head_groups(heads, key_heads);
-  check_beta(check, args, batch, tokens, heads, keys);
+  check_beta(check, args, batch, tokens, heads, args.op == Recurrence::kGatedOjaRule ? keys : values);
   check.output("o", args.o, {batch, tokens, heads, values}, {args.v.dtype});
   check_gates(check, args, batch, tokens, heads, keys, values);
-  check_states(check, args, {"N", check.sequences(args.cu_seqlens, batch.size, tokens.size)}, heads, keys,
-               values);
+  const Axis sequences{"N", check.sequences(args.cu_seqlens, batch.size, tokens.size)};
+  check_slots(check, args, batch, tokens, sequences);
+  check_states(check, args, sequences, heads, keys, values);
+  check_stored_states(check, args, sequences, heads, keys, values);
   check.head_size(keys, kMaxHeadSize);
   check.head_size(values, kMaxHeadSize);
 }
@@ -124,6 +205,10 @@ void check_gradients(const RecurrenceArgs& args, const RecurrenceGradients& d) {
     check.invalid("the backward is asked for, but the forward updated its state in place.",
                   "the initial state, which the gradients need, is gone.",
                   "give final_state its own memory, and leave state_indices absent.");
+  }
+  if (args.has_initial_state || has_drafts(args) || args.checkpoint_state || args.checkpoints) {
+    check.invalid("the backward is asked for, but the call has arguments that are for serving.",
+                  "fresh flags, drafts and checkpoints have no gradients.", "leave them out when training.");
   }
   const auto [batch, tokens, heads, values] = args.v.shape;
   const int64_t sequences = check.sequences(args.cu_seqlens, batch, tokens);

@@ -28,6 +28,11 @@ inline constexpr std::array<RecurrenceTraits, 6> kRecurrences = {{
 
 const RecurrenceTraits& traits_of(Recurrence op);
 
+// Whether final_state gets each sequence's last state.
+bool stores_final_state(const RecurrenceArgs& args);
+// Whether tokens form a tree, or the state after any of them may be stored.
+bool has_drafts(const RecurrenceArgs& args);
+
 void check_arguments(const RecurrenceArgs& args);
 void check_gradients(const RecurrenceArgs& args, const RecurrenceGradients& gradients);
 

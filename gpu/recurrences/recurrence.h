@@ -9,7 +9,7 @@
 //   simple_gla         [B, T, HV]       S <- exp(g) S          S += k v^T
 //   gla                [B, T, HV, K]    S <- diag(exp g) S     the same
 //
-// See docs/operators.md for the arguments and docs/kernels/ for the kernels.
+// See docs/operators.md and docs/serving.md for the arguments, and docs/kernels/ for the kernels.
 #pragma once
 
 #include <optional>
@@ -23,7 +23,7 @@ enum class Recurrence { kGatedOjaRule, kDeltaRule, kGatedDeltaRule, kKda, kSimpl
 
 enum class RecurrenceKernel {
   kAuto,       // whichever of the two is faster, among those that serve the call
-  kChunk,      // on tensor cores; needs 16-bit q, k and v, fp32 states and one beta for each head
+  kChunk,      // on tensor cores; needs 16-bit q, k and v, and one beta for each head
   kRecurrent,  // token by token in fp32; serves every call
 };
 
@@ -33,7 +33,7 @@ struct RecurrenceArgs {
   Input q, k;           // [B, T, H, K], K <= 256
   Input v;              // [B, T, HV, V], V <= 256
   Input g;              // as above, optional: log decays from -inf to 0, or raw gates with A_log
-  Input beta;           // [B, T, HV], or for Oja also [B, T, HV, K]; optional; not for GLA
+  Input beta;           // [B, T, HV], or with a last axis: K for Oja, else V; optional; not for GLA
   Input initial_state;  // [N, HV, K, V], any float type, optional; K or V may be the contiguous axis
   Input cu_seqlens;     // [N + 1], optional
   Input A_log;          // [HV], optional
@@ -53,6 +53,32 @@ struct RecurrenceArgs {
   bool allow_neg_eigval = false;
   bool forward_only = false;  // promises that no backward follows, which saves time and workspace
   RecurrenceKernel kernel = RecurrenceKernel::kAuto;
+
+  // The rest is for serving: all optional, and with no backward. States have any float type and strides. A
+  // store to a slot outside the pool is left out. No sequence may store to a slot that another reads or
+  // stores to, nor twice to one slot.
+
+  Input has_initial_state;    // [N]; where it is 0 the sequence starts from zeros
+  Input final_state_indices;  // [N]: the slot that gets the final state, in place of the one that was read
+  // [N]. Makes state_indices a table [N, S]. A sequence starts from the slot in column max(count - 1, 0), and
+  // stores the state after its token t in that of column t.
+  Input num_accepted_tokens;
+  // [B, T]: the slot that gets the state after each token. Only final_state_indices then stores a final one.
+  Input token_state_indices;
+  // [B, T]. Each token follows this earlier token of its sequence or, if that is negative, the initial state.
+  Input parent_tokens;
+  bool disable_state_update = false;  // leaves the pool as it is; final_state may then be absent
+
+  Output token_states;                               // [B * T, HV, K, V]: the state after each token
+  std::optional<int64_t> token_states_batch_stride;  // if it is not T times that of a token
+
+  Input checkpoint_offsets;  // [N]
+  Output checkpoint_state;   // [N, HV, K, V]: the state after so many tokens; unwritten where that is 0
+  // [NC, HV, K, V]. For each sequence in turn, the state after each whole interval; or, with
+  // checkpoints_before, before each interval, whole or not. Packed sequences' states past NC are left out.
+  Output checkpoints;
+  int checkpoint_interval = 64;  // the chunked kernel needs a multiple of 64
+  bool checkpoints_before = false;
 };
 
 // Each has the shape of the tensor that it belongs to. An absent cotangent is zero. Each floating input

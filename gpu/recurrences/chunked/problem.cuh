@@ -30,6 +30,7 @@
 #include "gpu/device/scaling.cuh"
 #include "gpu/recurrences/chunked/gates.cuh"
 #include "gpu/recurrences/chunked/norms.cuh"
+#include "gpu/recurrences/preprocess/slots.cuh"
 
 namespace fla_verify::gpu::chunked {
 
@@ -135,6 +136,9 @@ struct Problem {
   GlobalTensor along_x, along_y;       // the readings, scale M a and scale M^T b
   GlobalTensor first, last;            // M where a scan starts and ends, or dM
   GlobalTensor dx, dy, dgates, dbeta;  // by token, dx and along_y are summed over x's group
+
+  Checkpoints checkpoints;
+  GlobalTensor at_intervals, near_offsets;  // M at the checkpoints; for an offset, before its chunk
 
   Segments segments;
   Fusion fusion;

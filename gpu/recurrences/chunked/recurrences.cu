@@ -20,6 +20,8 @@ namespace {
 
 using namespace chunked;
 
+static_assert(kChunk == kChunkTokens);
+
 bool is_oja(const RecurrenceArgs& args) { return args.op == Recurrence::kGatedOjaRule; }
 
 // A tensor like another but for its heads and type, whose rows start on 16-byte boundaries.
@@ -75,7 +77,10 @@ struct Forward {
     p.gates = in.g;
     p.beta = in.beta;
     p.first = as_memory(args, args.initial_state);
-    p.last = as_memory(args, args.final_state);
+    if (stores_final_state(args)) p.last = as_memory(args, args.final_state);
+    p.checkpoints = in.checkpoints;
+    p.at_intervals = as_memory(args, args.checkpoints);
+    p.near_offsets = as_memory(args, args.checkpoint_state);
 
     p.sequences = in.sequences;
     p.slots = in.slots;

@@ -5,7 +5,10 @@
 
 namespace fla_verify::gpu {
 
+inline constexpr int kChunkTokens = 64;
+
 RecurrencePlan plan_chunked(const RecurrenceArgs& args);
+// Rounds each of checkpoint_offsets down to a whole number of chunks, which may be none.
 void chunked_forward(const RecurrenceArgs& args, const Workspace& workspace, Stream stream);
 void chunked_backward(const RecurrenceArgs& args, const RecurrenceGradients& gradients,
                       const Workspace& saved, const Workspace& workspace, Stream stream);

@@ -64,6 +64,47 @@ struct StepFactors {
   float scale, weight_scale_factor;  // the second is W's
 };
 
+// Between a lane's pairs of elements, in the order of their columns, and the warp's rows of a state. Only a
+// 16-bit one is loaded this way.
+template <bool kStores>
+FLA_DEVICE void move_pairs(float2* pairs, int count, const GlobalMatrix& state) {
+  char* const data = in_global_memory(state.data);
+  const auto row = [](int i) { return lane_row(0) + i % 2 * 8; };
+  const auto column = [](int i) { return Accumulator::column(0) + i / 2 * 8; };
+  if constexpr (kStores) {
+#pragma unroll 1
+    for (int i = 0; i < count; ++i) {
+      const float2 pair = pairs[i];
+      char* stored = data + state.offset(row(i), column(i)) * element_bytes(state.dtype);
+      if (!state.vectorized || !state.contains(row(i), column(i) + 1)) {
+        state.store(row(i), column(i), pair.x);
+        state.store(row(i), column(i) + 1, pair.y);
+      } else if (state.dtype == DType::kFp32) {
+        as_vector<float2>(stored) = pair;
+      } else {
+        as_vector<uint32_t>(stored) =
+            state.dtype == DType::kBf16 ? pack<Bf16>(pair.x, pair.y) : pack<Fp16>(pair.x, pair.y);
+      }
+    }
+  } else {
+    constexpr int kAtOnce = 16;
+#pragma unroll 1
+    for (int first = 0; first < count; first += kAtOnce) {
+      const auto bits = [&](int i, int e) -> uint32_t {
+        const uint16_t* stored =
+            reinterpret_cast<const uint16_t*>(data) + state.offset(row(i), column(i) + e);
+        return state.contains(row(i), column(i) + e) ? *stored : 0;
+      };
+      uint32_t words[kAtOnce];
+#pragma unroll
+      for (int i = 0; i < kAtOnce; ++i) words[i] = bits(first + i, 0) | bits(first + i, 1) << 16;
+#pragma unroll
+      for (int i = 0; i < kAtOnce; ++i)
+        pairs[first + i] = state.dtype == DType::kBf16 ? unpack<Bf16>(words[i]) : unpack<Fp16>(words[i]);
+    }
+  }
+}
+
 // A consumer's rows of the memory, and what both steps do with them.
 template <class Stage>
 struct Memory {
@@ -149,6 +190,10 @@ struct Memory {
   template <bool kStores>
   FLA_DEVICE void transfer(const GlobalMatrix& state) {
     if (state.rows <= 0 || state.columns <= 0) return;
+    if (state.dtype != DType::kFp32) {
+      transfer_in_loop<kStores>(state);
+      return;
+    }
     const int row = lane_row(0), column = Accumulator::column(0);
     float* pair = reinterpret_cast<float*>(in_global_memory(state.data)) + state.offset(row, column);
     const auto own = [&](int c, int half) {
@@ -178,6 +223,23 @@ struct Memory {
         float &element = own(c, e / 2)[e % 2], *stored = pair + state.offset(e / 2 * 8, e % 2);
         if (c + e % 2 < live[e / 2]) kStores ? * stored = element : element = *stored;
       }
+    }
+  }
+
+  // The same for any type. The elements pass through local memory, so that a loop can index them: unrolled,
+  // this would cost the steps their registers.
+  template <bool kStores>
+  FLA_DEVICE void transfer_in_loop(const GlobalMatrix& state) {
+    constexpr int kPairs = kTiles * kChunk / 4;
+    alignas(16) float2 kept[kPairs];
+    const auto own = [&](int i) { return tiles[i / 16][i / 4 % kSide].x + i / 2 % 2 * 4 + i % 2 * 2; };
+#pragma unroll
+    for (int i = 0; kStores && i < kPairs; ++i) kept[i] = {own(i)[0], own(i)[1]};
+    move_pairs<kStores>(pinned(+kept), kPairs, state);
+#pragma unroll
+    for (int i = 0; !kStores && i < kPairs; ++i) {
+      own(i)[0] = kept[i].x;
+      own(i)[1] = kept[i].y;
     }
   }
 
@@ -247,15 +309,19 @@ struct ScanShare {
   // The memory at the segment's two ends. Either is empty if there is none to read or write.
   FLA_DEVICE GlobalMatrix start(const ScanParams& launch, int64_t slot) const {
     if (launch.summarize) return {};
-    if (segment.count == 1) return slot < 0 ? GlobalMatrix{} : launch.problem.first.state(slot, head);
+    if (segment.count == 1)
+      return state_in(launch.problem.first, launch.problem.slots.source(segment.sequence, slot));
     GlobalMatrix chained = segment.summary(launch.problem, segment.index, head);
     chained.rows = 16 * launch.problem.y_blocks;
     return chained;
   }
   FLA_DEVICE GlobalMatrix end(const ScanParams& launch, int64_t slot) const {
     if (launch.summarize) return segment.summary(launch.problem, segment.index, head);
-    return slot < 0 || segment.index + 1 < segment.count ? GlobalMatrix{}
-                                                         : launch.problem.last.state(slot, head);
+    if (segment.index + 1 < segment.count) return {};
+    return state_in(launch.problem.last, launch.problem.slots.target(segment.sequence, slot));
+  }
+  FLA_DEVICE GlobalMatrix state_in(const GlobalTensor& states, int64_t slot) const {
+    return slot < 0 ? GlobalMatrix{} : states.state(slot, head);
   }
 };
 
@@ -312,25 +378,57 @@ FLA_DEVICE void carry_rows(const ScanShare<kReverse>& share, const ScanParams& l
   memory.template transfer<true>(share.end(launch, slot).from(first_row));
 }
 
+// Stores the checkpoints that lie before this step of a forward scan, and returns the next step that has any.
+// One at a cut is left to the segment that ends there.
+template <class Stage>
+FLA_DEVICE int store_checkpoints(Memory<Stage>& memory, const ScanShare<false>& share, const Problem& p,
+                                 int consumer, int step) {
+  const Checkpoints& checkpoints = p.checkpoints;
+  const int sequence = pinned(share.segment.sequence), length = share.segment.tokens.length;
+  const int chunk = share.chunk_at(step), offset = checkpoints.offset(sequence, length);
+  const int first_row = pinned(kChunk * (share.first_tile + consumer) + 16 * warp_in_group());
+  const int64_t row = checkpoints.row(checkpoints.first_row(p.sequences, sequence), kChunk * chunk, length);
+  const bool own = (step > 0 || chunk == 0) && p.slots.of(sequence) >= 0;
+#pragma unroll 1
+  for (int kind = 0; own && kind < 2; ++kind) {
+    const GlobalMatrix state =
+        kind == 0 ? share.state_in(p.at_intervals, row)
+                  : share.state_in(p.near_offsets, offset > 0 && offset / kChunk == chunk ? sequence : -1);
+    if (state.rows > 0) memory.template transfer_in_loop<true>(state.from(first_row));
+  }
+  const int apart = checkpoints.interval / kChunk;
+  const int next = apart > 0 ? min(share.steps, step + apart - chunk % apart) : share.steps;
+  return offset / kChunk > chunk ? min(next, step + offset / kChunk - chunk) : next;
+}
+
 template <class Stage, class Step>
 FLA_DEVICE void read_stages(Pipeline<Stage>& pipeline, const ScanShare<Step::kReverse>& share,
                             const ScanParams& launch, int consumer) {
   const Problem& p = launch.problem;
   carry_rows<Stage>(share, launch, consumer, [&](Memory<Stage>& memory, float scale) {
-    Step::choose(p, [&](auto step_kind) {
 #pragma unroll 1
-      for (int step = 0; step < share.steps; ++step) {
-        const float weight_scale_factor =
-            p.x_weight_scale_factor<typename Stage::Element>(share.record_at(p, step));
-        Stage& stage = pipeline.consumer_wait();
-        if constexpr (!Stage::kByToken) {
-          if ((Step::kReverse ? p.b : p.y).normalized) normalize_tile(stage.rows[consumer], stage.row_norms);
-        }
-        step_kind.run(memory, stage, stage.rows[consumer],
-                      share.trace_at(p, step, share.first_tile + consumer), {scale, weight_scale_factor});
-        pipeline.consumer_release();
+    for (int step = 0, stop = share.steps;;) {
+      if constexpr (!Step::kReverse) {
+        if (p.checkpoints.wanted()) stop = store_checkpoints(memory, share, p, consumer, step);
       }
-    });
+      if (step >= share.steps) break;
+      Step::choose(p, [&](auto step_kind) {
+#pragma unroll 1
+        for (; step < stop; ++step) {
+          const float weight_scale_factor =
+              p.x_weight_scale_factor<typename Stage::Element>(share.record_at(p, step));
+          Stage& stage = pipeline.consumer_wait();
+          if constexpr (!Stage::kByToken) {
+            if ((Step::kReverse ? p.b : p.y).normalized)
+              normalize_tile(stage.rows[consumer], stage.row_norms);
+          }
+          step_kind.run(memory, stage, stage.rows[consumer],
+                        share.trace_at(p, step, share.first_tile + consumer), {scale, weight_scale_factor});
+          pipeline.consumer_release();
+        }
+      });
+      if (Step::kReverse) break;
+    }
   });
 }
 
@@ -389,6 +487,7 @@ void summarize(const Problem& p, Stream stream) {
   bare.forward = bare.reverse = {};
   bare.along_x = {};
   bare.fusion = {};
+  bare.checkpoints = {};
   if (!Step::kReverse && p.corrects) bare.x_weights = nullptr;
   scan<Step>(bare, true, stream);
   chain_segments(p, stream);

@@ -7,10 +7,12 @@
 
 namespace fla_verify::gpu::chunked {
 
-// Fused scans hold a memory of this many tiles along each axis.
+// Fused scans hold a memory of this many tiles along each axis, and store no checkpoints.
 inline constexpr int kFusedTiles = 2;
 
-inline bool can_fuse(const Problem& p) { return p.x_tiles == kFusedTiles && p.y_tiles == kFusedTiles; }
+inline bool can_fuse(const Problem& p) {
+  return p.x_tiles == kFusedTiles && p.y_tiles == kFusedTiles && !p.checkpoints.wanted();
+}
 
 // A fused step takes longer than the scan's alone, while its neighbour alone fills the GPU from any shape. So
 // fusing pays only if, on average, enough blocks are at work while the longest runs.

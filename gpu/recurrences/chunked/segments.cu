@@ -33,7 +33,7 @@ __global__ void __launch_bounds__(kThreads, 2) chain_kernel(const __grid_constan
   const int head = block_index() / groups % p.heads, width = p.segments.summaries.columns;
   const Segment second = Segment::after_cut(p, block_index() / groups / p.heads);
   if (!second.exists() || second.index != 1) return;
-  const int64_t slot = p.slots.of(second.sequence);
+  const int64_t slot = p.slots.source(second.sequence, p.slots.of(second.sequence));
 
   float memory[kRows] = {};
 #pragma unroll

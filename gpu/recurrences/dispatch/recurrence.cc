@@ -15,8 +15,9 @@ constexpr int64_t kShortestChunked = 32;
 // Why the chunked kernel cannot serve the call; empty if it can.
 std::string obstacle_to_chunks(const RecurrenceArgs& args) {
   if (args.beta.rank == 4) return "beta is per channel.";
-  if (args.initial_state.dtype != DType::kFp32 || args.final_state.dtype != DType::kFp32)
-    return "a state has 16 bits.";
+  if (has_drafts(args)) return "the call needs the state after each token.";
+  if (args.checkpoints && args.checkpoint_interval % kChunkTokens != 0)
+    return "checkpoint_interval is " + std::to_string(args.checkpoint_interval) + ".";
   if (args.v.dtype != DType::kFp32 && args.q.dtype == args.v.dtype && args.k.dtype == args.v.dtype) return "";
   return "q, k and v are " + dtype_name(args.q.dtype) + ", " + dtype_name(args.k.dtype) + " and " +
          dtype_name(args.v.dtype) + ".";
@@ -27,6 +28,36 @@ bool fills_chunks(const RecurrenceArgs& args) {
   return args.q.shape[1] >= kShortestChunked * sequences;
 }
 
+// A checkpoint's offset may lie inside a chunk. So the chunked kernel leaves the state before that chunk
+// here, and the recurrent one goes on from it.
+Output take_states_before_offsets(Arena& arena, const RecurrenceArgs& args) {
+  const auto [sequences, heads, keys, values] = args.checkpoint_state.shape;
+  Output states = dense(static_cast<void*>(arena.take<float>(sequences * heads * keys * values)),
+                        DType::kFp32, {sequences, heads, keys, values});
+  if (args.op != Recurrence::kGatedOjaRule) states.strides = {states.strides[0], states.strides[1], 1, keys};
+  return states;
+}
+
+RecurrencePlan plan_in_chunks(const RecurrenceArgs& args) {
+  RecurrencePlan planned = plan_chunked(args);
+  Arena arena;
+  if (args.checkpoint_state) take_states_before_offsets(arena, args);
+  planned.forward_workspace_bytes += arena.bytes();
+  return planned;
+}
+
+void forward_in_chunks(const RecurrenceArgs& args, const Workspace& workspace, Stream stream) {
+  if (!args.checkpoint_state) {
+    chunked_forward(args, workspace, stream);
+    return;
+  }
+  Arena arena(workspace);
+  RecurrenceArgs whole_chunks = args;
+  whole_chunks.checkpoint_state = take_states_before_offsets(arena, args);
+  chunked_forward(whole_chunks, {arena.take<char>(0), workspace.bytes - arena.bytes()}, stream);
+  resume_to_offsets(args, whole_chunks.checkpoint_state, kChunkTokens, stream);
+}
+
 }  // namespace
 
 RecurrencePlan plan(const RecurrenceArgs& args) {
@@ -35,12 +66,13 @@ RecurrencePlan plan(const RecurrenceArgs& args) {
   if (args.kernel == RecurrenceKernel::kChunk && !obstacle.empty()) {
     Checker(traits_of(args.op).name)
         .unsupported(obstacle,
-                     "the chunked kernel needs one 16-bit type, one beta for each head and fp32 states.",
+                     "the chunked kernel needs one 16-bit type and one beta for each head, and has a state "
+                     "every 64 tokens.",
                      "use the recurrent kernel, or let the library choose.");
   }
   const bool chunked = args.kernel == RecurrenceKernel::kAuto ? obstacle.empty() && fills_chunks(args)
                                                               : args.kernel == RecurrenceKernel::kChunk;
-  if (chunked) return plan_chunked(args);
+  if (chunked) return plan_in_chunks(args);
   return {.kernel = RecurrenceKernel::kRecurrent,
           .forward_workspace_bytes = recurrent_workspace_bytes(args),
           .backward_workspace_bytes = recurrent_backward_workspace_bytes(args)};
@@ -49,7 +81,8 @@ RecurrencePlan plan(const RecurrenceArgs& args) {
 void recurrence(const RecurrenceArgs& args, const Workspace& workspace, Stream stream) {
   const RecurrencePlan chosen = plan(args);
   Checker(traits_of(args.op).name).workspace("workspace", workspace, chosen.forward_workspace_bytes);
-  (chosen.kernel == RecurrenceKernel::kChunk ? chunked_forward : recurrent_forward)(args, workspace, stream);
+  (chosen.kernel == RecurrenceKernel::kChunk ? forward_in_chunks : recurrent_forward)(args, workspace,
+                                                                                      stream);
 }
 
 void recurrence_backward(const RecurrenceArgs& args, const RecurrenceGradients& gradients,

@@ -3,8 +3,9 @@
 
 #include <cmath>
 
+#include "gpu/recurrences/arguments.h"
+#include "gpu/recurrences/preprocess/slots.cuh"
 #include "gpu/recurrences/preprocess/tokens.cuh"
-#include "gpu/recurrences/recurrence.h"
 
 namespace fla_verify::gpu {
 
@@ -12,6 +13,7 @@ struct RecurrenceInputs {
   GlobalTensor q, k, v, g, beta, initial_state;
   Sequences sequences;
   StateSlots slots;
+  Checkpoints checkpoints;
   GateRule gate_rule;
   BetaRule beta_rule;
   int heads;  // HV
@@ -27,8 +29,14 @@ struct RecurrenceInputs {
         beta(args.beta),
         initial_state(args.initial_state),
         sequences(args.cu_seqlens, args.q.shape[0], args.q.shape[1]),
-        slots{args.state_indices ? args.state_indices.data : nullptr, args.state_indices.strides[0],
-              args.initial_state.shape[0], args.state_indices.dtype},
+        slots{args.state_indices,
+              args.num_accepted_tokens,
+              args.has_initial_state,
+              args.final_state_indices,
+              static_cast<int>(args.initial_state.shape[0]),
+              args.num_accepted_tokens ? static_cast<int>(args.state_indices.shape[1]) : 0},
+        checkpoints{args.checkpoint_offsets, args.checkpoints ? args.checkpoint_interval : 0,
+                    static_cast<int>(args.checkpoints.shape[0]), args.checkpoints_before},
         gate_rule{args.A_log, args.dt_bias, args.dt_bias ? g.columns : 0, args.lower_bound.has_value(),
                   args.lower_bound.value_or(0.0F)},
         beta_rule{beta.present(), args.beta_is_logit, args.allow_neg_eigval ? 2.0F : 1.0F},

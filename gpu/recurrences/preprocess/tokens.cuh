@@ -61,20 +61,6 @@ struct GateRule {
   }
 };
 
-// Where a sequence's state lives: at its own index, or in a slot of a pool.
-struct StateSlots {
-  const void* indices;  // null without a pool
-  int64_t stride, count;
-  DType dtype;
-
-  // Negative for padding.
-  FLA_DEVICE int64_t of(int sequence) const {
-    if (indices == nullptr) return sequence;
-    const int64_t slot = load_index(indices, dtype, sequence * stride);
-    return slot < count ? slot : -1;
-  }
-};
-
 // Four consecutive channels.
 struct Quad {
   float x[4];

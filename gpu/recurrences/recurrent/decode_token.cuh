@@ -6,39 +6,45 @@
 
 namespace fla_verify::gpu::recurrent {
 
-// A vector for each token and head. One position tells the tokens apart: their batch row or, if they are
-// packed, their index. Strides are in bytes.
+struct Position {
+  int batch, token;
+};
+
+// A vector for each token and head. Strides are in bytes.
 struct Operand {
   char* data;
-  int64_t position_stride, head_stride, channel_stride;
+  int64_t batch_stride, token_stride, head_stride, channel_stride;
   int channels;  // 0 if it is absent
   DType dtype;
 
-  static Operand of_tokens(const GlobalTensor& tensor, const Sequences& sequences) {
+  static Operand of_tokens(const GlobalTensor& tensor) {
     const int bytes = element_bytes(tensor.dtype);
-    return {tensor.data,
-            tensor.strides[sequences.packed() ? 1 : 0] * bytes,
-            tensor.strides[2] * bytes,
-            tensor.strides[3] * bytes,
-            tensor.columns,
-            tensor.dtype};
+    const auto& [batch, token, head, channel] = tensor.strides;
+    return {tensor.data,     batch * bytes,  token * bytes, head * bytes,
+            channel * bytes, tensor.columns, tensor.dtype};
   }
 
   // [HV] or [HV, channels]. The first repeats along the channels.
   static Operand of_weights(const GlobalTensor& tensor, int channels) {
     const int bytes = element_bytes(tensor.dtype);
-    return {
-        tensor.data, 0, tensor.strides[0] * bytes, tensor.strides[1] * bytes, tensor.present() ? channels : 0,
-        tensor.dtype};
+    return {tensor.data,
+            0,
+            0,
+            tensor.strides[0] * bytes,
+            tensor.strides[1] * bytes,
+            tensor.present() ? channels : 0,
+            tensor.dtype};
   }
 
-  FLA_DEVICE char* at(uint32_t position, uint32_t head, uint32_t channel) const {
-    return data + position * position_stride + head * head_stride + channel * channel_stride;
+  FLA_DEVICE char* at(Position position, uint32_t head, uint32_t channel) const {
+    return data + static_cast<uint32_t>(position.batch) * batch_stride +
+           static_cast<uint32_t>(position.token) * token_stride + head * head_stride +
+           channel * channel_stride;
   }
-  FLA_DEVICE StoredNumber fetch(int position, int head, int channel) const {
+  FLA_DEVICE StoredNumber fetch(Position position, int head, int channel) const {
     return {in_global_memory(pinned(at(position, head, channel))), dtype, channel < channels};
   }
-  FLA_DEVICE void store(int position, int head, int channel, float x) const {
+  FLA_DEVICE void store(Position position, int head, int channel, float x) const {
     if (channel < channels) store_float(at(position, head, channel), dtype, 0, x);
   }
 };
@@ -61,8 +67,8 @@ struct VectorSource {
   float scale;
   bool grouped, normalized, in_vectors;
 
-  VectorSource(const Vectors& vectors, const Sequences& sequences)
-      : operand(Operand::of_tokens(vectors.tensor, sequences)),
+  explicit VectorSource(const Vectors& vectors)
+      : operand(Operand::of_tokens(vectors.tensor)),
         scale(vectors.scale),
         grouped(vectors.group > 1),
         normalized(vectors.normalized),
@@ -107,11 +113,11 @@ struct TokenSource {
       : gate_per_channel(in.gate_per_channel),
         beta_per_channel(in.beta_per_channel),
         beta_rule(in.beta_rule),
-        vectors{{in.q, in.sequences}, {in.x, in.sequences}, {in.y, in.sequences}},
-        gate(Operand::of_tokens(in.gate, in.sequences)),
+        vectors{VectorSource(in.q), VectorSource(in.x), VectorSource(in.y)},
+        gate(Operand::of_tokens(in.gate)),
         A_log(Operand::of_weights(in.gate_rule.A_log, 1)),
         dt_bias(Operand::of_weights(in.gate_rule.dt_bias, in.gate.columns)),
-        beta(Operand::of_tokens(in.beta, in.sequences)),
+        beta(Operand::of_tokens(in.beta)),
         gate_rule(in.gate_rule) {}
 
   // What a thread has started to load.
@@ -124,7 +130,7 @@ struct TokenSource {
 
   // One warp takes a gate or a beta that the head shares. Else each thread takes a channel, so the block
   // needs a thread for each, and at least four warps.
-  FLA_DEVICE Fetched fetch(int position, int head, int key_head) const {
+  FLA_DEVICE Fetched fetch(Position position, int head, int key_head) const {
     Fetched own{.warp = shuffle(warp_index(), 0)};
     if (own.warp < DecodeToken::kVectors) {
       const VectorSource& source = vectors[own.warp];
@@ -135,8 +141,8 @@ struct TokenSource {
     if (gate_per_channel || own.warp == kGateWarp) {
       const int channel = gate_per_channel ? thread_index() : 0;
       own.gate = gate.fetch(position, head, channel);
-      own.log_rate = A_log.fetch(0, head, 0);
-      own.bias = dt_bias.fetch(0, head, channel);
+      own.log_rate = A_log.fetch({}, head, 0);
+      own.bias = dt_bias.fetch({}, head, channel);
     }
     if (beta_per_channel || own.warp == kBetaWarp)
       own.beta = beta.fetch(position, head, beta_per_channel ? thread_index() : 0);

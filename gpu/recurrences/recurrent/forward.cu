@@ -51,7 +51,6 @@ struct Params {
   Steps in;
   Wanted<kWanted> wanted;
   GlobalTensor o;
-  Memories final;
   GlobalTensor shares;  // of Oja's o, with `splits` heads for each of its heads; o itself if there is one
   int splits;
   int buffers = 1;
@@ -186,7 +185,8 @@ __global__ void __launch_bounds__(2 * kThreads, S::kOwnRows > 2 ? 1 : 2)
   band.row = split * S::kRows + S::first_row();
 #pragma unroll
   for (int half = 0; half < 2; ++half)
-    band.halves[half].load(p.in.initial, slot, head, band.row, S::column(4 * half));
+    band.halves[half].load(p.in.initial, p.in.slots.source(sequence, slot), head, band.row,
+                           S::column(4 * half));
   for_each_batch<S, kReadsRows>(p, tokens.length, nothing, [&](auto& buffer, int first) {
     const int count = min(int{kBatch}, tokens.length - first);
 #pragma unroll 2
@@ -199,9 +199,11 @@ __global__ void __launch_bounds__(2 * kThreads, S::kOwnRows > 2 ? 1 : 2)
       }
     }
   });
+  const int own = pinned(sequence);  // so that its slot does not wait in registers
+  const int64_t target = p.in.slots.target(own, p.in.slots.of(own));
 #pragma unroll
   for (int half = 0; half < 2; ++half)
-    band.halves[half].store(p.final, slot, head, band.row, S::column(4 * half));
+    band.halves[half].store(p.in.final, target, head, band.row, S::column(4 * half));
 }
 
 // A block adds the shares of one token; a warp, those of one head at a time.
@@ -220,7 +222,7 @@ __global__ void __launch_bounds__(kThreads) add_shares_kernel(const __grid_const
 Params params_of(const RecurrenceArgs& args, Arena& arena) {
   const Steps in(args);
   const int splits = with_shape(in, [&](auto shape) { return ceil_div(in.rows, shape.kRows); });
-  Params p{in, {{in.y, in.q}}, args.o, {Input(args.final_state), in.reads_rows}, args.o, splits};
+  Params p{in, {{in.y, in.q}}, args.o, args.o, splits};
   if (!in.reads_rows && splits > 1) {
     const auto [batch, tokens, heads, width] = args.v.shape;
     void* data = arena.take<float>(batch * tokens * heads * splits * width);
@@ -238,17 +240,21 @@ void launch_forward(Params p, Stream stream) {
   launch(forward_kernel<S, kReadsRows>, {blocks, 2 * kThreads, bytes}, stream, p);
 }
 
+bool stores_along_the_way(const RecurrenceArgs& args) {
+  return has_drafts(args) || args.checkpoints || args.checkpoint_state;
+}
+
 }  // namespace
 
 size_t recurrent_workspace_bytes(const RecurrenceArgs& args) {
   Arena arena;
-  if (!is_decode(args)) params_of(args, arena);
+  if (!stores_along_the_way(args) && !is_decode(args)) params_of(args, arena);
   return arena.bytes();
 }
 
 void recurrent_forward(const RecurrenceArgs& args, const Workspace& workspace, Stream stream) {
-  if (is_decode(args)) {
-    decode(args, stream);
+  if (stores_along_the_way(args) || is_decode(args)) {
+    (stores_along_the_way(args) ? take_drafts : decode)(args, stream);
     return;
   }
   Arena arena(workspace);

@@ -12,6 +12,12 @@ void recurrent_forward(const RecurrenceArgs& args, const Workspace& workspace, S
 bool is_decode(const RecurrenceArgs& args);
 void decode(const RecurrenceArgs& args, Stream stream);
 
+// Its form for calls that store states along the way.
+void take_drafts(const RecurrenceArgs& args, Stream stream);
+
+// Fills checkpoint_state, given the states [N, HV, K, V] at the last multiple of `step` up to each offset.
+void resume_to_offsets(const RecurrenceArgs& args, const Input& states, int step, Stream stream);
+
 // Needs nothing from the forward.
 size_t recurrent_backward_workspace_bytes(const RecurrenceArgs& args);
 void recurrent_backward(const RecurrenceArgs& args, const RecurrenceGradients& gradients,

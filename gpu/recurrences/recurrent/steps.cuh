@@ -58,9 +58,10 @@ struct Steps {
   Vectors q, x, y;
   GlobalTensor gate, beta;
   bool gate_per_channel, beta_per_channel;
-  Memories initial;
+  Memories initial, final;
   Sequences sequences;
   StateSlots slots;
+  Checkpoints checkpoints;
   GateRule gate_rule;
   BetaRule beta_rule;
   int heads, rows, columns;
@@ -76,8 +77,10 @@ struct Steps {
         gate_per_channel(args.g.rank == 4),
         beta_per_channel(in.beta_per_channel),
         initial(args.initial_state, reads_rows),
+        final(stores_final_state(args) ? Input(args.final_state) : Input{}, reads_rows),
         sequences(in.sequences),
         slots(in.slots),
+        checkpoints(in.checkpoints),
         gate_rule(in.gate_rule),
         beta_rule(in.beta_rule),
         heads(in.heads) {
@@ -132,6 +135,7 @@ struct Patch {
     for (int i = 0; i < kRows * kColumns; ++i) visit(i / kColumns, i % kColumns);
   }
 
+  // A negative slot reads as zero, and ignores a store.
   FLA_DEVICE void load(const Memories& memories, int64_t slot, int head, int row, int column) {
     move<true>(memories, slot, head, row, column);
   }
@@ -166,7 +170,7 @@ struct Patch {
     const bool flipped = memories.transposed;
     const int64_t row_stride = flipped ? stored.column_stride : stored.row_stride;
     const int64_t column_stride = flipped ? stored.row_stride : stored.column_stride;
-    const int rows = (flipped ? stored.columns : stored.rows) - row,
+    const int rows = slot < 0 ? 0 : (flipped ? stored.columns : stored.rows) - row,
               columns = (flipped ? stored.rows : stored.columns) - column;
     char* corner = stored.data + (row * row_stride + column * column_stride) * element_bytes(stored.dtype);
     if (stored.vectorized && rows >= kRows && columns >= kColumns && (flipped ? kRows : kColumns) % 4 == 0) {
