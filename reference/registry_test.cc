@@ -29,7 +29,7 @@ class CallMaker {
   Call make() {
     for (const InputSpec& input : op_.inputs) add_input(input);
     for (const OptionSpec& option : op_.options) {
-      if (option.samples.empty() || coin() || !met(option.needs)) continue;
+      if (option.serving || option.samples.empty() || coin() || !met(option.needs)) continue;
       options_[option.name] = option.samples[random_() % option.samples.size()];
     }
     Call call(op_, tensors_, options_);
@@ -70,7 +70,7 @@ class CallMaker {
   }
 
   void add_input(const InputSpec& input) {
-    if (input.role == Role::offsets || input.role == Role::slots || !met(input.needs)) return;
+    if (input.is_index() || !met(input.needs)) return;
     if (input.presence != Presence::required && coin() && coin()) return;
     if (input.role == Role::gate_rate && coin()) return;
     Shape shape;

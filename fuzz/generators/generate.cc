@@ -150,12 +150,14 @@ Edits pooled_shapes(Stratum stratum) {
 Edits options(const Operator& op) {
   std::vector<Edits> parts;
   for (const OptionalTensor& tensor : optional_tensors(op)) {
+    if (tensor.serving()) continue;
     const bool needs_another = tensor.input != nullptr && !tensor.input->needs.empty();
     parts.push_back(sometimes(tensor.usual ? 20 : (needs_another ? 5 : 25),
                               always([tensor](Case& c) { c.set_present(tensor.name, !tensor.usual); })));
   }
   for (const CaseKey& key : case_keys(op)) {
-    if ((key.kind != Kind::option && key.name != "per_channel") || key.choices.empty()) continue;
+    if (key.serving || (key.kind != Kind::option && key.name != "per_channel") || key.choices.empty())
+      continue;
     const bool plain = key.kind == Kind::option && op.find_option(key.name)->needs.empty();
     parts.push_back(sometimes(plain ? 25 : 8, setting(key.name, gen::elementOf(key.choices))));
   }
@@ -164,6 +166,7 @@ Edits options(const Operator& op) {
 
 int weight_of(const CaseKey& key, size_t choice, bool extreme) {
   if (key.name == "dtype") return std::array{5, 3, 2, 0}[choice];  // fp64 is for kernels that ask for it
+  if (key.name == "layout" && find_in(layouts(), key.choices[choice], &LayoutInfo::name)->serving) return 0;
   if (key.kind != Kind::regime) return choice > 0 ? 1 : (key.name == "layout" ? 6 : 2);
   const Regime& regime = regime_key(key.name).regimes[choice];
   return regime.extreme && !extreme ? 0 : regime.weight;
@@ -249,7 +252,7 @@ rc::Gen<Case> cases_of(const Operator& op, const Space& space, Stratum stratum) 
       space.few_shapes ? pooled_shapes(stratum) : in_turn({any_heads(stratum), any_sizes(op, stratum)}),
       options(op)};
   for (const CaseKey& key : case_keys(op)) {
-    if (key.kind == Kind::type || key.kind == Kind::regime || key.kind == Kind::choice)
+    if (!key.serving && (key.kind == Kind::type || key.kind == Kind::regime || key.kind == Kind::choice))
       parts.push_back(choices(key, space));
   }
   append(parts, {fading_gradients(op), always(keep_far_affordable),

@@ -7,7 +7,17 @@
 #include <charconv>
 #include <stdexcept>
 
+#include "reference/core/serving.h"
+
 namespace fla_verify {
+namespace {
+
+int last_position_axis(const Field& field) {
+  if (field.holds_states() && !field.per_token()) return 0;
+  return std::max({field.axis("B"), field.axis("T"), field.axis("N")});
+}
+
+}  // namespace
 
 int Field::axis(std::string_view name) const {
   const auto found = std::ranges::find(axes, name);
@@ -20,11 +30,11 @@ int Field::head_axis() const {
 }
 
 int64_t Field::positions() const {
-  return element_count({shape.begin(), shape.begin() + std::max({axis("B"), axis("T"), axis("N")}) + 1});
+  return element_count({shape.begin(), shape.begin() + last_position_axis(*this) + 1});
 }
 
 Shape Field::sizes() const {
-  return {shape.begin() + std::max({axis("B"), axis("T"), axis("N"), head_axis()}) + 1, shape.end()};
+  return {shape.begin() + std::max(last_position_axis(*this), head_axis()) + 1, shape.end()};
 }
 
 std::pair<int64_t, int64_t> Field::positions_of(const Sequence& sequence) const {
@@ -91,7 +101,9 @@ const Field* Call::find_field(std::string_view name) const {
 Precision Call::default_precision() const {
   Precision coarsest = Precision::fp64;
   for (const Field& field : arguments_) {
-    if (field.kind == Field::Kind::input) coarsest = std::max(coarsest, precision_of(field.dtype));
+    if (field.kind != Field::Kind::input) continue;
+    if (field.input->role == Role::state && (is_fp8(field.dtype) || declared_state_dtype(*this))) continue;
+    coarsest = std::max(coarsest, precision_of(field.dtype));
   }
   return coarsest;
 }

@@ -17,7 +17,8 @@ namespace fla_verify {
 // Tokens [begin, end) of one batch entry.
 struct Sequence {
   int64_t batch = 0, begin = 0, end = 0;
-  int64_t state = 0;  // its index along axis N; negative for a pool's padding, whose output is not judged
+  int64_t state = 0;   // its index along axis N; negative for a pool's padding, whose output is not judged
+  bool fresh = false;  // it starts from zeros, whatever that state holds
 
   int64_t length() const { return end - begin; }
 };
@@ -39,10 +40,12 @@ struct Field {
   int head_axis() const;  // of H or the wide heads
 
   // A field is [positions, heads, sizes...]. Its positions are the B * T tokens or the N sequences; a weight
-  // and its gradient have one. Without a head axis it has one head.
+  // and its gradient have one. Without a head axis it has one head. Checkpoints have positions of
+  // their own: NS, one for each sequence, or NC.
   bool per_token() const { return axis("T") >= 0 || axis("B") >= 0; }
   bool per_sequence() const { return axis("N") >= 0; }
-  bool is_shared() const { return !per_token() && !per_sequence(); }
+  bool is_shared() const { return !per_token() && !per_sequence() && !holds_states(); }
+  bool holds_states() const { return output != nullptr && (output->serving || !output->resumes.empty()); }
   int64_t positions() const;
   int64_t heads() const { return head_axis() < 0 ? 1 : shape[head_axis()]; }
   Shape sizes() const;
@@ -80,6 +83,9 @@ class Call {
   // pool after the call, and a kernel updates it in place.
   bool pooled() const;
 
+  // Whether it has a serving input or option other than state_dtype. It is then forward only.
+  bool serving() const { return serving_; }
+
   bool backward() const { return backward_; }
 
   // Inputs, then cotangents, in the description's order.
@@ -88,7 +94,7 @@ class Call {
   const std::vector<Field>& results() const { return results_; }
   const Field* find_field(std::string_view name) const;
 
-  // That of the input type with the fewest mantissa bits.
+  // That of the input type with the fewest mantissa bits. A declared state type does not count.
   Precision default_precision() const;
 
   // Related calls.
@@ -110,6 +116,7 @@ class Call {
   void bind_options(const Options& given);
   void bind_inputs();
   void bind_sequences();
+  void bind_slots();  // in serving.cc
   void bind_results();
 
   const Operator* op_;
@@ -118,7 +125,7 @@ class Call {
   std::map<std::string, int64_t, std::less<>> sizes_;
   std::vector<Sequence> sequences_;
   std::vector<Field> arguments_, results_;
-  bool backward_ = false;
+  bool backward_ = false, serving_ = false;
 };
 
 }  // namespace fla_verify

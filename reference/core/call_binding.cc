@@ -2,9 +2,9 @@
 #include <fmt/format.h>
 
 #include <algorithm>
-#include <set>
 
 #include "reference/core/call.h"
+#include "reference/core/serving.h"
 #include "reference/tensor/error.h"
 
 namespace fla_verify {
@@ -19,7 +19,9 @@ void check_names(const Operator& op, const Tensors& tensors) {
   names.reserve(op.inputs.size() + op.outputs.size());
   for (const InputSpec& spec : op.inputs) names.push_back(spec.name);
   if (op.has_backward) {
-    for (const OutputSpec& spec : op.outputs) names.push_back("d" + spec.name);
+    for (const OutputSpec& spec : op.outputs) {
+      if (!spec.serving) names.push_back("d" + spec.name);
+    }
   }
   for (const auto& [name, tensor] : tensors) {
     if (std::ranges::count(names, name) > 0) continue;
@@ -35,18 +37,24 @@ void check_kind(const std::string& name, const Tensor& tensor, bool index) {
   throw InputError(problem, name + " holds real numbers.", "store it as bf16, fp16, fp32 or fp64.");
 }
 
-Field input_field(const InputSpec& spec, const Tensor& tensor) {
+Field input_field(const Call& call, const InputSpec& spec, const Tensor& tensor) {
   Field field{spec.name, Field::Kind::input, spec.axes, tensor.shape(), tensor.dtype(), &spec};
+  if (spec.role == Role::slots && call.serving() && call.holds(kAcceptedTokens)) field.axes.emplace_back("S");
+  const std::vector<std::string> axes = field.axes;
   if (!spec.channel_axis.empty() && tensor.shape().size() == spec.axes.size() + 1) {
     field.axes.push_back(spec.channel_axis);
   }
   if (field.axes.size() != field.shape.size()) {
     throw InputError(
         fmt::format("{} has rank {}, with shape {}.", spec.name, tensor.rank(), to_string(field.shape)),
-        fmt::format("{} has {} axes: {}.", spec.name, spec.axes.size(), axes_text(spec.axes)),
-        fmt::format("reshape it to {}, keeping axes of size 1.", axes_text(spec.axes)));
+        fmt::format("{} has {} axes: {}.", spec.name, axes.size(), axes_text(axes)),
+        fmt::format("reshape it to {}, keeping axes of size 1.", axes_text(axes)));
   }
   check_kind(spec.name, tensor, spec.is_index());
+  if (is_fp8(field.dtype) && spec.role != Role::state) {
+    throw InputError(fmt::format("{} has dtype {}.", spec.name, name_of(field.dtype)),
+                     "only states are kept in fp8.", "store it as bf16, fp16, fp32 or fp64.");
+  }
   return field;
 }
 
@@ -90,29 +98,13 @@ std::vector<Sequence> packed_sequences(const std::string& name, const Tensor& of
   return sequences;
 }
 
-// Negative indices mark padding, and so does the neutral one where a description has it.
-void assign_slots(const InputSpec& spec, const Tensor& indices, int64_t slots,
-                  std::vector<Sequence>& sequences) {
-  const std::string& name = spec.name;
-  if (indices.size() != std::ssize(sequences)) {
-    throw InputError(
-        fmt::format("{} has {} entries for {} sequences.", name, indices.size(), sequences.size()),
-        "each sequence names one slot of the state pool.", "give one index each, and -1 for padding.");
-  }
-  std::set<double> used;
-  for (int64_t n = 0; n < indices.size(); ++n) {
-    const double slot = indices.get(n) == spec.neutral ? -1 : indices.get(n);
-    if (slot >= static_cast<double>(slots) || (slot >= 0 && !used.insert(slot).second)) {
-      throw InputError(fmt::format("{}[{}] is {}.", name, n, slot),
-                       fmt::format("live slots are distinct, and below the pool's size of {}.", slots),
-                       "give each sequence a slot of its own, and -1 for padding.");
-    }
-    sequences[n].state = slot < 0 ? -1 : static_cast<int64_t>(slot);
-  }
-}
-
 DType output_dtype(const Call& call, const OutputSpec& spec) {
+  const OutputSpec* state = spec.serving ? &resumed_state(call.op()) : &spec;
+  const bool as_state = !state->resumes.empty() && spec.type == state->type;
+  if (as_state && call.pooled()) return call.tensor(state->resumes).dtype();
   if (call.default_precision() == Precision::fp64) return DType::fp64;
+  if (const std::optional<DType> declared = declared_state_dtype(call); as_state && declared)
+    return *declared;
   if (const Tensor* input = call.find(spec.type)) return input->dtype();
   const auto option = call.options().find(spec.type);
   return parse_dtype(option != call.options().end() ? option->second : spec.type).value();
@@ -122,6 +114,9 @@ void check_cotangent(const Call& call, const Field& output, const std::string& n
   const Tensor& tensor = call.tensor(name);
   const Condition& forward_only = call.op().forward_only_when;
   if (!forward_only.empty()) check_needs(call, name, {"!" + forward_only});
+  for (const std::string& feature : serving_features(call)) {
+    if (feature != kStateDtype) check_needs(call, name, {"!" + feature});
+  }
   check_kind(name, tensor, false);
   if (tensor.shape() == output.shape) return;
   throw InputError(fmt::format("{} has shape {}.", name, to_string(tensor.shape())),
@@ -160,8 +155,15 @@ void Call::bind_options(const Options& given) {
     options_[name] = canonical_option(*spec, text);
   }
   for (const OptionSpec& spec : op_->options) {
+    if (spec.serving && options_[spec.name] == spec.default_text) options_.erase(spec.name);
+  }
+  for (const OptionSpec& spec : op_->options) {
     if (holds(spec.name)) check_needs(*this, spec.name, spec.needs);
   }
+  const auto is_used = [&](const auto& spec) {
+    return spec.serving && spec.name != kStateDtype && holds(spec.name);
+  };
+  serving_ = std::ranges::any_of(op_->inputs, is_used) || std::ranges::any_of(op_->options, is_used);
 }
 
 void Call::bind_inputs() {
@@ -176,7 +178,7 @@ void Call::bind_inputs() {
                        fmt::format("supply {} with the axes {}.", spec.name, axes_text(spec.axes)));
     }
     if (tensor == nullptr) continue;
-    const Field& field = arguments_.emplace_back(input_field(spec, *tensor));
+    const Field& field = arguments_.emplace_back(input_field(*this, spec, *tensor));
     check_needs(*this, spec.name, spec.needs);
     if (spec.is_index()) continue;
     // Gates and states also arrive in a wider type: from a convention, or from the call before.
@@ -229,10 +231,7 @@ void Call::bind_sequences() {
     for (int64_t b = 0; b < size("B"); ++b) sequences_.push_back({b, 0, size("T"), b});
   }
   const int64_t states = sizes_.try_emplace("N", std::ssize(sequences_)).first->second;
-  if (pooled()) {
-    const InputSpec& spec = *op_->find_input(Role::slots);
-    assign_slots(spec, tensor(spec.name), states, sequences_);
-  } else if (states != std::ssize(sequences_)) {
+  if (!pooled() && states != std::ssize(sequences_)) {
     const Field& state = *std::ranges::find_if(arguments_, &Field::per_sequence);
     throw InputError(
         fmt::format("{} has shape {}, for {} sequences.", state.name, to_string(state.shape),
@@ -240,6 +239,7 @@ void Call::bind_sequences() {
         fmt::format("{} is {}, with one entry for each sequence.", state.name, axes_text(state.axes)),
         fmt::format("give it N = {}, counting empty sequences.", sequences_.size()));
   }
+  if (pooled() || serving_) bind_slots();
 }
 
 void Call::bind_results() {
@@ -250,7 +250,6 @@ void Call::bind_results() {
     if (!holds(spec.when)) continue;
     Field output{spec.name, Field::Kind::output, spec.axes, {}, output_dtype(*this, spec), nullptr, &spec};
     for (const std::string& axis : spec.axes) output.shape.push_back(size(axis));
-    if (pooled() && !spec.resumes.empty()) output.dtype = tensor(spec.resumes).dtype();
     results_.push_back(output);
     if (given == nullptr) continue;
     check_cotangent(*this, output, cotangent);

@@ -111,6 +111,7 @@ void check_input(const Operator& op, const InputSpec& input) {
 void check_output(const Operator& op, const OutputSpec& output) {
   check_conditions(op, output.name, output.linear_in);
   check_conditions(op, output.name, {output.when});
+  if (output.serving) return;
   check_axes(op, output.name, output.axes);
   require(is_required(op.find_input(output.type)) || op.find_option(output.type) != nullptr ||
               is_floating_type(output.type),

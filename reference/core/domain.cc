@@ -18,7 +18,8 @@ std::vector<Range> live_ranges(const Call& call, const Field& field) {
   std::vector<Range> ranges;
   for (const Sequence& sequence : call.sequences()) {
     const auto [first, count] = field.positions_of(sequence);
-    if (sequence.state >= 0) ranges.emplace_back(first * row, (first + count) * row);
+    if (sequence.state < 0 || (sequence.fresh && field.per_sequence())) continue;
+    ranges.emplace_back(first * row, (first + count) * row);
   }
   return ranges;
 }

@@ -6,6 +6,7 @@
 #include <algorithm>
 #include <stdexcept>
 
+#include "reference/core/serving_evaluator.h"
 #include "reference/tensor/error.h"
 
 namespace fla_verify {
@@ -55,7 +56,10 @@ Tensors checked(const Call& call, const Tensors& given) {
 
 }  // namespace
 
-Tensors evaluate_oracle(const Call& call) { return checked(call, evaluator_of(call).exact(call)); }
+Tensors evaluate_oracle(const Call& call) {
+  const Evaluator& evaluator = evaluator_of(call);
+  return checked(call, call.serving() ? evaluate_serving(call, nullptr) : evaluator.exact(call));
+}
 
 std::vector<Tensors> evaluate_runs(const Call& call, std::span<const Rounding> runs, double* peak) {
   if (std::ranges::any_of(runs,
@@ -63,7 +67,13 @@ std::vector<Tensors> evaluate_runs(const Call& call, std::span<const Rounding> r
     throw std::invalid_argument("evaluate_chunked needs 0 <= phase < chunk");
   }
   if (peak != nullptr) *peak = 0;
-  std::vector<Tensors> answers = evaluator_of(call).rounded(call, runs, peak);
+  const Evaluator& evaluator = evaluator_of(call);
+  std::vector<Tensors> answers;
+  if (call.serving()) {
+    for (const Rounding& run : runs) answers.push_back(evaluate_serving(call, &run, peak));
+  } else {
+    answers = evaluator.rounded(call, runs, peak);
+  }
   answers.resize(runs.size());
   for (Tensors& answer : answers) answer = checked(call, answer);
   return answers;
@@ -79,6 +89,7 @@ Tensors directional_derivative(const Call& call, const Tensors& direction) {
       throw std::invalid_argument("the direction for " + name + " does not have that input's shape");
     }
   }
+  if (call.serving()) return {};
   return evaluator_of(call).derivative(call.forward_only(), direction);
 }
 

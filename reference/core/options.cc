@@ -66,7 +66,10 @@ std::string canonical_option(const OptionSpec& spec, std::string_view text) {
   }
   if (word.starts_with("torch.")) word.erase(0, word.find('.') + 1);
   const std::optional<DType> dtype = parse_dtype(word);
-  if (!dtype || !is_floating(*dtype)) throw refuse("one of fp64, fp32, fp16 and bf16", "fp32");
+  if (spec.serving && (!dtype || !is_floating(*dtype) || dtype == DType::fp64))
+    throw refuse("one of fp32, bf16, fp16, fp8_e4m3 and fp8_e5m2", "bf16");
+  if (!dtype || !is_floating(*dtype) || (is_fp8(*dtype) && !spec.serving))
+    throw refuse("one of fp64, fp32, fp16 and bf16", "fp32");
   return std::string(name_of(*dtype));
 }
 

@@ -1,3 +1,4 @@
+#include "reference/core/serving.h"
 #include "reference/recurrences/recurrence.h"
 
 namespace fla_verify {
@@ -151,6 +152,7 @@ Operator recurrence(Operator op, Gate gate) {
   if (gate != Gate::none) add_gate(op, kRule, gate);
   if (kRule != Rule::linear) add_step(op, kRule);
   add_states(op, kRule);
+  add_serving(op);
   return op;
 }
 

@@ -7,10 +7,10 @@
 
 namespace fla_verify {
 
-enum class DType { fp64, fp32, fp16, bf16, int32, int64 };
+enum class DType { fp64, fp32, fp16, bf16, int32, int64, fp8_e4m3, fp8_e5m2 };
 
-// Ordered from finest to coarsest.
-enum class Precision { fp64, fp32, tf32, fp16, bf16 };
+// Ordered from finest to coarsest. Only a stored state has one of the last two.
+enum class Precision { fp64, fp32, tf32, fp16, bf16, fp8_e4m3, fp8_e5m2 };
 
 struct Format {
   int mantissa_bits;     // stored bits: 7 for bf16
@@ -28,6 +28,7 @@ std::optional<Precision> parse_precision(std::string_view name);
 
 std::size_t size_of(DType dtype);
 bool is_floating(DType dtype);
+bool is_fp8(DType dtype);
 Precision precision_of(DType floating);
 Format format_of(Precision precision);
 

@@ -6,6 +6,7 @@
 #include <Eigen/Core>
 #include <algorithm>
 #include <array>
+#include <cmath>
 #include <cstdlib>
 #include <cstring>
 #include <numeric>
@@ -15,6 +16,35 @@
 
 namespace fla_verify {
 namespace {
+
+// Both fp8 types are an fp16 cut short. They are made from values that they hold exactly, or infinities.
+struct E5M2 {
+  E5M2() = default;
+  explicit E5M2(float x) : bits(Eigen::numext::bit_cast<uint16_t>(Eigen::half(x)) >> 8) {}
+  explicit operator double() const {
+    return static_cast<double>(Eigen::numext::bit_cast<Eigen::half>(static_cast<uint16_t>(bits << 8)));
+  }
+
+  uint8_t bits = 0;
+};
+
+// Its exponent has one bit less than fp16's, and a bias of 8 less. It has a NaN but no infinity.
+struct E4M3 {
+  static constexpr uint8_t kNaN = 0x7f, kSign = 0x80;
+
+  E4M3() = default;
+  explicit E4M3(float x) {
+    const auto half = Eigen::numext::bit_cast<uint16_t>(Eigen::half(std::abs(x) * 0x1p-8F));
+    bits = (std::isfinite(x) ? half >> 7 : kNaN) | (std::signbit(x) ? kSign : 0);
+  }
+  explicit operator double() const {
+    if ((bits & kNaN) == kNaN) return NAN;
+    const auto half = Eigen::numext::bit_cast<Eigen::half>(static_cast<uint16_t>((bits & kNaN) << 7));
+    return static_cast<double>(half) * ((bits & kSign) != 0 ? -0x1p8 : 0x1p8);
+  }
+
+  uint8_t bits = 0;
+};
 
 // Calls f with a value of the C++ type that stores `dtype`.
 template <class F>
@@ -32,6 +62,10 @@ void with_storage(DType dtype, const F& f) {
       return f(int32_t{});
     case DType::int64:
       return f(int64_t{});
+    case DType::fp8_e4m3:
+      return f(E4M3{});
+    case DType::fp8_e5m2:
+      return f(E5M2{});
   }
 }
 

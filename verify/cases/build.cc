@@ -7,6 +7,7 @@
 #include "verify/cases/case.h"
 #include "verify/cases/channel_scales.h"
 #include "verify/cases/regimes.h"
+#include "verify/cases/serving.h"
 
 namespace fla_verify {
 namespace {
@@ -47,8 +48,15 @@ RowFiller scaled(RowFiller filler, ChannelScales scales) {
   };
 }
 
-// Gives written keys their unit length.
+// Gives written keys their unit length, and keeps an fp8 state finite.
 RowFiller in_domain(RowFiller filler, Role role, DType dtype) {
+  if (is_fp8(dtype)) {
+    return [filler = std::move(filler), most = format_of(precision_of(dtype)).largest](
+               const Row& row, std::span<double> values) {
+      filler(row, values);
+      for (double& x : values) x = std::clamp(x, -most, most);
+    };
+  }
   if (role != Role::written_key) return filler;
   return [filler = std::move(filler), dtype](const Row& row, std::span<double> values) {
     filler(row, values);
@@ -67,7 +75,7 @@ class Builder {
   Tensor input(const InputSpec& spec) const {
     const DType dtype = case_.dtype_of(spec);
     if (spec.role == Role::offsets) return offsets(dtype);
-    if (spec.role == Role::slots) return slots(dtype);
+    if (spec.is_index()) return build_indices(case_, spec);
     const std::vector<std::string> axes = case_.axes_of(spec);
     const Shape shape = case_.shape_of(axes);
     if (spec.role == Role::derived) return {dtype, shape};
@@ -198,18 +206,6 @@ class Builder {
     std::vector<double> at{0};
     for (int64_t n = 0; n < sequences_; ++n) at.push_back(at.back() + static_cast<double>(lengths_[n]));
     return {dtype, {sequences_ + 1}, at};
-  }
-
-  Tensor slots(DType dtype) const {
-    std::vector<double> order(case_.size("N"));
-    std::iota(order.begin(), order.end(), 0);
-    for (int64_t n = 1; n < std::ssize(order); ++n)
-      std::swap(order[n], order[root_.at("slots").at(n).below(n + 1)]);
-    order.resize(sequences_);
-    if (case_.text("pool") == "padded") {
-      for (int64_t n = 1; n < sequences_; n += 3) order[n] = -1;
-    }
-    return {dtype, {sequences_}, order};
   }
 
   const Case& case_;

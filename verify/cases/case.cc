@@ -8,13 +8,12 @@
 
 #include "reference/tensor/error.h"
 #include "verify/cases/keys.h"
+#include "verify/cases/serving.h"
 #include "verify/text/lists.h"
 #include "verify/text/split.h"
 
 namespace fla_verify {
 namespace {
-
-constexpr int64_t kIdleSlots = 3;  // in a state pool
 
 int64_t sum(const std::vector<int64_t>& numbers) { return std::reduce(numbers.begin(), numbers.end()); }
 
@@ -47,12 +46,10 @@ bool Case::is_default(std::string_view key) const {
 }
 
 int64_t Case::size(std::string_view axis) const {
-  if (axis == "N") {
-    const InputSpec* slots = op_->find_input(Role::slots);
-    const int64_t sequences = packed() ? std::ssize(lengths()) : size("B");
-    return sequences + (slots != nullptr && present(slots->name) ? kIdleSlots : 0);
-  }
+  if (axis == "N") return state_count(*this);
   const auto spec = std::ranges::find(op_->sizes, axis, &AxisSpec::name);
+  if (spec == op_->sizes.end() && axis == "NS") return std::ssize(lengths());
+  if (spec == op_->sizes.end() && axis == "NC") return checkpoint_count(*this);
   const std::string value = text(spec != op_->sizes.end() && !spec->option.empty() ? spec->option : axis);
   return value.empty() && is_shape_key(axis) ? 1 : std::stoll(value);
 }
@@ -85,13 +82,16 @@ bool Case::present(std::string_view tensor) const {
   const OutputSpec* output = tensor.starts_with('d') ? op_->find_output(tensor.substr(1)) : nullptr;
   const bool backward =
       op_->has_backward && (op_->forward_only_when.empty() || !holds(op_->forward_only_when));
-  return output != nullptr && backward && holds(output->when) && chosen(output->cotangent);
+  return output != nullptr && backward && holds(output->when) && chosen(output->cotangent) &&
+         !is_serving(*this) && !is_fp8(state_dtype_of(*this).value_or(DType::fp32));
 }
 
 bool Case::holds(std::string_view condition) const {
   if (condition.empty()) return true;
   if (condition.starts_with('!')) return !holds(condition.substr(1));
-  if (op_->find_option(condition) == nullptr) return present(condition);
+  const OptionSpec* option = op_->find_option(condition);
+  if (option == nullptr) return present(condition);
+  if (option->serving) return !is_default(condition);
   const std::string value = text(condition);
   return !value.empty() && value != "false";
 }
@@ -107,9 +107,10 @@ Shape Case::shape_of(const std::vector<std::string>& axes) const {
 }
 
 DType Case::dtype_of(const InputSpec& input) const {
-  if (input.role == Role::offsets || input.role == Role::slots)
-    return parse_dtype(text("index_dtype")).value();
+  if (input.is_index()) return parse_dtype(text("index_dtype")).value();
   const std::string main = text("dtype");
+  if (const auto declared = state_dtype_of(*this); declared && input.role == Role::state && main != "fp64")
+    return *declared;
   const std::string type = find_key(*op_, input.type) != nullptr ? text(input.type) : input.type;
   return parse_dtype(type == "dtype" || main == "fp64" ? main : type).value();
 }
@@ -151,6 +152,11 @@ void Case::validate() const {
         fmt::format("{} is {}, which is no multiple of H = {}.", wide, size(wide), size("H")),
         fmt::format("each of the H heads is shared by a whole number of the {} heads.", wide),
         fmt::format("make {} a multiple of H, such as {}.", wide, (size(wide) / size("H") + 1) * size("H")));
+  }
+  if (size("copies") > 1 && is_serving(*this)) {
+    throw InputError(
+        fmt::format("copies is {}, in a case with {}.", size("copies"), serving_features(*this).front()),
+        "a serving call is not copied.", "leave out copies, and raise B instead.");
   }
   validate_needs();
   validate_size();

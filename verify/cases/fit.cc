@@ -6,6 +6,7 @@
 #include "verify/cases/edits.h"
 #include "verify/cases/keys.h"
 #include "verify/cases/limits.h"
+#include "verify/cases/serving.h"
 #include "verify/text/lists.h"
 
 namespace fla_verify {
@@ -56,6 +57,8 @@ void set_feature(Case& c, const std::string& name, bool present) {
     set_sequences(c, lengths);
   } else if (name == kEmptySequences) {
     c = without_empty(c);
+  } else if (name == kServing) {
+    if (!present) c = with_serving_only(c, {});
   } else if (name != kGradients) {
     c.set_present(name, present);
   }

@@ -4,6 +4,7 @@
 #include <map>
 #include <mutex>
 
+#include "reference/core/serving.h"
 #include "reference/tensor/error.h"
 #include "verify/cases/layout.h"
 #include "verify/cases/regimes.h"
@@ -57,6 +58,26 @@ void add_tensor_keys(std::vector<CaseKey>& keys, const Operator& op) {
   if (!per_channel.choices.empty()) keys.push_back(per_channel);
 }
 
+void add_pool_keys(std::vector<CaseKey>& keys, const Operator& op) {
+  add_choice(keys, "pool", Kind::choice,
+             "a state pool's slots: shuffled, or with every third sequence padding", {"shuffled", "padded"});
+  keys.push_back(
+      {"pool_slots", Kind::count, "the least number of slots in a state pool; the last is then in use", "1"});
+  if (!contains(serving_features(op), kAcceptedTokens)) return;
+  keys.push_back({"accepted",
+                  Kind::choice,
+                  "num_accepted_tokens: at least 1, or 0 for every second sequence",
+                  "some",
+                  {"some", "none"},
+                  true});
+  keys.push_back({"checkpoint_align",
+                  Kind::choice,
+                  "checkpoint_offsets are multiples of this",
+                  "64",
+                  {"64", "16", "1"},
+                  true});
+}
+
 bool applies(const RegimeKey& key, const Operator& op) {
   if (key.roles.empty()) return op.has_backward;
   return std::ranges::any_of(key.roles, [&](Role role) {
@@ -71,21 +92,20 @@ std::vector<CaseKey> make_keys(const Operator& op) {
   for (const OptionSpec& option : op.options) {
     std::vector<std::string> samples = option.samples;
     if (option.kind == OptionKind::flag) samples = {option.default_text == "true" ? "false" : "true"};
-    keys.push_back({option.name, Kind::option, option.summary, option.default_text, samples});
+    keys.push_back({option.name, Kind::option, option.summary, option.default_text, samples, option.serving});
   }
   add_tensor_keys(keys, op);
   for (const RegimeKey& key : regime_keys()) {
     if (applies(key, op))
       add_choice(keys, key.name, Kind::regime, key.summary, mapped(key.regimes, &Regime::name));
   }
-  if (op.find_input(Role::slots) != nullptr) {
-    add_choice(keys, "pool", Kind::choice,
-               "a state pool's slots: shuffled, or with every third sequence padding",
-               {"shuffled", "padded"});
-  }
+  if (op.find_input(Role::slots) != nullptr) add_pool_keys(keys, op);
   add_choice(keys, "layout", Kind::choice, "how the tensors lie in memory",
              mapped(layouts(), &LayoutInfo::name));
   if (!op.has_axis("H") || !op.has_axis("T")) std::erase(keys.back().choices, "head_first");
+  for (const LayoutInfo& layout : layouts()) {
+    if (layout.serving && op.find_input(Role::slots) == nullptr) std::erase(keys.back().choices, layout.name);
+  }
   if (op.has_axis("B"))
     keys.push_back(
         {"copies", Kind::count, "also runs this many copies in one call; each must match the original", "1"});
@@ -132,7 +152,7 @@ std::vector<OptionalTensor> optional_tensors(const Operator& op) {
     tensors.push_back({input.name, input.presence == Presence::usual, &input});
   }
   for (const OutputSpec& output : op.outputs) {
-    if (op.has_backward)
+    if (op.has_backward && !output.serving)
       tensors.push_back({"d" + output.name, output.cotangent != Presence::rare, nullptr, &output});
   }
   return tensors;

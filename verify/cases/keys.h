@@ -28,6 +28,7 @@ struct CaseKey {
   std::string summary;
   std::string default_text;          // empty if it has none, or if it follows from other keys
   std::vector<std::string> choices;  // empty for numbers; for an option, the values that fuzzing tries
+  bool serving = false;              // only serving cases vary it
 
   bool is_shape() const { return kind == Kind::count || kind == Kind::size || kind == Kind::lengths; }
 };
@@ -50,6 +51,8 @@ struct OptionalTensor {
   bool usual = false;
   const InputSpec* input = nullptr;
   const OutputSpec* output = nullptr;  // of a cotangent
+
+  bool serving() const { return input != nullptr && input->serving; }
 };
 
 std::vector<OptionalTensor> optional_tensors(const Operator& op);

@@ -12,7 +12,8 @@ const std::vector<LayoutInfo>& layouts() {
       {Layout::broadcast, "broadcast",
        "cotangents that are constant along tokens and heads, with stride 0 there"},
       {Layout::far, "far", "strides that carry the last batch entries, tokens or slots past element 2^31"},
-  };
+      {Layout::paged, "paged", "dense, but for a gap after each state, as in an engine's pool", true},
+      {Layout::paged_far, "paged_far", "dense, but the last states lie past element 2^31", true}};
   return all;
 }
 

@@ -7,11 +7,13 @@
 
 namespace fla_verify {
 
-enum class Layout { dense, head_first, fused, padded, offset, broadcast, far };  // layouts() describes each
+// layouts() describes each.
+enum class Layout { dense, head_first, fused, padded, offset, broadcast, far, paged, paged_far };
 
 struct LayoutInfo {
   Layout layout;
   std::string name, summary;
+  bool serving = false;  // only serving cases draw it
 };
 
 const std::vector<LayoutInfo>& layouts();

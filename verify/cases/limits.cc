@@ -49,7 +49,7 @@ bool compare(int64_t left, Relation relation, const std::vector<int64_t>& right)
 
 // The keys and features that an operator's limits may name.
 struct Vocabulary {
-  Names numbers, choices, features{offsets_input().name, kPadding, kEmptySequences, kGradients};
+  Names numbers, choices, features{offsets_input().name, kPadding, kEmptySequences, kGradients, kServing};
 
   explicit Vocabulary(const Operator& op) : numbers{"N", "group"} {
     using Kind = CaseKey::Kind;
@@ -207,6 +207,8 @@ std::string limit_between(const Case& declined, const Case& taken) {
   Names lost, gained, words;
   std::ranges::set_difference(from.features, to.features, std::back_inserter(lost));
   std::ranges::set_difference(to.features, from.features, std::back_inserter(gained));
+  std::erase(lost, kServing);
+  std::erase(gained, kServing);
   if (contains(lost, offsets_input().name)) return "without=" + offsets_input().name;
   if (!lost.empty()) return fmt::format("without={}", fmt::join(lost, ","));
   if (!gained.empty()) return fmt::format("with={}", fmt::join(gained, ","));

@@ -4,6 +4,7 @@
 
 #include <algorithm>
 
+#include "reference/core/serving.h"
 #include "reference/tensor/error.h"
 #include "verify/cases/edits.h"
 #include "verify/cases/keys.h"
@@ -35,6 +36,21 @@ std::optional<Case> within(const Space& space, const Case& c) {
   } catch (const InputError&) {
     return std::nullopt;
   }
+}
+
+std::vector<std::string> explored_features(const Operator& op, const Space& space, const Limits& limits) {
+  const Case plain(op), pinned = with_fixed_keys(plain, space);
+  return filtered(serving_features(op), [&](const std::string& name) {
+    const auto asks = [&](const Limit& limit) {
+      const auto is_set = [&](const std::string& choice) {
+        return Case(plain).set(name, choice == kDefaultChoice ? "" : choice).holds(name);
+      };
+      return limit.key == name &&
+             (limit.relation == Limit::Relation::with ||
+              (limit.relation == Limit::Relation::one_of && std::ranges::any_of(limit.choices, is_set)));
+    };
+    return contains(space.serving, name) || pinned.holds(name) || std::ranges::any_of(limits.all(), asks);
+  });
 }
 
 bool keeps_fixed_keys(const Case& c, const Case& changed, const Space& space) {

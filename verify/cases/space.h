@@ -22,6 +22,7 @@ struct Space {
   int64_t longest = 0;      // if not 0, the most tokens in a sequence whose length is not fixed
   Keys usual;               // the model's regimes, for a case that names no other
   int64_t largest_copied_state = int64_t{32} * 32;  // in elements: see with_affordable_copies()
+  std::vector<std::string> serving;                 // the serving inputs and options that the kernel lists
 
   bool fixes(std::string_view key) const;
 };
@@ -38,6 +39,10 @@ std::optional<Case> within(const Space& space, const Case& c);
 
 // The nearest case that has the fixed keys and that the limits admit. If there is none, it has the keys.
 Case inside(const Case& c, const Space& space, const Limits& limits = {});
+
+// The serving inputs and options that a run's cases may have: those that the kernel lists, and those that
+// the fixed keys or the limits ask for.
+std::vector<std::string> explored_features(const Operator& op, const Space& space, const Limits& limits = {});
 
 // Whether `changed` still has each fixed key that `c` has. A listed case may lack some.
 bool keeps_fixed_keys(const Case& c, const Case& changed, const Space& space);

@@ -3,7 +3,9 @@
 #include <algorithm>
 #include <numeric>
 
+#include "reference/core/serving.h"
 #include "verify/cases/keys.h"
+#include "verify/cases/serving.h"
 #include "verify/text/lists.h"
 
 namespace fla_verify {
@@ -23,6 +25,7 @@ Traits shape_of(const Source& source, const std::vector<int64_t>& lengths) {
   if (contains(lengths, 0)) traits.features.emplace(kEmptySequences);
   if (source.packed() && std::reduce(lengths.begin(), lengths.end()) < source.size("T"))
     traits.features.emplace(kPadding);
+  if (!serving_features(source).empty()) traits.features.emplace(kServing);
   return traits;
 }
 
@@ -67,6 +70,8 @@ Traits traits_of(const Call& call, Layout layout) {
     const bool unset = given == call.options().end() ||
                        (option.default_of != nullptr && call.number(option.name) == option.default_of(call));
     traits.choices[option.name] = unset ? kDefaultChoice : given->second;
+    if (unset && option.serving && !option.default_text.empty())
+      traits.choices[option.name] = option.default_text;
   }
   if (call.backward()) traits.features.emplace(kGradients);
   return traits;

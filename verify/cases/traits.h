@@ -15,6 +15,7 @@ namespace fla_verify {
 inline constexpr const char* kPadding = "padding";  // tokens past the last offset
 inline constexpr const char* kEmptySequences = "empty_sequences";
 inline constexpr const char* kGradients = "gradients";
+inline constexpr const char* kServing = "serving";  // any serving input or option
 
 inline constexpr const char* kDefaultChoice = "default";  // of a key that has no value
 

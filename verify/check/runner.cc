@@ -65,6 +65,7 @@ Runner::Runner(const std::string& command, const Opener& open, const RunPlan& pl
   if (operators_.empty())
     operators_ = filtered(fla_verify::operators(), [&](auto* op) { return has_kernel(info, *op); });
   space_.few_shapes |= info.compiles_per_shape;
+  for (const Variant& variant : info.variants) append(space_.serving, variant.serving);
   space_.extreme |=
       info.name == "cpu" || info.name == "oracle" || info.name == "cuda" || info.name.starts_with("cuda:");
   check_fixed_keys(space_, operators_);

@@ -17,7 +17,8 @@ namespace fla_verify {
 
 struct Variant {
   std::string op, name;
-  std::vector<std::string> limits;  // what the kernel declares that it takes: "K=64,128", "T<=1"
+  std::vector<std::string> limits;   // what the kernel declares that it takes: "K=64,128", "T<=1"
+  std::vector<std::string> serving;  // the serving inputs and options that it takes
 };
 
 struct ImplementationInfo {

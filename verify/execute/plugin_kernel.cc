@@ -4,9 +4,12 @@
 
 #include <span>
 
+#include "reference/core/serving.h"
 #include "reference/tensor/error.h"
 #include "verify/execute/kernel.h"
+#include "verify/plugin/host_call.h"
 #include "verify/text/lists.h"
+#include "verify/text/split.h"
 
 namespace fla_verify {
 namespace {
@@ -41,6 +44,12 @@ void check_description(const FlaPlugin* plugin, const std::string& name) {
   }
 }
 
+std::vector<std::string> listed_features(const FlaPlugin& plugin) {
+  const bool has_field = plugin.size >= offsetof(FlaPlugin, serving) + sizeof(void*);
+  return has_field && plugin.serving != nullptr ? mapped(split(plugin.serving, ','), trimmed)
+                                                : std::vector<std::string>();
+}
+
 // Variants for operators that this release does not know are left out: the plugin may be newer.
 std::vector<Variant> select_variants(const FlaPlugin& plugin, const std::string& name,
                                      const std::string& only) {
@@ -49,7 +58,8 @@ std::vector<Variant> select_variants(const FlaPlugin& plugin, const std::string&
   for (const FlaVariant& variant : std::span(plugin.variants, plugin.variant_count)) {
     if (!contains(known, variant.op)) continue;
     add_new(names, variant.name);
-    if (only.empty() || only == variant.name) selected.push_back({variant.op, variant.name});
+    if (only.empty() || only == variant.name)
+      selected.push_back({variant.op, variant.name, {}, listed_features(plugin)});
   }
   if (names.empty()) {
     throw InputError(name + " serves no known operator",
@@ -71,13 +81,28 @@ class PluginKernel : public Kernel {
   bool on_gpu() const override { return plugin_.device_type == kDLCUDA; }
   bool has_backward() const override { return plugin_.backward != nullptr; }
 
-  int plan(const FlaCall& call, FlaPlan& plan) override { return plugin_.plan(&call, &plan); }
+  // A plugin may ignore what it has never heard of, or take a narrow state for fp32.
+  void begin(const Call& call, const std::shared_ptr<const void>& /*memory*/) override {
+    const auto is_unlisted = [&](const std::string& name) {
+      return !contains(info_.variants[0].serving, name);
+    };
+    unlisted_ = filtered(serving_features(call), is_unlisted);
+  }
+
+  int plan(const FlaCall& call, FlaPlan& plan) override {
+    if (unlisted_.empty()) return plugin_.plan(&call, &plan);
+    return reply_with(call, FLA_UNSUPPORTED, "FlaPlugin.serving does not list " + joined(unlisted_, ", "));
+  }
+
+  void annotate(Run& run) const override { run.declared |= !unlisted_.empty(); }
+
   int forward(const FlaCall& call) override { return plugin_.forward(&call); }
   int backward(const FlaCall& call) override { return plugin_.backward(&call); }
 
  private:
   const FlaPlugin& plugin_;
   ImplementationInfo info_;
+  std::vector<std::string> unlisted_;  // of the current call's serving features
 };
 
 }  // namespace

@@ -18,7 +18,7 @@ constexpr const char* kWorkerVariable = "FLA_VERIFY_WORKER";
 enum class Request : uint32_t { run, time };
 enum class Reply : uint32_t { ready = 0x666c6172, busy, bad_input, unavailable };
 
-inline void transfer(Channel& channel, Variant& v) { channel(v.op, v.name, v.limits); }
+inline void transfer(Channel& channel, Variant& v) { channel(v.op, v.name, v.limits, v.serving); }
 inline void transfer(Channel& channel, MemoryFault& f) { channel(f.tensor, f.problem); }
 inline void transfer(Channel& channel, RunSettings& s) { channel(s.variant, s.layout, s.fill); }
 

@@ -7,7 +7,9 @@
 
 #include "reference/core/evaluate.h"
 #include "reference/core/parallel.h"
+#include "reference/core/serving.h"
 #include "verify/plugin/host_call.h"
+#include "verify/text/lists.h"
 
 namespace fla_verify {
 namespace {
@@ -61,12 +63,21 @@ int plan(const FlaCall* /*call*/, FlaPlan* plan) {
   return FLA_OK;
 }
 
+std::string every_serving_feature() {
+  std::vector<std::string> names;
+  for (const Operator* op : operators()) {
+    for (const std::string& name : serving_features(*op)) add_new(names, name);
+  }
+  return joined(names, ",");
+}
+
 // It lists the operators that are registered by now, so each call makes a new one.
 template <Tensors (*evaluate)(const Call&), int32_t precision>
 const FlaPlugin* describe(const char* variant) {
   static std::mutex mutex;
   const std::lock_guard lock(mutex);
   static std::list<std::pair<std::vector<FlaVariant>, FlaPlugin>> made;
+  static const std::string serving = every_serving_feature();
   auto& [variants, plugin] = made.emplace_back();
   for (const Operator* op : operators()) variants.push_back({op->name.c_str(), variant});
   plugin = {.size = sizeof(FlaPlugin),
@@ -77,7 +88,8 @@ const FlaPlugin* describe(const char* variant) {
             .variant_count = variants.size(),
             .plan = plan<precision>,
             .forward = step<evaluate>,
-            .backward = step<evaluate>};
+            .backward = step<evaluate>,
+            .serving = serving.c_str()};
   return &plugin;
 }
 

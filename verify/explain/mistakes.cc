@@ -27,6 +27,7 @@ void add_options(const Call& call, Mistakes& mistakes) {
                                [&](const auto& o) { return call.holds(o.name) && contains(o.needs, name); });
   };
   for (const OptionSpec& option : call.op().options) {
+    if (option.serving) continue;
     const bool set = call.holds(option.name);
     const bool allowed = std::ranges::all_of(option.needs, [&](const Condition& c) { return call.holds(c); });
     const bool shapes_results = std::ranges::any_of(
@@ -80,7 +81,7 @@ void add_input(const Call& call, const Field& field, Mistakes& mistakes) {
   if (input.role == Role::step && !raw) {
     add("taken for a logit", map_values(tensor, [](double x) { return 1 / (1 + std::exp(-x)); }));
   }
-  if (field.dtype != DType::bf16 && input.type != "dtype")
+  if (precision_of(field.dtype) < Precision::bf16 && input.type != "dtype")
     add("rounded to bf16", tensor.cast(DType::bf16).cast(field.dtype));
   if (const int axis = field.head_axis(); axis >= 0 && field.shape[axis] > 1) {
     add("read from head 0 for every head", tensor.take(axis, std::vector<int64_t>(field.shape[axis], 0)));
@@ -100,7 +101,7 @@ void add_head_order(const Call& call, Mistakes& mistakes) {
 
 // All tokens as one sequence, from the first one's state.
 void add_lost_boundaries(const Call& call, Mistakes& mistakes) {
-  if (!call.packed() || call.pooled() || call.sequences().size() < 2) return;
+  if (!call.packed() || call.pooled() || call.serving() || call.sequences().size() < 2) return;
   const std::string& name = call.op().find_input(Role::offsets)->name;
   Tensor offsets = call.tensor(name).clone();
   for (int64_t n = 1; n < offsets.size(); ++n)

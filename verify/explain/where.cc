@@ -73,6 +73,9 @@ std::string describe_where(const Call& call, const std::vector<TensorVerdict>& v
   if (has_heads) parts.push_back(fmt::format("head {}", first.head));
   if (!channels.empty()) parts.push_back(channels);
   if (first.row >= 0) parts.push_back(span_text("row", first.row, last.row));
+  if (first.row >= 0 && first.token >= 0)
+    return fmt::format("{}: {}, after token {}{}", verdict->name, fmt::join(parts, ", "), first.token,
+                       clean_heads(call, *verdict));
   if (first.token >= 0) parts.push_back(span_text("token", first.token, last.token));
   if (first.token > 0)
     parts.push_back(

@@ -231,7 +231,8 @@ std::vector<Case> gradient_cases(const Operator& op) {
     if (input.presence == Presence::rare && !input.is_index()) rare.set_present(input.name, true);
   }
   for (const OutputSpec& output : op.outputs) {
-    if (!rare.holds(output.when) && op.find_option(output.when) != nullptr) rare.set(output.when, "true");
+    if (!output.serving && !rare.holds(output.when) && op.find_option(output.when) != nullptr)
+      rare.set(output.when, "true");
   }
   if (rare != usual) cases.push_back(with_needs(rare));
   return cases;

@@ -144,7 +144,7 @@ TEST(Gradcheck, ItsCasesReachEveryInput) {
   for (const Operator* op : operators()) {
     const std::vector<Case> cases = gradient_cases(*op);
     for (const InputSpec& input : op->inputs) {
-      if (input.role == Role::offsets || input.role == Role::slots) continue;
+      if (input.is_index()) continue;
       EXPECT_TRUE(
           std::ranges::any_of(cases, [&](const Case& c) { return c.valid() && c.present(input.name); }))
           << op->name << " " << input.name;

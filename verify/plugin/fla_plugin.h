@@ -45,6 +45,10 @@ enum {
   FLA_PRECISION_BF16 = 5
 };
 
+/* DLDataType.code of the fp8 types, as in DLPack 1.1. Only states have them. E4M3 is the type without
+ * infinities (e4m3fn), and neither has a scale. */
+enum { FLA_FLOAT8_E4M3 = 10, FLA_FLOAT8_E5M2 = 12 };
+
 typedef struct FlaTensor {
   const char* name; /* as in docs/operators.md: "q", "cu_seqlens", "o", "do", "dq" */
   DLTensor tensor;  /* byte_offset is 0 */
@@ -116,6 +120,10 @@ typedef struct FlaPlugin {
   int (*plan)(const FlaCall* call, FlaPlan* plan);
   int (*forward)(const FlaCall* call);
   int (*backward)(const FlaCall* call); /* NULL if there is none */
+
+  /* The inputs and options of docs/serving.md that `plan` knows, such as "state_dtype,has_initial_state", or
+   * NULL. The plugin never sees a call that has any other. */
+  const char* serving;
 } FlaPlugin;
 
 __attribute__((visibility("default"))) const FlaPlugin* fla_plugin_entry(void);

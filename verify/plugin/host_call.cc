@@ -11,6 +11,7 @@ static_assert(static_cast<int>(Precision::fp64) + 1 == FLA_PRECISION_FP64 &&
               static_cast<int>(Precision::bf16) + 1 == FLA_PRECISION_BF16);
 
 DLDataType to_dlpack(DType dtype) {
+  if (is_fp8(dtype)) return {dtype == DType::fp8_e4m3 ? FLA_FLOAT8_E4M3 : FLA_FLOAT8_E5M2, 8, 1};
   const DLDataTypeCode floating = dtype == DType::bf16 ? kDLBfloat : kDLFloat;
   return {.code = static_cast<uint8_t>(is_floating(dtype) ? floating : kDLInt),
           .bits = static_cast<uint8_t>(8 * size_of(dtype)),
@@ -18,7 +19,8 @@ DLDataType to_dlpack(DType dtype) {
 }
 
 std::optional<DType> from_dlpack(DLDataType type) {
-  for (const DType dtype : {DType::fp64, DType::fp32, DType::fp16, DType::bf16, DType::int32, DType::int64}) {
+  for (const DType dtype : {DType::fp64, DType::fp32, DType::fp16, DType::bf16, DType::int32, DType::int64,
+                            DType::fp8_e4m3, DType::fp8_e5m2}) {
     const DLDataType known = to_dlpack(dtype);
     if (known.code == type.code && known.bits == type.bits && type.lanes == 1) return dtype;
   }

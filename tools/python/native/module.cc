@@ -14,6 +14,13 @@ namespace fla_verify::python {
 
 namespace {
 
+template <auto kList, bool kServing>
+auto specs_of(const Operator& op) {
+  auto specs = op.*kList;
+  std::erase_if(specs, [](const auto& spec) { return spec.serving != kServing; });
+  return specs;
+}
+
 void bind_descriptions(nb::module_& module) {
   nb::class_<InputSpec>(module, "Input")
       .def_ro("name", &InputSpec::name)
@@ -21,6 +28,8 @@ void bind_descriptions(nb::module_& module) {
       .def_ro("axes", &InputSpec::axes)
       .def_ro("type", &InputSpec::type)
       .def_ro("neutral", &InputSpec::neutral)
+      .def_ro("serving", &InputSpec::serving)
+      .def_prop_ro("is_index", &InputSpec::is_index)
       .def_ro("channel_axis", &InputSpec::channel_axis)
       .def_prop_ro("required", [](const InputSpec& s) { return s.presence == Presence::required; })
       .def_prop_ro("rare", [](const InputSpec& s) { return s.presence == Presence::rare; })
@@ -35,6 +44,7 @@ void bind_descriptions(nb::module_& module) {
       .def_ro("aliases", &OutputSpec::aliases)
       .def_ro("axes", &OutputSpec::axes)
       .def_ro("type", &OutputSpec::type)
+      .def_ro("serving", &OutputSpec::serving)
       .def_ro("when", &OutputSpec::when)
       .def_ro("resumes", &OutputSpec::resumes);
 
@@ -42,6 +52,7 @@ void bind_descriptions(nb::module_& module) {
       .def_ro("name", &OptionSpec::name)
       .def_ro("aliases", &OptionSpec::aliases)
       .def_ro("default_text", &OptionSpec::default_text)
+      .def_ro("serving", &OptionSpec::serving)
       .def_ro("needs", &OptionSpec::needs)
       .def_prop_ro("kind", [](const OptionSpec& s) {
         constexpr const char* kNames[] = {"flag", "real", "integer", "dtype", "word"};
@@ -57,9 +68,12 @@ void bind_descriptions(nb::module_& module) {
       .def_ro("wide_heads", &Operator::wide_heads)
       .def_ro("sizes", &Operator::sizes)
       .def_ro("type_keys", &Operator::type_keys)
-      .def_ro("inputs", &Operator::inputs)
-      .def_ro("outputs", &Operator::outputs)
-      .def_ro("options", &Operator::options)
+      .def_prop_ro("inputs", specs_of<&Operator::inputs, false>)
+      .def_prop_ro("outputs", specs_of<&Operator::outputs, false>)
+      .def_prop_ro("options", specs_of<&Operator::options, false>)
+      .def_prop_ro("serving_inputs", specs_of<&Operator::inputs, true>)
+      .def_prop_ro("serving_outputs", specs_of<&Operator::outputs, true>)
+      .def_prop_ro("serving_options", specs_of<&Operator::options, true>)
       .def_ro("has_backward", &Operator::has_backward);
 
   module.def("operators", &operators, nb::rv_policy::reference);

@@ -39,6 +39,9 @@ std::vector<std::string> drawn_values(const CaseKey& key, bool extreme) {
   std::vector<std::string> values = key.choices;
   if (key.kind == CaseKey::Kind::option) values.push_back(key.default_text);
   if (key.kind == CaseKey::Kind::type) std::erase(values, "fp64");
+  for (const LayoutInfo& layout : layouts()) {
+    if (key.name == "layout" && layout.serving) std::erase(values, layout.name);
+  }
   if (key.kind == CaseKey::Kind::regime && !extreme) {
     std::erase_if(values, [&](const std::string& value) { return regime_key(key.name).find(value).extreme; });
   }
@@ -68,12 +71,13 @@ std::vector<CoverageMap::Dimension> CoverageMap::dimensions_of(const Operator& o
     all.push_back(size);
   }
   for (const OptionalTensor& tensor : optional_tensors(op)) {
+    if (tensor.serving()) continue;
     all.push_back({tensor.name, {"present", "absent"}, [name = tensor.name](const Case& c) {
                      return c.present(name) ? "present" : "absent";
                    }});
   }
   for (const CaseKey& key : case_keys(op)) {
-    if (key.choices.empty() || key.kind == CaseKey::Kind::tensors) continue;
+    if (key.serving || key.choices.empty() || key.kind == CaseKey::Kind::tensors) continue;
     all.push_back({key.name, drawn_values(key, extreme), [&key](const Case& c) { return c.text(key.name); }});
   }
   return all;

@@ -9,6 +9,8 @@
 #include "reference/tensor/error.h"
 #include "verify/cases/edits.h"
 #include "verify/cases/keys.h"
+#include "verify/cases/serving.h"
+#include "verify/check/suite/serving.h"
 #include "verify/formats/files/names.h"
 #include "verify/text/lists.h"
 #include "verify/text/split.h"
@@ -133,6 +135,7 @@ class List {
     add_shared_options();
     add_rows(kLaterRows);
     add_listed_sizes();
+    add_serving_rows();
   }
 
   std::vector<Obligation> all;
@@ -157,6 +160,18 @@ class List {
     for (const Row& row : rows) {
       if (!row.example.empty()) example = row.example;
       add(case_from(op_, example), with_own_sizes(op_, row.what), with_own_sizes(op_, row.shows), row.rank);
+    }
+  }
+
+  void add_serving_rows() {
+    std::string example;
+    for (const ServingRow& row : serving_rows()) {
+      if (!row.example.empty()) example = fmt::format("H=1 group=2 K=32 V=16 gate=weak {}", row.example);
+      const Case c = without_unmet(case_from(op_, example));
+      if (serving_features(c).empty() || !c.valid()) continue;
+      add(c, row.what, fmt::format("with={} {}", kServing, row.shows));
+      all.back().serving = true;
+      if (all.back().what.empty()) all.pop_back();
     }
   }
 
@@ -187,7 +202,7 @@ class List {
   void add_options() {
     for (const CaseKey& key : case_keys(op_)) {
       const OptionSpec* option = op_.find_option(key.name);
-      if (option == nullptr && key.name != "per_channel") continue;
+      if (key.serving || (option == nullptr && key.name != "per_channel")) continue;
       for (const std::string& choice : key.choices) {
         const Case c = with_option(base_, key.name, choice);
         const std::string exactly = fmt::format("{}={}", key.name, choice);
@@ -206,6 +221,7 @@ class List {
     const Case usual = all.front().example;
     Case bare = base_;
     for (const OptionalTensor& tensor : optional_tensors(op_)) {
+      if (tensor.serving()) continue;
       Case c = Case(base_).set_present(tensor.name, !tensor.usual);
       const Role role = tensor.input != nullptr ? tensor.input->role : Role::plain;
       const std::string name = tensor.input != nullptr ? tensor.name : "a gradient on " + tensor.output->name;
@@ -271,6 +287,14 @@ const std::vector<Obligation>& obligations(const Operator& op, bool extreme) {
   std::vector<Obligation>& list = lists[{&op, extreme}];
   if (list.empty()) list = List(op, extreme).all;
   return list;
+}
+
+std::optional<Case> example_inside(const Obligation& obligation, const Space& space, const Limits& limits) {
+  if (!obligation.serving) return inside(obligation.example, space, limits);
+  const std::vector<std::string> explored = explored_features(obligation.example.op(), space, limits);
+  if (explored.empty()) return std::nullopt;
+  const Case c = inside(with_serving_only(obligation.example, explored), space, limits);
+  return limits.admit(c) && obligation.is_met_by(traits_of(c)) ? std::optional(c) : std::nullopt;
 }
 
 Case case_from(const Operator& op, std::string_view keys) {

@@ -1,11 +1,12 @@
 // The things that a run must show about a kernel, whichever cases show them.
 #pragma once
 
+#include <optional>
 #include <string>
 #include <string_view>
 #include <vector>
 
-#include "verify/cases/limits.h"
+#include "verify/cases/space.h"
 
 namespace fla_verify {
 
@@ -21,12 +22,17 @@ struct Obligation {
   Limits shows;  // a case meets it if these admit the case's longest sequence
   Case example;  // that meets it where the kernel has no limits
 
+  bool serving = false;  // its example is a case only as far as the run explores serving
+
   bool is_met_by(const Traits& traits) const;
   bool implies(const Obligation& other) const;
 };
 
 // In the order of the suite. Several may share an example; one that shows nothing only adds its example.
 const std::vector<Obligation>& obligations(const Operator& op, bool extreme);
+
+// Its example in a run with these pins and limits. A serving obligation has none if the run cannot meet it.
+std::optional<Case> example_inside(const Obligation& obligation, const Space& space, const Limits& limits);
 
 // A case from those of these keys and tensors that the operator has. `group` is the ratio of wide to narrow
 // heads, and sizes are capped at the operator's largest.

@@ -74,7 +74,9 @@ class Assessment {
   Assessment(const Report& report, const Operator& op, Extent& overall)
       : report_(report), op_(op), gradients_asked_(!report.settings.contains("gradients")) {
     for (const Obligation& obligation : obligations(op, report.settings.contains("extreme"))) {
-      if (!obligation.what.empty()) unmet_.push_back(&obligation);
+      const auto is_same = [&](const Obligation* other) { return other->what == obligation.what; };
+      if (!obligation.what.empty() && !(obligation.serving && std::ranges::any_of(unmet_, is_same)))
+        unmet_.push_back(&obligation);
     }
     for (const CaseReport& c : report.cases) {
       if (c.op != op.name) continue;
@@ -330,6 +332,7 @@ std::string how_to_declare(const std::string& limit) {
 std::vector<Gap> excluded_obligations(const Operator& op, const Space& space,
                                       const std::vector<Limits>& variants) {
   const auto reaches = [&](const Obligation& obligation, const Limits& limits) {
+    if (obligation.serving) return example_inside(obligation, space, limits).has_value();
     const Case c = inside(obligation.example, space, limits);
     const auto forward_only = [](const Limit& l) { return l.key == kGradients; };
     return limits.admit(c) &&
@@ -338,7 +341,11 @@ std::vector<Gap> excluded_obligations(const Operator& op, const Space& space,
   std::vector<Gap> gaps;
   for (const Obligation& obligation : obligations(op, space.extreme)) {
     if (obligation.what.empty()) continue;
-    if (!reaches(obligation, {})) {
+    if (obligation.serving) {
+      const auto is_reached = [&](const Limits& limits) { return reaches(obligation, limits); };
+      if (std::ranges::none_of(variants, is_reached))
+        gaps.push_back({op.name, obligation.what, kDeclared, kDeclaredWhy});
+    } else if (!reaches(obligation, {})) {
       gaps.push_back({op.name, obligation.what, kPinned,
                       space.model.empty() ? "left out by --set" : "left out by --model"});
     } else if (std::ranges::none_of(variants,

@@ -28,8 +28,9 @@ std::vector<std::string> listed_values(const Operator& op, const Limit& limit) {
 
 std::vector<Case> suite(const Operator& op, const Space& space, const Limits& limits) {
   std::vector<Case> cases;
-  for (const Obligation& obligation : obligations(op, space.extreme))
-    add_new(cases, inside(obligation.example, space, limits));
+  for (const Obligation& obligation : obligations(op, space.extreme)) {
+    if (const std::optional<Case> c = example_inside(obligation, space, limits)) add_new(cases, *c);
+  }
 
   for (const Limit& limit : limits.all()) {
     for (const std::string& value : listed_values(op, limit)) {

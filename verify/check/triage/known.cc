@@ -34,11 +34,12 @@ Case lengthened(const Case& c) {
 std::vector<Case> with_one_more(const Case& c) {
   std::vector<Case> forms;
   for (const CaseKey& key : case_keys(c.op())) {
-    if (key.kind == CaseKey::Kind::option && c.is_default(key.name) && !key.choices.empty())
+    if (key.kind == CaseKey::Kind::option && !key.serving && c.is_default(key.name) && !key.choices.empty())
       forms.push_back(with_needs(Case(c).set(key.name, key.choices.back())));
   }
-  for (const OptionalTensor& tensor : optional_tensors(c.op()))
-    forms.push_back(with_needs(Case(c).set_present(tensor.name, true)));
+  for (const OptionalTensor& tensor : optional_tensors(c.op())) {
+    if (!tensor.serving()) forms.push_back(with_needs(Case(c).set_present(tensor.name, true)));
+  }
   return forms;
 }
 

@@ -107,7 +107,8 @@ std::vector<Step> steps_for(const Operator& op, bool few_shapes) {
   if (!few_shapes) steps.emplace_back(fewer_heads);
   steps.emplace_back(shorter_sequences);
   for (const CaseKey& key : case_keys(op)) {
-    if (!key.is_shape()) steps.emplace_back(std::bind_front(plainer_key, key.name));
+    if (!key.is_shape() || key.name == "pool_slots")
+      steps.emplace_back(std::bind_front(plainer_key, key.name));
   }
   if (few_shapes) steps.emplace_back(pooled_heads);
   for (const AxisSpec& axis : size_axes(op))

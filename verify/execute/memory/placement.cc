@@ -18,11 +18,13 @@ Shape strides_with_pitch(const Shape& shape, int axis, int64_t pitch) {
 }
 
 // The axis along which a wider buffer is sliced: tokens, else states or batch entries.
-int row_axis(const Field& field) { return std::max({field.axis("T"), field.axis("N"), field.axis("B")}); }
+int row_axis(const Field& field) {
+  return std::max({field.axis("T"), field.axis("N"), field.axis("B"), field.holds_states() ? 0 : -1});
+}
 
 Placement head_first(const Field& field) {
   const int tokens = field.axis("T"), heads = field.head_axis();
-  if (tokens < 0 || heads < 0) return {dense_strides(field.shape)};
+  if (tokens < 0 || heads < 0 || field.holds_states()) return {dense_strides(field.shape)};
   Shape shape = field.shape;
   std::swap(shape[tokens], shape[heads]);
   Shape strides = dense_strides(shape);
@@ -37,6 +39,11 @@ Placement fused(const Field& field, int rank_in_call) {
   const auto vector = static_cast<int64_t>(16 / size_of(field.dtype));
   const int64_t pitch = round_up(dense[axis], vector) + vector * (1 + rank_in_call);
   return {.strides = strides_with_pitch(field.shape, axis, pitch), .lead = 16 * (1 + rank_in_call % 3)};
+}
+
+// An engine keeps a slot in a page, beside the convolution's state.
+Placement paged(const Field& field) {
+  return {strides_with_pitch(field.shape, 0, round_up(dense_strides(field.shape)[0], 128) + 384)};
 }
 
 Placement padded(const Field& field, int rank_in_call) {
@@ -101,6 +108,10 @@ Placement place(const Field& field, const Tensor* values, Layout layout, int ran
       return broadcast(field, values);
     case Layout::far:
       return far(field);
+    case Layout::paged:
+      return field.per_sequence() ? paged(field) : Placement{dense_strides(field.shape)};
+    case Layout::paged_far:
+      return field.per_sequence() ? far(field) : Placement{dense_strides(field.shape)};
     default:
       return {dense_strides(field.shape)};
   }

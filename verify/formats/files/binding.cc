@@ -174,7 +174,7 @@ class Binder {
   }
 
   bool could_be(const OutputSpec& spec, const StoredTensor& stored) const {
-    return !holds_integers(stored) && has_shape_of(spec.name, stored);
+    return !spec.serving && !holds_integers(stored) && has_shape_of(spec.name, stored);
   }
 
   bool has_sizes(Shape shape, const std::vector<std::string>& axes, bool head_first) const {

@@ -99,9 +99,11 @@ std::vector<std::string> tensor_names(const Operator& op) {
   std::vector<std::string> names = mapped(op.inputs, &InputSpec::name);
   for (const OutputSpec& spec : op.outputs) names.push_back(spec.name);
   if (!op.has_backward) return names;
-  for (const OutputSpec& spec : op.outputs) names.push_back("d" + spec.name);
+  for (const OutputSpec& spec : op.outputs) {
+    if (!spec.serving) names.push_back("d" + spec.name);
+  }
   for (const InputSpec& spec : op.inputs) {
-    if (spec.role != Role::offsets && spec.role != Role::slots) names.push_back("d" + spec.name);
+    if (!spec.is_index()) names.push_back("d" + spec.name);
   }
   return names;
 }

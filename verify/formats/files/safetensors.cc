@@ -13,9 +13,9 @@ namespace fla_verify {
 namespace {
 
 constexpr uint64_t kLongestHeader = 100'000'000;  // the format's own limit
-const std::map<DType, const char*> kTypeCodes = {{DType::fp64, "F64"},  {DType::fp32, "F32"},
-                                                 {DType::fp16, "F16"},  {DType::bf16, "BF16"},
-                                                 {DType::int32, "I32"}, {DType::int64, "I64"}};
+const std::map<DType, const char*> kTypeCodes = {
+    {DType::fp64, "F64"},  {DType::fp32, "F32"},  {DType::fp16, "F16"},         {DType::bf16, "BF16"},
+    {DType::int32, "I32"}, {DType::int64, "I64"}, {DType::fp8_e4m3, "F8_E4M3"}, {DType::fp8_e5m2, "F8_E5M2"}};
 constexpr const char* kMetadataKey = "__metadata__";
 
 InputError damaged(const std::string& problem) {

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "reference/core/serving.h"
 #include "verify/judge/laws/pieces.h"
 #include "verify/text/lists.h"
 
@@ -10,7 +11,9 @@ namespace {
 
 constexpr int64_t kDecodeSteps = 3;
 
+// That can run in calls of their own. The scenarios do that for serving calls.
 std::vector<Sequence> live_sequences(const Call& call) {
+  if (call.serving()) return {};
   return filtered(call.sequences(), [](const Sequence& s) { return s.state >= 0 && s.length() > 0; });
 }
 
@@ -57,7 +60,8 @@ std::optional<Tensors> packed_equals_separate(const Trial& trial) {
 // The same shapes at the same addresses, with other offsets: what a cache keyed by address gets wrong.
 std::optional<Tensors> previous_call(const Trial& trial) {
   std::vector<Sequence> order = trial.call.sequences();
-  if (order.size() < 2 || !trial.call.packed() || trial.call.pooled()) return std::nullopt;
+  if (order.size() < 2 || !trial.call.packed() || trial.call.pooled() || trial.call.serving())
+    return std::nullopt;
   std::ranges::rotate(order, order.begin() + 1);
   trial.run(trial.call);
   Tensors whole = trial.results;
@@ -70,6 +74,8 @@ DType type_for(const Call& call, const InputSpec& input, DType otherwise) {
   const auto is_main = [](const Field& field) {
     return field.input != nullptr && field.input->type == "dtype";
   };
+  if (input.role == Role::state && otherwise != DType::fp64)
+    otherwise = declared_state_dtype(call).value_or(otherwise);
   return input.type == "dtype" ? std::ranges::find_if(call.arguments(), is_main)->dtype : otherwise;
 }
 

@@ -6,6 +6,7 @@
 #include <algorithm>
 
 #include "reference/core/parallel.h"
+#include "reference/core/serving.h"
 #include "reference/tensor/error.h"
 #include "verify/judge/tolerance/group.h"
 #include "verify/text/lists.h"
@@ -134,15 +135,13 @@ TensorVerdict summarize(const Call& call, const Field& field, std::span<const Gr
   return verdict;
 }
 
-// A slot of a state pool that no sequence uses must stay as it was.
+// A slot of a state pool that gets no store must stay as it was.
 void check_idle_slots(const Call& call, const Field& field, const Tensor& result, TensorVerdict& verdict) {
   if (!call.pooled() || field.kind != Field::Kind::output || field.output->resumes.empty()) return;
   const Tensor& before = call.tensor(field.output->resumes);
   const int axis = field.axis("N");
   std::vector<bool> used(field.shape[axis]);
-  for (const Sequence& sequence : call.sequences()) {
-    if (sequence.state >= 0) used[sequence.state] = true;
-  }
+  for (const StateStore& store : state_stores(call, field)) used[store.position] = true;
 
   for (int64_t slot = 0; slot < field.shape[axis]; ++slot) {
     if (used[slot]) continue;
@@ -152,7 +151,8 @@ void check_idle_slots(const Call& call, const Field& field, const Tensor& result
       now = now.cast(DType::fp64);
     }
     if (now.identical(was)) continue;
-    fail_exactly(verdict, fmt::format("slot {} of the pool belongs to no sequence, but was changed", slot));
+    fail_exactly(verdict, fmt::format("slot {} of the pool {}, but was changed", slot,
+                                      call.serving() ? "is not to be stored to" : "belongs to no sequence"));
     return;
   }
 }

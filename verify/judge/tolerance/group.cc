@@ -89,6 +89,7 @@ class Group {
       if (verdicts[result].status == Status::fail)
         try_edges(*answers[result], result, precision, verdicts[result]);
     }
+    if (call_.op().slow) return verdicts;
     for (const Field::Kind kind : {Field::Kind::output, Field::Kind::gradient})
       try_finer_precisions(answers, precision, kind, verdicts);
     return verdicts;

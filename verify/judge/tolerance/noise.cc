@@ -1,6 +1,7 @@
 #include "verify/judge/tolerance/noise.h"
 
 #include "reference/core/parallel.h"
+#include "reference/core/serving_evaluator.h"
 
 namespace fla_verify::tolerance {
 namespace {
@@ -80,7 +81,7 @@ void NoisyRuns::measure(const std::vector<Rounding>& runs, Table& table) const {
       for (std::size_t result = 0; result < views_.size(); ++result) {
         const std::string& name = call_.results()[result].name;
         table[result][done + run] = views_[result].errors(noisy.at(name), clean_.at(name));
-        if (factor != 1) magnify(table[result][done + run], factor);
+        if (factor != 1 && !rounds_each_token(call_, runs[run])) magnify(table[result][done + run], factor);
       }
       ++run;
     }

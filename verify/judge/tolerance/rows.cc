@@ -5,12 +5,14 @@
 #include <limits>
 #include <numeric>
 
+#include "reference/core/serving.h"
+
 namespace fla_verify::tolerance {
 
 Rows::Rows(const Call& call, const Field& field)
-    : per_token_(field.per_token()),
-      has_tokens_(field.axis("T") >= 0),
-      per_sequence_(field.per_sequence()),
+    : per_token_(field.per_token() && !field.holds_states()),
+      has_tokens_(per_token_ && field.axis("T") >= 0),
+      per_sequence_(field.per_sequence() || field.holds_states()),
       heads_(field.heads()),
       positions_(field.positions()),
       width_(element_count(field.sizes())) {
@@ -18,6 +20,15 @@ Rows::Rows(const Call& call, const Field& field)
     run_ = width_ / field.shape.back();
     width_ = field.shape.back();
     positions_ *= run_;
+  }
+  if (call.serving() && field.holds_states()) {
+    for (const StateStore& store : state_stores(call, field)) {
+      for (int64_t head = 0; head < heads_; ++head) {
+        const int64_t begin = head * positions_ + store.position * run_;
+        segments_.push_back({store.sequence, head, begin, begin + run_, store.token});
+      }
+    }
+    return;
   }
   const auto add = [&](int64_t index, const Sequence& sequence) {
     const auto [first, count] = field.positions_of(sequence);
@@ -37,7 +48,7 @@ int64_t Rows::first_element(int64_t row) const {
 }
 
 Location Rows::locate(const Segment& segment, int64_t row) const {
-  Location location{.sequence = segment.sequence, .head = segment.head};
+  Location location{.sequence = segment.sequence, .head = segment.head, .token = segment.token};
   if (has_tokens_) location.token = row - segment.begin;
   if (per_sequence_ || run_ > 1) location.row = row - segment.begin;
   return location;

@@ -17,6 +17,7 @@ using Values = std::span<const double>;
 struct Segment {
   int64_t sequence = -1, head = 0;
   int64_t begin = 0, end = 0;
+  int64_t token = -1;  // after which a serving call stores this state
 };
 
 // Rows are numbered head * positions + position, with positions as in ErrorMap.
