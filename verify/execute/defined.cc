@@ -175,6 +175,7 @@ Operator read_spec(const Json& json) {
               .wide_heads = json.at("wide_heads"),
               .has_backward = json.at("backward"),
               .quadratic = json.at("quadratic")};
+  op.slow = json.at("loops");
   for (const Json& axis : json.at("sizes"))
     op.sizes.push_back(
         {axis.at("name"), "a size", axis.at("default"), axis.at("largest"), axis.at("choices")});

@@ -84,6 +84,7 @@ class Description:
     backward: bool
     packs: bool
     quadratic: bool = False
+    loops: bool = False  # over tokens
 
     @property
     def tensors(self) -> list[Described]:

@@ -79,12 +79,13 @@ class Float64(TorchDispatchMode):  # type: ignore[no-untyped-call]
 
 
 class Counting(Float64):  # type: ignore[no-untyped-call]
-    """Counts the elements that are computed."""
+    """Counts the operations, and the elements that they compute."""
 
-    elements = 0
+    operations = elements = 0
 
     def compute(self, op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         result = op(*args, **kwargs)
+        self.operations += 1
         self.elements += result.numel() if isinstance(result, Tensor) and not op.is_view else 0
         return result
 

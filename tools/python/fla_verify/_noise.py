@@ -11,10 +11,11 @@ from torch import Tensor
 
 from . import _core
 from ._description import Description
+from ._erasure import erased_tokens, mean_within_a_chunk
 from ._modes import FP32_NOISE, Float64, Noisy, rounded
 from ._reference import Options, Reference, Tensors
 
-_WIDENING = 1.5  # a chunked kernel loses more than a token loop when keys align
+_WIDENING = 1.5  # a chunked kernel rounds more intermediates than a token loop
 _BATCH_ELEMENTS = 1 << 24  # of one intermediate that autograd keeps, in all runs that are made together
 _REMEMBERED = 4  # the judge's threads take turns, each with a call of its own
 _FIRST_SITE = 8  # the modes have the earlier ones
@@ -22,20 +23,8 @@ _FIRST_SITE = 8  # the modes have the earlier ones
 
 def _row_power(x: Tensor, axes: list[str]) -> Tensor:
     """The mean square over the sizes, whose axes stay."""
-    sizes = [i for i, axis in enumerate(axes) if axis not in ("B", "T") and not axis.startswith("H")]
+    sizes = [i for i, axis in enumerate(axes) if axis not in ("B", "T", "N") and not axis.startswith("H")]
     return x.square().mean(sizes, keepdim=True) if sizes else x.square()
-
-
-def _widened(exact: Tensors, sigmas: Tensors, noisy: Tensors, noise: _core.Noise) -> Tensors:
-    """One noisy run, with its results rounded and those sigmas added."""
-    generator = torch.Generator().manual_seed(noise.seed)
-    widened = {}
-    for name, x in exact.items():
-        error = rounded(noise, noisy[name], _FIRST_SITE - 1) - x
-        if name in sigmas:
-            error += sigmas[name] * torch.randn(x.shape, generator=generator)
-        widened[name] = x + _WIDENING * error
-    return widened
 
 
 def _run_axes(description: Description) -> dict[str, int]:
@@ -53,6 +42,8 @@ class Runs:
     def __init__(self, reference: Reference) -> None:
         self._reference, self._description = reference, reference.description
         self._run_axes = _run_axes(reference.description)
+        self._axes = {o.name: o.axes for o in self._description.outputs}
+        self._axes |= {f"d{i.name}": i.axes for i in self._description.inputs}
         self._exact: dict[bytes, Tensors] = {}
         self._lock = threading.Lock()
 
@@ -68,14 +59,10 @@ class Runs:
         with self._lock:
             if not noises[0].exact and not noises[0].random:
                 answers = [self._noisy(arguments, options, offsets, [noise])[0] for noise in noises]
+            elif noises[0].exact:
+                answers = [self._exact_results(arguments, options, offsets)] * len(noises)
             else:
-                exact = self._exact_results(arguments, options, offsets)
-                answers = [exact] * len(noises) if noises[0].exact else []
-                together = self._runs_together(arguments)
-                sigmas = {} if noises[0].exact else self._added_sigmas(arguments, exact, noises[0].roundoff)
-                while batch := noises[len(answers) : len(answers) + together]:
-                    noisy = self._noisy(arguments, options, offsets, batch)
-                    answers += [_widened(exact, sigmas, *run) for run in zip(noisy, batch, strict=True)]
+                answers = self._widened_runs(arguments, options, offsets, noises)
         return [{name: x.contiguous().numpy(force=True) for name, x in answer.items()} for answer in answers]
 
     def _exact_results(self, arguments: Tensors, options: Options, offsets: list[int] | None) -> Tensors:
@@ -89,6 +76,27 @@ class Runs:
                 results = self._reference.results(arguments, options, offsets)
         self._exact = dict([*self._exact.items(), (digest.digest(), results)][-_REMEMBERED:])
         return results
+
+    def _widened_runs(
+        self, arguments: Tensors, options: Options, offsets: list[int] | None, noises: Sequence[_core.Noise]
+    ) -> list[Tensors]:
+        """Noisy runs with their results rounded, and with the errors of other arrangements added."""
+        exact = self._exact_results(arguments, options, offsets)
+        erased, together = erased_tokens(self._description, arguments), self._runs_together(arguments)
+        floors = self._floors(arguments, exact, noises[0].roundoff, erased)
+        answers: list[Tensors] = []
+        while batch := noises[len(answers) : len(answers) + together]:
+            for noisy, noise in zip(self._noisy(arguments, options, offsets, batch), batch, strict=True):
+                generator = torch.Generator().manual_seed(noise.seed)
+                answers.append({})
+                for name, x in exact.items():
+                    error, axes = rounded(noise, noisy[name], _FIRST_SITE - 1) - x, self._axes[name]
+                    variance = floors.get(name, x.new_zeros(()))
+                    if erased and x.numel():
+                        variance = variance + erased * mean_within_a_chunk(_row_power(error, axes), axes)
+                    error += variance.sqrt() * torch.randn(x.shape, generator=generator)
+                    answers[-1][name] = x + _WIDENING * error
+        return answers
 
     def _runs_together(self, arguments: Tensors) -> int:
         if not self._run_axes:
@@ -125,21 +133,23 @@ class Runs:
         powers = [(x.square().sum(), _row_power(x, axes).numel()) for x, axes in terms]
         return max(float(total) / rows for total, rows in powers)
 
-    def _added_sigmas(self, arguments: Tensors, exact: Tensors, roundoff: float) -> Tensors:
-        """For each row, what a kernel may lose, and the reference's own order of operations does not."""
-        axes = {o.name: o.axes for o in self._description.outputs}
-        axes |= {f"d{i.name}": i.axes for i in self._description.inputs}
+    def _floors(self, arguments: Tensors, exact: Tensors, roundoff: float, erased: float) -> Tensors:
+        """Each row's variance from what a kernel may lose, and the reference does not."""
         gates = {f"d{i.name}" for i in self._description.inputs if i.role == "log_decay"}
-        sigmas = {}
+        floors = {}
         for name, x in exact.items():
-            if "T" not in axes[name] or not x.numel():
+            if "T" not in self._axes[name] or not x.numel():
                 continue
             # A row that cancels here need not in a kernel, and a gate's gradient is a running sum.
-            tokens, power = axes[name].index("T"), _row_power(x, axes[name])
+            tokens, power = self._axes[name].index("T"), _row_power(x, self._axes[name])
             if name in gates:
-                variance = roundoff**2 * power.mean(tokens, True)
-                variance += FP32_NOISE**2 * self._gate_terms(arguments, exact)
+                floors[name] = roundoff**2 * power.mean(tokens, True)
+                floors[name] += FP32_NOISE**2 * self._gate_terms(arguments, exact)
             else:
-                variance = roundoff**2 * power.median(tokens, True).values / 4
-            sigmas[name] = variance.sqrt()
-        return sigmas
+                floors[name] = roundoff**2 * power.median(tokens, True).values / 4
+        # A chunk erases a state by subtracting a rounded copy of it, and likewise a state's cotangent.
+        for state in self._description.outputs if erased else ():
+            for result, source in (state.name, state.resumes), (f"d{state.resumes}", f"d{state.name}"):
+                if result in exact and source in arguments:
+                    floors[result] = min(erased, 1) * roundoff**2 * _row_power(arguments[source], state.axes)
+        return floors

@@ -128,13 +128,11 @@ class _Probe:
         none, usual = (self._run(self._tensors, {option: value}) for value in (None, size**-0.5))
         return all(_same(x, usual[name]) for name, x in none.items())
 
-    def is_quadratic(self) -> bool:
-        counts: list[int] = []
-        for tensors in map(self.draw, (4, 8, 12)):
-            with Counting() as mode, torch.no_grad():  # type: ignore[no-untyped-call]
-                self._reference.outputs(tensors, self._options)
-            counts.append(mode.elements)
-        return counts[2] - counts[1] > counts[1] - counts[0]
+    def count(self, tokens: int) -> Counting:
+        tensors = self.draw(tokens)
+        with Counting() as mode, torch.no_grad():  # type: ignore[no-untyped-call]
+            self._reference.outputs(tensors, self._options)
+        return mode
 
 
 def _option_choices(reference: Reference) -> Iterator[Options]:
@@ -162,7 +160,9 @@ def complete(reference: Reference) -> None:
         option.usual_scale = not option.default and all(p.has_usual_scale(option.name) for p in probes)
     if not any("T" in spec.axes for spec in description.inputs):
         return
-    description.quadratic = probes[0].is_quadratic()
+    short, middle, long = map(probes[0].count, (4, 8, 12))
+    description.quadratic = long.elements - middle.elements > middle.elements - short.elements
+    description.loops = long.operations - middle.operations >= 4
     for output in description.outputs:
         output.causal = output.causal and all(probe.is_causal(output) for probe in probes)
 

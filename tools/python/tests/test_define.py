@@ -107,6 +107,10 @@ def test_only_the_laws_that_the_reference_keeps_are_assumed():
     )
 
 
+def test_a_loop_over_tokens_is_recognised():
+    assert [json.loads(op.spec)["loops"] for op in (defined.delta_op, defined.attention_op)] == [True, False]
+
+
 def test_the_truth_is_in_float64_whatever_the_reference_casts_to():
     def reference(x):
         y = torch.zeros(x.shape)
@@ -256,6 +260,16 @@ def test_runs_merge_into_one_page(program, tmp_path):
 def test_a_gates_gradient_need_not_cancel_exactly(built):
     control = built("lib/libfla_verify_unmutated.so")
     check(defined.delta_op, control, cases="T=1 H=1 K=2 V=1 without=initial_state").assert_ok()
+
+
+def test_a_chunked_kernel_may_keep_the_errors_that_a_loop_erases(built):
+    line = "T=40 H=1 K=16 V=16 dtype=fp16 keys=basis beta=one without=do"
+    chunked = f"{built('lib/libfla_verify_emulated.so')}:chunk"
+    check(defined.delta_op, chunked, cases=line, laws=[]).assert_ok()
+    line = "T=64 H=1 K=16 V=16 dtype=fp16 gate=weak keys=runs beta=near_one"
+    assert "o" in wrong_results(
+        check(defined.delta_op, "mutant:unstable-inverse", cases=line, no_shrink=True)
+    )
 
 
 def test_a_recording_of_a_gpu_kernel_passes(program):
