@@ -1,5 +1,6 @@
 #include "fuzz/controls/launch.h"
 
+#include <array>
 #include <bit>
 #include <cmath>
 #include <cstdio>
@@ -25,7 +26,39 @@ uint16_t bf16_bits(float x) {
 
 float from_bf16(uint16_t bits) { return std::bit_cast<float>(uint32_t{bits} << 16); }
 
+// The finite magnitudes of an fp8 type, by their codes.
+std::span<const float> fp8_magnitudes(DLDataType type) {
+  const auto table = [](int mantissa_bits, int bias) {
+    std::array<float, 128> values{};
+    for (int code = 0; code < 128; ++code) {
+      const int exponent = code >> mantissa_bits, leading = exponent > 0 ? 1 << mantissa_bits : 0;
+      values[code] = std::ldexp(static_cast<float>(leading + code % (1 << mantissa_bits)),
+                                std::max(exponent, 1) - bias - mantissa_bits);
+    }
+    return values;
+  };
+  static const std::array<float, 128> e4m3 = table(3, 7), e5m2 = table(2, 15);
+  return type.code == FLA_FLOAT8_E4M3 ? std::span(e4m3).first(127) : std::span(e5m2).first(124);
+}
+
+float from_fp8(DLDataType type, uint8_t bits) {
+  const std::span<const float> magnitudes = fp8_magnitudes(type);
+  const size_t code = bits & 0x7F;
+  return (code < magnitudes.size() ? magnitudes[code] : NAN) * (bits > 0x7F ? -1.0F : 1.0F);
+}
+
+// To nearest and even. It saturates, as a GPU's conversion does.
+uint8_t fp8_bits(DLDataType type, float x) {
+  if (std::isnan(x)) return 0x7F;
+  const std::span<const float> sizes = fp8_magnitudes(type);
+  const auto above = std::lower_bound(sizes.begin() + 1, sizes.end() - 1, std::abs(x)) - sizes.begin();
+  const float middle = (sizes[above - 1] + sizes[above]) / 2;
+  const bool up = std::abs(x) > middle || (std::abs(x) == middle && above % 2 == 0);
+  return (up ? above : above - 1) | (x < 0 ? 0x80 : 0);
+}
+
 float read_element(const DLTensor& tensor, int64_t offset) {
+  if (tensor.dtype.bits == 8) return from_fp8(tensor.dtype, static_cast<const uint8_t*>(tensor.data)[offset]);
   if (tensor.dtype.bits == 32) return static_cast<const float*>(tensor.data)[offset];
   if (tensor.dtype.code == kDLBfloat) return from_bf16(static_cast<const uint16_t*>(tensor.data)[offset]);
   return static_cast<const _Float16*>(tensor.data)[offset];
@@ -34,6 +67,8 @@ float read_element(const DLTensor& tensor, int64_t offset) {
 void write_element(const DLTensor& tensor, int64_t offset, float value) {
   if (tensor.dtype.bits == 32) {
     static_cast<float*>(tensor.data)[offset] = value;
+  } else if (tensor.dtype.bits == 8) {
+    static_cast<uint8_t*>(tensor.data)[offset] = fp8_bits(tensor.dtype, value);
   } else if (tensor.dtype.code == kDLBfloat) {
     static_cast<uint16_t*>(tensor.data)[offset] = bf16_bits(value);
   } else {

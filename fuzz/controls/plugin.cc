@@ -3,6 +3,7 @@
 #include <iterator>
 
 #include "fuzz/controls/launch.h"
+#include "fuzz/controls/serving.h"
 
 namespace fla_verify::controls {
 namespace {
@@ -26,7 +27,11 @@ int plan(const FlaCall* call, FlaPlan* plan) {
 
 template <bool kBackward>
 int step(const FlaCall* call) {
-  Launch(*call, kBackward).run();
+  if (is_serving(*call)) {
+    ServingLaunch(*call).serve();
+  } else {
+    Launch(*call, kBackward).run();
+  }
   return FLA_OK;
 }
 
@@ -43,6 +48,7 @@ const FlaPlugin* fla_plugin_entry() {
                                 std::size(kVariants),
                                 plan,
                                 step<false>,
-                                step<true>};
+                                step<true>,
+                                kServingFeatures};
   return &plugin;
 }

@@ -5,7 +5,9 @@
 #include <algorithm>
 
 #include "fuzz/generators/generate.h"
+#include "fuzz/generators/serving.h"
 #include "verify/check/checker/checker.h"
+#include "verify/text/lists.h"
 
 namespace fla_verify {
 namespace {
@@ -26,6 +28,17 @@ Stratum stratum_of(int64_t fresh) {
 }
 
 Case draw(const rc::Gen<Case>& cases, RandomKey key) { return cases(rc::Random(key.bits())).value(); }
+
+// One fresh case in six is a serving call, or all where the limits ask for that.
+Case served(const Case& c, int64_t fresh, const Space& space, const std::vector<Limits>& variants,
+            RandomKey key) {
+  const Limits& limits = variants[key.at("variant").below(std::ssize(variants))];
+  if (fresh % 6 != 2 && !contains(limits.all(), std::string("with=") + kServing, &Limit::text)) return c;
+  const std::vector<std::string> features = explored_features(c.op(), space, limits);
+  if (features.empty() || c.size("copies") > 1) return c;
+  const Case changed = draw(serving_cases_of(c, features), key.at(kServing));
+  return changed.valid() ? changed : c;
+}
 
 }  // namespace
 
@@ -52,7 +65,7 @@ Case CaseStream::next_fresh_case(int64_t fresh) {
   std::vector<Case> draws;
   for (int i = 0; i < (awaited_.empty() ? kDraws : kFirstDraws); ++i) {
     const RandomKey key = key_.at("fresh").at(fresh).at(i);
-    draws.push_back(fitted(draw(cases, key), key));
+    draws.push_back(fitted(served(draw(cases, key), fresh, space_, variants_, key), key));
   }
   Case best = std::ranges::max(draws, {}, merit);
   covered_->add(best);

@@ -12,6 +12,11 @@ endfunction()
 fla_mutant_plugin(fla_verify_mutants true)
 fla_mutant_plugin(fla_verify_unmutated false)
 
+add_library(fla_verify_serving_mutants MODULE serving_plugin.cc)
+fla_configure(fla_verify_serving_mutants)
+target_link_libraries(fla_verify_serving_mutants PRIVATE fla_controls)
+add_dependencies(fla_verify_mutants fla_verify_serving_mutants)
+
 if(TARGET fla_verify_cuda)
   set(CMAKE_CUDA_ARCHITECTURES 80)  # with PTX, so it runs on every later GPU
   enable_language(CUDA)

@@ -50,6 +50,16 @@ constexpr std::pair<const char*, const char*> kWitnesses[] = {
     {"stale-cache", "lengths=1,2"},
 };
 
+constexpr std::pair<const char*, const char*> kServingWitnesses[] = {
+    {"none-accepted", "B=2 T=3 K=8 V=8 with=state_indices,num_accepted_tokens accepted=none"},
+    {"states-by-slot", "B=2 T=3 K=8 V=8 with=state_indices output_token_states=true"},
+    {"stale-slot", "B=2 T=1 K=8 V=8 with=state_indices,has_initial_state"},
+    {"tree-as-chain", "T=3 K=8 V=8 with=parent_tokens"},
+    {"store-in-place", "T=1 K=8 V=8 with=state_indices,final_state_indices"},
+    {"early-checkpoint", "T=64 K=8 V=8 checkpoint_interval=64"},
+    {"dense-pool", "B=2 T=1 K=8 V=8 with=state_indices,has_initial_state layout=paged"},
+};
+
 Status status_of(Implementation& implementation, const std::string& keys) {
   return check_case(implementation, Case::parse("gated_oja_rule " + keys)).front().status;
 }
@@ -60,6 +70,12 @@ TEST(Mutants, EachFailsWhereTheUnmutatedKernelPasses) {
   for (const auto& [kind, keys] : kWitnesses) {
     EXPECT_TRUE(is_failure(status_of(*open_implementation(std::string("mutant:") + kind), keys))) << kind;
     EXPECT_EQ(status_of(*unmutated, keys), Status::pass) << kind;
+    std::erase(untried, kind);
+  }
+  const auto control = open_implementation(installed_library("libfla_verify_controls.so"));
+  for (const auto& [kind, keys] : kServingWitnesses) {
+    EXPECT_TRUE(is_failure(status_of(*open_implementation(std::string("mutant:") + kind), keys))) << kind;
+    EXPECT_EQ(status_of(*control, keys), Status::pass) << kind;
     std::erase(untried, kind);
   }
   EXPECT_THAT(untried, Each(StartsWith("cuda-")));

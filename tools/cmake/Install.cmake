@@ -23,7 +23,7 @@ endfunction()
 
 fla_install(fla-verify bin $ORIGIN/../lib)
 foreach(target fla_verify_cuda fla_verify_cuda_mutants fla_verify_mutants fla_verify_unmutated
-               fla_verify_controls fla_openmp_default)
+               fla_verify_serving_mutants fla_verify_controls fla_openmp_default)
   fla_install(${target} lib $ORIGIN)
 endforeach()
 

@@ -144,6 +144,11 @@ bool is_serving(const Case& c) {
   return std::ranges::any_of(c.op().options, is_set) || std::ranges::any_of(c.op().inputs, is_given);
 }
 
+bool keeps_token_states(const Case& c) {
+  return has(c, kOutputTokenStates) || has(c, kTokenStateIndices) ||
+         (has(c, kAcceptedTokens) && !has(c, kDisableStateUpdate));
+}
+
 std::optional<DType> state_dtype_of(const Case& c) {
   return has(c, kStateDtype) ? parse_dtype(c.text(kStateDtype)) : std::nullopt;
 }

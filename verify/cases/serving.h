@@ -16,6 +16,9 @@ std::vector<std::string> serving_features(const Case& c);
 // Whether it has any of them but state_dtype, as Call::serving().
 bool is_serving(const Case& c);
 
+// Whether it stores the state after each token, in the pool or in an output.
+bool keeps_token_states(const Case& c);
+
 std::optional<DType> state_dtype_of(const Case& c);  // unless it is the default
 
 // The case with only these of its serving features.

@@ -8,6 +8,7 @@
 #include "reference/tensor/error.h"
 #include "verify/cases/edits.h"
 #include "verify/cases/keys.h"
+#include "verify/cases/serving.h"
 #include "verify/text/lists.h"
 
 namespace fla_verify {
@@ -21,6 +22,16 @@ Limits fixed_numbers(const Case& c, const Space& space) {
       texts.push_back(key.name + "=" + c.text(key.name));
   }
   return {c.op(), texts};
+}
+
+// Pins or limits may make a long case store a state for each token. It keeps more than one chunk.
+Case with_affordable_states(const Case& c, const Space& space, const Limits& limits) {
+  constexpr int64_t kMostElements = 1 << 23, kLeastCap = 70;
+  if (!keeps_token_states(c) || space.fixes("T") || space.fixes("lengths")) return c;
+  const int64_t state = element_count(c.shape_of(resumed_state(c.op()).axes)) / c.size("N");
+  const Case shorter =
+      capped_lengths(c, std::max(kMostElements / state / std::ssize(c.lengths()), kLeastCap));
+  return limits.admit(shorter) ? shorter : c;
 }
 
 }  // namespace
@@ -102,6 +113,7 @@ Case inside(const Case& c, const Space& space, const Limits& limits) {
     const std::optional<Case> fitted = nearest_inside(result, limits + fixed_numbers(result, space));
     if (fitted && fitted->valid() && keeps_fixed_keys(result, *fitted, space)) result = *fitted;
   }
+  result = with_affordable_states(result, space, limits);
   const Case many = with_affordable_copies(c, result, space);
   return limits.admit(many) ? many : result;
 }

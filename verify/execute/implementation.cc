@@ -64,6 +64,17 @@ const FlaPlugin* load_cuda_library(const std::string& name, std::string_view fil
   return load_plugin(installed_library(file));
 }
 
+constexpr std::string_view kServingMutantLibrary = "libfla_verify_serving_mutants.so";
+
+std::vector<std::string> kinds_in(std::string_view file) {
+  std::vector<std::string> kinds;
+  if (!fs::exists(installed_library(file))) return kinds;
+  const FlaPlugin* plugin = load_plugin(installed_library(file));
+  for (const FlaVariant& variant : std::span(plugin->variants, plugin->variant_count))
+    add_new(kinds, variant.name);
+  return kinds;
+}
+
 const FlaPlugin* load_mutants(const std::string& name, const std::string& kind, int index) {
   const std::vector<std::string> kinds = mutant_kinds();
   const bool listed = contains(kinds, kind);
@@ -76,7 +87,8 @@ const FlaPlugin* load_mutants(const std::string& name, const std::string& kind, 
     throw InputError(fmt::format("--impl {} names no mutant", name),
                      fmt::format("there is no kind '{}'", kind), suggest(kind, kinds));
   }
-  return load_plugin(installed_library(kMutantLibrary));
+  const bool serving = contains(kinds_in(kServingMutantLibrary), kind);
+  return load_plugin(installed_library(serving ? kServingMutantLibrary : kMutantLibrary));
 }
 
 }  // namespace
@@ -162,12 +174,8 @@ const std::vector<ImplementationForm>& implementation_forms() {
 
 std::vector<std::string> mutant_kinds() {
   std::vector<std::string> kinds;
-  for (const std::string_view file : {kMutantLibrary, kCudaMutantLibrary}) {
-    if (!fs::exists(installed_library(file))) continue;
-    const FlaPlugin* plugin = load_plugin(installed_library(file));
-    for (const FlaVariant& variant : std::span(plugin->variants, plugin->variant_count))
-      add_new(kinds, variant.name);
-  }
+  for (const std::string_view file : {kMutantLibrary, kServingMutantLibrary, kCudaMutantLibrary})
+    append(kinds, kinds_in(file));
   return kinds;
 }
 

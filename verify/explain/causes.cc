@@ -7,6 +7,7 @@
 #include <numeric>
 
 #include "reference/core/evaluate.h"
+#include "verify/explain/narrow_state.h"
 #include "verify/explain/norms.h"
 #include "verify/judge/tolerance/rows.h"
 #include "verify/plugin/strided.h"
@@ -97,6 +98,7 @@ std::string find_cause(const Call& full, const Candidate& candidate,
   if (first.empty()) return "";
 
   const Call call = forward ? full.forward_only() : full;
+  if (std::string cause = forward ? narrow_state_cause(call, candidate) : ""; !cause.empty()) return cause;
   const Tensors truth = evaluate_oracle(call);
   const double error = squared_error(call, wrong.results, truth);
   Candidate right{{}, candidate.precision};

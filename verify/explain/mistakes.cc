@@ -4,6 +4,7 @@
 #include <cmath>
 #include <numbers>
 
+#include "reference/core/serving.h"
 #include "verify/explain/causes.h"
 #include "verify/formats/files/names.h"
 #include "verify/plugin/strided.h"
@@ -99,6 +100,14 @@ void add_head_order(const Call& call, Mistakes& mistakes) {
   mistakes.push_back({"tiled heads: wide head h reading narrow head h mod H", call.with(tiled)});
 }
 
+// Those that leave the call valid without them, and its results as they are.
+void add_serving_inputs(const Call& call, Mistakes& mistakes) {
+  for (const char* name : {kHasInitialState, kParentTokens}) {
+    if (call.serving() && call.holds(name))
+      mistakes.push_back({std::string(name) + " ignored", call.without(name)});
+  }
+}
+
 // All tokens as one sequence, from the first one's state.
 void add_lost_boundaries(const Call& call, Mistakes& mistakes) {
   if (!call.packed() || call.pooled() || call.serving() || call.sequences().size() < 2) return;
@@ -145,6 +154,7 @@ std::vector<Mistake> known_mistakes(const Call& call) {
   if (call.backward()) return mistakes;  // the rest change what a gradient is taken of
   add_head_order(call, mistakes);
   add_lost_boundaries(call, mistakes);
+  add_serving_inputs(call, mistakes);
   for (const Field& field : call.results()) {
     if (!field.output->resumes.empty() && field.sizes().size() > 1)
       add_transposed_state(call, field, mistakes);

@@ -30,6 +30,7 @@ from ._capture import capture
 from ._declared import declare
 from ._define import Definition, define
 from ._propose import propose
+from ._scenarios import scenarios
 
 __all__ = [
     "Definition",
@@ -45,4 +46,5 @@ __all__ = [
     "fuzz",
     "oracle",
     "propose",
+    "scenarios",
 ]

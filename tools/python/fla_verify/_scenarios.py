@@ -1,0 +1,84 @@
+"""scenarios: a serving engine's scheduler, on prefill, decode and draft kernels together."""
+
+import json
+import os
+import shlex
+from typing import Any
+
+from . import _core
+from ._api import Kernel, Report, _words
+from ._command import run_command
+from ._declared import DECLARATIONS, declared_of, spell_declarations
+from ._errors import InputError
+from ._kernel import Adapter, Form
+
+_FLAG_OF = {"prefill": "--impl", "decode": "--decode", "draft": "--draft"}
+
+
+def _name(function: object) -> str:
+    name = getattr(function, "__name__", "")
+    return name if name.isidentifier() else "kernel"
+
+
+def _with_python_replays(json_report: str, call: str) -> str:
+    report = json.loads(json_report)
+    for case in report["cases"]:
+        if words := shlex.split(case.get("replay") or "")[-4:]:  # the seed, and the steps or the count
+            last = f"steps={words[3]!r}" if words[2] == "--steps" else f"count={words[3]}"
+            case["replay"] = f"fla_verify.scenarios({call}, seed={words[1]}, {last})"
+    return json.dumps(report)
+
+
+def scenarios(
+    op: str,
+    prefill: Kernel,
+    decode: Kernel | None = None,
+    draft: Kernel | None = None,
+    *,
+    count: int | None = None,
+    seed: int = 0,
+    steps: str | None = None,
+    convention: str | None = None,
+    decode_convention: str | None = None,
+    draft_convention: str | None = None,
+    **settings: Any,
+) -> Report:
+    """Plays a scheduler that admits, prefills, decodes, drafts and evicts requests on one state pool.
+
+    Every request must get what it would get alone. A failure shrinks to a few `steps`, which replay it.
+    A kernel or a convention that is left out is the one before it. `settings` are those of `check`, and
+    apply to all the kernels; `declare` gives one kernel its own. docs/serving.md is the reference.
+    """
+    op = _core.find_operator(op).name
+    given = {"prefill": prefill, "decode": decode, "draft": draft}
+    kernels = {role: kernel for role, kernel in given.items() if kernel is not None}
+    conventions = {
+        "convention": convention,
+        "decode_convention": decode_convention,
+        "draft_convention": draft_convention,
+    }
+    flags = {"count": count, "seed": seed, "steps": steps, **conventions}
+    words = ["scenarios", op, *_words(settings)]
+    words += [f"--{name.replace('_', '-')}={value}" for name, value in flags.items() if value is not None]
+    declarations = {name: value for name, value in settings.items() if name in DECLARATIONS}
+
+    names = {role: kernel for role, kernel in kernels.items() if isinstance(kernel, str | os.PathLike)}
+    if len(names) == len(kernels):
+        words += [f"{_FLAG_OF[role]}={os.fspath(name)}" for role, name in names.items()]
+        return Report(run_command([*words, *spell_declarations(declarations)], {}))
+
+    forms = []
+    for role, kernel in given.items():
+        if callable(kernel):
+            forms.append(Form(op, role, kernel, declared_of(kernel).updated(declarations)))
+        elif kernel is not None:
+            raise InputError(
+                f"the {role} kernel is a {type(kernel).__name__}.",
+                "the kernels are all callables, or all names that --impl takes.",
+                'pass the functions themselves, or name each as "module:function".',
+            )
+    adapter = Adapter(_name(prefill), forms)
+    report = run_command([*words, "--impl=caller"], {}, lambda fd: _core.serve_in_place(fd, adapter))
+    call = [repr(op), *(f"{role}={_name(kernel)}" for role, kernel in kernels.items())]
+    call += [f"{name}={value!r}" for name, value in (conventions | settings).items() if value is not None]
+    return Report(_with_python_replays(report, ", ".join(call)))
