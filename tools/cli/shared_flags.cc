@@ -7,6 +7,7 @@
 
 #include "reference/tensor/error.h"
 #include "tools/cli/progress.h"
+#include "verify/formats/conventions/engine_presets.h"
 #include "verify/text/lists.h"
 #include "verify/text/split.h"
 
@@ -57,6 +58,8 @@ WorkerSettings worker_settings(const Arguments& arguments, Words operators) {
                            .declarations = arguments.list(kDeclare),
                            .interrupted = interrupted};
   for (const std::string& names : arguments.list(kNames)) worker.declarations.push_back("names=" + names);
+  if (const auto preset = engine_preset(Convention::parse(arguments.text(kConvention))))
+    worker.declarations.push_back("preset=" + *preset);
   if (arguments.has(kTimeout)) worker.timeout = parse_duration(kTimeout.name, arguments.text(kTimeout));
   return worker;
 }

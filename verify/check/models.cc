@@ -6,7 +6,6 @@
 
 #include "reference/tensor/error.h"
 #include "verify/cases/keys.h"
-#include "verify/cases/regimes.h"
 #include "verify/text/lists.h"
 #include "verify/text/split.h"
 
@@ -35,19 +34,25 @@ int64_t parse_ways(std::string_view text, const Model& model) {
 }  // namespace
 
 std::string Model::keys(int64_t ways) const {
-  return fmt::format("H={} HV={} K={} V={} {}", heads / ways, wide_heads / ways, key_size, value_size,
-                     regimes);
+  return fmt::format("H={} HV={} K={} V={} {} {}", heads / ways, wide_heads / ways, key_size, value_size,
+                     regimes, options);
 }
 
 const std::vector<Model>& models() {
+  const std::string gdn = "gated_delta_rule", norms = "use_q_l2norm=true use_k_l2norm=true";
+  const std::string bounded = norms + " with=A_log,dt_bias lower_bound=-5";
+  const std::string doubled = norms + " beta_is_logit=true allow_neg_eigval=true";
   static const std::vector<Model> all{
-      {{"qwen3-next-80b", "qwen3-next"}, "gated_delta_rule", 16, 32, 128, 128, "gate=qwen"},
-      {{"qwen3.5-0.8b", "qwen3.5-2b"}, "gated_delta_rule", 16, 16, 128, 128, "gate=qwen"},
-      {{"qwen3.5-4b", "qwen3.5-9b", "qwen3.5-35b"}, "gated_delta_rule", 16, 32, 128, 128, "gate=qwen"},
-      {{"qwen3.5-27b"}, "gated_delta_rule", 16, 48, 128, 128, "gate=qwen"},
-      {{"qwen3.5-122b", "qwen3.5-397b"}, "gated_delta_rule", 16, 64, 128, 128, "gate=qwen"},
-      {{"kimi-linear-48b", "kimi-linear"}, "kda", 32, 32, 128, 128, "gate=mamba"},
-      {{"olmo-hybrid"}, "gated_delta_rule", 30, 30, 96, 192, "gate=mamba beta=wide"}};
+      {{"qwen3-next-80b", "qwen3-next"}, gdn, 16, 32, 128, 128, "gate=qwen", norms},
+      {{"qwen3.5-0.8b", "qwen3.5-2b"}, gdn, 16, 16, 128, 128, "gate=qwen", norms},
+      {{"qwen3.5-4b", "qwen3.5-9b", "qwen3.5-35b", "qwen3.6-35b"}, gdn, 16, 32, 128, 128, "gate=qwen", norms},
+      {{"qwen3.5-27b", "qwen3.6-27b"}, gdn, 16, 48, 128, 128, "gate=qwen", norms},
+      {{"qwen3.5-122b", "qwen3.5-397b"}, gdn, 16, 64, 128, 128, "gate=qwen", norms},
+      {{"olmo-hybrid"}, gdn, 30, 30, 96, 192, "gate=mamba beta=wide", doubled},
+      {{"kimi-linear-48b", "kimi-linear"}, "kda", 32, 32, 128, 128, "gate=mamba", norms},
+      {{"kimi-k3"}, "kda", 96, 96, 128, 128, "gate=mamba", bounded},
+      {{"glm-5.3-flash"}, "kda", 64, 64, 128, 128, "gate=mamba", bounded},
+      {{"ling-3.0-flash"}, "kda", 32, 32, 128, 128, "gate=mamba", bounded}};
   return all;
 }
 
@@ -62,8 +67,8 @@ void use_model(std::string_view text, RunPlan& plan) {
     const auto has_key = [&](const Operator* op) { return find_key(*op, pair[0]) != nullptr; };
     if (plan.space.fixes(pair[0]) || std::ranges::none_of(plan.operators, has_key)) continue;
     // Training moves gates far from where they start, and a steep one hides every fault of the carried state.
-    const bool regime = contains(regime_keys(), pair[0], &RegimeKey::name);
-    (regime ? plan.space.usual : plan.space.fixed).emplace_back(pair[0], pair[1]);
+    const bool is_shape = !contains(words_of(model.regimes + " " + model.options), word);
+    (is_shape ? plan.space.fixed : plan.space.usual).emplace_back(pair[0], pair[1]);
   }
   plan.space.model = text;
   plan.space.longest = std::max(kShortestCap, kTokensTimesHeads * ways / model.wide_heads);

@@ -118,7 +118,8 @@ std::unique_ptr<Implementation> open_implementation(const std::string& name, con
   }
   if (name == "caller" && std::getenv("FLA_VERIFY_CALLER") != nullptr) return connect_to_caller(settings);
   const bool python = is_python(name);
-  if (!python && !settings.declarations.empty()) {
+  // A preset declares itself, in case the kernel is an engine's Python function.
+  if (!python && !settings.declarations.empty() && !settings.declarations.front().starts_with("preset=")) {
     throw InputError(fmt::format("'{}' cannot be declared for {}.", settings.declarations.front(), name),
                      "declarations and names are for Python functions, and a plugin's plan speaks for it.",
                      "leave it out; --limit and --precision apply to any implementation.");

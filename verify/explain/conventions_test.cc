@@ -165,7 +165,7 @@ TEST(Conventions, AMismatchFailsAndNamesTheOneThatFits) {
     EXPECT_EQ(report.status, Status::fail) << kept;
     EXPECT_THAT(report.cause, ::testing::EndsWith("--convention " + kept));
   }
-  EXPECT_THAT(check("", "vllm", plain, false).cause, ::testing::EndsWith("--convention fla"));
+  EXPECT_THAT(check("", "vllm", plain, false).cause, ::testing::EndsWith("--convention vllm,state=kv"));
 }
 
 // In the one case, most of these look alike: its rows are all longer than their epsilons.

@@ -12,6 +12,7 @@
 #include "verify/explain/causes.h"
 #include "verify/explain/norms.h"
 #include "verify/formats/conventions/descriptions.h"
+#include "verify/formats/conventions/engine_presets.h"
 #include "verify/text/lists.h"
 
 namespace fla_verify {
@@ -102,7 +103,8 @@ std::optional<Convention> fitting_convention(Implementation& kernel, const std::
     const Call probe = turned ? build_call(square_case(c), false) : call;
     const bool asked_the_same = same_arguments(spell_call(expressible(probe, tried), tried),
                                                spell_call(expressible(probe, other), other));
-    if (asked_the_same && !differs(probe, tried, other)) continue;
+    const bool judged_less = probe.pooled() && other.has("padding=scratch") && !tried.has("padding=scratch");
+    if (asked_the_same && !judged_less && !differs(probe, tried, other)) continue;
     if (passes_in(other, probe) && !passes_in(tried, probe)) return other;
   }
   return std::nullopt;
@@ -137,7 +139,7 @@ std::optional<Convention> fitting_convention(const Call& read, const Candidate& 
 }
 
 std::string with_convention(const std::string& cause, const Convention& fitting, const Convention& tried) {
-  const std::string advice = "its outputs pass with --convention " + fitting.text();
+  const std::string advice = "its outputs pass with --convention " + convention_argument(fitting, tried);
   if (const Norm norm = Norm::of(fitting); norm != Norm::of(tried))
     return fmt::format("it matches with {}; {}", norm.description(), advice);
   if (cause.starts_with("it matches")) return cause + "; " + advice;

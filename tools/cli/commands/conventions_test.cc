@@ -63,9 +63,9 @@ TEST_F(InScratch, AWrongPresetIsInTheReportAndTheReplayLine) {
                 .code,
             1);
   const Report report = read_report(scratch / "r.json");
-  EXPECT_THAT(report.settings.at("convention"), AllOf(HasSubstr("flashinfer"), HasSubstr("5e07b58")));
-  EXPECT_THAT(report.cases[0].cause, HasSubstr("--convention fla"));
-  EXPECT_THAT(report.cases[0].replay, HasSubstr("--convention state=vk,gate=linear"));
+  EXPECT_THAT(report.settings.at("convention"), AllOf(HasSubstr("flashinfer"), HasSubstr("0.7.2")));
+  EXPECT_THAT(report.cases[0].cause, HasSubstr("--convention flashinfer,state=kv,gate=log"));
+  EXPECT_THAT(report.cases[0].replay, HasSubstr("--convention flashinfer "));
   EXPECT_EQ(run(report.cases[0].replay).code, 1);
 }
 

@@ -101,7 +101,8 @@ def _run_named(
     declarations = {name: value for name, value in settings.items() if name in DECLARATIONS}
     if callable(kernel):
         name = getattr(kernel, "__name__", "")
-        form = Form(op, "", kernel, declared_of(kernel).updated(declarations))
+        preset = {"preset": _core.preset_of(settings.get("convention") or "")}
+        form = Form(op, "", kernel, declared_of(kernel).updated(preset | declarations))
         adapter = Adapter(name if name.isidentifier() else "kernel", [form])
         return Report(run_command_on(adapter, words, declarations, defined))
     if not isinstance(kernel, str | os.PathLike):

@@ -1,5 +1,6 @@
 """What a signature cannot say about a kernel."""
 
+import ast
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, fields, replace
 from typing import Any, TypeVar
@@ -17,6 +18,7 @@ _CHOICES = {
     "device": ("cpu", "cuda"),
     "precision": _PRECISIONS,
     "dtypes": ("bf16", "fp16", "fp32", "fp64"),
+    "squeeze": ("B", "T"),
 }
 _FLAGS = ("deterministic", "backward", "compiles_per_shape")
 
@@ -28,6 +30,18 @@ def require_choice(what: str, value: object, choices: Sequence[str]) -> None:
             "that is not one of its choices.",
             _core.suggest(str(value), choices),
         )
+
+
+def options_of(op: _core.Operator) -> list[_core.Option]:
+    return [*op.options, *op.serving_options]
+
+
+def arguments_of(op: _core.Operator) -> list[_core.Input | _core.Option]:
+    return [*op.inputs, *op.serving_inputs, *options_of(op)]
+
+
+def outputs_of(op: _core.Operator) -> list[_core.Output]:
+    return [*op.outputs, *op.serving_outputs]
 
 
 @dataclass(frozen=True)
@@ -46,6 +60,11 @@ class Declared:
     compiles_per_shape: bool | None = None
     limits: tuple[str, ...] = ()
     names: Mapping[str, str | None] = field(default_factory=dict)
+    values: Mapping[str, Any] = field(default_factory=dict)
+    implied: tuple[str, ...] = ()
+    in_place: tuple[str, ...] = ()
+    squeeze: tuple[str, ...] = ()
+    preset: str | None = None
 
     def updated(self, changes: dict[str, Any]) -> "Declared":
         checked: dict[str, Any] = {}
@@ -55,6 +74,9 @@ class Declared:
                 value = value.name
             if name == "names":
                 checked[name] = {**self.names, **_read_names(value)}
+                continue
+            if name == "values":
+                checked[name] = {**self.values, **_read_values(value)}
                 continue
             if name in _FLAGS and isinstance(value, str):
                 raise InputError(f"{name} is the text {value!r}.", "any text is true.", "pass True or False.")
@@ -74,7 +96,12 @@ class Declared:
     def all_limits(self) -> list[str]:
         """In the words of docs/limits.md."""
         narrowed = set(self.dtypes) != set(_CHOICES["dtypes"])
-        return [*self.limits, *([f"dtype={','.join(self.dtypes)}"] if narrowed else [])]
+        return [
+            *self.limits,
+            *([f"dtype={','.join(self.dtypes)}"] if narrowed else []),
+            *(f"{flag}=true" for flag in self.implied),
+            *(f"{axis}=1" for axis in self.squeeze),
+        ]
 
     def precision_for(self, of_inputs: str) -> str:
         """fp32 and fp64 say that it rounds no more coarsely. The others allow that rounding besides."""
@@ -86,10 +113,13 @@ class Declared:
         outputs, inputs = [o.name for o in op.outputs], [i.name for i in op.inputs]
         for name in self.omit:
             require_choice("omit", name, outputs + [f"d{i}" for i in inputs])
+        arguments = [spec.name for spec in arguments_of(op)]
         for name in self.unsupported:
-            require_choice(
-                "unsupported", name, inputs + [o.name for o in op.options] + [f"d{o}" for o in outputs]
-            )
+            require_choice("unsupported", name, arguments + [f"d{o}" for o in outputs])
+        for name in self.implied:
+            require_choice("implied", name, [o.name for o in options_of(op) if o.kind == "flag"])
+        for name in self.in_place:
+            require_choice("in_place", name, inputs)
 
 
 DECLARATIONS = [declaration.name for declaration in fields(Declared)]
@@ -109,6 +139,23 @@ def _read_names(given: object) -> dict[str, str | None]:
     return {str(theirs): None if ours in (None, "none", "None") else str(ours) for theirs, ours in pairs}
 
 
+def _read_values(given: object) -> dict[str, Any]:
+    """From a mapping, or from text such as "threshold=20.0,mode='fast'"."""
+    if isinstance(given, Mapping):
+        return dict(given)
+    try:
+        call = ast.parse(f"dict({given})", mode="eval").body
+        if isinstance(call, ast.Call) and not call.args and all(word.arg for word in call.keywords):
+            return {str(word.arg): ast.literal_eval(word.value) for word in call.keywords}
+    except (SyntaxError, ValueError):
+        pass
+    raise InputError(
+        f"values is {given!r}.",
+        "it pairs parameters with Python literals, so text needs quotes.",
+        """write it as in values={"threshold": 20.0}, or --declare "values=threshold=20.0,mode='fast'".""",
+    )
+
+
 def parse_declarations(texts: Iterable[str], find_function: Callable[[str], Any]) -> dict[str, Any]:
     """The values of --declare, as keywords for `declare`. Lists that are given twice add up."""
     parsed: dict[str, Any] = {}
@@ -119,8 +166,8 @@ def parse_declarations(texts: Iterable[str], find_function: Callable[[str], Any]
             raise InputError(
                 f"--declare {text} has no value.", "it takes KEY=VALUE.", "write it as in omit=final_state."
             )
-        if name == "names":
-            parsed[name] = parsed.get(name, {}) | _read_names(value)
+        if name in ("names", "values"):
+            parsed[name] = parsed.get(name, {}) | (_read_names if name == "names" else _read_values)(value)
         elif name == "backward" and ":" in value:
             parsed[name] = find_function(value)
         elif name in _FLAGS:
@@ -149,6 +196,8 @@ def spell_declarations(declarations: Mapping[str, Any]) -> list[str]:
             words += [f"--limit={limit}" for limit in value]
         elif name == "names":
             words += [f"--names={theirs}={ours or 'none'}" for theirs, ours in value.items()]
+        elif name == "values":
+            words += [f"--declare=values={parameter}={constant!r}" for parameter, constant in value.items()]
         elif value not in (None, ()):
             words.append(f"--declare={name}={','.join(value) if isinstance(value, tuple) else value}")
     return words

@@ -21,10 +21,13 @@ LONG_NAMES = {
     "fp32": "float32",
     "fp16": "float16",
     "bf16": "bfloat16",
+    "fp8_e4m3": "float8_e4m3fn",
+    "fp8_e5m2": "float8_e5m2",
     "int32": "int32",
     "int64": "int64",
 }
 SHORT_NAMES = {long: short for short, long in LONG_NAMES.items()}
+_NOT_IN_NUMPY = ("bf16", "fp8_e4m3", "fp8_e5m2")
 
 
 class NotDifferentiable(WrongResult):
@@ -32,7 +35,7 @@ class NotDifferentiable(WrongResult):
 
 
 class Framework:
-    """NumPy, and the base of the others. NumPy has no bf16, so those inputs arrive widened to fp32."""
+    """NumPy, and the base of the others. NumPy has no bf16 or fp8, so those arrive widened to fp32."""
 
     on_gpu = False  # whether the verifier's buffers must be
     device = ""  # its name, if the work is done elsewhere than the buffers are
@@ -41,17 +44,25 @@ class Framework:
     version = f"NumPy {np.__version__}"
 
     def wrap(self, view: _core.View) -> Any:
-        array: Any = view.numpy()
-        return (array.astype(np.uint32) << 16).view(np.float32) if view.dtype == "bf16" else array
+        if view.dtype not in _NOT_IN_NUMPY:
+            return view.numpy()
+        return np.frombuffer(view.in_fp32(), np.float32).reshape(view.shape).copy()
 
     def dtype(self, name: str) -> Any:
-        return np.dtype(LONG_NAMES["fp32" if name == "bf16" else name])
+        return np.dtype(LONG_NAMES["fp32" if name in _NOT_IN_NUMPY else name])
 
     def full(self, shape: list[int], dtype: str, value: float) -> Any:
         return np.full(shape, value, self.dtype(dtype))
 
     def store(self, view: _core.View, array: Any) -> None:
         view.store(np.array(array, np.float64, order="C"))
+
+    def copy(self, array: Any, into: _core.View | None) -> Any:
+        """For a function to overwrite."""
+        if into is None:
+            return array.copy()
+        self.store(into, array)
+        return self.wrap(into)
 
     def differentiate(self, function: Callable[[Arrays], Arrays], inputs: Arrays) -> tuple[Arrays, Pullback]:
         raise Unimplemented(
@@ -60,6 +71,10 @@ class Framework:
 
     def verifying(self) -> contextlib.AbstractContextManager[None]:
         """Surrounds a verified call, but not a timed one."""
+        return contextlib.nullcontext()
+
+    def serving(self) -> contextlib.AbstractContextManager[Any]:
+        """Surrounds a call that only a serving engine makes."""
         return contextlib.nullcontext()
 
     def wait(self, arrays: Arrays) -> None:

@@ -1,6 +1,6 @@
 """Reads what a function returned as the operator's results."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import fields, is_dataclass
 from typing import Any
 
@@ -8,6 +8,9 @@ from . import _core
 from ._errors import WrongResult
 
 Names = Mapping[str, str | None]  # the declared ones
+
+_BYTES = {"fp64": 8, "fp32": 4, "fp16": 2, "bf16": 2, "fp8_e4m3": 1, "fp8_e5m2": 1}
+_CHUNKS = "NC"  # the axis that counts all sequences' chunks
 
 
 def _holds_floats(value: object) -> bool:
@@ -29,19 +32,19 @@ def _members(returned: Any, known: set[str]) -> tuple[dict[str, Any], bool]:
 
 
 def name_outputs(
-    op: _core.Operator, expected: list[str], returned: Any, names: Names
+    op: _core.Operator, possible: list[_core.Output], expected: list[str], returned: Any, names: Names
 ) -> tuple[dict[str, Any], str]:
     """Reads one array, a tuple in the operator's order, or a mapping by name. Leaves out what is None.
 
-    Also returns a clause about the floating members that are no output, if there are any.
+    Also returns a clause about any floating members that are none of the `possible` outputs.
     """
-    meanings: dict[str, str | None] = {s: o.name for o in op.outputs for s in (o.name, *o.aliases)}
+    meanings: dict[str, str | None] = {s: o.name for o in possible for s in (o.name, *o.aliases)}
     declared = {
         theirs: meanings.get(ours or "") for theirs, ours in names.items() if ours in (None, *meanings)
     }
     members, by_position = _members(returned, {*meanings, *declared})
     if by_position:  # a function may return its final state although the call does not ask for it
-        order = [o.name for o in op.outputs if o.name in expected or o.resumes]
+        order = [o.name for o in possible if o.name in expected or o.resumes]
         free = (name for name in order if name not in declared.values())
         meanings = dict(zip((key for key in members if key not in declared), free, strict=False))
     # An output whose name is declared has no other. A dismissed parameter does not dismiss an output.
@@ -57,7 +60,10 @@ def name_outputs(
                 f"it returned {name} under two names; say which is meant, as in --names {key}={name}"
             )
     unknown = [key for key, value in members.items() if key not in meanings and _holds_floats(value)]
-    return outputs, _describe_unknown(unknown, by_position, [n for n in expected if n not in outputs])
+    ranks = {getattr(members[key], "ndim", None) for key in unknown[:1]}
+    absent = [name for name in expected if name not in outputs]
+    absent += [o.name for o in op.serving_outputs if len(o.axes) in ranks and o.name not in outputs]
+    return outputs, _describe_unknown(unknown, by_position, absent)
 
 
 def _describe_unknown(keys: list[str], by_position: bool, absent: list[str]) -> str:
@@ -79,9 +85,19 @@ def name_gradients(returned: Any, tensors: Mapping[str, str]) -> dict[str, Any]:
     return {own.get(str(key), str(key)): gradient for key, gradient in returned.items()}
 
 
-def check_result(name: str, view: _core.View, shape: tuple[int, ...], dtype: str) -> None:
+def in_full_shape(name: str, view: _core.View, array: Any, squeezed: Sequence[str]) -> Any:
+    """The result with the axes that the function leaves out. States by chunk may have a batch axis."""
+    if not hasattr(array, "shape") or not hasattr(array, "dtype"):
+        raise WrongResult(f"{name} is a {type(array).__name__}, not an array")
+    shape = list(array.shape)
+    wanted = [size for axis, size in zip(view.axes, view.shape, strict=True) if axis not in squeezed]
+    by_chunk = view.axes[:1] == [_CHUNKS] and len(shape) > 1 and [shape[0] * shape[1], *shape[2:]] == wanted
+    if shape != wanted and not by_chunk:
+        raise WrongResult(f"{name} has shape {shape}, but these inputs give {wanted}")
+    return array if shape == view.shape else array.reshape(view.shape)
+
+
+def check_type(name: str, view: _core.View, dtype: str) -> None:
     """A wider type will do: it is rounded to the stored one."""
-    if list(shape) != view.shape:
-        raise WrongResult(f"{name} has shape {list(shape)}, but these inputs give {view.shape}")
-    if dtype not in (view.dtype, "fp64") and (dtype != "fp32" or view.dtype == "fp64"):
+    if dtype != view.dtype and _BYTES.get(dtype, 0) <= _BYTES[view.dtype]:
         raise WrongResult(f"{name} has type {dtype}, but must be {view.dtype} or wider")

@@ -7,7 +7,7 @@ from inspect import Parameter
 from typing import Any
 
 from . import _core
-from ._declared import Declared, require_choice
+from ._declared import Declared, arguments_of, outputs_of, require_choice
 from ._errors import InputError
 
 Spec = _core.Input | _core.Option
@@ -33,7 +33,7 @@ _PLAIN_TYPES = {"None", "NoneType", "Optional", "Union", "class", "typing", "boo
 
 def is_familiar(name: str) -> bool:
     """Whether the name has a known meaning, for some operator or for none."""
-    specs: list[Any] = [spec for op in _core.operators() for spec in (*op.inputs, *op.options, *op.outputs)]
+    specs: list[Any] = [spec for op in _core.operators() for spec in (*arguments_of(op), *outputs_of(op))]
     return name in (RAW_GATE_FLAG, *_NO_TENSORS) or any(name in (s.name, *s.aliases) for s in specs)
 
 
@@ -82,13 +82,13 @@ class Signature:
             p.name: p for p in listed if p.kind not in (Parameter.VAR_KEYWORD, Parameter.VAR_POSITIONAL)
         }
 
-        specs: list[Spec] = [*op.inputs, *op.options]
-        spellings = {spec.name: (spec.name, *spec.aliases) for spec in specs}
+        spellings = {spec.name: (spec.name, *spec.aliases) for spec in arguments_of(op)}
         if any(spec.is_gate_rate for spec in op.inputs):
             spellings[RAW_GATE_FLAG] = (RAW_GATE_FLAG,)
         self._mapped = self._mapped_parameters({name for names in spellings.values() for name in names})
         # Empty for what has no parameter.
         self.parameter_of = {name: self._find(names) for name, names in spellings.items()}
+        self.buffer_of = {output.name: found for output in outputs_of(op) if (found := self._buffer(output))}
         self._require_no_renamed_number()
         self._require_callable()
 
@@ -100,8 +100,8 @@ class Signature:
         return f"wrap it in a function whose parameters are among {', '.join(names)}."
 
     def _mapped_parameters(self, arguments: set[str]) -> dict[str, str | None]:
-        """The declared names, less those of results."""
-        outputs = {name for output in self._op.outputs for name in (output.name, *output.aliases)}
+        """The declared names, less those of results. A parameter that gets a constant is none of ours."""
+        outputs = {name for output in outputs_of(self._op) for name in (output.name, *output.aliases)}
         mapped = {}
         for theirs, ours in self._declared.names.items():
             if ours in self.parameters and theirs in arguments and theirs not in self.parameters:
@@ -118,7 +118,9 @@ class Signature:
                     _core.suggest(theirs, list(self.parameters)),
                 )
             mapped[theirs] = ours
-        return mapped
+        for theirs in () if self.has_kwargs else self._declared.values:
+            require_choice("a key of values", theirs, list(self.parameters))
+        return mapped | dict.fromkeys(self._declared.values)
 
     def _find(self, spellings: Sequence[str]) -> str:
         """A declared name comes first, then the operator's own, then an alias."""
@@ -132,8 +134,20 @@ class Signature:
             )
         return found[0] if found else ""
 
+    def _buffer(self, output: _core.Output) -> str:
+        """The parameter into which it writes the output. An optional one for a usual output must be named."""
+        spellings = (output.name, *output.aliases)
+        for p in self.parameters.values():
+            if p.name in self.parameter_of.values() or p.name in self._mapped:
+                continue
+            evident = p.default is Parameter.empty or (p.default is None and output.serving)
+            if self._declared.names.get(p.name, p.name if evident else "") in spellings:
+                return p.name
+        return ""
+
     def _unbound(self) -> list[Parameter]:
-        return [p for p in self.parameters.values() if p.name not in self.parameter_of.values()]
+        bound = {*self.parameter_of.values(), *self.buffer_of.values(), *self._declared.values}
+        return [p for p in self.parameters.values() if p.name not in bound]
 
     def _lacking(self) -> list[_core.Input]:
         return [spec for spec in self._op.inputs if not self.parameter_of[spec.name]]
@@ -164,7 +178,8 @@ class Signature:
             else f"its parameter '{strangers[0]}' has no default, and is nothing that {self._op.name} has."
         )
         mapping = f"{_how_to_map(_likely_pairs(strangers, lacking))}; or " if strangers and lacking else ""
-        raise self._error(cause, f"arguments go by name, so {mapping}{self._how_to_wrap()}")
+        constant = f" A constant is given as in --declare values={strangers[0]}=1." if strangers else ""
+        raise self._error(cause, f"arguments go by name, so {mapping}{self._how_to_wrap()}{constant}")
 
     def require_parameters(self, tensors: Sequence[str]) -> None:
         """A call with these tensors is skipped for want of a parameter only if that is surely meant."""

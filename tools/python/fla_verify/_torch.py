@@ -25,7 +25,8 @@ class Torch(Framework):
             torch.cuda.set_device(self.index)
 
     def wrap(self, view: _core.View) -> Any:
-        return from_dlpack(view.dlpack())
+        tensor = from_dlpack(view.dlpack())
+        return tensor.view(self.dtype(view.dtype)) if tensor.dtype == torch.uint8 else tensor
 
     def dtype(self, name: str) -> Any:
         return getattr(torch, LONG_NAMES[name])
@@ -35,6 +36,9 @@ class Torch(Framework):
 
     def store(self, view: _core.View, array: Any) -> None:
         self.wrap(view).copy_(torch.as_tensor(array).detach())
+
+    def copy(self, array: Any, into: _core.View | None) -> Any:
+        return array.clone() if into is None else self.wrap(into).copy_(array)
 
     def differentiate(self, function: Callable[[Arrays], Arrays], inputs: Arrays) -> tuple[Arrays, Pullback]:
         leaves = {name: tensor.detach().requires_grad_() for name, tensor in inputs.items()}
@@ -71,6 +75,9 @@ class Torch(Framework):
                 yield
         finally:
             torch.use_deterministic_algorithms(before[0], warn_only=before[1])
+
+    def serving(self) -> contextlib.AbstractContextManager[Any]:
+        return torch.no_grad()
 
     def peak_bytes(self, call: Callable[[], Arrays]) -> int:
         if not self.on_gpu:

@@ -13,6 +13,7 @@
 #include "reference/tensor/error.h"
 #include "tools/python/native/module.h"
 #include "verify/execute/kernel.h"
+#include "verify/formats/conventions/engine_presets.h"
 #include "verify/plugin/host_call.h"
 
 namespace fla_verify::python {
@@ -20,6 +21,7 @@ namespace {
 
 struct View {
   std::string kind, dtype;
+  std::vector<std::string> axes;
   Shape shape, strides;
   DLTensor tensor;  // its own shape and strides do not outlive the step
   std::shared_ptr<const void> memory;
@@ -48,11 +50,26 @@ nb::ndarray<Framework...> to_array(const View& view, DLDataType type) {
           view.tensor.device.device_id};
 }
 
-void store(View& view, const nb::ndarray<const double, nb::c_contig, nb::device::cpu>& values) {
+// Not every framework takes fp8 through DLPack, and NumPy has no bf16 either. They get the bits.
+DLDataType portable_type(const View& view, bool has_bf16) {
+  const DLDataType type = view.tensor.dtype;
+  return type.bits == 8 || (type.code == kDLBfloat && !has_bf16) ? DLDataType{kDLUInt, type.bits, 1} : type;
+}
+
+const DLTensor& tensor_of(View& view) {
   view.tensor.shape = view.shape.data();
   view.tensor.strides = view.strides.data();
+  return view.tensor;
+}
+
+nb::bytes in_fp32(View& view) {
+  const Tensor values = read_tensor(tensor_of(view)).cast(DType::fp32);
+  return nb::bytes(values.bytes().data(), values.bytes().size());
+}
+
+void store(View& view, const nb::ndarray<const double, nb::c_contig, nb::device::cpu>& values) {
   const Shape shape(values.shape_ptr(), values.shape_ptr() + values.ndim());
-  write_tensor(Tensor(DType::fp64, shape, {values.data(), values.size()}), view.tensor);
+  write_tensor(Tensor(DType::fp64, shape, {values.data(), values.size()}), tensor_of(view));
 }
 
 Request make_request(const Call& call, const FlaCall& step, const std::shared_ptr<const void>& memory) {
@@ -72,6 +89,7 @@ Request make_request(const Call& call, const FlaCall& step, const std::shared_pt
       request.sizes.emplace(field.axes[axis], field.shape[axis]);
     request.tensors[entry.name] = {kKinds[static_cast<int>(field.kind)],
                                    std::string(name_of(field.dtype)),
+                                   field.axes,
                                    field.shape,
                                    Shape(entry.tensor.strides, entry.tensor.strides + entry.tensor.ndim),
                                    entry.tensor,
@@ -112,9 +130,9 @@ class PythonKernel : public Kernel {
              .versions = text_of(adapter_.attr("versions")),
              .compiles_per_shape = nb::cast<bool>(adapter_.attr("compiles_per_shape")),
              .allocates = true};
-    using Listed = std::tuple<std::string, std::string, std::vector<std::string>>;
-    for (const auto& [op, name, limits] : nb::cast<std::vector<Listed>>(adapter_.attr("variants"))) {
-      info_.variants.push_back({op, name, limits});
+    using Listed = std::tuple<std::string, std::string, std::vector<std::string>, std::vector<std::string>>;
+    for (const auto& [op, name, limits, serving] : nb::cast<std::vector<Listed>>(adapter_.attr("variants"))) {
+      info_.variants.push_back({op, name, limits, serving});
     }
   }
 
@@ -246,14 +264,12 @@ void bind_kernels(nb::module_& module) {
   nb::class_<View>(module, "View")
       .def_ro("kind", &View::kind)
       .def_ro("dtype", &View::dtype)
+      .def_ro("axes", &View::axes)
       .def_ro("shape", &View::shape)
       .def_ro("strides", &View::strides)
-      .def("dlpack", [](const View& view) { return to_array(view, view.tensor.dtype); })
-      .def("numpy",
-           [](const View& view) {  // NumPy has no bf16, and gets its bits
-             return to_array<nb::numpy>(
-                 view, view.dtype == "bf16" ? DLDataType{kDLUInt, 16, 1} : view.tensor.dtype);
-           })
+      .def("dlpack", [](const View& view) { return to_array(view, portable_type(view, true)); })
+      .def("numpy", [](const View& view) { return to_array<nb::numpy>(view, portable_type(view, false)); })
+      .def("in_fp32", &in_fp32)
       .def("store", &store);
 
   nb::class_<Request>(module, "Request")
@@ -269,6 +285,7 @@ void bind_kernels(nb::module_& module) {
       .def_ro("sizes", &Request::sizes)
       .def_ro("tensors", &Request::tensors, nb::rv_policy::copy);
 
+  module.def("preset_of", [](const std::string& text) { return engine_preset(Convention::parse(text)); });
   module.def("serve", &serve_adapter);
   module.def("serve_in_place", &serve_child);
   module.def("report_progress", &report_progress, nb::call_guard<nb::gil_scoped_release>());

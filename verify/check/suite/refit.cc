@@ -149,7 +149,9 @@ Refitter::Refitter(Implementation& implementation, const Operator& op, CheckSett
       kernel_(implementation, op, settings.limits),
       settings_(std::move(settings)),
       space_(std::move(space)),
-      errors_decline_(errors_decline) {}
+      errors_decline_(errors_decline) {
+  space_.usual.clear();  // a model's options may be what the kernel objects to
+}
 
 Refitter::Answer Refitter::ask(const Case& c, bool gradients) {
   if (!c.valid()) return {};

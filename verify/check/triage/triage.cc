@@ -8,6 +8,7 @@
 #include "verify/cases/edits.h"
 #include "verify/check/triage/prober.h"
 #include "verify/check/triage/shrink.h"
+#include "verify/formats/conventions/engine_presets.h"
 #include "verify/text/lists.h"
 #include "verify/text/wording.h"
 
@@ -288,7 +289,8 @@ Triage::Findings Triage::investigate(const Failure& failure, const std::vector<C
 std::string Triage::replay_command(const CaseReport& report) const {
   std::vector<std::string> words{"fla-verify", "check"};
   append(words, settings_.replay_flags);
-  if (!check_.convention.standard()) append(words, {"--convention", check_.convention.text()});
+  if (!check_.convention.standard() || engine_preset(check_.convention))
+    append(words, {"--convention", convention_argument(check_.convention, check_.convention)});
   for (const std::string& line : report.replay_lines()) append(words, {"--case", line});
   return shell_command(words);
 }

@@ -74,7 +74,9 @@ const std::vector<ConventionSetting>& convention_settings() {
         {"1e-12", "the l2 norm's epsilon is 1e-12; any other number may be given"}},
        /*numeric=*/true},
       {"padding",
-       {{"negative", "a negative slot index marks padding"}, {"zero", "slot index 0 marks padding"}}}};
+       {{"negative", "a negative slot index marks padding"},
+        {"zero", "slot index 0 marks padding"},
+        {"scratch", "a negative slot index marks padding, whose state may be stored in slot 0"}}}};
   return all;
 }
 
@@ -85,11 +87,18 @@ const std::vector<ConventionPreset>& convention_presets() {
        "flash-linear-attention bc3b101, delta_rule_recurrence and naive_parallel_based"},
       {"fla-kkt", "gate_sum=chunk,gate_base=2", "flash-linear-attention bc3b101, chunk_scaled_dot_kkt_fwd"},
       {"transformers", "scale=fixed", "transformers 5.27.1, torch_recurrent_gated_delta_rule"},
-      {"vllm", "state=vk", "vLLM 728fac4, chunk_gated_delta_rule"},
-      {"vllm-decode", "state=vk,padding=zero", "vLLM 5d6a1c2, fused_sigmoid_gating_delta_rule_update"},
-      {"vllm-kkt", "gate_sum=chunk", "vLLM 95ba897, chunk_scaled_dot_kkt_fwd"},
-      {"sglang-decode", "state=vk", "SGLang 7e1816d, fused_sigmoid_gating_delta_rule_update"},
-      {"flashinfer", "state=vk,gate=linear", "FlashInfer 5e07b58, gdn_prefill.chunk_gated_delta_rule"},
+      {"vllm", "state=vk", "vLLM 0.36.0, chunk_gated_delta_rule"},
+      {"vllm-decode", "state=vk,padding=zero", "vLLM 0.36.0, fused_sigmoid_gating_delta_rule_update"},
+      {"vllm-speculative", "state=vk,padding=zero", "vLLM 0.36.0, the same with num_accepted_tokens"},
+      {"vllm-kkt", "gate_sum=chunk", "vLLM 0.36.0, chunk_scaled_dot_kkt_fwd"},
+      {"sglang", "state=vk", "SGLang 1.0.1, chunk_gated_delta_rule"},
+      {"sglang-decode", "state=vk", "SGLang 1.0.1, fused_sigmoid_gating_delta_rule_update"},
+      {"sglang-speculative", "state=vk", "SGLang 1.0.1, the same with intermediate_states_buffer"},
+      {"flashinfer", "state=vk,gate=linear", "FlashInfer 0.7.2, gdn_prefill.chunk_gated_delta_rule"},
+      {"flashinfer-decode", "state=vk,gate=linear,padding=scratch",
+       "FlashInfer 0.7.2, gdn_decode.gated_delta_rule_decode_pretranspose"},
+      {"flashinfer-speculative", "state=vk,gate=linear,padding=scratch",
+       "FlashInfer 0.7.2, the same with several tokens, and gated_delta_rule_mtp"},
       {"ggml", "state=vk,heads=tiled,scale=fixed", "ggml d99724f, gated_delta_net.cu"},
       {"mlx", "state=vk,gate=linear,scale=folded", "mlx-lm 0.32.2, gated_delta_kernel"}};
   return all;

@@ -7,6 +7,7 @@
 #include <mutex>
 
 #include "verify/formats/conventions/norm.h"
+#include "verify/formats/conventions/slots.h"
 
 namespace fla_verify {
 namespace {
@@ -27,13 +28,19 @@ const Operator& copy_of(const Operator& op, char kind, const std::string& settin
   return entry->second;
 }
 
-void reorder(std::vector<std::string>& axes, const Convention& convention) {
-  if (convention.has("head_first=true") && axes.size() >= 3 && axes[1] == "T" && is_head_axis(axes[2]))
-    std::swap(axes[1], axes[2]);
-  if (convention.has("state=vk") && axes.size() == 4 && axes[0] == "N") std::swap(axes[2], axes[3]);
+void reorder(std::vector<std::string>& axes, const Convention& convention, bool stored_states) {
+  const int first =
+      exchanged_axis(axes, stored_states, convention.has("head_first=true"), convention.has("state=vk"));
+  if (first >= 0) std::swap(axes[first], axes[first + 1]);
 }
 
 }  // namespace
+
+int exchanged_axis(const std::vector<std::string>& axes, bool stored_states, bool head_first, bool v_first) {
+  const int rank = static_cast<int>(axes.size());
+  if (rank >= 4 && (stored_states || (rank == 4 && axes[0] == "N"))) return v_first ? rank - 2 : -1;
+  return head_first && rank >= 3 && axes[1] == "T" && is_head_axis(axes[2]) ? 1 : -1;
+}
 
 const Operator& judged_description(const Operator& op, const Convention& convention) {
   const Norm norm = Norm::of(convention);
@@ -53,10 +60,10 @@ const Operator& judged_description(const Operator& op, const Convention& convent
 const Operator& kernel_description(const Operator& op, const Convention& convention) {
   if (convention.standard()) return find_operator(op.name);
   return copy_of(op, kKernel, convention.text(), [&](Operator& copy) {
-    for (OutputSpec& output : copy.outputs) reorder(output.axes, convention);
+    for (OutputSpec& output : copy.outputs) reorder(output.axes, convention, output.serving);
     for (InputSpec& input : copy.inputs) {
-      reorder(input.axes, convention);
-      if (input.role == Role::slots && convention.has("padding=zero")) input.neutral = 0;
+      reorder(input.axes, convention, false);
+      if (holds_slots(input) && convention.has("padding=zero")) input.neutral = 0;
       if (input.role == Role::gate && input.neutral && convention.has("gate=linear")) input.neutral = 1;
     }
     for (OptionSpec& option : copy.options) {

@@ -2,11 +2,16 @@
 #pragma once
 
 #include <string>
+#include <vector>
 
 #include "reference/core/call.h"
 #include "verify/formats/conventions/convention.h"
 
 namespace fla_verify {
+
+// The first of the two neighbouring axes that head_first=true or state=vk exchanges in a tensor, or -1.
+// `stored_states` is whether it is a serving output, such as the state after each token.
+int exchanged_axis(const std::vector<std::string>& axes, bool stored_states, bool head_first, bool v_first);
 
 // What the oracle evaluates: the registry's, with the convention's l2 norm.
 const Operator& judged_description(const Operator& op, const Convention& convention);

@@ -4,8 +4,8 @@
 
 #include "verify/formats/conventions/descriptions.h"
 #include "verify/formats/conventions/gates.h"
+#include "verify/formats/conventions/slots.h"
 #include "verify/plugin/strided.h"
-#include "verify/text/lists.h"
 
 namespace fla_verify {
 namespace {
@@ -14,11 +14,6 @@ enum class Way { spell, read };
 
 const std::string kScale = scale_option().name;
 
-const Field* slots_of(const Call& call, const Convention& convention) {
-  if (!call.pooled() || !convention.has("padding=zero")) return nullptr;
-  return call.find_field(call.op().find_input(Role::slots)->name);
-}
-
 // A query that the kernel normalises cannot carry the scale, which is then simply 1.
 Call with_folded_scale(const Call& call) {
   const InputSpec* query = call.op().find_input(Role::query);
@@ -26,20 +21,6 @@ Call with_folded_scale(const Call& call) {
   const double scale = !query->raw_when.empty() && call.holds(query->raw_when) ? 1 : call.number(kScale);
   return call.with({{query->name, map_values(call.tensor(query->name), [=](double q) { return scale * q; })}})
       .with_option(kScale, "1");
-}
-
-bool uses_slot_zero(const Call& call) { return contains(call.sequences(), 0, &Sequence::state); }
-
-// The new slot 0 repeats the old one, so that a kernel which takes it for live is seen to change it.
-Call with_spare_slot(const Call& call, const Field& slots) {
-  Tensors changed{
-      {slots.name, map_values(call.tensor(slots.name), [](double n) { return n < 0 ? n : n + 1; })}};
-  for (const Field& pool : call.arguments()) {
-    if (!pool.per_sequence() || !is_floating(pool.dtype)) continue;
-    const Tensor parts[] = {call.tensor(pool.name).slice(0, 0, 1), call.tensor(pool.name)};
-    changed[pool.name] = concatenate(parts, 0);
-  }
-  return call.with(changed);
 }
 
 // The kernel's wide head j reads narrow head j mod H, as our wide head (j mod H) ratio + j / H does.
@@ -90,9 +71,7 @@ Tensors with_gate_gradient(const Call& call, Tensors results, const Convention& 
 Call expressible(const Call& given, const Convention& convention) {
   Call call = described_by(judged_description(given.op(), convention), given.tensors(), given.options());
   if (convention.has("scale=folded")) call = with_folded_scale(call);
-  if (const Field* slots = slots_of(call, convention); slots != nullptr && uses_slot_zero(call)) {
-    call = with_spare_slot(call, *slots);
-  }
+  if (uses_reserved_slot(call, convention)) call = with_spare_slot(call);
   const Field* gate = respelled_gate(call, convention);
   if (gate == nullptr) return call;
   return call.with({{gate->name, expressible_gate(call, call.tensor(gate->name), convention)}});
@@ -105,29 +84,22 @@ std::string obstacle(const Call& call, const Convention& convention) {
       return "the convention fixes the scale";
     if (convention.has("scale=folded") && value != 1) return "the convention has no scale";
   }
-  return slots_of(call, convention) != nullptr && uses_slot_zero(call) ? "the convention reserves slot 0"
-                                                                       : "";
+  return uses_reserved_slot(call, convention) ? "the convention reserves slot 0" : "";
 }
 
 Call spell_call(const Call& call, const Convention& convention) {
-  Tensors tensors = call.tensors();
+  Tensors tensors = spell_slots(call, convention);
   if (const Field* gate = respelled_gate(call, convention)) {
     tensors[gate->name] = spell_gate(call, tensors[gate->name], convention);
-  }
-  if (const Field* slots = slots_of(call, convention)) {
-    tensors[slots->name] = map_values(tensors[slots->name], [](double n) { return std::max(n, 0.0); });
   }
   return described_by(kernel_description(call.op(), convention),
                       rearranged(call, tensors, convention, Way::spell), call.options());
 }
 
 Call read_spelled_call(const Call& spelled, const Convention& convention) {
-  Tensors tensors = spelled.tensors();
+  Tensors tensors = read_slots(spelled, convention);
   for (auto& [name, tensor] : tensors)
     tensor = reorder_axes(spelled.op(), *spelled.find_field(name), tensor, convention);
-  if (const Field* slots = slots_of(spelled, convention)) {
-    tensors[slots->name] = map_values(tensors[slots->name], [](double n) { return n > 0 ? n : -1; });
-  }
   const Call call = described_by(judged_description(spelled.op(), convention), tensors, spelled.options());
   for (auto& [name, tensor] : tensors) {
     if (convention.has("heads=tiled"))
@@ -144,7 +116,8 @@ Tensors spell_results(const Call& call, const Tensors& results, const Convention
 }
 
 Tensors read_results(const Call& call, const Tensors& spelled, const Convention& convention) {
-  return with_gate_gradient(call, rearranged(call, spelled, convention, Way::read), convention, Way::read);
+  const Tensors results = without_scratch(call, rearranged(call, spelled, convention, Way::read), convention);
+  return with_gate_gradient(call, results, convention, Way::read);
 }
 
 bool same_arguments(const Call& a, const Call& b) {

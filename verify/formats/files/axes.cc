@@ -4,6 +4,7 @@
 #include <cmath>
 
 #include "reference/tensor/error.h"
+#include "verify/formats/conventions/descriptions.h"
 #include "verify/formats/files/binding_steps.h"
 #include "verify/plugin/strided.h"
 
@@ -19,10 +20,10 @@ using Sizes = std::map<std::string, int64_t, std::less<>>;
 struct Reading {
   bool head_first = false, state_v_first = false;
 
-  // The first of the two neighbouring axes that it exchanges in a tensor, or -1.
-  int exchanged(const Axes& axes) const {
-    if (head_first && axes.size() >= 3 && axes[1] == "T" && is_head_axis(axes[2])) return 1;
-    return state_v_first && axes.size() == 4 && axes[0] == "N" ? 2 : -1;
+  int exchanged(const Operator& op, const std::string& name, int rank) const {
+    const OutputSpec* output = op.find_output(name);
+    return exchanged_axis(axes_of(op, name, rank), output != nullptr && output->serving, head_first,
+                          state_v_first);
   }
 };
 
@@ -32,7 +33,8 @@ std::optional<Sizes> sizes_under(const Bound& bound, Reading reading) {
   for (const auto& [name, tensor] : bound.contents.tensors) {
     const Axes axes = axes_of(*bound.op, name, tensor.rank());
     Shape shape = tensor.shape();
-    if (const int first = reading.exchanged(axes); first >= 0) std::swap(shape[first], shape[first + 1]);
+    if (const int first = reading.exchanged(*bound.op, name, tensor.rank()); first >= 0)
+      std::swap(shape[first], shape[first + 1]);
     for (std::size_t a = 0; a < axes.size() && is_floating(tensor.dtype()); ++a) {
       if (sizes.try_emplace(axes[a], shape[a]).first->second != shape[a]) return std::nullopt;
     }
@@ -151,7 +153,7 @@ void restore_axes(Bound& bound, bool case_file) {
   const Reading reading =
       choose_reading(bound, case_file || bound.contents.metadata.contains(kConventionKey));
   for (auto& [name, tensor] : bound.contents.tensors) {
-    const int first = reading.exchanged(axes_of(*bound.op, name, tensor.rank()));
+    const int first = reading.exchanged(*bound.op, name, tensor.rank());
     if (first >= 0) tensor = exchange_axes(tensor, first);
   }
 }

@@ -112,8 +112,7 @@ Dump sort_scalars(const Operator& op, Dump dump) {
   std::erase_if(dump.values, [&](const auto& entry) {
     const std::optional<Tensor> list = integer_list(trimmed(entry.second));
     const InputSpec* input = op.find_input(tensor_meaning(op, entry.first).value_or(""));
-    if (!list || input == nullptr || (input->role != Role::offsets && input->role != Role::slots))
-      return false;
+    if (!list || input == nullptr || !input->is_index()) return false;
     dump.tensors[entry.first] = {.type = "int64", .shape = list->shape(), .load = [list] { return *list; }};
     return true;
   });

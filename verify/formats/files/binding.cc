@@ -68,17 +68,21 @@ class Binder {
     note_names();
     bound_.contents.metadata = bind_values(op_, dump_, settings_, bound_.notes);
     for (const auto& [target, origin] : bound_.origins) bound_.contents.tensors[target] = load(origin);
+    if (is_foreign()) restore_stored_states(bound_, dump_);
     restore_axes(bound_, dump_.case_file);
     apply_gate_flag(bound_, is_known_absent(op_.find_input(Role::gate_rate)));
     restore_gate_shapes(bound_);
-    if (!bound_.contents.metadata.contains(kVersionKey)) {  // the types in our own files are meant
+    if (is_foreign()) {  // the types and options in our own files are meant
       restore_types(bound_, dump_.case_file);
       unify_types(bound_);
+      infer_engine_options(bound_);
     }
     return std::move(bound_);
   }
 
  private:
+  bool is_foreign() const { return !bound_.contents.metadata.contains(kVersionKey); }
+
   Tensor load(const std::string& name) const try {
     return dump_.tensors.at(name).load();
   } catch (const InputError& error) {
@@ -131,7 +135,7 @@ class Binder {
     for (const auto& [name, stored] : dump_.tensors) {
       if (mapped_.contains(name)) continue;
       const std::optional<std::string> target = tensor_meaning(op_, name);
-      if (!target) unknown_.push_back(name);
+      if (!target && leaf_of(name) != kDraftRows) unknown_.push_back(name);
       if (target && settings_.map.contains(*target)) overridden_.push_back(name);
       if (!target || settings_.map.contains(*target) || !wanted(*target)) continue;
       const std::string& rival = bound_.origins.try_emplace(*target, name).first->second;

@@ -11,6 +11,9 @@ inline constexpr const char* kStateVFirst = "state_v_first";  // [N, heads, V, K
 // Operators activate a gate whenever A_log is given. flash-linear-attention does so only under this flag.
 inline constexpr const char* kGateInKernel = "use_gate_in_kernel";
 
+// SGLang's tensor that says in which row of a scratch pool each sequence's drafts have their states.
+inline constexpr const char* kDraftRows = "intermediate_state_indices";
+
 // The value that the reader of pickles leaves in place of an object that it skips.
 inline constexpr std::string_view kSkipped = "<skipped>";
 
@@ -47,5 +50,13 @@ void restore_types(Bound& bound, bool needs_output);
 // Under autocast, the inputs of the main type differ among themselves or from the output. They are widened to
 // one type, and the narrowest gives the precision unless one is stated.
 void unify_types(Bound& bound);
+
+// Engines keep what belongs to drafts as [sequences, drafts, ...], and states by chunk as [B, chunks, ...].
+// This gives them the description's leading axes.
+void restore_stored_states(Bound& bound, const Dump& dump);
+
+// Sets the options that an engine's call shows only by its tensors: the states' type, which states are
+// returned, and whether beta is a logit.
+void infer_engine_options(Bound& bound);
 
 }  // namespace fla_verify

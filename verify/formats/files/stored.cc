@@ -30,11 +30,13 @@ struct ElementType {
   bool guessed = false;
 };
 
-constexpr std::array<ElementType, 14> kTypes = {{
+constexpr std::array<ElementType, 16> kTypes = {{
     {"float64", {"f64", "fp64", "f8", "double"}, 8, DType::fp64},
     {"float32", {"f32", "fp32", "f4", "float"}, 4, DType::fp32},
     {"float16", {"f16", "fp16", "f2", "half"}, 2, DType::fp16},
     {"bfloat16", {"bf16"}, 2, DType::bf16},
+    {"float8_e4m3fn", {"f8_e4m3", "fp8_e4m3"}, 1, DType::fp8_e4m3},
+    {"float8_e5m2", {"f8_e5m2", "fp8_e5m2"}, 1, DType::fp8_e5m2},
     {"int64", {"i64", "long"}, 8, DType::int64},
     {"int32", {"i32", "i4", "int"}, 4, DType::int32},
     {"uint64", {"u64"}, 8, DType::int64},

@@ -1,0 +1,150 @@
+"""Reproduces the faults that docs/engines.md lists, without fla-verify. It needs a GPU and the engines.
+
+    python engine_faults.py [vllm] [sglang] [flashinfer]
+
+Each line gives the relative error against a float64 loop, for a call that is right and for the faulty one.
+"""
+
+import importlib
+import itertools
+import sys
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+VLLM = "vllm.third_party.flash_linear_attention.ops"
+SGLANG = "sglang.kernels.ops.attention"
+H, HV, D = 2, 4, 128
+
+
+def find(path: str) -> Any:
+    module, _, name = path.rpartition(".")
+    return getattr(importlib.import_module(module), name)
+
+
+def normal(*shape: int, dtype: torch.dtype = torch.bfloat16) -> Tensor:
+    return torch.randn(shape, device="cuda").to(dtype)
+
+
+def integers(*values: Any) -> Tensor:
+    return torch.tensor(values, dtype=torch.int32, device="cuda")
+
+
+def error(got: Tensor, exact: Tensor) -> float:
+    return float((got.double() - exact).norm() / exact.norm())
+
+
+class Layer:
+    """Random inputs [batch, tokens, ...], raw and activated, and a pool of states [HV, V, K]."""
+
+    def __init__(self, batch: int, tokens: int, *channels: int, dtype: torch.dtype = torch.bfloat16) -> None:
+        torch.manual_seed(0)
+        q, k = (torch.nn.functional.normalize(normal(batch, tokens, H, D, dtype=dtype), dim=-1) for _ in "qk")
+        self.qkv = {"q": q, "k": k, "v": normal(batch, tokens, HV, D, dtype=dtype)}
+        a, b = normal(batch, tokens, HV, *channels, dtype=dtype), normal(batch, tokens, HV, dtype=dtype)
+        zeros = partial(torch.zeros, device="cuda")
+        self.raw = self.qkv | {"a": a, "b": b, "A_log": zeros(HV), "dt_bias": zeros(HV, *channels) - 2}
+        self.g, self.beta = -torch.nn.functional.softplus(a.float() - 2), b.float().sigmoid()
+        self.pool = normal(8, HV, D, D, dtype=torch.float32)
+
+    def exact(self, starts: Tensor, offsets: list[int]) -> tuple[Tensor, Tensor]:
+        """The outputs of all tokens, and each sequence's final state."""
+        q, k, v, g, beta = (x.flatten(0, 1).double() for x in (*self.qkv.values(), self.g, self.beta))
+        q, k = (x.repeat_interleave(HV // H, 1)[:, :, None] for x in (q, k))
+        o, final = torch.zeros_like(v), starts.double()
+        for state, (begin, end) in zip(final, itertools.pairwise(offsets), strict=True):
+            for t in range(begin, end):
+                state *= g[t].exp().view(HV, 1, -1)
+                state += (beta[t, :, None] * (v[t] - (state * k[t]).sum(-1)))[..., None] * k[t]
+                o[t] = (state * q[t]).sum(-1) * D**-0.5
+        return o.view(self.qkv["v"].shape), final
+
+
+def vllm_drafts(accepted: int, tokens: int, *channels: int) -> float:
+    x, table = Layer(2, tokens, *channels), integers([1, 2, 3], [4, 5, 6])
+    exact, _ = x.exact(x.pool[[1, 4]], [0, tokens, 2 * tokens])
+    o, _ = find(f"{VLLM}.fused_sigmoid_gating.fused_sigmoid_gating_delta_rule_update")(
+        **x.raw,
+        initial_state=x.pool,
+        ssm_state_indices=table,
+        num_accepted_tokens=integers(1, accepted),
+        is_kda=bool(channels),
+    )
+    return error(o, exact)
+
+
+def vllm_default_beta(given: bool) -> float:
+    x = Layer(4, 1)
+    x.beta = torch.ones_like(x.beta)
+    exact, _ = x.exact(x.pool[1:5], [0, 1, 2, 3, 4])
+    o, _ = find(f"{VLLM}.fused_recurrent.fused_recurrent_gated_delta_rule")(
+        **x.qkv,
+        g=x.g,
+        beta=x.beta if given else None,
+        initial_state=x.pool,
+        ssm_state_indices=integers(1, 2, 3, 4),
+    )
+    return error(o, exact)
+
+
+def prefill(path: str, offsets: list[int], **pooled: Tensor) -> float:
+    x = Layer(1, offsets[-1])
+    starts = x.pool[: len(offsets) - 1]
+    exact, _ = x.exact(starts, offsets)
+    if "sglang" in path:
+        pooled["initial_state_indices"] = integers(*range(len(starts)))
+    o = find(path)(
+        **x.qkv, g=x.g, beta=x.beta, initial_state=starts, cu_seqlens=integers(*offsets), **pooled
+    )[0]
+    return error(o, exact)
+
+
+def flashinfer_final_states(offsets: list[int]) -> float:
+    x = Layer(1, offsets[-1])
+    starts = x.pool[: len(offsets) - 1]
+    _, exact = x.exact(starts, offsets)
+    _, final = find("flashinfer.gdn_prefill.chunk_gated_delta_rule")(
+        *(y[0] for y in (*x.qkv.values(), x.g.exp(), x.beta)),
+        initial_state=starts,
+        output_final_state=True,
+        cu_seqlens=integers(*offsets),
+        output_state=torch.zeros_like(starts),
+    )
+    return error(final, exact)
+
+
+def flashinfer_state_after_a_step(dtype: torch.dtype) -> float:
+    x = Layer(2, 1, dtype=dtype)
+    _, exact = x.exact(x.pool[1:3], [0, 1, 2])
+    find("flashinfer.gdn_decode.gated_delta_rule_decode_pretranspose")(
+        **x.raw, state=None, initial_state=x.pool, initial_state_indices=integers(1, 2), use_qk_l2norm=False
+    )
+    return error(x.pool[1:3], exact)
+
+
+def both(function: Callable[..., float], right: Any, faulty: Any) -> Callable[[], list[float]]:
+    return lambda: [function(right), function(faulty)]
+
+
+FULL, WITH_EMPTY = [0, 40, 110, 130], [0, 40, 40, 130]
+FAULTS = {
+    "vllm: a count of 0 accepted tokens": both(lambda count: vllm_drafts(count, 2), 1, 0),
+    "vllm: is_kda with several tokens": both(lambda tokens: vllm_drafts(1, tokens, D), 1, 3),
+    "vllm: the default beta with grouped heads": both(vllm_default_beta, True, False),
+    "vllm: prefill after an empty sequence": both(
+        partial(prefill, f"{VLLM}.chunk.chunk_gated_delta_rule"), FULL, WITH_EMPTY
+    ),
+    "sglang: prefill after an empty sequence": both(
+        partial(prefill, f"{SGLANG}.fla.chunk.chunk_gated_delta_rule"), FULL, WITH_EMPTY
+    ),
+    "flashinfer: an empty sequence's final state": both(flashinfer_final_states, FULL, WITH_EMPTY),
+    "flashinfer: decoding in fp16": both(flashinfer_state_after_a_step, torch.bfloat16, torch.float16),
+}
+
+if __name__ == "__main__":
+    for name, errors in FAULTS.items():
+        if name.partition(":")[0] in (sys.argv[1:] or name.split(":")):
+            print("{}: right {:.1e}, faulty {:.1e}".format(name, *errors()), flush=True)
