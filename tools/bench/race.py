@@ -40,7 +40,8 @@ def prepare(side: str, row: Row) -> tuple[Tensors, Call]:
     own = dict(given)
     kernel = SIDES[side].bind(row, own)
     if not row.backward:
-        return given, lambda: dict(zip(("o", "final_state"), kernel(), strict=True))
+        results = "o", "token_states" if row.drafts else "final_state"
+        return given, lambda: dict(zip(results, kernel(), strict=True))
     own |= {name: x.detach().requires_grad_() for name, x in own.items()}
     given["do"] = torch.randn_like(given["v"], memory_format=torch.contiguous_format)
 
@@ -61,6 +62,8 @@ def sample(row: Row, tensors: Tensors) -> Tensors:
             parts[name] = x[-wide:]
         elif name.endswith("state"):
             parts[name] = x[-1:, -wide:].mT
+        elif name == "token_states":
+            parts[name] = x[-1:, :, -wide:].mT
         elif name not in ("dA_log", "ddt_bias"):
             tokens = x.flatten(0, 1) if x.shape[:2] == (row.batch, row.tokens) else x  # else it is packed
             parts[name] = tokens[None, begin:, -1 if name in ("q", "k", "dq", "dk") else -wide :]
@@ -72,7 +75,8 @@ def measure(side: str, row: Row, dump: Path) -> Record:
     inputs, results = sample(row, given), call()
     if broken := non_finite(results):
         return {"error": f"{', '.join(broken)} not finite"}
-    torch.save(inputs | sample(row, results) | options_of(row, takes_raw(side, row)), dump)
+    options = options_of(row, takes_raw(side, row)) | ({"output_token_states": True} if row.drafts else {})
+    torch.save(inputs | sample(row, results) | options, dump)
     del results
     return time_call(call) | ({"eager_ms": eager_ms(call)} if row.batch * row.tokens == 1 else {})
 
@@ -117,7 +121,11 @@ def plan(given: argparse.Namespace) -> list[tuple[str, dict[str, Row]]]:
         print(f"not installed, and so left out: {', '.join(missing)}")
     for name, row in ROWS.items():
         for side in ["ours", *(peer for peer in installed if peer in row.peers.split())]:
-            kind = () if side in ("ours", "fla") else (row.backward, row.in_place, len(row.offsets()) == 2)
+            kind = (
+                ()
+                if side in ("ours", "fla")
+                else (row.backward, row.in_place, row.drafts, len(row.offsets()) == 2)
+            )
             if re.search(given.rows, name):
                 jobs[(side, *kind)][name] = row.shrunk() if given.small else row
     if not jobs:

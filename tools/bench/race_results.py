@@ -14,6 +14,7 @@ HEADLINE = {
     "kda-layer": "KDA",
     "kda-layer-backward": "KDA, with the backward",
     **{f"gdn-in-place-{batch}": f"Gated delta decode, batch {batch}" for batch in (1, 16, 256)},
+    **{f"gdn-drafts-{batch}": f"Gated delta rule on 4 drafts, batch {batch}" for batch in (16, 128)},
 }
 NOTES = {
     "†": "The peer cannot fuse this row's activations. It got their results, which were not timed.",
@@ -101,7 +102,8 @@ def race_section(pairs: list[Pair], picture: str) -> str:
     costs = {
         row: f"`{row}` takes {record['ms'] / bare['ms']:.2f} of the time of `{bare['row']}`."
         for (run, row), record in ours.items()
-        if "-layer" in row and (bare := ours.get((run, row.replace("-layer", ""))))
+        for word in ("-layer", "-invariant")
+        if word in row and (bare := ours.get((run, row.replace(word, ""))))
     }
     eager = [
         [

@@ -16,7 +16,7 @@ from torch.nn.functional import logsigmoid, normalize, softplus
 
 SIZE = 128
 Tensors = dict[str, Tensor]
-Kernel = Callable[[], Any]  # gives o, and the final state as [N, HV, V, K] or None
+Kernel = Callable[[], Any]  # gives o, and the final state as [N, HV, V, K], each draft's, or None
 
 
 @dataclass(frozen=True)
@@ -31,6 +31,12 @@ class Row:
     sequences: int = 0  # of random lengths, packed into the one batch row
     in_place: torch.dtype | None = None  # the type of a state that a decode step overwrites
     wide_heads: int = 32
+    invariant: bool = False  # whether we run in the batch-invariant mode
+    drafts: bool = False  # whether the state after each token is stored
+
+    @property
+    def is_step(self) -> bool:
+        return self.tokens == 1 or self.drafts
 
     @property
     def shape(self) -> str:
@@ -65,7 +71,10 @@ ROWS = {
     "kda-bounded": replace(_KDA, gate="slow", peers="cudnn flashkda"),
     "kda-bounded-long": replace(_KDA, batch=1, tokens=8192, gate="steep", peers="cudnn flashkda"),
     "kda-backward": replace(_KDA, backward=True),
+    "kda-long": replace(_KDA, batch=1, tokens=16384),
 }
+for _name in ("gdn", "gdn-long", "kda", "kda-long"):
+    ROWS[f"{_name}-invariant"] = replace(ROWS[_name], invariant=True, peers=ROWS[_name].peers.split()[0])
 _STEPS = {
     "gdn-decode": replace(_GDN, peers="fla"),
     "kda-decode": replace(_KDA, peers="fla"),
@@ -74,6 +83,12 @@ _STEPS = {
 }
 for (_name, _row), _batch in itertools.product(_STEPS.items(), (1, 16, 256)):
     ROWS[f"{_name}-{_batch}"] = replace(_row, batch=_batch, tokens=1, gate="layer")
+for (_name, _type), _batch in itertools.product(
+    [("gdn-drafts", torch.float32), ("gdn-drafts-bf16", torch.bfloat16)], (16, 128)
+):
+    ROWS[f"{_name}-{_batch}"] = Row(
+        "gated_delta_rule", _batch, 4, 16, "flashinfer vllm", "layer", in_place=_type, drafts=True
+    )
 
 LOWER_BOUND = -5.0
 
@@ -92,7 +107,7 @@ def tensors_of(row: Row, raw: bool) -> Tensors:
     if row.gate != "steep":  # a new layer's rates, from 1 to 16, and a typical step
         A_log, dt_bias = (1 + 15 * A_log).log(), torch.full_like(dt_bias, -4)
     x = {"q": q, "k": k, "v": v, "g": g, "beta": beta, "A_log": A_log, "dt_bias": dt_bias}
-    if row.tokens == 1:
+    if row.is_step:
         x["initial_state"] = torch.randn(row.batch, row.wide_heads, SIZE, SIZE, device=DEVICE).to(
             row.in_place
         )
@@ -122,6 +137,38 @@ def _like_fla(module: Any, row: Row, x: Tensors) -> Kernel:
     return lambda: function(**x, **options)
 
 
+def _draft_pool(row: Row, x: Tensors) -> tuple[Tensor, Tensor]:
+    """As vLLM holds drafts: packed, with a slot for each. The last accepted one's slot has the state."""
+    count, state = row.batch * row.tokens, x["initial_state"]
+    table = torch.arange(1, count + 1, dtype=torch.int32, device=DEVICE).view(row.batch, row.tokens)
+    sequences = torch.arange(row.batch, dtype=torch.int32, device=DEVICE)
+    pool, columns = state.new_zeros(count + 1, *state.shape[1:]), sequences % row.tokens
+    pool[table[sequences, columns]] = state
+    x |= {name: x[name].flatten(0, 1)[None] for name in ("q", "k", "v", "g", "beta")}
+    x |= {"initial_state": pool, "cu_seqlens": row.cu_seqlens(), "num_accepted_tokens": columns + 1}
+    return table, torch.unflatten(pool[1:], 0, table.shape)
+
+
+def _ours(row: Row, x: Tensors) -> Kernel:
+    ops.batch_invariant(row.invariant)
+    if not row.drafts:
+        return _like_fla(ops, row, x)
+    table, states = _draft_pool(row, x)
+    flags = dict.fromkeys(("use_q_l2norm", "use_k_l2norm", "beta_is_logit", "state_v_first"), True)
+    step: Any = functools.partial(ops.serve, row.op, **x, **flags, state_indices=table)  # type: ignore[arg-type]
+    return lambda: (step()[0][0], states)
+
+
+def _vllm(row: Row, x: Tensors) -> Kernel:
+    module = importlib.import_module("vllm.third_party.flash_linear_attention.ops.fused_sigmoid_gating")
+    table, states = _draft_pool(row, x)
+    x |= {"a": x.pop("g"), "b": x.pop("beta"), "ssm_state_indices": table}
+    return lambda: (
+        module.fused_sigmoid_gating_delta_rule_update(**x, use_qk_l2norm_in_kernel=True)[0][0],
+        states,
+    )
+
+
 def _fla(row: Row, x: Tensors) -> Kernel:
     return _like_fla(importlib.import_module(f"fla.ops.{row.op}"), row, x)
 
@@ -131,7 +178,7 @@ def _packed(x: Tensors) -> list[Tensor]:
 
 
 def _flashinfer(row: Row, x: Tensors) -> Kernel:
-    if row.tokens > 1:
+    if not row.is_step:
         prefill = importlib.import_module("flashinfer.gdn_prefill").chunk_gated_delta_rule
         x |= {"g": x["g"].exp(), "beta": x["beta"].float()}
         longest = max(end - begin for begin, end in itertools.pairwise(row.offsets()))
@@ -141,12 +188,19 @@ def _flashinfer(row: Row, x: Tensors) -> Kernel:
             "max_seqlen": longest,
         }
         return lambda: prefill(*_packed(x), **options)
-    step = importlib.import_module("flashinfer.gdn_decode").gated_delta_rule_decode_pretranspose
+    module = importlib.import_module("flashinfer.gdn_decode")
+    step = functools.partial(module.gated_delta_rule_decode_pretranspose, state=None, backend="flashinfer")
     x |= {"a": x.pop("g"), "b": x.pop("beta"), "output": torch.empty_like(x["v"])}
-    if row.in_place == torch.float32:
-        return functools.partial(step, state=x.pop("initial_state"), **x, backend="flashinfer")
-    slots = torch.arange(row.batch, dtype=torch.int32, device=DEVICE)  # else it would make them in each call
-    return functools.partial(step, state=None, **x, initial_state_indices=slots, backend="flashinfer")
+    if row.in_place == torch.float32 and not row.drafts:
+        return functools.partial(step, state=x.pop("initial_state"), **x)
+    x["initial_state_indices"] = torch.arange(
+        row.batch, dtype=torch.int32, device=DEVICE
+    )  # else it makes them
+    if not row.drafts:
+        return functools.partial(step, **x)
+    states = x["initial_state"].new_empty(row.batch, row.tokens, row.wide_heads, SIZE, SIZE)
+    verify = module.gated_delta_rule_mtp if row.in_place == torch.float32 else step
+    return lambda: (verify(**x, intermediate_states_buffer=states, disable_state_update=True)[0], states)
 
 
 def _flashqla(row: Row, x: Tensors) -> Kernel:
@@ -190,9 +244,10 @@ class Side:
 
 
 SIDES = {
-    "ours": Side("fla-verify", "fla_verify", "fla-verify", functools.partial(_like_fla, ops)),
+    "ours": Side("fla-verify", "fla_verify", "fla-verify", _ours),
     "fla": Side("FLA", "fla", "fla-core", _fla),
-    "flashinfer": Side("FlashInfer", "flashinfer", "flashinfer-python", _flashinfer, lambda r: r.tokens == 1),
+    "flashinfer": Side("FlashInfer", "flashinfer", "flashinfer-python", _flashinfer, lambda r: r.is_step),
+    "vllm": Side("vLLM", "vllm", "vllm", _vllm),
     "flashqla": Side("FlashQLA", "flash_qla", "flash-qla", _flashqla, lambda row: False),
     "flashkda": Side("FlashKDA", "flash_kda", "flash-kda", _flashkda),
     "cudnn": Side("cuDNN", "cudnn", "nvidia-cudnn-frontend", _cudnn, lambda row: row.gate != "layer"),

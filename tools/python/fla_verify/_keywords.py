@@ -11,20 +11,13 @@ import torch
 from torch import Tensor
 
 from ._errors import InputError
-from ._operators import as_kernels_take
+from ._operators import as_kernels_take, is_trained
 
 # What to do in place of each argument that these kernels do not have.
 _INSTEAD = {
-    "chunk_indices": "leave it out: the kernels find the chunks themselves.",
-    "cp_context": "pass each rank's final state to the next.",
-    "dot_precision": "leave it out.",
+    "cp_context": "leave it or return_intermediate_states out.",
     "gv": "gate the keys or the heads only.",
-    "max_num_seqs": "leave it out: a CUDA graph can capture any call.",
-    "method": "leave it out.",
-    "out": "copy the returned output there.",
-    "return_intermediate_states": "call once for each part.",
     "reverse": "flip the tokens before and after the call.",
-    "use_graph": "leave it out: a CUDA graph can capture any call.",
 }
 
 _SAFE_LOWER_BOUND = -5
@@ -42,9 +35,33 @@ def require_chunk_size(function: str, chunk_size: int | None, sizes: Sequence[in
     if chunk_size is not None and chunk_size not in sizes:
         raise InputError(
             f"{function}: chunk_size is {chunk_size!r}.",
-            f"it must be one of {', '.join(map(str, sizes[:8]))}{', ...' if len(sizes) > 8 else '.'}",
+            f"`chunk_size` must be either {' or '.join(map(str, sizes[:8]))}{' or ...' * (len(sizes) > 8)}.",
             "leave it out: the kernels choose their own chunks.",
         )
+
+
+def require_sequences(function: str, cu_seqlens: Tensor | None, use_graph: bool, most: int | None) -> None:
+    """A CUDA graph can capture any call here, but offsets that are not padded as promised are a mistake."""
+    if use_graph and cu_seqlens is not None and most is not None and len(cu_seqlens) != most + 1:
+        raise InputError(
+            f"{function}: max_num_seqs is {most}, and cu_seqlens has {len(cu_seqlens) - 1} sequences.",
+            "a graph's offsets keep their shape from one replay to the next.",
+            "repeat the last offset up to max_num_seqs + 1 entries.",
+        )
+
+
+def into(
+    function: str, out: Tensor | None, result: tuple[Tensor, Tensor | None]
+) -> tuple[Tensor, Tensor | None]:
+    """The result, with its output in `out` if that is given."""
+    o, state = result
+    if out is not None and (out.shape != o.shape or is_trained([o, out])):
+        raise InputError(
+            f"{function}: out has shape {list(out.shape)}, or the call needs gradients.",
+            f"it must have v's shape, {list(o.shape)}, and has no backward.",
+            "pass such a tensor under torch.no_grad(), or leave it out.",
+        )
+    return o if out is None else out.copy_(o), state
 
 
 def l2norm_options(use_qk_l2norm_in_kernel: bool) -> dict[str, Any]:

@@ -30,8 +30,7 @@ def open_library(name: str) -> _core.Library:
     return _core.Library(name)
 
 
-@functools.cache
-def _type_name(dtype: torch.dtype) -> str:
+def type_name(dtype: torch.dtype) -> str:
     long = str(dtype).removeprefix("torch.")
     if long not in SHORT_NAMES:
         raise InputError(
@@ -44,15 +43,19 @@ def _type_name(dtype: torch.dtype) -> str:
 
 def _text(value: object) -> str:
     if isinstance(value, torch.dtype):
-        return _type_name(value)
+        return type_name(value)
     return str(value).lower() if isinstance(value, bool) else str(value)
 
 
 def _describe(tensors: Tensors, written: bool) -> list[Argument]:
     return [
-        (name, _ALIGNED if x.is_meta else x.data_ptr(), _type_name(x.dtype), x.shape, x.stride(), written)
+        (name, _ALIGNED if x.is_meta else x.data_ptr(), type_name(x.dtype), x.shape, x.stride(), written)
         for name, x in tensors.items()
     ]
+
+
+def _layouts(tensors: Tensors) -> list[Hashable]:
+    return [(n, x.dtype, x.shape, x.stride(), x.device, x.data_ptr() % _ALIGNED) for n, x in tensors.items()]
 
 
 class Call:
@@ -74,6 +77,7 @@ class Call:
         self.op, self.inputs, self._options = op, inputs, options
         self.v_first, self.in_place = v_first, in_place
         self.settings = settings or tuple(self.options.items())
+        self.outputs: Tensors = {}  # that the caller has allocated
         self.first = next(iter(inputs.values()), _NO_INPUT)
 
     @functools.cached_property
@@ -96,13 +100,19 @@ class Call:
             if spec.required:
                 raise InputError(f"{name} is missing.", expected, "pass it.")
             return {}
-        if x.dim() != len(axes) and not (spec.channel_axis and x.dim() == len(axes) + 1):
+        may_have_channels = spec.channel_axis or spec.name == "beta"  # the kernels take more than the oracle
+        if x.dim() != len(axes) and not (may_have_channels and x.dim() == len(axes) + 1):
             raise InputError(f"{name} has shape {list(x.shape)}.", expected, "reshape it.")
+        self._check_device(spec.name, x)
+        return dict(zip(axes, x.shape, strict=False))
+
+    def _check_device(self, name: str, x: Tensor) -> None:
         if x.device != self.first.device:
             raise InputError(
-                f"{name} is on {x.device}.", f"the first input is on {self.first.device}.", "move it there."
+                f"{self.op.name}: {name} is on {x.device}.",
+                f"the first input is on {self.first.device}.",
+                "move it there.",
             )
-        return dict(zip(axes, x.shape, strict=False))
 
     def _holds(self, condition: str) -> bool:
         if condition.startswith("!"):
@@ -142,6 +152,31 @@ class Call:
 
     def scratch(self, size: int) -> Tensor:
         return self.first.new_empty([size], dtype=torch.uint8)
+
+
+class CallInto(Call):
+    """A call whose outputs are the caller's own. An output may be an input too, which is then never copied."""
+
+    def __init__(
+        self,
+        op: _core.Operator,
+        inputs: Tensors,
+        outputs: Tensors,
+        options: Mapping[str, object],
+        settings: Hashable,
+    ) -> None:
+        super().__init__(op, inputs, options, settings=(settings, *_layouts(outputs)))
+        self.outputs = outputs
+
+    @functools.cached_property
+    def sizes(self) -> dict[str, int]:
+        for name, x in (self.inputs | self.outputs).items():
+            self._check_device(name, x)
+        return {"K": self.first.shape[-1]}
+
+    def empty_outputs(self, device: str | None = None) -> Tensors:
+        _ = self.sizes  # checks the devices
+        return self.outputs
 
 
 class Refused(ValueError):
@@ -206,7 +241,7 @@ class _Kernel:
         self.run(self._forward, False, tensors, self.plan.forward_bytes, saved)
 
     def forward(self, call: Call) -> tuple[Tensors, Tensor | None]:
-        outputs = {
+        outputs = call.outputs or {
             name: call.inputs[resumed]
             if resumed
             else call.first.new_empty_strided(shape, strides, dtype=dtype)
@@ -234,6 +269,29 @@ def recording() -> Iterator[list[Launch]]:
         _launches.reset(token)
 
 
+class _Planned(Exception):
+    pass
+
+
+_planning = ContextVar("planning", default=False)
+
+
+@contextlib.contextmanager
+def planning() -> Iterator[None]:
+    """Ends its block where the first kernel would be launched. A refusal, also of the backward, is raised."""
+    token = _planning.set(True)
+    try:
+        with contextlib.suppress(_Planned):
+            yield
+    finally:
+        _planning.reset(token)
+
+
+def stop_if_planning() -> None:
+    if _planning.get():
+        raise _Planned
+
+
 def _block(buffer: Tensor | None) -> tuple[int, int]:
     """The aligned part of a buffer that has _ALIGNED bytes to spare."""
     if buffer is None or buffer.numel() == 0:
@@ -249,7 +307,7 @@ def _choose(library: _core.Library, call: Call, variant: str, keep: bool) -> _Ke
     """The named variant if it serves the call, else the first that does. Refused inputs are copied."""
     refusal = f"this build has no kernel for {call.op.name}"
     for name in sorted(library.variants(call.op.name), key=lambda name: name != variant):
-        for copies in (False, True):
+        for copies in (False,) if call.outputs else (False, True):
             kernel = _Kernel(library, call, name, copies, keep)
             if kernel.plan.status == _OK:
                 return kernel
@@ -259,10 +317,7 @@ def _choose(library: _core.Library, call: Call, variant: str, keep: bool) -> _Ke
 
 def _select(library: _core.Library, call: Call, variant: str, keep: bool) -> _Kernel:
     """The key has all that the checks and a plan can see."""
-    layouts = [
-        (n, x.dtype, x.shape, x.stride(), x.device, x.data_ptr() % _ALIGNED) for n, x in call.inputs.items()
-    ]
-    key = library, call.op, variant, keep, call.v_first, call.in_place, call.settings, *layouts
+    key = library, call.op, variant, keep, call.v_first, call.in_place, call.settings, *_layouts(call.inputs)
     if (kernel := _choices.get(key)) is None:
         if len(_choices) >= MOST_PLANS:
             _choices.clear()
@@ -275,11 +330,12 @@ def forward(library: _core.Library, call: Call, variant: str, keep: bool) -> tup
     try:
         kernel = _select(library, call, variant, keep)
     except Refused:
-        if not keep:
+        if not keep or _planning.get():
             raise
         kernel = _select(
             library, call, variant, False
         )  # the refusal can wait for a backward that may never come
+    stop_if_planning()
     return kernel.forward(call)
 
 

@@ -24,6 +24,12 @@ from ._errors import InputError
 # What serves tensors that are not on a GPU.
 host_library = "cpu"
 
+# The variant that every recurrence takes, if there is one: see batch_invariant.
+forced_variant = ""
+
+RECURRENCES = ("delta_rule", "gated_delta_rule", "kda", "simple_gla", "gla", "gated_oja_rule")
+_WITH_KERNELS = (*RECURRENCES, "based", "scaled_dot_kkt", "solve_tril", "path_attn", "path_fwd_stage")
+
 # Outputs that only decoding reads. The kernels refuse their cotangent, which compiled code fills with zeros.
 _DETACHED = {"k_cache"}
 
@@ -32,7 +38,7 @@ _SCHEMA_TYPES = {"flag": "bool", "real": "float", "integer": "int", "dtype": "Sc
 _TYPES = {"flag": bool, "real": float, "integer": int, "dtype": torch.dtype}
 
 
-def _library_for(call: _library.Call) -> _core.Library:
+def library_for(call: _library.Call) -> _core.Library:
     return _library.open_library("cuda" if call.first.is_cuda else host_library)
 
 
@@ -114,7 +120,7 @@ class _Operator:
                 return None
         if torch.is_grad_enabled() and any(x.requires_grad for x in call.inputs.values()):
             return self._direct(*arguments, v_first, variant, True)[:-1] if self._op.has_backward else None
-        return list(_library.forward(_library_for(call), call, variant, False)[0].values())
+        return list(_library.forward(library_for(call), call, variant, False)[0].values())
 
     def _call(self, arguments: tuple[Any, ...], v_first: bool, in_place: bool = False) -> _library.Call:
         inputs = {name: x for name, x in zip(self._inputs, arguments, strict=False) if x is not None}
@@ -125,7 +131,7 @@ class _Operator:
     def _forward(self, *arguments: Any) -> list[Tensor]:
         v_first, variant, keep = arguments[-3:]
         call = self._call(arguments, v_first)
-        outputs, saved = _library.forward(_library_for(call), call, variant, keep)
+        outputs, saved = _library.forward(library_for(call), call, variant, keep)
         return [*outputs.values(), call.scratch(0) if saved is None else saved]
 
     def _forward_shapes(self, *arguments: Any) -> list[Tensor]:
@@ -139,7 +145,7 @@ class _Operator:
         names = [output.name for output in call.output_specs()]
         outputs, saved = (dict(zip(names, results, strict=False)), results[-1]) if results else (None, None)
         cotangents = {f"d{name}": x for name, x in zip(names, given, strict=True) if x is not None}
-        return list(_library.backward(_library_for(call), call, variant, outputs, saved, cotangents).values())
+        return list(_library.backward(library_for(call), call, variant, outputs, saved, cotangents).values())
 
     def _backward_shapes(self, *arguments: Any) -> list[Tensor]:
         return list(self._call(arguments, arguments[-4]).empty_gradients().values())
@@ -170,8 +176,13 @@ class _Operator:
         return *of_inputs, *[None] * (len(ctx.settings) + 1)
 
 
-_OPERATORS = {op.name: _Operator(op) for op in _core.operators()}
+_DESCRIPTIONS = {op.name: op for op in _core.operators() if op.name in _WITH_KERNELS}
+_OPERATORS = {name: _Operator(op) for name, op in _DESCRIPTIONS.items()}
 _SIGNATURES = {name: (operator.forward, tuple(operator.parameters)) for name, operator in _OPERATORS.items()}
+
+
+def description_of(op: str) -> _core.Operator:
+    return _DESCRIPTIONS[op]
 
 
 def is_watched() -> bool:
@@ -185,7 +196,7 @@ def is_watched() -> bool:
     )
 
 
-def _is_trained(arguments: Iterable[Any]) -> bool:
+def is_trained(arguments: Iterable[Any]) -> bool:
     return torch.is_grad_enabled() and any(isinstance(x, Tensor) and x.requires_grad for x in arguments)
 
 
@@ -196,13 +207,27 @@ def _run(op: str, variant: str, arguments: dict[str, Any], v_first: bool, in_pla
     if not is_watched() and (outputs := _OPERATORS[op].call_directly(given, v_first, variant, in_place)):
         return outputs
     return list(
-        forward(*given, v_first, variant, _is_trained(given) and not torch.compiler.is_compiling())[:-1]
+        forward(*given, v_first, variant, is_trained(given) and not torch.compiler.is_compiling())[:-1]
     )
 
 
 def run(op: str, variant: str, /, **arguments: Any) -> Sequence[Tensor]:
     """The operator's outputs. What is left out or None has its default."""
     return _run(op, variant, arguments, False, False)
+
+
+class batch_invariant:
+    """Turns the batch-invariant mode on or off for the whole process; in a `with`, until its block ends."""
+
+    def __init__(self, enabled: bool = True) -> None:
+        global forced_variant
+        self._before, forced_variant = forced_variant, "invariant" if enabled else ""
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, *error: object) -> None:
+        batch_invariant(bool(self._before))
 
 
 def token_major(head_first: bool, **tensors: Tensor | None) -> dict[str, Tensor | None]:
@@ -213,11 +238,41 @@ def as_given(head_first: bool, output: Tensor) -> Tensor:
     return output.transpose(1, 2) if head_first else output
 
 
+def _is_on_kernels(x: Tensor) -> bool:
+    return x.is_cuda or host_library != "cpu"
+
+
 def as_kernels_take(x: Tensor) -> Tensor:
     """A state or a gate's weight. The `cpu` implementation would lower its precision to a 16-bit one's."""
-    if x.dtype is torch.float32 or (x.dtype in _HALVES and (x.is_cuda or host_library != "cpu")):
+    if x.dtype is torch.float32 or (x.dtype in _HALVES and _is_on_kernels(x)):
         return x
     return x.float()
+
+
+def in_one_type(tensors: dict[str, Any], result: torch.dtype, in_chunks: bool) -> dict[str, Tensor]:
+    """q, k and v in a type that holds them all. Chunks would round them to a bf16 result's type anyway."""
+    common = result
+    for name in "" if in_chunks and result is torch.bfloat16 else "qkv":
+        common = torch.promote_types(common, tensors[name].dtype)
+    return {name: tensors[name].to(common) for name in "qkv"}
+
+
+def _with_a_head_for_each_channel(
+    op: str, variant: str, given: dict[str, Any], v_first: bool
+) -> list[Tensor]:
+    """The delta rules' value channels never meet, so the `cpu` implementation can give each its own beta."""
+    sizes, state = given["v"].shape[2:], given["initial_state"]
+    split = {"v": given["v"].flatten(2)[..., None], "beta": given["beta"].expand_as(given["v"]).flatten(2)}
+    split |= {} if state is None else {"initial_state": state.mT.flatten(1, 2)[..., None]}
+    for name, axis in (("g", 2), ("A_log", 0), ("dt_bias", 0)):
+        split |= {} if given.get(name) is None else {name: given[name].repeat_interleave(sizes[1], axis)}
+    o, *final = _run(op, variant, given | split, False, False)
+    states = [torch.unflatten(x[..., 0], 1, sizes).mT for x in final]
+    return [torch.unflatten(o[..., 0], 2, sizes), *(x if v_first else x.contiguous() for x in states)]
+
+
+# flash-linear-attention gives these calls' output v's type, and the others' q's.
+_TYPED_AS_V = {"chunk": ("gla",), "recurrent": ("gated_delta_rule", "kda", "gated_oja_rule")}
 
 
 def run_recurrence(
@@ -236,20 +291,28 @@ def run_recurrence(
     """The output and, if it is asked for, the final state. The kernels take either layout of a state."""
     state = initial_state
     if state is not None and state.dtype is not torch.float64:
-        state = state.float() if variant == "chunk" else as_kernels_take(state)
+        state = as_kernels_take(state)
     if state is not None and v_first:
         state = state.mT
     rest |= token_major(head_first, **tokens) if head_first else tokens
     rest |= {"scale": scale, "initial_state": state, "cu_seqlens": cu_seqlens}
     rest["output_final_state"] = bool(output_final_state or in_place)
-    if in_place and (initial_state is None or _is_trained(rest.values())):
+    if in_place and (initial_state is None or is_trained(rest.values())):
         raise InputError(
             f"fused_recurrent_{op}: inplace_final_state is set.",
             "it needs an initial_state to overwrite, and leaves nothing for a backward.",
             "pass initial_state and call it under torch.no_grad(), or leave the flag out.",
         )
-    o, *final = _run(op, variant, rest, v_first, bool(in_place))
-    o = as_given(head_first, o)
+    q, k, v, beta = rest["q"], rest["k"], rest["v"], rest.get("beta")
+    mixed = all(isinstance(x, Tensor) for x in (q, k, v)) and not q.dtype == k.dtype == v.dtype
+    if mixed:
+        result = (v if op in _TYPED_AS_V[variant] else q).dtype
+        rest |= in_one_type(rest, result, variant == "chunk")
+    if isinstance(beta, Tensor) and beta.dim() == 4 and op != "gated_oja_rule" and not _is_on_kernels(beta):
+        o, *final = _with_a_head_for_each_channel(op, variant, rest, v_first)
+    else:
+        o, *final = _run(op, forced_variant or variant, rest, v_first, bool(in_place))
+    o = as_given(head_first, o.to(result) if mixed else o)
     if not in_place or initial_state is None:
         return o, None if not final else final[0].mT if v_first else final[0]
     if final[0] is state and state.dtype is initial_state.dtype:

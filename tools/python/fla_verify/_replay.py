@@ -2,7 +2,7 @@
 
 A call is recorded the first time that its options and layouts are seen, and so passes every check. If all it
 did was launch one kernel on the caller's own memory, the next such call only allocates and launches. The
-token-by-token kernels serve any alignment with one plan, so addresses need not be compared.
+recurrences' kernels serve any alignment with one plan, so addresses need not be compared.
 """
 
 import functools
@@ -63,7 +63,12 @@ def replayed(function: Callable[P, Result]) -> Callable[P, Result]:
         if _operators.is_watched():
             return function(*args, **kwargs)
         values = (*args, *kwargs.values())
-        seen: list[object] = [_operators.host_library, torch.is_grad_enabled(), *kwargs]
+        seen: list[object] = [
+            _operators.host_library,
+            _operators.forced_variant,
+            torch.is_grad_enabled(),
+            *kwargs,
+        ]
         x: Any
         for x in values:
             if (kind := type(x)) in _TENSORS:
@@ -73,6 +78,7 @@ def replayed(function: Callable[P, Result]) -> Callable[P, Result]:
             else:
                 return function(*args, **kwargs)
         if replay := replays.get(key := tuple(seen)):
+            _library.stop_if_planning()
             return replay(values)
         with _library.recording() as launches:
             result = function(*args, **kwargs)

@@ -7,22 +7,57 @@ keyword that the original would ignore, such as `lower_bound` on the gated delta
 The token-by-token functions add `inplace_final_state`, which overwrites `initial_state` and returns it.
 """
 
+import functools
+from collections.abc import Callable
+from typing import Any
+
 from torch import Tensor
 
+from ._context_parallel import run_across_ranks
 from ._errors import InputError
 from ._keywords import (
     beta_options,
     gate_options,
+    into,
     is_v_first,
     l2norm_options,
     oja_l2norm_options,
     refuse,
     require_chunk_size,
     require_safe_bound,
+    require_sequences,
     with_head_decay,
 )
 from ._operators import run_recurrence
 from ._replay import Result, replayed
+from ._serving import run_with_chunk_states
+
+Results = tuple[Any, ...]  # a Result and, with return_intermediate_states, the state that enters each chunk
+
+
+def _in_chunks(
+    op: str,
+    with_states: bool,
+    cu_seqlens_cpu: Tensor | None,
+    chunk_size: int | None = None,
+    cp_context: object = None,
+) -> Callable[..., Results]:
+    """What takes the rest of run_recurrence's arguments."""
+    if with_states:
+        refuse(f"chunk_{op}", cp_context=cp_context)
+        return functools.partial(
+            run_with_chunk_states, op, chunk_size=chunk_size, cu_seqlens_cpu=cu_seqlens_cpu
+        )
+    if cp_context is not None:
+        return functools.partial(run_across_ranks, op, context=cp_context)
+    return functools.partial(run_recurrence, op, "chunk")
+
+
+def _rates(g: Tensor | None, A_log: Tensor | None, is_raw: bool, head_first: bool) -> Tensor | None:
+    """KDA's raw gates may come without A_log, which then is 0."""
+    return (
+        g.new_zeros(g.shape[1 if head_first else 2]) if is_raw and A_log is None and g is not None else A_log
+    )
 
 
 def chunk_delta_rule(
@@ -113,20 +148,12 @@ def chunk_gated_delta_rule(
     transpose_state_layout: bool | None = None,
     chunk_size: int | None = None,
     head_first: bool = False,
-) -> Result:
+) -> Results:
     """The gated delta rule, in chunks."""
     name = "chunk_gated_delta_rule"
-    refuse(
-        name,
-        chunk_indices=chunk_indices,
-        cp_context=cp_context,
-        return_intermediate_states=return_intermediate_states,
-    )
-    refuse(name, use_graph=use_graph, max_num_seqs=max_num_seqs)
+    require_sequences(name, cu_seqlens, use_graph, max_num_seqs)
     require_chunk_size(name, chunk_size)
-    return run_recurrence(
-        "gated_delta_rule",
-        "chunk",
+    return _in_chunks("gated_delta_rule", return_intermediate_states, cu_seqlens_cpu, chunk_size, cp_context)(
         {"q": q, "k": k, "v": v, "g": g, "beta": beta},
         head_first,
         scale,
@@ -222,17 +249,14 @@ def chunk_kda(
     transpose_state_layout: bool | None = None,
     chunk_size: int | None = None,
     head_first: bool = False,
-) -> Result:
+) -> Results:
     """KDA, in chunks."""
-    name = "chunk_kda"
-    refuse(name, return_intermediate_states=return_intermediate_states, cp_context=cp_context)
-    refuse(name, use_graph=use_graph, max_num_seqs=max_num_seqs)
+    name, A_log = "chunk_kda", _rates(g, A_log, use_gate_in_kernel, head_first)
+    require_sequences(name, cu_seqlens, use_graph, max_num_seqs)
     if safe_gate and use_gate_in_kernel:
         require_safe_bound(name, lower_bound)
     require_chunk_size(name, chunk_size, (32, 64))
-    return run_recurrence(
-        "kda",
-        "chunk",
+    return _in_chunks("kda", return_intermediate_states, cu_seqlens_cpu, chunk_size, cp_context)(
         {"q": q, "k": k, "v": v, "g": g, "beta": beta},
         head_first,
         scale,
@@ -275,7 +299,7 @@ def fused_recurrent_kda(
     inplace_final_state: bool = False,
 ) -> Result:
     """KDA, token by token. Like the original, it takes the tiling keywords of `chunk_kda`."""
-    name = "fused_recurrent_kda"
+    name, A_log = "fused_recurrent_kda", _rates(g, A_log, use_gate_in_kernel, head_first)
     return run_recurrence(
         "kda",
         "recurrent",
@@ -346,9 +370,9 @@ def fused_recurrent_simple_gla(
 ) -> Result:
     """Simple GLA, token by token."""
     name = "fused_recurrent_simple_gla"
-    refuse(name, reverse=reverse, out=out)
+    refuse(name, reverse=reverse)
     g = with_head_decay(name, g, g_gamma, v, head_first)
-    return run_recurrence(
+    result = run_recurrence(
         "simple_gla",
         "recurrent",
         {"q": q, "k": k, "v": v, "g": g},
@@ -360,6 +384,7 @@ def fused_recurrent_simple_gla(
         is_v_first(name, state_v_first, transpose_state_layout),
         in_place=inplace_final_state,
     )
+    return into(name, out, result)
 
 
 def chunk_gla(
@@ -376,12 +401,9 @@ def chunk_gla(
     return_intermediate_states: bool = False,
     *,
     head_first: bool = False,
-) -> Result:
+) -> Results:
     """GLA, in chunks."""
-    refuse("chunk_gla", return_intermediate_states=return_intermediate_states)
-    return run_recurrence(
-        "gla",
-        "chunk",
+    return _in_chunks("gla", return_intermediate_states, cu_seqlens_cpu)(
         {"q": q, "k": k, "v": v, "g": g},
         head_first,
         scale,
@@ -413,8 +435,8 @@ def fused_recurrent_gla(
 ) -> Result:
     """GLA, token by token."""
     name = "fused_recurrent_gla"
-    refuse(name, gv=gv, reverse=reverse, out=out)
-    return run_recurrence(
+    refuse(name, gv=gv, reverse=reverse)
+    result = run_recurrence(
         "gla",
         "recurrent",
         {"q": q, "k": k, "v": v, "g": gk},
@@ -426,6 +448,7 @@ def fused_recurrent_gla(
         is_v_first(name, state_v_first, transpose_state_layout),
         in_place=inplace_final_state,
     )
+    return into(name, out, result)
 
 
 def chunk_gated_oja_rule(

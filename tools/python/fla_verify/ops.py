@@ -3,8 +3,8 @@
     from fla_verify.ops import chunk_gated_oja_rule  # was: from fla.ops.gated_oja_rule import ...
 
 They work with autograd, torch.compile and CUDA graphs. CPU tensors get the `cpu` implementation. Arguments
-that only steer flash-linear-attention's own tiling are accepted, and change nothing. docs/operators.md has
-the definitions.
+that only steer flash-linear-attention's own tiling are accepted, and change nothing. `serve` adds what
+serving engines need. docs/ops.md has the differences, and docs/operators.md the definitions.
 """
 
 import math
@@ -12,9 +12,10 @@ import math
 import torch
 from torch import Tensor
 
+from ._declared import require_choice
 from ._errors import InputError
-from ._keywords import refuse
-from ._operators import as_given, run, token_major
+from ._in_pytorch import fused_gdn_gate, fused_kda_gate, quadratic_based
+from ._operators import as_given, batch_invariant, in_one_type, run, token_major
 from ._rules import (
     chunk_delta_rule,
     chunk_gated_delta_rule,
@@ -29,19 +30,26 @@ from ._rules import (
     fused_recurrent_kda,
     fused_recurrent_simple_gla,
 )
+from ._serving import serve
 
 __all__ = [
+    "batch_invariant",
     "chunk_delta_rule",
     "chunk_gated_delta_rule",
     "chunk_gated_oja_rule",
+    "chunk_gdn",
     "chunk_gla",
     "chunk_kda",
     "chunk_scaled_dot_kkt_fwd",
     "chunk_simple_gla",
     "fused_chunk_based",
+    "fused_chunk_gla",
+    "fused_gdn_gate",
+    "fused_kda_gate",
     "fused_recurrent_delta_rule",
     "fused_recurrent_gated_delta_rule",
     "fused_recurrent_gated_oja_rule",
+    "fused_recurrent_gdn",
     "fused_recurrent_gla",
     "fused_recurrent_kda",
     "fused_recurrent_simple_gla",
@@ -49,8 +57,14 @@ __all__ = [
     "parallel_path_attention",
     "parallel_path_attn",
     "parallel_path_fwd_fn",
+    "serve",
     "solve_tril",
 ]
+
+chunk_gdn, fused_recurrent_gdn = chunk_gated_delta_rule, fused_recurrent_gated_delta_rule
+fused_chunk_gla = chunk_gla
+
+_WIDEST_BASED_KERNEL = 16
 
 
 def fused_chunk_based(
@@ -78,12 +92,30 @@ def fused_chunk_based(
     tensors = token_major(head_first, q=q, k=k, v=v)
     scale = scale if use_scale else 1.0
     use_norm = bool(use_norm if use_normalize is None else use_normalize)
-    return as_given(
-        head_first, run("based", "chunk", **tensors, cu_seqlens=cu_seqlens, scale=scale, use_norm=use_norm)[0]
-    )
+    mixed = in_one_type(tensors, q.dtype, in_chunks=True)
+    o = run("based", "chunk", **mixed, cu_seqlens=cu_seqlens, scale=scale, use_norm=use_norm)[0]
+    return as_given(head_first, o.to(q.dtype))
 
 
-parallel_based = fused_chunk_based
+def parallel_based(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    scale: float | None = None,
+    use_norm: bool = True,
+    head_first: bool = False,
+    *,
+    use_scale: bool = True,
+    use_normalize: bool | None = None,
+    cu_seqlens: Tensor | None = None,
+) -> Tensor:
+    """`fused_chunk_based`, which also takes K above 16. That runs in PyTorch, and has no packing."""
+    if q.shape[-1] <= _WIDEST_BASED_KERNEL or cu_seqlens is not None or isinstance(scale, bool):
+        older = {"use_scale": use_scale, "use_normalize": use_normalize}
+        return fused_chunk_based(q, k, v, scale, use_norm, head_first, **older, cu_seqlens=cu_seqlens)  # type: ignore[arg-type]
+    q, k, v = (as_given(head_first, x) for x in (q, k, v))
+    use_norm = bool(use_norm if use_normalize is None else use_normalize)
+    return as_given(head_first, quadratic_based(q, k, v, scale if use_scale else 1.0, use_norm))
 
 
 def _gates_from_sums(sums: Tensor, chunk_size: int, cu_seqlens: Tensor | None) -> Tensor:
@@ -109,7 +141,6 @@ def chunk_scaled_dot_kkt_fwd(
     head_first: bool = False,
 ) -> Tensor:
     """Each chunk's beta K K^T, strictly lower. `g` is summed within each chunk, in base 2."""
-    refuse("chunk_scaled_dot_kkt_fwd", use_graph=use_graph)
     tensors = token_major(head_first, k=k, g=g, beta=k.new_ones(k.shape[:3]) if beta is None else beta)
     if (sums := tensors["g"]) is not None:
         tensors["g"] = _gates_from_sums(sums, chunk_size, cu_seqlens)
@@ -128,8 +159,9 @@ def solve_tril(
     *,
     head_first: bool = False,
 ) -> Tensor:
-    """The inverse of I + A for each chunk. `output_dtype=None` means A's."""
-    refuse("solve_tril", dot_precision=dot_precision, method=method, use_graph=use_graph)
+    """The inverse of I + A for each chunk, at fp32's precision. `output_dtype=None` means A's."""
+    require_choice("dot_precision", dot_precision or "ieee", ["ieee", "tf32", "tf32x3", "bf16x3"])
+    require_choice("method", method or "forward_substitution", ["forward_substitution", "recursive_doubling"])
     tensors, dtype = token_major(head_first, A=A), A.dtype if output_dtype is None else output_dtype
     return as_given(
         head_first, run("solve_tril", "chunk", **tensors, cu_seqlens=cu_seqlens, output_dtype=dtype)[0]

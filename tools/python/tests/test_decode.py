@@ -155,3 +155,26 @@ def test_a_chunk_size_that_the_original_refuses_is_refused(name, taken, refused)
     for size in (refused, 0, "64"):
         with pytest.raises(fla_verify.InputError, match=f"{name}: chunk_size is"):
             function(**given, chunk_size=size)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
+def test_in_the_invariant_mode_packing_and_splitting_change_no_bit(dtype):
+    tokens = {n: x[:1].to(dtype) for n, x in layer("kda", 65).items() if n in ("q", "k", "v", "g", "beta")}
+    weights = {n: x for n, x in layer("kda").items() if n in ("A_log", "dt_bias")}
+
+    def part(begin, end, **more):
+        return step(**{n: x[:, begin:end] for n, x in tokens.items()}, **weights, **more)
+
+    def agrees():
+        o, state = part(0, 65)
+        rest = part(64, 65, initial_state=part(0, 64)[1])
+        packed = part(0, 65, cu_seqlens=torch.tensor([0, 1, 65], device=DEVICE))
+        return all(map(torch.equal, (o[:, 64:], state, packed[1][:1]), (*rest, part(0, 1)[1])))
+
+    with ops.batch_invariant():
+        assert agrees()
+        in_mode = part(0, 65)[1]
+    in_chunks = ops.chunk_kda(**tokens, **weights, **FUSED, state_v_first=True, output_final_state=True)[1]
+    assert dtype is torch.float32 or (
+        torch.equal(in_mode, in_chunks) and not torch.equal(in_mode, part(0, 65)[1])
+    )

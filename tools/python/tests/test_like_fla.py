@@ -1,6 +1,7 @@
 """A call of fla_verify.ops does what flash-linear-attention 0.6.2's does, or raises."""
 
 import inspect
+import itertools
 import weakref
 
 import fla_verify
@@ -42,6 +43,7 @@ SIGNATURES = {
     "fused_recurrent_gated_oja_rule": f"q k v gv beta {STATE} use_q_l2norm use_k_l2norm cu_seqlens "
     f"| {L2NORM}",
     "fused_chunk_based": "q k v scale use_norm |",
+    "parallel_based": "q k v scale use_norm |",
     "parallel_path_attn": "q k v w beta g scale cu_seqlens use_cache |",
     "parallel_path_fwd_fn": "q k v o g_cumsum w1 w2 scale L M cu_seqlens BT BS chunk_indices |",
     "chunk_scaled_dot_kkt_fwd": "k g beta cu_seqlens chunk_size output_dtype chunk_indices use_graph |",
@@ -103,6 +105,8 @@ def test_a_caller_that_passes_only_named_keywords_loses_none(name):
 
 RAW = {"use_gate_in_kernel": True, "A_log": torch.zeros(2, device=DEVICE)}
 GAMMA = -torch.ones(2, device=DEVICE)
+OFFSETS = torch.tensor([0, 7, 20], device=DEVICE)
+TRAINED = torch.zeros(1, 2, 16, 32, device=DEVICE, requires_grad=True)
 
 
 @pytest.mark.parametrize(
@@ -124,13 +128,10 @@ GAMMA = -torch.ones(2, device=DEVICE)
         ("chunk_simple_gla", {"g_gamma": GAMMA}, "both g and g_gamma"),
         ("chunk_simple_gla", {"g": None, "g_gamma": GAMMA.clone().requires_grad_()}, "gives it none"),
         ("chunk_gated_oja_rule", {L2NORM: True, "use_q_l2norm": True}, "contradict"),
-        ("chunk_gated_delta_rule", {"use_graph": True}, "chunk_gated_delta_rule: use_graph"),
-        ("chunk_gated_delta_rule", {"chunk_indices": GAMMA}, "chunk_gated_delta_rule: chunk_indices"),
-        ("chunk_kda", {"max_num_seqs": 1}, "chunk_kda: max_num_seqs"),
-        ("chunk_kda", {"cp_context": object()}, "chunk_kda: cp_context"),
-        ("chunk_kda", {"use_gate_in_kernel": True}, "A_log of zeros"),
-        ("chunk_gla", {"return_intermediate_states": True}, "chunk_gla: return_intermediate_states"),
-        ("fused_recurrent_gla", {"out": GAMMA}, "fused_recurrent_gla: out"),
+        ("chunk_kda", {"use_graph": True, "max_num_seqs": 3, "cu_seqlens": OFFSETS}, "max_num_seqs is 3"),
+        ("chunk_gated_delta_rule", {"use_gate_in_kernel": True}, "A_log of zeros"),
+        ("chunk_gla", {"return_intermediate_states": True, "initial_state": TRAINED}, "no_grad"),
+        ("fused_recurrent_gla", {"out": GAMMA}, "fused_recurrent_gla: out has shape"),
     ],
 )
 def test_what_cannot_mean_the_same_is_refused(name, keywords, named):
@@ -153,6 +154,102 @@ def test_what_cannot_mean_the_same_is_refused(name, keywords, named):
 def test_a_keyword_that_the_original_lacks_is_not_applied(name, keyword):
     with pytest.raises(TypeError, match=f"{name}.*{keyword}"):
         getattr(ops, name)(**inputs(name), **{keyword: -1})
+
+
+def test_keywords_that_steer_the_originals_kernels_change_nothing():
+    given = inputs("chunk_gated_delta_rule") | {"cu_seqlens": OFFSETS}
+    for keywords in ({"use_graph": True, "max_num_seqs": 2}, {"chunk_indices": OFFSETS}):
+        assert torch.equal(ops.chunk_gdn(**given, **keywords)[0], ops.chunk_gated_delta_rule(**given)[0])
+    A = given["k"].float() / 8
+    assert torch.equal(
+        ops.solve_tril(A, dot_precision="tf32", method="recursive_doubling"), ops.solve_tril(A)
+    )
+    with pytest.raises(fla_verify.InputError, match="dot_precision"):
+        ops.solve_tril(A, dot_precision="fast")
+
+
+@pytest.mark.parametrize("lower_bound", [None, -3.0])
+def test_a_gate_is_the_same_inside_and_outside_the_kernel(lower_bound):
+    given, bias = inputs("fused_recurrent_kda"), torch.randn(32, device=DEVICE)
+    for A_log in (None, GAMMA):
+        raw = {"A_log": A_log, "dt_bias": bias, "lower_bound": lower_bound}
+        inside = ops.fused_recurrent_kda(**given, **raw, use_gate_in_kernel=True)
+        outside = ops.fused_recurrent_kda(**given | {"g": ops.fused_kda_gate(given["g"], **raw)})
+        torch.testing.assert_close(inside, outside)
+    given, raw = inputs("fused_recurrent_gated_delta_rule"), {"A_log": GAMMA, "dt_bias": bias[:2]}
+    outside = ops.fused_recurrent_gdn(**given | {"g": ops.fused_gdn_gate(given["g"], **raw)})
+    torch.testing.assert_close(ops.fused_recurrent_gdn(**given, **raw, use_gate_in_kernel=True), outside)
+
+
+def test_out_gets_the_output():
+    given, out = inputs("fused_recurrent_gla"), torch.empty(1, 20, 2, 32, dtype=torch.bfloat16, device=DEVICE)
+    expected, _ = ops.fused_recurrent_gla(**given)
+    for _ in range(2):
+        assert ops.fused_recurrent_gla(**given, out=out.zero_())[0] is out
+        assert torch.equal(out, expected)
+
+
+@pytest.mark.parametrize(
+    ("name", "wide", "result"),
+    [
+        ("chunk_gla", "k", torch.bfloat16),
+        ("chunk_gated_delta_rule", "q", torch.float32),
+        ("fused_recurrent_gated_delta_rule", "q", torch.bfloat16),
+    ],
+)
+def test_types_may_be_mixed(name, wide, result):
+    given = inputs(name)
+    expected = getattr(ops, name)(**given)[0].float()
+    given[wide] = given[wide].float().requires_grad_()
+    o = getattr(ops, name)(**given)[0]
+    assert o.dtype == result
+    assert (o - expected).norm() < 0.01 * expected.norm()
+    assert torch.autograd.grad(o.sum(), given[wide])[0].dtype == torch.float32
+
+
+@pytest.mark.parametrize("tokens", [1, 9])
+def test_a_beta_for_each_value_channel(tokens, monkeypatch):
+    given = {name: x.float() for name, x in inputs("fused_recurrent_gated_delta_rule", tokens, 8).items()}
+    given |= {"beta": torch.rand_like(given["v"]), "initial_state": torch.randn(1, 2, 8, 16, device=DEVICE)}
+
+    def results(device):
+        own = trained({name: x.detach().to(device) for name, x in given.items()})
+        o, state = ops.fused_recurrent_gdn(**own, output_final_state=True, state_v_first=True)
+        assert state.is_contiguous()
+        return o, state, *torch.autograd.grad(o.square().sum() + state.square().sum(), list(own.values()))
+
+    on_kernels = results(DEVICE)
+    monkeypatch.setattr(_operators, "host_library", "cpu")
+    torch.testing.assert_close(on_kernels, results("cpu"), rtol=1e-4, atol=1e-4, check_device=False)
+
+
+def test_parallel_based_takes_wide_heads():
+    line = "based T=260 H=1 HQ=2 K=24 V=8 dtype=fp32"
+    fla_verify.check(
+        "based", ops.parallel_based, cases=line, laws="none", device=DEVICE, omit=["z"]
+    ).assert_ok()
+
+
+@pytest.mark.parametrize(("chunk_size", "offsets"), [(None, None), (32, [0, 33, 70])])
+def test_intermediate_states_are_those_that_enter_each_chunk(chunk_size, offsets):
+    given, size = inputs("chunk_kda", 70), chunk_size or 64
+    bounds = list(itertools.pairwise(offsets or [0, 70]))
+    first = torch.randn(len(bounds), 2, 32, 16, device=DEVICE)
+    options = {"state_v_first": True, "output_final_state": True}
+    packing = {"cu_seqlens": offsets and torch.tensor(offsets, device=DEVICE), "initial_state": first}
+    o, final, states = ops.chunk_kda(
+        **given, **options, **packing, return_intermediate_states=True, chunk_size=chunk_size
+    )
+    expected = [
+        ops.chunk_kda(
+            **{name: x[:, begin:stop] for name, x in given.items()}, **options, initial_state=first[n, None]
+        )[1]
+        for n, (begin, end) in enumerate(bounds)
+        for stop in range(begin, end, size)
+    ]
+    close = {"rtol": 0.02, "atol": 0.02}
+    torch.testing.assert_close(states, torch.stack(expected, 1).bfloat16(), **close)
+    torch.testing.assert_close((o, final), ops.chunk_kda(**given, **options, **packing), **close)
 
 
 def test_ojas_false_flag_says_that_the_original_differs():

@@ -98,7 +98,7 @@ def test_no_option_is_swallowed():
     with pytest.raises(fla_verify.InputError, match="reverse"):
         ops.fused_recurrent_simple_gla(**given, reverse=True)
     with pytest.raises(fla_verify.InputError, match="A_log"):
-        ops.chunk_kda(**inputs("kda"), use_gate_in_kernel=True)
+        ops.chunk_gdn(**inputs("gated_delta_rule"), use_gate_in_kernel=True)
     with pytest.raises(TypeError, match="use_l2norm"):
         ops.chunk_simple_gla(**given, use_l2norm=True)
 
