@@ -16,6 +16,12 @@ constexpr const char* kName = "cuda";
 constexpr DLDeviceType kDevice = kDLCUDA;
 #endif
 
+// The recurrences take these. Declaring round_each_token allows that rounding, which they do not use.
+constexpr const char* kServing =
+    "state_dtype,round_each_token,has_initial_state,final_state_indices,num_accepted_tokens,"
+    "token_state_indices,parent_tokens,checkpoint_offsets,disable_state_update,output_token_states,"
+    "checkpoint_interval,return_intermediate_states";
+
 const std::vector<Binding>& bindings() {
   static const std::vector<Binding> list = all_bindings();
   return list;
@@ -65,9 +71,9 @@ const FlaPlugin* describe() {
     for (const Binding& binding : bindings()) list.push_back(binding.variant);
     return list;
   }();
-  static const FlaPlugin plugin = {sizeof(FlaPlugin), FLA_PLUGIN_VERSION, kName, kDevice,
-                                   variants.data(),   variants.size(),    plan,  forward,
-                                   backward};
+  static const FlaPlugin plugin = {
+      sizeof(FlaPlugin), FLA_PLUGIN_VERSION, kName,   kDevice, variants.data(), variants.size(), plan,
+      forward,           backward,           kServing};
   return &plugin;
 }
 

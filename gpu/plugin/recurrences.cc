@@ -11,7 +11,7 @@ const RecurrenceTraits& traits_in(const Call& call) {
                             [](const RecurrenceTraits& traits) { return std::string_view(traits.name); });
 }
 
-RecurrenceArgs arguments(const Call& call, RecurrenceKernel kernel) {
+RecurrenceArgs arguments(const Call& call, RecurrenceKernel kernel, bool batch_invariant = false) {
   const bool before_chunks = call.flag("return_intermediate_states");
   const auto [token_states, batch_stride] = call.merged("token_states");
   return {.op = traits_in(call).op,
@@ -47,7 +47,8 @@ RecurrenceArgs arguments(const Call& call, RecurrenceKernel kernel) {
           .checkpoint_state = call.tensor("checkpoint_state"),
           .checkpoints = call.tensor(before_chunks ? "chunk_states" : "checkpoints"),
           .checkpoint_interval = static_cast<int>(call.number("checkpoint_interval").value_or(64)),
-          .checkpoints_before = before_chunks};
+          .checkpoints_before = before_chunks,
+          .batch_invariant = batch_invariant};
 }
 
 RecurrenceGradients gradients(const Call& call) {
@@ -63,11 +64,11 @@ RecurrenceGradients gradients(const Call& call) {
           .ddt_bias = call.tensor("ddt_bias")};
 }
 
-template <RecurrenceKernel kKernel>
+template <RecurrenceKernel kKernel, bool kInvariant = false>
 void plan_kernel(const Call& call, FlaPlan& result) {
-  const RecurrencePlan chosen = plan(arguments(call, kKernel));
-  if (kKernel == RecurrenceKernel::kRecurrent) result.precision = FLA_PRECISION_FP32;
-  if (kKernel == RecurrenceKernel::kChunk) {
+  const RecurrencePlan chosen = plan(arguments(call, kKernel, kInvariant));
+  if (chosen.kernel == RecurrenceKernel::kRecurrent) result.precision = FLA_PRECISION_FP32;
+  if (chosen.kernel == RecurrenceKernel::kChunk) {
     result.precision = call.tensor("v").dtype == DType::kBf16 ? FLA_PRECISION_BF16 : FLA_PRECISION_FP16;
   }
   result.saved_bytes = chosen.saved_bytes;
@@ -86,15 +87,15 @@ void plan_short(const Call& call, FlaPlan& result) {
   plan_kernel<RecurrenceKernel::kRecurrent>(call, result);
 }
 
-template <RecurrenceKernel kKernel>
+template <RecurrenceKernel kKernel, bool kInvariant = false>
 void forward(const Call& call) {
-  recurrence(arguments(call, kKernel), call.saved().bytes > 0 ? call.saved() : call.workspace(),
+  recurrence(arguments(call, kKernel, kInvariant), call.saved().bytes > 0 ? call.saved() : call.workspace(),
              call.stream());
 }
 
-template <RecurrenceKernel kKernel>
+template <RecurrenceKernel kKernel, bool kInvariant = false>
 void backward(const Call& call) {
-  recurrence_backward(arguments(call, kKernel), gradients(call), call.saved(), call.workspace(),
+  recurrence_backward(arguments(call, kKernel, kInvariant), gradients(call), call.saved(), call.workspace(),
                       call.stream());
 }
 
@@ -108,6 +109,8 @@ std::vector<Binding> recurrence_bindings() {
     list.push_back({{traits.name, "chunk"}, plan_kernel<kChunk>, forward<kChunk>, backward<kChunk>});
     list.push_back(
         {{traits.name, "recurrent"}, plan_kernel<kRecurrent>, forward<kRecurrent>, backward<kRecurrent>});
+    list.push_back(
+        {{traits.name, "invariant"}, plan_kernel<kAuto, true>, forward<kAuto, true>, backward<kAuto, true>});
   }
   return list;
 }

@@ -79,6 +79,11 @@ struct RecurrenceArgs {
   Output checkpoints;
   int checkpoint_interval = 64;  // the chunked kernel needs a multiple of 64
   bool checkpoints_before = false;
+
+  // A sequence then gets the same bits in any batch and packing, and when it is split at a multiple of 64
+  // tokens with an fp32 state between the calls. That holds for each of the two kernels, not across them. It
+  // allows a backward.
+  bool batch_invariant = false;
 };
 
 // Each has the shape of the tensor that it belongs to. An absent cotangent is zero. Each floating input

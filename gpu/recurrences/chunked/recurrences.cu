@@ -97,7 +97,7 @@ struct Forward {
 
   void lay_out(Arena& arena, const RecurrenceArgs& args) {
     Problem& p = problem;
-    p.segments = plan_segments(arena, p, is_oja(args) && can_fuse(p));
+    if (!args.batch_invariant) p.segments = plan_segments(arena, p, is_oja(args) && can_fuse(p));
     if (p.corrects) p.solvers = arena.take<Solver>(p.records());
     if (by_token) p.token_factors = arena.take<TokenFactors>(p.records());
     if (by_token && !args.forward_only) {
@@ -139,7 +139,7 @@ struct Backward {
       spans = {p.sequences, kChunk, forward.by_token ? 2 : 1};
       p.gate_partials = arena.take<float2>(spans.count() * p.heads * p.gates.columns);
     }
-    p.segments = plan_segments(arena, p);
+    if (!args.batch_invariant) p.segments = plan_segments(arena, p);
     p.reverse = take_trace(arena, p);
     if (forward.by_token && p.x_tiles > 2) p.token_partials = arena.take<TokenSlopes>(p.records());
     if (is_oja(args)) {
@@ -175,7 +175,13 @@ void chunked_forward(const RecurrenceArgs& args, const Workspace& workspace, Str
   Arena arena(workspace);
   const Forward forward(arena, args);
   Problem p = forward.problem;
-  if (is_oja(args)) {
+  if (is_oja(args) && args.batch_invariant) {  // the fused kernel sums in another order
+    factor_addresses(p, stream);
+    plan_schedule(p, {}, stream);
+    scan_from_starts(p, stream);
+    unify_scaling(p, p.forward, stream);
+    read_along_y(p, stream);
+  } else if (is_oja(args)) {
     factor_addresses(p, stream);
     scan_and_read_along_y(p, stream);
   } else if (forward.by_token) {

@@ -23,9 +23,9 @@ std::string obstacle_to_chunks(const RecurrenceArgs& args) {
          dtype_name(args.v.dtype) + ".";
 }
 
-bool fills_chunks(const RecurrenceArgs& args) {
+bool prefers_chunks(const RecurrenceArgs& args) {
   const int64_t sequences = args.cu_seqlens ? args.cu_seqlens.shape[0] - 1 : 1;
-  return args.q.shape[1] >= kShortestChunked * sequences;
+  return args.batch_invariant || args.q.shape[1] >= kShortestChunked * sequences;
 }
 
 // A checkpoint's offset may lie inside a chunk. So the chunked kernel leaves the state before that chunk
@@ -70,7 +70,7 @@ RecurrencePlan plan(const RecurrenceArgs& args) {
                      "every 64 tokens.",
                      "use the recurrent kernel, or let the library choose.");
   }
-  const bool chunked = args.kernel == RecurrenceKernel::kAuto ? obstacle.empty() && fills_chunks(args)
+  const bool chunked = args.kernel == RecurrenceKernel::kAuto ? obstacle.empty() && prefers_chunks(args)
                                                               : args.kernel == RecurrenceKernel::kChunk;
   if (chunked) return plan_in_chunks(args);
   return {.kernel = RecurrenceKernel::kRecurrent,

@@ -195,8 +195,8 @@ TEST_P(Serving, APrefillOnAPoolStoresItsCheckpointsFromChunks) {
 
 INSTANTIATE_TEST_SUITE_P(Forms, Serving,
                          ::testing::Values(Form{kGatedDeltaRule, 128, 32, kBf16, true},
-                                           Form{kKda, 32, 40, kFp32, true}, Form{kKda, 13, 30, kFp16, false},
-                                           Form{kKda, 24, 40, kBf16, false},
+                                           Form{kKda, 128, 16, kFp32, true}, Form{kKda, 32, 40, kFp32, true},
+                                           Form{kKda, 13, 30, kFp16, false}, Form{kKda, 24, 40, kBf16, false},
                                            Form{kGatedOjaRule, 136, 40, kFp32, false}));
 
 using BrokenIndices = DeviceTest;

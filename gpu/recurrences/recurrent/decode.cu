@@ -58,12 +58,16 @@ __global__ void __launch_bounds__(kMaxThreads, resident_blocks(kBytes, true))
   take_one_step<kBytes, kTransposed, true>(p, place, {place.sequence, 0}, slot, slot);
 }
 
+bool is_plain(const RecurrenceArgs& args) {
+  return !args.cu_seqlens && !args.state_indices && !args.has_initial_state && args.q.shape[1] == 1;
+}
+
 template <int kBytes, bool kTransposed>
 void launch_decode(const RecurrenceArgs& args, const DraftParams& p, Stream stream) {
   const Grid grid = p.grid(p.sequences.count);
   if (args.op == Recurrence::kGatedOjaRule) {
     launch(decode_kernel<kBytes, kTransposed, false>, grid, stream, p);
-  } else if (args.cu_seqlens || args.state_indices || args.has_initial_state || p.sequences.tokens != 1) {
+  } else if (!is_plain(args)) {
     launch(decode_kernel<kBytes, kTransposed, true>, grid, stream, p);
   } else {
     launch<BandParams>(plain_decode_kernel<kBytes, kTransposed>, grid, stream, p);
@@ -84,7 +88,10 @@ void decode(const RecurrenceArgs& args, Stream stream) {
   const int bytes = p.vector_bytes();
   if (bytes == 0 || in.sequences.count == 0) {
     take_drafts(args, stream);
-  } else if (in.initial.transposed) {
+    return;
+  }
+  if (launch_by_rows(in, p, is_plain(args), stream)) return;
+  if (in.initial.transposed) {
     (bytes == 4 ? launch_decode<4, true> : launch_decode<2, true>)(args, p, stream);
   } else {
     (bytes == 4 ? launch_decode<4, false> : launch_decode<2, false>)(args, p, stream);

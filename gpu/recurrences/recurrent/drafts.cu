@@ -25,8 +25,9 @@ __global__ void __launch_bounds__(kMaxThreads, 2) drafts_kernel(const __grid_con
   share.write_zeros(p);
 }
 
-void launch_drafts(const DraftParams& p, bool reads_rows, Stream stream) {
-  const int bytes = p.vector_bytes();
+// The kernel for states of any layout has one order of sums, whatever the call.
+void launch_drafts(const DraftParams& p, bool reads_rows, bool any_layout, Stream stream) {
+  const int bytes = any_layout ? 0 : p.vector_bytes();
   const bool transposed = p.initial.transposed;
   const auto kernel = !reads_rows  ? drafts_kernel<0, false, false>
                       : bytes == 0 ? drafts_kernel<0, false, true>
@@ -63,7 +64,8 @@ void take_drafts(const RecurrenceArgs& args, Stream stream) {
   add_token_states(p, args, in.reads_rows);
   p.add(Store::kIntervals, memories(args.checkpoints));
   p.add(Store::kOffset, memories(args.checkpoint_state));
-  launch_drafts(p, in.reads_rows, stream);
+  if (args.batch_invariant || !launch_by_rows(in, p, false, stream))
+    launch_drafts(p, in.reads_rows, args.batch_invariant, stream);
 }
 
 void resume_to_offsets(const RecurrenceArgs& args, const Input& states, int step, Stream stream) {
@@ -73,7 +75,7 @@ void resume_to_offsets(const RecurrenceArgs& args, const Input& states, int step
   DraftParams p(in, {});
   p.checkpoints.offsets = args.checkpoint_offsets;
   p.resume_step = step;
-  launch_drafts(p, in.reads_rows, stream);
+  launch_drafts(p, in.reads_rows, args.batch_invariant, stream);
 }
 
 }  // namespace fla_verify::gpu

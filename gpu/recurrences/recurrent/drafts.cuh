@@ -79,14 +79,18 @@ struct Share : BandPlace {
   // Padding gets zeros. So do the tokens past the last offset, which the sequences share out.
   FLA_DEVICE void write_zeros(const DraftParams& p) const {
     if (first_row > 0) return;
+    const auto clear = [&](Position at) {
 #pragma unroll 1
-    for (int token = 0; slot < 0 && token < tokens.length; ++token)
-      p.o.store(position(token), head, thread_index(), 0.0F);
+      for (int channel = thread_index(); channel < p.o.channels; channel += static_cast<int>(blockDim.x))
+        p.o.store(at, head, channel, 0.0F);
+    };
+#pragma unroll 1
+    for (int token = 0; slot < 0 && token < tokens.length; ++token) clear(position(token));
     if (!p.sequences.packed()) return;
 #pragma unroll 1
     for (int64_t token = int64_t{p.sequences.offset(p.sequences.count)} + sequence;
          token < p.sequences.tokens; token += p.sequences.count)
-      p.o.store({0, static_cast<int>(token)}, head, thread_index(), 0.0F);
+      clear({0, static_cast<int>(token)});
   }
 };
 
@@ -203,5 +207,9 @@ FLA_DEVICE void take_tokens(const DraftParams& p, const Share& share) {
     stop = next;
   }
 }
+
+// Starts the kernels of rows.cu, if they serve the call. It is `plain` if each sequence has one token, and
+// its own index as its slot.
+bool launch_by_rows(const Steps& in, const DraftParams& p, bool plain, Stream stream);
 
 }  // namespace fla_verify::gpu::recurrent

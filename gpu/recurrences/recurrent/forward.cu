@@ -240,21 +240,21 @@ void launch_forward(Params p, Stream stream) {
   launch(forward_kernel<S, kReadsRows>, {blocks, 2 * kThreads, bytes}, stream, p);
 }
 
-bool stores_along_the_way(const RecurrenceArgs& args) {
-  return has_drafts(args) || args.checkpoints || args.checkpoint_state;
+bool takes_drafts_kernel(const RecurrenceArgs& args) {
+  return has_drafts(args) || args.checkpoints || args.checkpoint_state || args.batch_invariant;
 }
 
 }  // namespace
 
 size_t recurrent_workspace_bytes(const RecurrenceArgs& args) {
   Arena arena;
-  if (!stores_along_the_way(args) && !is_decode(args)) params_of(args, arena);
+  if (!takes_drafts_kernel(args) && !is_decode(args)) params_of(args, arena);
   return arena.bytes();
 }
 
 void recurrent_forward(const RecurrenceArgs& args, const Workspace& workspace, Stream stream) {
-  if (stores_along_the_way(args) || is_decode(args)) {
-    (stores_along_the_way(args) ? take_drafts : decode)(args, stream);
+  if (takes_drafts_kernel(args) || is_decode(args)) {
+    (takes_drafts_kernel(args) ? take_drafts : decode)(args, stream);
     return;
   }
   Arena arena(workspace);

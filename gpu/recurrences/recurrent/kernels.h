@@ -12,7 +12,7 @@ void recurrent_forward(const RecurrenceArgs& args, const Workspace& workspace, S
 bool is_decode(const RecurrenceArgs& args);
 void decode(const RecurrenceArgs& args, Stream stream);
 
-// Its form for calls that store states along the way.
+// Its form for calls that store states along the way, or are batch-invariant.
 void take_drafts(const RecurrenceArgs& args, Stream stream);
 
 // Fills checkpoint_state, given the states [N, HV, K, V] at the last multiple of `step` up to each offset.
