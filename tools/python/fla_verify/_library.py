@@ -155,7 +155,7 @@ class Call:
 
 
 class CallInto(Call):
-    """A call whose outputs are the caller's own. An output may be an input too, which is then never copied."""
+    """A call whose outputs are the caller's own. An output may be an input too, so none is copied."""
 
     def __init__(
         self,
