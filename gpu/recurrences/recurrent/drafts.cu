@@ -13,14 +13,7 @@ using namespace recurrent;
 
 template <int kBytes, bool kTransposed, bool kReadsRows>
 __global__ void __launch_bounds__(kMaxThreads, 2) drafts_kernel(const __grid_constant__ DraftParams p) {
-  Share share(p);
-  if (p.resume_step > 0) {
-    const int offset = p.checkpoints.offset(share.sequence, share.tokens.length),
-              rest = offset % p.resume_step;
-    if (share.slot < 0 || offset == 0) return;
-    share.tokens = share.tokens.part(offset - rest, rest);
-    share.source = share.target = share.sequence;
-  }
+  const Share share(p);
   if (share.slot >= 0) take_tokens<kBytes, kTransposed, kReadsRows>(p, share);
   share.write_zeros(p);
 }
@@ -66,16 +59,6 @@ void take_drafts(const RecurrenceArgs& args, Stream stream) {
   p.add(Store::kOffset, memories(args.checkpoint_state));
   if (args.batch_invariant || !launch_by_rows(in, p, false, stream))
     launch_drafts(p, in.reads_rows, args.batch_invariant, stream);
-}
-
-void resume_to_offsets(const RecurrenceArgs& args, const Input& states, int step, Stream stream) {
-  Steps in(args);
-  in.initial = {states, in.reads_rows};
-  in.final = {args.checkpoint_state, in.reads_rows};
-  DraftParams p(in, {});
-  p.checkpoints.offsets = args.checkpoint_offsets;
-  p.resume_step = step;
-  launch_drafts(p, in.reads_rows, args.batch_invariant, stream);
 }
 
 }  // namespace fla_verify::gpu

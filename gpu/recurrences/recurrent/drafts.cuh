@@ -22,7 +22,6 @@ struct DraftParams : BandParams {
   StateSlots slots;
   Indices token_slots, parents;
   Checkpoints checkpoints;
-  int resume_step = 0;                       // see resume_to_offsets
   int64_t batch_pitch = 0, token_pitch = 0;  // in the first axis of kTokenStates
   int store_count = 0;
   Store stores[Store::kKinds] = {};

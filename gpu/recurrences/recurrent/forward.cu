@@ -54,6 +54,8 @@ struct Params {
   GlobalTensor shares;  // of Oja's o, with `splits` heads for each of its heads; o itself if there is one
   int splits;
   int buffers = 1;
+  int resume_step = 0;      // see resume_to_offsets
+  StateSlots callers = {};  // which then says what is padding
 };
 
 template <class S, bool kReadsRows>
@@ -160,7 +162,12 @@ template <class S, bool kReadsRows>
 __global__ void __launch_bounds__(2 * kThreads, S::kOwnRows > 2 ? 1 : 2)
     forward_kernel(const __grid_constant__ Params p) {
   const auto [split, head, sequence] = Place(p.in, p.splits);
-  const TokenRange tokens = p.in.sequences.sequence(sequence);
+  TokenRange tokens = p.in.sequences.sequence(sequence);
+  if (p.resume_step > 0) {
+    const int offset = p.in.checkpoints.offset(sequence, tokens.length), rest = offset % p.resume_step;
+    if (offset == 0 || p.callers.of(sequence) < 0) return;
+    tokens = tokens.part(offset - rest, rest);
+  }
   const int64_t slot = p.in.slots.of(sequence);
   const GlobalMatrix o = kReadsRows ? p.o.tokens(tokens, head).from(0, split * S::kRows)
                                     : p.shares.tokens(tokens, head * p.splits + split);
@@ -240,6 +247,12 @@ void launch_forward(Params p, Stream stream) {
   launch(forward_kernel<S, kReadsRows>, {blocks, 2 * kThreads, bytes}, stream, p);
 }
 
+void launch_in_shape(const Params& p, Stream stream) {
+  with_shape(p.in, [&]<class S>(S) {
+    (p.in.reads_rows ? launch_forward<S, true> : launch_forward<S, false>)(p, stream);
+  });
+}
+
 bool takes_drafts_kernel(const RecurrenceArgs& args) {
   return has_drafts(args) || args.checkpoints || args.checkpoint_state || args.batch_invariant;
 }
@@ -259,12 +272,21 @@ void recurrent_forward(const RecurrenceArgs& args, const Workspace& workspace, S
   }
   Arena arena(workspace);
   const Params p = params_of(args, arena);
-  with_shape(p.in, [&]<class S>(S) {
-    (p.in.reads_rows ? launch_forward<S, true> : launch_forward<S, false>)(p, stream);
-  });
+  launch_in_shape(p, stream);
   if (!p.in.reads_rows && p.splits > 1)
     launch(add_shares_kernel, {args.v.shape[0] * args.v.shape[1], kThreads}, stream, p);
   zero_unowned_tokens(p.in.sequences, {args.o}, stream);
+}
+
+void resume_to_offsets(const RecurrenceArgs& args, const Input& states, int step, Stream stream) {
+  Arena none;
+  Params p = params_of(args, none);
+  p.o = p.shares = {};
+  p.resume_step = step;
+  p.callers = std::exchange(p.in.slots, {});
+  p.in.initial = {states, p.in.reads_rows};
+  p.in.final = {args.checkpoint_state, p.in.reads_rows};
+  launch_in_shape(p, stream);
 }
 
 }  // namespace fla_verify::gpu
