@@ -61,7 +61,7 @@ def _offsets(arguments: dict[str, Any]) -> Tensor:
     if (given := arguments.get("cu_seqlens")) is not None:
         return torch.as_tensor(given)
     batch, tokens = arguments["q"].shape[:2]
-    return torch.arange(batch + 1, dtype=torch.int32, device=arguments["q"].device) * tokens
+    return torch.arange(batch + 1, dtype=torch.int32, device=arguments["q"].device).mul(tokens)
 
 
 def _require_inside(checkpoint_offsets: Tensor, arguments: dict[str, Any]) -> None:

@@ -56,7 +56,7 @@ _16_BIT = _limits("dtype=bf16,fp16")
 _STATE_TYPES = _limits("state_dtype=fp32,bf16,fp16")
 # Slots may be any distance apart, but each is dense.
 _POOL = {"in_place": ["initial_state"]} | _limits("with=state_indices layout!=padded")
-_RAW_GATES = {"implied": ["beta_is_logit"], "names": {"a": "g", "b": "beta"}} | _limits("with=A_log")
+_RAW_GATES = {"implied": ["beta_is_logit"], "names": {"a": "g", "b": "beta"}} | _limits("with=A_log,dt_bias")
 _ONE_TOKEN, _DRAFTS = _limits("T<=1"), _limits("T<=16")
 _NO_DRAFTS = _limits("output_token_states=false disable_state_update=false without=parent_tokens")
 _CHECKPOINT = _limits("checkpoint_align=64")
@@ -91,7 +91,7 @@ _FLASHINFER_STEP = _together(
     _RAW_GATES,
     _16_BIT,
     {"names": {"output": "o"}},
-    _limits("without=cu_seqlens layout!=head_first,padded,offset"),
+    _limits("without=cu_seqlens gate_dtype=dtype beta_dtype=dtype layout!=head_first,padded,offset"),
 )
 _FLASHINFER_POOL = _together(_FLASHINFER_STEP, _POOL, {"names": {"initial_state_indices": "state_indices"}})
 _PRETRANSPOSE = _together(_FLASHINFER_POOL, {"values": {"state": None}}, _limits("state_dtype=fp32,bf16"))
@@ -221,7 +221,9 @@ def engine_calls(op: str, function: Function, declared: Declared) -> list[tuple[
         (
             call.variant,
             function,
-            declared.updated(_together(common, call.declarations, own) | {"backward": False}),
+            declared.updated(
+                _together(common, call.declarations, own) | {"backward": False, "framework": "torch"}
+            ),
         )
         for call in calls
     ]

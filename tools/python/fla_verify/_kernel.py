@@ -247,8 +247,13 @@ def _open_framework(name: str, device: str | None, index: int | None) -> Framewo
     return Jax() if name == "jax" else Framework()
 
 
-def _as_its_engine_calls(form: Form, framework: str) -> list[Form]:
-    if framework != "torch" or form.variant or not form.declared.preset:
+def _framework_of(form: Form) -> str:
+    return form.declared.framework or guess_framework(form.function)
+
+
+def as_its_engine_calls(form: Form) -> list[Form]:
+    """A variant for each way in which its preset's engine calls such a function, or else the form itself."""
+    if form.variant or not form.declared.preset or _framework_of(form) != "torch":
         return [form]
     from ._engines import REFUSALS, engine_calls  # imports torch
 
@@ -265,13 +270,12 @@ class Adapter:
         self, name: str, forms: Sequence[Form], index: int | None = None, versions: str = ""
     ) -> None:
         self._forms: dict[tuple[str, str], tuple[Form, Binding]] = {}
-        declared = forms[0].declared
-        written_in = declared.framework or guess_framework(forms[0].function)
-        for form in (called for given in forms for called in _as_its_engine_calls(given, written_in)):
+        for form in (called for given in forms for called in as_its_engine_calls(given)):
             op = _core.find_operator(form.op)
             form.declared.check_names(op)
             self._forms[op.name, form.variant] = form, Binding(op, form.function, name, form.declared)
-        framework = _open_framework(written_in, declared.device, index)
+        declared = forms[0].declared
+        framework = _open_framework(_framework_of(forms[0]), declared.device, index)
 
         self._habits: _Habits = {}
         self.name, self.framework = name, framework

@@ -3,6 +3,7 @@
 import json
 import os
 import shlex
+from dataclasses import replace
 from typing import Any
 
 from . import _core
@@ -10,7 +11,7 @@ from ._api import Kernel, Report, _words
 from ._command import run_command
 from ._declared import DECLARATIONS, declared_of, spell_declarations
 from ._errors import InputError
-from ._kernel import Adapter, Form
+from ._kernel import Adapter, Form, as_its_engine_calls
 
 _FLAG_OF = {"prefill": "--impl", "decode": "--decode", "draft": "--draft"}
 
@@ -67,16 +68,19 @@ def scenarios(
         words += [f"{_FLAG_OF[role]}={os.fspath(name)}" for role, name in names.items()]
         return Report(run_command([*words, *spell_declarations(declarations)], {}))
 
-    forms = []
-    for role, kernel in given.items():
-        if callable(kernel):
-            forms.append(Form(op, role, kernel, declared_of(kernel).updated(declarations)))
-        elif kernel is not None:
+    forms, kernel, preset = [], prefill, None
+    for (role, own), text in zip(given.items(), conventions.values(), strict=True):
+        kernel, preset = kernel if own is None else own, preset if text is None else _core.preset_of(text)
+        if not callable(kernel):
             raise InputError(
                 f"the {role} kernel is a {type(kernel).__name__}.",
                 "the kernels are all callables, or all names that --impl takes.",
                 'pass the functions themselves, or name each as "module:function".',
             )
+        declared = declared_of(kernel).updated({"preset": preset} | declarations)
+        ways = as_its_engine_calls(Form(op, "", kernel, declared))
+        fitting = [form for form in ways if form.variant == role] or ([] if own is None else ways)
+        forms += [replace(form, variant=role) for form in fitting[:1]]
     adapter = Adapter(_name(prefill), forms)
     report = run_command([*words, "--impl=caller"], {}, lambda fd: _core.serve_in_place(fd, adapter))
     call = [repr(op), *(f"{role}={_name(kernel)}" for role, kernel in kernels.items())]

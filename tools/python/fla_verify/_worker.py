@@ -29,6 +29,7 @@ _COMPILERS = (
     "/torch/_dynamo/convert_frame.py",
     "/torch/utils/cpp_extension.py",
     "/tilelang/engine/",
+    "/cutlass/base_dsl/compiler.py",
 )
 
 

@@ -9,7 +9,7 @@ torch = pytest.importorskip("torch")
 import engines  # noqa: E402
 
 SMALL = {"H": 1, "HV": 2, "K": 4, "V": 4, "device": "cpu", "no_shrink": True}
-FUSED = "beta_is_logit=true with=A_log,dt_bias,state_indices"
+FUSED = "gate_dtype=dtype beta_is_logit=true with=A_log,dt_bias,state_indices"
 POOLED = "lengths=70,3,130 pool=padded with=state_indices"
 
 
@@ -102,7 +102,7 @@ def repacked(pool):
         (
             "flashinfer-decode,state=kv",
             engines.flashinfer_decode,
-            "B=2 T=1 beta_is_logit=true with=A_log",
+            "B=2 T=1 gate_dtype=dtype beta_is_logit=true with=A_log,dt_bias",
             lambda c: {"state": c.state.clone()},
         ),
         (
@@ -287,3 +287,25 @@ def test_a_model_sets_its_options_where_the_kernel_takes_them():
         "lower_bound=-5",
     }
     assert with_options("kimi-k3", engines.vllm_update, "vllm-decode") == {"use_k_l2norm=true"}
+
+
+@pytest.mark.parametrize(
+    ("preset", "prefill", "update", "last_step", "ignored"),
+    [
+        ("vllm-speculative", engines.vllm_prefill, engines.vllm_update, "draft 0:2/1", "num_accepted_tokens"),
+        (
+            "sglang-speculative",
+            engines.sglang_prefill,
+            engines.sglang_update,
+            "tree 0:4/3",
+            "retrieve_parent_token",
+        ),
+    ],
+    ids=["vllm", "sglang"],
+)
+def test_one_preset_serves_an_engines_scenarios(preset, prefill, update, last_step, ignored):
+    steps = f"admit 0 1; prefill 0:5 1:3; decode 0 - 1; draft 0:3/2 1:3/3; {last_step}"
+    settings = {"convention": preset, "steps": steps, **SMALL}
+    fla_verify.scenarios("gdn", prefill, update, **settings).assert_ok()
+    spoiled = engines.spoiled(update, lambda _: {ignored: None})
+    assert fla_verify.scenarios("gdn", prefill, spoiled, **settings).verdict == "fail"
