@@ -11,8 +11,13 @@ namespace fla_verify {
 
 // Each is defined in the spec.cc of its folder under operators/, or of recurrences/.
 const Operator& based();
+const Operator& causal_conv1d();
+const Operator& gated_rms_norm();
+const Operator& gdn2();
+const Operator& mamba2();
 const Operator& path_attn();
 const Operator& path_fwd_stage();
+const Operator& rwkv7();
 const Operator& scaled_dot_kkt();
 const Operator& solve_tril();
 const std::vector<Operator>& recurrence_operators();
@@ -23,6 +28,7 @@ std::vector<const Operator*> built_in() {
   std::vector<const Operator*> all = {&based(), &path_attn(), &path_fwd_stage(), &scaled_dot_kkt(),
                                       &solve_tril()};
   for (const Operator& op : recurrence_operators()) all.push_back(&op);
+  all.insert(all.end(), {&gdn2(), &rwkv7(), &mamba2(), &causal_conv1d(), &gated_rms_norm()});
   return all;
 }
 

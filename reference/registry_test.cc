@@ -17,12 +17,15 @@ namespace {
 class CallMaker {
  public:
   CallMaker(const Operator& op, int seed, int64_t longest, int64_t narrowest = 3) : op_(op), random_(seed) {
-    const bool packed = seed % 2 == 1;
+    const bool packed = seed % 2 == 1 && op.find_input(Role::offsets) != nullptr;
     offsets_ = {0, 0, 1, 1 + static_cast<double>(longest), 6 + static_cast<double>(longest)};
     sizes_ = {{"B", packed ? 1 : 2}, {"T", longest + (packed ? 8 : 0)}, {"N", packed ? 4 : 2}, {"H", 2}};
     sizes_.try_emplace(op.wide_heads, seed % 3 == 0 ? 2 : 4);
     for (const AxisSpec& axis : op.sizes)
       sizes_[axis.name] = axis.choices.empty() ? narrowest + random_() % 9 : axis.choices[0];
+    for (const OptionSpec& option : op.options) {
+      if (!option.divides.empty()) sizes_[option.divides] = 2 * std::stoll(option.samples[0]);
+    }
     if (packed) tensors_["cu_seqlens"] = Tensor(DType::int32, {5}, offsets_);
   }
 

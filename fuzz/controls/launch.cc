@@ -5,6 +5,8 @@
 #include <cmath>
 #include <cstdio>
 
+#include "fuzz/controls/layers.h"
+
 namespace fla_verify::controls {
 namespace {
 
@@ -86,6 +88,9 @@ Matrices evaluate(const Head& head, const Scanner& scanner) {
   if (head.op == "path_fwd_stage") return path_fwd_stage(head);
   if (head.op == "scaled_dot_kkt") return scaled_dot_kkt(head);
   if (head.op == "solve_tril") return solve_tril(head);
+  if (head.op == "gdn2") return gdn2(head);
+  if (head.op == "rwkv7") return rwkv7(head);
+  if (head.op == "mamba2") return mamba2(head);
   return recurrence(head, scanner);
 }
 

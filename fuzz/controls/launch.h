@@ -43,13 +43,14 @@ class Launch {
   virtual Matrices compute(const Head& head) { return evaluate(head); }
 
   const FlaCall& call() const { return call_; }
+  std::span<const FlaTensor> tensors() const { return {call_.tensors, call_.tensor_count}; }
+  bool backward() const { return backward_; }
   int64_t wide_heads() const;
 
  private:
   // Results that wait for the other heads or sequences that add to them, by tensor and head.
   using Sums = std::map<std::pair<const FlaTensor*, int64_t>, Matrix>;
 
-  std::span<const FlaTensor> tensors() const { return {call_.tensors, call_.tensor_count}; }
   void run_head(const Sequence& sequence, Head& head, Sums& of_sequence, Sums& of_call);
   void zero_unowned_tokens() const;
 

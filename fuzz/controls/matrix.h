@@ -2,6 +2,7 @@
 #pragma once
 
 #include <algorithm>
+#include <cmath>
 #include <cstdint>
 #include <vector>
 
@@ -18,6 +19,10 @@ struct Matrix {
   int64_t rows = 0, columns = 0;
   std::vector<float> data;
 };
+
+inline float sigmoid(float x) { return 1 / (1 + std::exp(-x)); }
+inline float sigmoid_slope(float x) { return sigmoid(x) * sigmoid(-x); }
+inline float softplus(float x) { return x > 20 ? x : std::log1p(std::exp(x)); }
 
 inline float dot(const float* a, const float* b, int64_t count) {
   float sum = 0;

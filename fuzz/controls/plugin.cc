@@ -2,7 +2,7 @@
 // the inputs' type.
 #include <iterator>
 
-#include "fuzz/controls/launch.h"
+#include "fuzz/controls/layers.h"
 #include "fuzz/controls/serving.h"
 
 namespace fla_verify::controls {
@@ -18,7 +18,12 @@ constexpr FlaVariant kVariants[] = {{"based", "fp32"},
                                     {"gated_delta_rule", "fp32"},
                                     {"kda", "fp32"},
                                     {"simple_gla", "fp32"},
-                                    {"gla", "fp32"}};
+                                    {"gla", "fp32"},
+                                    {"gdn2", "fp32"},
+                                    {"rwkv7", "fp32"},
+                                    {"mamba2", "fp32"},
+                                    {"causal_conv1d", "fp32"},
+                                    {"gated_rms_norm", "fp32"}};
 
 int plan(const FlaCall* call, FlaPlan* plan) {
   plan->precision = FLA_PRECISION_FP32;
@@ -27,7 +32,9 @@ int plan(const FlaCall* call, FlaPlan* plan) {
 
 template <bool kBackward>
 int step(const FlaCall* call) {
-  if (is_serving(*call)) {
+  if (is_headless(*call)) {
+    HeadlessLaunch(*call, kBackward).run_sequences();
+  } else if (is_serving(*call)) {
     ServingLaunch(*call).serve();
   } else {
     Launch(*call, kBackward).run();

@@ -5,10 +5,6 @@
 namespace fla_verify::controls {
 namespace {
 
-float sigmoid(float x) { return 1 / (1 + std::exp(-x)); }
-float sigmoid_slope(float x) { return sigmoid(x) * sigmoid(-x); }
-float softplus(float x) { return x > 20 ? x : std::log1p(std::exp(x)); }
-
 // 1 for each row if the input is not to be normalised.
 Matrix inverse_norms(const Head& head, const std::string& name) {
   const Matrix& x = head[name];

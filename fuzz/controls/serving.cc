@@ -49,7 +49,7 @@ bool ServingLaunch::is_fresh(int64_t n) const {
 
 int64_t ServingLaunch::parent(const Sequence& sequence, int64_t token) const {
   if (find("parent_tokens") == nullptr) return token - 1;
-  const int64_t first = sequence.batch * find("o")->tensor.shape[1] + sequence.begin;
+  const int64_t first = sequence.batch * output().tensor.shape[1] + sequence.begin;
   return std::max<int64_t>(index("parent_tokens", first + token), -1);
 }
 
@@ -84,7 +84,7 @@ Matrix ServingLaunch::as_stored(const Matrix& state) const {
 }
 
 std::vector<Matrix> ServingLaunch::scan(int64_t n, const Sequence& sequence, int64_t head) {
-  const FlaTensor& o = *find("o");
+  const FlaTensor& o = output();
   Head token{.op = call().op};
   for (const FlaOption& option : std::span(call().options, call().option_count))
     token.options[option.name] = static_cast<float>(option.number);
@@ -98,18 +98,20 @@ std::vector<Matrix> ServingLaunch::scan(int64_t n, const Sequence& sequence, int
     (is_weight ? token.tensors : inputs)[tensor.name] = load(tensor, locate(tensor, sequence, own_head));
   }
 
-  std::vector<Matrix> states{Matrix(inputs.at("k").columns, inputs.at("v").columns)};
+  const int64_t V = o.tensor.shape[3];
+  std::vector<Matrix> states{inputs.contains("k") ? Matrix(inputs.at("k").columns, V)
+                                                  : Matrix(V, inputs.at("B").columns)};
   if (const FlaTensor* pool = find("initial_state"); pool != nullptr && !is_fresh(n))
     states[0] = load(*pool, state_window(*pool, sequence.state * slot_stride(pool->tensor), head));
 
   // As engines do, a tree takes a parent's state as it was stored.
   const bool rounds = has_option(call(), "round_each_token") || find("parent_tokens") != nullptr;
-  Matrix outputs(sequence.end - sequence.begin, states[0].columns);
+  Matrix outputs(sequence.end - sequence.begin, V);
   for (int64_t t = 0; t < outputs.rows; ++t) {
     for (const auto& [name, rows] : inputs) token.tensors[name] = rows_of(rows, t, 1);
     token.tensors["initial_state"] = states[parent(sequence, t) + 1];
     const Matrices results = compute(token);
-    put_rows(outputs, t, results.at("o"));
+    put_rows(outputs, t, results.at(o.name));
     states.push_back(rounds ? as_stored(results.at("final_state")) : results.at("final_state"));
   }
   store(o, locate(o, sequence, head), outputs);
@@ -128,7 +130,7 @@ void ServingLaunch::store_states(int64_t n, const Sequence& sequence, int64_t he
     if (find("num_accepted_tokens") != nullptr && !has_option(call(), "disable_state_update"))
       put("final_state", index("state_indices", n * find("state_indices")->tensor.shape[1] + t), t + 1);
     if (find("token_state_indices") != nullptr) {
-      const int64_t position = sequence.batch * find("o")->tensor.shape[1] + sequence.begin + t;
+      const int64_t position = sequence.batch * output().tensor.shape[1] + sequence.begin + t;
       put("final_state", index("token_state_indices", position), t + 1);
     }
     const FlaTensor* to = find("token_states");
@@ -154,7 +156,7 @@ void ServingLaunch::serve() {
       const int64_t entry = n * find("state_indices")->tensor.shape[1] + start_column(n);
       sequence.state = index("state_indices", std::max<int64_t>(entry, 0));
     }
-    for (int64_t head = 0; head < find("o")->tensor.shape[2] && sequence.state >= 0; ++head)
+    for (int64_t head = 0; head < output().tensor.shape[2] && sequence.state >= 0; ++head)
       store_states(n, sequence, head, first_checkpoint, scan(n, sequence, head));
     first_checkpoint += checkpoint_count(sequence);
     ++n;

@@ -34,6 +34,8 @@ class ServingLaunch : public Launch {
   int64_t index(std::string_view name, int64_t flat) const;
 
  private:
+  const FlaTensor& output() const { return find("o") != nullptr ? *find("o") : *find("out"); }
+
   // States follow the tokens: states[t] is the one after t of them.
   std::vector<Matrix> scan(int64_t n, const Sequence& sequence, int64_t head);
   void store_states(int64_t n, const Sequence& sequence, int64_t head, int64_t first_checkpoint,

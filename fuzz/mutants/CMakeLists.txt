@@ -1,5 +1,5 @@
 # Kernels with planted faults, as plugins of their own. Nothing links to them.
-add_library(fla_mutants STATIC chunked.cc mutant_launch.cc)
+add_library(fla_mutants STATIC chunked.cc layer_faults.cc mutant_launch.cc)
 fla_configure(fla_mutants)
 target_link_libraries(fla_mutants PUBLIC fla_controls)
 

@@ -9,6 +9,7 @@
 
 #include "fuzz/controls/launch.h"
 #include "fuzz/mutants/faults.h"
+#include "fuzz/mutants/layer_faults.h"
 
 namespace fla_verify::mutants {
 namespace {
@@ -59,6 +60,7 @@ std::vector<FlaVariant> make_variants() {
     for (const char* op : {"gated_oja_rule", "gated_delta_rule"}) variants.push_back({op, kind.name});
     for (const char* op : kind.also) variants.push_back({op, kind.name});
   }
+  if (FLA_PLANT_FAULTS) std::ranges::copy(layer_variants(), std::back_inserter(variants));
   return variants;
 }
 
@@ -72,6 +74,7 @@ int plan(const FlaCall* call, FlaPlan* plan) {
 
 template <bool kBackward>
 int step(const FlaCall* call) {
+  if (run_layer_mutant(*call, kBackward)) return FLA_OK;
   const auto kind = std::ranges::find(kinds(), std::string_view(call->variant), &Kind::name);
   run_mutant(*call, kBackward, kind->fault);
   return FLA_OK;

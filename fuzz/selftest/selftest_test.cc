@@ -60,6 +60,13 @@ constexpr std::pair<const char*, const char*> kServingWitnesses[] = {
     {"dense-pool", "B=2 T=1 K=8 V=8 with=state_indices,has_initial_state layout=paged"},
 };
 
+constexpr std::pair<const char*, const char*> kLayerWitnesses[] = {
+    {"offsets-in-a-batch", "causal_conv1d lengths=16,16 D=4"},
+    {"short-window", "causal_conv1d T=2 D=4"},
+    {"no-removal", "rwkv7 T=16 K=4 V=4"},
+    {"ungated-gradient", "gated_rms_norm T=1 D=4"},
+};
+
 Status status_of(Implementation& implementation, const std::string& keys) {
   return check_case(implementation, Case::parse("gated_oja_rule " + keys)).front().status;
 }
@@ -76,6 +83,13 @@ TEST(Mutants, EachFailsWhereTheUnmutatedKernelPasses) {
   for (const auto& [kind, keys] : kServingWitnesses) {
     EXPECT_TRUE(is_failure(status_of(*open_implementation(std::string("mutant:") + kind), keys))) << kind;
     EXPECT_EQ(status_of(*control, keys), Status::pass) << kind;
+    std::erase(untried, kind);
+  }
+  for (const auto& [kind, line] : kLayerWitnesses) {
+    const Case c = Case::parse(line);
+    EXPECT_EQ(check_case(*open_implementation(std::string("mutant:") + kind), c).front().status, Status::fail)
+        << kind;
+    EXPECT_EQ(check_case(*control, c).front().status, Status::pass) << kind;
     std::erase(untried, kind);
   }
   EXPECT_THAT(untried, Each(StartsWith("cuda-")));

@@ -4,6 +4,7 @@
 #include <algorithm>
 
 #include "reference/core/call.h"
+#include "reference/core/domain.h"
 #include "reference/core/serving.h"
 #include "reference/tensor/error.h"
 
@@ -218,6 +219,9 @@ void Call::bind_inputs() {
     if (spec.default_of != nullptr)
       options_.try_emplace(spec.name, fmt::format("{}", spec.default_of(*this)));
   }
+  for (const OptionSpec& spec : op_->options) {
+    if (!spec.divides.empty() && holds(spec.name)) check_divides(spec, word(spec.name), size(spec.divides));
+  }
   for (const AxisSpec& axis : op_->sizes) {
     if (!axis.option.empty()) sizes_.try_emplace(axis.name, static_cast<int64_t>(number(axis.option)));
   }
@@ -226,7 +230,8 @@ void Call::bind_inputs() {
 void Call::bind_sequences() {
   if (packed()) {
     const std::string& name = op_->find_input(Role::offsets)->name;
-    sequences_ = packed_sequences(name, tensor(name), size("B"), size("T"));
+    const int64_t joined = op_->offsets_span_batch ? size("B") : 1;
+    sequences_ = packed_sequences(name, tensor(name), size("B") / joined, joined * size("T"));
   } else {
     for (int64_t b = 0; b < size("B"); ++b) sequences_.push_back({b, 0, size("T"), b});
   }

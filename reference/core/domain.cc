@@ -60,8 +60,9 @@ InputError explain(const Field& field, const Tensor& tensor, Role role, int64_t 
     return {fmt::format("{}, but {} must lie in [0, 2].", found, name),
             "a step outside that range is unstable.", "if these are logits, apply the sigmoid first."};
   }
-  return {fmt::format("{}, but {} must be above 0.", found, name), "it is a sum of exponentials.",
-          "pass the sum itself, not its logarithm."};
+  return {fmt::format("{}, but {} must be above 0.", found, name),
+          "the operator takes it after its activation.",
+          "apply the exponential or the softplus first, or set the option that says it is raw."};
 }
 
 }  // namespace
@@ -91,6 +92,13 @@ std::optional<InputError> domain_error(const Call& call) {
 std::function<bool(double)> value_domain(const Call& call, const Field& field) {
   const bool finite = field.input == nullptr || field.input->finite;
   return [role = bounding_role(call, field), finite](double x) { return in_domain(role, finite, x); };
+}
+
+void check_divides(const OptionSpec& spec, const std::string& value, int64_t size) {
+  if (size % std::stoll(value) == 0) return;
+  throw InputError(fmt::format("{} is {}, but {} is {}.", spec.name, value, spec.divides, size),
+                   fmt::format("{} must divide {}.", spec.name, spec.divides),
+                   fmt::format("change one of them, or leave {} out.", spec.name));
 }
 
 std::string describe_element(const Field& field, int64_t index) {

@@ -54,6 +54,9 @@ std::string canonical_option(const OptionSpec& spec, std::string_view text) {
       }
       return fmt::format("{}", static_cast<int64_t>(*number));
     case OptionKind::word: {
+      for (const auto& [theirs, ours] : spec.synonyms) {
+        if (word == theirs) return ours;
+      }
       std::vector<std::string> words = spec.samples;
       if (!spec.default_text.empty()) words.insert(words.begin(), spec.default_text);
       if (const auto found = std::ranges::find(words, word, trimmed_lower); found != words.end())

@@ -2,26 +2,12 @@
 #include <cmath>
 #include <utility>
 
+#include "reference/operators/activations.h"
 #include "reference/recurrences/norm.h"
 #include "reference/recurrences/recurrence.h"
 
 namespace fla_verify::recurrences {
 namespace {
-
-double log_one_plus(double x) { return std::log1p(x); }
-Complex log_one_plus(Complex x) { return std::log(1.0 + x); }
-
-template <class Scalar>
-Scalar logistic(Scalar x) {
-  return std::real(x) > 0 ? 1.0 / (1.0 + std::exp(-x)) : std::exp(x) / (1.0 + std::exp(x));
-}
-
-double logistic_slope(double x) { return logistic(x) * logistic(-x); }
-
-template <class Scalar>
-Scalar soft_plus(Scalar x) {
-  return std::real(x) > 0 ? x + log_one_plus(std::exp(-x)) : log_one_plus(std::exp(x));
-}
 
 // The divisor n of a row of this width whose squares sum to s.
 template <class Scalar>

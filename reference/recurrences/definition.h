@@ -1,20 +1,20 @@
 // What the definition of a recurrence is given. Each of the six, in reference/operators/NAME/definition.cc,
-// says what one token does to the state S, a K x V matrix. token_loop.cc repeats that along a sequence.
+// says what one token does to the state S, a K x V matrix. token_loop.h repeats that along a sequence.
 #pragma once
 
-#include "reference/core/head.h"
+#include "reference/recurrences/token_loop.h"
 
 namespace fla_verify::recurrences {
 
 // One token of one head, after any l2 norm, gate activation or sigmoid that the call asks for. Its gradients
 // have the same form.
+//
+//   q, k   [K]
+//   v      [V]
+//   g      the log of the decay: [1] for a gate per head, or else one for each channel
+//   beta   [1], or [K] in Oja's rule
 template <class Scalar>
-struct Token {
-  Vector<Scalar> q, k;  // [K]
-  Vector<Scalar> v;     // [V]
-  Vector<Scalar> g;     // the log of the decay: [1] for a gate per head, or else one for each channel
-  Vector<Scalar> beta;  // [1], or [K] in Oja's rule
-};
+using Token = Vectors<Scalar, 5>;
 
 // Advances S over the token and returns its output o. Scalar is double for values, and Complex for the
 // derivatives that check the backward.

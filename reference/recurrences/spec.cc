@@ -1,21 +1,13 @@
+#include "reference/recurrences/spec.h"
+
 #include "reference/core/serving.h"
-#include "reference/recurrences/recurrence.h"
 
 namespace fla_verify {
-namespace {
-
-using recurrences::Rule;
-
-enum class Gate { none, per_head, per_channel };
-
-template <Rule kRule, const recurrences::Definition& kDefinition>
-constexpr HeadFunctions kFunctions = {
-    .oracle = [](const Head<double>& head) { return recurrences::oracle(kRule, kDefinition, head); },
-    .complex_forward =
-        [](const Head<Complex>& head) { return recurrences::complex_forward(kRule, kDefinition, head); },
-    .chunked = [](const Head<double>& head, Tape& tape) { return recurrences::chunked(kRule, head, tape); }};
+namespace recurrences {
 
 void add_tokens(Operator& op, Rule rule) {
+  op.wide_heads = "HV";
+  op.sizes = {{"K", "the width of queries and keys", 64, 256}, {"V", "the width of values", 64, 256}};
   op.inputs.push_back({.name = "q",
                        .axes = {"B", "T", "H", "K"},
                        .role = Role::query,
@@ -44,7 +36,7 @@ void add_tokens(Operator& op, Rule rule) {
 }
 
 void add_gate(Operator& op, Rule rule, Gate gate) {
-  const std::string name = recurrences::gate_name(rule);
+  const std::string name = gate_name(rule);
   const auto with_channels = [&](std::vector<std::string> axes) {
     if (gate == Gate::per_channel) axes.emplace_back(rule == Rule::oja ? "V" : "K");
     return axes;
@@ -82,6 +74,68 @@ void add_gate(Operator& op, Rule rule, Gate gate) {
                         .needs = {"A_log"}});
 }
 
+void add_state(Operator& op, const StateSpec& state) {
+  const auto with = [](std::vector<std::string> usual, const std::vector<std::string>& own) {
+    usual.insert(usual.end(), own.begin(), own.end());
+    return usual;
+  };
+  op.inputs.push_back({.name = "initial_state",
+                       .axes = state.axes,
+                       .role = Role::state,
+                       .type = state.like.empty() ? "fp32" : "dtype",
+                       .presence = Presence::usual,
+                       .neutral = 0,
+                       .aliases = with({"h0", "initial_state_source", "state", "ssm_state", "initial_states"},
+                                       state.aliases)});
+  op.inputs.push_back(offsets_input());
+  op.inputs.push_back(
+      {.name = "state_indices",
+       .axes = {"N"},
+       .role = Role::slots,
+       .type = "index_dtype",
+       .presence = Presence::rare,
+       .needs = {"initial_state", "output_final_state"},
+       .aliases = with({"ssm_state_indices", "initial_state_indices", "cache_indices"}, state.slot_aliases)});
+  op.outputs.push_back({.name = "final_state",
+                        .axes = state.axes,
+                        .type = state.like.empty() ? "fp32" : state.like,
+                        .when = "output_final_state",
+                        .causal = false,
+                        .resumes = "initial_state",
+                        .linear_in = op.outputs.front().linear_in,
+                        .aliases = {"ht", "last_recurrent_state", "output_state", "final_states"}});
+  op.options.push_back({.name = "output_final_state",
+                        .summary = "also returns the state after each sequence's last token",
+                        .default_text = "true",
+                        .samples = {"false"},
+                        .aliases = {"return_final_states"}});
+  op.forward_only_when = "state_indices";
+}
+
+void add_matrix_state(Operator& op, Rule rule) {
+  op.outputs.push_back({.name = "o",
+                        .axes = {"B", "T", op.wide_heads, "V"},
+                        .type = "v",
+                        .linear_in = {rule == Rule::oja ? "k" : "v", "initial_state"},
+                        .aliases = {"out", "output", "core_attn_out"}});
+  add_state(op, {.axes = {"N", op.wide_heads, "K", "V"}});
+  add_serving(op);
+}
+
+}  // namespace recurrences
+
+namespace {
+
+using recurrences::Gate;
+using recurrences::Rule;
+
+template <Rule kRule, const recurrences::Definition& kDefinition>
+constexpr HeadFunctions kFunctions = {
+    .oracle = [](const Head<double>& head) { return recurrences::oracle(kRule, kDefinition, head); },
+    .complex_forward =
+        [](const Head<Complex>& head) { return recurrences::complex_forward(kRule, kDefinition, head); },
+    .chunked = [](const Head<double>& head, Tape& tape) { return recurrences::chunked(kRule, head, tape); }};
+
 void add_step(Operator& op, Rule rule) {
   op.type_keys.push_back({"beta_dtype", {"dtype", "fp32"}});
   op.inputs.push_back({.name = "beta",
@@ -106,53 +160,13 @@ void add_step(Operator& op, Rule rule) {
                         .needs = {"beta_is_logit"}});
 }
 
-void add_states(Operator& op, Rule rule) {
-  const std::vector<std::string> linear_in = {rule == Rule::oja ? "k" : "v", "initial_state"};
-  op.inputs.push_back({.name = "initial_state",
-                       .axes = {"N", "HV", "K", "V"},
-                       .role = Role::state,
-                       .type = "fp32",
-                       .presence = Presence::usual,
-                       .neutral = 0,
-                       .aliases = {"h0", "initial_state_source", "state", "ssm_state"}});
-  op.inputs.push_back(offsets_input());
-  op.inputs.push_back({.name = "state_indices",
-                       .axes = {"N"},
-                       .role = Role::slots,
-                       .type = "index_dtype",
-                       .presence = Presence::rare,
-                       .needs = {"initial_state", "output_final_state"},
-                       .aliases = {"ssm_state_indices", "initial_state_indices", "cache_indices"}});
-  op.outputs.push_back({.name = "o",
-                        .axes = {"B", "T", "HV", "V"},
-                        .type = "v",
-                        .linear_in = linear_in,
-                        .aliases = {"out", "output", "core_attn_out"}});
-  op.outputs.push_back({.name = "final_state",
-                        .axes = {"N", "HV", "K", "V"},
-                        .type = "fp32",
-                        .when = "output_final_state",
-                        .causal = false,
-                        .resumes = "initial_state",
-                        .linear_in = linear_in,
-                        .aliases = {"ht", "last_recurrent_state", "output_state"}});
-  op.options.push_back({.name = "output_final_state",
-                        .summary = "also returns the state after each sequence's last token",
-                        .default_text = "true",
-                        .samples = {"false"}});
-  op.forward_only_when = "state_indices";
-}
-
 template <Rule kRule, const recurrences::Definition& kDefinition>
 Operator recurrence(Operator op, Gate gate) {
-  op.wide_heads = "HV";
-  op.sizes = {{"K", "the width of queries and keys", 64, 256}, {"V", "the width of values", 64, 256}};
   op.head = &kFunctions<kRule, kDefinition>;
   add_tokens(op, kRule);
   if (gate != Gate::none) add_gate(op, kRule, gate);
   if (kRule != Rule::linear) add_step(op, kRule);
-  add_states(op, kRule);
-  add_serving(op);
+  add_matrix_state(op, kRule);
   return op;
 }
 

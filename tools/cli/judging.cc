@@ -91,8 +91,15 @@ int finish_judging(const Arguments& arguments, Report report) {
   Progress::clear();
   if (!arguments.has(kImpl) && report.implementation == "cpu") {
     report.notes.emplace_back(
-        "No CUDA kernel ran: there is no supported GPU, or this build has no kernels. "
+        "No CUDA kernel ran: there is no supported GPU, or this build has no kernels for what was asked. "
         "The cpu implementation was judged in their place.");
+  }
+  const auto is_left_out = [&](const Operator* op) { return !contains(report.operators, op->name); };
+  const Words left_out = mapped(filtered(operators(), is_left_out), &Operator::name);
+  const bool unnamed = !arguments.has(kOperators) && !arguments.has(kCase) && !arguments.has(kModel);
+  if (unnamed && report.implementation == "cuda" && !left_out.empty()) {
+    report.notes.push_back("These operators have no CUDA kernel, and were not judged: " +
+                           joined(left_out, ", ") + ". Give your own kernel for one with --impl.");
   }
   return Output(arguments).emit(std::move(report));
 }

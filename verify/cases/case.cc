@@ -6,6 +6,7 @@
 #include <algorithm>
 #include <numeric>
 
+#include "reference/core/domain.h"
 #include "reference/tensor/error.h"
 #include "verify/cases/keys.h"
 #include "verify/cases/serving.h"
@@ -175,7 +176,9 @@ void Case::validate_needs() const {
     }
   };
   for (const OptionSpec& option : op_->options) {
-    if (holds(option.name)) check(option.name, option.needs);
+    if (!holds(option.name)) continue;
+    check(option.name, option.needs);
+    if (!option.divides.empty()) check_divides(option, text(option.name), size(option.divides));
   }
   for (const InputSpec& input : op_->inputs) {
     if (present(input.name)) check(input.name, input.needs);

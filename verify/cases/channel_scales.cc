@@ -60,10 +60,12 @@ ChannelScales ChannelScales::of_input(const Case& c, const InputSpec& input) {
   ChannelScales scales;
   const bool state = input.role == Role::state;
 
-  // The values are what the main output is linear in: for Oja's rule, k. A user's operator may have none.
+  // The values are what the main output is linear in: for Oja's rule, k. Failing that they are known by their
+  // role, unless the operator derives other inputs to fit their usual size.
+  const bool derived = is_built_in(c.op()) && c.op().derive != nullptr;
   const std::vector<std::string>& linear_in = c.op().outputs.front().linear_in;
-  const bool values = linear_in.empty() && !is_built_in(c.op()) ? &input == c.op().find_input(Role::value)
-                                                                : contains(linear_in, input.name);
+  const bool values = linear_in.empty() && !derived ? &input == c.op().find_input(Role::value)
+                                                    : contains(linear_in, input.name);
   if (c.text("values") == "outliers" && !state && values) {
     scales.of_columns_ = outliers(c, c.size(input.axes.back()));
   }

@@ -6,6 +6,7 @@
 
 #include "verify/cases/keys.h"
 #include "verify/cases/regimes.h"
+#include "verify/cases/size_rules.h"
 #include "verify/text/lists.h"
 
 namespace fla_verify {
@@ -103,6 +104,9 @@ Case without_unmet(Case c) {
   for_unmet_needs(c, [&](const std::string& name, const Condition&) { make_hold(c, "!" + name); });
   for (const InputSpec& input : c.op().inputs) {
     if (c.lists("per_channel", input.name) && !c.present(input.name)) c.set("per_channel", "");
+  }
+  for (const OptionSpec& option : c.op().options) {
+    if (remainder_of(c, option) != 0) c.set(option.name, "");
   }
   return c;
 }

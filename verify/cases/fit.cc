@@ -7,6 +7,7 @@
 #include "verify/cases/keys.h"
 #include "verify/cases/limits.h"
 #include "verify/cases/serving.h"
+#include "verify/cases/size_rules.h"
 #include "verify/text/lists.h"
 
 namespace fla_verify {
@@ -94,8 +95,9 @@ void fit_sizes(Case& c, const Limits& limits) {
   const std::vector<std::string> axes = mapped(size_axes(c.op()), &AxisSpec::name);
   Numbers seeds{16, 32, 64, 128, 256}, sizes;
   for (const std::string& axis : axes) seeds.insert(seeds.begin(), c.size(axis));
-  for (const std::string& axis : axes) {
-    for (const int64_t seed : seeds) sizes.push_back(std::min(nearest(limits, axis, seed), kLargestSize));
+  for (const AxisSpec& axis : size_axes(c.op())) {
+    for (const int64_t seed : seeds)
+      sizes.push_back(std::min(nearest(limits, axis.name, seed), largest_size(axis)));
   }
 
   // Every combination of those sizes, as the digits of a number.

@@ -7,6 +7,7 @@
 #include "reference/tensor/error.h"
 #include "verify/cases/case.h"
 #include "verify/cases/keys.h"
+#include "verify/cases/size_rules.h"
 #include "verify/text/lists.h"
 #include "verify/text/split.h"
 
@@ -45,7 +46,7 @@ std::string canonical(const Operator& op, const CaseKey& key, std::string_view t
     case Kind::count:
       return whole_number(key, text, key.name == "T" ? 0 : 1, kLargestCount);
     case Kind::size:
-      return whole_number(key, text, 1, kLargestSize);
+      return whole_number(key, text, 1, largest_size(*find_in(op.sizes, key.name, &AxisSpec::name)));
     case Kind::seed:
       return whole_number(key, text, 0, std::numeric_limits<uint64_t>::max());
     case Kind::lengths:

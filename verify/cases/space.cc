@@ -9,6 +9,7 @@
 #include "verify/cases/edits.h"
 #include "verify/cases/keys.h"
 #include "verify/cases/serving.h"
+#include "verify/cases/size_rules.h"
 #include "verify/text/lists.h"
 
 namespace fla_verify {
@@ -87,6 +88,15 @@ Case with_fixed_keys(Case c, const Space& space) {
   const std::string& wide = c.op().wide_heads;
   if (!space.fixes(wide)) set_heads(c, c.size("H"), group);
   if (!space.fixes("H") && c.size(wide) % c.size("H") != 0) c.set("H", 1);
+  for (const OptionSpec& option : c.op().options) {
+    const int64_t over = remainder_of(c, option);
+    if (over == 0) continue;
+    if (!space.fixes(option.name)) {
+      c.set(option.name, "");
+    } else if (!space.fixes(option.divides)) {
+      c.set(option.divides, c.size(option.divides) - over + c.size(option.name));
+    }
+  }
   c = space.fixes("without") ? without_unmet(c) : with_needs(c);
   c.validate();
   return c;

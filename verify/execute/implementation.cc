@@ -110,7 +110,12 @@ std::unique_ptr<Kernel> load_kernel(const std::string& name, const WorkerSetting
 std::unique_ptr<Implementation> open_implementation(const std::string& name, const WorkerSettings& settings) {
   if (name.empty()) {
     try {
-      return open_implementation("cuda", settings);
+      std::unique_ptr<Implementation> cuda = open_implementation("cuda", settings);
+      const auto has = [&](const std::string& op) {
+        return contains(cuda->info().variants, op, &Variant::op);
+      };
+      if (settings.operators.empty() || std::ranges::any_of(settings.operators, has)) return cuda;
+      throw Unavailable("cuda has no kernel for " + joined(settings.operators, ", "));
     } catch (const Unavailable&) {
       if (!settings.sanitizer.empty()) throw;
       return open_implementation("cpu", settings);
@@ -160,7 +165,7 @@ std::vector<fs::path> implementation_files(const std::string& name) {
 
 const std::vector<ImplementationForm>& implementation_forms() {
   static const std::vector<ImplementationForm> forms = {
-      {"cuda", "our CUDA kernels, each that can serve the case; the default where there is a supported GPU"},
+      {"cuda", "our CUDA kernels, each that can serve the case; the default where a GPU can run them"},
       {"cuda:VARIANT", "one of them, such as cuda:chunk or cuda:recurrent"},
       {"cpu", "the chunked algorithm with real rounding; the default elsewhere"},
       {"oracle", "the definition in float64"},

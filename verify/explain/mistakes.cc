@@ -24,8 +24,8 @@ Tensor read_transposed(const Tensor& tensor) {
 
 void add_options(const Call& call, Mistakes& mistakes) {
   const auto needed = [&](const std::string& name) {
-    return std::ranges::any_of(call.op().options,
-                               [&](const auto& o) { return call.holds(o.name) && contains(o.needs, name); });
+    const auto needs = [&](const auto& spec) { return call.holds(spec.name) && contains(spec.needs, name); };
+    return std::ranges::any_of(call.op().options, needs) || std::ranges::any_of(call.op().inputs, needs);
   };
   for (const OptionSpec& option : call.op().options) {
     if (option.serving) continue;

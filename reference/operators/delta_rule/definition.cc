@@ -28,16 +28,17 @@ Token<double> backward(const Token<double>& token, double scale, const Matrix<do
   const Vector<double> e = v - S_before.transpose() * k;
 
   Token<double> d;
-  d.q = scale * S_after * d_o;
+  auto& [dq, dk, dv, dg, dbeta] = d;
+  dq = scale * S_after * d_o;
   dS.noalias() += scale * q * d_o.transpose();
 
   const Vector<double> dS_k = dS.transpose() * k;
-  d.beta = dS_k.transpose() * e;
+  dbeta = dS_k.transpose() * e;
   const Vector<double> de = beta(0) * dS_k;
-  d.k = beta(0) * dS * e;
+  dk = beta(0) * dS * e;
 
-  d.v = de;
-  d.k -= S_before * de;
+  dv = de;
+  dk -= S_before * de;
   dS.noalias() -= k * de.transpose();
   return d;
 }

@@ -31,20 +31,21 @@ Token<double> backward(const Token<double>& token, double scale, const Matrix<do
   const Vector<double> e = v - a * S_before.transpose() * k;
 
   Token<double> d;
-  d.q = scale * S_after * d_o;
+  auto& [dq, dk, dv, dg, dbeta] = d;
+  dq = scale * S_after * d_o;
   dS.noalias() += scale * q * d_o.transpose();
 
   const Vector<double> dS_k = dS.transpose() * k;
-  d.beta = dS_k.transpose() * e;
+  dbeta = dS_k.transpose() * e;
   const Vector<double> de = beta(0) * dS_k;
-  d.k = beta(0) * dS * e;
+  dk = beta(0) * dS * e;
 
-  d.v = de;
-  d.k -= a * S_before * de;
+  dv = de;
+  dk -= a * S_before * de;
   dS.noalias() -= k * de.transpose();
 
   dS *= a;
-  d.g.setConstant(1, dS.cwiseProduct(S_before).sum());
+  dg.setConstant(1, dS.cwiseProduct(S_before).sum());
   return d;
 }
 

@@ -36,20 +36,21 @@ Token<double> backward(const Token<double>& token, double scale, const Matrix<do
   const Vector<double> u = beta.cwiseProduct(e);
 
   Token<double> d;
-  d.q = scale * S_after * d_o;
+  auto& [dq, dk, dv, dg, dbeta] = d;
+  dq = scale * S_after * d_o;
   dS.noalias() += scale * q * d_o.transpose();
 
   const Vector<double> du = dS * v;
-  d.v = dS.transpose() * u;
-  d.beta = du.cwiseProduct(e);
+  dv = dS.transpose() * u;
+  dbeta = du.cwiseProduct(e);
   const Vector<double> de = beta.cwiseProduct(du);
 
-  d.k = de;
-  d.v -= a.cwiseProduct(S_before.transpose() * de);
+  dk = de;
+  dv -= a.cwiseProduct(S_before.transpose() * de);
   dS.noalias() -= de * v.transpose();
 
   dS = dS * a.asDiagonal();
-  d.g = dS.cwiseProduct(S_before).colwise().sum();
+  dg = dS.cwiseProduct(S_before).colwise().sum();
   return d;
 }
 

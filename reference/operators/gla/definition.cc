@@ -29,14 +29,15 @@ Token<double> backward(const Token<double>& token, double scale, const Matrix<do
   const Vector<double> a = g.array().exp();
 
   Token<double> d;
-  d.q = scale * S_after * d_o;
+  auto& [dq, dk, dv, dg, dbeta] = d;
+  dq = scale * S_after * d_o;
   dS.noalias() += scale * q * d_o.transpose();
 
-  d.k = dS * v;
-  d.v = dS.transpose() * k;
+  dk = dS * v;
+  dv = dS.transpose() * k;
 
   dS = a.asDiagonal() * dS;
-  d.g = dS.cwiseProduct(S_before).rowwise().sum();
+  dg = dS.cwiseProduct(S_before).rowwise().sum();
   return d;
 }
 

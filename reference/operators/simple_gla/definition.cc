@@ -25,14 +25,15 @@ Token<double> backward(const Token<double>& token, double scale, const Matrix<do
                        const Matrix<double>& S_after, const Vector<double>& d_o, Matrix<double>& dS) {
   const auto& [q, k, v, g, beta] = token;
   Token<double> d;
-  d.q = scale * S_after * d_o;
+  auto& [dq, dk, dv, dg, dbeta] = d;
+  dq = scale * S_after * d_o;
   dS.noalias() += scale * q * d_o.transpose();
 
-  d.k = dS * v;
-  d.v = dS.transpose() * k;
+  dk = dS * v;
+  dv = dS.transpose() * k;
 
   dS *= std::exp(g(0));
-  d.g.setConstant(1, dS.cwiseProduct(S_before).sum());
+  dg.setConstant(1, dS.cwiseProduct(S_before).sum());
   return d;
 }
 

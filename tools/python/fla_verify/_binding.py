@@ -124,6 +124,10 @@ class Binding(Signature):
     ) -> None:
         text, default = request.options.get(option.name), request.defaults[option.name]
         parameter = self.parameter_of[option.name]
+        members = [o.name for o in self._op.options if self.parameter_of[o.name] == parameter]
+        if parameter and option.kind == "real" and members[1:]:  # as in dt_limit=(0.0, inf)
+            bound.values[parameter] = tuple(float(request.options.get(name, "inf")) for name in members)
+            return
         if option.name in self._declared.implied and text != "true":
             raise Excluded(f"it always has {option.name}")
         if text is None and option.kind == "flag" and parameter:

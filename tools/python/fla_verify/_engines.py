@@ -212,7 +212,9 @@ def engine_calls(op: str, function: Function, declared: Declared) -> list[tuple[
 
     function = with_own_arguments(function)
     unused = [
-        name for name, p in parameters_of(function).items() if p.default is None and not is_familiar(name)
+        name
+        for name, p in parameters_of(function).items()
+        if p.default is None and not is_familiar(name, _core.find_operator(op))
     ]
     common = {"names": dict.fromkeys(unused)}
     own = {name: getattr(declared, name) for name in ("implied", "in_place", "squeeze")}

@@ -39,7 +39,9 @@ _REFUSALS = ("produces incorrect results", "does not support GVA")
 
 def _find(path: str) -> Function:
     module, _, name = path.rpartition(".")
-    function: Function = getattr(importlib.import_module(f"fla.ops.{module}"), name)
+    function: Function = getattr(
+        importlib.import_module(module if module.startswith("fla.") else f"fla.ops.{module}"), name
+    )
     return function
 
 
@@ -158,7 +160,7 @@ def _path(use_cache: bool) -> Function:
 
 @dataclass(frozen=True)
 class _Entry:
-    """One kernel of the library. `source` is its path under fla.ops, or what builds it."""
+    """One kernel of the library. `source` is its path, whole or under fla.ops, or what builds it."""
 
     op: str
     variant: str
@@ -226,6 +228,26 @@ def _recurrences() -> list[_Entry]:
         recurrent("simple_gla", equal_heads, backward=True),
         chunk("gla", equal_heads),
         recurrent("gla", equal_heads, backward=True),
+        chunk("gdn2", equal_heads, key_256, extra=("A_log", "dt_bias")),
+        recurrent("gdn2", backward=False),
+        chunk("rwkv7"),
+        recurrent("rwkv7", backward=False),
+    ]
+
+
+def _layers() -> list[_Entry]:
+    """They use no tensor cores. Mamba-2 is missing since the library's layer calls mamba_ssm."""
+    plain, conv, norm = {"precision": None}, "fla.modules.causal_conv1d", "fla.modules.norm"
+    step = {
+        "backward": False,
+        "in_place": "initial_state",
+        "limits": "T=1 without=cu_seqlens with=initial_state",
+    }
+    return [
+        _Entry("causal_conv1d", "chunk", f"{conv}.causal_conv1d", (), plain),
+        _Entry("causal_conv1d", "recurrent", f"{conv}.causal_conv1d_update", (), plain | step),
+        _Entry("gated_rms_norm", "fused", f"{norm}.fused_norm_gate.rms_norm_gated", (), plain),
+        _Entry("gated_rms_norm", "grouped", f"{norm}.layernorm_gated.rmsnorm_fn", (), plain),
     ]
 
 
@@ -242,7 +264,7 @@ def _import_library() -> str:
 
 
 def fla_adapter(name: str, declarations: dict[str, Any], index: int, timed: bool) -> Adapter:
-    entries, only = _attention_and_stages(timed) + _recurrences(), name.partition(":")[2]
+    entries, only = _attention_and_stages(timed) + _recurrences() + _layers(), name.partition(":")[2]
     if only:
         require_choice("--impl fla:VARIANT", only, sorted({entry.variant for entry in entries}))
     versions = _import_library()

@@ -31,9 +31,18 @@ _NO_TENSORS = (
 _PLAIN_TYPES = {"None", "NoneType", "Optional", "Union", "class", "typing", "bool", "float", "int", "str"}
 
 
-def is_familiar(name: str) -> bool:
-    """Whether the name has a known meaning, for some operator or for none."""
-    specs: list[Any] = [spec for op in _core.operators() for spec in (*arguments_of(op), *outputs_of(op))]
+def _required(op: _core.Operator) -> set[str]:
+    return {spec.name for spec in op.inputs if spec.required}
+
+
+def is_familiar(name: str, beside: _core.Operator | None = None) -> bool:
+    """Whether the name has a known meaning, for some operator or for none.
+
+    `beside` counts only the operators that share a required input with it: to a delta rule, a convolution's
+    `bias` is a stranger.
+    """
+    related = [op for op in _core.operators() if beside is None or _required(op) & _required(beside)]
+    specs: list[Any] = [spec for op in related for spec in (*arguments_of(op), *outputs_of(op))]
     return name in (RAW_GATE_FLAG, *_NO_TENSORS) or any(name in (s.name, *s.aliases) for s in specs)
 
 
@@ -187,7 +196,7 @@ class Signature:
             s for s in self._lacking() if s.name in tensors and s.name not in self._declared.unsupported
         ]
         unbound = [p for p in self._unbound() if p.name not in self._mapped]
-        strangers = [p.name for p in unbound if _may_be_a_tensor(p) and not is_familiar(p.name)]
+        strangers = [p.name for p in unbound if _may_be_a_tensor(p) and not is_familiar(p.name, self._op)]
         defining = [spec.name for spec in lacking if spec.is_gate_or_step and not self.has_kwargs]
         if lacking and strangers:
             names = [spec.name for spec in lacking]

@@ -93,9 +93,15 @@ void check_law(const Answered& answered, const Law& law, RandomKey key, CaseRepo
     return run.results;
   };
   const auto run = [&](const Call& call) { return run_in_layout(call, answered.settings.layout); };
+  const auto attempt = [&](const Call& call) {
+    RunSettings settings = answered.settings;
+    settings.layout = Layout::dense;
+    const Run tried = answered.implementation.run(call, settings);
+    return tried.outcome == Run::Outcome::ok ? tried.results : Tensors();
+  };
   try {
     const std::optional<Tensors> restated =
-        law.restate({answered.call, answered.run.results, key, run, run_in_layout});
+        law.restate({answered.call, answered.run.results, key, run, run_in_layout, attempt});
     if (!restated) return;
     add_new(report.checks, law.name);
     settle(answered, *restated, std::move(witnesses), law.name, law.condition, report);

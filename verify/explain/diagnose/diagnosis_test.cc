@@ -184,7 +184,8 @@ TEST(Compare, NamesThePrecisionThatADumpWouldPassIn) {
 // Else a cut could fail for no fault of the kernel's.
 TEST(Cut, ExactResultsStayExactInEveryPart) {
   for (const Operator* op : operators()) {
-    const CaseFile file = answered(inputs_of(op->name + " lengths=5,150 H=2 dtype=fp32", true));
+    const std::string sequences = op->find_input(Role::offsets) != nullptr ? " lengths=5,150" : " B=2 T=150";
+    const CaseFile file = answered(inputs_of(op->name + sequences + " H=2 dtype=fp32", true));
     const CaseFile part = cut_tokens(cut_sequence(cut_group(file, file.call.wide_heads() - 1), 1), 64, 128);
     EXPECT_EQ(part.call.size("T"), carried_state(*op) != nullptr ? 64 : 128);
     EXPECT_EQ(part.results.contains("d" + op->inputs.front().name), carried_state(*op) != nullptr);

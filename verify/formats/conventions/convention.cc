@@ -76,7 +76,13 @@ const std::vector<ConventionSetting>& convention_settings() {
       {"padding",
        {{"negative", "a negative slot index marks padding"},
         {"zero", "slot index 0 marks padding"},
-        {"scratch", "a negative slot index marks padding, whose state may be stored in slot 0"}}}};
+        {"scratch", "a negative slot index marks padding, whose state may be stored in slot 0"}}},
+      {"channels",
+       {{"last", "a convolution's tensors are [B, T, D]"},
+        {"first", "a convolution's tensors are [B, D, T]"}}},
+      {"conv_state",
+       {{"full", "a convolution's states are [N, D, W]"},
+        {"short", "a convolution's states are [N, D, W - 1]"}}}};
   return all;
 }
 
@@ -100,7 +106,8 @@ const std::vector<ConventionPreset>& convention_presets() {
       {"flashinfer-speculative", "state=vk,gate=linear,padding=scratch",
        "FlashInfer 0.7.2, the same with several tokens, and gated_delta_rule_mtp"},
       {"ggml", "state=vk,heads=tiled,scale=fixed", "ggml d99724f, gated_delta_net.cu"},
-      {"mlx", "state=vk,gate=linear,scale=folded", "mlx-lm 0.32.2, gated_delta_kernel"}};
+      {"mlx", "state=vk,gate=linear,scale=folded", "mlx-lm 0.32.2, gated_delta_kernel"},
+      {"causal-conv1d", "channels=first,conv_state=short", "causal-conv1d 17f4f2f, causal_conv1d_fn"}};
   return all;
 }
 

@@ -8,6 +8,7 @@
 
 #include "verify/formats/conventions/norm.h"
 #include "verify/formats/conventions/slots.h"
+#include "verify/formats/conventions/window.h"
 
 namespace fla_verify {
 namespace {
@@ -28,9 +29,13 @@ const Operator& copy_of(const Operator& op, char kind, const std::string& settin
   return entry->second;
 }
 
-void reorder(std::vector<std::string>& axes, const Convention& convention, bool stored_states) {
-  const int first =
-      exchanged_axis(axes, stored_states, convention.has("head_first=true"), convention.has("state=vk"));
+// Mamba-2's state is [V, K] as it stands.
+void reorder(const Operator& op, std::vector<std::string>& axes, const Convention& convention,
+             bool stored_states) {
+  if (convention.has("channels=first") && axes.size() == 3 && axes[1] == "T" && is_convolution(op))
+    std::swap(axes[1], axes[2]);
+  const bool v_first = convention.has("state=vk") && axes.back() != "K";
+  const int first = exchanged_axis(axes, stored_states, convention.has("head_first=true"), v_first);
   if (first >= 0) std::swap(axes[first], axes[first + 1]);
 }
 
@@ -60,9 +65,9 @@ const Operator& judged_description(const Operator& op, const Convention& convent
 const Operator& kernel_description(const Operator& op, const Convention& convention) {
   if (convention.standard()) return find_operator(op.name);
   return copy_of(op, kKernel, convention.text(), [&](Operator& copy) {
-    for (OutputSpec& output : copy.outputs) reorder(output.axes, convention, output.serving);
+    for (OutputSpec& output : copy.outputs) reorder(op, output.axes, convention, output.serving);
     for (InputSpec& input : copy.inputs) {
-      reorder(input.axes, convention, false);
+      reorder(op, input.axes, convention, false);
       if (holds_slots(input) && convention.has("padding=zero")) input.neutral = 0;
       if (input.role == Role::gate && input.neutral && convention.has("gate=linear")) input.neutral = 1;
     }
@@ -71,12 +76,14 @@ const Operator& kernel_description(const Operator& op, const Convention& convent
       option.default_text = std::to_string(1);
       option.default_of = nullptr;
     }
+    if (has_short_window(op, convention)) shorten_window(copy);
   });
 }
 
 Call described_by(const Operator& description, const Tensors& tensors, Options options) {
   options.erase(kNormFormulaOption);
   options.erase(kNormEpsilonOption);
+  if (is_convolution(find_operator(description.name))) options.erase(kShortWindowOption);
   return {description, tensors, options};
 }
 

@@ -5,6 +5,7 @@
 #include "verify/formats/conventions/descriptions.h"
 #include "verify/formats/conventions/gates.h"
 #include "verify/formats/conventions/slots.h"
+#include "verify/formats/conventions/window.h"
 #include "verify/plugin/strided.h"
 
 namespace fla_verify {
@@ -44,7 +45,8 @@ Tensor reorder_axes(const Operator& op, const Field& field, const Tensor& tensor
   };
   const std::vector<std::string>& own = axes_in(find_operator(op.name));
   const auto differing = std::ranges::mismatch(own, axes_in(kernel_description(op, convention))).in1;
-  return differing == own.end() ? tensor : exchange_axes(tensor, static_cast<int>(differing - own.begin()));
+  if (own.end() - differing < 2) return tensor;  // a short window only renames the last
+  return exchange_axes(tensor, static_cast<int>(differing - own.begin()));
 }
 
 Tensors rearranged(const Call& call, Tensors tensors, const Convention& convention, Way way) {
@@ -72,6 +74,9 @@ Call expressible(const Call& given, const Convention& convention) {
   Call call = described_by(judged_description(given.op(), convention), given.tensors(), given.options());
   if (convention.has("scale=folded")) call = with_folded_scale(call);
   if (uses_reserved_slot(call, convention)) call = with_spare_slot(call);
+  if (has_short_window(call.op(), convention))
+    call =
+        call.with(with_oldest_column_of_zeros(call.op(), without_oldest_column(call.op(), call.tensors())));
   const Field* gate = respelled_gate(call, convention);
   if (gate == nullptr) return call;
   return call.with({{gate->name, expressible_gate(call, call.tensor(gate->name), convention)}});
@@ -84,6 +89,8 @@ std::string obstacle(const Call& call, const Convention& convention) {
       return "the convention fixes the scale";
     if (convention.has("scale=folded") && value != 1) return "the convention has no scale";
   }
+  if (has_short_window(call.op(), convention) && window_width(call) == 1)
+    return "the convention has no state for a width of 1";
   return uses_reserved_slot(call, convention) ? "the convention reserves slot 0" : "";
 }
 
@@ -92,6 +99,7 @@ Call spell_call(const Call& call, const Convention& convention) {
   if (const Field* gate = respelled_gate(call, convention)) {
     tensors[gate->name] = spell_gate(call, tensors[gate->name], convention);
   }
+  if (has_short_window(call.op(), convention)) tensors = without_oldest_column(call.op(), tensors);
   return described_by(kernel_description(call.op(), convention),
                       rearranged(call, tensors, convention, Way::spell), call.options());
 }
@@ -100,6 +108,10 @@ Call read_spelled_call(const Call& spelled, const Convention& convention) {
   Tensors tensors = read_slots(spelled, convention);
   for (auto& [name, tensor] : tensors)
     tensor = reorder_axes(spelled.op(), *spelled.find_field(name), tensor, convention);
+  if (has_short_window(spelled.op(), convention)) {
+    require_short_window(spelled);
+    tensors = with_oldest_column_of_zeros(spelled.op(), tensors);
+  }
   const Call call = described_by(judged_description(spelled.op(), convention), tensors, spelled.options());
   for (auto& [name, tensor] : tensors) {
     if (convention.has("heads=tiled"))
@@ -112,11 +124,15 @@ Call read_spelled_call(const Call& spelled, const Convention& convention) {
 }
 
 Tensors spell_results(const Call& call, const Tensors& results, const Convention& convention) {
-  return rearranged(call, with_gate_gradient(call, results, convention, Way::spell), convention, Way::spell);
+  const Tensors kept =
+      has_short_window(call.op(), convention) ? without_oldest_column(call.op(), results) : results;
+  return rearranged(call, with_gate_gradient(call, kept, convention, Way::spell), convention, Way::spell);
 }
 
 Tensors read_results(const Call& call, const Tensors& spelled, const Convention& convention) {
-  const Tensors results = without_scratch(call, rearranged(call, spelled, convention, Way::read), convention);
+  const Tensors whole =
+      has_short_window(call.op(), convention) ? with_exact_oldest_column(call, spelled) : spelled;
+  const Tensors results = without_scratch(call, rearranged(call, whole, convention, Way::read), convention);
   return with_gate_gradient(call, results, convention, Way::read);
 }
 

@@ -29,6 +29,11 @@ std::vector<std::string> keys_of(const Operator& op, std::string_view name) {
   if (contains(keys, leaf) || (leaf == kGateInKernel && op.find_input(Role::gate_rate) != nullptr))
     return {leaf};
   if (leaf == "transpose_state_layout") return {kStateVFirst};
+  if (const std::optional<int32_t> index = parse_number<int32_t>(leaf);
+      index && leaf != name) {  // dt_limit.1
+    const auto members = option_meaning(op, name.substr(0, name.find_last_of("./")));
+    if (members.size() > 1 && *index >= 0 && *index < std::ssize(members)) return {members[*index]->name};
+  }
   return mapped(option_meaning(op, name), &OptionSpec::name);
 }
 
@@ -40,6 +45,25 @@ std::string standard_text(const Operator& op, const std::string& key, const std:
   if (key != "precision") return text;
   const std::optional<Precision> precision = parse_precision(lowered(leaf_of(text)));
   return precision ? std::string(name_of(*precision)) : text;
+}
+
+// Numbers that share a name are the members of a tuple, as in dt_limit = (0.0, inf). An infinite one is
+// absent.
+std::string member_for(const Operator& op, const std::vector<std::string>& keys, const std::string& key,
+                       std::string text) {
+  const OptionSpec* option = op.find_option(key);
+  if (option == nullptr || option->kind != OptionKind::real || is_none(text)) return text;
+  const auto is_shared = [&](const SharedArgument& shared) { return contains(shared.options, option); };
+  if (std::ranges::none_of(shared_arguments(op), is_shared)) return text;
+  std::erase_if(text, [](char c) { return std::string_view("[]() ").find(c) != std::string_view::npos; });
+  const std::vector<std::string> members = split(text, ',');
+  if (members.size() != keys.size()) {
+    throw InputError(fmt::format("{} are given together as '{}'", joined(keys, " and "), text),
+                     fmt::format("that takes {} numbers.", keys.size()),
+                     fmt::format("pass --set {}=VALUE for each.", key));
+  }
+  const std::string& member = members[std::ranges::find(keys, key) - keys.begin()];
+  return is_none(member) || lowered(member).starts_with("inf") ? "" : member;
 }
 
 // The keys that a stored value sets. Only in our own files is every precision the kernel's, even a misspelt
@@ -65,7 +89,10 @@ Metadata stated_values(const Operator& op, const BindSettings& settings) {
       throw InputError(fmt::format("--set names '{}'", name), fmt::format("{} has no such option.", op.name),
                        suggest(name, choices));
     }
-    for (const std::string& key : keys) stated[key] = is_none(text) ? "" : standard_text(op, key, text);
+    for (const std::string& key : keys) {
+      const std::string own = member_for(op, keys, key, text);
+      stated[key] = is_none(own) ? "" : standard_text(op, key, own);
+    }
   }
   return stated;
 }
@@ -134,7 +161,9 @@ Metadata bind_values(const Operator& op, const Dump& dump, const BindSettings& s
     if (keys.empty() && (!kept || lowered(text) == "true")) unused.push_back(name);
     for (const std::string& key : keys) {
       if (stated.contains(key)) continue;
-      const std::string value = standard_text(op, key, text);
+      const std::string own = member_for(op, keys, key, text);
+      if (own.empty()) continue;
+      const std::string value = standard_text(op, key, own);
       if (metadata.try_emplace(key, value).first->second != value) {
         throw InputError(fmt::format("'{}' is {}, but '{}' is {}", origins[key], metadata[key], name, value),
                          fmt::format("either could be {}.", key), fmt::format("pass --set {}=VALUE.", key));

@@ -5,6 +5,7 @@
 #include <numeric>
 
 #include "reference/tensor/error.h"
+#include "verify/cases/size_rules.h"
 #include "verify/formats/conventions/descriptions.h"
 #include "verify/formats/conventions/translate.h"
 
@@ -15,7 +16,6 @@ constexpr const char* kVersion = "1";
 
 // A few bytes of input can imply a huge result: a state has K x V elements for each sequence and head.
 constexpr double kLargestResult = int64_t{1} << 31;
-constexpr double kLargestRow = 4096;
 
 std::optional<std::string> take(Metadata& metadata, const std::string& key) {
   auto node = metadata.extract(key);
@@ -44,8 +44,9 @@ void check_size(const Call& call) {
                       "check the shapes, or save fewer heads or sequences.");
   };
   for (const AxisSpec& axis : call.op().sizes) {
-    if (static_cast<double>(call.size(axis.name)) <= kLargestRow) continue;
-    throw refuse(fmt::format("{} is {}", axis.name, call.size(axis.name)), fmt::format("{}", kLargestRow));
+    if (call.size(axis.name) <= largest_size(axis)) continue;
+    throw refuse(fmt::format("{} is {}", axis.name, call.size(axis.name)),
+                 std::to_string(largest_size(axis)));
   }
   for (const Field& field : call.results()) {
     const double size = std::accumulate(field.shape.begin(), field.shape.end(), 1.0, std::multiplies());

@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "reference/core/serving.h"
+#include "verify/judge/laws/agreement.h"
 #include "verify/judge/laws/pieces.h"
 #include "verify/text/lists.h"
 
@@ -69,14 +70,43 @@ std::optional<Tensors> previous_call(const Trial& trial) {
   return whole;
 }
 
-// An input that follows the main type must have that type. Any other may have `otherwise`.
+// Each tensor with tokens, with the same ones in `entries` batch entries.
+Tensors rebatched(const Call& call, Tensors tensors, int64_t entries) {
+  for (auto& [name, tensor] : tensors) {
+    if (!call.find_field(name)->per_token()) continue;
+    Shape shape = tensor.shape();
+    shape[0] = entries;
+    shape[1] = call.size("T") / entries;
+    tensor = tensor.reshaped(shape);
+  }
+  return tensors;
+}
+
+// Offsets that run through two batch entries. Many kernels do not take that, and may even say so by wrong
+// outputs. One whose outputs are right invites training on such calls, so its gradients must be right too.
+std::optional<Tensors> batched_equals_packed(const Trial& trial) {
+  const Call& call = trial.call;
+  const int64_t tokens = call.size("T");
+  if (!call.op().offsets_span_batch || !call.packed() || !call.backward() || tokens == 0 || tokens % 2 != 0 ||
+      call.sequences().back().end != tokens)
+    return std::nullopt;
+  const Call batched(call.op(), rebatched(call, call.tensors(), 2), call.options());
+  const Tensors outputs = rebatched(call, trial.attempt(batched.forward_only()), 1);
+  const Tensors restated = overlay(trial.results, outputs);
+  if (outputs.empty() || !suspect_groups(call, trial.results, restated, call.default_precision()).empty())
+    return std::nullopt;
+  return overlay(trial.results, rebatched(call, trial.run_in_layout(batched, Layout::dense), 1));
+}
+
+// An input that shares a type key with another must have that one's type. Any other may have `otherwise`.
 DType type_for(const Call& call, const InputSpec& input, DType otherwise) {
-  const auto is_main = [](const Field& field) {
-    return field.input != nullptr && field.input->type == "dtype";
+  const auto shares_type = [&](const Field& field) {
+    return field.input != nullptr && field.input->type == input.type && !parse_dtype(input.type);
   };
   if (input.role == Role::state && otherwise != DType::fp64)
     otherwise = declared_state_dtype(call).value_or(otherwise);
-  return input.type == "dtype" ? std::ranges::find_if(call.arguments(), is_main)->dtype : otherwise;
+  const Field* other = first_where(call.arguments(), shares_type);
+  return other != nullptr ? other->dtype : otherwise;
 }
 
 // Runs a sequence in parts that end at `ends`, handing the states from each to the next.
@@ -250,6 +280,7 @@ const std::vector<Law>& laws() {
       {"linearity", "it is computed as the sum of two parts", linearity},
       {"previous_call", "the next call has the same shapes and the sequences in another order",
        previous_call},
+      {"batched_equals_packed", "the offsets run through two batch entries", batched_equals_packed},
       {"far_equals_near", "the tensors reach past element 2^31", far_equals_near},
   };
   return all;

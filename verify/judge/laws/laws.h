@@ -22,6 +22,9 @@ struct Trial {
   // Both leave the law, by an exception, if the kernel declines the call or does not survive it.
   std::function<Tensors(const Call&)> run;
   std::function<Tensors(const Call&, Layout)> run_in_layout;
+
+  // For a dense call that the kernel need not take: its results, or none. Nothing is held against it.
+  std::function<Tensors(const Call&)> attempt;
 };
 
 struct Law {

@@ -43,7 +43,7 @@ TEST(Laws, HoldForTheOracle) {
       const Tensors results = evaluate_oracle(call);
       const auto run = [](const Call& other, auto...) { return evaluate_oracle(other); };
       for (const Law& law : laws()) {
-        const std::optional<Tensors> restated = law.restate({call, results, RandomKey(1), run, run});
+        const std::optional<Tensors> restated = law.restate({call, results, RandomKey(1), run, run, run});
         if (!restated) continue;
         applied.insert(law.name);
         EXPECT_THAT(suspect_groups(call, results, *restated, Precision::fp32), IsEmpty())

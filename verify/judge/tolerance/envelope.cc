@@ -162,7 +162,7 @@ void check_padding(const Call& call, const Field& field, const Tensor& result, T
   const int axis = field.axis("T");
   if (!call.packed() || field.kind != Field::Kind::gradient || axis < 0) return;
   const int64_t end = call.sequences().back().end, T = field.shape[axis];
-  if (end == T) return;
+  if (end >= T) return;
   const std::vector<double> padding = result.slice(axis, end, T).values();
   const auto wrong = std::ranges::find_if(padding, [](double value) { return value != 0; });
   if (wrong == padding.end()) return;

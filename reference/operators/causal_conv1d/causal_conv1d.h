@@ -1,0 +1,11 @@
+#pragma once
+
+#include "reference/core/tape.h"
+
+namespace fla_verify::convolution {
+
+template <class Scalar>
+Matrices<Scalar> oracle(const Head<Scalar>& head);
+Matrices<double> chunked(const Head<double>& head, Tape& tape);
+
+}  // namespace fla_verify::convolution
