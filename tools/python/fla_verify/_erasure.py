@@ -21,7 +21,7 @@ _CHUNK = 64
 
 def _alignment(keys: Tensor) -> float:
     """Of [..., T, K], in the chunk where it is largest."""
-    chunks = F.normalize(keys, dim=-1).split(_CHUNK, -2)  # type: ignore[no-untyped-call]
+    chunks: tuple[Tensor, ...] = torch.split(F.normalize(keys, dim=-1), _CHUNK, -2)
     return max(float(2 * (k @ k.mT).tril(-1).square().sum((-2, -1)).max()) / k.shape[-2] for k in chunks)
 
 

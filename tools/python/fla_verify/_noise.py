@@ -92,8 +92,9 @@ class Runs:
                 for name, x in exact.items():
                     error, axes = rounded(noise, noisy[name], _FIRST_SITE - 1) - x, self._axes[name]
                     variance = floors.get(name, x.new_zeros(()))
-                    if erased and x.numel():
-                        variance = variance + erased * mean_within_a_chunk(_row_power(error, axes), axes)
+                    if erased and x.numel():  # half of those errors are unlike the row's own
+                        variance = variance + erased / 2 * mean_within_a_chunk(_row_power(error, axes), axes)
+                        error *= math.sqrt(1 + erased / 2)
                     error += variance.sqrt() * torch.randn(x.shape, generator=generator)
                     answers[-1][name] = x + _WIDENING * error
         return answers
@@ -102,11 +103,10 @@ class Runs:
         if not self._run_axes:
             return 1
         sizes = self._reference.sizes(arguments)
-        per_token = math.prod(sizes.get(size.name, 1) for size in self._description.sizes)
+        widths = [sizes.get(size.name, 1) for size in self._description.sizes]
+        per_token = math.prod(sorted(widths)[-2:])  # a state, or an outer product
         if self._description.quadratic:
-            per_token = sizes["T"] * max(
-                (sizes.get(size.name, 1) for size in self._description.sizes), default=1
-            )
+            per_token = sizes["T"] * max(widths, default=1)
         rows = sizes.get("B", 1) * sizes.get("T", 1) * sizes.get(self._description.wide_heads, 1)
         return max(1, _BATCH_ELEMENTS // max(1, rows * per_token))
 

@@ -129,8 +129,8 @@ class _Probe:
         return all(_same(x, usual[name]) for name, x in none.items())
 
     def count(self, tokens: int) -> Counting:
-        tensors = self.draw(tokens)
-        with Counting() as mode, torch.no_grad():  # type: ignore[no-untyped-call]
+        tensors, mode = self.draw(tokens), Counting()  # type: ignore[no-untyped-call]
+        with mode, torch.no_grad():
             self._reference.outputs(tensors, self._options)
         return mode
 
