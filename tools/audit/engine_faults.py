@@ -90,6 +90,20 @@ def vllm_default_beta(given: bool) -> float:
     return error(o, exact)
 
 
+def packed_decode(path: str, stride: int) -> float:
+    """The rows of `a` lie in the upper half of a buffer, so an offset that wraps around stays inside it."""
+    x = Layer(3, 1)
+    exact, _ = x.exact(x.pool[1:4], [0, 1, 2, 3])
+    buffer = torch.zeros(2**32 + 2**10, dtype=torch.bfloat16, device="cuda")
+    a = buffer.as_strided((3, HV), (stride, 1), 2**31).copy_(x.raw["a"][:, 0])
+    rows = torch.cat([y.flatten(1) for y in x.qkv.values()], 1)
+    out = torch.zeros_like(x.qkv["v"])
+    find(f"{path}.fused_recurrent.fused_recurrent_gated_delta_rule_packed_decode")(
+        rows, a, x.raw["b"][:, 0], x.raw["A_log"], x.raw["dt_bias"], D**-0.5, x.pool, out, integers(1, 2, 3)
+    )
+    return error(out, exact)
+
+
 def prefill(path: str, offsets: list[int], **pooled: Tensor) -> float:
     x = Layer(1, offsets[-1])
     starts = x.pool[: len(offsets) - 1]
@@ -139,6 +153,10 @@ FAULTS = {
     ),
     "sglang: prefill after an empty sequence": both(
         partial(prefill, f"{SGLANG}.fla.chunk.chunk_gated_delta_rule"), FULL, WITH_EMPTY
+    ),
+    "vllm: packed decoding past element 2^31": both(partial(packed_decode, VLLM), 128, 2**30 + 128),
+    "sglang: packed decoding past element 2^31": both(
+        partial(packed_decode, f"{SGLANG}.fla"), 128, 2**30 + 128
     ),
     "flashinfer: an empty sequence's final state": both(flashinfer_final_states, FULL, WITH_EMPTY),
     "flashinfer: decoding in fp16": both(flashinfer_state_after_a_step, torch.bfloat16, torch.float16),
