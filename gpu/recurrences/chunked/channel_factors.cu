@@ -1,12 +1,14 @@
-// The factors of channel_factors.cuh, for all chunks side by side.
+// The factors of channel_scores.cuh, for all chunks side by side.
 //
-// Ownership: a block is one warpgroup, and takes one chunk of one head.
+// Ownership: a block is one warpgroup, and takes one chunk of one head, a tile of channels at a time.
 //
-// Shared memory: 40 kB for the addresses, 48 kB for the probes, 58 kB for both, or 74 with their norms.
-#include "gpu/recurrences/chunked/channel_factors.cuh"
-
+// Shared memory: 42 kB for the addresses, 50 kB for the probes, 60 kB for both, or 75 with their norms.
+//
+// Rounding to 16 bits: T and W, and what the tile's way of factoring rounds.
 #include "gpu/core/runtime.h"
 #include "gpu/device/order.cuh"
+#include "gpu/recurrences/chunked/anchored_factors.cuh"
+#include "gpu/recurrences/chunked/level_factors.cuh"
 
 namespace fla_verify::gpu::chunked {
 namespace {
@@ -23,7 +25,10 @@ struct FactorShared {
     GateTile gates;
     ScoreMatrix<T> matrix;
   };
-  LevelOperands<T, kKinds> operands;
+  union {
+    LevelOperands<T, kKinds> levels;
+    AnchoredOperands<kKinds> anchored;
+  };
   Norms norms;
   ChannelGates gate_parameters;
   float beta[kChunk];
@@ -77,37 +82,66 @@ __global__ void __launch_bounds__(kChunkThreads, kAddresses&& kProbes ? 3 : 4)
   if (has_norms && p.norms != nullptr) store_copy(p.norms + record.index, &shared.norms);
   const Norms* norms = kProbes && has_norms ? &shared.norms : nullptr;
 
-  Scores<kKinds> scores{};
+  DiagonalScores<kKinds> diagonal{};
+  LowerScores<kKinds> lower{};
+  LevelScores<kKinds> within{};
+  bool took_levels = false;
 #pragma unroll 1
-  for (int pass = 0; pass < 2 * p.x_tiles; ++pass) {
-    const int tile = pass / 2, half = pass % 2, channel = kWarpSize * half + lane_index();
-    const int64_t index = record.index * p.x_tiles + tile;
+  for (int tile = 0; tile < p.x_tiles; ++tile) {
+    Addresses* addresses = p.addresses + (record.index * p.x_tiles + tile);
+    Square* decayed = p.decayed + (record.index * p.x_tiles + tile);
     const auto& operands = shared.tiles[holds_two ? tile : 0];
-    if (half == 0 && tile > 0) loads.finish();
-    if constexpr (kProbes) scores.add_same(operands, half);
-    Channel g;
-    record.gates(p, shared.gate_parameters, tile).read_decays(g, shared.gates, channel);
-    ChannelLevels<T, kAddresses, kProbes> levels(operands, g, norms, channel);
-    shared.operands.totals[warp][lane_index()] = levels.score_block(scores, shared.operands.own[warp].level);
-    sync_block();
-    if (half == 1 && tile + 1 < p.x_tiles) {
+    const TileGates gates = record.gates(p, shared.gate_parameters, tile);
+    const auto fetch_next = [&] {
+      if (tile + 1 == p.x_tiles) return;
       if (!holds_two) fetch_operands(shared.tiles[0], tile + 1);
       loads.load<true>(shared.gates, p.gates, launch.gates, record.place(tile + 1));
+    };
+    if (tile > 0) loads.finish();
+    if constexpr (kProbes) diagonal.add_same(operands);
+    if constexpr (!kNeedsScaling<T>) {
+      Fragment g;
+      gates.read_log2_decays(g, shared.gates);
+      if (const AnchoredDecays decays(g); !sync_block_any(!decays.fit())) {
+        shared.anchored.template put<kAddresses, kProbes, false>(operands, decays, norms, addresses, decayed);
+        sync_block();
+        fetch_next();
+        shared.anchored.add_to(diagonal);
+        shared.anchored.add_to(lower);
+        continue;
+      }
     }
-    levels.leave_block(shared.operands, p.addresses + index, p.decayed + index, channel);
-    sync_block();
-    add_between_blocks<T>(scores, shared.operands);
+    took_levels = true;
+#pragma unroll 1
+    for (int half = 0; half < 2; ++half) {
+      const int channel = kWarpSize * half + lane_index();
+      Channel g;
+      gates.read_decays(g, shared.gates, channel);
+      ChannelLevels<T, kAddresses, kProbes> levels(operands, g, norms, channel);
+      shared.levels.totals[warp][lane_index()] = levels.score_block(within, shared.levels.own[warp].level);
+      sync_block();
+      if (half == 1) fetch_next();
+      levels.leave_block(shared.levels, addresses, decayed, channel);
+      sync_block();
+      add_between_blocks<T>(lower, shared.levels);
+    }
+  }
+  if (took_levels) {
+    if (!kNeedsScaling<T>) sync_block();  // the last tile may have been anchored
+    within.add_to(diagonal, shared.levels.own[warp].diagonal);
   }
 
   if constexpr (kProbes) {
-    scores.finish_same(norms);
-    const float scale_factor = choose_weight_scale_factor<T>(scores.largest(kKinds - 1), shared.largest);
+    const Accumulator own = diagonal.weights(norms);
+    const float scale_factor =
+        choose_weight_scale_factor<T>(fmaxf(lane_largest(own), lower.largest_weight()), shared.largest);
     if (kNeedsScaling<T> && thread_index() == 0) p.x_weight_scale_factors[record.index] = scale_factor;
-    store_weights(p.x_weights[record.index], scores, shared.operands.own[warp].diagonal,
-                  inverse(scale_factor));
+    p.x_weights[record.index].at(warp, warp).put(to_a<T>(own * inverse(scale_factor)));
+    lower.template store_weights<T>(p.x_weights[record.index], inverse(scale_factor));
   }
   if (kAddresses && p.corrects) {
-    store_gram(shared.matrix, scores, shared.beta);
+    diagonal.store_gram(shared.matrix, shared.beta);
+    lower.store_gram(shared.matrix, shared.beta);
     solve(p.solvers[record.index], shared.matrix, shared.beta);
   }
   wait_stores();

@@ -5,61 +5,44 @@
 // Ownership
 //   Block:    one (sequence, head).
 //   Producer: a warpgroup that loads the next chunk, and finds its norms and beta.
-//   Consumer: a warpgroup. In each chunk it makes the factors of 64 channels of X. From both shares of the
-//             scores the first then makes A and inverts its diagonal blocks, and the second makes W and the
-//             rest of T, each while the other multiplies M. Both then take the scan's step for 64 rows of M.
+//   Consumer: a warpgroup. In each chunk it makes the operands of 64 channels of X. From those of both, the
+//             first then finds the scores' diagonal blocks and inverts A's. The second finds the other blocks
+//             and the rest of T, each while the other multiplies M. Both then take the scan's step for 64
+//             rows of M.
 //
-// Shared memory: 215 kB. Rounding: that of the two kernels apart.
-#include "gpu/recurrences/chunked/channel_factors.cuh"
+// Shared memory: 206 kB. Rounding: that of the two kernels apart.
+#include "gpu/recurrences/chunked/anchored_factors.cuh"
 #include "gpu/recurrences/chunked/forward_step.cuh"
+#include "gpu/recurrences/chunked/level_factors.cuh"
 
 namespace fla_verify::gpu::chunked {
 namespace {
 
 using Stage = ChannelStage<Bf16, kFusedTiles>;
 
-// Each consumer finishes the scores of one kind of reader.
-enum Kind { kGram, kWeights, kKinds };
+constexpr int kKinds = 2;
+
+// The scores that each consumer finishes.
+enum Role { kDiagonal, kLower };
 
 struct FusedParams {
   TensorMap gates;
   ScanParams scan;
 };
 
-// One warpgroup's share of the scores that the other finishes.
+// Three blocks of each warp's scores, on their way to the consumer that finishes them.
 struct ScoreShare {
-  float4 vectors[7][kWarpgroupSize];
+  float4 vectors[3][2][kWarpgroupSize];
 
-  // Calls visit(vector, four of the thread's scores).
-  template <Kind kKind, class Visit>
-  FLA_DEVICE void for_each_vector(Scores<kKinds>& scores, Visit visit) {
-    const int thread = thread_in_group();
-#pragma unroll
-    for (int n = 0; n < 2; ++n) {
-      float *lower = scores.within[2 * n] + 2 * kKind, *upper = scores.within[2 * n + 1] + 2 * kKind;
-      float *far = scores.far[kKind].x + 4 * n, *near = scores.near.x + 4 * n;
-      visit(vectors[n][thread], lower[0], lower[1], upper[0], upper[1]);
-      visit(vectors[2 + n][thread], far[0], far[1], far[2], far[3]);
-      if (scores.has_near(kKind)) visit(vectors[4 + n][thread], near[0], near[1], near[2], near[3]);
-    }
-    float* same = scores.same.x;
-    if (kKind == kWeights) visit(vectors[6][thread], same[0], same[1], same[6], same[7]);
+  FLA_DEVICE void put(int n, const Accumulator& block) {
+    const float* x = block.x;
+    vectors[n][0][thread_in_group()] = {x[0], x[1], x[2], x[3]};
+    vectors[n][1][thread_in_group()] = {x[4], x[5], x[6], x[7]};
   }
 
-  template <Kind kKind>
-  FLA_DEVICE void give(Scores<kKinds>& scores) {
-    for_each_vector<kKind>(scores,
-                           [](float4& vector, float a, float b, float c, float d) { vector = {a, b, c, d}; });
-  }
-
-  template <Kind kKind>
-  FLA_DEVICE void add_to(Scores<kKinds>& scores) {
-    for_each_vector<kKind>(scores, [](float4 vector, float& a, float& b, float& c, float& d) {
-      a += vector.x;
-      b += vector.y;
-      c += vector.z;
-      d += vector.w;
-    });
+  FLA_DEVICE void add_to(Accumulator& block, int n) const {
+    const float4 a = vectors[n][0][thread_in_group()], b = vectors[n][1][thread_in_group()];
+    add_product(block, {{a.x, a.y, a.z, a.w, b.x, b.y, b.z, b.w}}, by_row(1.0F, 1.0F));
   }
 };
 
@@ -72,10 +55,12 @@ struct FusedShared {
   Inputs inputs;
   Stage stage;
   union {
-    LevelOperands<Bf16, kKinds> operands;
-    ScoreMatrix<Bf16> matrix;  // of the first warpgroup
+    AnchoredOperands<kKinds> anchored;
+    LevelOperands<Bf16, kKinds> levels;
+    ScoreShare share;
   } scratch[kFusedTiles];
-  ScoreShare shares[kKinds];
+  ScoreMatrix<Bf16> matrix;
+  alignas(8) bool too_steep[kMostConsumers * kSide];  // of each warp's gates, for anchors
   struct {
     Norms norms;
     float beta[kChunk];
@@ -112,6 +97,23 @@ FLA_DEVICE void prepare_inputs(Pipelines& pipelines, FusedShared& shared, const 
     loads.load<true>(inputs.operands[n][0], p.x.tensor, launch.scan.maps.x, {tokens, x_head, n});
     loads.load<true>(inputs.operands[n][1], p.a.tensor, launch.scan.maps.a, {tokens, x_head, n});
   }
+#if FLA_X_PREFETCH && defined(FLA_WGMMA)
+  if (thread == 32 && step + 1 < share.steps) {
+    const TokenRange next = share.tokens_at(step + 1);
+    const auto pf = [&](const TensorMap& map, int head, int channel) {
+      if (map.usable)
+        asm volatile("cp.async.bulk.prefetch.tensor.4d.L2.global [%0, {%1, %2, %3, %4}];" ::"l"(&map),
+                     "r"(channel), "r"(head), "r"(next.begin), "r"(next.batch));
+    };
+#pragma unroll 1
+    for (int c = 0; c < 128; c += 64) {
+      pf(launch.gates, share.head, c);
+      if (!arrives_narrow(p.gates)) pf(launch.gates, share.head, c + 32);
+      pf(launch.scan.maps.x, x_head, c);
+      pf(launch.scan.maps.a, x_head, c);
+    }
+  }
+#endif
   Pipeline<Inputs> landing = pipelines.loaded;
   pipelines.loaded.producer_commit();
   if (thread < kChunk) beta[thread] = activate_beta(p.beta_rule, given);
@@ -153,14 +155,12 @@ class Consumer {
       for (int step = 0; step < share.steps; ++step) {
         const auto& tokens = shared_.tokens[step & 1];
         const Norms* norms = has_norms(p_) ? &tokens.norms : nullptr;
-        Scores<kKinds> scores{};
-        score(scores, norms, share.tokens_at(step).length);
-        finish_scores(scores, norms, tokens.beta);
+        factor(norms, tokens.beta, share.tokens_at(step).length);
         Stage& stage = pipelines_.rows.consumer_wait();
         const auto finish_factors = [&] {
-          if (kCorrects && own_ == kWeights) {
-            sync_consumers();  // with the other's in finish_scores
-            solve_column(stage.solver.inverse, shared_.scratch[kGram].matrix, own_block_row());
+          if (kCorrects && own_ == kLower) {
+            sync_consumers();  // with the other's in finish
+            solve_column(stage.solver.inverse, shared_.matrix, own_block_row());
           }
           publish_tiles();
           sync_consumers();
@@ -177,7 +177,7 @@ class Consumer {
  private:
   // By the consumer that has less to do.
   FLA_DEVICE void store_factors(int64_t record, const Norms& norms) const {
-    if (own_ != kGram) return;
+    if (own_ != kDiagonal) return;
     const Stage& stage = shared_.stage;
     store_copy(reinterpret_cast<decltype(Stage::addresses)*>(p_.addresses) + record, &stage.addresses);
     store_copy(reinterpret_cast<decltype(Stage::decayed)*>(p_.decayed) + record, &stage.decayed);
@@ -186,52 +186,96 @@ class Consumer {
     if (kCorrects) store_copy(p_.solvers + record, &stage.solver);
   }
 
-  // Also leaves X+, X~ and Z in the stage.
-  FLA_DEVICE void score(Scores<kKinds>& scores, const Norms* norms, int length) const {
+  // Leaves X+, X~, Z and W in the stage, and A with its diagonal blocks inverted.
+  FLA_DEVICE void factor(const Norms* norms, const float* beta, int length) const {
     const Inputs& inputs = pipelines_.prepared.consumer_wait<false>();
-    auto& operands = shared_.scratch[own_].operands;
+    const TileGates gates{p_.gates, p_.gate_rule, shared_.gate_parameters, own_, length};
+    Fragment g;
+    gates.read_log2_decays(g, inputs.gates[own_]);
+    const AnchoredDecays decays(g);
+    const bool too_steep = ballot(!decays.fit()) != 0;
+    if (lane_index() == 0) shared_.too_steep[kSide * own_ + own_block_row()] = too_steep;
+    DiagonalScores<kKinds> diagonal{};
+    LowerScores<kKinds> lower{};
+    if (own_ == kDiagonal) {
+#pragma unroll
+      for (const auto& operands : inputs.operands) diagonal.add_same(operands);
+    }
+    sync_consumers();  // both are through with the stage, too
+
+    if (as_vector<uint64_t>(shared_.too_steep) == 0) {
+      shared_.scratch[own_].anchored.template put<true, true, true>(
+          inputs.operands[own_], decays, norms, shared_.stage.addresses + own_, shared_.stage.decayed + own_);
+      pipelines_.prepared.consumer_release();
+      sync_consumers();
+      if (own_ == kDiagonal) {
+#pragma unroll
+        for (const auto& tile : shared_.scratch) tile.anchored.add_to(diagonal);
+      } else {
+#pragma unroll
+        for (const auto& tile : shared_.scratch) tile.anchored.add_to(lower);
+      }
+    } else {
+      score_by_levels(diagonal, lower, inputs, gates, norms);
+      exchange(diagonal, lower);
+    }
+    finish(diagonal, lower, norms, beta);
+  }
+
+  // Over the consumer's own channels.
+  FLA_DEVICE void score_by_levels(DiagonalScores<kKinds>& diagonal, LowerScores<kKinds>& lower,
+                                  const Inputs& inputs, const TileGates& gates, const Norms* norms) const {
+    auto& operands = shared_.scratch[own_].levels;
     const int warp = own_block_row();
+    LevelScores<kKinds> within{};
 #pragma unroll 1
     for (int half = 0; half < 2; ++half) {
       const int channel = kWarpSize * half + lane_index();
-      scores.add_same(inputs.operands[own_], half);
       Channel g;
-      TileGates{p_.gates, p_.gate_rule, shared_.gate_parameters, own_, length}.read_decays(
-          g, inputs.gates[own_], channel);
+      gates.read_decays(g, inputs.gates[own_], channel);
       ChannelLevels<Bf16, true, true> levels(inputs.operands[own_], g, norms, channel);
-      operands.totals[warp][lane_index()] = levels.score_block(scores, operands.own[warp].level);
-      if (half == 0) {
-        sync_consumers();  // both are through with the stage
-      } else {
-        pipelines_.prepared.consumer_release();
-        sync_consumer(own_);
-      }
+      operands.totals[warp][lane_index()] = levels.score_block(within, operands.own[warp].level);
+      if (half == 1) pipelines_.prepared.consumer_release();
+      sync_consumer(own_);
       levels.leave_block(operands, shared_.stage.addresses + own_, shared_.stage.decayed + own_, channel);
       sync_consumer(own_);
-      add_between_blocks<Bf16>(scores, operands);
+      add_between_blocks<Bf16>(lower, operands);
     }
+    within.add_to(diagonal, operands.own[warp].diagonal);
   }
 
-  // Leaves W in the stage, and A with its diagonal blocks inverted.
-  FLA_DEVICE void finish_scores(Scores<kKinds>& scores, const Norms* norms, const float* beta) const {
-    if (own_ == kGram) {
-      shared_.shares[kWeights].give<kWeights>(scores);
-    } else if (kCorrects) {
-      shared_.shares[kGram].give<kGram>(scores);
-    }
+  // Each consumer adds the other's channels to the scores that it finishes.
+  FLA_DEVICE void exchange(DiagonalScores<kKinds>& diagonal, LowerScores<kKinds>& lower) const {
+    const auto for_each_block = [&](int role, auto visit) {
+#pragma unroll
+      for (int kind = 0; kind < kKinds; ++kind) {
+        if (role == kDiagonal) visit(diagonal.blocks[kind], kind);
+        if (role == kLower) visit(lower.far[kind], kind);
+      }
+      if (role == kLower) visit(lower.near, kKinds);
+    };
+    sync_consumer(own_);
+    for_each_block(own_ ^ 1, [&](Accumulator& block, int n) { shared_.scratch[own_].share.put(n, block); });
     sync_consumers();
-    if (own_ == kWeights) {
-      shared_.shares[kWeights].add_to<kWeights>(scores);
-      scores.finish_same(norms);
-      store_weights(shared_.stage.weights, scores,
-                    shared_.scratch[kWeights].operands.own[own_block_row()].diagonal, 1.0F);
-    } else if (kCorrects) {
-      shared_.shares[kGram].add_to<kGram>(scores);
-      store_gram(shared_.scratch[kGram].matrix, scores, beta);
-      invert_diagonal(shared_.scratch[kGram].matrix.diagonal[own_block_row()]);
-      put_beta(shared_.stage.solver, beta);
-      sync_consumers();
+    for_each_block(own_,
+                   [&](Accumulator& block, int n) { shared_.scratch[own_ ^ 1].share.add_to(block, n); });
+  }
+
+  FLA_DEVICE void finish(const DiagonalScores<kKinds>& diagonal, const LowerScores<kKinds>& lower,
+                         const Norms* norms, const float* beta) const {
+    const int warp = own_block_row();
+    if (own_ == kLower) {
+      if constexpr (kCorrects) lower.store_gram(shared_.matrix, beta);
+      lower.template store_weights<Bf16>(shared_.stage.weights, 1.0F);
+      return;
     }
+    if constexpr (kCorrects) {
+      diagonal.store_gram(shared_.matrix, beta);
+      invert_diagonal(shared_.matrix.diagonal[warp]);
+      sync_consumers();
+      put_beta(shared_.stage.solver, beta);
+    }
+    shared_.stage.weights.at(warp, warp).put(to_a<Bf16>(diagonal.weights(norms)));
   }
 
   Pipelines& pipelines_;

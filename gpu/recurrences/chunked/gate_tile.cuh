@@ -24,39 +24,33 @@ struct alignas(16) GateTile {
     return *reinterpret_cast<TokenTile<T>*>(at(0, kHalf));
   }
 
-  // This lane's element `e` of the transpose of block (row, column).
+  // The transpose of block (row, column), of gates that are stored as T.
+  template <class T>
+  FLA_DEVICE Accumulator get_transposed(int row, int column) const {
+    if constexpr (std::is_same_v<T, float>) {
+      Accumulator block;
+#pragma unroll
+      for (int e = 0; e < Accumulator::kSize; ++e) block.x[e] = transposed(row, column, e);
+      return block;
+    } else {
+      return to_accumulator(get_block<true>(narrow<T>(), row, column));
+    }
+  }
+
+  template <class T>
+  FLA_DEVICE void put_transposed(int row, int column, const Accumulator& block) {
+    if constexpr (std::is_same_v<T, float>) {
+#pragma unroll
+      for (int e = 0; e < Accumulator::kSize; ++e) transposed(row, column, e) = block.x[e];
+    } else {
+      put_block<true>(narrow<T>(), row, column, to_a<T>(block));
+    }
+  }
+
+ private:
   FLA_DEVICE float& transposed(int row, int column, int e) const {
     return *at(Accumulator::column(e % 4), 16 * column + Accumulator::row(e), 2 * row + e / 4);
   }
-
-  // The same elements of one column of blocks, for a loop over its rows that is not unrolled.
-  class Column {
-   public:
-    FLA_DEVICE Column(const GateTile& tile, int column) {
-#pragma unroll
-      for (int e = 0; e < 4; ++e) first_[e] = &tile.transposed(0, column, e);
-    }
-
-    FLA_DEVICE Accumulator get() const {
-      Accumulator block;
-#pragma unroll
-      for (int e = 0; e < Accumulator::kSize; ++e) block.x[e] = first_[e % 4][e / 4 * 8 * kHalf];
-      return block;
-    }
-
-    FLA_DEVICE void put(const Accumulator& block) const {
-#pragma unroll
-      for (int e = 0; e < Accumulator::kSize; ++e) first_[e % 4][e / 4 * 8 * kHalf] = block.x[e];
-    }
-
-    FLA_DEVICE void next_row() {
-#pragma unroll
-      for (float*& element : first_) element += 16 * kHalf;
-    }
-
-   private:
-    float* first_[4];
-  };
 };
 
 FLA_HOST_DEVICE bool arrives_narrow(const GlobalTensor& gates) {

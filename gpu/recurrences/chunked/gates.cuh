@@ -110,7 +110,7 @@ struct TileGates {
   // The decays of the warp's tokens, from a tile as Loads::load left it.
   FLA_DEVICE void read_decays(Channel& g, const GateTile& gates, int channel) const {
     const int first = 2 * own_block_row();
-    with_type(arrives_narrow(tensor) ? tensor.dtype : DType::kFp32, [&]<class T>(T) {
+    with_tile_type([&]<class T>(T) {
 #pragma unroll
       for (int i = 0; i < 16; ++i) {
         if constexpr (std::is_same_v<T, float>) {
@@ -136,113 +136,100 @@ struct TileGates {
     for (int i = 0; i < 16; ++i) g[i] = 8 * first + i < length ? g[i] : 1.0F;
   }
 
-  // Leaves the log decays in the tile, in fp32. Each lane writes what GateTile::transposed gives it for its
-  // warp's 16 channels. `sync` is a barrier for the warpgroup.
-  template <class Sync>
-  FLA_DEVICE void activate(GateTile& gates, Sync sync) const {
-    const int channels = warp_in_group();
-    OperandA<Bf16> stored[kSide] = {};
-    if (arrives_narrow(tensor)) {
+  // The functions that follow take blocks of the warp's 16 channels, as [channel, token], from `first` on.
+  template <int kBlocks>
+  FLA_DEVICE void read_log2_decays(Accumulator (&g)[kBlocks], const GateTile& gates, int first = 0) const {
+    read_given(g, gates, first);
+    if (!rule.raw()) {
 #pragma unroll
-      for (int j = 0; j < kSide; ++j) stored[j] = get_block<true>(gates.narrow<Bf16>(), j, channels);
-      sync();
-    } else if (!rule.raw()) {
+      for (Accumulator& block : g) block = block * kLog2E;
       return;
     }
     const RawGate raw = parameters.raw;
     const Accumulator bias = own_bias();
-    GateTile::Column column(gates, channels);
-#pragma unroll 1
-    for (int j = 0; j < kSide; ++j, column.next_row()) {
-      Accumulator g = arrives_narrow(tensor) ? widened(stored[0]) : column.get();
+    with_bound([&](bool bounded) {
 #pragma unroll
-      for (int next = 1; next < kSide; ++next) stored[next - 1] = stored[next];
-      if (rule.raw()) {
-        with_bound([&](bool bounded) {
+      for (Accumulator& block : g) {
 #pragma unroll
-          for (int e = 0; e < Accumulator::kSize; ++e) g.x[e] = raw.log_decay(g.x[e] + bias.x[e], bounded);
-        });
-        if (!is_64(length)) g = without_padding(g, j);
+        for (int e = 0; e < Accumulator::kSize; ++e)
+          block.x[e] = raw.log_decay(block.x[e] + bias.x[e], bounded, kLog2E);
       }
-      column.put(g);
-    }
+    });
+    clear_padding(g, first);
   }
 
-  // Turns `gradient`, which the lanes hold in the same way, from that of the log decays into that of the
-  // given gates. If those are narrow it goes to `narrow`, which holds raw ones on entry. Wide raw ones are
-  // read from `place`. The warp's terms of the gradients of dt_bias and A_log go to `partials`, by channel of
-  // the tile.
-  FLA_DEVICE void pull_back(GateTile& gradient, TokenTile<Bf16>& narrow, const TileCoord& place,
-                            float2* partials) const {
-    const int channels = warp_in_group();
-    const RawGate raw = parameters.raw;
-    const Accumulator bias = own_bias();
-    float2 sums[2] = {};
-    GateTile::Column column(gradient, channels);
-    Bf16* own_narrow = lane_address<true>(narrow, 0, channels);
-#pragma unroll 1
-    for (int j = 0; j < kSide; ++j, column.next_row(), own_narrow += 16 * kChunk) {
-      Accumulator dg = column.get();
-      if (rule.raw()) {
-        OperandA<Bf16> stored;
-        load_matrices<true>(stored.r, own_narrow);
-        const Accumulator x =
-            arrives_narrow(tensor) ? widened(stored) : load_transposed(tensor, place, j, channels);
-        if (!is_64(length)) dg = without_padding(dg, j);
-        with_bound([&](bool bounded) {
+  // Leaves the log decays in the tile, in fp32. `sync` is a barrier for the warpgroup.
+  template <class Sync>
+  FLA_DEVICE void activate(GateTile& gates, Sync sync) const {
+    if (!arrives_narrow(tensor) && !rule.raw()) return;
+    Accumulator g[kSide];
+    read_log2_decays(g, gates);
+    sync();
 #pragma unroll
-          for (int e = 0; e < Accumulator::kSize; ++e) {
-            const float2 slopes = raw.slopes(x.x[e] + bias.x[e], bounded);
-            if (dg.x[e] != 0.0F) sums[row_half(e)].y = fmaf(dg.x[e], slopes.y, sums[row_half(e)].y);
-            sums[row_half(e)].x += dg.x[e] *= slopes.x;
-          }
-        });
-        sync_warp();
-      }
-      if (arrives_narrow(tensor)) {
-        store_matrices<true>(own_narrow, narrowed(dg).r);
-      } else {
-        column.put(dg);
-      }
-    }
+    for (int j = 0; j < kSide; ++j) gates.put_transposed<float>(j, warp_in_group(), g[j] * kLn2);
+  }
+
+  // Replaces the given gates by their gradient, from that of the log decays. The warp's terms of the
+  // gradients of dt_bias and A_log go to `partials`, by channel of the tile.
+  FLA_DEVICE void pull_back(Accumulator (&dg)[kSide], GateTile& gates, float2* partials) const {
+    if (rule.raw()) pull_through_rule(dg, gates, partials);
+    sync_warp();
+    with_tile_type([&]<class T>(T) {
 #pragma unroll
-    for (int half = 0; half < 2; ++half) {
-      const float2 sum{warp_sum<4>(sums[half].x), warp_sum<4>(sums[half].y)};
-      const int channel = 16 * channels + lane_row(half);
-      if (rule.raw() && lane_index() % 4 == 0 && kChunk * tile + channel < tensor.columns)
-        partials[channel] = sum;
-    }
+      for (int j = 0; j < kSide; ++j) gates.put_transposed<T>(j, warp_in_group(), dg[j]);
+    });
   }
 
  private:
-  // Blocks are [channel, token]. Narrow ones are kept as Bf16, whichever type they have.
-  FLA_DEVICE Accumulator widened(const OperandA<Bf16>& bits) const {
-    return tensor.dtype == DType::kBf16
-               ? to_accumulator(bits)
-               : to_accumulator(OperandA<Fp16>{{bits.r[0], bits.r[1], bits.r[2], bits.r[3]}});
+  template <class Use>
+  FLA_DEVICE void with_tile_type(Use use) const {
+    with_type(arrives_narrow(tensor) ? tensor.dtype : DType::kFp32, use);
   }
 
-  FLA_DEVICE OperandA<Bf16> narrowed(const Accumulator& block) const {
-    const uint4 bits = gpu::narrow(block.x, tensor.dtype);
-    return {{bits.x, bits.y, bits.z, bits.w}};
-  }
-
-  static FLA_OUTLINED Accumulator load_transposed(const GlobalTensor& gates, TileCoord place, int tokens,
-                                                  int channels) {
-    const GlobalMatrix given = place.in(gates);
-    Accumulator block;
+  template <int kBlocks>
+  FLA_DEVICE void read_given(Accumulator (&x)[kBlocks], const GateTile& gates, int first) const {
+    with_tile_type([&]<class T>(T) {
 #pragma unroll
-    for (int e = 0; e < Accumulator::kSize; ++e)
-      block.x[e] = given.load(16 * tokens + Accumulator::column(e), 16 * channels + Accumulator::row(e));
-    return block;
+      for (int j = 0; j < kBlocks; ++j) x[j] = gates.get_transposed<T>(first + j, warp_in_group());
+    });
   }
 
-  FLA_DEVICE Accumulator without_padding(Accumulator block, int tokens) const {
+  FLA_DEVICE void pull_through_rule(Accumulator (&dg)[kSide], const GateTile& gates, float2* partials) const {
+    const RawGate raw = parameters.raw;
+    const Accumulator bias = own_bias();
+    Accumulator x[kSide];
+    read_given(x, gates, 0);
+    clear_padding(dg, 0);
+    float2 sums[2] = {};
+    with_bound([&](bool bounded) {
+#pragma unroll
+      for (int i = 0; i < kSide * Accumulator::kSize; ++i) {
+        const int j = i / Accumulator::kSize, e = i % Accumulator::kSize;
+        const float2 slopes = raw.slopes(x[j].x[e] + bias.x[e], bounded);
+        float& gradient = dg[j].x[e];
+        if (gradient != 0.0F) sums[row_half(e)].y = fmaf(gradient, slopes.y, sums[row_half(e)].y);
+        sums[row_half(e)].x += gradient *= slopes.x;
+      }
+    });
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      const float2 sum{warp_sum<4>(sums[half].x), warp_sum<4>(sums[half].y)};
+      const int channel = 16 * warp_in_group() + lane_row(half);
+      if (lane_index() % 4 == 0 && kChunk * tile + channel < tensor.columns) partials[channel] = sum;
+    }
+  }
+
+  // Of the tokens past the chunk's end, and the channels past the tensor's.
+  template <int kBlocks>
+  FLA_DEVICE void clear_padding(Accumulator (&blocks)[kBlocks], int first) const {
+    const int channels = tensor.columns - kChunk * tile - 16 * warp_in_group();
+    if (is_64(length) && channels >= 16) return;
 #pragma unroll
     for (int e = 0; e < Accumulator::kSize; ++e) {
-      if (16 * tokens + Accumulator::column(e) >= length) block.x[e] = 0.0F;
+      const int tokens = Accumulator::row(e) < channels ? length - 16 * first - Accumulator::column(e) : 0;
+#pragma unroll
+      for (int j = 0; j < kBlocks; ++j) blocks[j].x[e] = 16 * j < tokens ? blocks[j].x[e] : 0.0F;
     }
-    return block;
   }
 
   FLA_DEVICE Accumulator own_bias() const {

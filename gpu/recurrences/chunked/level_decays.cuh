@@ -24,10 +24,9 @@ inline constexpr int kLevels = 4;  // within a block of 16 tokens
 // Horner's rule, so all levels share one accumulator.
 class LevelDecays {
  public:
-  FLA_DEVICE LevelDecays(const GateTile& gates, int token_block, int channel_block) {
+  explicit FLA_DEVICE LevelDecays(const Accumulator& log2_decays) {
 #pragma unroll
-    for (int e = 0; e < Accumulator::kSize; ++e)
-      decays_.x[e] = fast_exp2(kLog2E * gates.transposed(token_block, channel_block, e));
+    for (int e = 0; e < Accumulator::kSize; ++e) decays_.x[e] = fast_exp2(log2_decays.x[e]);
 #pragma unroll
     for (int pair = 0; pair < 4; ++pair) {
       totals_[pair] = decays_.x[2 * pair] * decays_.x[2 * pair + 1];
@@ -95,6 +94,12 @@ class LevelDecays {
 // Whether two tokens of one block meet at this level. Level -1 pairs each token with itself.
 FLA_DEVICE bool meet_at(int level, int i, int j) { return level < 0 ? i == j : (i ^ j) >> level == 1; }
 
+// Those pairs, among the lane's two elements of a quarter on the diagonal.
+FLA_DEVICE uint32_t level_mask(int level) {
+  const int row = Accumulator::row(0), column = Accumulator::column(0);
+  return (meet_at(level, row, column) ? 0xffffU : 0) | (meet_at(level, row, column + 1) ? 0xffff0000U : 0);
+}
+
 // sums += a weights^T, over the pairs of a diagonal block that meet at this level. The weights are a lower
 // triangle if the sums are of the later tokens, else an upper one.
 template <bool kToLater, class T>
@@ -104,9 +109,7 @@ FLA_DEVICE void add_level(Accumulator& sums, const OperandA<T>& a, const Operand
     if (!kToLater) mma_16x8x16<T>(sums.x, {0, 0, a.r[2], a.r[3]}, 0, weights.r[1]);
     return;
   }
-  const int row = Accumulator::row(0), column = Accumulator::column(0);
-  const uint32_t mask =
-      (meet_at(level, row, column) ? 0xffffU : 0) | (meet_at(level, row, column + 1) ? 0xffff0000U : 0);
+  const uint32_t mask = level_mask(level);
   mma(sums, a, OperandB<T>{{weights.r[0] & mask, 0, 0, weights.r[3] & mask}});
 }
 

@@ -104,15 +104,18 @@ FLA_DEVICE void normalize_tile(TokenTile<T>& tile, const float* norms) {
 // The most tiles of a gradient that the gradient kernels take back through its norm.
 inline constexpr int kPulledTiles = 2;
 
-// With y = r x, dx = r (dy - r^2 (dy . x) x). A warp replaces its 16 tokens of dy by that.
-template <class T>
-FLA_DEVICE void pull_through_norm(TokenTile<T> (&dy)[kPulledTiles], const TokenTile<T> (&x)[kPulledTiles],
-                                  const float* norms) {
+// With y = r x, dx = r (dy - r^2 (dy . x) x). A warp replaces its 16 tokens of dy by that. Both are functions
+// from a tile's number to the tile.
+FLA_DEVICE void pull_through_norm(auto dy, auto x, const float* norms) {
   const int warp = warp_in_group(), row = Accumulator::row(0);
+  OperandA<Bf16> gradients[kPulledTiles * kSide], inputs[kPulledTiles * kSide];
   Accumulator products{};
-#pragma unroll 4
-  for (int c = 0; c < kPulledTiles * kSide; ++c)
-    mma(products, get_block(dy[c / kSide], warp, c % kSide), to_b(get_block(x[c / kSide], warp, c % kSide)));
+#pragma unroll
+  for (int c = 0; c < kPulledTiles * kSide; ++c) {
+    gradients[c] = get_block(dy(c / kSide), warp, c % kSide);
+    inputs[c] = get_block(x(c / kSide), warp, c % kSide);
+    mma(products, gradients[c], to_b(inputs[c]));
+  }
   float r[2], along[2];
 #pragma unroll
   for (int half = 0; half < 2; ++half) {
@@ -121,12 +124,11 @@ FLA_DEVICE void pull_through_norm(TokenTile<T> (&dy)[kPulledTiles], const TokenT
     r[half] = norms[16 * warp + row + 8 * half];
     along[half] = -dot * r[half] * r[half] * r[half];
   }
-#pragma unroll 2
+#pragma unroll
   for (int c = 0; c < kPulledTiles * kSide; ++c) {
-    Accumulator block = to_accumulator(get_block(dy[c / kSide], warp, c % kSide)) * by_row(r[0], r[1]);
-    add_product(block, to_accumulator(get_block(x[c / kSide], warp, c % kSide)), by_row(along[0], along[1]));
-    sync_warp();
-    put_block(dy[c / kSide], warp, c % kSide, to_a<T>(block));
+    Accumulator block = to_accumulator(gradients[c]) * by_row(r[0], r[1]);
+    add_product(block, to_accumulator(inputs[c]), by_row(along[0], along[1]));
+    put_block(dy(c / kSide), warp, c % kSide, to_a<Bf16>(block));
   }
 }
 

@@ -35,6 +35,12 @@ FLA_DEVICE float round_scaled(OperandFragment<T>& rounded, const Fragment& fragm
   return scale_factor;
 }
 
+// Adds the lane's share of each row's dot product.
+FLA_DEVICE void add_dots(float (&sums)[2], const Accumulator& a, const Accumulator& b) {
+#pragma unroll
+  for (int e = 0; e < Accumulator::kSize; ++e) sums[row_half(e)] = fmaf(a.x[e], b.x[e], sums[row_half(e)]);
+}
+
 template <class Matrix>
 concept InBlocks = std::is_same_v<Matrix, Square> || std::is_same_v<Matrix, Triangle>;
 

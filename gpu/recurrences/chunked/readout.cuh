@@ -164,7 +164,8 @@ FLA_DEVICE void finish_reading(const Fragment& recalled, float factor, const Rea
     const float scale_factor = kNeedsScaling<T> ? weights.scale_factors[i] : 1.0F;
     const OperandA<T> stored_x = get_block<true>(x, i, channels);
     Accumulator sums[] = {recalled[i] * (factor * inverse(scale_factor))};
-    earlier.gather(sums, &weights.blocks, i, LevelDecays(gates, i, channels), stored_x, [](int /*level*/) {});
+    const LevelDecays decays(gates.get_transposed<float>(i, channels) * kLog2E);
+    earlier.gather(sums, &weights.blocks, i, decays, stored_x, [](int /*level*/) {});
     add_own_token(sums[0], weights.blocks, i, stored_x);
     results[i] = to_a<T>(sums[0] * scale_factor);
   }

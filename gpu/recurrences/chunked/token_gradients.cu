@@ -210,12 +210,6 @@ FLA_DEVICE void add_diagonal(float (&sums)[2], const Accumulator& product) {
     sums[half] += apart == 0 ? product.x[6 * half] : apart == 1 ? product.x[6 * half + 1] : 0.0F;
 }
 
-// Adds the lane's share of each row's dot product.
-FLA_DEVICE void add_dots(float (&sums)[2], const Accumulator& a, const Accumulator& b) {
-#pragma unroll
-  for (int e = 0; e < Accumulator::kSize; ++e) sums[row_half(e)] = fmaf(a.x[e], b.x[e], sums[row_half(e)]);
-}
-
 // One consumer's work on one head.
 template <class T, bool kCorrects>
 class HeadGradients {

@@ -1,18 +1,15 @@
-// What a chunk with a gate for each channel can work out before the scan: T, X+ and X~ from scores(X, X), and
-// W and Z from scores(A, X). Where both are wanted at once they share the loads and the decays. See
-// problem.cuh and level_decays.cuh.
+// The factors of channel_scores.cuh for any gates, by the levels of level_decays.cuh.
 //
 // A warpgroup takes 32 channels in a pass.
-//   Warp:  16 tokens and their diagonal block of the scores, and one or two of the six blocks below those.
+//   Warp:  16 tokens, and its share of the scores.
 //   Lane:  one channel of the warp's tokens. It goes through the levels alone, with one multiplication for
 //          each token and level, and each level's operands reach the tensor cores through shared memory.
 //
-// Rounding to 16 bits: each level's decayed operands, which have their norm by then; X+, X~ and Z; T and W.
+// Rounding to 16 bits: each level's decayed operands, which have their norm by then; X+, X~ and Z.
 #pragma once
 
+#include "gpu/recurrences/chunked/channel_scores.cuh"
 #include "gpu/recurrences/chunked/level_decays.cuh"
-#include "gpu/recurrences/chunked/solver.cuh"
-#include "gpu/recurrences/chunked/transfer.cuh"
 
 namespace fla_verify::gpu::chunked {
 
@@ -81,25 +78,7 @@ FLA_DEVICE void add_scores(float* sums, const Readers& readers, const Written& w
   mma_16x8x16<T>(sums, readers.second, written.b[2], written.b[3]);
 }
 
-// One tile of channels: X, and then A if it is wanted.
-template <class T, bool kProbes>
-using OperandTiles = TokenTile<T>[kProbes ? 2 : 1];
-
-// Of k and q, from tiles in shared memory that hold all their channels. A barrier must follow.
-template <class T, int kTiles>
-FLA_DEVICE void find_norms(Norms& norms, const TokenTile<T> (&tiles)[kTiles][2], const Problem& p) {
-#pragma unroll 1
-  for (int n = 0; n < 2; ++n) {
-    Accumulator squares{};
-#pragma unroll
-    for (int tile = 0; tile < kTiles; ++tile) {
-      add_squares(squares, tiles[tile][n]);
-    }
-    put_norms(n == 0 ? norms.keys : norms.queries, squares, (n == 0 ? p.x : p.a).normalized);
-  }
-}
-
-// Where the operands of a pass meet. A kind of reader is X or A. Arrays have X's item first and A's last.
+// Where the operands of a pass meet.
 template <class T, int kKinds>
 struct LevelOperands {
   struct Level {
@@ -108,71 +87,31 @@ struct LevelOperands {
 
   union {
     Level level;
-    Tile<T, 16, 16> diagonal;
+    DiagonalBlock diagonal;
   } own[kSide];
   Octets near[kKinds][kSide], far[kKinds][kSide];  // levels 4 and 5; a block that is read has kind 0 alone
   float totals[kSide][kWarpSize];                  // each channel's decay over each block of tokens
 };
 
-// This warp's share of the scores.
+// The scores within a warp's block of tokens, as the levels give them.
 template <int kKinds>
-struct Scores {
-  float within[kLevels][4];       // readers by written tokens, the last kind in the lower rows
-  Accumulator near, far[kKinds];  // the first is of one kind
-  Accumulator same;               // A X^T, for its diagonal
+struct LevelScores {
+  float by_level[kLevels][4];  // readers by written tokens, the last kind in the lower rows
 
-  static FLA_DEVICE bool has_near(int kind) { return own_block_row() / 2 == kind; }
-  static FLA_DEVICE int near_column() { return own_block_row() % 2 * 2; }
-  static FLA_DEVICE int far_row() { return 2 + own_block_row() / 2; }
-  static FLA_DEVICE int far_column() { return own_block_row() % 2; }
-
-  // Calls use(i, j, score) for this lane's pairs j < i within the warp's block.
-  template <class Use>
-  FLA_DEVICE void for_each_pair(int kind, Use use) const {
+  FLA_DEVICE void add_to(DiagonalScores<kKinds>& scores, DiagonalBlock& scratch) const {
 #pragma unroll
-    for (int e = 0; e < 2 * kLevels; ++e) {
-      const int level = e / 2, row = Accumulator::row(0), column = Accumulator::column(e % 2);
-      if (row >> level != column >> level) continue;
-      use(nth_token(level, true, row), nth_token(level, false, column), within[level][2 * kind + e % 2]);
+    for (int kind = 0; kind < kKinds; ++kind) {
+      sync_warp();
+#pragma unroll
+      for (int e = 0; e < 2 * kLevels; ++e) {
+        const int level = e / 2, row = Accumulator::row(0), column = Accumulator::column(e % 2);
+        if (row >> level != column >> level) continue;
+        scratch(nth_token(level, true, row), nth_token(level, false, column)) =
+            by_level[level][2 * kind + e % 2];
+      }
+      sync_warp();
+      add_product(scores.blocks[kind], load_block(scratch, 0, 0), by_row(1.0F, 1.0F));
     }
-  }
-
-  // The part of `same` that half a tile gives.
-  template <class T>
-  FLA_DEVICE void add_same(const OperandTiles<T, true>& operands, int half) {
-    const int warp = own_block_row();
-#pragma unroll
-    for (int c = 2 * half; c < 2 * half + 2; ++c)
-      mma(same, get_block(operands[1], warp, c),
-          load_tile_block<Over::kColumns>(operands[0], 16 * warp, 16 * c));
-  }
-
-  // Leaves only its diagonal, with the norms if there are any.
-  FLA_DEVICE void finish_same(const Norms* norms) {
-#pragma unroll
-    for (int e = 0; e < Accumulator::kSize; ++e) {
-      const int token = 16 * own_block_row() + Accumulator::row(e);
-      const float scaled =
-          norms == nullptr ? same.x[e] : same.x[e] * norms->keys[token] * norms->queries[token];
-      same.x[e] = e % 6 < 2 && Accumulator::row(e) == Accumulator::column(e) ? scaled : 0.0F;
-    }
-  }
-
-  // A bound on the lane's scores of one kind.
-  FLA_DEVICE float largest(int kind) const {
-    float most =
-        fmaxf(lane_largest(same), fmaxf(has_near(kind) ? lane_largest(near) : 0.0F, lane_largest(far[kind])));
-#pragma unroll
-    for (const auto& level : within)
-      most = fmaxf(most, fmaxf(fabsf(level[2 * kind]), fabsf(level[2 * kind + 1])));
-    return most;
-  }
-
-  // Calls use(row, column, block) for the others.
-  template <class Use>
-  FLA_DEVICE void for_each_block(int kind, Use use) const {
-    use(far_row(), far_column(), far[kind]);
-    if (has_near(kind)) use(near_column() + 1, near_column(), near);
   }
 };
 
@@ -209,7 +148,7 @@ class ChannelLevels {
   }
 
   // Returns the decay over the whole block.
-  FLA_DEVICE float score_block(Scores<kKinds>& scores, typename Shared::Level& operands) {
+  FLA_DEVICE float score_block(LevelScores<kKinds>& scores, typename Shared::Level& operands) {
 #pragma unroll
     for (int level = 0; level < kLevels; ++level) {
 #pragma unroll
@@ -220,7 +159,7 @@ class ChannelLevels {
       const Readers readers(operands.readers);
       const Written written(operands.written);
       next_level(level);
-      add_scores<T>(scores.within[level], readers, written);
+      add_scores<T>(scores.by_level[level], readers, written);
       sync_warp();
     }
     return totals_[0];
@@ -283,13 +222,13 @@ class ChannelLevels {
 };
 
 template <class T, int kKinds>
-FLA_DEVICE void add_between_blocks(Scores<kKinds>& scores, const LevelOperands<T, kKinds>& shared) {
+FLA_DEVICE void add_between_blocks(LowerScores<kKinds>& scores, const LevelOperands<T, kKinds>& shared) {
   const Octets &far = shared.far[0][scores.far_column()], &near = shared.near[0][scores.near_column()];
   const Written far_written[] = {Written(far.halves[0]), Written(far.halves[1])};
   const Readers far_readers[] = {Readers(shared.far[0][scores.far_row()].halves),
                                  Readers(shared.far[kKinds - 1][scores.far_row()].halves)};
   const Written near_written[] = {Written(near.halves[0]), Written(near.halves[1])};
-  const Readers near_readers(shared.near[own_block_row() / 2 % kKinds][scores.near_column() + 1].halves);
+  const Readers near_readers(shared.near[scores.near_kind()][scores.near_column() + 1].halves);
 #pragma unroll
   for (int half = 0; half < 2; ++half) {
 #pragma unroll
@@ -297,31 +236,6 @@ FLA_DEVICE void add_between_blocks(Scores<kKinds>& scores, const LevelOperands<T
       add_scores<T>(scores.far[kind].x + 4 * half, far_readers[kind], far_written[half]);
     add_scores<T>(scores.near.x + 4 * half, near_readers, near_written[half]);
   }
-}
-
-template <class T, int kKinds>
-FLA_DEVICE void store_weights(Triangle& weights, const Scores<kKinds>& scores, Tile<T, 16, 16>& tile,
-                              float factor) {
-  store_block(tile, 0, 0, scores.same * factor);
-  sync_warp();
-  scores.for_each_pair(kKinds - 1,
-                       [&](int i, int j, float score) { tile(i, j) = from_float<T>(score * factor); });
-  sync_warp();
-  weights.at(own_block_row(), own_block_row()).put(load_a(tile, 0, 0));
-  scores.for_each_block(kKinds - 1, [&](int row, int column, const Accumulator& block) {
-    weights.at(row, column).put(to_a<T>(block * factor));
-  });
-}
-
-template <class T, int kKinds>
-FLA_DEVICE void store_gram(ScoreMatrix<T>& matrix, const Scores<kKinds>& scores, const float* beta) {
-  const int warp = own_block_row();
-  scores.for_each_pair(
-      0, [&](int i, int j, float score) { matrix.diagonal[warp](i, j) = score * beta[16 * warp + i]; });
-  scores.for_each_block(0, [&](int row, int column, const Accumulator& block) {
-    const float* own = beta + 16 * row + Accumulator::row(0);
-    matrix.put_below(row, column, block * by_row(own[0], own[8]));
-  });
 }
 
 }  // namespace fla_verify::gpu::chunked
