@@ -183,13 +183,13 @@ class Consumer {
     wait_products(dots);
     softmax_.weigh(dots, logit_scale_, row_bias, stage.bias);
     round_rows(weights, dots);
-    start_mix(softmax_.sum, weights, stage.v);
 
     OperandA<W> x_for_w[kTiles][kTileBlocks], minus_t[kBlocks];
     Accumulator t[kBlocks];
     round_rows(x_for_w, x_);
     start_dots(t, x_for_w, stage.w1);
-    wait_products(t, softmax_.sum);
+    start_mix(softmax_.sum, weights, stage.v);
+    wait_products<1>(t);
     round_rows(minus_t, t);
 #pragma unroll
     for (int n = 0; n < kBlocks; ++n) {
@@ -197,7 +197,7 @@ class Consumer {
       for (int i = 0; i < 4; ++i) minus_t[n].r[i] = live ? minus_t[n].r[i] ^ kSignBits : 0;
     }
     start_mix(x_, minus_t, stage.w2);
-    wait_products(x_);
+    wait_products(x_, softmax_.sum);
   }
 
   const StageParams& p_;

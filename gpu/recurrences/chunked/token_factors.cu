@@ -3,8 +3,9 @@
 // cores have formed it, so q and k are not rounded again.
 //
 // Ownership
-//   Block: one chunk of the heads that share an x, so that X X^T and A X^T are found once for them all.
-//   Warp:  16 tokens, and their row of blocks of each matrix. Also the gates or the beta of every other head.
+//   Block: one chunk of one or two heads that share an x, so that X X^T and A X^T are found once for both.
+//   Warp:  16 tokens, and their row of blocks of each matrix; a column of blocks of each T, a long one and a
+//          short one. Also the gates or the beta of one head.
 //
 // Shared memory: 35 kB. Rounding to 16 bits: T and W.
 #include "gpu/core/runtime.h"
@@ -17,6 +18,9 @@
 namespace fla_verify::gpu::chunked {
 namespace {
 
+#ifndef FLA_X_BLOCKS
+#define FLA_X_BLOCKS 5
+#endif
 constexpr int kTilesAtOnce = 2;
 constexpr int kHeadsAtOnce = 2;
 
@@ -24,7 +28,7 @@ template <class T>
 struct TokenShared {
   union {
     TokenTile<T> operands[2][kTilesAtOnce];  // X and A
-    ScoreMatrix<T> matrices[2];              // for even and odd heads
+    ScoreMatrix<T> matrices[kHeadsAtOnce];
   };
   HeadGates heads[kHeadsAtOnce];
   Norms norms;
@@ -35,27 +39,25 @@ struct TokenShared {
 struct TokenParams {
   TensorMap x, a;
   Problem problem;
+  int splits;  // blocks for each group of records
 };
 
 // A warp's row of blocks of X X^T and of A X^T.
 struct Scores {
   Fragment gram = {}, weights = {};
 
-  // Moves the blocks up until the diagonal one is the last.
-  FLA_DEVICE void align_diagonal() {
+  // Registers cannot be indexed, so the block on the diagonal moves to the last place.
+  FLA_DEVICE void move_diagonal() {
 #pragma unroll
-    for (int turn = kSide - 1; turn > 0; --turn) {
-      if (warp_index() >= turn) break;
-#pragma unroll
-      for (int j = kSide - 1; j > 0; --j) {
-        gram[j] = gram[j - 1];
-        weights[j] = weights[j - 1];
-      }
+    for (int i = 0; i < (kSide - 1) * Accumulator::kSize; ++i) {
+      const int j = i / Accumulator::kSize, e = i % Accumulator::kSize;
+      gram[kSide - 1].x[e] = j == warp_index() ? gram[j].x[e] : gram[kSide - 1].x[e];
+      weights[kSide - 1].x[e] = j == warp_index() ? weights[j].x[e] : weights[kSide - 1].x[e];
     }
   }
 
   // The column of block n after that; negative for those that do not count.
-  static FLA_DEVICE int column(int n) { return warp_index() - (kSide - 1 - n); }
+  static FLA_DEVICE int column(int n) { return n == kSide - 1 ? warp_index() : n < warp_index() ? n : -1; }
 
   FLA_DEVICE void normalize(const Norms& norms) {
     const Accumulator keys = own_rows(norms.keys), queries = own_rows(norms.queries);
@@ -80,18 +82,17 @@ struct Scores {
   template <class T>
   FLA_DEVICE void put(Triangle& target, ScoreMatrix<T>& matrix, const HeadGates& head, bool corrects) const {
     const int warp = warp_in_group(), row = 16 * warp + lane_row(0);
+    const GateSums& gates = head.kept.gates;
     const Accumulator beta = own_rows(head.kept.beta), own = head.kept.decays(warp, warp);
     target.at(warp, warp).put(to_a<T>(weights[kSide - 1] * own));
     if (corrects) store_block(matrix.diagonal[warp], 0, 0, gram[kSide - 1] * own * beta);
 #pragma unroll
-    for (int n = kSide - 2; n >= 0; --n) {
-      const int j = warp - (kSide - 1 - n);
-      if (j < 0) break;
-      const GateSums& gates = head.kept.gates;
+    for (int j = 0; j < kSide - 1; ++j) {
+      if (j >= warp) break;
       const Accumulator decays = broadcast_columns(head.to_block_end + 16 * j) *
                                  by_row(gates.decay(row, 16 * j + 15), gates.decay(row + 8, 16 * j + 15));
-      target.at(warp, j).put(to_a<T>(weights[n] * decays));
-      if (corrects) matrix.put_below(warp, j, gram[n] * decays * beta);
+      target.at(warp, j).put(to_a<T>(weights[j] * decays));
+      if (corrects) matrix.put_below(warp, j, gram[j] * decays * beta);
     }
   }
 
@@ -115,13 +116,14 @@ FLA_DEVICE void prepare_heads(HeadGates (&heads)[kHeadsAtOnce], const Problem& p
 }
 
 template <class T>
-__global__ void __launch_bounds__(kChunkThreads, 4)
+__global__ void __launch_bounds__(kChunkThreads, FLA_X_BLOCKS)
     token_factor_kernel(const __grid_constant__ TokenParams launch) {
   await_earlier_kernels();
   const Problem& p = launch.problem;
   auto& shared = tile_memory<TokenShared<T>>();
-  const RecordGroup group(p, block_index());
+  const RecordGroup group(p, block_index() / launch.splits);
   if (group.idle()) return;
+  const int first_member = block_index() % launch.splits * kHeadsAtOnce;
 
   auto& [x, a] = shared.operands;
   OwnLoads loads(shared.loaded);
@@ -131,7 +133,7 @@ __global__ void __launch_bounds__(kChunkThreads, 4)
     loads.load<true>(a, p.a.tensor, launch.a, {group.tokens, group.x_head, first}, count);
   };
   fetch_tiles(0);
-  prepare_heads(shared.heads, p, group, 0);
+  prepare_heads(shared.heads, p, group, first_member);
   sync_block();
 
   Scores scores;
@@ -154,7 +156,7 @@ __global__ void __launch_bounds__(kChunkThreads, 4)
     if (p.a.normalized) add_squares(squares, a[n]);
     wait_products(scores.gram, scores.weights);
   }
-  scores.align_diagonal();
+  scores.move_diagonal();
   put_norms(shared.norms.keys, scores.gram[kSide - 1], p.x.normalized);
   put_norms(shared.norms.queries, squares, p.a.normalized);
   sync_block();
@@ -162,29 +164,31 @@ __global__ void __launch_bounds__(kChunkThreads, 4)
 
   const float scale_factor = choose_weight_scale_factor<T>(scores.largest_weight(), shared.largest);
   convert<T>(scores.weights, inverse(scale_factor));
+  const int heads = min(int{kHeadsAtOnce}, p.x.group - first_member), warp = warp_index();
+  const int64_t record = group.record(p, first_member);
 #pragma unroll 1
-  for (int member = 0; member < p.x.group; ++member) {
-    if (member > 0 && member % kHeadsAtOnce == 0) {
-      sync_block();
-      prepare_heads(shared.heads, p, group, member);
-      sync_block();
-    }
-    const HeadGates& head = shared.heads[member % kHeadsAtOnce];
-    ScoreMatrix<T>& matrix = shared.matrices[member % 2];
-    const int64_t record = group.record(p, member);
-    if (kNeedsScaling<T> && thread_index() == 0) p.x_weight_scale_factors[record] = scale_factor;
-    head.put_factors(shared.norms, p, record);
-    scores.put(p.x_weights[record], matrix, head, p.corrects);
-    if (p.corrects) solve(p.solvers[record], matrix, head.kept.beta);
+  for (int n = 0; n < heads; ++n) {
+    if (kNeedsScaling<T> && thread_index() == 0) p.x_weight_scale_factors[record + n] = scale_factor;
+    scores.put(p.x_weights[record + n], shared.matrices[n], shared.heads[n], p.corrects);
   }
+  if (const int n = thread_index() / kChunk; n < heads)
+    shared.heads[n].put_factors(shared.norms, p, record + n);
+  if (!p.corrects) return;
+#pragma unroll 1
+  for (int n = 0; n < heads; ++n) invert_diagonal(shared.matrices[n].diagonal[warp]);
+  sync_block();
+#pragma unroll 1
+  for (int n = 0; n < heads; ++n)
+    solve_column(p.solvers[record + n].inverse, shared.matrices[n], n == 0 ? warp : kSide - 1 - warp);
 }
 
 }  // namespace
 
 void factor_by_token(const Problem& p, Stream stream) {
+  const int splits = ceil_div(p.x.group, kHeadsAtOnce);
   launch(p.is_bf16() ? token_factor_kernel<Bf16> : token_factor_kernel<Fp16>,
-         early({p.record_groups(), kChunkThreads, sizeof(TokenShared<Bf16>)}), stream,
-         {map_tensor(p.x.tensor, p.sequences), map_tensor(p.a.tensor, p.sequences), p});
+         early({p.record_groups() * splits, kChunkThreads, sizeof(TokenShared<Bf16>)}), stream,
+         {map_tensor(p.x.tensor, p.sequences), map_tensor(p.a.tensor, p.sequences), p, splits});
 }
 
 }  // namespace fla_verify::gpu::chunked
