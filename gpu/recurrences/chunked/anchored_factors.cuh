@@ -90,7 +90,8 @@ struct AnchoredOperands {
       addresses->decay[16 * channels + lane_row(half)] = half == 0 ? whole.x[0] : whole.x[2];
   }
 
-  FLA_DEVICE void add_to(DiagonalScores<kKinds>& scores) const {
+  FLA_DEVICE DiagonalScores<kKinds> diagonal_scores() const {
+    DiagonalScores<kKinds> scores{};
     const int i = own_block_row();
 #pragma unroll
     for (int c = 0; c < kSide; ++c) {
@@ -98,9 +99,11 @@ struct AnchoredOperands {
 #pragma unroll
       for (int kind = 0; kind < kKinds; ++kind) mma(scores.blocks[kind], readers_at(kind, c, i), right);
     }
+    return scores;
   }
 
-  FLA_DEVICE void add_to(LowerScores<kKinds>& scores) const {
+  FLA_DEVICE LowerScores<kKinds> lower_scores() const {
+    LowerScores<kKinds> scores{};
     const int i = scores.far_row(), j = scores.far_column(), near = scores.near_column();
 #pragma unroll
     for (int c = 0; c < kSide; ++c) {
@@ -111,6 +114,7 @@ struct AnchoredOperands {
       for (int kind = 0; kind < kKinds; ++kind) mma(scores.far[kind], readers_at(kind, c, i), right);
       mma(scores.near, readers_at(scores.near_kind(), c, near + 1), step(written_at(c, near), c, near + 1));
     }
+    return scores;
   }
 
  private:

@@ -84,8 +84,7 @@ __global__ void __launch_bounds__(kChunkThreads, kAddresses&& kProbes ? 3 : 4)
 
   DiagonalScores<kKinds> diagonal{};
   LowerScores<kKinds> lower{};
-  LevelScores<kKinds> within{};
-  bool took_levels = false;
+  Accumulator undecayed{};
 #pragma unroll 1
   for (int tile = 0; tile < p.x_tiles; ++tile) {
     Addresses* addresses = p.addresses + (record.index * p.x_tiles + tile);
@@ -98,7 +97,7 @@ __global__ void __launch_bounds__(kChunkThreads, kAddresses&& kProbes ? 3 : 4)
       loads.load<true>(shared.gates, p.gates, launch.gates, record.place(tile + 1));
     };
     if (tile > 0) loads.finish();
-    if constexpr (kProbes) diagonal.add_same(operands);
+    if constexpr (kProbes) add_undecayed(undecayed, operands);
     if constexpr (!kNeedsScaling<T>) {
       Fragment g;
       gates.read_log2_decays(g, shared.gates);
@@ -106,33 +105,22 @@ __global__ void __launch_bounds__(kChunkThreads, kAddresses&& kProbes ? 3 : 4)
         shared.anchored.template put<kAddresses, kProbes, false>(operands, decays, norms, addresses, decayed);
         sync_block();
         fetch_next();
-        shared.anchored.add_to(diagonal);
-        shared.anchored.add_to(lower);
+        diagonal += shared.anchored.diagonal_scores();
+        lower += shared.anchored.lower_scores();
         continue;
       }
     }
-    took_levels = true;
-#pragma unroll 1
-    for (int half = 0; half < 2; ++half) {
-      const int channel = kWarpSize * half + lane_index();
-      Channel g;
-      gates.read_decays(g, shared.gates, channel);
-      ChannelLevels<T, kAddresses, kProbes> levels(operands, g, norms, channel);
-      shared.levels.totals[warp][lane_index()] = levels.score_block(within, shared.levels.own[warp].level);
-      sync_block();
-      if (half == 1) fetch_next();
-      levels.leave_block(shared.levels, addresses, decayed, channel);
-      sync_block();
-      add_between_blocks<T>(lower, shared.levels);
-    }
-  }
-  if (took_levels) {
-    if (!kNeedsScaling<T>) sync_block();  // the last tile may have been anchored
-    within.add_to(diagonal, shared.levels.own[warp].diagonal);
+    DiagonalScores<kKinds> own_diagonal;
+    LowerScores<kKinds> own_lower;
+    score_by_levels<kAddresses, kProbes>(
+        own_diagonal, own_lower, shared.levels, operands, gates, shared.gates, norms, addresses, decayed,
+        [] { sync_block(); }, fetch_next);
+    diagonal += own_diagonal;
+    lower += own_lower;
   }
 
   if constexpr (kProbes) {
-    const Accumulator own = diagonal.weights(norms);
+    const Accumulator own = diagonal.weights(undecayed, norms);
     const float scale_factor =
         choose_weight_scale_factor<T>(fmaxf(lane_largest(own), lower.largest_weight()), shared.largest);
     if (kNeedsScaling<T> && thread_index() == 0) p.x_weight_scale_factors[record.index] = scale_factor;

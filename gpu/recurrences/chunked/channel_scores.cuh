@@ -2,6 +2,9 @@
 // W and Z from scores(A, X). Where both are wanted at once they share the loads and the decays. See
 // problem.cuh. anchored_factors.cuh or level_factors.cuh sums the scores, and this file stores them.
 //
+// Each tile of channels takes its own way and is summed from zero, and the tiles' sums are then added. So the
+// kernels that take the tiles in turn and side by side give the same bits.
+//
 // X and A are the two kinds of reader. An array over the wanted kinds has X's item first and A's last.
 #pragma once
 
@@ -9,6 +12,11 @@
 #include "gpu/recurrences/chunked/transfer.cuh"
 
 namespace fla_verify::gpu::chunked {
+
+FLA_DEVICE void operator+=(Accumulator& sum, const Accumulator& other) {
+#pragma unroll
+  for (int e = 0; e < Accumulator::kSize; ++e) sum.x[e] += other.x[e];
+}
 
 // One tile of channels: X, and then A if it is wanted.
 template <class T, bool kProbes>
@@ -28,28 +36,34 @@ FLA_DEVICE void find_norms(Norms& norms, const TokenTile<T> (&tiles)[kTiles][2],
   }
 }
 
+// A warp's block on the diagonal of A X^T. Its diagonal is W's, which no decay then rounds.
+template <class T>
+FLA_DEVICE void add_undecayed(Accumulator& sums, const OperandTiles<T, true>& operands) {
+  const int warp = own_block_row();
+#pragma unroll
+  for (int c = 0; c < kSide; ++c)
+    mma(sums, get_block(operands[1], warp, c), to_b(get_block(operands[0], warp, c)));
+}
+
 // A warp's block on the diagonal of each kind of scores.
 template <int kKinds>
 struct DiagonalScores {
   Accumulator blocks[kKinds];  // only the strictly lower part has a meaning
-  Accumulator same;            // A X^T, for its diagonal, which no decay rounds
 
-  template <class T>
-  FLA_DEVICE void add_same(const OperandTiles<T, true>& operands) {
-    const int warp = own_block_row();
+  FLA_DEVICE void operator+=(const DiagonalScores& other) {
 #pragma unroll
-    for (int c = 0; c < kSide; ++c)
-      mma(same, get_block(operands[1], warp, c), to_b(get_block(operands[0], warp, c)));
+    for (int kind = 0; kind < kKinds; ++kind) blocks[kind] += other.blocks[kind];
   }
 
   // W's block. `norms` is null unless X or A has one.
-  FLA_DEVICE Accumulator weights(const Norms* norms) const {
+  FLA_DEVICE Accumulator weights(const Accumulator& undecayed, const Norms* norms) const {
     Accumulator block;
 #pragma unroll
     for (int e = 0; e < Accumulator::kSize; ++e) {
       const int lead = Accumulator::row(e) - Accumulator::column(e);
       const int token = 16 * own_block_row() + Accumulator::row(e);
-      const float own = norms == nullptr ? same.x[e] : same.x[e] * norms->keys[token] * norms->queries[token];
+      const float own =
+          norms == nullptr ? undecayed.x[e] : undecayed.x[e] * norms->keys[token] * norms->queries[token];
       block.x[e] = lead > 0 ? blocks[kKinds - 1].x[e] : e % 6 < 2 && lead == 0 ? own : 0.0F;
     }
     return block;
@@ -72,6 +86,12 @@ struct LowerScores {
   static FLA_DEVICE int far_column() { return own_block_row() % 2; }
   static FLA_DEVICE int near_kind() { return own_block_row() / 2 % kKinds; }
   static FLA_DEVICE int near_column() { return own_block_row() % 2 * 2; }
+
+  FLA_DEVICE void operator+=(const LowerScores& other) {
+#pragma unroll
+    for (int kind = 0; kind < kKinds; ++kind) far[kind] += other.far[kind];
+    near += other.near;
+  }
 
   // A bound on the lane's share of W.
   FLA_DEVICE float largest_weight() const {

@@ -42,7 +42,7 @@ struct ScoreShare {
 
   FLA_DEVICE void add_to(Accumulator& block, int n) const {
     const float4 a = vectors[n][0][thread_in_group()], b = vectors[n][1][thread_in_group()];
-    add_product(block, {{a.x, a.y, a.z, a.w, b.x, b.y, b.z, b.w}}, by_row(1.0F, 1.0F));
+    block += {{a.x, a.y, a.z, a.w, b.x, b.y, b.z, b.w}};
   }
 };
 
@@ -60,7 +60,7 @@ struct FusedShared {
     ScoreShare share;
   } scratch[kFusedTiles];
   ScoreMatrix<Bf16> matrix;
-  alignas(8) bool too_steep[kMostConsumers * kSide];  // of each warp's gates, for anchors
+  alignas(4) bool too_steep[kFusedTiles][kSide];  // of each warp's gates, for anchors
   struct {
     Norms norms;
     float beta[kChunk];
@@ -194,54 +194,41 @@ class Consumer {
     gates.read_log2_decays(g, inputs.gates[own_]);
     const AnchoredDecays decays(g);
     const bool too_steep = ballot(!decays.fit()) != 0;
-    if (lane_index() == 0) shared_.too_steep[kSide * own_ + own_block_row()] = too_steep;
-    DiagonalScores<kKinds> diagonal{};
-    LowerScores<kKinds> lower{};
+    if (lane_index() == 0) shared_.too_steep[own_][own_block_row()] = too_steep;
+    Accumulator undecayed{};
     if (own_ == kDiagonal) {
 #pragma unroll
-      for (const auto& operands : inputs.operands) diagonal.add_same(operands);
+      for (const auto& operands : inputs.operands) add_undecayed(undecayed, operands);
     }
     sync_consumers();  // both are through with the stage, too
 
-    if (as_vector<uint64_t>(shared_.too_steep) == 0) {
-      shared_.scratch[own_].anchored.template put<true, true, true>(
-          inputs.operands[own_], decays, norms, shared_.stage.addresses + own_, shared_.stage.decayed + own_);
+    const auto fits = [&](int tile) { return as_vector<uint32_t>(shared_.too_steep[tile]) == 0; };
+    const bool own_fits = fits(own_), both_fit = fits(0) && fits(1);
+    auto& scratch = shared_.scratch;
+    Addresses* addresses = shared_.stage.addresses + own_;
+    Square* decayed = shared_.stage.decayed + own_;
+    DiagonalScores<kKinds> diagonal{};
+    LowerScores<kKinds> lower{};
+    if (own_fits) {
+      scratch[own_].anchored.template put<true, true, true>(inputs.operands[own_], decays, norms, addresses,
+                                                            decayed);
       pipelines_.prepared.consumer_release();
-      sync_consumers();
-      if (own_ == kDiagonal) {
-#pragma unroll
-        for (const auto& tile : shared_.scratch) tile.anchored.add_to(diagonal);
-      } else {
-#pragma unroll
-        for (const auto& tile : shared_.scratch) tile.anchored.add_to(lower);
-      }
+      both_fit ? sync_consumers() : sync_consumer(own_);
+      if (own_ == kDiagonal || !both_fit) diagonal = scratch[own_].anchored.diagonal_scores();
+      if (own_ == kLower || !both_fit) lower = scratch[own_].anchored.lower_scores();
     } else {
-      score_by_levels(diagonal, lower, inputs, gates, norms);
+      score_by_levels<true, true>(
+          diagonal, lower, scratch[own_].levels, inputs.operands[own_], gates, inputs.gates[own_], norms,
+          addresses, decayed, [&] { sync_consumer(own_); }, [&] { pipelines_.prepared.consumer_release(); });
+    }
+    if (!both_fit) {
       exchange(diagonal, lower);
+    } else if (own_ == kDiagonal) {
+      diagonal += scratch[kLower].anchored.diagonal_scores();
+    } else {
+      lower += scratch[kDiagonal].anchored.lower_scores();
     }
-    finish(diagonal, lower, norms, beta);
-  }
-
-  // Over the consumer's own channels.
-  FLA_DEVICE void score_by_levels(DiagonalScores<kKinds>& diagonal, LowerScores<kKinds>& lower,
-                                  const Inputs& inputs, const TileGates& gates, const Norms* norms) const {
-    auto& operands = shared_.scratch[own_].levels;
-    const int warp = own_block_row();
-    LevelScores<kKinds> within{};
-#pragma unroll 1
-    for (int half = 0; half < 2; ++half) {
-      const int channel = kWarpSize * half + lane_index();
-      Channel g;
-      gates.read_decays(g, inputs.gates[own_], channel);
-      ChannelLevels<Bf16, true, true> levels(inputs.operands[own_], g, norms, channel);
-      operands.totals[warp][lane_index()] = levels.score_block(within, operands.own[warp].level);
-      if (half == 1) pipelines_.prepared.consumer_release();
-      sync_consumer(own_);
-      levels.leave_block(operands, shared_.stage.addresses + own_, shared_.stage.decayed + own_, channel);
-      sync_consumer(own_);
-      add_between_blocks<Bf16>(lower, operands);
-    }
-    within.add_to(diagonal, operands.own[warp].diagonal);
+    own_ == kDiagonal ? finish(diagonal, undecayed, norms, beta) : finish(lower, beta);
   }
 
   // Each consumer adds the other's channels to the scores that it finishes.
@@ -261,21 +248,21 @@ class Consumer {
                    [&](Accumulator& block, int n) { shared_.scratch[own_ ^ 1].share.add_to(block, n); });
   }
 
-  FLA_DEVICE void finish(const DiagonalScores<kKinds>& diagonal, const LowerScores<kKinds>& lower,
+  FLA_DEVICE void finish(const LowerScores<kKinds>& lower, const float* beta) const {
+    if constexpr (kCorrects) lower.store_gram(shared_.matrix, beta);
+    lower.template store_weights<Bf16>(shared_.stage.weights, 1.0F);
+  }
+
+  FLA_DEVICE void finish(const DiagonalScores<kKinds>& diagonal, const Accumulator& undecayed,
                          const Norms* norms, const float* beta) const {
     const int warp = own_block_row();
-    if (own_ == kLower) {
-      if constexpr (kCorrects) lower.store_gram(shared_.matrix, beta);
-      lower.template store_weights<Bf16>(shared_.stage.weights, 1.0F);
-      return;
-    }
     if constexpr (kCorrects) {
       diagonal.store_gram(shared_.matrix, beta);
       invert_diagonal(shared_.matrix.diagonal[warp]);
       sync_consumers();
       put_beta(shared_.stage.solver, beta);
     }
-    shared_.stage.weights.at(warp, warp).put(to_a<Bf16>(diagonal.weights(norms)));
+    shared_.stage.weights.at(warp, warp).put(to_a<Bf16>(diagonal.weights(undecayed, norms)));
   }
 
   Pipelines& pipelines_;

@@ -98,7 +98,8 @@ template <int kKinds>
 struct LevelScores {
   float by_level[kLevels][4];  // readers by written tokens, the last kind in the lower rows
 
-  FLA_DEVICE void add_to(DiagonalScores<kKinds>& scores, DiagonalBlock& scratch) const {
+  FLA_DEVICE DiagonalScores<kKinds> in_order(DiagonalBlock& scratch) const {
+    DiagonalScores<kKinds> scores;
 #pragma unroll
     for (int kind = 0; kind < kKinds; ++kind) {
       sync_warp();
@@ -110,8 +111,9 @@ struct LevelScores {
             by_level[level][2 * kind + e % 2];
       }
       sync_warp();
-      add_product(scores.blocks[kind], load_block(scratch, 0, 0), by_row(1.0F, 1.0F));
+      scores.blocks[kind] = load_block(scratch, 0, 0);
     }
+    return scores;
   }
 };
 
@@ -236,6 +238,32 @@ FLA_DEVICE void add_between_blocks(LowerScores<kKinds>& scores, const LevelOpera
       add_scores<T>(scores.far[kind].x + 4 * half, far_readers[kind], far_written[half]);
     add_scores<T>(scores.near.x + 4 * half, near_readers, near_written[half]);
   }
+}
+
+// One tile's scores. It also leaves X+, X~ and Z. `sync` is a barrier for the warpgroup. It calls
+// done_reading() after the one that frees the tile's operands and gates.
+template <bool kAddresses, bool kProbes, class T, int kKinds>
+FLA_DEVICE void score_by_levels(DiagonalScores<kKinds>& diagonal, LowerScores<kKinds>& lower,
+                                LevelOperands<T, kKinds>& shared, const OperandTiles<T, kProbes>& operands,
+                                const TileGates& gates, const GateTile& given, const Norms* norms,
+                                Addresses* addresses, Square* decayed, auto sync, auto done_reading) {
+  const int warp = own_block_row();
+  LevelScores<kKinds> within{};
+  lower = {};
+#pragma unroll 1
+  for (int half = 0; half < 2; ++half) {
+    const int channel = kWarpSize * half + lane_index();
+    Channel g;
+    gates.read_decays(g, given, channel);
+    ChannelLevels<T, kAddresses, kProbes> levels(operands, g, norms, channel);
+    shared.totals[warp][lane_index()] = levels.score_block(within, shared.own[warp].level);
+    sync();
+    if (half == 1) done_reading();
+    levels.leave_block(shared, addresses, decayed, channel);
+    sync();
+    add_between_blocks<T>(lower, shared);
+  }
+  diagonal = within.in_order(shared.own[warp].diagonal);
 }
 
 }  // namespace fla_verify::gpu::chunked

@@ -173,14 +173,14 @@ struct Problem {
   }
 };
 
-// The record that a block of a chunk-parallel kernel works on.
+// The record that a block of a chunk-parallel kernel works on. Whole warps construct it, and a RecordGroup.
 struct Record {
   int64_t index;
   int head;
   Chunk chunk;
 
   explicit FLA_DEVICE Record(const Problem& p, int number = block_index())
-      : index(number), head(number % p.heads), chunk(p.sequences.chunk(number / p.heads, kChunk)) {}
+      : index(number), head(number % p.heads), chunk(p.sequences.chunk_of_warp(number / p.heads, kChunk)) {}
 
   FLA_DEVICE bool idle() const { return chunk.tokens.length == 0; }
 
@@ -206,7 +206,7 @@ struct RecordGroup {
   FLA_DEVICE RecordGroup(const Problem& p, int number)
       : slot(number / p.x_heads()),
         x_head(number % p.x_heads()),
-        tokens(p.sequences.chunk(slot, kChunk).tokens) {}
+        tokens(p.sequences.chunk_of_warp(slot, kChunk).tokens) {}
 
   FLA_DEVICE bool idle() const { return tokens.length == 0; }
   FLA_DEVICE int head(const Problem& p, int member) const { return x_head * p.x.group + member; }
