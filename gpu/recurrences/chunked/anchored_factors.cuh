@@ -1,4 +1,5 @@
-// The factors of channel_scores.cuh, for the gates that anchored_decays.cuh takes.
+// The factors of channel_scores.cuh, for both kinds of reader, and for the gates that anchored_decays.cuh
+// takes. For one kind alone the levels are as fast.
 //
 // A warp makes the operands of 16 channels, over all tokens, in registers. After a barrier each warp sums its
 // share of the scores over the tile's channels.
@@ -22,60 +23,68 @@ FLA_DEVICE uint32_t multiply_pairs(uint32_t a, uint32_t b) {
 #endif
 }
 
+// The factors are powers of two.
+FLA_DEVICE OperandA<Bf16> times_rows(OperandA<Bf16> block, const Accumulator& factors) {
+  const OperandA<Bf16> rounded = to_a<Bf16>(factors);
+#pragma unroll
+  for (int m = 0; m < 4; ++m) block.r[m] = multiply_pairs(block.r[m], rounded.r[m]);
+  return block;
+}
+
 // One tile of channels, as [channel, token].
-template <int kKinds>
 struct AnchoredOperands {
-  Square readers[kKinds], written;
+  static constexpr int kKinds = 2;
+
+  Square readers[kKinds], written;  // the last lacks kAnchorScaleFactor
 
   // [to which block, block of channels, lane % 4], as the lane's elements of a right factor need them. Those
   // to block 0 are ones.
   alignas(8) Bf16 steps[kSide][kSide][4][4];
 
   // Also leaves X+, X~ and Z, in shared memory or in global. `norms` is null unless X or A has one.
-  template <bool kAddresses, bool kProbes, bool kToShared>
-  FLA_DEVICE void put(const OperandTiles<Bf16, kProbes>& given, const AnchoredDecays& decays,
-                      const Norms* norms, Addresses* addresses, Square* decayed) {
+  template <bool kToShared>
+  FLA_DEVICE void put(const OperandTiles<Bf16, true>& given, const AnchoredDecays& decays, const Norms* norms,
+                      Addresses* addresses, Square* decayed) {
     const int channels = own_block_row();
-    Accumulator from_start[kSide], to_end[kSide];
+    Accumulator before[kSide],
+        after[kSide];  // from the chunk's start to the last anchor; from the next to its end
+    before[0] = after[kSide - 1] = by_row(1.0F, 1.0F);
 #pragma unroll
-    for (int i = 0, j = kSide - 1; i < kSide; ++i, --j) {
-      from_start[i] = i == 0 ? decays.step_to(0) : from_start[i - 1] * decays.step_to(i);
-      to_end[j] = i == 0 ? decays.step_to(kSide) : to_end[j + 1] * decays.step_to(j + 1);
+    for (int i = 1, j = kSide - 2; i < kSide; ++i, --j) {
+      before[i] = before[i - 1] * decays.step_to(i - 1);
+      after[j] = after[j + 1] * decays.step_to(j + 2);
     }
     const auto leave = [&](Square& square, int i, const OperandA<Bf16>& block) {
       if constexpr (kToShared) square.at(channels, i).put_shared(block);
       if constexpr (!kToShared) square.at(channels, i).put(block);
     };
     const auto put_reader = [&](int kind, Square& from_chunk_start, int i, const Accumulator& values) {
-      OperandA<Bf16> block = to_a<Bf16>(values);
+      const OperandA<Bf16> block = to_a<Bf16>(values), stepped = times_rows(block, decays.step_to(i));
       readers[kind].at(channels, i).put_shared(block);
-      const OperandA<Bf16> factors = to_a<Bf16>(from_start[i]);
-#pragma unroll
-      for (int m = 0; m < 4; ++m) block.r[m] = multiply_pairs(block.r[m], factors.r[m]);
-      leave(from_chunk_start, i, block);
+      leave(from_chunk_start, i, i == 0 ? stepped : times_rows(stepped, before[i]));
     };
     // Compiled with and without norms, so that no branch separates the blocks.
     const auto put_blocks = [&](bool has_norms) {
-      OperandA<Bf16> stored[kSide][2];  // loads cannot pass the stores
+      const auto load = [&](int n, int i) {
+        const Accumulator block = to_accumulator(get_block<true>(given[n], i, channels));
+        return has_norms ? block * broadcast_columns((n == 0 ? norms->keys : norms->queries) + 16 * i)
+                         : block;
+      };
+      Accumulator next[] = {load(0, 0), load(1, 0)};  // a block ahead, since loads cannot pass the stores
 #pragma unroll
       for (int i = 0; i < kSide; ++i) {
-        stored[i][0] = get_block<true>(given[0], i, channels);
-        if constexpr (kProbes) stored[i][1] = get_block<true>(given[1], i, channels);
-      }
-#pragma unroll
-      for (int i = 0; i < kSide; ++i) {
-        Accumulator x = to_accumulator(stored[i][0]), a = to_accumulator(stored[i][int{kProbes}]);
-        if (has_norms) {
-          x = x * broadcast_columns(norms->keys + 16 * i);
-          a = a * broadcast_columns(norms->queries + 16 * i);
+        const Accumulator x = next[0], a = next[1];
+        if (i + 1 < kSide) {
+          next[0] = load(0, i + 1);
+          next[1] = load(1, i + 1);
         }
         const Accumulator since_anchor = decays.since_anchor(i), until_anchor = x * decays.until_anchor(i);
-        written.at(channels, i).put_shared(to_a<Bf16>(until_anchor));
-        if constexpr (kAddresses) {
-          leave(addresses->write, i, to_a<Bf16>(until_anchor * to_end[i]));
-          put_reader(0, addresses->read, i, x * since_anchor);
-        }
-        if constexpr (kProbes) put_reader(kKinds - 1, *decayed, i, a * since_anchor);
+        written.at(channels, i)
+            .put_shared(
+                times_rows(to_a<Bf16>(until_anchor), by_row(1.0F, 1.0F) * (1.0F / kAnchorScaleFactor)));
+        leave(addresses->write, i, to_a<Bf16>(until_anchor * decays.step_to(i + 1) * after[i]));
+        put_reader(0, addresses->read, i, x * since_anchor);
+        put_reader(1, *decayed, i, a * since_anchor);
       }
     };
     if (norms != nullptr) {
@@ -85,8 +94,8 @@ struct AnchoredOperands {
     }
 
     put_steps(decays);
-    const Accumulator whole = from_start[kSide - 1] * to_end[kSide - 1];
-    if (const int half = lane_index() % 4; kAddresses && half < 2)
+    const Accumulator whole = before[kSide - 1] * after[kSide - 3];
+    if (const int half = lane_index() % 4; half < 2)
       addresses->decay[16 * channels + lane_row(half)] = half == 0 ? whole.x[0] : whole.x[2];
   }
 
@@ -99,6 +108,8 @@ struct AnchoredOperands {
 #pragma unroll
       for (int kind = 0; kind < kKinds; ++kind) mma(scores.blocks[kind], readers_at(kind, c, i), right);
     }
+#pragma unroll
+    for (Accumulator& block : scores.blocks) block = block * kAnchorScaleFactor;
     return scores;
   }
 
@@ -114,6 +125,9 @@ struct AnchoredOperands {
       for (int kind = 0; kind < kKinds; ++kind) mma(scores.far[kind], readers_at(kind, c, i), right);
       mma(scores.near, readers_at(scores.near_kind(), c, near + 1), step(written_at(c, near), c, near + 1));
     }
+#pragma unroll
+    for (Accumulator& block : scores.far) block = block * kAnchorScaleFactor;
+    scores.near = scores.near * kAnchorScaleFactor;
     return scores;
   }
 

@@ -9,13 +9,12 @@
 // Rounding to bf16: X, beta X and A, each once with its norm and its decay.
 #pragma once
 
-#include "gpu/recurrences/chunked/anchored_decays.cuh"
 #include "gpu/recurrences/chunked/gradient_sums.cuh"
 
 namespace fla_verify::gpu::chunked {
 
 // As log2. The terms that cancel in a token's dg are larger than it by as much as the token decays.
-inline constexpr float kSteepestGate = -14.0F;
+inline constexpr float kSteepestGate = -20.0F;
 
 // Whether the warp may take these sweeps.
 FLA_DEVICE bool can_anchor_sweeps(const Fragment& log2_decays, const AnchoredDecays& decays) {
@@ -54,7 +53,7 @@ class AnchoredSweeps {
 #pragma unroll
       for (int half = 0; half < 2; ++half) ending_[half] *= step.x[2 * half];
       add_dots(ending_, to_accumulator(written_[j]), sums_.written[j]);
-      put(j, finish_reading(j, x));
+      put(j, finish_reading(j, x) * kAnchorScaleFactor);
     }
 #pragma unroll
     for (int half = 0; half < 2; ++half)
@@ -75,7 +74,7 @@ class AnchoredSweeps {
         if constexpr (kCorrects) mma(sums, erased_[i], weights(kN, i, j).template b_transposed<Bf16>());
       }
       add_product(sums_.read[i], sums_.written[i], until_anchor_[i]);
-      put(i, sums_.read[i]);
+      put(i, sums_.read[i] * kAnchorScaleFactor);
 
       add_product(dg_[i], to_accumulator(written_[i]) * -1.0F, sums_.written[i]);
       const RunningSums<false> later(dg_[i]);
@@ -88,7 +87,7 @@ class AnchoredSweeps {
   // After both.
   FLA_DEVICE void gate_gradient(Fragment& dg) const {
 #pragma unroll
-    for (int j = 0; j < kSide; ++j) dg[j] = dg_[j];
+    for (int j = 0; j < kSide; ++j) dg[j] = dg_[j] * kAnchorScaleFactor;
   }
 
  private:
@@ -111,7 +110,7 @@ class AnchoredSweeps {
       erased_[i] = to_a<Bf16>(x * erasing);
       add_product(dg_[i], to_accumulator(erased_[i]), sums_.read[i]);
       const Accumulator read = sums_.read[i] * since_anchor;
-      read_dots_[i] = sum_over_channels(x * read);
+      read_dots_[i] = sum_over_channels(x * read) * kAnchorScaleFactor;
       sums_.read[i] = sums_.read[i] * erasing;
     }
     const OperandB<Bf16> own = weights(kP, i, i).template b<Bf16>();

@@ -6,9 +6,9 @@
 //
 // Rounding to 16 bits: T and W, and what the tile's way of factoring rounds.
 #include "gpu/core/runtime.h"
-#include "gpu/device/order.cuh"
 #include "gpu/recurrences/chunked/anchored_factors.cuh"
 #include "gpu/recurrences/chunked/level_factors.cuh"
+#include "gpu/recurrences/chunked/schedule.cuh"
 
 namespace fla_verify::gpu::chunked {
 namespace {
@@ -27,7 +27,7 @@ struct FactorShared {
   };
   union {
     LevelOperands<T, kKinds> levels;
-    AnchoredOperands<kKinds> anchored;
+    std::conditional_t<kKinds == 2, AnchoredOperands, char> anchored;
   };
   Norms norms;
   ChannelGates gate_parameters;
@@ -41,11 +41,10 @@ template <class T, bool kAddresses, bool kProbes>
 __global__ void __launch_bounds__(kChunkThreads, kAddresses&& kProbes ? 3 : 4)
     factor_kernel(const __grid_constant__ FactorParams launch) {
   constexpr int kKinds = int{kAddresses} + int{kProbes};
-  await_earlier_kernels();
   const Problem& p = launch.problem;
-  if (p.fusion.on()) return;
+  if (!begin_factors(p) || p.fusion.on()) return;
   auto& shared = tile_memory<FactorShared<T, kKinds, kProbes>>();
-  const Record record(p);
+  const Record record(p, p.window.first * p.heads + block_index());
   if (record.idle()) return;
   const int warp = warp_index();
 
@@ -98,22 +97,27 @@ __global__ void __launch_bounds__(kChunkThreads, kAddresses&& kProbes ? 3 : 4)
     };
     if (tile > 0) loads.finish();
     if constexpr (kProbes) add_undecayed(undecayed, operands);
-    if constexpr (!kNeedsScaling<T>) {
+    constexpr bool kMayAnchor = kKinds == 2 && !kNeedsScaling<T>;
+    if constexpr (kMayAnchor) {
       Fragment g;
       gates.read_log2_decays(g, shared.gates);
       if (const AnchoredDecays decays(g); !sync_block_any(!decays.fit())) {
-        shared.anchored.template put<kAddresses, kProbes, false>(operands, decays, norms, addresses, decayed);
+        shared.anchored.template put<false>(operands, decays, norms, addresses, decayed);
         sync_block();
         fetch_next();
         diagonal += shared.anchored.diagonal_scores();
         lower += shared.anchored.lower_scores();
         continue;
       }
+      gates.leave(g, shared.gates, [] { sync_block(); });
     }
+    const auto read_decays = [&](Channel& g, int channel) {
+      kMayAnchor ? gates.read_left(g, shared.gates, channel) : gates.read_decays(g, shared.gates, channel);
+    };
     DiagonalScores<kKinds> own_diagonal;
     LowerScores<kKinds> own_lower;
     score_by_levels<kAddresses, kProbes>(
-        own_diagonal, own_lower, shared.levels, operands, gates, shared.gates, norms, addresses, decayed,
+        own_diagonal, own_lower, shared.levels, operands, read_decays, norms, addresses, decayed,
         [] { sync_block(); }, fetch_next);
     diagonal += own_diagonal;
     lower += own_lower;
@@ -140,7 +144,8 @@ void launch_factors(const Problem& p, Stream stream) {
   constexpr size_t kBytes = sizeof(FactorShared<Bf16, int{kAddresses} + int{kProbes}, kProbes>);
   const bool holds_two = kAddresses && kProbes && p.x_tiles == 2 && (p.x.normalized || p.a.normalized);
   launch(p.is_bf16() ? factor_kernel<Bf16, kAddresses, kProbes> : factor_kernel<Fp16, kAddresses, kProbes>,
-         early({p.records(), kChunkThreads, kBytes - (holds_two ? 0 : sizeof(OperandTiles<Bf16, kProbes>))}),
+         early({p.window_slots() * p.heads + waiting_blocks(p), kChunkThreads,
+                kBytes - (holds_two ? 0 : sizeof(OperandTiles<Bf16, kProbes>))}),
          stream,
          {map_tensor(p.x.tensor, p.sequences), map_tensor(p.a.tensor, p.sequences),
           map_tensor(p.gates, p.sequences), p, holds_two});

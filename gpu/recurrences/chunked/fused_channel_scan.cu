@@ -55,7 +55,7 @@ struct FusedShared {
   Inputs inputs;
   Stage stage;
   union {
-    AnchoredOperands<kKinds> anchored;
+    AnchoredOperands anchored;
     LevelOperands<Bf16, kKinds> levels;
     ScoreShare share;
   } scratch[kFusedTiles];
@@ -97,23 +97,6 @@ FLA_DEVICE void prepare_inputs(Pipelines& pipelines, FusedShared& shared, const 
     loads.load<true>(inputs.operands[n][0], p.x.tensor, launch.scan.maps.x, {tokens, x_head, n});
     loads.load<true>(inputs.operands[n][1], p.a.tensor, launch.scan.maps.a, {tokens, x_head, n});
   }
-#if FLA_X_PREFETCH && defined(FLA_WGMMA)
-  if (thread == 32 && step + 1 < share.steps) {
-    const TokenRange next = share.tokens_at(step + 1);
-    const auto pf = [&](const TensorMap& map, int head, int channel) {
-      if (map.usable)
-        asm volatile("cp.async.bulk.prefetch.tensor.4d.L2.global [%0, {%1, %2, %3, %4}];" ::"l"(&map),
-                     "r"(channel), "r"(head), "r"(next.begin), "r"(next.batch));
-    };
-#pragma unroll 1
-    for (int c = 0; c < 128; c += 64) {
-      pf(launch.gates, share.head, c);
-      if (!arrives_narrow(p.gates)) pf(launch.gates, share.head, c + 32);
-      pf(launch.scan.maps.x, x_head, c);
-      pf(launch.scan.maps.a, x_head, c);
-    }
-  }
-#endif
   Pipeline<Inputs> landing = pipelines.loaded;
   pipelines.loaded.producer_commit();
   if (thread < kChunk) beta[thread] = activate_beta(p.beta_rule, given);
@@ -188,10 +171,10 @@ class Consumer {
 
   // Leaves X+, X~, Z and W in the stage, and A with its diagonal blocks inverted.
   FLA_DEVICE void factor(const Norms* norms, const float* beta, int length) const {
-    const Inputs& inputs = pipelines_.prepared.consumer_wait<false>();
+    Inputs& inputs = pipelines_.prepared.consumer_wait<false>();
     const TileGates gates{p_.gates, p_.gate_rule, shared_.gate_parameters, own_, length};
     Fragment g;
-    gates.read_log2_decays(g, inputs.gates[own_]);
+    gates.read_log2_decays<kSide>(g, inputs.gates[own_]);
     const AnchoredDecays decays(g);
     const bool too_steep = ballot(!decays.fit()) != 0;
     if (lane_index() == 0) shared_.too_steep[own_][own_block_row()] = too_steep;
@@ -210,16 +193,18 @@ class Consumer {
     DiagonalScores<kKinds> diagonal{};
     LowerScores<kKinds> lower{};
     if (own_fits) {
-      scratch[own_].anchored.template put<true, true, true>(inputs.operands[own_], decays, norms, addresses,
-                                                            decayed);
+      scratch[own_].anchored.template put<true>(inputs.operands[own_], decays, norms, addresses, decayed);
       pipelines_.prepared.consumer_release();
       both_fit ? sync_consumers() : sync_consumer(own_);
       if (own_ == kDiagonal || !both_fit) diagonal = scratch[own_].anchored.diagonal_scores();
       if (own_ == kLower || !both_fit) lower = scratch[own_].anchored.lower_scores();
     } else {
+      GateTile& given = inputs.gates[own_];
+      gates.leave(g, given, [&] { sync_consumer(own_); });
       score_by_levels<true, true>(
-          diagonal, lower, scratch[own_].levels, inputs.operands[own_], gates, inputs.gates[own_], norms,
-          addresses, decayed, [&] { sync_consumer(own_); }, [&] { pipelines_.prepared.consumer_release(); });
+          diagonal, lower, scratch[own_].levels, inputs.operands[own_],
+          [&](Channel& own, int channel) { gates.read_left(own, given, channel); }, norms, addresses, decayed,
+          [&] { sync_consumer(own_); }, [&] { pipelines_.prepared.consumer_release(); });
     }
     if (!both_fit) {
       exchange(diagonal, lower);
@@ -290,11 +275,7 @@ __global__ void __launch_bounds__(kRoleThreads, 1)
 
 void factor_and_scan_by_channel(Problem p, Stream stream) {
   plan_schedule(p, {.fewest_blocks = p.is_bf16() ? 96 : 0, .shared_bytes = sizeof(FusedShared)}, stream);
-  if (!p.fusion.certain) {
-    factor_by_channel(p, stream);
-    find_segment_starts(p, stream);
-    scan_from_starts(p, stream);
-  }
+  if (!p.fusion.certain) factor_and_scan(p, factor_by_channel, 5.0F, stream);
   if (!p.fusion.possible()) return;
   p.segments = {};
   launch(p.corrects ? fused_channel_scan_kernel<true> : fused_channel_scan_kernel<false>,

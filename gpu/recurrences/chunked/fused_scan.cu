@@ -174,9 +174,11 @@ FLA_DEVICE void scan_and_read(Pipelines<T>& pipelines, FusedShared<T>& shared, c
       sync_consumers();
 
       auto& [gates, x] = pipelines.addresses.template consumer_wait<false>();
-      TileGates{p.gates, p.gate_rule, shared.gate_parameters, consumer, share.tokens_at(step).length}
-          .activate(gates[consumer], [&] { sync_consumer(consumer); });
-      finish_reading(sums, scale * scale_factors.memory, shared.weights, gates[consumer], x[consumer]);
+      const float to_log2 =
+          TileGates{p.gates, p.gate_rule, shared.gate_parameters, consumer, share.tokens_at(step).length}
+              .activate(gates[consumer], [&] { sync_consumer(consumer); });
+      finish_reading(sums, scale * scale_factors.memory, shared.weights, gates[consumer], to_log2,
+                     x[consumer]);
       pipelines.addresses.consumer_release();
     }
   });

@@ -2,6 +2,7 @@
 // These are the rules of preprocess/tokens.cuh in few instructions, and lose a few of fp32's last bits.
 #pragma once
 
+#include "gpu/device/product.cuh"
 #include "gpu/device/rows.cuh"
 #include "gpu/recurrences/chunked/gate_tile.cuh"
 #include "gpu/recurrences/preprocess/tokens.cuh"
@@ -65,6 +66,17 @@ struct RawGate {
     return {slope, slope == 0.0F ? 0.0F : slope * x};
   }
 };
+
+// Registers cannot be indexed, so a rolled loop takes its block from one end of a fragment. This moves the
+// blocks one place towards the front, and `last` in behind them; or the other way.
+template <bool kForward>
+FLA_DEVICE void rotate(Fragment& blocks, Accumulator last) {
+#pragma unroll
+  for (int n = 0; n < kSide; ++n) {
+    const int place = kForward ? n : kSide - 1 - n;
+    blocks[place] = n + 1 < kSide ? blocks[kForward ? place + 1 : place - 1] : last;
+  }
+}
 
 // A lane's channel of a block of 16 tokens.
 using Channel = float[16];
@@ -136,10 +148,11 @@ struct TileGates {
     for (int i = 0; i < 16; ++i) g[i] = 8 * first + i < length ? g[i] : 1.0F;
   }
 
-  // The functions that follow take blocks of the warp's 16 channels, as [channel, token], from `first` on.
-  template <int kBlocks>
-  FLA_DEVICE void read_log2_decays(Accumulator (&g)[kBlocks], const GateTile& gates, int first = 0) const {
-    read_given(g, gates, first);
+  // The functions that follow take the warp's 16 channels, as [channel, token]. Their loops over raw gates
+  // are rolled unless a kernel has room in the instruction cache.
+  template <int kUnroll = 1>
+  FLA_DEVICE void read_log2_decays(Fragment& g, const GateTile& gates) const {
+    read_given(g, gates);
     if (!rule.raw()) {
 #pragma unroll
       for (Accumulator& block : g) block = block * kLog2E;
@@ -148,30 +161,45 @@ struct TileGates {
     const RawGate raw = parameters.raw;
     const Accumulator bias = own_bias();
     with_bound([&](bool bounded) {
-#pragma unroll
-      for (Accumulator& block : g) {
+#pragma unroll kUnroll
+      for (int j = 0; j < kSide; ++j) {
+        Accumulator block;
 #pragma unroll
         for (int e = 0; e < Accumulator::kSize; ++e)
-          block.x[e] = raw.log_decay(block.x[e] + bias.x[e], bounded, kLog2E);
+          block.x[e] = raw.log_decay(g[0].x[e] + bias.x[e], bounded, kLog2E);
+        rotate<true>(g, block);
       }
     });
-    clear_padding(g, first);
+    clear_padding(g);
   }
 
-  // Leaves the log decays in the tile, in fp32. `sync` is a barrier for the warpgroup.
-  template <class Sync>
-  FLA_DEVICE void activate(GateTile& gates, Sync sync) const {
-    if (!arrives_narrow(tensor) && !rule.raw()) return;
-    Accumulator g[kSide];
+  // Puts those in the tile, in fp32, once every warp has read it. `sync` is a barrier for the warpgroup.
+  static FLA_DEVICE void leave(const Fragment& log2_decays, GateTile& gates, auto sync) {
+#pragma unroll
+    for (int j = 0; j < kSide; ++j) gates.put_transposed<float>(j, warp_in_group(), log2_decays[j]);
+    publish_tiles();  // the copy engine fills it next
+    sync();
+  }
+
+  // As read_decays, after leave().
+  static FLA_DEVICE void read_left(Channel& g, const GateTile& gates, int channel) {
+#pragma unroll
+    for (int i = 0; i < 16; ++i) g[i] = fast_exp2(*gates.at(i % 8, channel, 2 * own_block_row() + i / 8));
+  }
+
+  // Leaves log decays in the tile, in fp32, and returns the factor that turns them into log2.
+  FLA_DEVICE float activate(GateTile& gates, auto sync) const {
+    if (!arrives_narrow(tensor) && !rule.raw()) return kLog2E;
+    Fragment g;
     read_log2_decays(g, gates);
     sync();
-#pragma unroll
-    for (int j = 0; j < kSide; ++j) gates.put_transposed<float>(j, warp_in_group(), g[j] * kLn2);
+    leave(g, gates, [] { sync_warp(); });
+    return 1.0F;
   }
 
   // Replaces the given gates by their gradient, from that of the log decays. The warp's terms of the
   // gradients of dt_bias and A_log go to `partials`, by channel of the tile.
-  FLA_DEVICE void pull_back(Accumulator (&dg)[kSide], GateTile& gates, float2* partials) const {
+  FLA_DEVICE void pull_back(Fragment& dg, GateTile& gates, float2* partials) const {
     if (rule.raw()) pull_through_rule(dg, gates, partials);
     sync_warp();
     with_tile_type([&]<class T>(T) {
@@ -186,31 +214,32 @@ struct TileGates {
     with_type(arrives_narrow(tensor) ? tensor.dtype : DType::kFp32, use);
   }
 
-  template <int kBlocks>
-  FLA_DEVICE void read_given(Accumulator (&x)[kBlocks], const GateTile& gates, int first) const {
+  FLA_DEVICE void read_given(Fragment& x, const GateTile& gates) const {
     with_tile_type([&]<class T>(T) {
 #pragma unroll
-      for (int j = 0; j < kBlocks; ++j) x[j] = gates.get_transposed<T>(first + j, warp_in_group());
+      for (int j = 0; j < kSide; ++j) x[j] = gates.get_transposed<T>(j, warp_in_group());
     });
   }
 
-  FLA_DEVICE void pull_through_rule(Accumulator (&dg)[kSide], const GateTile& gates, float2* partials) const {
+  FLA_DEVICE void pull_through_rule(Fragment& dg, const GateTile& gates, float2* partials) const {
     const RawGate raw = parameters.raw;
     const Accumulator bias = own_bias();
-    Accumulator x[kSide];
-    read_given(x, gates, 0);
-    clear_padding(dg, 0);
+    clear_padding(dg);
     float2 sums[2] = {};
-    with_bound([&](bool bounded) {
+#pragma unroll 1
+    for (int j = 0; j < kSide; ++j) {
+      Accumulator x, gradient = dg[0];
+      with_tile_type([&]<class T>(T) { x = gates.get_transposed<T>(j, warp_in_group()); });
+      with_bound([&](bool bounded) {
 #pragma unroll
-      for (int i = 0; i < kSide * Accumulator::kSize; ++i) {
-        const int j = i / Accumulator::kSize, e = i % Accumulator::kSize;
-        const float2 slopes = raw.slopes(x[j].x[e] + bias.x[e], bounded);
-        float& gradient = dg[j].x[e];
-        if (gradient != 0.0F) sums[row_half(e)].y = fmaf(gradient, slopes.y, sums[row_half(e)].y);
-        sums[row_half(e)].x += gradient *= slopes.x;
-      }
-    });
+        for (int e = 0; e < Accumulator::kSize; ++e) {
+          const float2 slopes = raw.slopes(x.x[e] + bias.x[e], bounded);
+          if (gradient.x[e] != 0.0F) sums[row_half(e)].y = fmaf(gradient.x[e], slopes.y, sums[row_half(e)].y);
+          sums[row_half(e)].x += gradient.x[e] *= slopes.x;
+        }
+      });
+      rotate<true>(dg, gradient);
+    }
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       const float2 sum{warp_sum<4>(sums[half].x), warp_sum<4>(sums[half].y)};
@@ -220,15 +249,14 @@ struct TileGates {
   }
 
   // Of the tokens past the chunk's end, and the channels past the tensor's.
-  template <int kBlocks>
-  FLA_DEVICE void clear_padding(Accumulator (&blocks)[kBlocks], int first) const {
+  FLA_DEVICE void clear_padding(Fragment& blocks) const {
     const int channels = tensor.columns - kChunk * tile - 16 * warp_in_group();
     if (is_64(length) && channels >= 16) return;
 #pragma unroll
     for (int e = 0; e < Accumulator::kSize; ++e) {
-      const int tokens = Accumulator::row(e) < channels ? length - 16 * first - Accumulator::column(e) : 0;
+      const int tokens = Accumulator::row(e) < channels ? length - Accumulator::column(e) : 0;
 #pragma unroll
-      for (int j = 0; j < kBlocks; ++j) blocks[j].x[e] = 16 * j < tokens ? blocks[j].x[e] : 0.0F;
+      for (int j = 0; j < kSide; ++j) blocks[j].x[e] = 16 * j < tokens ? blocks[j].x[e] : 0.0F;
     }
   }
 

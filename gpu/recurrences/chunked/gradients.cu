@@ -34,15 +34,6 @@ struct MappedTensor {
   GlobalTensor tensor;
 };
 
-#if FLA_X_PREFETCH && defined(FLA_WGMMA)
-FLA_DEVICE void pfbox(const TensorMap& map, const TileCoord& place, int plus = 0) {
-  if (!map.usable || !place.is_whole_chunk()) return;
-  asm volatile("cp.async.bulk.prefetch.tensor.4d.L2.global [%0, {%1, %2, %3, %4}];" ::"l"(&map),
-               "r"(kChunk * place.tile + plus), "r"(place.head), "r"(place.tokens.begin),
-               "r"(place.tokens.batch));
-}
-#endif
-
 struct GradientParams {
   TensorMap x, y, a, b, gates, o, dx, dy, dgates;
   Problem problem;
@@ -75,6 +66,8 @@ struct WeightSums {
           scale_factor_for(block_largest(own, shared.largest, [] { sync_block(); }), kLeastScaleFactor);
       if (thread_index() == 0) shared.weight_scale_factor = scale_factor;
       for (float& factor : factors) factor *= inverse(scale_factor);
+    } else {
+      for (float& factor : factors) factor *= 1.0F / kAnchorScaleFactor;
     }
     store_lower<true, T>(shared.weights[kP], p, factors[kP]);
     if constexpr (kCorrects) store_lower<false, T>(shared.weights[kN], n, factors[kN]);
@@ -187,16 +180,14 @@ FLA_DEVICE void address_gradients(ContentSums<T, kCorrects>& sums, GradientShare
   };
 
   sums.finish(shared, p.scale);
+  Fragment g, copy_of_g;
+  gates.read_log2_decays(g, shared.addresses.gates);
   if constexpr (kNeedsScaling<T>) {
-    sweep(LevelSweeps(in, gates));
+    sweep(LevelSweeps(in, g, copy_of_g));
+  } else if (const AnchoredDecays decays(g); can_anchor_sweeps(g, decays)) {
+    sweep(AnchoredSweeps(in, decays));
   } else {
-    Fragment g;
-    gates.read_log2_decays(g, shared.addresses.gates);
-    if (const AnchoredDecays decays(g); can_anchor_sweeps(g, decays)) {
-      sweep(AnchoredSweeps(in, decays));
-    } else {
-      sweep(LevelSweeps(in, gates));
-    }
+    sweep(LevelSweeps(in, g, copy_of_g));
   }
   gates.pull_back(dg, shared.addresses.gates,
                   p.gate_partials + (record.index * p.gates.columns + kChunk * tile));
@@ -270,21 +261,6 @@ __global__ void __launch_bounds__(kChunkThreads, 2)
   sync_block();
 
   if (p.norms != nullptr) contents.copy(&shared.norms, p.norms + record.index);
-#if FLA_X_PREFETCH && defined(FLA_WGMMA)
-  if (thread_index() == 32) {
-    const auto pf = [&](const Square* from, int count) {
-      if (count > 0)
-        asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(from), "r"(count * 8192));
-    };
-    const int n = p.x_tiles * p.y_tiles;
-    pf(p.forward.tokens + record.index * p.y_tiles + 1, p.y_tiles - 1);
-    pf(p.reverse.tokens + record.index * p.y_tiles + 1, p.y_tiles - 1);
-    pf(p.forward.memories + record.index * n + 1, p.y_tiles - 1);
-    pf(p.reverse.memories + record.index * n + 1, p.y_tiles - 1);
-    pfbox(launch.b, record.place(1, p.b.group));
-    if (kCorrects) pfbox(launch.y, record.place(1, p.y.group));
-  }
-#endif
   if constexpr (kCorrects) contents.copy(&shared.beta, &p.solvers[record.index].beta);
   if constexpr (kNeedsScaling<T>) {
     contents.copy(&shared.forward, p.forward.scaling_of(record.index, p.y_tiles));
@@ -305,19 +281,6 @@ __global__ void __launch_bounds__(kChunkThreads, 2)
     ContentSums<T, kCorrects> sums;
     sum_over_contents(sums, shared, contents, launch, record, tile);
     addresses.finish_earlier();  // with the first contents
-#if FLA_X_PREFETCH && defined(FLA_WGMMA)
-    if (thread_index() == 32 && tile + 1 < p.x_tiles && p.y_tiles > 1) {
-      const int64_t m = (record.index * p.x_tiles + tile + 1) * p.y_tiles + 1;
-      asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(p.forward.memories + m),
-                   "r"((p.y_tiles - 1) * 8192));
-      asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(p.reverse.memories + m),
-                   "r"((p.y_tiles - 1) * 8192));
-      pfbox(launch.x, record.place(tile + 1, p.x.group));
-      pfbox(launch.a, record.place(tile + 1, p.a.group));
-      pfbox(launch.gates, record.place(tile + 1));
-      if (!arrives_narrow(p.gates)) pfbox(launch.gates, record.place(tile + 1), 32);
-    }
-#endif
     const bool keeps = norm_gradients.keeps(tile);
     if (keeps) norm_gradients.fetch(0);
     TokenTile<T>& dx = keeps ? shared.contents.b : tiles.x;

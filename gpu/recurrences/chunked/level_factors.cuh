@@ -240,13 +240,14 @@ FLA_DEVICE void add_between_blocks(LowerScores<kKinds>& scores, const LevelOpera
   }
 }
 
-// One tile's scores. It also leaves X+, X~ and Z. `sync` is a barrier for the warpgroup. It calls
-// done_reading() after the one that frees the tile's operands and gates.
+// One tile's scores. It also leaves X+, X~ and Z. read_decays(g, channel) gives those of the warp's tokens.
+// `sync` is a barrier for the warpgroup. It calls done_reading() after the one that frees the tile's operands
+// and gates.
 template <bool kAddresses, bool kProbes, class T, int kKinds>
 FLA_DEVICE void score_by_levels(DiagonalScores<kKinds>& diagonal, LowerScores<kKinds>& lower,
                                 LevelOperands<T, kKinds>& shared, const OperandTiles<T, kProbes>& operands,
-                                const TileGates& gates, const GateTile& given, const Norms* norms,
-                                Addresses* addresses, Square* decayed, auto sync, auto done_reading) {
+                                auto read_decays, const Norms* norms, Addresses* addresses, Square* decayed,
+                                auto sync, auto done_reading) {
   const int warp = own_block_row();
   LevelScores<kKinds> within{};
   lower = {};
@@ -254,7 +255,7 @@ FLA_DEVICE void score_by_levels(DiagonalScores<kKinds>& diagonal, LowerScores<kK
   for (int half = 0; half < 2; ++half) {
     const int channel = kWarpSize * half + lane_index();
     Channel g;
-    gates.read_decays(g, given, channel);
+    read_decays(g, channel);
     ChannelLevels<T, kAddresses, kProbes> levels(operands, g, norms, channel);
     shared.totals[warp][lane_index()] = levels.score_block(within, shared.own[warp].level);
     sync();

@@ -7,33 +7,17 @@
 #include "gpu/recurrences/chunked/crossings.cuh"
 #include "gpu/recurrences/chunked/gradient_sums.cuh"
 
-#ifndef FLA_X_UNROLL
-#define FLA_X_UNROLL 1
-#endif
-
 namespace fla_verify::gpu::chunked {
 
-// Moves the blocks one place towards the front, and `last` in behind them; or the other way.
-template <bool kForward>
-FLA_DEVICE void rotate(Fragment& blocks, Accumulator last) {
-#pragma unroll
-  for (int n = 0; n < kSide; ++n) {
-    const int place = kForward ? n : kSide - 1 - n;
-    blocks[place] = n + 1 < kSide ? blocks[kForward ? place + 1 : place - 1] : last;
-  }
-}
-
-// A warp's two sweeps over its 16 channels. All sums lack the weights' scale factor. Registers cannot be
-// indexed, so each turn takes its block from one end of a fragment, and rotates it.
+// A warp's two sweeps over its 16 channels. All sums lack the weights' scale factor.
 template <class T, bool kCorrects>
 class LevelSweeps {
  public:
-  FLA_DEVICE LevelSweeps(const SweepInputs<T, kCorrects>& in, const TileGates& gates)
-      : in_(in),
-        gates_(gates),
-        sums_(in.sums),
-        shared_(in.shared),
-        scale_factor_(shared_.scale_factor(shared_.weight_scale_factor)) {}
+  FLA_DEVICE LevelSweeps(const SweepInputs<T, kCorrects>& in, const Fragment& log2_decays, Fragment& local)
+      : in_(in), gates_(local), sums_(in.sums), shared_(in.shared), scale_factor_(shared_.weights_factor()) {
+#pragma unroll
+    for (int j = 0; j < kSide; ++j) gates_[j] = log2_decays[j];
+  }
 
   // Calls put(i, O) for each block, and leaves -beta R in place of (D M)^T.
   template <class Put>
@@ -42,7 +26,7 @@ class LevelSweeps {
     Accumulator from_start = by_row(1.0F, 1.0F);
 #pragma unroll kUnroll
     for (int i = 0; i < kSide; ++i) {
-      const LevelDecays decays = decays_at(i);
+      const LevelDecays decays(gates_[i]);
       const OperandA<T> stored_x = in_.x.rounded(i);
       const Accumulator a = to_accumulator(in_.a.rounded(i)), erased = erased_at(i, stored_x);
       Accumulator readings[kReadings] = {sums_.probed[0]}, dg{};
@@ -87,7 +71,7 @@ class LevelSweeps {
     Accumulator totals[kSide] = {};
 #pragma unroll kUnroll
     for (int j = kSide - 1; j >= 0; --j) {
-      const LevelDecays decays = decays_at(j);
+      const LevelDecays decays(gates_[j]);
       const OperandA<T> stored_x = in_.x.rounded(j), stored_a = in_.a.rounded(j);
       const Accumulator x = to_accumulator(stored_x);
       const auto weights = [&](int n, int i) {
@@ -150,13 +134,7 @@ class LevelSweeps {
 
  private:
   static constexpr int kReadings = kCorrects ? 2 : 1;
-  static constexpr int kUnroll = kNeedsScaling<T> ? 2 : FLA_X_UNROLL;  // as the instruction cache allows
-
-  FLA_DEVICE LevelDecays decays_at(int block) const {
-    Accumulator g[1];
-    gates_.read_log2_decays(g, shared_.addresses.gates, block);
-    return LevelDecays(g[0]);
-  }
+  static constexpr int kUnroll = kNeedsScaling<T> ? 2 : 1;  // as the instruction cache allows
 
   FLA_DEVICE Accumulator erased_at(int block, const OperandA<T>& x) const {
     return kCorrects ? to_accumulator(x) * in_.minus_beta(block) : Accumulator{};
@@ -185,7 +163,7 @@ class LevelSweeps {
   }
 
   const SweepInputs<T, kCorrects>& in_;
-  const TileGates& gates_;
+  Fragment& gates_;  // indexed, and so in local memory
   ContentSums<T, kCorrects>& sums_;
   GradientShared<T>& shared_;
   const float scale_factor_;

@@ -108,13 +108,12 @@ inline constexpr int kPulledTiles = 2;
 // from a tile's number to the tile.
 FLA_DEVICE void pull_through_norm(auto dy, auto x, const float* norms) {
   const int warp = warp_in_group(), row = Accumulator::row(0);
-  OperandA<Bf16> gradients[kPulledTiles * kSide], inputs[kPulledTiles * kSide];
   Accumulator products{};
+#pragma unroll 1
+  for (int tile = 0; tile < kPulledTiles; ++tile) {
 #pragma unroll
-  for (int c = 0; c < kPulledTiles * kSide; ++c) {
-    gradients[c] = get_block(dy(c / kSide), warp, c % kSide);
-    inputs[c] = get_block(x(c / kSide), warp, c % kSide);
-    mma(products, gradients[c], to_b(inputs[c]));
+    for (int c = 0; c < kSide; ++c)
+      mma(products, get_block(dy(tile), warp, c), to_b(get_block(x(tile), warp, c)));
   }
   float r[2], along[2];
 #pragma unroll
@@ -124,11 +123,17 @@ FLA_DEVICE void pull_through_norm(auto dy, auto x, const float* norms) {
     r[half] = norms[16 * warp + row + 8 * half];
     along[half] = -dot * r[half] * r[half] * r[half];
   }
+#pragma unroll 1
+  for (int tile = 0; tile < kPulledTiles; ++tile) {
+    Accumulator blocks[kSide];
 #pragma unroll
-  for (int c = 0; c < kPulledTiles * kSide; ++c) {
-    Accumulator block = to_accumulator(gradients[c]) * by_row(r[0], r[1]);
-    add_product(block, to_accumulator(inputs[c]), by_row(along[0], along[1]));
-    put_block(dy(c / kSide), warp, c % kSide, to_a<Bf16>(block));
+    for (int c = 0; c < kSide; ++c) {
+      blocks[c] = to_accumulator(get_block(dy(tile), warp, c)) * by_row(r[0], r[1]);
+      add_product(blocks[c], to_accumulator(get_block(x(tile), warp, c)), by_row(along[0], along[1]));
+    }
+    sync_warp();
+#pragma unroll
+    for (int c = 0; c < kSide; ++c) put_block(dy(tile), warp, c, to_a<Bf16>(blocks[c]));
   }
 }
 

@@ -78,8 +78,9 @@ __global__ void __launch_bounds__(kChunkThreads, 4) read_y_kernel(const __grid_c
     if (tile == 0) store_weights<T>(shared.weights, weights, scale * scale_factors.tokens);
 
     addresses.finish_earlier();  // with the first contents
-    record.gates(p, shared.gate_parameters, tile).activate(shared.gates, [] { sync_block(); });
-    finish_reading(sums, scale * scale_factors.memory, shared.weights, shared.gates, shared.x);
+    const float to_log2 =
+        record.gates(p, shared.gate_parameters, tile).activate(shared.gates, [] { sync_block(); });
+    finish_reading(sums, scale * scale_factors.memory, shared.weights, shared.gates, to_log2, shared.x);
     sync_block();
     store_tiles(&shared.x, p.along_y, maps.reading, record.place(tile));
     wait_stores();

@@ -155,7 +155,7 @@ FLA_DEVICE void add_own_token(Accumulator& sums, const Triangle& weights, int i,
 // From (B M)^T, which lacks `factor`, to scale read(B). It replaces the warp's channels of X.
 template <class T>
 FLA_DEVICE void finish_reading(const Fragment& recalled, float factor, const ReadWeights& weights,
-                               const GateTile& gates, TokenTile<T>& x) {
+                               const GateTile& gates, float to_log2, TokenTile<T>& x) {
   const int channels = warp_in_group();
   EarlierTokens<T> earlier;
   OperandA<T> results[kSide];
@@ -164,7 +164,7 @@ FLA_DEVICE void finish_reading(const Fragment& recalled, float factor, const Rea
     const float scale_factor = kNeedsScaling<T> ? weights.scale_factors[i] : 1.0F;
     const OperandA<T> stored_x = get_block<true>(x, i, channels);
     Accumulator sums[] = {recalled[i] * (factor * inverse(scale_factor))};
-    const LevelDecays decays(gates.get_transposed<float>(i, channels) * kLog2E);
+    const LevelDecays decays(gates.get_transposed<float>(i, channels) * to_log2);
     earlier.gather(sums, &weights.blocks, i, decays, stored_x, [](int /*level*/) {});
     add_own_token(sums[0], weights.blocks, i, stored_x);
     results[i] = to_a<T>(sums[0] * scale_factor);

@@ -27,10 +27,9 @@ bool is_oja(const RecurrenceArgs& args) { return args.op == Recurrence::kGatedOj
 // A tensor like another but for its heads and type, whose rows start on 16-byte boundaries.
 Output take_tensor(Arena& arena, const Input& like, int64_t heads, DType dtype) {
   const int64_t batch = like.shape[0], tokens = like.shape[1];
-  const int64_t pitch = like.rank == 4 ? round_up(like.shape[3], 8) : 1;
+  const int64_t pitch = round_up(like.shape[3], 8);
   void* data = arena.take<char>(batch * tokens * heads * pitch * element_bytes(dtype));
   Output tensor = dense(data, dtype, {batch, tokens, heads, pitch});
-  tensor.rank = like.rank;
   tensor.shape[3] = like.shape[3];
   return tensor;
 }
@@ -186,9 +185,7 @@ void chunked_forward(const RecurrenceArgs& args, const Workspace& workspace, Str
     scan_and_read_along_y(p, stream);
   } else if (forward.by_token) {
     plan_schedule(p, {}, stream);
-    factor_by_token(p, stream);
-    find_segment_starts(p, stream);
-    scan_from_starts(p, stream);
+    factor_and_scan(p, factor_by_token, p.x.group > 1 ? 1.0F : 1.5F, stream);
   } else {
     factor_and_scan_by_channel(p, stream);
   }
