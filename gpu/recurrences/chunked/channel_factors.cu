@@ -6,9 +6,9 @@
 //
 // Rounding to 16 bits: T and W, and what the tile's way of factoring rounds.
 #include "gpu/core/runtime.h"
+#include "gpu/device/order.cuh"
 #include "gpu/recurrences/chunked/anchored_factors.cuh"
 #include "gpu/recurrences/chunked/level_factors.cuh"
-#include "gpu/recurrences/chunked/schedule.cuh"
 
 namespace fla_verify::gpu::chunked {
 namespace {
@@ -41,10 +41,11 @@ template <class T, bool kAddresses, bool kProbes>
 __global__ void __launch_bounds__(kChunkThreads, kAddresses&& kProbes ? 3 : 4)
     factor_kernel(const __grid_constant__ FactorParams launch) {
   constexpr int kKinds = int{kAddresses} + int{kProbes};
+  await_earlier_kernels();
   const Problem& p = launch.problem;
-  if (!begin_factors(p) || p.fusion.on()) return;
+  if (p.fusion.on()) return;
   auto& shared = tile_memory<FactorShared<T, kKinds, kProbes>>();
-  const Record record(p, p.window.first * p.heads + block_index());
+  const Record record(p);
   if (record.idle()) return;
   const int warp = warp_index();
 
@@ -144,8 +145,7 @@ void launch_factors(const Problem& p, Stream stream) {
   constexpr size_t kBytes = sizeof(FactorShared<Bf16, int{kAddresses} + int{kProbes}, kProbes>);
   const bool holds_two = kAddresses && kProbes && p.x_tiles == 2 && (p.x.normalized || p.a.normalized);
   launch(p.is_bf16() ? factor_kernel<Bf16, kAddresses, kProbes> : factor_kernel<Fp16, kAddresses, kProbes>,
-         early({p.window_slots() * p.heads + waiting_blocks(p), kChunkThreads,
-                kBytes - (holds_two ? 0 : sizeof(OperandTiles<Bf16, kProbes>))}),
+         early({p.records(), kChunkThreads, kBytes - (holds_two ? 0 : sizeof(OperandTiles<Bf16, kProbes>))}),
          stream,
          {map_tensor(p.x.tensor, p.sequences), map_tensor(p.a.tensor, p.sequences),
           map_tensor(p.gates, p.sequences), p, holds_two});

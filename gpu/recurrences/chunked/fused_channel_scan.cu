@@ -275,7 +275,11 @@ __global__ void __launch_bounds__(kRoleThreads, 1)
 
 void factor_and_scan_by_channel(Problem p, Stream stream) {
   plan_schedule(p, {.fewest_blocks = p.is_bf16() ? 96 : 0, .shared_bytes = sizeof(FusedShared)}, stream);
-  if (!p.fusion.certain) factor_and_scan(p, factor_by_channel, 5.0F, stream);
+  if (!p.fusion.certain) {
+    factor_by_channel(p, stream);
+    find_segment_starts(p, stream);
+    scan_from_starts(p, stream);
+  }
   if (!p.fusion.possible()) return;
   p.segments = {};
   launch(p.corrects ? fused_channel_scan_kernel<true> : fused_channel_scan_kernel<false>,

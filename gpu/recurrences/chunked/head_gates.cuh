@@ -67,11 +67,11 @@ struct HeadGates {
     as_vector<float2>(p.token_slopes[record].of[TokenSlopes::kLogRate] + token) = {slopes[0].y, slopes[1].y};
   }
 
-  // By two warps, once all of the above can be seen.
+  // By the first 64 threads, once all of the above can be seen.
   FLA_DEVICE void put_factors(const Norms& norms, const Problem& p, int64_t record) const {
     TokenFactors& factors = p.token_factors[record];
-    const int token = thread_index() % kChunk;
-    if (p.corrects) p.solvers[record].beta[token] = kept.beta[token];
+    const int token = thread_index();
+    if (token >= kChunk) return;
     const float from_start = kept.gates.decay_through(token), key = norms.keys[token],
                 query = norms.queries[token];
     factors.of[TokenFactors::kRead][token] = from_start * key;

@@ -26,9 +26,6 @@
 // Only the scans go from chunk to chunk. Rows of M never meet, so they split along Y exactly.
 #pragma once
 
-#include <algorithm>
-#include <limits>
-
 #include "gpu/device/decay.cuh"
 #include "gpu/device/scaling.cuh"
 #include "gpu/recurrences/chunked/gates.cuh"
@@ -112,13 +109,6 @@ struct Fusion {
   FLA_DEVICE bool on() const { return chosen == nullptr ? certain : *chosen != 0; }
 };
 
-// The chunks of a lone sequence that one launch of the factors or the forward scan takes: see schedule.cuh.
-struct Window {
-  static constexpr int kAll = std::numeric_limits<int>::max();
-  int first = 0, end = kAll;
-  GlobalTensor handover;  // M between two windows, in fp32; absent if there is only one
-};
-
 // A tensor whose heads each serve `group` of the problem's.
 struct Grouped {
   GlobalTensor tensor;
@@ -152,7 +142,6 @@ struct Problem {
 
   Segments segments;
   Fusion fusion;
-  Window window;
   int *order, *choice;    // the sequences from the longest down, or null; memory for the fusion's choice
   Norms* norms;           // null unless a kernel after the factors needs them
   float2* gate_partials;  // for raw gates: see sum_gate_partials
@@ -169,9 +158,6 @@ struct Problem {
 
   int64_t records() const { return sequences.chunk_slots(kChunk) * heads; }
   int64_t record_groups() const { return records() / x.group; }
-  int64_t window_slots() const {
-    return std::min<int64_t>(sequences.chunk_slots(kChunk), window.end) - window.first;
-  }
   int64_t scan_blocks() const { return (int64_t{segments.cuts} + sequences.count) * heads; }
   bool is_bf16() const { return x.tensor.dtype == DType::kBf16; }
   FLA_HOST_DEVICE int x_heads() const { return heads / x.group; }
@@ -187,7 +173,8 @@ struct Problem {
   }
 };
 
-// The record that a block of a chunk-parallel kernel works on. Whole warps construct it, and a RecordGroup.
+// The record that a block of a chunk-parallel kernel works on. Whole warps construct it, as they do a
+// RecordGroup.
 struct Record {
   int64_t index;
   int head;

@@ -185,7 +185,9 @@ void chunked_forward(const RecurrenceArgs& args, const Workspace& workspace, Str
     scan_and_read_along_y(p, stream);
   } else if (forward.by_token) {
     plan_schedule(p, {}, stream);
-    factor_and_scan(p, factor_by_token, p.x.group > 1 ? 1.0F : 1.5F, stream);
+    factor_by_token(p, stream);
+    find_segment_starts(p, stream);
+    scan_from_starts(p, stream);
   } else {
     factor_and_scan_by_channel(p, stream);
   }

@@ -279,10 +279,9 @@ struct ScanShare {
     first_tile = block_index() % launch.splits * launch.consumers;
     consumers = min(launch.consumers, launch.row_tiles - first_tile);
     const int chunks = ceil_div(segment.tokens.length, kChunk);
-    const int most = segment.count > 1 ? p.segments.length / kChunk : chunks;
-    const int done = segment.index * most + p.window.first;
+    const int most = segment.count > 1 ? p.segments.length / kChunk : chunks, done = segment.index * most;
     first_chunk = kReverse ? chunks - 1 - done : done;
-    steps = max(0, min(most, min(chunks, p.window.end) - done));
+    steps = min(most, chunks - done);
     first_record = p.sequences.first_slot(segment.sequence, kChunk) * p.heads + head;
   }
 
@@ -310,7 +309,6 @@ struct ScanShare {
   // The memory at the segment's two ends. Either is empty if there is none to read or write.
   FLA_DEVICE GlobalMatrix start(const ScanParams& launch, int64_t slot) const {
     if (launch.summarize) return {};
-    if (launch.problem.window.first > 0) return launch.problem.window.handover.state(0, head);
     if (segment.count == 1)
       return state_in(launch.problem.first, launch.problem.slots.source(segment.sequence, slot));
     GlobalMatrix chained = segment.summary(launch.problem, segment.index, head);
@@ -319,7 +317,6 @@ struct ScanShare {
   }
   FLA_DEVICE GlobalMatrix end(const ScanParams& launch, int64_t slot) const {
     if (launch.summarize) return segment.summary(launch.problem, segment.index, head);
-    if (launch.problem.window.end != Window::kAll) return launch.problem.window.handover.state(0, head);
     if (segment.index + 1 < segment.count) return {};
     return state_in(launch.problem.last, launch.problem.slots.target(segment.sequence, slot));
   }

@@ -1,14 +1,12 @@
 // Ownership: one block, with a thread for each sequence that is put in order.
 #include "gpu/recurrences/chunked/schedule.cuh"
 
-#include <utility>
-
 #include "gpu/core/runtime.h"
+#include "gpu/device/order.cuh"
 
 namespace fla_verify::gpu::chunked {
 namespace {
 
-constexpr int kFewestChunksForWindows = 32;  // two more launches must pay
 constexpr int kThreads = 512;
 constexpr int kWarps = kThreads / kWarpSize;
 
@@ -57,22 +55,9 @@ __global__ void __launch_bounds__(kThreads) schedule_kernel(const __grid_constan
   p.order[rank] = thread;
 }
 
-// The scan has a block for each tile of rows.
-int idle_multiprocessors(const Problem& p) { return kBlocksToFill - p.heads * p.y_tiles; }
-
-bool may_take_windows(const Problem& p) {
-  return p.sequences.count == 1 && p.sequences.tokens >= kFewestChunksForWindows * kChunk &&
-         p.segments.cuts == 0 && !p.checkpoints.wanted() && idle_multiprocessors(p) >= kBlocksToFill / 4;
-}
-
 }  // namespace
 
 void take_schedule(Arena& arena, Problem& p) {
-  if (may_take_windows(p)) {
-    const int64_t rows = p.y.tensor.columns, columns = p.x.tensor.columns;
-    p.window.handover =
-        dense(arena.take<float>(p.heads * rows * columns), DType::kFp32, {1, p.heads, rows, columns});
-  }
   if (!p.sequences.packed()) return;
   p.choice = arena.take<int>(1);
   const int count = p.sequences.count;
@@ -92,21 +77,6 @@ void plan_schedule(Problem& p, const FusionRule& rule, Stream stream) {
   }
   if (p.fusion.chosen != nullptr || p.order != nullptr)
     launch(schedule_kernel, early({1, kThreads, sizeof(ScheduleShared)}), stream, {p, rule});
-}
-
-void factor_and_scan(Problem p, void (*factor)(const Problem&, Stream), float cost, Stream stream) {
-  if (p.window.handover.present()) {
-    // The first window's scan and the second's factors end together.
-    const float ratio = cost * static_cast<float>(p.heads) / static_cast<float>(idle_multiprocessors(p));
-    p.window.end = 1 + static_cast<int>(static_cast<float>(ceil_div(p.sequences.tokens, kChunk) - 2) * ratio /
-                                        (1.0F + ratio));
-    factor(p, stream);
-    scan_from_starts(p, stream);
-    p.window.first = std::exchange(p.window.end, Window::kAll);
-  }
-  factor(p, stream);
-  find_segment_starts(p, stream);
-  scan_from_starts(p, stream);
 }
 
 }  // namespace fla_verify::gpu::chunked

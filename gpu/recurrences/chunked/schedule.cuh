@@ -3,7 +3,6 @@
 // rest.
 #pragma once
 
-#include "gpu/device/order.cuh"
 #include "gpu/recurrences/chunked/segments.cuh"
 
 namespace fla_verify::gpu::chunked {
@@ -23,26 +22,10 @@ struct FusionRule {
   size_t shared_bytes = 0;
 };
 
-// Gives packed sequences the memory for `order` and for the device's choice, and a lone one its handover.
+// Gives packed sequences the memory for `order` and for the device's choice.
 void take_schedule(Arena& arena, Problem& problem);
 
 // Sets `fusion`, and starts the kernel that fills that memory.
 void plan_schedule(Problem& problem, const FusionRule& rule, Stream stream);
-
-// Runs `factor` and then the scan. A lone sequence's scan may leave multiprocessors idle. It then takes two
-// windows, and the second's factors are made there while the first is scanned. `cost` is the time that one
-// multiprocessor takes for a record's factors, in steps of the scan.
-void factor_and_scan(Problem problem, void (*factor)(const Problem&, Stream), float cost, Stream stream);
-
-// So a second window's factors do not wait for the kernel before them. One more block does that alone, which
-// keeps the kernels after them in order.
-FLA_HOST_DEVICE int waiting_blocks(const Problem& p) { return p.window.first > 0 ? 1 : 0; }
-
-// In place of await_earlier_kernels(). Returns whether the block has factors to make.
-FLA_DEVICE bool begin_factors(const Problem& p) {
-  const bool only_waits = block_index() + waiting_blocks(p) == static_cast<int>(gridDim.x);
-  if (waiting_blocks(p) == 0 || only_waits) await_earlier_kernels();
-  return !only_waits;
-}
 
 }  // namespace fla_verify::gpu::chunked

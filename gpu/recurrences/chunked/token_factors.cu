@@ -3,32 +3,29 @@
 // cores have formed it, so q and k are not rounded again.
 //
 // Ownership
-//   Block: every so-manyth pair, which is a chunk of one or two heads that share an x. X X^T and A X^T are
-//          found once for both. The next pair is loaded meanwhile.
-//   Warp:  16 tokens, and their row of blocks of each matrix; a column of blocks of each T, a long one and a
-//          short one. Also the gates or the beta of one head.
+//   Block: one chunk of the heads that share an x, so that X X^T and A X^T are found once for them all.
+//   Warp:  16 tokens, and their row of blocks of each matrix. Also the gates or the beta of every other head.
 //
-// Shared memory: 63 kB. Rounding to 16 bits: T and W.
-#include <algorithm>
-
+// Shared memory: 35 kB. Rounding to 16 bits: T and W.
 #include "gpu/core/runtime.h"
+#include "gpu/device/order.cuh"
 #include "gpu/recurrences/chunked/head_gates.cuh"
 #include "gpu/recurrences/chunked/products.cuh"
-#include "gpu/recurrences/chunked/schedule.cuh"
 #include "gpu/recurrences/chunked/solver.cuh"
 #include "gpu/recurrences/chunked/transfer.cuh"
 
 namespace fla_verify::gpu::chunked {
 namespace {
 
-constexpr int kResident = 3;  // blocks on a multiprocessor
 constexpr int kTilesAtOnce = 2;
 constexpr int kHeadsAtOnce = 2;
 
 template <class T>
 struct TokenShared {
-  TokenTile<T> x[kTilesAtOnce], a[kTilesAtOnce];
-  ScoreMatrix<T> matrices[kHeadsAtOnce];
+  union {
+    TokenTile<T> operands[2][kTilesAtOnce];  // X and A
+    ScoreMatrix<T> matrices[2];              // for even and odd heads
+  };
   HeadGates heads[kHeadsAtOnce];
   Norms norms;
   float largest[kSide];  // of each warp's share of W
@@ -38,26 +35,27 @@ struct TokenShared {
 struct TokenParams {
   TensorMap x, a;
   Problem problem;
-  int splits;  // of a group of records, into pairs of heads
-  int first_pair, end_pair, blocks;
 };
 
 // A warp's row of blocks of X X^T and of A X^T.
 struct Scores {
   Fragment gram = {}, weights = {};
 
-  // Registers cannot be indexed, so the block on the diagonal moves to the last place.
-  FLA_DEVICE void move_diagonal() {
+  // Moves the blocks up until the diagonal one is the last.
+  FLA_DEVICE void align_diagonal() {
 #pragma unroll
-    for (int i = 0; i < (kSide - 1) * Accumulator::kSize; ++i) {
-      const int j = i / Accumulator::kSize, e = i % Accumulator::kSize;
-      gram[kSide - 1].x[e] = j == warp_index() ? gram[j].x[e] : gram[kSide - 1].x[e];
-      weights[kSide - 1].x[e] = j == warp_index() ? weights[j].x[e] : weights[kSide - 1].x[e];
+    for (int turn = kSide - 1; turn > 0; --turn) {
+      if (warp_index() >= turn) break;
+#pragma unroll
+      for (int j = kSide - 1; j > 0; --j) {
+        gram[j] = gram[j - 1];
+        weights[j] = weights[j - 1];
+      }
     }
   }
 
   // The column of block n after that; negative for those that do not count.
-  static FLA_DEVICE int column(int n) { return n == kSide - 1 ? warp_index() : n < warp_index() ? n : -1; }
+  static FLA_DEVICE int column(int n) { return warp_index() - (kSide - 1 - n); }
 
   FLA_DEVICE void normalize(const Norms& norms) {
     const Accumulator keys = own_rows(norms.keys), queries = own_rows(norms.queries);
@@ -82,17 +80,18 @@ struct Scores {
   template <class T>
   FLA_DEVICE void put(Triangle& target, ScoreMatrix<T>& matrix, const HeadGates& head, bool corrects) const {
     const int warp = warp_in_group(), row = 16 * warp + lane_row(0);
-    const GateSums& gates = head.kept.gates;
     const Accumulator beta = own_rows(head.kept.beta), own = head.kept.decays(warp, warp);
     target.at(warp, warp).put(to_a<T>(weights[kSide - 1] * own));
     if (corrects) store_block(matrix.diagonal[warp], 0, 0, gram[kSide - 1] * own * beta);
 #pragma unroll
-    for (int j = 0; j < kSide - 1; ++j) {
-      if (j >= warp) break;
+    for (int n = kSide - 2; n >= 0; --n) {
+      const int j = warp - (kSide - 1 - n);
+      if (j < 0) break;
+      const GateSums& gates = head.kept.gates;
       const Accumulator decays = broadcast_columns(head.to_block_end + 16 * j) *
                                  by_row(gates.decay(row, 16 * j + 15), gates.decay(row + 8, 16 * j + 15));
-      target.at(warp, j).put(to_a<T>(weights[j] * decays));
-      if (corrects) matrix.put_below(warp, j, gram[j] * decays * beta);
+      target.at(warp, j).put(to_a<T>(weights[n] * decays));
+      if (corrects) matrix.put_below(warp, j, gram[n] * decays * beta);
     }
   }
 
@@ -102,152 +101,90 @@ struct Scores {
   }
 };
 
-struct HeadPair {
-  int number;
-  TileCoord place;  // of x
-  int head, heads;  // the first, and how many; none past the last pair
-  int64_t record;
-
-  // The first that is not idle, of the block's from `first` on.
-  static FLA_DEVICE HeadPair find(const TokenParams& launch, int64_t first) {
-    const Problem& p = launch.problem;
-#pragma unroll 1
-    for (; first < launch.end_pair; first += launch.blocks) {
-      const int number = static_cast<int>(first), member = number % launch.splits * kHeadsAtOnce;
-      const RecordGroup group(p, number / launch.splits);
-      if (group.idle()) continue;
-      return {number,
-              {group.tokens, group.x_head, 0},
-              group.head(p, member),
-              min(int{kHeadsAtOnce}, p.x.group - member),
-              group.record(p, member)};
-    }
-    return {};
-  }
-
-  // The first two warps take a head's gates each, and the others its beta.
-  static FLA_DEVICE int own() { return warp_index() % kHeadsAtOnce; }
-  static FLA_DEVICE bool has_gates() { return warp_index() < kHeadsAtOnce; }
-
-  FLA_DEVICE HeadInputs load_head(const Problem& p) const {
-    const TokenRange tokens = place.tokens.part(0, own() < heads ? kChunk : 0);
-    return {(has_gates() ? p.gates : p.beta).tokens(tokens, head + own()), p.gate_rule, head + own()};
-  }
-
-  FLA_DEVICE void put_head(HeadGates (&gates)[kHeadsAtOnce], const HeadInputs& inputs,
-                           const Problem& p) const {
-    if (own() >= heads) return;
-    if (has_gates()) {
-      gates[own()].put_gates(inputs, p, record + own(), place.tokens.length);
-    } else {
-      gates[own()].put_beta(inputs.given, p, record + own());
-    }
-  }
-};
+// Two warps take the gates of two heads, and the others their beta.
+FLA_DEVICE void prepare_heads(HeadGates (&heads)[kHeadsAtOnce], const Problem& p, const RecordGroup& group,
+                              int first_member) {
+  const int member = first_member + warp_index() % kHeadsAtOnce, head = group.head(p, member);
+  const bool exists = member < p.x.group, has_gates = warp_index() >= kHeadsAtOnce;
+  const HeadInputs inputs(
+      (has_gates ? p.gates : p.beta).tokens(group.tokens.part(0, exists ? kChunk : 0), head), p.gate_rule,
+      head);
+  HeadGates& own = heads[warp_index() % kHeadsAtOnce];
+  if (exists && has_gates) own.put_gates(inputs, p, group.record(p, member), group.tokens.length);
+  if (exists && !has_gates) own.put_beta(inputs.given, p, group.record(p, member));
+}
 
 template <class T>
-class TokenFactorizer {
- public:
-  explicit FLA_DEVICE TokenFactorizer(const TokenParams& launch)
-      : launch_(launch), p_(launch.problem), shared_(tile_memory<TokenShared<T>>()), loads_(shared_.loaded) {}
-
-  FLA_DEVICE void run() {
-    HeadPair next = HeadPair::find(launch_, int64_t{launch_.first_pair} + block_index());
-    fetch_tiles(next, 0);
-    HeadInputs inputs = next.load_head(p_);
-    sync_block();
-#pragma unroll 1
-    while (next.heads > 0) {
-      const HeadPair pair = next;
-      pair.put_head(shared_.heads, inputs, p_);
-      Scores scores;
-      multiply(scores, pair);
-      next = HeadPair::find(launch_, int64_t{pair.number} + launch_.blocks);
-      fetch_tiles(next, 0);
-      inputs = next.load_head(p_);
-      finish(scores, pair);
-    }
-  }
-
- private:
-  FLA_DEVICE void fetch_tiles(const HeadPair& pair, int first) const {
-    if (pair.heads == 0) return;
-    const TileCoord place{pair.place.tokens, pair.place.head, first};
-    const int count = min(int{kTilesAtOnce}, p_.x_tiles - first);
-    loads_.load<true>(shared_.x, p_.x.tensor, launch_.x, place, count);
-    loads_.load<true>(shared_.a, p_.a.tensor, launch_.a, place, count);
-  }
-
-  // Also finds the norms, and frees the tiles.
-  FLA_DEVICE void multiply(Scores& scores, const HeadPair& pair) {
-    Accumulator squares{};  // of A
-#pragma unroll 1
-    for (int tile = 0; tile < p_.x_tiles; ++tile) {
-      const int n = tile % kTilesAtOnce;
-      if (n == 0 && tile > 0) {
-        sync_block();
-        fetch_tiles(pair, tile);
-      }
-      if (n == 0) {
-        loads_.finish();
-        publish_tiles();
-      }
-      begin_products(scores.gram, scores.weights);
-      start_product<T, Over::kColumns, Over::kColumns>(scores.gram, shared_.x[n], shared_.x[n], true);
-      start_product<T, Over::kColumns, Over::kColumns>(scores.weights, shared_.a[n], shared_.x[n], true);
-      commit_products();
-      if (p_.a.normalized) add_squares(squares, shared_.a[n]);
-      wait_products(scores.gram, scores.weights);
-    }
-    scores.move_diagonal();
-    put_norms(shared_.norms.keys, scores.gram[kSide - 1], p_.x.normalized);
-    put_norms(shared_.norms.queries, squares, p_.a.normalized);
-    sync_block();
-  }
-
-  FLA_DEVICE void finish(Scores& scores, const HeadPair& pair) const {
-    const int warp = warp_index();
-    if (p_.x.normalized || p_.a.normalized) scores.normalize(shared_.norms);
-    const float scale_factor = choose_weight_scale_factor<T>(scores.largest_weight(), shared_.largest);
-    convert<T>(scores.weights, inverse(scale_factor));
-#pragma unroll 1
-    for (int n = 0; n < pair.heads; ++n) {
-      if (kNeedsScaling<T> && thread_index() == 0) p_.x_weight_scale_factors[pair.record + n] = scale_factor;
-      scores.put(p_.x_weights[pair.record + n], shared_.matrices[n], shared_.heads[n], p_.corrects);
-      if (warp < 2) shared_.heads[n].put_factors(shared_.norms, p_, pair.record + n);  // their rows are short
-    }
-#pragma unroll 1
-    for (int n = 0; p_.corrects && n < pair.heads; ++n) invert_diagonal(shared_.matrices[n].diagonal[warp]);
-    sync_block();
-#pragma unroll 1
-    for (int n = 0; p_.corrects && n < pair.heads; ++n)
-      solve_column(p_.solvers[pair.record + n].inverse, shared_.matrices[n],
-                   n == 0 ? warp : kSide - 1 - warp);
-  }
-
-  const TokenParams& launch_;
-  const Problem& p_;
-  TokenShared<T>& shared_;
-  OwnLoads loads_;
-};
-
-template <class T>
-__global__ void __launch_bounds__(kChunkThreads, kResident)
+__global__ void __launch_bounds__(kChunkThreads, 4)
     token_factor_kernel(const __grid_constant__ TokenParams launch) {
-  if (begin_factors(launch.problem)) TokenFactorizer<T>(launch).run();
+  await_earlier_kernels();
+  const Problem& p = launch.problem;
+  auto& shared = tile_memory<TokenShared<T>>();
+  const RecordGroup group(p, block_index());
+  if (group.idle()) return;
+
+  auto& [x, a] = shared.operands;
+  OwnLoads loads(shared.loaded);
+  const auto fetch_tiles = [&](int first) {
+    const int count = min(int{kTilesAtOnce}, p.x_tiles - first);
+    loads.load<true>(x, p.x.tensor, launch.x, {group.tokens, group.x_head, first}, count);
+    loads.load<true>(a, p.a.tensor, launch.a, {group.tokens, group.x_head, first}, count);
+  };
+  fetch_tiles(0);
+  prepare_heads(shared.heads, p, group, 0);
+  sync_block();
+
+  Scores scores;
+  Accumulator squares{};  // of A
+#pragma unroll 1
+  for (int tile = 0; tile < p.x_tiles; ++tile) {
+    const int n = tile % kTilesAtOnce;
+    if (n == 0 && tile > 0) {
+      sync_block();
+      fetch_tiles(tile);
+    }
+    if (n == 0) {
+      loads.finish();
+      publish_tiles();
+    }
+    begin_products(scores.gram, scores.weights);
+    start_product<T, Over::kColumns, Over::kColumns>(scores.gram, x[n], x[n], true);
+    start_product<T, Over::kColumns, Over::kColumns>(scores.weights, a[n], x[n], true);
+    commit_products();
+    if (p.a.normalized) add_squares(squares, a[n]);
+    wait_products(scores.gram, scores.weights);
+  }
+  scores.align_diagonal();
+  put_norms(shared.norms.keys, scores.gram[kSide - 1], p.x.normalized);
+  put_norms(shared.norms.queries, squares, p.a.normalized);
+  sync_block();
+  if (p.x.normalized || p.a.normalized) scores.normalize(shared.norms);
+
+  const float scale_factor = choose_weight_scale_factor<T>(scores.largest_weight(), shared.largest);
+  convert<T>(scores.weights, inverse(scale_factor));
+#pragma unroll 1
+  for (int member = 0; member < p.x.group; ++member) {
+    if (member > 0 && member % kHeadsAtOnce == 0) {
+      sync_block();
+      prepare_heads(shared.heads, p, group, member);
+      sync_block();
+    }
+    const HeadGates& head = shared.heads[member % kHeadsAtOnce];
+    ScoreMatrix<T>& matrix = shared.matrices[member % 2];
+    const int64_t record = group.record(p, member);
+    if (kNeedsScaling<T> && thread_index() == 0) p.x_weight_scale_factors[record] = scale_factor;
+    head.put_factors(shared.norms, p, record);
+    scores.put(p.x_weights[record], matrix, head, p.corrects);
+    if (p.corrects) solve(p.solvers[record], matrix, head.kept.beta);
+  }
 }
 
 }  // namespace
 
 void factor_by_token(const Problem& p, Stream stream) {
-  const int splits = ceil_div(p.x.group, kHeadsAtOnce);
-  const int64_t in_slot = int64_t{p.x_heads()} * splits, first = p.window.first * in_slot;
-  const int64_t pairs = p.window_slots() * in_slot;
-  const int64_t blocks = std::min<int64_t>(pairs, int64_t{kResident} * device_limits().multiprocessors);
   launch(p.is_bf16() ? token_factor_kernel<Bf16> : token_factor_kernel<Fp16>,
-         early({blocks + waiting_blocks(p), kChunkThreads, sizeof(TokenShared<Bf16>)}), stream,
-         {map_tensor(p.x.tensor, p.sequences), map_tensor(p.a.tensor, p.sequences), p, splits,
-          static_cast<int>(first), static_cast<int>(first + pairs), static_cast<int>(blocks)});
+         early({p.record_groups(), kChunkThreads, sizeof(TokenShared<Bf16>)}), stream,
+         {map_tensor(p.x.tensor, p.sequences), map_tensor(p.a.tensor, p.sequences), p});
 }
 
 }  // namespace fla_verify::gpu::chunked
