@@ -35,7 +35,6 @@ struct GradientShared {
   float beta[kChunk];
   ChannelGates gate_parameters;
   float dbeta[kSide][kChunk];  // each warp's share
-  float own_terms[kChunk];     // D . U
   float largest[kSide];        // of each warp's weights
   float weight_scale_factor;
   uint64_t contents_loaded, addresses_loaded;
@@ -85,9 +84,8 @@ struct ContentSums {
 
   // This lane's share of colsum(M dM), for its upper or its lower row.
   FLA_DEVICE float carried_share(int half) const {
-    float shares[2] = {};
-    add_diagonal(shares, carried);
-    return shares[half];
+    const int apart = Accumulator::row(0) - Accumulator::column(0);
+    return apart == 0 ? carried.x[6 * half] : apart == 1 ? carried.x[6 * half + 1] : 0.0F;
   }
 };
 

@@ -23,7 +23,6 @@
 // epilogue.cuh).
 #include "gpu/core/runtime.h"
 #include "gpu/recurrences/chunked/anchored_sweeps.cuh"
-#include "gpu/recurrences/chunked/beta_gradient.cuh"
 #include "gpu/recurrences/chunked/epilogue.cuh"
 #include "gpu/recurrences/chunked/level_sweeps.cuh"
 
@@ -71,17 +70,7 @@ struct WeightSums {
       for (float& factor : factors) factor *= 1.0F / kAnchorScaleFactor;
     }
     store_lower<true, T>(shared.weights[kP], p, factors[kP]);
-    if constexpr (kCorrects) {
-      store_lower<false, T>(shared.weights[kN], n, factors[kN]);
-      Accumulator own = n[0];
-#pragma unroll
-      for (int i = Accumulator::kSize; i < kSide * Accumulator::kSize; ++i) {
-        const int j = i / Accumulator::kSize, e = i % Accumulator::kSize;
-        own.x[e] = j == warp_index() ? n[j].x[e] : own.x[e];
-      }
-      put_diagonal(shared.own_terms, own * (shared.scale_factor(shared.forward.tokens) *
-                                            shared.scale_factor(shared.reverse.tokens)));
-    }
+    if constexpr (kCorrects) store_lower<false, T>(shared.weights[kN], n, factors[kN]);
   }
 };
 
@@ -323,7 +312,6 @@ __global__ void __launch_bounds__(kChunkThreads, 2)
     float dbeta = 0.0F;
 #pragma unroll
     for (int warp = 0; warp < kSide; ++warp) dbeta += shared.dbeta[warp][token];
-    dbeta = beta_gradient(dbeta, beta_quotient<T>(shared.own_terms[token], shared.beta[token]));
     if (p.beta_rule.is_logit) dbeta *= p.beta_rule.ceiling * Logistic(logit.get(betas.dtype)).sigmoid_slope();
     record.of(p.dbeta).store(token, 0, dbeta);
   }

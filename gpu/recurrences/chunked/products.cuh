@@ -35,23 +35,6 @@ FLA_DEVICE float round_scaled(OperandFragment<T>& rounded, const Fragment& fragm
   return scale_factor;
 }
 
-// Adds the diagonal of a b^T, which holds the dot products of their rows, to the lane's shares.
-FLA_DEVICE void add_diagonal(float (&sums)[2], const Accumulator& product) {
-  const int apart = Accumulator::row(0) - Accumulator::column(0);
-#pragma unroll
-  for (int half = 0; half < 2; ++half)
-    sums[half] += apart == 0 ? product.x[6 * half] : apart == 1 ? product.x[6 * half + 1] : 0.0F;
-}
-
-// Writes that of the warp's 16 rows.
-FLA_DEVICE void put_diagonal(float (&by_row)[kChunk], const Accumulator& product) {
-  float diagonal[2] = {};
-  add_diagonal(diagonal, product);
-  if (Accumulator::row(0) / 2 != lane_index() % 4) return;
-#pragma unroll
-  for (int half = 0; half < 2; ++half) by_row[16 * warp_in_group() + lane_row(half)] = diagonal[half];
-}
-
 // Adds the lane's share of each row's dot product.
 FLA_DEVICE void add_dots(float (&sums)[2], const Accumulator& a, const Accumulator& b) {
 #pragma unroll

@@ -26,7 +26,6 @@
 #include <algorithm>
 
 #include "gpu/core/runtime.h"
-#include "gpu/recurrences/chunked/beta_gradient.cuh"
 #include "gpu/recurrences/chunked/epilogue.cuh"
 #include "gpu/recurrences/chunked/problem.cuh"
 #include "gpu/recurrences/chunked/products.cuh"
@@ -79,11 +78,10 @@ struct SplitBeta {
 
 // What the consumers exchange about one head.
 struct Weights {
-  Square p, n, erasing;     // the last is -beta N
-  float diagonal[kChunk];   // P's
-  float own_terms[kChunk];  // N's, which is D . U times beta's mantissa
+  Square p, n, erasing;                                                      // the last is -beta N
+  float diagonal[kChunk];                                                    // P's
   float later_terms[kConsumers][kChunk], earlier_terms[kConsumers][kChunk];  // of dg's two sums
-  float dbeta[kConsumers][kChunk], quotients[kChunk];                        // see beta_gradient.cuh
+  float dbeta[kConsumers][kChunk];
   float along[2][kConsumers][kChunk];  // X . dx and A . O, for the norms
 };
 
@@ -204,6 +202,14 @@ struct Producer {
   }
 };
 
+// Adds the diagonal of a b^T, which holds the dot products of their rows, to the lane's shares.
+FLA_DEVICE void add_diagonal(float (&sums)[2], const Accumulator& product) {
+  const int apart = Accumulator::row(0) - Accumulator::column(0);
+#pragma unroll
+  for (int half = 0; half < 2; ++half)
+    sums[half] += apart == 0 ? product.x[6 * half] : apart == 1 ? product.x[6 * half + 1] : 0.0F;
+}
+
 // One consumer's work on one head.
 template <class T, bool kCorrects>
 class HeadGradients {
@@ -251,8 +257,12 @@ class HeadGradients {
       p_half_[j] = p_half_[j] * decay * p_.scale;
       n_half_[j] = n_half_[j] * decay * of_d;
       if (column != warp_in_group()) continue;
-      put_diagonal(weights.diagonal, p_half_[j]);
-      if constexpr (kCorrects) put_diagonal(weights.own_terms, n_half_[j]);
+      float diagonal[2] = {};
+      add_diagonal(diagonal, p_half_[j]);
+      if (Accumulator::row(0) / 2 == lane_index() % 4) {
+        weights.diagonal[token(0)] = diagonal[0];
+        weights.diagonal[token(1)] = diagonal[1];
+      }
       keep_strictly_lower(p_half_[j]);
       keep_strictly_lower(n_half_[j]);
     }
@@ -329,9 +339,6 @@ class HeadGradients {
       weights.later_terms[consumer_][token(half)] = later * scale_factor_;
       weights.earlier_terms[consumer_][token(half)] = earlier * scale_factor_;
       weights.dbeta[consumer_][token(half)] = dbeta;
-      if (kCorrects && consumer_ == 1)
-        weights.quotients[token(half)] = beta_quotient<T>(
-            weights.own_terms[token(half)] * fast_reciprocal(beta_[half].mantissa()), beta_[half].beta);
     }
     const float carried = warp_sum(has_channels() ? carried_ : 0.0F);
     if (lane_index() == 0) shared_.carried[warp_index()] = carried;
@@ -412,7 +419,6 @@ class HeadGradients {
       }
       sum += partial;
     }
-    if (kCorrects && consumer_ == 1) sum = beta_gradient(sum, weights.quotients[t]);
     const float gradient = slope_ == 0.0F ? 0.0F : sum * slope_;
     if (input != TokenSlopes::kLogRate)
       (consumer_ == 0 ? p_.dgates : p_.dbeta)
