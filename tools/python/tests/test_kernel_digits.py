@@ -97,6 +97,15 @@ def test_each_tokens_channel_gates_have_a_gradient_of_their_own_size(device, op)
     assert error(ours[f"d{g}"][:, 3::7], exact[f"d{g}"][:, 3::7]) < 0.006
 
 
+@pytest.mark.parametrize("op", ["gated_oja_rule", "kda", "gla"])
+@pytest.mark.parametrize("size", [2.0**-80, 2.0**24])
+def test_the_steepest_anchored_gates_leave_cotangents_a_wide_range(device, op, size):
+    x = scaled(op, recurrence(op), do=size, dfinal_state=size)
+    x[gate_of(op)] = torch.full_like(x[gate_of(op)], -5)
+    ours, exact = ours_and_exact(op, x, torch.bfloat16, device)
+    assert {n: e for n in exact if not (e := error(ours[n], exact[n])) < 0.008} == {}
+
+
 @pytest.mark.parametrize("op", ["gated_delta_rule", "kda"])
 def test_raw_gates_parameters(device, op):
     x = recurrence(op, H=4)
