@@ -18,8 +18,8 @@ namespace fla_verify::gpu::chunked {
 // As log2. Sixteen gates at the usual lower bound of -5 fit, and the outer factors lie within 2^59 of 1.
 inline constexpr float kSteepestBlock = -116.0F;
 
-// Sums at an anchor are divided by this, since gates make far more values tiny than huge. Under the steepest
-// block, terms from 2^-103 to 2^32 then keep their digits.
+// Operands and sums at an anchor are divided by this, since gates make far more values tiny than huge. Under
+// the steepest block, terms from 2^-103 to 2^32 then keep their digits.
 inline constexpr float kAnchorScaleFactor = 0x1p-36F;
 
 // The running sums along the rows of a block, from its first column up or from its last one down.

@@ -9,6 +9,7 @@
 // Rounding to bf16: X, beta X and A, each once with its norm and its decay.
 #pragma once
 
+#include "gpu/recurrences/chunked/anchored_decays.cuh"
 #include "gpu/recurrences/chunked/gradient_sums.cuh"
 
 namespace fla_verify::gpu::chunked {
@@ -38,7 +39,7 @@ class AnchoredSweeps {
     for (int half = 0; half < 2; ++half) ending_[half] = sums_.carried_share(half);
 #pragma unroll
     for (int j = 0; j < kSide; ++j) {
-      const Accumulator x = in_.x.at(j), step = decays_.step_to(j);
+      const Accumulator x = in_.x.at(j, kUp), step = decays_.step_to(j) * (j == 0 ? kUp : 1.0F);
       until_anchor_[j] = decays_.until_anchor(j);
       written_[j] = to_a<Bf16>(x * until_anchor_[j]);
 #pragma unroll
@@ -57,7 +58,7 @@ class AnchoredSweeps {
     }
 #pragma unroll
     for (int half = 0; half < 2; ++half)
-      ending_[half] = warp_sum<4>(ending_[half] * decays_.step_to(kSide).x[2 * half]);
+      ending_[half] = warp_sum<4>(ending_[half] * (decays_.step_to(kSide).x[2 * half] * kUp));
     if constexpr (kCorrects) in_.subtract_from_dbeta(read_dots_);
   }
 
@@ -69,7 +70,7 @@ class AnchoredSweeps {
 #pragma unroll
       for (int j = i; j >= 0; --j) {
         Accumulator& sums = sums_.written[j];
-        sums = sums * decays_.step_to(i + 1);
+        sums = sums * (decays_.step_to(i + 1) * (i + 1 == kSide ? kUp : 1.0F));
         mma(sums, probes_[i], without_diagonal(weights(kP, i, j).template b_transposed<Bf16>(), i == j));
         if constexpr (kCorrects) mma(sums, erased_[i], weights(kN, i, j).template b_transposed<Bf16>());
       }
@@ -87,10 +88,14 @@ class AnchoredSweeps {
   // After both.
   FLA_DEVICE void gate_gradient(Fragment& dg) const {
 #pragma unroll
-    for (int j = 0; j < kSide; ++j) dg[j] = dg_[j] * kAnchorScaleFactor;
+    for (int j = 0; j < kSide; ++j) dg[j] = dg_[j] * kProductScaleFactor;
   }
 
  private:
+  // The operands lack kAnchorScaleFactor, and so do the sums. A product of the two lacks it twice.
+  static constexpr float kUp = 1.0F / kAnchorScaleFactor;
+  static constexpr float kProductScaleFactor = kAnchorScaleFactor * kAnchorScaleFactor;
+
   FLA_DEVICE auto weights(Weights kind, int row, int column) const {
     return in_.shared.weights[kind].at(row, column);
   }
@@ -102,7 +107,7 @@ class AnchoredSweeps {
 
   // From a block's sums at its anchor. Returns its O.
   FLA_DEVICE Accumulator finish_reading(int i, const Accumulator& x) {
-    const Accumulator a = in_.a.at(i), since_anchor = decays_.since_anchor(i);
+    const Accumulator a = in_.a.at(i, kUp), since_anchor = decays_.since_anchor(i);
     probes_[i] = to_a<Bf16>(a * since_anchor);
     dg_[i] = to_accumulator(probes_[i]) * sums_.probed[i];
     if constexpr (kCorrects) {
@@ -110,7 +115,7 @@ class AnchoredSweeps {
       erased_[i] = to_a<Bf16>(x * erasing);
       add_product(dg_[i], to_accumulator(erased_[i]), sums_.read[i]);
       const Accumulator read = sums_.read[i] * since_anchor;
-      read_dots_[i] = sum_over_channels(x * read) * kAnchorScaleFactor;
+      read_dots_[i] = sum_over_channels(x * read) * kProductScaleFactor;
       sums_.read[i] = sums_.read[i] * erasing;
     }
     const OperandB<Bf16> own = weights(kP, i, i).template b<Bf16>();

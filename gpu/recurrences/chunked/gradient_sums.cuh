@@ -4,7 +4,6 @@
 
 #include "gpu/device/fold.cuh"
 #include "gpu/device/rows.cuh"
-#include "gpu/recurrences/chunked/anchored_decays.cuh"
 #include "gpu/recurrences/chunked/readout.cuh"
 
 namespace fla_verify::gpu::chunked {
@@ -40,11 +39,6 @@ struct GradientShared {
   uint64_t contents_loaded, addresses_loaded;
 
   static FLA_DEVICE float scale_factor(const float& stored) { return kNeedsScaling<T> ? stored : 1.0F; }
-
-  // What the weights lack, and all sums with them.
-  FLA_DEVICE float weights_factor() const {
-    return kNeedsScaling<T> ? weight_scale_factor : kAnchorScaleFactor;
-  }
 };
 
 // A warp's sums over Y, for its 16 channels of X.
@@ -71,15 +65,13 @@ struct ContentSums {
 
   // From the traces' scale factors to that of the weights. It also applies the scale.
   FLA_DEVICE void finish(const GradientShared<T>& shared, float scale) {
-    const float up = kNeedsScaling<T> ? inverse(shared.weight_scale_factor) : 1.0F / kAnchorScaleFactor;
-    const float m = shared.scale_factor(shared.forward.memory) * up,
-                dm = shared.scale_factor(shared.reverse.memory);
-    const float of_read = m * shared.scale_factor(shared.reverse.tokens);
-    const float of_written = dm * up * shared.scale_factor(shared.forward.tokens);
+    const float m =
+        shared.scale_factor(shared.forward.memory) * inverse(shared.scale_factor(shared.weight_scale_factor));
+    const float dm = shared.scale_factor(shared.reverse.memory);
     scale_rows(probed, {scale * m, scale * m});
-    if constexpr (kCorrects) scale_rows(read, {of_read, of_read});
-    scale_rows(written, {of_written, of_written});
-    carried = carried * (m * dm);
+    convert<T>(read, m * shared.reverse.tokens);
+    convert<T>(written, dm * inverse(shared.weight_scale_factor) * shared.forward.tokens);
+    convert<T>(carried, m * dm);
   }
 
   // This lane's share of colsum(M dM), for its upper or its lower row.
@@ -97,8 +89,8 @@ struct WarpChannels {
   bool normalized;
 
   FLA_DEVICE OperandA<T> given(int block) const { return get_block<true>(tile, block, warp_index()); }
-  FLA_DEVICE Accumulator at(int block) const {
-    return to_accumulator(given(block)) * broadcast_columns(norms + 16 * block);
+  FLA_DEVICE Accumulator at(int block, float factor = 1.0F) const {
+    return to_accumulator(given(block)) * (broadcast_columns(norms + 16 * block) * factor);
   }
   FLA_DEVICE OperandA<T> rounded(int block) const { return normalized ? to_a<T>(at(block)) : given(block); }
 };

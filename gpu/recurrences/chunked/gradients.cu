@@ -66,8 +66,6 @@ struct WeightSums {
           scale_factor_for(block_largest(own, shared.largest, [] { sync_block(); }), kLeastScaleFactor);
       if (thread_index() == 0) shared.weight_scale_factor = scale_factor;
       for (float& factor : factors) factor *= inverse(scale_factor);
-    } else {
-      for (float& factor : factors) factor *= 1.0F / kAnchorScaleFactor;
     }
     store_lower<true, T>(shared.weights[kP], p, factors[kP]);
     if constexpr (kCorrects) store_lower<false, T>(shared.weights[kN], n, factors[kN]);

@@ -14,7 +14,11 @@ template <class T, bool kCorrects>
 class LevelSweeps {
  public:
   FLA_DEVICE LevelSweeps(const SweepInputs<T, kCorrects>& in, const Fragment& log2_decays, Fragment& local)
-      : in_(in), gates_(local), sums_(in.sums), shared_(in.shared), scale_factor_(shared_.weights_factor()) {
+      : in_(in),
+        gates_(local),
+        sums_(in.sums),
+        shared_(in.shared),
+        scale_factor_(shared_.scale_factor(shared_.weight_scale_factor)) {
 #pragma unroll
     for (int j = 0; j < kSide; ++j) gates_[j] = log2_decays[j];
   }
