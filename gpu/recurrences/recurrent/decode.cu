@@ -90,7 +90,7 @@ void decode(const RecurrenceArgs& args, Stream stream) {
     take_drafts(args, stream);
     return;
   }
-  if (launch_by_rows(in, p, is_plain(args), stream)) return;
+  if (is_plain(args) && launch_layer_step(in, p, stream)) return;
   if (in.initial.transposed) {
     (bytes == 4 ? launch_decode<4, true> : launch_decode<2, true>)(args, p, stream);
   } else {

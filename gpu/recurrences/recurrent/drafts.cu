@@ -57,7 +57,7 @@ void take_drafts(const RecurrenceArgs& args, Stream stream) {
   add_token_states(p, args, in.reads_rows);
   p.add(Store::kIntervals, memories(args.checkpoints));
   p.add(Store::kOffset, memories(args.checkpoint_state));
-  if (args.batch_invariant || !launch_by_rows(in, p, false, stream))
+  if (args.batch_invariant || !launch_drafts_by_rows(in, p, stream))
     launch_drafts(p, in.reads_rows, args.batch_invariant, stream);
 }
 

@@ -207,8 +207,9 @@ FLA_DEVICE void take_tokens(const DraftParams& p, const Share& share) {
   }
 }
 
-// Starts the kernels of rows.cu, if they serve the call. It is `plain` if each sequence has one token, and
-// its own index as its slot.
-bool launch_by_rows(const Steps& in, const DraftParams& p, bool plain, Stream stream);
+// These start a kernel of rows.cu, if it serves the call. For the first, each sequence must have one token,
+// and its own index as its slot.
+bool launch_layer_step(const Steps& in, const DraftParams& p, Stream stream);
+bool launch_drafts_by_rows(const Steps& in, const DraftParams& p, Stream stream);
 
 }  // namespace fla_verify::gpu::recurrent

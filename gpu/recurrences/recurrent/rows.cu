@@ -1,6 +1,6 @@
-// Decode and drafts in the form that most models have: bf16 inputs, K = 128, and states [V, K] in fp32 or
-// bf16. It is the arithmetic of band.cuh with no shared memory and no barrier, which shortens the path from
-// the loads to the stores.
+// Drafts, and a layer's decode step, in the form that most models have: bf16 inputs, K = 128, and states [V,
+// K] in fp32 or bf16. It is the arithmetic of band.cuh with no shared memory and no barrier, which shortens
+// the path from the loads to the stores.
 //
 // Ownership
 //   Block: one warp, with 4 KB of one state: 8 rows of M in fp32, or 16 in bf16. It prepares the token
@@ -8,6 +8,8 @@
 //   place.
 //
 // Rounding: all arithmetic is fp32. A bf16 state is rounded once, to nearest, when it is stored.
+#include <tuple>
+
 #include "gpu/recurrences/recurrent/drafts.cuh"
 
 namespace fla_verify::gpu::recurrent {
@@ -16,37 +18,42 @@ namespace {
 constexpr int kColumns = 4 * kWarpSize;
 constexpr int rows_in_warp(int bytes) { return 4096 / (kColumns * bytes); }
 
-// An Operand with contiguous channels and short strides, whose addresses take fewer instructions.
+// An Operand with contiguous channels that spans less than 4 GB. A single warp waits for each instruction of
+// an address, so 64-bit products would hold up its loads.
 struct Short {
-  char* data;  // null if it is absent
-  int batch_stride, token_stride, head_stride;
+  static constexpr DType kAbsent = DType::kInt32;
+
+  char* data;
+  uint32_t batch_stride, token_stride, head_stride;
   DType dtype;
 
   Short(const Operand& operand)
-      : data(operand.channels > 0 ? operand.data : nullptr),
-        batch_stride(static_cast<int>(operand.batch_stride)),
-        token_stride(static_cast<int>(operand.token_stride)),
-        head_stride(static_cast<int>(operand.head_stride)),
-        dtype(operand.dtype) {}
+      : data(operand.data),
+        batch_stride(static_cast<uint32_t>(operand.batch_stride)),
+        token_stride(static_cast<uint32_t>(operand.token_stride)),
+        head_stride(static_cast<uint32_t>(operand.head_stride)),
+        dtype(operand.channels > 0 ? operand.dtype : kAbsent) {}
 
   // Whether it can stand for the operand, and be read `width` channels at a time.
-  static bool describes(const Operand& operand, int width) {
+  static bool describes(const Operand& operand, const Steps& in, int width) {
     const int64_t bytes = element_bytes(operand.dtype), alignment = width * bytes;
-    const auto suits = [&](int64_t stride) {
-      return stride == static_cast<int>(stride) && stride % alignment == 0;
+    const auto suits = [&](int64_t stride, int count) {
+      return stride >= 0 && stride <= (1 << 30) / std::max(count - 1, 1) && stride % alignment == 0;
     };
     return operand.channels == 0 ||
-           ((operand.channels == 1 || operand.channel_stride == bytes) && suits(operand.batch_stride) &&
-            suits(operand.token_stride) && suits(operand.head_stride) &&
+           ((operand.channels == 1 || operand.channel_stride == bytes) &&
+            suits(operand.batch_stride, in.sequences.count) &&
+            suits(operand.token_stride, in.sequences.tokens) && suits(operand.head_stride, in.heads) &&
             reinterpret_cast<uintptr_t>(operand.data) % alignment == 0);
   }
 
-  FLA_DEVICE char* at(Position position, int head) const {
-    return in_global_memory(data) + int64_t{position.batch} * batch_stride +
-           int64_t{position.token} * token_stride + int64_t{head} * head_stride;
+  FLA_DEVICE bool present() const { return dtype != kAbsent; }
+  FLA_DEVICE char* at(Position position, uint32_t head, uint32_t byte = 0) const {
+    return in_global_memory(data) +
+           (position.batch * batch_stride + position.token * token_stride + head * head_stride + byte);
   }
   FLA_DEVICE StoredNumber number(Position position, int head) const {
-    return {at(position, head), dtype, data != nullptr};
+    return {at(position, head), dtype, present()};
   }
 };
 
@@ -55,10 +62,10 @@ class StoredQuad {
  public:
   StoredQuad() = default;
   FLA_DEVICE StoredQuad(const Short& operand, Position position, int head) {
-    const char* first = operand.at(position, head);
-    const bool present = operand.data != nullptr, wide = operand.dtype == DType::kFp32;
-    wide_ = present && wide ? as_vector<float4>(first + 16 * lane_index()) : float4{};
-    narrow_ = present && !wide ? as_vector<uint2>(first + 8 * lane_index()) : uint2{};
+    const bool wide = operand.dtype == DType::kFp32;
+    const char* first = operand.at(position, head, lane_index() * (wide ? 16 : 8));
+    wide_ = wide ? as_vector<float4>(first) : float4{};
+    narrow_ = operand.present() && !wide ? as_vector<uint2>(first) : uint2{};
   }
 
   FLA_DEVICE Quad get(DType dtype) const {
@@ -91,7 +98,13 @@ class Rows {
   static constexpr int kCopies = kWarpSize / kRows;  // lanes that get each row's sums
   using Gates = std::conditional_t<kChannelGates, StoredQuad, StoredNumber>;
 
+  using Vector = std::conditional_t<sizeof(State) == 4, uint4, uint2>;
+  static constexpr int kPitch = kColumns * sizeof(State);
+
   // Loads that have been started.
+  struct alignas(16) Loaded {
+    Vector rows[kRows];
+  };
   struct Token {
     alignas(8) uint2 q, k;
     Bf16 v;
@@ -104,35 +117,43 @@ class Rows {
 
   FLA_DEVICE Token fetch(Position position) const {
     const int key_head = p_.group.quotient(head_);
-    return {as_vector<uint2>(p_.q.at(position, key_head) + 8 * lane_index()),
-            as_vector<uint2>(p_.k.at(position, key_head) + 8 * lane_index()),
-            reinterpret_cast<const Bf16*>(p_.v.at(position, head_))[own_row_],
+    return {as_vector<uint2>(p_.q.at(position, key_head, 8 * lane_index())),
+            as_vector<uint2>(p_.k.at(position, key_head, 8 * lane_index())),
+            *reinterpret_cast<const Bf16*>(p_.v.at(position, head_, 2 * own_row_)),
             fetch_gates(p_.gate, position),
             fetch_gates(p_.dt_bias, {}),
             p_.beta.number(position, head_),
             p_.A_log.number({}, head_)};
   }
 
-  // A negative slot reads as zero.
-  FLA_DEVICE void load(int64_t slot) {
-    using Vector = std::conditional_t<sizeof(State) == 4, uint4, uint2>;
-    const State* first = corner(p_.initial, slot);
-    alignas(16) Vector loaded[kRows];
+  // The lane's first element in a state, and its element of a token's output.
+  FLA_DEVICE char* corner(const Lines& lines, uint64_t slot) const {
+    const auto within = static_cast<uint32_t>((first_row_ * kColumns + 4 * lane_index()) * sizeof(State));
+    return lines.data + slot * lines.slot_stride +
+           (uint64_t{lines.head_stride} * static_cast<uint32_t>(head_) + within);
+  }
+  FLA_DEVICE char* output(Position position) const { return p_.o.at(position, head_, 2 * own_row_); }
+
+  FLA_DEVICE Loaded start_load(char* first, bool present) const {
+    Loaded loaded;
 #pragma unroll
     for (int r = 0; r < kRows; ++r)
-      loaded[r] = slot >= 0 && p_.initial.count > 0 ? as_vector<Vector>(first + r * kColumns) : Vector{};
-#pragma unroll
-    for (int r = 0; r < kRows; ++r) m_[r] = read_quad(loaded + r, kDTypeOf<State>);
+      loaded.rows[r] = present ? as_vector<Vector>(in_global_memory(first) + r * kPitch) : Vector{};
+    return loaded;
   }
 
-  FLA_DEVICE void store(const Lines& lines, int64_t slot) const {
-    State* first = corner(lines, slot);
+  FLA_DEVICE void widen(const Loaded& loaded) {
 #pragma unroll
-    for (int r = 0; r < kRows; ++r) write_quad(first + r * kColumns, kDTypeOf<State>, m_[r]);
+    for (int r = 0; r < kRows; ++r) m_[r] = read_quad(loaded.rows + r, kDTypeOf<State>);
+  }
+
+  FLA_DEVICE void store(char* first) const {
+#pragma unroll
+    for (int r = 0; r < kRows; ++r) write_quad(in_global_memory(first) + r * kPitch, kDTypeOf<State>, m_[r]);
   }
 
   // The norms scale the sums and not q and k, so that no shuffle waits for another's result.
-  FLA_DEVICE void step(const Token& token, Position position) {
+  FLA_DEVICE void step(const Token& token, char* o) {
     const Quad q = read_quad(&token.q, DType::kBf16), k = read_quad(&token.k, DType::kBf16);
     const float q_norm = rsqrtf(warp_sum(q.squares()) + kNormEpsilon),
                 k_norm = rsqrtf(warp_sum(k.squares()) + kNormEpsilon), overlap = warp_sum(dot(k.x, q));
@@ -157,18 +178,11 @@ class Rows {
 #pragma unroll
       for (int c = 0; c < 4; ++c) m_[r].x[c] = fmaf(of_row, k.x[c], m_[r].x[c]);
     }
-    if (lane_index() % kCopies == 0)
-      reinterpret_cast<Bf16*>(p_.o.at(position, head_))[own_row_] =
-          from_float<Bf16>(q_factor * fmaf(u, overlap, read[0]));
+    const Bf16 result = from_float<Bf16>(q_factor * fmaf(u, overlap, read[0]));
+    if (lane_index() % kCopies == 0) *reinterpret_cast<Bf16*>(in_global_memory(o)) = result;
   }
 
  private:
-  FLA_DEVICE State* corner(const Lines& lines, int64_t slot) const {
-    char* state = in_global_memory(lines.data) + slot * lines.slot_stride +
-                  uint64_t{lines.head_stride} * static_cast<uint32_t>(head_);
-    return reinterpret_cast<State*>(state) + (first_row_ * kColumns + 4 * lane_index());
-  }
-
   FLA_DEVICE Gates fetch_gates(const Short& operand, Position position) const {
     if constexpr (kChannelGates) {
       return {operand, position, head_};
@@ -180,7 +194,7 @@ class Rows {
   FLA_DEVICE Quad decays(const Token& token) const {
     constexpr int kCount = kChannelGates ? 4 : 1;
     Quad g{token.gates.get(p_.gate.dtype)};
-    if (p_.A_log.data != nullptr) {
+    if (p_.A_log.present()) {
       const Quad bias{token.bias.get(p_.dt_bias.dtype)};
       const float rate = expf(token.log_rate.get(p_.A_log.dtype));
       const auto activate = [&](bool bounded) {  // one branch for all channels, so that their chains overlap
@@ -188,7 +202,11 @@ class Rows {
 #pragma unroll
         for (int c = 0; c < kCount; ++c) g.x[c] = rule.log_decay(g.x[c] + bias.x[c], rate);
       };
-      p_.bounded ? activate(true) : activate(false);
+      if (p_.bounded) [[unlikely]] {
+        activate(true);
+      } else {
+        activate(false);
+      }
     }
 #pragma unroll
     for (int c = 0; c < 4; ++c) g.x[c] = c < kCount ? decay_of(g.x[c]) : g.x[0];
@@ -200,17 +218,39 @@ class Rows {
   Quad m_[kRows];
 };
 
-// Each sequence has one token, and its own index as its slot.
-template <class State, bool kChannelGates>
-__global__ void __launch_bounds__(kWarpSize, sizeof(State) == 4 ? 28 : 16)
-    one_token_kernel(const __grid_constant__ RowParams p) {
-  using Own = Rows<State, kChannelGates>;
+// The types and options of a layer's step: raw gates and logits in bf16, weights in fp32, and both norms.
+FLA_HOST_DEVICE RowParams as_a_layer_has_them(RowParams p) {
+  p.gate.dtype = p.beta.dtype = DType::kBf16;
+  p.A_log.dtype = p.dt_bias.dtype = DType::kFp32;
+  p.beta_rule.present = p.beta_rule.is_logit = p.normalizes_q = p.normalizes_k = p.erases = true;
+  return p;
+}
+
+bool is_a_layers_step(const RowParams& p) {
+  const auto form = [](const RowParams& x) {
+    return std::tuple(x.gate.dtype, x.beta.dtype, x.A_log.dtype, x.dt_bias.dtype, x.beta_rule.is_logit,
+                      x.normalizes_q, x.normalizes_k);
+  };
+  return form(p) == form(as_a_layer_has_them(p)) && p.initial.dtype == DType::kFp32 && p.initial.count > 0 &&
+         p.final.count > 0;
+}
+
+// Each sequence has one token, and its own index as its slot. With its form known to the compiler, the last
+// load starts in half the instructions.
+template <bool kChannelGates>
+__global__ void __launch_bounds__(kWarpSize, 28) layer_step_kernel(const __grid_constant__ RowParams given) {
+  using Own = Rows<float, kChannelGates>;
+  const RowParams p = as_a_layer_has_them(given);
   const int state = p.splits.quotient(block_index()), sequence = p.heads.quotient(state);
   Own rows(p, state - sequence * p.heads.value, (block_index() - state * p.splits.value) * Own::kRows);
+  const auto slot = static_cast<uint32_t>(sequence);
+  const auto loaded = rows.start_load(rows.corner(p.initial, slot), true);
   const auto token = rows.fetch({sequence, 0});
-  rows.load(static_cast<uint32_t>(sequence));
-  rows.step(token, {sequence, 0});
-  if (p.final.count > 0) rows.store(p.final, sequence);
+  char *final = pinned(rows.corner(p.final, slot)),
+       *o = pinned(rows.output({sequence, 0}));  // while those land
+  rows.widen(loaded);
+  rows.step(token, o);
+  rows.store(final);
 }
 
 struct AnyTokensParams {
@@ -230,14 +270,16 @@ __global__ void __launch_bounds__(kWarpSize, 16)
   typename Own::Token token{};
 #pragma unroll 1
   for (Route::Stop stop{-1, -1}; share.slot >= 0 && route.has(stop);) {
-    if (stop.token >= 0) rows.step(token, share.position(stop.token));
+    if (stop.token >= 0) rows.step(token, rows.output(share.position(stop.token)));
     const Route::Stop next = route.after(stop);
     token = next.token >= 0 ? rows.fetch(share.position(next.token)) : typename Own::Token{};
-    if (stop.token < 0) rows.load(share.source);
+    if (stop.token < 0)
+      rows.widen(rows.start_load(rows.corner(p.initial_lines, share.source),
+                                 share.source >= 0 && p.initial_lines.count > 0));
 #pragma unroll 1
     for (int n = 0; n < p.store_count && route.is_due(stop); ++n) {
       if (const int64_t place = place_in(p, p.stores[n].kind, share, stop.token, 0); place >= 0)
-        rows.store(p.stores[n].lines, place);
+        rows.store(rows.corner(p.stores[n].lines, place));
     }
     stop = next;
   }
@@ -250,8 +292,8 @@ bool serves(const Steps& in, const DraftParams& p) {
     return lines.count == 0 ||
            (lines.dtype == type && lines.pitch == uint32_t{kColumns} * element_bytes(type));
   };
-  const auto in_bf16 = [](const VectorSource& source, int width) {
-    return source.operand.dtype == DType::kBf16 && Short::describes(source.operand, width);
+  const auto in_bf16 = [&](const VectorSource& source, int width) {
+    return source.operand.dtype == DType::kBf16 && Short::describes(source.operand, in, width);
   };
   const TokenSource& source = p.source;
   const auto& [q, k, v] = source.vectors;
@@ -261,38 +303,61 @@ bool serves(const Steps& in, const DraftParams& p) {
          dense(p.initial_lines) &&
          std::all_of(p.stores, p.stores + p.store_count,
                      [&](const Store& store) { return dense(store.lines); }) &&
-         in_bf16(q, 4) && in_bf16(k, 4) && in_bf16(v, 1) && Short::describes(p.o, 1) &&
-         Short::describes(source.gate, gates) && Short::describes(source.dt_bias, gates) &&
-         Short::describes(source.A_log, 1) && Short::describes(source.beta, 1);
+         in_bf16(q, 4) && in_bf16(k, 4) && in_bf16(v, 1) && Short::describes(p.o, in, 1) &&
+         Short::describes(source.gate, in, gates) && Short::describes(source.dt_bias, in, gates) &&
+         Short::describes(source.A_log, in, 1) && Short::describes(source.beta, in, 1);
 }
 
-template <class State, bool kChannelGates>
-void launch_rows(const Steps& in, DraftParams p, bool plain, Stream stream) {
-  constexpr int kRows = rows_in_warp(sizeof(State));
-  p.splits = Divisor(in.rows / kRows);
-  p.row_bits = std::countr_zero(unsigned{kRows});
+RowParams params_of(const Steps& in, const DraftParams& p) {
   const TokenSource& source = p.source;
   const auto& [q, k, v] = source.vectors;
-  const RowParams rows{p.splits,     p.heads,        p.group,      p.initial_lines, p.final_lines,
-                       q.operand,    k.operand,      v.operand,    source.gate,     source.beta,
-                       source.A_log, source.dt_bias, p.o,          q.scale,         in.gate_rule.lower_bound,
-                       in.beta_rule, q.normalized,   k.normalized, in.erases,       in.gate_rule.bounded};
-  const Grid grid{int64_t{in.sequences.count} * in.heads * p.splits.value, kWarpSize};
-  if (plain) {
-    launch(one_token_kernel<State, kChannelGates>, grid, stream, rows);
-  } else {
-    launch(any_tokens_kernel<State, kChannelGates>, grid, stream, {rows, p});
-  }
+  return {.splits = Divisor(in.rows / rows_in_warp(element_bytes(p.initial_lines.dtype))),
+          .heads = p.heads,
+          .group = p.group,
+          .initial = p.initial_lines,
+          .final = p.final_lines,
+          .q = q.operand,
+          .k = k.operand,
+          .v = v.operand,
+          .gate = source.gate,
+          .beta = source.beta,
+          .A_log = source.A_log,
+          .dt_bias = source.dt_bias,
+          .o = p.o,
+          .scale = q.scale,
+          .lower_bound = in.gate_rule.lower_bound,
+          .beta_rule = in.beta_rule,
+          .normalizes_q = q.normalized,
+          .normalizes_k = k.normalized,
+          .erases = in.erases,
+          .bounded = in.gate_rule.bounded};
+}
+
+Grid grid_of(const Steps& in, const RowParams& p) {
+  return {int64_t{in.sequences.count} * in.heads * p.splits.value, kWarpSize};
 }
 
 }  // namespace
 
-bool launch_by_rows(const Steps& in, const DraftParams& p, bool plain, Stream stream) {
+bool launch_layer_step(const Steps& in, const DraftParams& p, Stream stream) {
   if (!serves(in, p)) return false;
+  const RowParams rows = params_of(in, p);
+  if (!is_a_layers_step(rows)) return false;
+  launch(in.gate_per_channel ? layer_step_kernel<true> : layer_step_kernel<false>, grid_of(in, rows), stream,
+         rows);
+  return true;
+}
+
+bool launch_drafts_by_rows(const Steps& in, const DraftParams& p, Stream stream) {
+  if (!serves(in, p)) return false;
+  AnyTokensParams both{params_of(in, p), p};
+  both.drafts.splits = both.rows.splits;
+  both.drafts.row_bits = std::countr_zero(static_cast<unsigned>(in.rows / both.rows.splits.value));
   const bool wide = p.initial_lines.dtype == DType::kFp32;
-  const auto launcher = in.gate_per_channel ? (wide ? launch_rows<float, true> : launch_rows<Bf16, true>)
-                                            : (wide ? launch_rows<float, false> : launch_rows<Bf16, false>);
-  launcher(in, p, plain, stream);
+  const auto kernel = in.gate_per_channel
+                          ? (wide ? any_tokens_kernel<float, true> : any_tokens_kernel<Bf16, true>)
+                          : (wide ? any_tokens_kernel<float, false> : any_tokens_kernel<Bf16, false>);
+  launch(kernel, grid_of(in, both.rows), stream, both);
   return true;
 }
 

@@ -108,21 +108,23 @@ def test_a_mistake_is_named_and_leaves_the_pool_alone(change, message):
 def test_the_usual_form_has_kernels_of_its_own_that_agree_with_the_others(op, state_type):
     torch.manual_seed(0)
     q, k, v = torch.randn(1, 6, 320, device=DEVICE).bfloat16().split([128, 128, 64], -1)
+    gate_type = torch.bfloat16 if state_type == torch.float32 else torch.float32
     channels = () if op == "gated_delta_rule" else (128,)
     tokens = {"q": q[:, :, None], "k": k[:, :, None], "v": v.unflatten(-1, (2, 32))}
     options = {"use_q_l2norm": op != "gla", "use_k_l2norm": op != "gla", "output_final_state": True}
     if op != "delta_rule":
-        tokens["g"] = -torch.rand(1, 6, 2, *channels, device=DEVICE).to(state_type)
+        tokens["g"] = -torch.rand(1, 6, 2, *channels, device=DEVICE).to(gate_type)
     if op in ("gated_delta_rule", "kda"):
-        tokens["beta"] = torch.randn(1, 6, 2, device=DEVICE).to(state_type)
+        tokens["beta"] = torch.randn(1, 6, 2, device=DEVICE).to(gate_type)
         options |= {"beta_is_logit": True, "A_log": torch.randn(2, device=DEVICE)}
-        options |= {"dt_bias": torch.randn_like(tokens["g"][0, 0])}
+        options |= {"dt_bias": torch.randn(2, *channels, device=DEVICE).to(state_type)}
         options |= {"lower_bound": -5.0} if state_type == torch.bfloat16 else {}
     one_each = {name: x.transpose(0, 1) for name, x in tokens.items()}
     slots = indices([4, -1, 0, 2, 1, 3])
     for given in (
         one_each,
-        one_each | {"state_indices": slots, "has_initial_state": slots > 0},
+        one_each
+        | {"has_initial_state": slots > 0, "state_indices": slots[:, None], "num_accepted_tokens": slots * 0},
         tokens
         | {
             "cu_seqlens": indices([0, 3, 3, 5]),
