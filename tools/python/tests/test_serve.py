@@ -2,6 +2,7 @@
 
 import functools
 
+import fla_verify
 import pytest
 
 torch = pytest.importorskip("torch")
@@ -31,6 +32,24 @@ def drafts():
 
 
 step = functools.partial(ops.serve, "gated_delta_rule", use_k_l2norm=True, state_v_first=True)
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "gated_delta_rule lengths=3,0,2 with=state_indices,num_accepted_tokens state_dtype=bf16 pool=padded",
+        "gated_oja_rule B=2 T=5 with=parent_tokens,state_indices "
+        "disable_state_update=true output_token_states=true",
+        "kda lengths=70,66 with=state_indices,has_initial_state,final_state_indices,checkpoint_offsets "
+        "checkpoint_interval=64",
+    ],
+)
+def test_it_passes_verification(line):
+    function = functools.partial(ops.serve, line.split()[0])
+    cases = f"{line} H=1 K=16 V=24"
+    fla_verify.check(
+        line.split()[0], function, cases=cases, laws="none", device=DEVICE, backward=False
+    ).assert_ok()
 
 
 def test_the_cpu_implementation_updates_the_pool_as_the_kernels_do(monkeypatch):
