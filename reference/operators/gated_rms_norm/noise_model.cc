@@ -25,7 +25,7 @@ Var gated_norm(const Call& call, const Vars& in) {
   const Var x = in.contains("residual") ? round(in.at("x") + in.at("residual")) : in.at("x");
   Var y = normalised(call, gate_last ? x : x * s);
   if (in.contains("weight")) y = round(y * round_cotangent(in.at("weight")));
-  if (in.contains("bias")) y = y + round_cotangent(in.at("bias"));
+  if (in.contains("bias")) y = round(y + round_cotangent(in.at("bias")));
   return gate_last ? y * s : y;
 }
 

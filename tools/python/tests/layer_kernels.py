@@ -128,6 +128,8 @@ def mamba2(chunk=None, step_on_values=False):
             y = y + x.float() * D.view(heads, -1)
         if z is not None:
             y = y.to(x.dtype) * F.silu(z.float())
+        if cu_seqlens is not None:  # later tokens belong to no sequence
+            y = F.pad(y[:, : cu_seqlens[-1]], (0, 0, 0, 0, 0, x.shape[1] - int(cu_seqlens[-1])))
         return (y.to(x.dtype), states.mT) if return_final_states else y.to(x.dtype)
 
     return kernel
