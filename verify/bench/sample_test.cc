@@ -21,9 +21,10 @@ std::vector<TensorVerdict> verdicts_on(const Call& call, const Sample& sample, c
 
 TEST(Sample, OfRightResultsPassesForEveryOperator) {
   for (const Operator* op : operators()) {
-    const Call call = silenced_after(build_call(Case::parse(op->name + " B=3 T=21 H=3 dtype=fp32")), 9);
-    const auto verdicts =
-        verdicts_on(call, {.groups = {2}, .batches = {1}, .tokens = 9}, evaluate_oracle(call));
+    const Call call =
+        silenced_after(build_call(Case::parse(op->name + " B=3 T=21 dtype=fp32").set("H", 3)), 9);
+    const auto verdicts = verdicts_on(call, {.groups = {call.groups() - 1}, .batches = {1}, .tokens = 9},
+                                      evaluate_oracle(call));
     EXPECT_EQ(combined_status(verdicts), Status::pass) << op->name;
   }
 }

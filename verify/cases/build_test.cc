@@ -7,6 +7,7 @@
 #include "verify/cases/case.h"
 #include "verify/cases/keys.h"
 #include "verify/cases/random.h"
+#include "verify/testing/any_operator.h"
 
 namespace fla_verify {
 namespace {
@@ -26,7 +27,7 @@ std::vector<Case> one_case_for_each_regime(const Operator& op) {
     if (key.kind != CaseKey::Kind::regime) continue;
     for (const std::string& regime : key.choices) {
       cases.push_back(
-          Case::parse(op.name + " lengths=70,0,3 T=75 H=2 dtype=fp32 seed=5").set(key.name, regime));
+          testing::case_for(op, "lengths=70,0,3 T=75 H=2 dtype=fp32 seed=5", 33).set(key.name, regime));
     }
   }
   return cases;

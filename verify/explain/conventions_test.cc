@@ -7,6 +7,7 @@
 #include "verify/check/checker/checker.h"
 #include "verify/formats/conventions/descriptions.h"
 #include "verify/formats/conventions/translate.h"
+#include "verify/testing/any_operator.h"
 
 namespace fla_verify {
 namespace {
@@ -243,7 +244,7 @@ TEST(Conventions, SpellingAnExpressibleCallLosesNothing) {
   for (const Operator* op : operators()) {
     for (const std::string& text : every_setting_and_preset()) {
       const Convention convention = Convention::parse(text);
-      const Case c = Case::parse(op->name + " lengths=70,3 H=2");
+      const Case c = testing::case_for(*op, "lengths=70,3 H=2", 8);
       const Call call = expressible(build_call(c), convention);
       const Call back = read_spelled_call(spell_call(call, convention), convention);
       for (const auto& [name, tensor] : call.tensors()) {

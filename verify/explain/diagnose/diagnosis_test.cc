@@ -10,6 +10,7 @@
 #include "verify/explain/diagnose/compare.h"
 #include "verify/explain/diagnose/cut.h"
 #include "verify/explain/diagnose/traces.h"
+#include "verify/testing/any_operator.h"
 #include "verify/testing/paths.h"
 
 namespace fla_verify::testing {
@@ -185,7 +186,8 @@ TEST(Compare, NamesThePrecisionThatADumpWouldPassIn) {
 TEST(Cut, ExactResultsStayExactInEveryPart) {
   for (const Operator* op : operators()) {
     const std::string sequences = op->find_input(Role::offsets) != nullptr ? " lengths=5,150" : " B=2 T=150";
-    const CaseFile file = answered(inputs_of(op->name + sequences + " H=2 dtype=fp32", true));
+    const CaseFile file =
+        answered(inputs_of(testing::case_for(*op, sequences + " H=2 dtype=fp32", 32).line(), true));
     const CaseFile part = cut_tokens(cut_sequence(cut_group(file, file.call.wide_heads() - 1), 1), 64, 128);
     EXPECT_EQ(part.call.size("T"), carried_state(*op) != nullptr ? 64 : 128);
     EXPECT_EQ(part.results.contains("d" + op->inputs.front().name), carried_state(*op) != nullptr);

@@ -18,7 +18,7 @@ using ::testing::ElementsAre;
 using ::testing::IsEmpty;
 
 std::vector<Case> small_cases(const Operator& op) {
-  Case base = Case::parse(op.name + " H=2 dtype=fp64");
+  Case base = Case(op).set("dtype", "fp64").set("H", 2);
   base.set(op.wide_heads, 4);
   for (const CaseKey& key : case_keys(op)) {
     if (key.kind == CaseKey::Kind::size) base.set(key.name, 6);
@@ -28,6 +28,7 @@ std::vector<Case> small_cases(const Operator& op) {
     if (tensor.input != nullptr) bare.set_present(tensor.name, false);
   }
   std::vector<Case> cases{Case(base).set("lengths", "70,0,5").set("T", 78), bare};
+  if (op.offsets_span_batch) cases.push_back(Case(base).set("lengths", "5,1,2"));
   if (const InputSpec* slots = op.find_input(Role::slots)) {
     cases.push_back(Case(base).set("lengths", "4,2,3").set("pool", "padded").set_present(slots->name, true));
   }
@@ -59,7 +60,9 @@ TEST(Copies, EachEqualsTheOriginal) {
     for (const Case& c : small_cases(*op)) {
       const Call call = build_call(c);
       const Tensors copy = results_of_copy(call, evaluate_oracle(repeat_call(call, 3)), 3, 2);
-      EXPECT_THAT(differing_results(call, evaluate_oracle(call), copy), IsEmpty()) << c.line();
+      Tensors original = evaluate_oracle(call);  // a weight's gradient is summed over the copies
+      std::erase_if(original, [&](const auto& result) { return call.find_field(result.first)->is_shared(); });
+      EXPECT_THAT(differing_results(call, original, copy), IsEmpty()) << c.line();
     }
   }
 }

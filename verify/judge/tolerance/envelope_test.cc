@@ -11,6 +11,7 @@
 #include "reference/tensor/error.h"
 #include "verify/cases/case.h"
 #include "verify/judge/tolerance/testing/trial.h"
+#include "verify/testing/any_operator.h"
 
 namespace fla_verify {
 namespace {
@@ -22,7 +23,7 @@ using tolerance::Trial;
 TEST(Envelope, PassesHonestRoundingInEveryType) {
   for (const Operator* op : operators()) {
     for (const char* dtype : {"bf16", "fp16", "fp32", "fp64"}) {
-      const std::string line = op->name + " lengths=70,0,3 H=2 dtype=" + dtype;
+      const std::string line = testing::case_for(*op, "lengths=70,0,3 H=2", 32).set("dtype", dtype).line();
       EXPECT_EQ(Trial(line).status(), Status::pass) << line;
     }
   }
