@@ -52,9 +52,9 @@ bool serves(const Step& step, const Case& form) {
 
 std::vector<Variant> Server::variants(const Operator& op) const {
   const std::vector<Variant> all = variants_of(*implementation, op, settings);
-  const Variant* own = find_in(all, role, &Variant::name);
-  if (own == nullptr && role == "draft") own = find_in(all, "decode", &Variant::name);
-  return own != nullptr ? std::vector{*own} : all;
+  if (const Variant* own = find_in(all, role, &Variant::name)) return {*own};
+  const auto later = filtered(all, [](const Variant& variant) { return variant.name != "prefill"; });
+  return later.empty() ? all : later;
 }
 
 Limits Server::limits(const Operator& op, const Variant& variant) const {

@@ -18,7 +18,7 @@ struct Server {
   std::shared_ptr<Implementation> implementation;
   CheckSettings settings;
 
-  // The variant that is named for the role, if there is one; else all.
+  // The variant that is named for the role, if there is one; else those that are not named for prefills.
   std::vector<Variant> variants(const Operator& op) const;
   Limits limits(const Operator& op, const Variant& variant) const;
   std::vector<std::string> features(const Operator& op, const Variant& variant, Space space) const;

@@ -36,7 +36,7 @@ Values result(const Call& call, const std::string& name) {
 
 std::string refusal(const Tensors& tensors) {
   Tensors all = tensors;
-  all.emplace("initial_state", states({0, 0, 0, 0}));
+  all.emplace("initial_state", states(Values(all.contains("state_indices") ? 4 : 2)));
   try {
     sums(2, {1, 2, 3, 4}, all);
   } catch (const InputError& error) {

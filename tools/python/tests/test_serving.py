@@ -73,6 +73,12 @@ def test_a_narrow_state_does_not_excuse_a_fault():
     assert "keeps its state" not in report.cases[0].get("cause", "")
 
 
+def test_the_laws_keep_the_pool_of_a_kernel_that_needs_one():
+    report = fla_verify.check("simple_gla", decode, cases="B=2 T=5 with=state_indices", grads=False, **SMALL)
+    report.assert_ok()
+    assert "split_and_resume" in report.cases[0]["checks"]
+
+
 def test_scenarios_pass_on_honest_kernels_and_say_what_they_left_out():
     report = fla_verify.scenarios(
         "simple_gla", prefill, fla_verify.declare(limits=["T<=1"])(decode), count=3, **SMALL

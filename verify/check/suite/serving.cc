@@ -23,6 +23,10 @@ constexpr ServingRow kRows[] = {
      "a pool with padded slots", "with=state_indices layout=paged"},
     {"B=3 T=1 with=state_indices,final_state_indices,has_initial_state layout=paged_far",
      "a pool past element 2^31", "with=state_indices layout=paged_far"},
+    {"lengths=1,70,5 with=state_indices state_dtype=bf16 layout=paged", "a pool with padded slots",
+     "with=state_indices layout=paged"},
+    {"lengths=1,1,5 with=state_indices state_dtype=bf16 layout=paged_far", "a pool past element 2^31",
+     "with=state_indices layout=paged_far"},
     // Speculative decoding.
     {"B=3 T=4 with=state_indices,num_accepted_tokens", "counts of accepted tokens",
      "with=num_accepted_tokens"},

@@ -24,6 +24,14 @@ std::optional<Sequence> longest_sequence(const Call& call) {
   return longest == live.end() || longest->length() < 2 ? std::nullopt : std::optional(*longest);
 }
 
+// A pool stays a pool, of one slot, since a kernel may take nothing else.
+Call call_of(const Call& call, const Sequence& piece) {
+  Call alone = call_of_pieces(call, {piece});
+  if (!call.pooled()) return alone;
+  const std::string& slots = call.op().find_input(Role::slots)->name;
+  return alone.with({{slots, Tensor(call.tensor(slots).dtype(), {1})}});
+}
+
 int64_t cut_in(const Sequence& s, RandomKey key) { return s.begin + 1 + key.below(s.length() - 1); }
 
 Tensors overlay(Tensors whole, const Tensors& changed) {
@@ -37,7 +45,7 @@ std::optional<Tensors> causality(const Trial& trial) {
   std::optional<Sequence> prefix = longest_sequence(trial.call);
   if (!prefix) return std::nullopt;
   prefix->end = cut_in(*prefix, trial.key);
-  Tensors part = trial.run(call_of_pieces(trial.call.forward_only(), {*prefix}));
+  Tensors part = trial.run(call_of(trial.call.forward_only(), *prefix));
   for (const OutputSpec& output : trial.call.op().outputs) {
     if (!output.causal || !output.resumes.empty()) part.erase(output.name);
   }
@@ -53,7 +61,7 @@ std::optional<Tensors> packed_equals_separate(const Trial& trial) {
   const int64_t first = trial.key.below(std::ssize(live));
   for (int64_t i = 0; i < std::min<int64_t>(std::ssize(live), 2); ++i) {
     const Sequence& alone = live[(first + i) % live.size()];
-    put_back(trial.call, {alone}, trial.run(call_of_pieces(trial.call, {alone})), whole);
+    put_back(trial.call, {alone}, trial.run(call_of(trial.call, alone)), whole);
   }
   return whole;
 }
@@ -118,7 +126,7 @@ std::optional<Tensors> run_in_parts(const Trial& trial, Sequence part, const std
   Tensors whole = trial.results, carried;
   for (const int64_t end : ends) {
     part.end = end;
-    const Tensors results = trial.run(call_of_pieces(forward, {part}).with(carried));
+    const Tensors results = trial.run(call_of(forward, part).with(carried));
     for (const OutputSpec& state : op.outputs) {
       if (state.resumes.empty()) continue;
       if (!results.contains(state.name)) return std::nullopt;
@@ -260,7 +268,7 @@ std::optional<Tensors> far_equals_near(const Trial& trial) {
   }
   const std::vector<Sequence> live = live_sequences(call);
   if (live.empty() || !call.op().has_axis("B")) return std::nullopt;
-  const Call near = call_of_pieces(call, {live.back()});
+  const Call near = call_of(call, live.back());
   const Tensors both = trial.run_in_layout(repeat_call(near, 2), Layout::far);
   Tensors whole = trial.results;
   put_back(call, {live.back()}, results_of_copy(near, both, 2, 1), whole);
