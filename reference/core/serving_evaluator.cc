@@ -57,6 +57,9 @@ class Walk {
       }
     };
     store(-1, kept_.at(-1));
+
+    // Noise has a grid of its own, and the start must lie on it as it does on the real one.
+    if (rounds_) kept_[-1] = rounded(kept_.at(-1), state_precision(call_));
     const int64_t last = sequence_.length() - 1;
     const bool by_token = is_tree_ || rounds_;
     if (!by_token && last >= 0) {
@@ -77,14 +80,12 @@ class Walk {
     while (!kept_.contains(parents_[path.back()])) path.push_back(parents_[path.back()]);
     std::ranges::reverse(path);
     const int64_t from = parents_[path.front()];
-    Tensors piece =
-        evaluate(path, rounds_ ? rounded(kept_.at(from), state_precision(call_)) : kept_.at(from));
+    Tensors piece = evaluate(path, kept_.at(from));
 
-    // Such a kernel may also read its outputs from the state that it has just rounded.
-    if (rounds_ && is_random(*rounding_) && call_.holds(kRoundEachToken)) {
-      for (auto& [name, tensor] : piece) {
-        if (name != state_.name) tensor = rounded(tensor, state_precision(call_));
-      }
+    // A kernel that rounds after each token may also read its outputs from the rounded state.
+    const bool outputs_too = rounds_ && is_random(*rounding_) && call_.holds(kRoundEachToken);
+    for (auto& [name, tensor] : piece) {
+      if (name == state_.name ? rounds_ : outputs_too) tensor = rounded(tensor, state_precision(call_));
     }
     if (with_outputs) write_outputs(piece, path, std::ssize(path) - 1);
     if (rounding_ == nullptr || rounds_ || std::ssize(path) >= kDraftChunk) {

@@ -97,8 +97,7 @@ TEST(Serving, RoundsAfterEachTokenOnlyIfThatIsDeclared) {
   EXPECT_EQ(real.precision, Precision::fp32);
   EXPECT_EQ(once.find_field("final_state")->dtype, DType::bf16);
   EXPECT_EQ(evaluate_chunked(once, real).at("final_state").get(0), 260);
-  EXPECT_EQ(evaluate_chunked(once.with_option(kRoundEachToken, "true"), real).at("final_state").get(0),
-            256.5);
+  EXPECT_EQ(evaluate_chunked(once.with_option(kRoundEachToken, "true"), real).at("final_state").get(0), 256);
 }
 
 TEST(Serving, LeavesOtherCallsWithoutItsOptions) {

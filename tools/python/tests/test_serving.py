@@ -116,6 +116,15 @@ def test_a_mutant_shrinks_to_the_steps_that_show_it(built, tmp_path):
     assert run(*shlex.split(failure["replay"])[1:]).returncode == 1
 
 
+@pytest.mark.parametrize(
+    "keys",
+    ["T=70 return_intermediate_states=true gate=edge", "T=8 output_token_states=true gate=weak beta=edges"],
+)
+def test_a_state_that_is_rounded_after_each_token_is_also_stored_so(keys, built):
+    case = f"gdn K=16 V=16 dtype=fp32 state_dtype=bf16 round_each_token=true {keys}"
+    assert run("check", "--impl", built("lib/libfla_verify_controls.so"), "--case", case).returncode == 0
+
+
 def test_the_control_passes_every_kind_of_step(built):
     finished = run("scenarios", "gdn", "--impl", built("lib/libfla_verify_controls.so"), "--count", "6")
     assert finished.returncode == 0
