@@ -14,7 +14,8 @@ KERNEL_PAGES = [ROOT / "docs/kernels.md", *sorted((ROOT / "docs/kernels").glob("
 # What the kernel pages' fragments take for granted.
 HEADERS = re.findall(r"^\| `(gpu/\S+?/)(\S+\.h)`(?:, `(\S+\.h)`)?", KERNEL_PAGES[0].read_text(), re.MULTILINE)
 TENSORS = """q, k, v, w, w1, w2, g, beta, o, z, L, M, o_new, L_new, lse, A, A_inv, raw_gates, logits, pool,
-    A_log, dt_bias, slots, k_cache, v_cache, g_cache, lengths, d_o, dq, dk, dv, dw, dg, dbeta, dA_inv"""
+    A_log, dt_bias, slots, k_cache, v_cache, g_cache, lengths, d_o, dq, dk, dv, dw, dg, dbeta, dA_inv,
+    offsets, accepted"""
 SURROUNDINGS = f"""
 fla_verify::gpu::Workspace workspace, states, scratch;
 fla_verify::gpu::Stream stream;
