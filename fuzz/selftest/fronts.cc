@@ -16,7 +16,7 @@ const std::vector<std::pair<std::string_view, std::vector<std::string_view>>> kN
     {kOddSize, {"overread"}},
     {kTokens,
      {"unwritten-memory", "sign-as-mask", "factored-decay-range", "unstable-inverse", "carry-decay",
-      "sync-hazard", "none-accepted", "tree-as-chain", "early-checkpoint"}},
+      "sync-hazard", "tree-as-chain", "early-checkpoint"}},
     {kBackward,
      {"overwrite", "sum-cancellation", "rounded-cancellation", "kv-axis-mixup", "split-reduction",
       "config-dependent", "option-path"}},

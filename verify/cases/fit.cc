@@ -62,6 +62,10 @@ void set_feature(Case& c, const std::string& name, bool present) {
     if (!present) c = with_serving_only(c, {});
   } else if (name != kGradients) {
     c.set_present(name, present);
+
+    // A raw gate takes its regime from its bias. Without one it is steep, and hides every fault of the state.
+    const InputSpec *rate = c.op().find_input(Role::gate_rate), *bias = c.op().find_input(Role::gate_bias);
+    if (present && rate != nullptr && rate->name == name && bias != nullptr) c.set_present(bias->name, true);
   }
 }
 

@@ -40,7 +40,7 @@ const Example kExamples[] = {{"K=64,128", "K=100 V=7", "K=128 V=7"},
                              {"without=empty_sequences", "lengths=0,4", "lengths=1,4"},
                              {"with=padding,empty_sequences", "T=3", "lengths=3,0 T=4"},
                              {"without=g", "with=A_log,dt_bias", "without=g"},
-                             {"with=A_log", "without=g", "with=A_log"}};
+                             {"with=A_log", "without=g", "with=A_log,dt_bias"}};
 
 TEST(Limits, MoveACaseToTheNearestInside) {
   for (const auto& [limit, outside, nearest] : kExamples) {
@@ -81,6 +81,10 @@ TEST(Limits, NameWhatIsWrongWithThem) {
   for (const auto& mistake : mistakes)
     EXPECT_THAT([&] { limits(mistake.first); }, ThrowsMessage<InputError>(HasSubstr(mistake.second)))
         << mistake.first;
+}
+
+TEST(Limits, MayRuleOutTheBiasThatARawGateGets) {
+  EXPECT_FALSE(inside(gdn("gate=weak"), {}, limits("with=A_log without=dt_bias")).present("dt_bias"));
 }
 
 TEST(Pins, MayNotContradictACaseAsItIsWritten) {
