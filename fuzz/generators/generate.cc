@@ -112,10 +112,15 @@ Edits any_heads(Stratum stratum) {
   return either(3, gen::oneOf(heads(between(4, 8), group), heads(count, between(4, 8))), heads(count, group));
 }
 
-// The axes take the sizes in turn, as nearly as they can.
+// The axes take the sizes in turn, as nearly as they can. One whose choices are all small, as a convolution's
+// width is, would then nearly always have its largest, so it takes them in rotation.
 void set_sizes(Case& c, const Numbers& sizes) {
-  for (size_t a = 0; const AxisSpec& axis : size_axes(c.op()))
-    c.set(axis.name, nearest_size(axis, sizes[a++ % sizes.size()]));
+  constexpr int64_t kSmall = 8;
+  for (size_t a = 0; const AxisSpec& axis : size_axes(c.op())) {
+    const int64_t size = sizes[a++ % sizes.size()];
+    const bool rotates = !axis.choices.empty() && axis.largest <= kSmall;
+    c.set(axis.name, rotates ? axis.choices[size % axis.choices.size()] : nearest_size(axis, size));
+  }
 }
 
 Edits any_sizes(const Operator& op, Stratum stratum) {

@@ -96,7 +96,7 @@ constexpr Row kLaterRows[] = {
     {"T=40 H=1 K=32 V=128 dtype=fp32", "V ≥ 128 in fp32", "V>=128 dtype=fp32"},
     // Under a fast gate its gradient is small beside the terms that cancel in it.
     {"T=256 H=2 K=32 V=32 gate=fast", "a fast gate in bf16", "gate=fast dtype=bf16"},
-    {"T=256 H=4 K=32 V=32 gate=steep with=A_log,dt_bias", "a fast raw gate in bf16",
+    {"T=256 H=4 K=32 V=32 gate=steep with=A_log,dt_bias dt_softplus=true", "a fast raw gate in bf16",
      "with=A_log gate=steep dtype=bf16"},
     {"T=256 H=4 K=32 V=32 with=A_log"},
     // A few channels far larger than the rest, and sums that cancel from one chunk to the next.
@@ -135,6 +135,7 @@ class List {
     add_shared_options();
     add_rows(kLaterRows);
     add_listed_sizes();
+    add_optional_steps();
     add_serving_rows();
   }
 
@@ -258,6 +259,16 @@ class List {
         const std::string exactly = fmt::format("{}={}", axis.name, size);
         add(Case(base_).set(axis.name, size), exactly, exactly);
       }
+    }
+  }
+
+  // A word that is absent by default adds a step, such as an activation, to each of a kernel's paths.
+  void add_optional_steps() {
+    for (const OptionSpec& option : op_.options) {
+      if (option.kind != OptionKind::word || !option.default_text.empty() || option.samples.empty()) continue;
+      for (const char* keys :
+           {"lengths=70,1,2,59", "T=1 B=3", "T=70 B=2 layout=fused", "T=70 layout=broadcast cotangent=ones"})
+        add(with_option(case_from(op_, keys), option.name, option.samples.front()));
     }
   }
 
