@@ -254,6 +254,21 @@ TEST(Conventions, SpellingAnExpressibleCallLosesNothing) {
   }
 }
 
+TEST(Conventions, EveryTensorOfSlotsKeepsOffTheReservedOne) {
+  const Convention convention = Convention::parse("vllm-decode,heads=tiled");
+  const Case c = Case::parse(
+      "gdn B=6 T=3 H=2 HV=4 K=8 V=4 pool=padded output_token_states=true "
+      "with=state_indices,final_state_indices,token_state_indices");
+  const Call plain = build_call(c, false), call = expressible(plain, convention);
+  const Call spelled = spell_call(call, convention);
+  for (const char* name : {"state_indices", "final_state_indices", "token_state_indices"}) {
+    for (int64_t i = 0; i < plain.tensor(name).size(); ++i)
+      EXPECT_EQ(spelled.tensor(name).get(i), plain.tensor(name).get(i) + 1) << name;
+  }
+  EXPECT_TRUE(same_arguments(read_spelled_call(spelled, convention), call));
+  EXPECT_EQ(spelled.find_field("token_states")->shape, (Shape{6, 3, 4, 4, 8}));
+}
+
 TEST(Conventions, ParsesPresetsAndSettings) {
   EXPECT_EQ(Convention::parse(" mlx, scale = argument norm=sum,").text(), "state=vk,gate=linear");
   EXPECT_EQ(Convention::parse("mlx").value("norm"), "sum");
