@@ -6,6 +6,7 @@
 
 #include "fuzz/generators/stream.h"
 #include "reference/tensor/error.h"
+#include "verify/check/checker/configurations.h"
 #include "verify/check/runner.h"
 #include "verify/check/suite/scope.h"
 #include "verify/text/lists.h"
@@ -13,7 +14,8 @@
 namespace fla_verify {
 namespace {
 
-constexpr std::chrono::seconds kDefaultBudget(60);
+constexpr std::chrono::duration<double> kDefaultBudget(60), kLeastLargeTime(5);
+constexpr double kLargeShare = 0.2;  // of a budget
 
 // How near a passing case came to its limit.
 double closeness(const Judged& judged) {
@@ -22,25 +24,6 @@ double closeness(const Judged& judged) {
     if (report.status == Status::pass) closest = std::max(closest, report.worst_ratio());
   }
   return closest;
-}
-
-// A case that every variant declines gives its place to the nearest one that one of them takes.
-Judged check_or_refit(Worker& worker, const Case& c, const CheckSettings& settings, const Space& space) {
-  Judged judged = worker.check(c, settings);
-  const auto declined = [](const CaseReport& r) {
-    return r.status == Status::skipped && !r.refusals.empty() && r.refusals.front().taken.empty();
-  };
-  if (!std::ranges::all_of(judged.reports, declined)) return judged;
-  for (const CaseReport& report : judged.reports) {
-    CheckSettings one = settings;
-    one.variant = report.variant;
-    const std::optional<Refit> refit = worker.refit(c, one, space);
-    if (!refit) continue;
-    Judged again = worker.check(refit->taken, settings);
-    append(again.reports.front().refusals, refit->refusals);
-    return again;
-  }
-  return judged;
 }
 
 Job batch_job(CaseStream& stream, int64_t batch, const FuzzPlan& plan, const Runner& runner) {
@@ -54,7 +37,7 @@ Job batch_job(CaseStream& stream, int64_t batch, const FuzzPlan& plan, const Run
                          : stream.steered_case(std::ranges::max_element(done, {}, closeness)->judged, index);
       CheckSettings settings = plan.check;
       if (!settings.laws && settings.oracle) settings.laws = stream.laws_for(index);
-      done.push_back(check_or_refit(worker, c, settings, runner.space()));
+      done.push_back(worker.check_or_refit(c, settings, runner.space()));
       for (CaseReport& report : done.back().reports) report.index = index;
       const bool failed = std::ranges::any_of(done.back().reports, is_failure, &CaseReport::status);
       if (failed && plan.stop_at_first && plan.known.empty()) break;  // the rest would not be reported
@@ -79,13 +62,17 @@ void remember(const std::filesystem::path& file, Report& report) {
 
 }  // namespace
 
-Report run_fuzz(const Opener& open, const FuzzPlan& plan) {
+Report run_fuzz(const Opener& open, const FuzzPlan& given) {
+  FuzzPlan plan = given;
+  if (plan.check.autotune.empty()) plan.check.autotune = kSpread;
+  const bool large = plan.large.count() > 0;
   Runner runner("fuzz", open, plan);
   if (plan.budget || !plan.cases) runner.set_budget(plan.budget.value_or(kDefaultBudget));
   Report& report = runner.report();
   report.selection = kRandomCases;
   report.settings["seed"] = std::to_string(plan.seed);
   if (plan.cases) report.settings["cases"] = std::to_string(*plan.cases);
+  if (large) report.settings["large"] = fmt::format("{:g} s", plan.large.count());
   if (plan.shards > 1) report.settings["shard"] = fmt::format("{}/{}", plan.shard, plan.shards);
 
   const std::filesystem::path memory =
@@ -94,8 +81,20 @@ Report run_fuzz(const Opener& open, const FuzzPlan& plan) {
   if (plan.shard == 0 && std::filesystem::exists(memory)) runner.replay_remembered(read_case_list(memory));
 
   std::vector<CaseStream> streams;
-  for (const Operator* op : runner.runnable_operators())
-    streams.emplace_back(*op, runner.space(), plan.seed, runner.limits_of(*op));
+  const std::vector<const Operator*> operators = runner.runnable_operators();
+  streams.reserve(operators.size());
+  for (const Operator* op : operators)
+    streams.emplace_back(*op, runner.space(), plan.seed, runner.limits_of(*op), large);
+
+  // The streams' large cases are the same on every machine. Where time ends the run, sizes can follow time
+  // too.
+  if (const auto share = plan.budget.value_or(kDefaultBudget) * kLargeShare;
+      !plan.cases && plan.shards == 1 && share >= kLeastLargeTime) {
+    int64_t drawn = 0;
+    runner.run_large(operators, std::min(plan.large, share), [&](const Operator& op) {
+      return streams[std::ranges::find(operators, &op) - operators.begin()].values_for_series(drawn++);
+    });
+  }
 
   // Operators take turns, a batch at a time, and shards take turns at each operator's batches.
   int64_t turn = 0;

@@ -7,6 +7,7 @@
 #include "fuzz/run.h"
 #include "reference/tensor/error.h"
 #include "verify/check/models.h"
+#include "verify/check/suite/large.h"
 #include "verify/execute/kernel.h"
 #include "verify/text/lists.h"
 #include "verify/text/split.h"
@@ -73,6 +74,7 @@ FuzzPlan plan_for(const std::string& op, const VerifySettings& settings) {
   if (!settings.model.empty()) use_model(settings.model, plan);
   if (settings.cases > 0) plan.cases = settings.cases;
   plan.seed = settings.seed;
+  plan.large = default_large_time();
   if (!settings.gradients) plan.triage.replay_flags = {"--forward-only"};
   if (!settings.limits.empty()) append(plan.triage.replay_flags, {"--limit", settings.limits});
   return plan;

@@ -152,6 +152,29 @@ Edits pooled_shapes(Stratum stratum) {
       {{1, shape(2, 1, {64})}, {2, shape(2, 1, {64, 32})}, {1, shape(2, 2, {32, 64})}});
 }
 
+// One count is large, and the heads are narrow, so that the case costs as much as a few others.
+Edits large_shapes(const Operator& op, Stratum stratum, bool few_shapes) {
+  const Number one = one_of({1}), length = between(2, 130);
+  const auto set_lengths = [](Case& c, const Numbers& lengths) { c.set_lengths(lengths); };
+  const auto sequences = [&](const Number& count, const Number& each) {
+    const auto lengths = gen::mapcat(count, [each](int64_t n) { return gen::container<Numbers>(n, each); });
+    return either(60, in_turn({setting("B", count), setting("T", each)}), edits(set_lengths, lengths));
+  };
+  std::vector<Edits> parts{heads(few_shapes ? one_of({2}) : one, one)};
+  if (!few_shapes) parts.push_back(edits(set_sizes, gen::container<Numbers>(1, one_of({16, 16, 32}))));
+  if (stratum == Stratum::very_long) {
+    const int64_t most = op.quadratic ? 2049 : 4097;
+    parts.push_back(sequences(one, either(50, near_edge(1024, 2047, most), between(1026, most))));
+  } else if (stratum == Stratum::many_sequences) {
+    parts.push_back(sequences(either(50, one_of({8, 16, 32, 64, 128}), between(9, 160)), between(2, 70)));
+  } else {
+    const Edits of_models = gen::oneOf(heads(one_of({32, 64}), one), heads(one_of({16}), between(2, 4)));
+    append(parts, {sequences(one, length), few_shapes ? heads(one_of({16}), one_of({3}))
+                                                      : either(50, of_models, heads(between(25, 160), one))});
+  }
+  return in_turn(parts);
+}
+
 Edits options(const Operator& op) {
   std::vector<Edits> parts;
   for (const OptionalTensor& tensor : optional_tensors(op)) {
@@ -252,14 +275,23 @@ rc::Gen<Case> edited(const Case& start, const std::vector<Edits>& parts, bool fe
 rc::Gen<Case> cases_of(const Operator& op, const Space& space, Stratum stratum) {
   if (stratum == Stratum::many_copies)
     return edited(Case(op), {many_copies(op, space.few_shapes)}, space.few_shapes);
-  std::vector<Edits> parts{
-      either(55, batches(stratum), packings(stratum)),
-      space.few_shapes ? pooled_shapes(stratum) : in_turn({any_heads(stratum), any_sizes(op, stratum)}),
-      options(op)};
+  const bool large = stratum > Stratum::many_copies;
+  std::vector<Edits> parts;
+  if (large) {
+    parts = {large_shapes(op, stratum, space.few_shapes)};
+  } else {
+    parts = {
+        either(55, batches(stratum), packings(stratum)),
+        space.few_shapes ? pooled_shapes(stratum) : in_turn({any_heads(stratum), any_sizes(op, stratum)})};
+  }
+  parts.push_back(options(op));
   for (const CaseKey& key : case_keys(op)) {
     if (!key.serving && (key.kind == Kind::type || key.kind == Kind::regime || key.kind == Kind::choice))
       parts.push_back(choices(key, space));
   }
+  if (large)
+    parts.push_back(
+        always([](Case& c) { c.set("layout", c.layout() == Layout::far ? "" : c.text("layout")); }));
   append(parts, {fading_gradients(op), always(keep_far_affordable),
                  always([](Case& c) { c = without_unmet(with_needs(c)); }), always(tidy)});
   return edited(Case(op), parts, space.few_shapes);

@@ -9,11 +9,14 @@ namespace fla_verify {
 
 // What a case is sure to have. Strata are dealt out by position, so their shares hold in every run.
 enum class Stratum {
-  one_chunk,      // no sequence above 64 tokens
-  few_chunks,     // a sequence of 65 to 260
-  long_sequence,  // one above 512
-  largest_size,   // a head size at the operator's largest
-  many_copies,    // more than 65,535 sequences times heads
+  one_chunk,       // no sequence above 64 tokens
+  few_chunks,      // a sequence of 65 to 260
+  long_sequence,   // one above 512
+  largest_size,    // a head size at the operator's largest
+  many_copies,     // more than 65,535 sequences times heads
+  very_long,       // a sequence of over 1,025 tokens
+  many_heads,      // 25 to 160
+  many_sequences,  // 8 to 160
 };
 
 // Both shrink by shrink_tree(), ignore RapidCheck's size, and leave it to the caller to apply the space's

@@ -6,7 +6,10 @@
 
 #include "fuzz/generators/generate.h"
 #include "fuzz/generators/serving.h"
+#include "verify/cases/distinct.h"
+#include "verify/cases/edits.h"
 #include "verify/check/checker/checker.h"
+#include "verify/judge/laws/laws.h"
 #include "verify/text/lists.h"
 
 namespace fla_verify {
@@ -18,9 +21,13 @@ constexpr int64_t kEpochCases = kEpochBatches * kFreshCases;
 constexpr int kDraws = 2, kFirstDraws = 24;
 
 // One in 14 fresh cases is one in 19 of all, and 10 in 14 that span chunks are 53% of all.
-Stratum stratum_of(int64_t fresh) {
+Stratum stratum_of(int64_t fresh, bool large) {
   constexpr int64_t kCycle = 14, kCopiesPlace = 3 * kCycle + 1;
   if (fresh % kEpochCases == kCopiesPlace) return Stratum::many_copies;
+  if (large && fresh % (3 * kCycle) == kCycle + 7) {
+    constexpr Stratum kLarge[] = {Stratum::very_long, Stratum::many_heads, Stratum::many_sequences};
+    return kLarge[fresh / (3 * kCycle) % 3];
+  }
   const int64_t place = fresh % kCycle;
   if (place == 5) return Stratum::long_sequence;
   if (place == 12) return Stratum::largest_size;
@@ -42,16 +49,31 @@ Case served(const Case& c, int64_t fresh, const Space& space, const std::vector<
 
 }  // namespace
 
-CaseStream::CaseStream(const Operator& op, Space space, uint64_t seed, std::vector<Limits> variants)
-    : op_(&op), space_(std::move(space)), variants_(std::move(variants)), key_(RandomKey(seed).at(op.name)) {
+CaseStream::CaseStream(const Operator& op, Space space, uint64_t seed, std::vector<Limits> variants,
+                       bool large)
+    : op_(&op),
+      space_(std::move(space)),
+      variants_(std::move(variants)),
+      key_(RandomKey(seed).at(op.name)),
+      large_(large) {
   if (variants_.empty()) variants_.emplace_back();
 }
 
 Case CaseStream::fitted(const Case& c, RandomKey key) const {
+  constexpr double kMostElements = 1 << 24;  // which a large case may pass where pins or limits widen it
   Case pinned = inside(c, space_);
-  if (std::ranges::any_of(variants_, [&](const Limits& limits) { return limits.admit(pinned); }))
-    return pinned;
-  return inside(c, space_, variants_[key.at("variant").below(std::ssize(variants_))]);
+  if (std::ranges::none_of(variants_, [&](const Limits& limits) { return limits.admit(pinned); }))
+    pinned = inside(c, space_, variants_[key.at("variant").below(std::ssize(variants_))]);
+  std::vector<int64_t> lengths = c.lengths();
+  if (!large_ || lengths.size() <= 8 || elements_of(pinned) <= kMostElements) return pinned;
+  lengths.resize(lengths.size() / 2);
+  Case fewer = c;
+  set_sequences(fewer, lengths);
+  return fitted(fewer, key);
+}
+
+Case CaseStream::values_for_series(int64_t index) const {
+  return draw(cases_of(*op_, space_, Stratum::few_chunks), key_.at("series").at(index));
 }
 
 Case CaseStream::next_fresh_case(int64_t fresh) {
@@ -61,7 +83,7 @@ Case CaseStream::next_fresh_case(int64_t fresh) {
         std::ranges::count_if(awaited_, [&](const Obligation* o) { return o->is_met_by(traits); }),
         covered_->new_pairs(c));
   };
-  const rc::Gen<Case> cases = cases_of(*op_, space_, stratum_of(fresh));
+  const rc::Gen<Case> cases = cases_of(*op_, space_, stratum_of(fresh, large_));
   std::vector<Case> draws;
   for (int i = 0; i < (awaited_.empty() ? kDraws : kFirstDraws); ++i) {
     const RandomKey key = key_.at("fresh").at(fresh).at(i);
@@ -99,7 +121,7 @@ Case CaseStream::steered_case(const Case& closest, int64_t index) const {
 
 std::vector<std::string> CaseStream::laws_for(int64_t index) const {
   const std::vector<std::string> names = law_names();
-  return {names.front(), names[1 + key_.at("law").at(index).below(std::ssize(names) - 1)]};
+  return {names.front(), names[1 + key_.at("law").at(index).below(std::ssize(laws()))]};
 }
 
 }  // namespace fla_verify

@@ -21,10 +21,14 @@ constexpr int64_t kBatchCases = 8, kFreshCases = 6;
 
 class CaseStream {
  public:
-  // Each case lies inside the limits of at least one of the `variants`, if there are any.
-  CaseStream(const Operator& op, Space space, uint64_t seed, std::vector<Limits> variants = {});
+  // Each case lies inside the limits of at least one of the `variants`, if there are any. With `large`, one
+  // in 56 is very long, or has many heads or sequences.
+  CaseStream(const Operator& op, Space space, uint64_t seed, std::vector<Limits> variants = {},
+             bool large = false);
 
   std::vector<Case> fresh_cases(int64_t batch);  // fastest when batches are asked for in order
+
+  Case values_for_series(int64_t index) const;  // see verify/check/suite/large.h
 
   // These two may be called from any thread.
   Case steered_case(const Case& closest, int64_t index) const;
@@ -38,6 +42,7 @@ class CaseStream {
   Space space_;
   std::vector<Limits> variants_;
   RandomKey key_;
+  bool large_;
   int64_t epoch_ = -1;
   std::vector<Case> epoch_cases_;
   std::optional<CoverageMap> covered_;      // by those

@@ -48,7 +48,7 @@ OptionSpec scale_option() {
   return {.name = "scale",
           .kind = OptionKind::real,
           .summary = "multiplies the queries; K^-1/2 by default",
-          .samples = {"0.3", "0.05"},
+          .samples = {"0.3", "0.05", "1"},
           .default_of = [](const Call& call) { return 1 / std::sqrt(static_cast<double>(call.size("K"))); }};
 }
 

@@ -4,7 +4,9 @@
 
 #include "reference/tensor/error.h"
 #include "tools/cli/progress.h"
+#include "verify/check/checker/configurations.h"
 #include "verify/check/models.h"
+#include "verify/check/suite/large.h"
 #include "verify/text/lists.h"
 #include "verify/text/split.h"
 
@@ -45,8 +47,8 @@ Flags replayed_flags() {
 Flags judging_flags() {
   Flags flags = replayed_flags();
   flags.insert(flags.begin(), kOperators);
-  flags.insert(flags.end(),
-               {kConvention, kModel, kLaws, kKnown, kJobs, kSet, kExtreme, kLawsOnly, kNoShrink, kFailFast});
+  flags.insert(flags.end(), {kConvention, kModel, kLaws, kKnown, kJobs, kSet, kExtreme, kLawsOnly, kNoShrink,
+                             kFailFast, kLarge, kAutotune});
   return flags;
 }
 
@@ -56,6 +58,12 @@ Opener prepare_judging(const Arguments& arguments, RunPlan& plan) {
                 .oracle = !arguments.has(kLawsOnly),
                 .precision = given_precision(arguments)};
   plan.check.limits = arguments.list(kLimit);
+  plan.check.autotune = arguments.text(kAutotune);
+  if (arguments.has(kAutotune) && !names_configuration(plan.check.autotune))
+    require_choice(kAutotune.name, plan.check.autotune, {kEach, kSpread, kTuned, kFirst});
+  if (arguments.text(kLarge) != "0")
+    plan.large =
+        arguments.has(kLarge) ? parse_duration(kLarge.name, arguments.text(kLarge)) : default_large_time();
   if (arguments.has(kLaws)) plan.check.laws = parse_laws(arguments.text(kLaws));
   plan.space = {.extreme = arguments.has(kExtreme), .fixed = parse_fixed(arguments.list(kSet))};
   plan.check.convention = Convention::parse(arguments.text(kConvention));
@@ -75,7 +83,9 @@ Opener prepare_judging(const Arguments& arguments, RunPlan& plan) {
     require_choice(kSanitizerTool.name, worker.sanitizer,
                    {"memcheck", "racecheck", "synccheck", "initcheck"});
   }
-  plan.on_case = Progress();
+  const auto progress = std::make_shared<Progress>();
+  plan.on_case = std::bind_front(&Progress::judged, progress);
+  worker.on_compiling = std::bind_front(&Progress::compiling, progress);
   catch_interrupts();
   return opener_of(arguments.text(kImpl), worker);
 }

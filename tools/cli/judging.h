@@ -18,6 +18,11 @@ inline const Flag kSanitize{"--sanitize", Flag::toggle, "Run the worker under co
 inline const Flag kSanitizerTool{
     "--sanitizer-tool", Flag::text,
     "The sanitizer's tool: memcheck (the default), racecheck, synccheck or initcheck."};
+inline const Flag kLarge{"--large", Flag::text,
+                         "The time for cases of real size: 10s by default, or 0 for none."};
+inline const Flag kAutotune{
+    "--autotune", Flag::text,
+    "Which of Triton's configurations to judge: each, spread, tuned, first, or one by name."};
 inline const Flag kKnown{"--known", Flag::text, "A file of case lines that are expected to fail."};
 
 // All but the output files. Repeated, they make another process judge in the same way.

@@ -40,7 +40,8 @@ bool on_terminal() { return isatty(STDERR_FILENO) != 0; }
 
 }  // namespace
 
-void Progress::operator()(const Report& so_far) {
+void Progress::judged(const Report& so_far) {
+  const std::lock_guard lock(mutex_);
   const CaseReport& last = so_far.cases.back();
   const bool failed = is_failure(last.status) && !last.known;
   failed_ += failed ? 1 : 0;
@@ -48,13 +49,35 @@ void Progress::operator()(const Report& so_far) {
     clear();
     show(fmt::format("found: {}\n", printable(last.shrunk.empty() ? last.name : last.shrunk)));
   }
-  const double seconds = std::chrono::duration<double>(std::chrono::steady_clock::now() - start_).count();
-  if (seconds < next_seconds_) return;
-  next_seconds_ = seconds + (on_terminal() ? kTerminalSeconds : kLogSeconds);
+  if (cases_++ == 0) next_seconds_ = 0;
+  implementation_ = so_far.implementation;
+  op_ = last.op;
+  show_counts();
+}
+
+void Progress::compiling(int worker) {
+  const std::lock_guard lock(mutex_);
+  compiled_[worker] = seconds();
+  show_counts();
+}
+
+double Progress::seconds() const {
+  return std::chrono::duration<double>(std::chrono::steady_clock::now() - start_).count();
+}
+
+void Progress::show_counts() {
+  constexpr double kStillCompiling = 2.5;  // seconds
+  const double now = seconds();
+  if (now < next_seconds_) return;
+  next_seconds_ = now + (on_terminal() ? kTerminalSeconds : kLogSeconds);
+  std::erase_if(compiled_, [&](const auto& entry) { return now - entry.second > kStillCompiling; });
+  std::string text = cases_ == 0
+                         ? fmt::format("no case yet after {:.0f} s", now)
+                         : fmt::format("{}: {} in {:.0f} s, {} failed; at {}", printable(implementation_),
+                                       counted(cases_, "case"), now, with_commas(failed_), op_);
+  if (!compiled_.empty()) text += "; compiling in " + counted(std::ssize(compiled_), "worker");
   clear();
-  show(fmt::format("{}: {} in {:.0f} s, {} failed; at {}{}", printable(so_far.implementation),
-                   counted(std::ssize(so_far.cases), "case"), seconds, with_commas(failed_), last.op,
-                   on_terminal() ? "" : "\n"));
+  show(on_terminal() ? text : text + "\n");
 }
 
 void Progress::clear() {

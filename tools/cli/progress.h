@@ -3,6 +3,9 @@
 
 #include <chrono>
 #include <cstdint>
+#include <map>
+#include <mutex>
+#include <string>
 
 #include "verify/check/run.h"
 
@@ -11,13 +14,20 @@ namespace fla_verify::cli {
 // Counts on standard error: one line that is rewritten on a terminal, and a line every ten seconds in a log.
 class Progress {
  public:
-  void operator()(const Report& so_far);
+  void judged(const Report& so_far);
+  void compiling(int worker);  // from any thread
   static void clear();
 
  private:
+  double seconds() const;
+  void show_counts();
+
+  std::mutex mutex_;
   std::chrono::steady_clock::time_point start_ = std::chrono::steady_clock::now();
   double next_seconds_ = 0;
-  int64_t failed_ = 0;
+  int64_t cases_ = 0, failed_ = 0;
+  std::string implementation_, op_;
+  std::map<int, double> compiled_;  // when each worker was last seen compiling
 };
 
 // After this, SIGINT, SIGTERM and SIGHUP only make interrupted() true. One that comes three seconds or more

@@ -41,7 +41,7 @@ function(fla_tests name)
   if(NOT FLA_VERIFY_TESTS OR NOT sources)
     return()
   endif()
-  add_executable(${name} ${sources})
+  add_executable(${name} ${sources} ${PROJECT_SOURCE_DIR}/verify/testing/small_cases.cc)
   fla_configure(${name})
   target_compile_options(${name} PRIVATE -O0)  # the work is in the libraries; this halves the build
   target_link_libraries(${name} PRIVATE ${ARG_LINK} GTest::gmock GTest::gtest_main)

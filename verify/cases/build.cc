@@ -1,11 +1,15 @@
 // Makes a case's tensors. An element depends on the seed, its tensor and its coordinates (sequence, head,
 // token within the sequence, channel), so a shorter or repacked case keeps the longer one's values.
+#include <fmt/format.h>
+
 #include <algorithm>
 #include <cmath>
 #include <numeric>
 
+#include "reference/tensor/error.h"
 #include "verify/cases/case.h"
 #include "verify/cases/channel_scales.h"
+#include "verify/cases/distinct.h"
 #include "verify/cases/regimes.h"
 #include "verify/cases/serving.h"
 
@@ -111,6 +115,8 @@ class Builder {
 
   bool integers() const { return case_.text("values") == "integers"; }
 
+  bool saturated() const { return case_.text("gate") == "saturated"; }
+
   // Keys take their direction from `keys` and their size from `values`.
   RowFiller sized_keys() const {
     if (case_.is_default("keys")) return elementwise(regime("values"));
@@ -127,6 +133,10 @@ class Builder {
   RowFiller raw_filler(Role role) const {
     if (role == Role::written_key || role == Role::key) return sized_keys();
     if (role != Role::gate && role != Role::step) return elementwise(regime("values"));
+    if (saturated()) {
+      return elementwise(
+          [](const Row& row, int64_t c) { return 100 * saturation(row) + 2 * row.own.at(c).normal(); });
+    }
     return elementwise([](const Row& row, int64_t c) { return 2 * row.own.at(c).normal(); });
   }
 
@@ -144,6 +154,9 @@ class Builder {
       case Role::gate_sum:
         return gates(true, true);
       case Role::gate_rate:
+        if (saturated())  // so low that a state survives a raw gate of 100
+          return elementwise(
+              [](const Row& row, int64_t) { return portable::log(row.head.uniform(0.005, 0.05)); });
         return elementwise([](const Row& row, int64_t) { return portable::log(row.head.uniform(0.1, 16)); });
       case Role::gate_bias:
         return gate_biases();
@@ -188,11 +201,14 @@ class Builder {
 
     Tensor tensor(field.dtype, field.shape);
     const RandomKey key = root_.at(field.name);
+    const int64_t distinct = distinct_of(case_), group = std::max<int64_t>(heads / case_.size("H"), 1);
 #pragma omp parallel for schedule(dynamic) if (tensor.size() > 1 << 18)
     for (int64_t job = 0; job < std::ssize(lengths) * heads; ++job) {
       const int64_t n = job / heads, h = job % heads;
-      const RandomKey head = key.at("head").at(h), stream = key.at("stream").at(h).at(n);
-      const RandomKey rows = key.at("row").at(h).at(n);
+      const int64_t own_n = case_.packed() ? n : original_of(n, distinct);
+      const int64_t own_h = original_of(h / group, distinct) * group + h % group;
+      const RandomKey head = key.at("head").at(own_h), stream = key.at("stream").at(own_h).at(own_n);
+      const RandomKey rows = key.at("row").at(own_h).at(own_n);
       std::vector<double> values(width);
       for (int64_t t = 0; t < lengths[n]; ++t) {
         filler({head, stream, rows.at(t), t, lengths[n]}, values);
@@ -218,6 +234,12 @@ class Builder {
 
 Call build_call(const Case& c, bool gradients) {
   c.validate();
+  if (elements_of(c) > kLargestElements) {
+    throw InputError(
+        fmt::format("the case '{}' has {:.3g} elements.", c.line(), elements_of(c)),
+        fmt::format("no more than {} are held in memory.", kLargestElements),
+        "use fewer tokens or heads, or run it with `check` alone, which holds only a few of its heads.");
+  }
   const Operator& op = c.op();
   const Builder builder(c);
   Tensors tensors;

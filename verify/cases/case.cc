@@ -8,6 +8,7 @@
 
 #include "reference/core/domain.h"
 #include "reference/tensor/error.h"
+#include "verify/cases/distinct.h"
 #include "verify/cases/keys.h"
 #include "verify/cases/serving.h"
 #include "verify/text/lists.h"
@@ -192,18 +193,18 @@ void Case::validate_size() const {
     for (const std::string& axis : axes) product *= static_cast<double>(std::max<int64_t>(size(axis), 1));
     return product;
   };
-  double elements = 0;
-  for (const InputSpec& input : op_->inputs) {
-    if (input.role != Role::offsets && present(input.name)) elements += count(axes_of(input));
-  }
-  for (const OutputSpec& output : op_->outputs) elements += holds(output.when) ? count(output.axes) : 0;
+  const double elements = elements_of(*this);
+  const bool can_be_copied =
+      size("copies") == 1 && layout() == Layout::dense && (size("H") > 1 || size("B") > 1);
+  const int64_t most = can_be_copied ? kLargestCopiedElements : kLargestElements;
   const double heads = count({"N", op_->wide_heads});
-  if (elements <= kLargestElements && heads <= kLargestCount && count({"T"}) <= kLargestElements / 2.0)
+  if (elements <= static_cast<double>(most) && heads <= kLargestCount &&
+      count({"T"}) <= kLargestElements / 2.0)
     return;
   throw InputError(
       fmt::format("the case has {:.3g} elements, in {:.3g} sequences times heads.", elements, heads),
       fmt::format("a case may have {} elements in its inputs and outputs, and {} sequences times heads.",
-                  kLargestElements, kLargestCount),
+                  most, kLargestCount),
       "use fewer tokens or heads; layout=far tests large offsets with a small case.");
 }
 

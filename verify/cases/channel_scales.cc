@@ -17,6 +17,9 @@ constexpr double kOpposedCotangent = 0x1p-5;
 
 constexpr int64_t kChannelsPerOutlier = 32;
 
+constexpr int64_t kTokensPerMassive = 50;
+constexpr double kMassiveValue = 200;
+
 std::vector<double> outliers(const Case& c, int64_t width) {
   std::vector<double> factors(width, kOrdinaryValue);
   for (int64_t first = 0; first < width; first += kChannelsPerOutlier) {
@@ -69,6 +72,7 @@ ChannelScales ChannelScales::of_input(const Case& c, const InputSpec& input) {
   if (c.text("values") == "outliers" && !state && values) {
     scales.of_columns_ = outliers(c, c.size(input.axes.back()));
   }
+  if (c.text("values") == "massive" && !state && values) scales.of_massive_tokens_ = kMassiveValue;
   if (!is_opposed(c)) return scales;
   if (state && has_key_rows(c, input.axes)) scales.of_rows_ = opposed(c, -1);
   return input.axes.back() == query_axis(c) && !state ? of_draw(c, input.role) : scales;
@@ -91,7 +95,8 @@ ChannelScales ChannelScales::of_draw(const Case& c, Role role) {
 
 void ChannelScales::apply(const Row& row, std::span<double> values) const {
   for (std::size_t c = 0; c < std::min(of_columns_.size(), values.size()); ++c) values[c] *= of_columns_[c];
-  const double factor = of_all_ * (of_rows_.empty() ? 1 : of_rows_[row.token % of_rows_.size()]);
+  const double factor = of_all_ * (row.token % kTokensPerMassive == 0 ? of_massive_tokens_ : 1) *
+                        (of_rows_.empty() ? 1 : of_rows_[row.token % of_rows_.size()]);
   for (double& value : values) value *= factor;
 }
 

@@ -1,5 +1,6 @@
-// The value regimes that give channels sizes of their own: `outliers` and `opposed`. A factor depends on the
-// seed and the channel alone, so tensors that meet in a product agree, whatever their heads.
+// The value regimes that give channels sizes of their own: `outliers` and `opposed`; or tokens: `massive`. A
+// factor depends on the seed and the channel or token alone, so tensors that meet in a product agree,
+// whatever their heads.
 #pragma once
 
 #include <span>
@@ -23,7 +24,7 @@ class ChannelScales {
   void apply(const Row& row, std::span<double> values) const;
 
  private:
-  double of_all_ = 1;
+  double of_all_ = 1, of_massive_tokens_ = 1;
   std::vector<double> of_columns_, of_rows_;  // a state has the keys' channels as its rows
 };
 

@@ -6,6 +6,7 @@
 
 #include "reference/core/serving.h"
 #include "reference/tensor/error.h"
+#include "verify/cases/distinct.h"
 #include "verify/cases/layout.h"
 #include "verify/cases/regimes.h"
 #include "verify/text/lists.h"
@@ -109,6 +110,8 @@ std::vector<CaseKey> make_keys(const Operator& op) {
   if (op.has_axis("B"))
     keys.push_back(
         {"copies", Kind::count, "also runs this many copies in one call; each must match the original", "1"});
+  keys.push_back(
+      {kDistinct, Kind::count, "only so many head groups and batch entries differ; the others are copies"});
   keys.push_back({"seed", Kind::seed, "picks the values", "0"});
   for (const CaseKey& key : keys) {
     const bool is_regime = contains(regime_keys(), key.name, &RegimeKey::name);

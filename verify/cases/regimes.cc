@@ -41,6 +41,27 @@ double mamba_gate(const Row& r, int64_t c) {
          softplus(normal(r, c) + portable::log(log_uniform(r.head.at(c), 1e-3, 0.1)));
 }
 
+// The `trained` regimes follow tools/activations/trained.json: see docs/activations.md.
+double channel_size(const Row& r, int64_t c) { return portable::exp(0.6 * r.head.at("size").at(c).normal()); }
+
+// A head that remembers for long still forgets at a few tokens, so its gates spread the most.
+double trained_gate(const Row& r, int64_t c) {
+  const double slowness = r.head.uniform();
+  return -std::min(40.0, portable::exp(0.7 - 10.8 * slowness + (0.6 + 2 * slowness) * normal(r, c)));
+}
+
+double trained_key(const Row& r, int64_t c) {
+  constexpr int kDirections = 6;
+  double value = 0.6 * r.head.at(c).normal() + 0.4 * normal(r, c);
+  for (int d = 0; d < kDirections; ++d) value += 0.27 * whole(r).at(d).normal() * r.head.at(c).at(d).normal();
+  return channel_size(r, c) * value;
+}
+
+double trained_value(const Row& r, int64_t c) {
+  const double x = std::clamp(channel_size(r, c) * normal(r, c), -20.0, 20.0);
+  return x * sigmoid(x);
+}
+
 RegimeKey gates() {
   return {"gate",
           "log decay per token",
@@ -64,7 +85,15 @@ RegimeKey gates() {
            {"qwen", "as Qwen3.5 initialises them: median -9", 1, qwen_gate},
            {"mamba", "as Mamba-style layers initialise them: median -0.07", 1, mamba_gate},
            {"huge", "weak, with rare gates of -1e4, -1e7 or -inf (-100 where gates must be finite)", 2,
-            huge_gate, true}}};
+            huge_gate, true},
+           {"faint", "each head forgets over 1,000 to 20,000 tokens", 1,
+            [](const Row& r, int64_t c) { return -2 * uniform(r, c) * log_uniform(r.head, 5e-5, 1e-3); }},
+           {"saturated", "weak, with one token in 8 at 0 or -5; as a raw gate or a logit, at -100 or 100", 1,
+            [](const Row& r, int64_t c) {
+              return saturation(r) == 0 ? weak_gate(r, c) : -2.5 * (1 + saturation(r));
+            }},
+           {"trained", "as in a trained model: medians from -4e-5 to -2, and rare tokens far below them", 2,
+            trained_gate}}};
 }
 
 // Directions only: build_call scales written keys to unit length.
@@ -82,7 +111,8 @@ RegimeKey keys() {
            {"basis", "one of the first eight unit vectors, or its negative; zero if the row is too short", 1,
             [](const Row& r, int64_t c) {
               return c != whole(r).below(8) ? 0.0 : (normal(r, c) < 0 ? -1.0 : 1.0);
-            }}}};
+            }},
+           {"trained", "as in a trained model: a common direction, and few others", 1, trained_key}}};
 }
 
 RegimeKey steps() {
@@ -98,7 +128,9 @@ RegimeKey steps() {
        {"one", "exactly 1", 1, one},
        {"near_two", "between 1.9 and 2", 1, [](const Row& r, int64_t c) { return 2 - 0.1 * uniform(r, c); }},
        {"edges", "exactly 0, 1 or 2", 2,
-        [](const Row& r, int64_t c) { return static_cast<double>(r.own.at(c).below(3)); }}}};
+        [](const Row& r, int64_t c) { return static_cast<double>(r.own.at(c).below(3)); }},
+       {"trained", "as in a trained model: each head has its own median, from 0.2 to 0.98", 1,
+        [](const Row& r, int64_t c) { return sigmoid(r.head.uniform(-1.3, 3.8) + 1.3 * normal(r, c)); }}}};
 }
 
 RegimeKey values() {
@@ -119,9 +151,12 @@ RegimeKey values() {
        {"constant", "the same row for every token", 1,
         [](const Row& r, int64_t c) { return r.stream.at(c).normal(); }},
        {"integers", "whole numbers from -2 to 2, in states and cotangents too", 1, small_integer},
-       // channel_scales.h gives these two their factors.
+       // channel_scales.h gives the next three their factors.
        {"outliers", "values near 0.1, and one channel in 32 that is 100 to 1000 times as large", 2, normal},
-       {"opposed", "each channel of q is scaled by up to 1024, and that of k by the inverse", 2, normal}}};
+       {"opposed", "each channel of q is scaled by up to 1024, and that of k by the inverse", 2, normal},
+       {"massive", "the values of the first token, and of every 50th, are near 200", 1, normal},
+       {"trained", "as in a trained model: what a SiLU leaves of channels of unequal size", 1,
+        trained_value}}};
 }
 
 RegimeKey states() {
@@ -146,7 +181,11 @@ RegimeKey cotangents() {
             [](const Row& r, int64_t c) {
               return portable::exp(-0.13 * static_cast<double>(r.token % 64)) * normal(r, c);
             }},
-           {"ones", "all 1, as from a sum", 1, one}}};
+           {"ones", "all 1, as from a sum", 1, one},
+           {"trained", "as in a trained model: a few tokens are 100 times the median", 1,
+            [](const Row& r, int64_t c) {
+              return portable::exp(1.4 * whole(r).normal() - 2) * channel_size(r, c) * normal(r, c);
+            }}}};
 }
 
 RegimeKey unread() {
@@ -157,6 +196,10 @@ RegimeKey unread() {
 }
 
 }  // namespace
+
+double saturation(const Row& row) {
+  return whole(row).below(8) != 0 ? 0 : (whole(row).at(1).below(2) == 0 ? 1 : -1);
+}
 
 const Regime& RegimeKey::find(std::string_view regime) const {
   const auto found = std::ranges::find(regimes, regime, &Regime::name);

@@ -40,6 +40,8 @@ struct RegimeKey {
   const Regime& find(std::string_view regime) const;
 };
 
+double saturation(const Row& row);  // under gate=saturated: 1 or -1 for the tokens that are, else 0
+
 const std::vector<RegimeKey>& regime_keys();
 const RegimeKey& regime_key(std::string_view name);
 

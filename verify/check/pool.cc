@@ -3,11 +3,15 @@
 #include <omp.h>
 
 #include <algorithm>
+#include <chrono>
 #include <condition_variable>
 #include <deque>
 #include <future>
 #include <mutex>
 #include <thread>
+
+#include "verify/check/checker/configurations.h"
+#include "verify/text/lists.h"
 
 namespace fla_verify {
 namespace {
@@ -17,8 +21,36 @@ constexpr size_t kQueuedPerWorker = 16;  // enough that one slow job does not le
 
 using Task = std::packaged_task<std::vector<Judged>(const std::function<Worker&()>&)>;
 
+double seconds_since(std::chrono::steady_clock::time_point start) {
+  return std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count();
+}
+
+// Adds up the time that a kernel's calls take.
+class Clocked : public Implementation {
+ public:
+  explicit Clocked(Implementation& kernel) : kernel_(kernel) {}
+
+  const ImplementationInfo& info() override { return kernel_.info(); }
+  void restart() override { kernel_.restart(); }
+
+  Run run(const Call& call, const RunSettings& settings) override {
+    const auto start = std::chrono::steady_clock::now();
+    Run run = kernel_.run(call, settings);
+    seconds += seconds_since(start);
+    preparing_seconds += run.preparing_seconds;
+    return run;
+  }
+
+  double seconds = 0, preparing_seconds = 0;
+
+ private:
+  Implementation& kernel_;
+};
+
+}  // namespace
+
 // Threads that each start a worker when they get their first task.
-class Threads {
+class Pool::Threads {
  public:
   Threads(const Opener& open, int count) {
     const int threads = std::max(1, omp_get_max_threads() / count);
@@ -59,10 +91,12 @@ class Threads {
   std::vector<std::jthread> threads_;  // last, so that they are joined first
 };
 
-}  // namespace
-
 Judged Worker::check(const Case& c, const CheckSettings& settings) {
-  Judged result{c, check_case(*implementation_, c, settings), history_};
+  const auto start = std::chrono::steady_clock::now();
+  Clocked clocked(*implementation_);
+  Judged result{c, check_configurations(clocked, c, settings), history_};
+  result.kernel_seconds = clocked.seconds - clocked.preparing_seconds;
+  result.judge_seconds = seconds_since(start) - clocked.seconds;
   if (history_.size() == kHistory) history_.erase(history_.begin());
   history_.push_back(c);
   return result;
@@ -79,26 +113,56 @@ std::optional<Refit> Worker::refit(const Case& declined, const CheckSettings& se
       .first->second.refit(declined);
 }
 
-void run_jobs(const Opener& open, Worker& own, int jobs, const std::function<std::optional<Job>()>& next,
-              const std::function<void(Judged)>& consume) {
-  if (jobs == 1) {
+Judged Worker::check_or_refit(const Case& c, const CheckSettings& settings, const Space& space) {
+  Judged judged = check(c, settings);
+  const auto declined = [](const CaseReport& r) {
+    return r.status == Status::skipped && !r.refusals.empty() && r.refusals.front().taken.empty();
+  };
+  if (!std::ranges::all_of(judged.reports, declined)) return judged;
+  for (const CaseReport& report : judged.reports) {
+    CheckSettings one = settings;
+    one.variant = report.variant;
+    const std::optional<Refit> nearest = refit(c, one, space);
+    if (!nearest) continue;
+    Judged again = check(nearest->taken, settings);
+    append(again.reports.front().refusals, nearest->refusals);
+    return again;
+  }
+  return judged;
+}
+
+Pool::Pool(const Opener& open, Worker& own, int size) : open_(open), own_(own), size_(size) {}
+Pool::~Pool() = default;
+
+void Pool::run(const std::function<std::optional<Job>()>& next,
+               const std::function<void(Judged)>& consume) try {
+  if (size_ == 1) {
     while (const std::optional<Job> job = next()) {
-      for (Judged& judged : (*job)(own)) consume(std::move(judged));
+      for (Judged& judged : (*job)(own_)) consume(std::move(judged));
     }
     return;
   }
-  Threads threads(open, jobs);
   std::deque<std::future<std::vector<Judged>>> pending;
+  if (!threads_) {
+    // The first verdict need not wait for another worker to start.
+    threads_ = std::make_unique<Threads>(open_, size_);
+    const std::optional<Job> job = next();
+    if (!job) return;
+    pending.push_back(std::async(std::launch::deferred, *job, std::ref(own_)));
+  }
   for (bool more = true; more || !pending.empty();) {
-    while (more && pending.size() < kQueuedPerWorker * jobs) {
+    while (more && pending.size() < kQueuedPerWorker * size_) {
       std::optional<Job> job = next();
       more = job.has_value();
-      if (more) pending.push_back(threads.submit(std::move(*job)));
+      if (more) pending.push_back(threads_->submit(std::move(*job)));
     }
     if (pending.empty()) break;
     for (Judged& judged : pending.front().get()) consume(std::move(judged));
     pending.pop_front();
   }
+} catch (...) {
+  threads_.reset();  // their jobs refer to what the caller is about to destroy
+  throw;
 }
 
 }  // namespace fla_verify

@@ -17,8 +17,9 @@ using Opener = std::function<std::shared_ptr<Implementation>(int index, int thre
 
 struct Judged {
   Case judged;
-  std::vector<CaseReport> reports;  // one for each variant
-  std::vector<Case> history;        // the cases that ran just before it in the same worker
+  std::vector<CaseReport> reports;               // one for each variant
+  std::vector<Case> history;                     // the cases that ran just before it in the same worker
+  double kernel_seconds = 0, judge_seconds = 0;  // neither counts compiling
 };
 
 class Worker {
@@ -28,6 +29,9 @@ class Worker {
 
   Judged check(const Case& c, const CheckSettings& settings);
   void restart();
+
+  // A case that every variant declines gives its place to the nearest one that one of them takes.
+  Judged check_or_refit(const Case& c, const CheckSettings& settings, const Space& space);
 
   // The nearest case that the settings' variant takes. A worker serves one run, whose space never changes.
   std::optional<Refit> refit(const Case& declined, const CheckSettings& settings, const Space& space);
@@ -40,9 +44,26 @@ class Worker {
 
 using Job = std::function<std::vector<Judged>(Worker&)>;
 
-// Calls `next` until it returns nothing, and `consume` on the calling thread. With one job it starts no
-// thread and uses `own`.
-void run_jobs(const Opener& open, Worker& own, int jobs, const std::function<std::optional<Job>()>& next,
-              const std::function<void(Judged)>& consume);
+// Its workers start when they are first needed, and keep what they have loaded and compiled until it ends.
+class Pool {
+ public:
+  Pool(const Opener& open, Worker& own, int size);  // with a size of 1 it starts no thread, and uses `own`
+  ~Pool();
+  Pool(const Pool&) = delete;
+  Pool& operator=(const Pool&) = delete;
+
+  int size() const { return size_; }
+
+  // Calls `next` until it returns nothing, and `consume` on the calling thread.
+  void run(const std::function<std::optional<Job>()>& next, const std::function<void(Judged)>& consume);
+
+ private:
+  class Threads;
+
+  const Opener& open_;
+  Worker& own_;
+  int size_;
+  std::unique_ptr<Threads> threads_;
+};
 
 }  // namespace fla_verify

@@ -1,7 +1,12 @@
 #include "verify/check/run.h"
 
+#include <fmt/format.h>
+
+#include <algorithm>
 #include <set>
 
+#include "verify/cases/distinct.h"
+#include "verify/check/checker/configurations.h"
 #include "verify/check/runner.h"
 #include "verify/check/suite/scope.h"
 #include "verify/check/suite/suite.h"
@@ -10,14 +15,27 @@
 namespace fla_verify {
 namespace {
 
-void run_all(Runner& runner, const std::vector<Case>& cases, const CheckSettings& settings) {
-  size_t next = 0;
-  runner.run([&]() -> std::optional<Job> {
-    if (next == cases.size()) return std::nullopt;
-    return [&, &c = cases[next++]](Worker& worker) {
+std::vector<Job> jobs_for(const std::vector<Case>& cases, const Runner& runner,
+                          const CheckSettings& settings) {
+  return mapped(cases, [&](const Case& c) -> Job {
+    return [&, c](Worker& worker) {
       return runner.stopped() ? std::vector<Judged>() : std::vector{worker.check(c, settings)};
     };
   });
+}
+
+// Where the oracle would take minutes of one core, all but the first heads and batch entries become copies.
+Case affordable(const Case& c, Runner& runner, const CheckSettings& settings) {
+  constexpr int64_t kMostJudgedWhole = 1 << 16;  // tokens times heads
+  if (tokens_times_heads(c) <= kMostJudgedWhole || needs_whole_call(settings)) return c;
+  const Case copied = with_copies(c);
+  if (copied == c) return c;
+  runner.note(
+      fmt::format("In a large case, all but the first heads and batch entries were made copies, and held to "
+                  "those. To give each "
+                  "its own values, and to check every law, add distinct={}.",
+                  std::max(c.size("H"), c.size("B"))));
+  return copied;
 }
 
 }  // namespace
@@ -25,11 +43,14 @@ void run_all(Runner& runner, const std::vector<Case>& cases, const CheckSettings
 Report run_check(const Opener& open, const RunPlan& given, const std::vector<Case>& cases) {
   RunPlan plan = given;
   if (!cases.empty()) plan.space.longest = 0;
+  if (cases.empty() && plan.check.autotune.empty()) plan.check.autotune = kSpread;
   for (const Case& c : cases) add_new(plan.operators, &c.op());
   Runner runner("check", open, plan);
   Report& report = runner.report();
   report.selection = cases.empty() ? kSuiteCases : kGivenCases;
-  std::vector<Case> all = mapped(cases, [&](const Case& c) { return pinned_as_written(c, runner.space()); });
+  std::vector<Case> all = mapped(cases, [&](const Case& c) {
+    return affordable(pinned_as_written(c, runner.space()), runner, plan.check);
+  });
   runner.replay_known();
   const size_t first = report.cases.size();
   if (!cases.empty()) {
@@ -39,15 +60,17 @@ Report run_check(const Opener& open, const RunPlan& given, const std::vector<Cas
   }
 
   std::set<std::string> seen;
-  for (const Operator* op : runner.runnable_operators()) {
+  const std::vector<const Operator*> operators = runner.runnable_operators();
+  for (const Operator* op : operators) {
     for (const Limits& limits : runner.limits_of(*op)) {
       for (const Case& c : suite(*op, runner.space(), limits)) {
         if (seen.insert(c.line()).second) all.push_back(c);
       }
     }
   }
-  run_all(runner, all, plan.check);
-  run_all(runner, runner.refit_declined(first), plan.check);
+  const auto plain = [](const Operator& op) { return Case(op); };
+  runner.run_large(operators, plan.large, plain, jobs_for(all, runner, plan.check));
+  runner.run(jobs_for(runner.refit_declined(first), runner, plan.check));
   return runner.finish();
 }
 

@@ -1,6 +1,7 @@
 // A whole run of `check`.
 #pragma once
 
+#include <chrono>
 #include <functional>
 #include <optional>
 #include <vector>
@@ -16,6 +17,8 @@ struct RunPlan {
   CheckSettings check;
   TriageSettings triage;
   Space space;  // `extreme` is turned on for our own implementations, and `few_shapes` where they ask for it
+
+  std::chrono::duration<double> large{0};  // the time for cases of real size, which 0 leaves out
 
   std::optional<int> jobs;     // workers at once; 0 means one for each core, and none a modest number
   std::vector<Entry> known;    // failures that are expected, and do not fail the run

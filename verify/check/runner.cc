@@ -1,12 +1,16 @@
 #include "verify/check/runner.h"
 
+#include <fmt/format.h>
 #include <omp.h>
+#include <unistd.h>
 
 #include <algorithm>
 #include <set>
 
 #include "verify/cases/keys.h"
+#include "verify/check/checker/configurations.h"
 #include "verify/check/suite/coverage.h"
+#include "verify/check/suite/large.h"
 #include "verify/check/suite/scope.h"
 #include "verify/execute/outcome.h"
 #include "verify/text/lists.h"
@@ -20,8 +24,19 @@ bool has_kernel(const ImplementationInfo& info, const Operator& op) {
   return contains(info.variants, op.name, &Variant::op);
 }
 
+// A compiler keeps one core busy, so each core gets a worker, as far as memory goes. A device whose memory we
+// do not know may serve only one process, as a TPU does.
+int compiling_jobs(const ImplementationInfo& info) {
+  constexpr int64_t kMost = 16, kBytesEach = int64_t{3} << 30;
+  int64_t bytes = sysconf(_SC_PHYS_PAGES) * sysconf(_SC_PAGESIZE);
+  if (info.device != "CPU") bytes = std::min(bytes, info.free_device_bytes);
+  return static_cast<int>(
+      std::clamp<int64_t>(bytes / kBytesEach, 1, std::min<int64_t>(omp_get_max_threads(), kMost)));
+}
+
 int job_count(const RunPlan& plan, const ImplementationInfo& info) {
-  if (!plan.jobs) return info.compiles_per_shape ? 1 : std::min(omp_get_max_threads(), kModestJobs);
+  if (!plan.jobs)
+    return info.compiles_per_shape ? compiling_jobs(info) : std::min(omp_get_max_threads(), kModestJobs);
   return *plan.jobs == 0 ? omp_get_num_procs() : *plan.jobs;
 }
 
@@ -60,7 +75,8 @@ Runner::Runner(const std::string& command, const Opener& open, const RunPlan& pl
       triage_(*implementation_, plan.check, plan.triage, plan.space),
       report_(start_report(command)),
       space_(plan.space),
-      operators_(plan.operators) {
+      operators_(plan.operators),
+      pool_(open, worker_, job_count(plan, implementation_->info())) {
   const ImplementationInfo& info = implementation_->info();
   if (operators_.empty())
     operators_ = filtered(fla_verify::operators(), [&](auto* op) { return has_kernel(info, *op); });
@@ -84,6 +100,7 @@ Runner::Runner(const std::string& command, const Opener& open, const RunPlan& pl
   if (!plan.check.gradients) report_.settings["gradients"] = "not checked";
   if (plan.check.precision) report_.settings["precision"] = name_of(*plan.check.precision);
   if (plan.check.laws) report_.settings["laws"] = joined(*plan.check.laws, ",");
+  if (info.autotunes && !plan.check.autotune.empty()) report_.settings["autotune"] = plan.check.autotune;
   if (!plan.check.oracle) {
     report_.settings["oracle"] = "not used";
     report_.notes.emplace_back(
@@ -145,9 +162,50 @@ void Runner::run_in_order(const std::vector<Case>& cases) {
 }
 
 void Runner::run(const std::function<std::optional<Job>()>& next) {
-  run_jobs(
-      open_, worker_, job_count(plan_, implementation_->info()),
-      [&] { return stopped() ? std::nullopt : next(); }, [&](Judged judged) { consume(std::move(judged)); });
+  pool_.run([&] { return stopped() ? std::nullopt : next(); },
+            [&](Judged judged) { consume(std::move(judged)); });
+}
+
+void Runner::run(const std::vector<Job>& jobs) {
+  size_t next = 0;
+  run([&] { return next < jobs.size() ? std::optional(jobs[next++]) : std::nullopt; });
+}
+
+void Runner::run_large(const std::vector<const Operator*>& operators, std::chrono::duration<double> time,
+                       const std::function<Case(const Operator&)>& values, std::vector<Job> first) {
+  if (time.count() == 0) return run(first);
+  std::vector<Series> all;
+  for (const Operator* op : operators)
+    append(all, large_series(space_, limits_of(*op), [&] { return values(*op); }));
+
+  std::atomic<bool> cut_short = false;
+  const auto end = elapsed() + time;
+  const LargeTime allowed{
+      .each =
+          time.count() * std::min(1.0, pool_.size() / static_cast<double>(std::max<size_t>(all.size(), 1))),
+      .all = time.count(),
+      .stopped = [&] { return stopped() || (budget_ && elapsed() > end); },
+      .cut_short = [&] { cut_short = true; }};
+
+  // A series starts whatever its first case takes, unless the kernel or the oracle has proved very slow.
+  constexpr double kLeastPatience = 40;  // seconds
+  const double most =
+      std::max(kLeastPatience, 4 * time.count()) * pool_.size() * static_cast<double>(operators.size());
+  std::atomic<double> spent = 0;
+  std::vector<Job> jobs = std::move(first);
+  for (const Series& series : all) {
+    jobs.emplace_back([&](Worker& worker) {
+      std::vector<Judged> done;
+      if (spent < most) done = run_series(worker, series, plan_.check, space_, allowed);
+      if (spent >= most) cut_short = true;
+      for (const Judged& judged : done) spent += judged.kernel_seconds + judged.judge_seconds;
+      return done;
+    });
+  }
+  run(jobs);
+  if (cut_short && !budget_)
+    note(fmt::format("The large cases had {:g} s. With more, as in --large {:g}s, they grow further.",
+                     time.count(), 6 * time.count()));
 }
 
 void Runner::consume(Judged judged) {
@@ -174,6 +232,7 @@ void Runner::advise_on_error(CaseReport& report) {
   const Case c = Case::parse(report.replay_lines().back());
   CheckSettings settings = plan_.check;
   settings.variant = report.variant;
+  settings.autotune = report.configuration;
   const std::optional<Refit> refit = Refitter(*implementation_, c.op(), settings, space_, true).refit(c);
   std::vector<std::string> limits;
   for (const Refusal& refusal : refit ? refit->refusals : std::vector<Refusal>()) {
@@ -199,6 +258,7 @@ Report Runner::finish() {
   if (plan_.triage.interrupted()) report_.incomplete = "interrupted";
   measure_coverage(report_, space_.extreme);
   state_scope(report_);
+  state_configurations(plan_.check.autotune, report_);
   report_.drop_unused_maps();
   report_.seconds = elapsed().count();
   return std::move(report_);

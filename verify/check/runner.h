@@ -30,6 +30,15 @@ class Runner {
   void replay_known();
   void replay_remembered(const std::vector<Entry>& entries);  // with the run's fixed keys
   void run(const std::function<std::optional<Job>()>& next);
+  void run(const std::vector<Job>& jobs);
+
+  // The series of suite/large.h, for about that long. `values` gives each of them the keys that it does not
+  // aim at. Under a budget, no case starts once that time is over. The `first` jobs lead, and no worker waits
+  // for their triage.
+  void run_large(const std::vector<const Operator*>& operators, std::chrono::duration<double> time,
+                 const std::function<Case(const Operator&)>& values, std::vector<Job> first = {});
+
+  void note(const std::string& text);  // once, unless it is empty
 
   void set_budget(std::chrono::duration<double> budget) { budget_ = budget; }
   bool out_of_time() const { return budget_ && elapsed() > *budget_; }
@@ -42,11 +51,12 @@ class Runner {
   void consume(Judged judged);
   void examine(const Judged& judged, CaseReport& report);
   void advise_on_error(CaseReport& report);
-  void note(const std::string& text);  // once, unless it is empty
   void add(CaseReport report);
 
   // In runner_lists.cc.
-  std::optional<Judged> replay(const Entry& entry);  // its last case, if the run has its operator
+  // Its last case, if the run has its operator. With `seek`, under a configuration that fails it, if any
+  // does.
+  std::optional<Judged> replay(const Entry& entry, bool seek = true);
   std::vector<Judged> failing_spared(const Entry& entry, const std::string& variant);
   void require_excuse(Judged judged, const std::string& complaint);
 
@@ -61,6 +71,7 @@ class Runner {
   std::vector<const Operator*> operators_;
   std::optional<std::chrono::duration<double>> budget_;
   std::atomic<bool> found_ = false;
+  Pool pool_;
 };
 
 }  // namespace fla_verify

@@ -3,6 +3,7 @@
 
 #include <algorithm>
 
+#include "verify/check/checker/configurations.h"
 #include "verify/check/runner.h"
 #include "verify/text/lists.h"
 #include "verify/text/wording.h"
@@ -74,12 +75,23 @@ std::string complaint_about(const Entry& entry, const CaseReport& report) {
 
 }  // namespace
 
-std::optional<Judged> Runner::replay(const Entry& entry) {
+std::optional<Judged> Runner::replay(const Entry& entry, bool seek) {
   std::optional<Judged> last;
   if (stopped() || !contains(operators_, &entry.cases.back().op())) return last;
   if (entry.cases.size() > 1) worker_.restart();
-  const CheckSettings check = with_recorded_laws(entry, plan_.check);
+  CheckSettings check = with_recorded_laws(entry, plan_.check);
   for (const Case& c : entry.cases) last = worker_.check(c, check);
+
+  // A line does not say which configuration it failed under.
+  const auto may_hide = [](const CaseReport& r) {
+    return r.status == Status::pass && !r.other_configurations.empty();
+  };
+  if (seek && check.autotune != kEach && std::ranges::any_of(last->reports, may_hide)) {
+    check.autotune = kEach;
+    Judged under_each = worker_.check(entry.cases.back(), check);
+    std::erase_if(under_each.reports, [](const CaseReport& report) { return !is_failure(report.status); });
+    if (!under_each.reports.empty()) last = std::move(under_each);
+  }
   return last;
 }
 
@@ -88,7 +100,7 @@ std::vector<Judged> Runner::failing_spared(const Entry& entry, const std::string
   for (const Case& spared : entry.spared) {
     Entry neighbour = entry;
     neighbour.cases.back() = spared;
-    std::optional<Judged> judged = replay(neighbour);
+    std::optional<Judged> judged = replay(neighbour, /*seek=*/false);
     if (!judged) break;
     std::erase_if(judged->reports, [&](const CaseReport& report) {
       return report.variant != variant || !is_failure(report.status);

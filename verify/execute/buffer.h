@@ -37,6 +37,7 @@ class Buffer {
   Buffer(Space& space, Field field, Placement placement);
 
   const Field& field() const { return field_; }
+  const Block& block() const { return block_; }
   Address data() const { return block_.data; }
   const Shape& strides() const { return strides_; }
   int64_t lead() const { return placement_.lead; }

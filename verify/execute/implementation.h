@@ -4,6 +4,7 @@
 #include <chrono>
 #include <filesystem>
 #include <functional>
+#include <map>
 #include <memory>
 #include <stdexcept>
 #include <string>
@@ -28,15 +29,38 @@ struct ImplementationInfo {
   std::vector<Variant> variants;  // for one operator, the one that users get comes first
   bool compiles_per_shape = false;
   bool allocates = false;  // its own memory, as a Python function does; a plugin asks for it
+  bool autotunes = false;  // whether RunSettings::autotune may have an effect
+  bool enlarges = false;   // whether it honours RunSettings::enlargement
+  int64_t free_device_bytes = 0;
 };
 
 // What surrounds the tensors, and what outputs and workspace hold on entry. No result may depend on it.
 enum class Fill { nan, huge, zero };
 
+// The kernel's call has so many batch entries and head groups, of which the given ones are the first and the
+// rest are copies: see verify/cases/distinct.h. 0 leaves an axis as it is.
+struct Enlargement {
+  int64_t batch = 0, groups = 0;
+
+  bool empty() const { return batch == 0 && groups == 0; }
+};
+
+struct CopyPlace {
+  int64_t batch = 0, group = 0;
+
+  bool operator==(const CopyPlace&) const = default;
+};
+
+// For each result whose copies differ, one for each batch entry and head group that has copies; -1 if those
+// agree.
+using CopyPlaces = std::map<std::string, std::vector<CopyPlace>, std::less<>>;
+
 struct RunSettings {
   std::string variant;  // empty means the first that can serve the call
   Layout layout = Layout::dense;
   Fill fill = Fill::nan;
+  Enlargement enlargement;  // with the dense layout only
+  std::string autotune;     // see verify/check/checker/configurations.h; empty leaves it to the kernel
 };
 
 // A write that had no business there.
@@ -74,6 +98,15 @@ struct Run {
   bool deterministic = true;
   std::vector<MemoryFault> memory_faults;
   std::string unused_results;  // a clause that names the floating results that were not recognised
+
+  bool batch_invariant = false;                                   // it declares so
+  std::vector<std::string> configurations, other_configurations;  // as in CaseReport
+  double preparing_seconds = 0;                                   // that went to starting and compiling
+
+  // Of an enlarged call, `results` are the originals. Unless every copy has the same bits, `furthest` is the
+  // same with each original replaced by its least faithful copy.
+  Tensors furthest;
+  CopyPlaces furthest_places;
 };
 
 class Implementation {
@@ -107,6 +140,7 @@ struct WorkerSettings {
   std::vector<std::string> declarations;  // KEY=VALUE, for a Python function: see docs/python.md
   bool timed = false;                     // whether it will be timed, and so must be tuned as users have it
   std::function<bool()> interrupted;      // once it holds, runs are abandoned, the one in hand too
+  std::function<void(int index)> on_compiling;  // about once a second while it does, on the thread that waits
 };
 
 // Starts the implementation that an --impl value names, in a worker process. The empty name means `cuda`

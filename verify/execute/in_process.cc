@@ -11,6 +11,7 @@
 #include <cstring>
 
 #include "verify/execute/device/gpu.h"
+#include "verify/execute/enlarged.h"
 #include "verify/execute/frame.h"
 #include "verify/execute/kernel.h"
 #include "verify/plugin/host_call.h"
@@ -85,6 +86,8 @@ class InProcess : public Implementation {
         timed_(settings.timed) {
     if (info_.device.empty()) info_.device = gpu_ ? gpu_->name() : "CPU";
     if (gpu_) info_.versions += (info_.versions.empty() ? "" : ", ") + gpu_->driver_version();
+    if (gpu_) info_.free_device_bytes = static_cast<int64_t>(gpu_->free_bytes());
+    info_.enlarges = true;
   }
 
   const ImplementationInfo& info() override { return info_; }
@@ -99,7 +102,7 @@ class InProcess : public Implementation {
     };
     try {
       attempt(call, settings, run);
-      if (!timed_ && is_large(call)) return_memory();
+      if (!timed_ && is_large(*call_)) return_memory();
       return run;
     } catch (const Stop& early) {
       Run stopped = stop(early.outcome, early.what());
@@ -132,6 +135,7 @@ class InProcess : public Implementation {
   // The verifier needs it, to judge the results.
   void return_memory() {
     call_.reset();
+    enlarged_.reset();
     arena_.discard();
     malloc_trim(0);
   }
@@ -146,18 +150,22 @@ class InProcess : public Implementation {
     plan_ = {};
     variant_ = settings.variant;
     call_ = call.backward() && !kernel_->has_backward() ? call.forward_only() : call;
+    enlarged_.reset();
+    if (!settings.enlargement.empty()) call_ = enlarged_.emplace(*call_, settings.enlargement).call();
     arena_.lay_out(*call_, settings.layout);
     kernel_->begin(*call_, arena_.lease());
+    kernel_->choose_configurations(settings.autotune);
     choose_variant(settings.variant);
 
     run.variant = variant_;
     run.precision = from_plugin_precision(plan_.precision).value_or(call.default_precision());
     run.deterministic = plan_.nondeterministic == 0;
+    run.batch_invariant = plan_.batch_invariant != 0;
     for (const Field& result : call.results()) {
       if (call_->find_field(result.name) == nullptr) run.omitted.push_back(result.name);
     }
 
-    arena_.load(*call_, settings.fill);
+    enlarged_ ? enlarged_->load(arena_, settings.fill) : arena_.load(*call_, settings.fill);
     saved_ = arena_.scratch("saved", plan_.saved_bytes, settings.fill);
     execute(Step::forward, settings.fill, run);
     if (call_->backward()) execute(Step::backward, settings.fill, run);
@@ -170,6 +178,7 @@ class InProcess : public Implementation {
       run.omitted.push_back(name);
       run.results.erase(name);
     }
+    if (enlarged_) enlarged_->enter_furthest(run);
   }
 
   void choose_variant(const std::string& wanted) {
@@ -236,7 +245,8 @@ class InProcess : public Implementation {
     workspace.check_guards("workspace", fill_byte(fill), 1, run.memory_faults);
     for (const Field& result : call_->results()) {
       if ((result.kind == Field::Kind::output) != forward) continue;
-      run.results.emplace(result.name, arena_.buffer(result.name).unload(run.memory_faults));
+      run.results.emplace(result.name, enlarged_ ? enlarged_->unload(arena_, result, fill, run.memory_faults)
+                                                 : arena_.buffer(result.name).unload(run.memory_faults));
     }
   }
 
@@ -244,11 +254,13 @@ class InProcess : public Implementation {
     std::vector<MemoryFault> faults;
     saved_.check_guards("saved", fill_byte(fill), 1, faults);
     for (const Field& argument : call_->arguments()) {
-      if (!is_pool(*call_, argument))
-        check_unchanged(arena_.buffer(argument.name), call_->tensor(argument.name), "an input", faults);
+      if (is_pool(*call_, argument)) continue;
+      enlarged_
+          ? enlarged_->check_unchanged(arena_, argument, fill, faults)
+          : check_unchanged(arena_.buffer(argument.name), call_->tensor(argument.name), "an input", faults);
     }
     for (const Field& result : call_->results()) {
-      if (!call_->backward() || result.kind != Field::Kind::output) continue;
+      if (!call_->backward() || enlarged_ || result.kind != Field::Kind::output) continue;
       check_unchanged(arena_.buffer(result.name), run.results.at(result.name), "an input of the backward",
                       faults);
     }
@@ -290,6 +302,7 @@ class InProcess : public Implementation {
 
   // Of the current or the last run.
   std::optional<Call> call_;
+  std::optional<Enlarged> enlarged_;
   std::string variant_;
   FlaPlan plan_{};
   Block saved_;

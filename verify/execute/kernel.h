@@ -30,6 +30,8 @@ class Kernel {
   // InputError as Implementation::run does.
   virtual void begin(const Call& /*call*/, const std::shared_ptr<const void>& /*memory*/) {}
 
+  virtual void choose_configurations(const std::string& /*autotune*/) {}  // for the call that has begun
+
   virtual int plan(const FlaCall& call, FlaPlan& plan) = 0;
   virtual int forward(const FlaCall& call) = 0;
   virtual int backward(const FlaCall& call) = 0;

@@ -56,6 +56,8 @@ bool record_outcome(const Call& call, const Run& run, CaseReport& report, const 
   for (const MemoryFault& fault : run.memory_faults) {
     add_finding(report, {"memory", fault.tensor, fault.problem + suffix});
   }
+  for (const std::string& name : run.configurations) add_new(report.configurations, name);
+  for (const std::string& name : run.other_configurations) add_new(report.other_configurations, name);
   if (report.unused_results.empty()) report.unused_results = run.unused_results;
   for (const Field& field : call.results()) {
     if (run.results.contains(field.name) || contains(run.omitted, field.name)) continue;

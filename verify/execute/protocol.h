@@ -20,7 +20,10 @@ enum class Reply : uint32_t { ready = 0x666c6172, busy, bad_input, unavailable }
 
 inline void transfer(Channel& channel, Variant& v) { channel(v.op, v.name, v.limits, v.serving); }
 inline void transfer(Channel& channel, MemoryFault& f) { channel(f.tensor, f.problem); }
-inline void transfer(Channel& channel, RunSettings& s) { channel(s.variant, s.layout, s.fill); }
+inline void transfer(Channel& channel, RunSettings& s) {
+  channel(s.variant, s.layout, s.fill, s.enlargement.batch, s.enlargement.groups, s.autotune);
+}
+inline void transfer(Channel& channel, CopyPlace& p) { channel(p.batch, p.group); }
 
 inline void transfer(Channel& channel, WorkerSettings& s) {
   channel(s.index, s.threads, s.sanitizer, s.operators, s.declarations, s.timed);
@@ -28,11 +31,13 @@ inline void transfer(Channel& channel, WorkerSettings& s) {
 
 inline void transfer(Channel& channel, ImplementationInfo& i) {
   channel(i.name, i.device, i.versions, i.variants, i.compiles_per_shape, i.allocates);
+  channel(i.autotunes, i.enlarges, i.free_device_bytes);
 }
 
 inline void transfer(Channel& channel, Run& r) {
   channel(r.outcome, r.variant, r.message, r.printed, r.unwanted, r.declared, r.unimplemented);
   channel(r.results, r.omitted, r.missing, r.precision, r.deterministic, r.memory_faults, r.unused_results);
+  channel(r.batch_invariant, r.configurations, r.other_configurations, r.furthest, r.furthest_places);
 }
 
 inline void transfer(Channel& channel, Timing& t) {

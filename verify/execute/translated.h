@@ -28,6 +28,7 @@ class Translated : public Implementation {
     }
     Run run = kernel_.run(spell_call(call, convention_), settings);
     run.results = read_results(call, run.results, convention_);
+    if (!run.furthest.empty()) run.furthest = read_results(call, run.furthest, convention_);
     return run;
   }
 

@@ -26,12 +26,14 @@ std::string end_of(const std::string& printed) {
 
 // Many times what plain scalar code needs for the call, and a few seconds at the least. Every element meets
 // one row of a state, or in attention every token of its sequence.
-Seconds time_limit_for(const Call& call) {
+Seconds time_limit_for(const Call& call, const Enlargement& enlargement) {
   constexpr double kLeastSeconds = 3, kProductsPerSecond = 5e7;
   int64_t elements = 0, reach = 64;
   for (const std::vector<Field>* fields : {&call.arguments(), &call.results()}) {
     for (const Field& field : *fields) elements += element_count(field.shape);
   }
+  elements *= (enlargement.batch / call.size("B") + (enlargement.batch == 0)) *
+              (enlargement.groups / call.size("H") + (enlargement.groups == 0));
   for (const AxisSpec& axis : call.op().sizes) reach = std::max(reach, call.size(axis.name));
   if (call.op().quadratic) {
     for (const Sequence& sequence : call.sequences()) reach = std::max(reach, sequence.length());
@@ -42,11 +44,11 @@ Seconds time_limit_for(const Call& call) {
 
 // Throws what the other end reports in place of an answer.
 template <class Answer>
-Answer receive_answer(Channel& channel, Deadline* deadline = nullptr) {
+Answer receive_answer(Channel& channel, const std::function<void(Reply)>& on_reply = nullptr) {
   Reply reply = Reply::busy;
   while (reply == Reply::busy) {
     channel(reply);
-    if (deadline != nullptr) deadline->restart();
+    if (on_reply) on_reply(reply);
   }
   if (reply == Reply::ready) return channel.receive<Answer>();
   if (reply == Reply::unavailable) throw Unavailable(channel.receive<std::string>());
@@ -98,6 +100,7 @@ class Worker : public Implementation {
   void restart() override { process_.reset(); }
 
   Run run(const Call& call, const RunSettings& settings) override {
+    const auto asked = prepared_ = std::chrono::steady_clock::now();
     try {
       if (!interrupted() && (!process_ || process_->ended())) start();
     } catch (const std::exception& error) {
@@ -107,7 +110,7 @@ class Worker : public Implementation {
     }
     if (interrupted()) return abandoned_run();
     const Seconds chosen = settings_.timeout;
-    limit_ = chosen > Seconds(0) ? chosen : slowness_ * time_limit_for(call);
+    limit_ = chosen > Seconds(0) ? chosen : slowness_ * time_limit_for(call, settings.enlargement);
     if (settings.layout == Layout::far) {  // the verifier's own work: it maps and copies slice by slice
       constexpr Seconds kPerSlice(0.05);
       limit_ +=
@@ -118,6 +121,7 @@ class Worker : public Implementation {
                                                  call.tensors(), call.options(), settings))
       run = *lost;
     if (run.variant.empty()) run.variant = settings.variant;
+    run.preparing_seconds = Seconds(prepared_ - asked).count();
     finish(run);
     return run;
   }
@@ -147,6 +151,7 @@ class Worker : public Implementation {
                                     printed.empty() ? "" : "; it printed:\n", printed));
     }
     if (info_.name.empty()) info_ = info;  // callers may hold references into it
+    prepared_ = std::chrono::steady_clock::now();
   }
 
   // Sends a request and receives its answer, or returns what became of the worker.
@@ -155,7 +160,12 @@ class Worker : public Implementation {
     Deadline deadline(process_->id(), limit);
     Channel channel = process_->channel(&deadline, settings_.interrupted);
     channel.send(request...);
-    answer = receive_answer<Answer>(channel, &deadline);
+    answer = receive_answer<Answer>(channel, [&](Reply reply) {
+      deadline.restart();
+      if (reply != Reply::busy) return;
+      prepared_ = std::chrono::steady_clock::now();
+      if (settings_.on_compiling) settings_.on_compiling(settings_.index);
+    });
     return std::nullopt;
   } catch (const Abandoned&) {
     return abandoned_run();
@@ -190,6 +200,7 @@ class Worker : public Implementation {
   WorkerSettings settings_;
   double slowness_;
   Seconds limit_{0};
+  std::chrono::steady_clock::time_point prepared_;  // when it last started, or was seen compiling
   ImplementationInfo info_;
   std::optional<Process> process_;
 };

@@ -32,6 +32,13 @@ struct Refusal {
   bool unimplemented = false;  // it raised NotImplementedError, which may not be meant as a limit
 };
 
+// The check that a sequence gets the same bits alone, in any batch and in any packing.
+inline constexpr const char* kBatchInvariance = "batch_invariance";
+
+inline bool names_configuration(std::string_view autotune) {
+  return autotune.find(':') != std::string_view::npos;
+}
+
 // One case on one kernel.
 struct CaseReport {
   std::string name;  // the case line, or the file
@@ -60,6 +67,14 @@ struct CaseReport {
   std::vector<std::string> missing;  // results that the kernel neither gave nor declared omitted
   std::string unused_results;        // a clause on what it returned that is no result of the operator
   bool not_run = false;              // the verifier could not make a call; `message` says why
+
+  std::vector<std::string>
+      batch_dependent;  // results whose bits changed with the other sequences of the call
+
+  // Of autotuners, each as in "my_kernel: BK=64, num_warps=4": those that ran, and the rest that were
+  // offered.
+  std::vector<std::string> configurations, other_configurations;
+  std::string configuration;  // of a failure: the one that it needs, or else the --autotune that shows it
 
   // Among the tensors that passed or failed, the one furthest over its limit, or nearest to it. A failure
   // without a ratio counts as infinitely far. Null if there is none.

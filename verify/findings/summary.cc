@@ -218,6 +218,7 @@ Facts facts_of(const Fault& fault) {
     facts.emplace_back(finding.check,
                        (finding.tensor.empty() ? "" : finding.tensor + ": ") + finding.message);
   facts.emplace_back("off by", relative_errors(c));
+  facts.emplace_back("only in", names_configuration(c.configuration) ? c.configuration : "");
   facts.emplace_back("needs", c.needs);
   facts.emplace_back("cause", c.cause);
   facts.emplace_back("fix", c.fix);
@@ -337,6 +338,7 @@ Facts scope_facts(const Report& report) {
 Facts closing_facts(const Report& report) {
   Facts facts = report.diagnosis.empty() ? unjudged(report) : Facts();
   append(facts, scope_facts(report));
+  append(facts, batch_invariance_facts(report));
   for (const std::string& note : report.notes) facts.emplace_back("note", note);
   if (!report.implementation.empty()) facts.emplace_back("ran", what_ran(report));
   append(facts, report.settings);

@@ -50,7 +50,10 @@ Facts unjudged(const Report& report);
 // Each operator's scope, where there are several and the last line can only sum them up.
 Facts scope_facts(const Report& report);
 
-// Those two, then the notes, what ran, and the settings.
+// For each kernel that was tried, whether a sequence's bits depend on the rest of its call.
+Facts batch_invariance_facts(const Report& report);
+
+// Those three, then the notes, what ran, and the settings.
 Facts closing_facts(const Report& report);
 
 // The last line, in conclusion.cc. First comes the reason: "2 of 400 cases failed, with 1 distinct fault". A

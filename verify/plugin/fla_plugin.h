@@ -99,6 +99,8 @@ typedef struct FlaPlan {
   const char* omitted; /* results never written, such as "z,dbeta", which are reported as skipped */
   /* With FLA_UNSUPPORTED, `omitted` may name the optional tensors that are the reason, such as
    * "initial_state,dfinal_state". The case is then tried without them. */
+  int32_t
+      batch_invariant; /* nonzero if a sequence gets the same bits alone, in any batch and in any packing */
 } FlaPlan;
 
 /* One kernel: an operator, and a name that tells it from the plugin's other kernels for that operator. */

@@ -55,7 +55,8 @@ void keys(CaseReport& x, auto&& key) {
   key("case", x.name, true);
   ALWAYS(op, status, tensors);
   KEYS(variant, message, printed, precision, findings, checks, sequence_starts, index, shrunk, after, where,
-       needs, cause, fix, replay, signature, duplicate, known, refusals, missing, unused_results, not_run);
+       needs, cause, fix, replay, signature, duplicate, known, refusals, missing, unused_results, not_run,
+       batch_dependent, configuration);
 }
 
 void keys(Table& x, auto&& key) {

@@ -89,7 +89,7 @@ int run_gradcheck(const Arguments& arguments) {
 
   RunPlan plan{.check = {.precision = given_precision(arguments)},
                .triage = {.replay_flags = arguments.repeat(kKernelFlags), .interrupted = interrupted},
-               .on_case = Progress()};
+               .on_case = std::bind_front(&Progress::judged, std::make_shared<Progress>())};
   Report report = start_report("gradcheck");
   catch_interrupts();
   take_apart(arguments, *open_implementation(arguments.text(kImpl), worker), cases, plan, report);

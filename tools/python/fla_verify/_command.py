@@ -22,11 +22,13 @@ from ._kernel import Adapter
 
 # The settings that are flags of the program.
 FLAGS = (
+    "autotune",
     "convention",
     "extreme",
     "fail_fast",
     "jobs",
     "known",
+    "large",
     "laws",
     "laws_only",
     "model",

@@ -20,7 +20,7 @@ _CHOICES = {
     "dtypes": ("bf16", "fp16", "fp32", "fp64"),
     "squeeze": ("B", "T"),
 }
-_FLAGS = ("deterministic", "backward", "compiles_per_shape")
+_FLAGS = ("deterministic", "batch_invariant", "backward", "compiles_per_shape")
 
 
 def require_choice(what: str, value: object, choices: Sequence[str]) -> None:
@@ -54,6 +54,7 @@ class Declared:
     dtypes: tuple[str, ...] = _CHOICES["dtypes"]
     precision: str | None = None
     deterministic: bool = True
+    batch_invariant: bool = False
     omit: tuple[str, ...] = ()
     unsupported: tuple[str, ...] = ()
     backward: Callable[..., Any] | bool = True

@@ -13,7 +13,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from . import _core
+from . import _autotune, _core
 from ._declared import declared_of, parse_declarations, require_choice
 from ._define import Definition
 from ._errors import InputError, summarize
@@ -44,25 +44,6 @@ def _excuse_compile_time() -> None:
         seconds = seconds + 1 if any(mark in file for file in files for mark in _COMPILERS) else 0
         if 0 < seconds < 3600:
             _core.report_progress()
-
-
-def _skip_autotuning() -> None:
-    """Has Triton's autotuner take each kernel's first valid configuration, and compile no other."""
-    if importlib.util.find_spec("triton") is None:
-        return
-    autotuner = importlib.import_module("triton.runtime.autotuner").Autotuner
-    tuned_run = autotuner.run
-
-    def run(self: Any, *args: Any, **kwargs: Any) -> Any:
-        configs = self.configs
-        self.nargs = dict(zip(self.arg_names, args, strict=False))
-        self.configs = self.prune_configs(kwargs)[:1]
-        try:
-            return tuned_run(self, *args, **kwargs)
-        finally:
-            self.configs = configs
-
-    autotuner.run = run
 
 
 def _import_file(path: Path) -> ModuleType:
@@ -127,10 +108,9 @@ def _operator_named_in(name: str) -> str:
 
 
 def load(name: str, operators: list[str], texts: list[str], index: int, timed: bool) -> Adapter:
-    autotune = os.environ.get("FLA_VERIFY_AUTOTUNE") or "all"
-    require_choice("FLA_VERIFY_AUTOTUNE", autotune, ("all", "first"))
-    if autotune == "first" and not timed:
-        _skip_autotuning()
+    if autotune := os.environ.get("FLA_VERIFY_AUTOTUNE"):
+        require_choice("FLA_VERIFY_AUTOTUNE", autotune, ("all", "first"))
+        _autotune.preferred = "first" if autotune == "first" and not timed else "tuned"
     declarations = parse_declarations(texts, _find_function)
     if name == "fla" or name.startswith("fla:"):
         return fla_adapter(name, declarations, index, timed)

@@ -124,12 +124,15 @@ InputError input_error(const nb::python_error& error) {
 class PythonKernel : public Kernel {
  public:
   explicit PythonKernel(nb::object adapter)
-      : adapter_(std::move(adapter)), on_gpu_(nb::cast<bool>(adapter_.attr("framework").attr("on_gpu"))) {
+      : adapter_(std::move(adapter)),
+        autotuning_(nb::module_::import_("fla_verify._autotune").attr("Autotuning")()),
+        on_gpu_(nb::cast<bool>(adapter_.attr("framework").attr("on_gpu"))) {
     info_ = {.name = text_of(adapter_.attr("name")),
              .device = text_of(adapter_.attr("framework").attr("device")),
              .versions = text_of(adapter_.attr("versions")),
              .compiles_per_shape = nb::cast<bool>(adapter_.attr("compiles_per_shape")),
-             .allocates = true};
+             .allocates = true,
+             .autotunes = nb::cast<bool>(autotuning_.attr("present"))};
     using Listed = std::tuple<std::string, std::string, std::vector<std::string>, std::vector<std::string>>;
     for (const auto& [op, name, limits, serving] : nb::cast<std::vector<Listed>>(adapter_.attr("variants"))) {
       info_.variants.push_back({op, name, limits, serving});
@@ -138,6 +141,8 @@ class PythonKernel : public Kernel {
 
   ~PythonKernel() override {
     const nb::gil_scoped_acquire lock;
+    autotuning_.attr("close")();
+    autotuning_.reset();
     attempt_.reset();
     adapter_.reset();
   }
@@ -163,6 +168,11 @@ class PythonKernel : public Kernel {
     }
   }
 
+  void choose_configurations(const std::string& autotune) override {
+    const nb::gil_scoped_acquire lock;
+    autotuning_.attr("choose")(autotune);
+  }
+
   int plan(const FlaCall& call, FlaPlan& plan) override {
     omitted_[0] = '\0';
     plan.omitted = omitted_.data();
@@ -170,6 +180,7 @@ class PythonKernel : public Kernel {
       attempt_ = adapter_.attr("plan")(make_request(*call_, call, memory_));
       plan.precision = to_plugin_precision(parse_precision(text_of(attempt_.attr("precision"))).value());
       plan.nondeterministic = !nb::cast<bool>(attempt_.attr("deterministic"));
+      plan.batch_invariant = nb::cast<bool>(attempt_.attr("form").attr("declared").attr("batch_invariant"));
     });
   }
 
@@ -188,6 +199,9 @@ class PythonKernel : public Kernel {
 
   void annotate(Run& run) const override {
     if (run.outcome == Run::Outcome::ok) {
+      const nb::gil_scoped_acquire lock;
+      run.configurations = nb::cast<std::vector<std::string>>(autotuning_.attr("taken")());
+      run.other_configurations = nb::cast<std::vector<std::string>>(autotuning_.attr("others")());
       run.missing = remarks_.missing;
       run.unused_results = remarks_.unused_results;
     } else {
@@ -227,7 +241,7 @@ class PythonKernel : public Kernel {
     }
   }
 
-  nb::object adapter_, attempt_;
+  nb::object adapter_, autotuning_, attempt_;
   bool on_gpu_;
   ImplementationInfo info_;
   std::optional<Call> call_;

@@ -1,9 +1,13 @@
+import os
 import subprocess
 import sys
 from pathlib import Path
 
 import fla_verify
 import pytest
+
+# Large cases take ten seconds a run, so only the tests that are about them ask for them.
+os.environ["FLA_VERIFY_LARGE"] = "0"
 
 
 @pytest.fixture

@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "verify/cases/keys.h"
+#include "verify/check/checker/enlargement.h"
 #include "verify/check/checker/law_checks.h"
 #include "verify/check/checker/limited.h"
 #include "verify/execute/outcome.h"
@@ -26,10 +27,9 @@ struct Attempt {
 };
 
 // `outside` is the refusal of a case that the variant's limits do not admit.
-Attempt attempt(Implementation& implementation, const Case& c, const Call& call, const std::string& variant,
+Attempt attempt(Implementation& implementation, const Case& c, const Call& call, const RunSettings& how,
                 const std::optional<Run>& outside, const CheckSettings& settings) {
-  Attempt result{{implementation, call, {variant, c.layout()}},
-                 {.name = c.line(), .op = c.op().name, .variant = variant}};
+  Attempt result{{implementation, call, how}, {.name = c.line(), .op = c.op().name, .variant = how.variant}};
   Answered& answered = result.answered;
   const auto refused = [&] { return answered.run.outcome == Run::Outcome::unsupported; };
   answered.run = outside ? *outside : implementation.run(call, answered.settings);
@@ -99,24 +99,40 @@ void compare_with_oracle(std::vector<Attempt>& attempts, const Call& call, bool 
     if (!attempt.has_results) continue;
     judged.push_back(&attempt);
     candidates.push_back({attempt.answered.run.results, attempt.answered.run.precision});
+    if (const Run& run = attempt.answered.run; !run.furthest.empty())
+      candidates.push_back({run.furthest, run.precision});
     backward |= attempt.answered.call.backward();
     attempt.answered.judged = true;
   }
   if (judged.empty()) return;
   std::vector<std::vector<TensorVerdict>> verdicts = judge(backward ? call : call.forward_only(), candidates);
-  for (size_t i = 0; i < judged.size(); ++i) enter_verdicts(*judged[i], call, std::move(verdicts[i]), causes);
+  auto next = verdicts.begin();
+  for (Attempt* attempt : judged) {
+    const Answered& answered = attempt->answered;
+    enter_verdicts(*attempt, call, std::move(*next++), causes);
+    if (!answered.run.furthest.empty())
+      enter_copies(call, answered.settings.enlargement, answered.run, std::move(*next++), attempt->report);
+  }
 }
 
 void check_laws(Attempt& attempt, const Case& c, const CheckSettings& settings) {
   CaseReport& report = attempt.report;
-  const auto wanted = [&](std::string_view law) { return !settings.laws || contains(*settings.laws, law); };
+
+  // The copies of an enlarged call stand in for the laws, save the one that it cannot show.
+  const bool enlarged = !attempt.answered.settings.enlargement.empty();
+  const auto wanted = [&](std::string_view law) {
+    return settings.laws ? contains(*settings.laws, law) : !enlarged || law == kBatchInvariance;
+  };
+  const bool regroup =
+      wanted(kBatchInvariance) || (attempt.answered.run.batch_invariant && wanted(kRepeatability));
 
   // A wrong result is rerun too: whether it follows its surroundings tells much about it.
   if (wanted(kRepeatability)) check_repeatability(attempt.answered, Fill::huge, report);
-  if (!settings.laws && !is_failure(report.status)) check_repeatability(attempt.answered, Fill::zero, report);
+  if (!settings.laws && !enlarged && !is_failure(report.status))
+    check_repeatability(attempt.answered, Fill::zero, report);
   const size_t reruns = report.checks.size();
   for (const Law& law : laws()) {
-    if (!wanted(law.name) || is_failure(report.status)) continue;
+    if (!(wanted(law.name) || (law.regroups && regroup)) || is_failure(report.status)) continue;
     check_law(attempt.answered, law, RandomKey(c.seed()).at(law.name), report);
   }
   if (c.size("copies") > 1 && !is_failure(report.status)) {
@@ -152,7 +168,13 @@ void look_for_convention(Implementation& kernel, const Case& c, const CheckSetti
 std::vector<std::string> law_names() {
   std::vector<std::string> names{kRepeatability};
   for (const Law& law : laws()) names.push_back(law.name);
+  names.emplace_back(kBatchInvariance);
   return names;
+}
+
+bool needs_whole_call(const CheckSettings& settings) {
+  const auto is_asked = [&](const Law& law) { return !law.regroups && contains(*settings.laws, law.name); };
+  return !settings.oracle || (settings.laws && std::ranges::any_of(laws(), is_asked));
 }
 
 std::vector<Variant> variants_of(Implementation& implementation, const Operator& op,
@@ -171,11 +193,14 @@ std::vector<CaseReport> check_case(Implementation& implementation, const Case& c
              .message = "the implementation has no kernel for " + c.op().name}};
   }
 
-  const Call call = expressible(build_call(c, settings.gradients), settings.convention);
-  Limited limited(implementation, c.op(), settings.limits);
+  const Delivery delivery =
+      needs_whole_call(settings) ? Delivery{c} : delivery_of(c, implementation.info(), settings.convention);
+  const Call call = expressible(build_call(delivery.built, settings.gradients), settings.convention);
+  Limited limited(implementation, c.op(), settings.limits, settings.autotune);
   Translated translated(limited, settings.convention);
   std::vector<Attempt> attempts = mapped(variants, [&](const Variant& variant) {
-    return attempt(translated, c, call, variant.name, limited.refusal(variant.name, traits_of(c)), settings);
+    const RunSettings how{.variant = variant.name, .layout = c.layout(), .enlargement = delivery.enlargement};
+    return attempt(translated, c, call, how, limited.refusal(variant.name, traits_of(c)), settings);
   });
   if (const Case smaller = without_unwanted(c, attempts); smaller != c) {
     std::vector<CaseReport> reports = check_case(implementation, smaller, settings);
@@ -189,7 +214,8 @@ std::vector<CaseReport> check_case(Implementation& implementation, const Case& c
     if (attempt.has_results) check_laws(attempt, c, settings);
     if (attempt.report.status == Status::fail && attempt.report.findings.empty())
       attempt.report.message.clear();
-    if (settings.causes) look_for_convention(limited, c, settings, attempt.report);
+    if (settings.causes && delivery.enlargement.empty())
+      look_for_convention(limited, c, settings, attempt.report);
     reports.push_back(std::move(attempt.report));
   }
   return reports;

@@ -21,10 +21,15 @@ struct CheckSettings {
   std::optional<std::vector<std::string>> laws;  // only these, of law_names()
   Convention convention;                         // that the kernel keeps
   std::vector<std::string> limits;               // that every variant has, beside those it declares
+  std::string autotune;                          // as in RunSettings
 };
 
-// The laws of laws(), and "repeatability", which also shows that no result depends on stray memory.
+// "repeatability", which also shows that no result depends on stray memory; those of laws();
+// "batch_invariance".
 std::vector<std::string> law_names();
+
+// Whether the settings ask for a check that a case's originals cannot give.
+bool needs_whole_call(const CheckSettings& settings);
 
 // The implementation's variants for an operator, or the one that the settings name.
 std::vector<Variant> variants_of(Implementation& implementation, const Operator& op,

@@ -36,8 +36,28 @@ class Checker : public ::testing::Test {
 TEST_F(Checker, PassesACorrectKernelUnderEveryLaw) {
   const CaseReport report = check("lengths=20,5 H=1 HV=2 without=beta copies=3");
   EXPECT_EQ(report.status, Status::pass);
-  for (const std::string& law : law_names()) EXPECT_THAT(report.checks, Contains(law));
+  std::vector<std::string> laws = law_names();
+  std::erase(laws, "batched_equals_packed");  // which is for operators that take offsets with B > 1
+  for (const std::string& law : laws) EXPECT_THAT(report.checks, Contains(law));
   EXPECT_THAT(report.checks, Contains("copies"));
+}
+
+TEST_F(Checker, BatchInvarianceIsReportedAndIsALawOnceDeclared) {
+  bool declared = false;
+  fake.tamper = [&](const Call& call, auto&, auto& run) {
+    run.batch_invariant = declared;
+    Tensor& state = run.results["final_state"];
+    if (call.sequences().size() > 1) state.set(0, state.get(0) * (1 + 1e-6));
+  };
+  for (const char* keys : {"B=2 T=5", "lengths=5,3", "T=5 copies=2"}) {
+    declared = false;
+    EXPECT_EQ(check(keys).status, Status::pass);
+    EXPECT_THAT(check(keys).batch_dependent, ::testing::ElementsAre("final_state")) << keys;
+    declared = true;
+    EXPECT_EQ(check(keys).findings.at(0).check, kBatchInvariance) << keys;
+  }
+  fake.tamper = [](auto&, auto&, auto& run) { run.batch_invariant = true; };
+  EXPECT_EQ(check("lengths=5,3 with=A_log copies=2").status, Status::pass);
 }
 
 TEST_F(Checker, SaysWhereTheErrorStarts) {

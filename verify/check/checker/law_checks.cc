@@ -63,6 +63,18 @@ void settle(const Answered& answered, const Tensors& restated, std::vector<Witne
   }
 }
 
+// These results, if any, changed their bits under a condition that changed only the batch.
+void enter_batch_dependence(const Answered& answered, const std::vector<std::string>& changed,
+                            const std::string& condition, CaseReport& report) {
+  add_new(report.checks, kBatchInvariance);
+  for (const std::string& name : changed) {
+    add_new(report.batch_dependent, name);
+    if (answered.run.batch_invariant)
+      add_finding(report, {kBatchInvariance, name,
+                           "it is declared batch invariant, but its bits change when " + condition});
+  }
+}
+
 // The copies whose bits differ from the first copy's, last first: a launch that stops short loses the end.
 std::vector<int64_t> odd_copies(const Call& call, const Tensors& results, int64_t copies) {
   std::vector<int64_t> odd;
@@ -82,14 +94,18 @@ std::vector<int64_t> odd_copies(const Call& call, const Tensors& results, int64_
 
 void check_law(const Answered& answered, const Law& law, RandomKey key, CaseReport& report) {
   std::vector<Witness> witnesses;
+  std::vector<std::string> uneven;  // results whose copies differ in the whole batch, but not in a part of it
+  for (const auto& [name, places] : answered.run.furthest_places) uneven.push_back(name);
   const auto run_in_layout = [&](const Call& call, Layout layout) {
     RunSettings settings = answered.settings;
     settings.layout = layout;
+    settings.enlargement.batch = 0;
     const Run run = answered.implementation.run(call, settings);
     if (!record_outcome(call, run, report, law.condition) || is_failure(report.status)) throw LawStopped();
     const auto lost = [&](const std::string& name) { return answered.run.results.contains(name); };
     if (std::ranges::any_of(run.missing, lost)) throw LawStopped();
     witnesses.push_back({call, {run.results, std::max(run.precision, answered.run.precision)}});
+    std::erase_if(uneven, [&](const std::string& name) { return run.furthest_places.contains(name); });
     return run.results;
   };
   const auto run = [&](const Call& call) { return run_in_layout(call, answered.settings.layout); };
@@ -105,6 +121,9 @@ void check_law(const Answered& answered, const Law& law, RandomKey key, CaseRepo
     if (!restated) return;
     add_new(report.checks, law.name);
     settle(answered, *restated, std::move(witnesses), law.name, law.condition, report);
+    if (!law.regroups || is_failure(report.status)) return;
+    append(uneven, differing_results(answered.call, answered.run.results, *restated));
+    enter_batch_dependence(answered, uneven, law.condition, report);
   } catch (const LawStopped&) {
     if (is_failure(report.status)) add_new(report.checks, law.name);
   }
@@ -156,6 +175,12 @@ Run check_copies(const Answered& answered, int64_t copies, CaseReport& report) {
     if (is_failure(report.status)) break;
     const Tensors part = results_of_copy(call, run.results, copies, copy);
     settle(answered, part, {{call, {part, answered.run.precision}}}, "copies", condition, report);
+    if (is_failure(report.status)) break;
+    const auto is_own = [&](const std::string& name) {
+      return part.contains(name);
+    };  // not a sum over the batch
+    enter_batch_dependence(answered, filtered(differing_results(call, answered.run.results, part), is_own),
+                           condition, report);
   }
   return run;
 }

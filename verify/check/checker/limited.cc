@@ -4,8 +4,9 @@
 
 namespace fla_verify {
 
-Limited::Limited(Implementation& kernel, const Operator& op, const std::vector<std::string>& common)
-    : kernel_(kernel) {
+Limited::Limited(Implementation& kernel, const Operator& op, const std::vector<std::string>& common,
+                 std::string autotune)
+    : kernel_(kernel), autotune_(std::move(autotune)) {
   const Limits shared(op, common, Limits::Unknown::ignore);
   for (const Variant& variant : kernel.info().variants) {
     try {
@@ -27,10 +28,16 @@ std::optional<Run> Limited::refusal(const std::string& variant, const Traits& tr
 
 Run Limited::run(const Call& call, const RunSettings& settings) {
   if (!limits(settings.variant).all().empty()) {
-    if (std::optional<Run> refused = refusal(settings.variant, traits_of(call, settings.layout)))
-      return *refused;
+    Traits traits = traits_of(call, settings.layout);
+    const auto [batch, groups] = settings.enlargement;
+    if (batch > 0) traits.numbers["B"] = traits.numbers["N"] = {batch};
+    if (groups > 0) traits.numbers[call.op().wide_heads] = {groups * call.group_size()};
+    if (groups > 0) traits.numbers["H"] = {groups};
+    if (std::optional<Run> refused = refusal(settings.variant, traits)) return *refused;
   }
-  return kernel_.run(call, settings);
+  RunSettings chosen = settings;
+  chosen.autotune = autotune_;
+  return kernel_.run(call, chosen);
 }
 
 }  // namespace fla_verify

@@ -15,8 +15,9 @@ namespace fla_verify {
 class Limited : public Implementation {
  public:
   // Each variant has the `common` limits, as far as the operator has their keys, and those that it declares.
-  // Throws InputError.
-  Limited(Implementation& kernel, const Operator& op, const std::vector<std::string>& common);
+  // Every call gets `autotune`. Throws InputError.
+  Limited(Implementation& kernel, const Operator& op, const std::vector<std::string>& common,
+          std::string autotune = "");
 
   const Limits& limits(const std::string& variant) const { return limits_.at(variant); }
   std::optional<Run> refusal(const std::string& variant, const Traits& traits) const;
@@ -29,6 +30,7 @@ class Limited : public Implementation {
  private:
   Implementation& kernel_;
   std::map<std::string, Limits> limits_;
+  std::string autotune_;
 };
 
 }  // namespace fla_verify

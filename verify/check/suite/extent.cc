@@ -3,6 +3,7 @@
 #include <fmt/format.h>
 
 #include <algorithm>
+#include <numeric>
 
 #include "verify/cases/keys.h"
 #include "verify/text/lists.h"
@@ -12,6 +13,9 @@ namespace fla_verify {
 namespace {
 
 constexpr size_t kListedSizes = 3;
+
+// The small cases stay below these.
+constexpr int64_t kManySequences = 9, kManyTokensTimesHeads = 8192;
 
 // "= 128", "= 64 and 128", "from 7 to 256"
 std::string describe_sizes(const std::set<int64_t>& sizes) {
@@ -34,6 +38,15 @@ void Extent::add(const Operator& op, const Traits& traits) {
     sizes_[axis.name].insert(number(axis.name));
   }
   sizes_equal_ &= own.size() == 1;
+  sequences_ = std::max(sequences_, number("N"));
+
+  const std::vector<int64_t>& lengths = traits.numbers.at("T");
+  const int64_t tokens = std::reduce(lengths.begin(), lengths.end()), rows = tokens * number(op.wide_heads);
+  const int64_t size = own.empty() ? 1 : *own.rbegin();
+  if (rows < kManyTokensTimesHeads || rows * size <= most_work_) return;
+  most_work_ = rows * size;
+  largest_ = fmt::format("{} in {}, with {} of size {}", counted(tokens, "token"),
+                         counted(number("N"), "sequence"), counted(number(op.wide_heads), "head"), size);
 }
 
 std::string Extent::text() const {
@@ -50,6 +63,8 @@ std::string Extent::text() const {
   if (!heads_.empty())
     parts.push_back((heads_.size() == 1 ? "" : "up to ") + counted(*heads_.rbegin(), "head") +
                     (grouped_ ? ", with grouping" : ""));
+  if (sequences_ >= kManySequences) parts.push_back("up to " + counted(sequences_, "sequence"));
+  if (!largest_.empty() && lengths_.size() > 1) parts.push_back("at the largest, " + largest_);
   if (features_.contains(offsets_input().name)) parts.emplace_back("packed sequences");
   parts.emplace_back(features_.contains(kGradients) ? "gradients" : "forward only");
   return joined(parts, "; ");

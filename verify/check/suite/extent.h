@@ -21,6 +21,8 @@ class Extent {
   std::set<std::string> types_, features_;
   std::map<std::string, std::set<int64_t>> sizes_;
   std::set<int64_t> lengths_, heads_;
+  int64_t sequences_ = 0, most_work_ = 0;
+  std::string largest_;  // the case with that much, if it is of real size
   bool sizes_equal_ = true, grouped_ = false;
 };
 

@@ -105,6 +105,13 @@ constexpr Row kLaterRows[] = {
     {"T=200 H=1 K=32 V=32 values=opposed"},
     // A decode step. With this seed one raw gate falls below -88, where exp(-g) overflows in fp32.
     {"T=1 B=4 H=2 K=32 V=32 gate=steep with=A_log,dt_bias seed=339"},
+    // What trained models reach: no scaling, tokens far larger than the rest, and raw gates at which exp
+    // overflows.
+    {"T=20 H=2 K=32 V=32 scale=1", "a scale of 1", "scale!=default scale=1"},
+    {"T=20 H=2 K=32 V=32 values=massive", "massive tokens", "values=massive"},
+    {"T=40 H=2 K=32 V=32 gate=saturated with=A_log,dt_bias", "raw gates near 100",
+     "with=A_log gate=saturated"},
+    {"T=100 H=2 K=32 V=32 gate=trained keys=trained beta=trained values=trained cotangent=trained"},
 };
 
 // The rows speak of the sizes K and V. Free sizes of other names stand in for them by turns, the last for V.

@@ -6,6 +6,7 @@
 
 #include "verify/cases/edits.h"
 #include "verify/cases/keys.h"
+#include "verify/check/checker/enlargement.h"
 #include "verify/check/suite/obligations.h"
 #include "verify/execute/outcome.h"
 #include "verify/execute/translated.h"
@@ -29,7 +30,9 @@ const std::vector<std::vector<std::string>> kAnchorKeys = {
      "with=state_indices", "with=A_log,dt_bias use_q_l2norm=true use_k_l2norm=true beta_is_logit=true",
      "gate_dtype=dtype", "without=g,gv", "without=beta"}};
 constexpr size_t kMostCost = 6, kMostCostOfErrors = 1;  // an error may take long to come
-constexpr size_t kBackwardEntries = 4;                  // of each list, since every try runs a forward
+
+// Of each list, since every try runs a forward, and may have to compile it.
+constexpr size_t kBackwardEntries = 4, kCompiledBackwardEntries = 2;
 
 // Cheapest first: those up to that cost, then with `singles` all that differ in one entry.
 std::vector<std::string> anchor_candidates(size_t most_cost, bool singles) {
@@ -146,7 +149,7 @@ struct Refitter::Aspect {
 Refitter::Refitter(Implementation& implementation, const Operator& op, CheckSettings settings, Space space,
                    bool errors_decline)
     : op_(op),
-      kernel_(implementation, op, settings.limits),
+      kernel_(implementation, op, settings.limits, settings.autotune),
       settings_(std::move(settings)),
       space_(std::move(space)),
       errors_decline_(errors_decline) {
@@ -160,8 +163,10 @@ Refitter::Answer Refitter::ask(const Case& c, bool gradients) {
   if (!fresh) return entry->second;
   std::optional<Run> run = kernel_.refusal(settings_.variant, traits_of(c));
   if (!run) {
-    const Call call = expressible(build_call(c, gradients), settings_.convention);
-    run = Translated(kernel_, settings_.convention).run(call, {settings_.variant, c.layout()});
+    const auto [built, enlargement] = delivery_of(c, kernel_.info(), settings_.convention);
+    const Call call = expressible(build_call(built, gradients), settings_.convention);
+    run = Translated(kernel_, settings_.convention)
+              .run(call, {.variant = settings_.variant, .layout = c.layout(), .enlargement = enlargement});
   }
   // Nobody asked for fp64, so a kernel need not decline it politely.
   const bool may_raise = errors_decline_ || c.text("dtype") == "fp64";
@@ -206,7 +211,8 @@ void Refitter::find_backward(const std::string& keys) {
   std::vector<std::string> changes{""};
   if (!ask(without_unwanted(*anchor_, true).taken, true).refusal.declared) {
     for (const std::vector<std::string>& entries : kAnchorKeys)
-      changes.insert(changes.end(), entries.begin(), entries.begin() + kBackwardEntries);
+      changes.insert(changes.end(), entries.begin(),
+                     entries.begin() + (space_.few_shapes ? kCompiledBackwardEntries : kBackwardEntries));
   }
   for (const std::string& change : changes) {
     const std::optional<Case> c = taken_with(fmt::format("{} {}", keys, change), true);

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "verify/cases/edits.h"
 #include "verify/cases/keys.h"
 #include "verify/check/suite/obligations.h"
 #include "verify/text/lists.h"
@@ -24,11 +25,34 @@ std::vector<std::string> listed_values(const Operator& op, const Limit& limit) {
   return values;
 }
 
+// The example with the commonest heads and head sizes, where its obligations do not speak of them, so that
+// most cases share compiled code. One head is kept for the shortest, since Triton treats a size of 1 apart.
+Case with_common_shape(const Case& example, const std::vector<Obligation>& all) {
+  const auto serves = [&](const Case& c) {
+    const Traits traits = traits_of(c, true);
+    return c.valid() && std::ranges::all_of(all, [&](const Obligation& obligation) {
+             return obligation.example != example || obligation.what.empty() || obligation.is_met_by(traits);
+           });
+  };
+  if (example.gives("seed") || example.size("copies") > 1) return example;
+  Case common = example;
+  const Case two_heads = with_heads(example, 2, 1);
+  if (group_size(example) == 1 && longest_length(example) > 2 && serves(two_heads)) common = two_heads;
+
+  Case usual = common;
+  for (const AxisSpec& axis : size_axes(example.op())) {
+    if (example.size(axis.name) == axis.default_size / 2) usual.set(axis.name, "");
+  }
+  return serves(usual) ? usual : common;
+}
+
 }  // namespace
 
 std::vector<Case> suite(const Operator& op, const Space& space, const Limits& limits) {
   std::vector<Case> cases;
-  for (const Obligation& obligation : obligations(op, space.extreme)) {
+  const std::vector<Obligation>& all = obligations(op, space.extreme);
+  for (Obligation obligation : all) {
+    if (space.few_shapes) obligation.example = with_common_shape(obligation.example, all);
     if (const std::optional<Case> c = example_inside(obligation, space, limits)) add_new(cases, *c);
   }
 

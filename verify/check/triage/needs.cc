@@ -20,7 +20,7 @@ namespace {
 using Kind = CaseKey::Kind;
 using Passes = std::function<bool(const Case&)>;
 
-constexpr int64_t kSmallestTile = 16;
+constexpr int64_t kSmallestTile = 16, kFewHeads = 8, kFewSequences = 8;
 
 Need need(std::string aspect, std::string text, const std::function<Case(Case)>& edit,
           bool may_only_reveal = false) {
@@ -51,12 +51,28 @@ void add_key_suspects(const Case& s, std::vector<Need>& suspects) {
   }
 }
 
+Case capped_sequences(Case c, int64_t cap) {
+  std::vector<int64_t> lengths = c.lengths();
+  if (std::ssize(lengths) <= cap) return c;
+  lengths.resize(cap);
+  set_sequences(c, lengths);
+  return c;
+}
+
+Case capped_heads(const Case& c, int64_t cap) {
+  return with_heads(c, std::min(c.size("H"), cap), group_size(c));
+}
+
+Case capped_wide_heads(const Case& c, int64_t cap) {
+  const int64_t group = std::min(group_size(c), cap);
+  return with_heads(c, std::min(c.size("H"), cap / group), group);
+}
+
 std::vector<Need> structure_suspects(const Operator& op) {
   return {need("empty", "an empty sequence", without_empty),
           need("tail", "tokens past the last offset", [](Case c) { return c.packed() ? c.set("T", "") : c; }),
           need("lengths", "packed sequences",
                [](const Case& c) { return c.packed() ? without_empty(unpacked(c)) : c; }),
-          need("B", "B > 1", [](Case c) { return c.set("B", ""); }),
           need("group", op.wide_heads + " > H", [](const Case& c) { return with_heads(c, c.size("H"), 1); })};
 }
 
@@ -84,7 +100,8 @@ void add_threshold(const Case& s, const std::string& axis, int64_t value,
     }
   }
   const auto cut = [capped, cap](const Case& c) { return capped(c, cap); };
-  suspects.push_back(need(axis, fmt::format("{} > {}", axis, cap), cut, axis != "T" && cap < kSmallestTile));
+  const bool is_size = contains(s.op().sizes, axis, &AxisSpec::name);
+  suspects.push_back(need(axis, fmt::format("{} > {}", axis, cap), cut, is_size && cap < kSmallestTile));
 }
 
 void add_shape_suspects(const Case& s, const std::vector<std::string>& sizes, bool few_shapes,
@@ -96,7 +113,12 @@ void add_shape_suspects(const Case& s, const std::vector<std::string>& sizes, bo
                             [](const Case& c) { return with_last_chunks(c, kUsualChunk); }));
   }
   add_threshold(s, "T", longest_length(s), capped_lengths, passes, suspects);
-  suspects.push_back(need("H", "H > 1", [](const Case& c) { return with_heads(c, 1, group_size(c)); }));
+
+  // Many heads may count whether or not they share their queries and keys.
+  const std::string& wide = s.op().wide_heads;
+  const bool wide_counts = s.size("H") > kFewHeads && wide != "H" && !passes(with_heads(s, 1, s.size(wide)));
+  add_threshold(s, wide_counts ? wide : "H", s.size(wide_counts ? wide : "H"),
+                wide_counts ? capped_wide_heads : capped_heads, passes, suspects);
   for (const std::string& axis : sizes) {
     if (few_shapes) {
       suspects.push_back(key_need(*find_key(s.op(), axis), axis + "=" + s.text(axis)));
@@ -126,7 +148,9 @@ void try_other_values(const Case& s, const CaseKey& key, const std::function<Pro
 }  // namespace
 
 std::string Needs::text() const {
-  std::string all = needs.empty() ? "nothing special" : join_words(mapped(needs, &Need::text));
+  std::vector<std::string> texts = mapped(needs, &Need::text);
+  append(texts, states);
+  std::string all = texts.empty() ? "nothing special" : join_words(texts);
   if (irrelevant.empty()) return all;
   return fmt::format("{}; {} {} not matter", all, join_words(irrelevant),
                      irrelevant.size() == 1 ? "does" : "do");
@@ -139,6 +163,8 @@ Needs find_needs(const Case& shrunk, const std::function<Probed(const Case&)>& p
   std::vector<Need> suspects;
   add_key_suspects(shrunk, suspects);
   append(suspects, structure_suspects(shrunk.op()));
+  if (const int64_t count = std::ssize(shrunk.lengths()); !shrunk.packed() || count >= kFewSequences)
+    add_threshold(shrunk, shrunk.packed() ? "N" : "B", count, capped_sequences, passes, suspects);
   if (sizes.size() == 2 && passes(Case(shrunk).set(sizes[0], shrunk.size(sizes[1])))) {
     const Need unequal = need("unequal", fmt::format("{} ≠ {}", sizes[0], sizes[1]),
                               [sizes](Case c) { return c.set(sizes[1], c.size(sizes[0])); });
@@ -150,6 +176,11 @@ Needs find_needs(const Case& shrunk, const std::function<Probed(const Case&)>& p
   add_shape_suspects(shrunk, sizes, few_shapes, passes, suspects);
 
   Needs found{filtered(suspects, [&](const Need& n) { return passes(n.remove(shrunk)); })};
+  for (const InputSpec& input : shrunk.op().inputs) {
+    const bool is_usual_state = input.role == Role::state && input.presence == Presence::usual;
+    if (is_usual_state && passes(Case(shrunk).set_present(input.name, false)))
+      found.states.push_back(input.name);
+  }
   for (const std::string_view name : {"dtype", "gate", "beta", "keys", "layout"}) {
     const CaseKey* key = find_key(shrunk.op(), name);
     const bool compiles = few_shapes && name == "dtype";

@@ -25,6 +25,10 @@ struct Needs {
   std::vector<Need> needs;              // the most telling first
   std::vector<std::string> irrelevant;  // keys under whose other values it still fails
 
+  // Those that the case has by default, and passes without. A longer case carries a state of its own, so a
+  // fault is not confined to cases that have these.
+  std::vector<std::string> states;
+
   // "K ≠ V, T > 512 and H > 1; dtype, gate and beta do not matter"
   std::string text() const;
 };

@@ -9,6 +9,7 @@ Prober::Prober(Implementation& implementation, CheckSettings settings, const Cas
       others_(Symptom::of(failure) - symptom),
       whole_(std::move(settings)) {
   whole_.variant = failure.variant;
+  whole_.autotune = failure.configuration;
   settings_ = whole_;
   settings_.laws = symptom.tensors().empty() ? failure.checks : std::vector<std::string>();
   const Symptom outputs = symptom.outputs(find_operator(failure.op));

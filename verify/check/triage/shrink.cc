@@ -8,6 +8,7 @@
 #include <rapidcheck/shrinkable/Transform.h>
 
 #include "reference/tensor/chunk.h"
+#include "verify/cases/distinct.h"
 #include "verify/cases/edits.h"
 #include "verify/cases/keys.h"
 #include "verify/text/lists.h"
@@ -17,6 +18,9 @@ namespace fla_verify {
 namespace {
 
 using Cases = std::vector<Case>;
+
+// More sequences or heads than these are a large case's, and their number is likely what matters.
+constexpr int64_t kFewSequences = 48, kFewHeads = 8;
 
 // One direction in which a case can get simpler: its next steps that way, boldest first.
 using Step = std::function<Cases(const Case&)>;
@@ -42,7 +46,7 @@ Cases fewer_sequences(const Case& c) {
   if (c.packed()) steps = {without_empty(unpacked(c)).set("index_dtype", ""), Case(c).set("T", "")};
   for (const int64_t kept : smaller(count))
     steps.push_back(with_sequences(c, {lengths.begin(), lengths.begin() + kept}));
-  for (int64_t n = 0; c.packed() && count > 1 && n < count; ++n) {
+  for (int64_t n = 0; c.packed() && count > 1 && count <= kFewSequences && n < count; ++n) {
     std::vector<int64_t> others = lengths;
     others.erase(others.begin() + n);
     steps.push_back(with_sequences(c, others));
@@ -55,7 +59,8 @@ Cases shorter_sequences(const Case& c) {
   Cases steps;
   for (const int64_t cap : smaller(longest_length(c))) steps.push_back(capped_lengths(c, cap));
   for (const int64_t whole : {kUsualChunk, 2 * kUsualChunk}) steps.push_back(capped_lengths(c, whole));
-  for (size_t n = 0; c.packed() && lengths.size() > 1 && n < lengths.size(); ++n) {
+  for (size_t n = 0;
+       c.packed() && lengths.size() > 1 && lengths.size() <= kFewSequences && n < lengths.size(); ++n) {
     for (const int64_t length : smaller(lengths[n])) {
       std::vector<int64_t> changed = lengths;
       changed[n] = length;
@@ -69,13 +74,25 @@ Cases shorter_sequences(const Case& c) {
 Cases fewer_heads(const Case& c) {
   Cases steps;
   for (const int64_t group : smaller(group_size(c))) steps.push_back(with_heads(c, c.size("H"), group));
+  if (const int64_t wide = c.size(c.op().wide_heads); wide > kFewHeads)
+    steps.push_back(with_heads(c, wide, 1));
   for (const int64_t heads : smaller(c.size("H"))) steps.push_back(with_heads(c, heads, group_size(c)));
   return steps;
 }
 
 Cases pooled_heads(const Case& c) {
-  return filtered(fewer_heads(c),
-                  [](const Case& step) { return step.size("H") <= 2 && group_size(step) <= 2; });
+  const auto is_pooled = [](const Case& step) { return step.size("H") <= 2 && group_size(step) <= 2; };
+  Cases steps = filtered(fewer_heads(c), is_pooled);
+  if (c.size(c.op().wide_heads) > kFewHeads) append(steps, fewer_heads(c));
+  return steps;
+}
+
+// Once the oracle can afford every head, or no copy is left.
+Cases without_copies(const Case& c) {
+  constexpr int64_t kAffordable = 2048;  // tokens times heads
+  const bool drop =
+      tokens_times_heads(c) <= kAffordable || std::max(c.size("H"), c.size("B")) <= distinct_of(c);
+  return drop ? Cases{Case(c).set(kDistinct, "")} : Cases();
 }
 
 // Towards the default, and for a list one name at a time.
@@ -113,6 +130,7 @@ std::vector<Step> steps_for(const Operator& op, bool few_shapes) {
   if (few_shapes) steps.emplace_back(pooled_heads);
   for (const AxisSpec& axis : size_axes(op))
     steps.emplace_back(std::bind_front(smaller_size, axis, few_shapes));
+  steps.emplace_back(without_copies);
   return steps;
 }
 

@@ -6,6 +6,7 @@
 #include <cmath>
 
 #include "verify/cases/edits.h"
+#include "verify/check/checker/configurations.h"
 #include "verify/check/triage/prober.h"
 #include "verify/check/triage/shrink.h"
 #include "verify/formats/conventions/engine_presets.h"
@@ -34,6 +35,7 @@ std::string signature_of(const CaseReport& report, const Symptom& symptom, const
   const auto* first = first_where(report.tensors, [&](auto& t) { return symptom.marks.contains(t.name); });
   if (report.status == Status::fail && !symptom.empty())
     signature += " " + (first != nullptr ? first->name : *symptom.marks.begin());
+  if (names_configuration(report.configuration)) signature += " under " + report.configuration;
   return needs.needs.empty() ? signature : signature + " needing " + needs.needs.front().aspect;
 }
 
@@ -85,6 +87,7 @@ Entry Triage::offered(const Offer& offer, const std::string& variant) {
 
 std::optional<Entry> Triage::expect(const Entry& entry, const Symptom& expected,
                                     const std::vector<Case>& history, CaseReport& report) {
+  configuration_ = report.configuration;
   const Symptom all = Symptom::of(report);
   const Failure failure{entry.cases.back(), all & expected, extents_of(report)};
   const Findings found = settings_.interrupted() ? Findings() : investigate(failure, history, report, true);
@@ -104,6 +107,7 @@ void Triage::examine(const Case& c, const std::vector<Case>& history, CaseReport
       faults_, [&](const Fault& fault) { return fault.op == &c.op() && fault.variant == report.variant; });
   hurry = settings_.interrupted() || earlier >= kFaultsPerKernel || (hurry && earlier > 0);
 
+  configuration_ = report.configuration;
   Failure rest{c, Symptom::of(report), extents_of(report)};
   if (const KnownFault* known = recognise_known(rest, report)) {
     report.signature = known->signature;
@@ -120,7 +124,13 @@ void Triage::examine(const Case& c, const std::vector<Case>& history, CaseReport
     report.signature = signature_of(report, rest.symptom, found.needs);
     report.duplicate = contains(faults_, report.signature, &Fault::signature);
     const Offer offer = offer_for(found.smallest, rest, report, !report.shrunk.empty());
-    faults_.push_back({&c.op(), report.variant, report.signature, rest.symptom, found.needs, {{"", offer}}});
+    faults_.push_back({&c.op(),
+                       report.variant,
+                       report.signature,
+                       rest.symptom,
+                       found.needs,
+                       report.configuration,
+                       {{"", offer}}});
   }
   report.replay = replay_command(report);
 }
@@ -128,6 +138,7 @@ void Triage::examine(const Case& c, const std::vector<Case>& history, CaseReport
 std::vector<Entry> Triage::offered_entries() {
   std::vector<Entry> entries;
   for (const Fault& fault : faults_) {
+    configuration_ = fault.configuration;
     for (const auto& [need, offer] : fault.offers) entries.push_back(offered(offer, fault.variant));
   }
   return entries;
@@ -137,6 +148,7 @@ CheckCase Triage::checker_for(const std::string& variant, std::vector<std::strin
   CheckSettings settings = check_;
   settings.variant = variant;
   settings.laws = std::move(laws);
+  settings.autotune = configuration_;
   return [this, settings](const Case& c) {
     return settings_.interrupted() ? CaseReport() : check_case(implementation_, c, settings).front();
   };
@@ -186,6 +198,7 @@ Triage::Fault* Triage::recognise(Failure& failure, const CaseReport& report, boo
   for (Fault& fault : faults_) {
     if (fault.op != &c.op() || fault.variant != report.variant || !fault.symptom.resembles(failure.symptom))
       continue;
+    if (names_configuration(report.configuration) && report.configuration != fault.configuration) continue;
     if (hurry || fault.needs.needs.empty()) return &fault;
     const Case without = fault.needs.needs.front().remove(c);
     if (without == c || !without.valid() || !keeps_fixed_keys(c, without, space_)) continue;
@@ -201,6 +214,7 @@ Triage::Findings Triage::investigate(const Failure& failure, const std::vector<C
                                      CaseReport& report, bool known) {
   const Case& c = failure.at;
   Findings found{{{c}, "", failure.symptom}, {}};
+  configuration_ = report.configuration = configuration_at_fault(implementation_, c, check_, report);
   Prober prober(implementation_, check_, report, failure.symptom);
   std::optional<CaseReport> again = prober.reproduce(c, true);
   for (const size_t count : {size_t{1}, history.size()}) {
@@ -291,6 +305,7 @@ std::string Triage::replay_command(const CaseReport& report) const {
   append(words, settings_.replay_flags);
   if (!check_.convention.standard() || engine_preset(check_.convention))
     append(words, {"--convention", convention_argument(check_.convention, check_.convention)});
+  if (!report.configuration.empty()) append(words, {"--autotune", report.configuration});
   for (const std::string& line : report.replay_lines()) append(words, {"--case", line});
   return shell_command(words);
 }

@@ -55,6 +55,7 @@ class Triage {
     std::string variant, signature;
     Symptom symptom;
     Needs needs;
+    std::string configuration;
 
     // Its entry's has the empty key. Cases which that would not reach get one for each need that they lack.
     std::map<std::string, Offer> offers;
@@ -84,6 +85,7 @@ class Triage {
   const Space& space_;
   std::vector<KnownFault> known_;
   std::vector<Fault> faults_;
+  std::string configuration_;  // of the failure in hand
 };
 
 }  // namespace fla_verify

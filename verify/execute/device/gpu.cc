@@ -59,6 +59,13 @@ Gpu::Gpu(int index) {
 // The context stays retained: a plugin's runtime may use it until the process ends.
 Gpu::~Gpu() { driver().destroy_stream(stream_); }
 
+std::size_t Gpu::free_bytes() const {
+  std::size_t available = 0, total = 0;
+  make_current();
+  check_driver(driver().memory(&available, &total), "reading the GPU's free memory");
+  return available;
+}
+
 std::string Gpu::name() const {
   std::array<char, 256> name{};
   check_driver(driver().device_name(name.data(), name.size() - 1, device_), "reading the GPU's name");

@@ -60,6 +60,7 @@ struct Driver {
   int (*synchronize)() = find("cuCtxSynchronize");
 
   int (*allocate)(Address*, size_t) = find("cuMemAlloc_v2");
+  int (*memory)(size_t*, size_t*) = find("cuMemGetInfo_v2");
   int (*free)(Address) = find("cuMemFree_v2");
   int (*upload)(Address, const void*, size_t) = find("cuMemcpyHtoD_v2");
   int (*download)(void*, Address, size_t) = find("cuMemcpyDtoH_v2");
@@ -110,6 +111,7 @@ class Gpu {
   std::string driver_version() const;  // "CUDA driver 13.0"
   int compute_capability() const;      // 90 for Hopper
   std::size_t cache_bytes() const;     // of L2
+  std::size_t free_bytes() const;
 
   // For the calling thread.
   void make_current() const;

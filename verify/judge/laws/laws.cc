@@ -280,14 +280,14 @@ std::optional<Tensors> far_equals_near(const Trial& trial) {
 const std::vector<Law>& laws() {
   static const std::vector<Law> all{
       {"causality", "the later tokens are left out", causality},
-      {"packed_equals_separate", "a sequence runs alone", packed_equals_separate},
+      {"packed_equals_separate", "a sequence runs alone", packed_equals_separate, /*regroups=*/true},
       {"split_and_resume", "a sequence is split and resumed from its state", split_and_resume},
       {"prefill_then_decode", "the last tokens are decoded one at a time", prefill_then_decode},
       {"grouped_equals_repeated", "shared heads are repeated", grouped_equals_repeated},
       {"absent_equals_neutral", "absent tensors are given with their neutral values", absent_equals_neutral},
       {"linearity", "it is computed as the sum of two parts", linearity},
-      {"previous_call", "the next call has the same shapes and the sequences in another order",
-       previous_call},
+      {"previous_call", "the next call has the same shapes and the sequences in another order", previous_call,
+       /*regroups=*/true},
       {"batched_equals_packed", "the offsets run through two batch entries", batched_equals_packed},
       {"far_equals_near", "the tensors reach past element 2^31", far_equals_near},
   };

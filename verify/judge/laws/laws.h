@@ -33,6 +33,8 @@ struct Law {
 
   // The trial's results, with those that the law speaks of obtained its way; none if it does not apply.
   std::optional<Tensors> (*restate)(const Trial& trial);
+
+  bool regroups = false;  // it changes only which sequences share a call, so it also tests batch invariance
 };
 
 const std::vector<Law>& laws();

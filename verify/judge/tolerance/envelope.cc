@@ -4,6 +4,7 @@
 #include <fmt/format.h>
 
 #include <algorithm>
+#include <future>
 
 #include "reference/core/parallel.h"
 #include "reference/core/serving.h"
@@ -16,8 +17,8 @@ namespace {
 
 using namespace tolerance;
 
-constexpr double kMemoryBytes = 1.15e9;
-constexpr int64_t kMapColumns = 512;
+constexpr double kMemoryBytes = 1.15e9, kMemoryBytesPerThread = 0.5e9;  // whichever is more
+constexpr int64_t kMapColumns = 512, kLongSequence = 1024;
 
 // The groups' scores, in the numbering of the whole result. Only a failing group's segments keep their
 // ratios.
@@ -193,11 +194,24 @@ std::vector<std::vector<TensorVerdict>> judge(const Call& call, std::span<const 
 
   // With few groups, the threads are better spent on the noisy runs of each.
   const int64_t groups = call.groups();
-  const int threads = affordable_threads(call, kMemoryBytes);
+  const int threads =
+      affordable_threads(call, std::max(kMemoryBytes, kMemoryBytesPerThread * omp_get_max_threads()));
   const bool across_groups = groups >= std::min(threads, kFamilies);
   std::vector<std::vector<std::vector<GroupVerdict>>> found(groups);  // [group][candidate][result]
-  parallel_for(groups, across_groups ? threads : 1,
-               [&](int64_t h) { found[h] = judge_group(call, h, candidates, across_groups ? 1 : threads); });
+  if (!across_groups && groups > 1 && threads >= 2 * kFamilies && call.longest() >= kLongSequence) {
+    // There are threads for both. OpenMP does not nest, so each group gets a team of its own.
+    const auto judge_one = [&, team = static_cast<int>(threads / groups)](int64_t h) {
+      omp_set_num_threads(team);
+      found[h] = judge_group(call, h, candidates, team);
+    };
+    std::vector<std::future<void>> teams(groups);
+    for (int64_t h = 0; h < groups; ++h) teams[h] = std::async(std::launch::async, judge_one, h);
+    for (std::future<void>& team : teams) team.get();
+  } else {
+    parallel_for(groups, across_groups ? threads : 1, [&](int64_t h) {
+      found[h] = judge_group(call, h, candidates, across_groups ? 1 : threads);
+    });
+  }
 
   std::vector<std::vector<TensorVerdict>> verdicts(candidates.size());
   for (std::size_t c = 0; c < candidates.size(); ++c) {
