@@ -71,6 +71,7 @@ void plan_kernel(const Call& call, FlaPlan& result) {
   if (chosen.kernel == RecurrenceKernel::kChunk) {
     result.precision = call.tensor("v").dtype == DType::kBf16 ? FLA_PRECISION_BF16 : FLA_PRECISION_FP16;
   }
+  result.batch_invariant = kInvariant ? 1 : 0;
   result.saved_bytes = chosen.saved_bytes;
   result.forward_workspace_bytes = result.saved_bytes > 0 ? 0 : chosen.forward_workspace_bytes;
   result.backward_workspace_bytes = call.needs_backward() ? chosen.backward_workspace_bytes : 0;
