@@ -20,7 +20,6 @@ from typing import Any
 import fla_verify
 from audit_operators import OPERATORS
 from audit_table import Verdict, read_verdicts, table
-from fla_verify._worker import _skip_autotuning
 
 # The cases of a round share their compiled code. An operator gets those of the keys that it has.
 ROUNDS = {
@@ -42,6 +41,8 @@ ROUNDS = {
         "T=70 H=1 dtype=fp16 without=initial_state",
     ],
 }
+
+_SETTINGS: dict[str, Any] = {"precision": "tf32", "autotune": "first", "laws": [], "no_shrink": True}
 
 # With these errors a kernel declines the backward, and its forward is judged alone.
 _NO_BACKWARD = ("produces incorrect results", "autograd cannot differentiate")
@@ -65,7 +66,7 @@ def _definition(name: str) -> fla_verify.Definition:
 
 def _judge(name: str, kernel: str, line: str) -> Verdict:
     audited, op = OPERATORS[name], _definition(name)
-    settings: dict[str, Any] = audited.declared | {"precision": "tf32", "laws": [], "no_shrink": True}
+    settings = audited.declared | _SETTINGS
     for grads in (True, False):
         report = fla_verify.check(op, audited.kernel(kernel), cases=fitted(line, op), grads=grads, **settings)
         case = report.cases[0]
@@ -85,7 +86,7 @@ def _missing(out: Path, name: str, lines: list[str]) -> list[tuple[str, str]]:
 
 def _work(out: Path, jobs: Iterator[tuple[str, list[str]]]) -> None:
     """Takes jobs until none is left. A crash may leave its process without a GPU, so it gets a new one."""
-    start = functools.partial(ProcessPoolExecutor, 1, multiprocessing.get_context("spawn"), _skip_autotuning)
+    start = functools.partial(ProcessPoolExecutor, 1, multiprocessing.get_context("spawn"))
     process = start()
     for name, lines in jobs:
         for kernel, line in _missing(out, name, lines):
