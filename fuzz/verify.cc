@@ -6,8 +6,8 @@
 
 #include "fuzz/run.h"
 #include "reference/tensor/error.h"
+#include "verify/check/large.h"
 #include "verify/check/models.h"
-#include "verify/check/suite/large.h"
 #include "verify/execute/kernel.h"
 #include "verify/text/lists.h"
 #include "verify/text/split.h"

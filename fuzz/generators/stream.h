@@ -28,7 +28,7 @@ class CaseStream {
 
   std::vector<Case> fresh_cases(int64_t batch);  // fastest when batches are asked for in order
 
-  Case values_for_series(int64_t index) const;  // see verify/check/suite/large.h
+  Case values_for_series(int64_t index) const;  // see verify/check/large.h
 
   // These two may be called from any thread.
   Case steered_case(const Case& closest, int64_t index) const;

@@ -41,7 +41,7 @@ class Layer(nn.Module):
         widths = [sum(self.widths), self.widths[-1], VALUE_HEADS, VALUE_HEADS]
         mixed, z, a, b = self.project(self.norm(x)).split(widths, -1)
         mixed = functional.silu(self.convolve(mixed.mT)[..., : x.shape[1]]).mT.contiguous()
-        q, k, v = (part.unflatten(-1, (-1, HEAD_SIZE)) for part in mixed.split(self.widths, -1))
+        q, k, v = (part.unflatten(-1, (-1, HEAD_SIZE)) for part in torch.split(mixed, self.widths, -1))
         g, beta = -self.a_log.exp() * functional.softplus(a.float() + self.dt_bias), b.sigmoid()
         o, _ = ops.chunk_gated_delta_rule(q, k, v, g=g, beta=beta, use_qk_l2norm_in_kernel=True)
         if not self.training:
@@ -49,7 +49,7 @@ class Layer(nn.Module):
             o.register_hook(lambda gradient: self.seen.update(do=gradient))
         x = x + self.out(self.head_norm(o.float()).flatten(2) * functional.silu(z))
         gate, up = self.up(self.mlp_norm(x)).chunk(2, -1)
-        return x + self.down(functional.silu(gate) * up)
+        return torch.add(x, self.down(functional.silu(gate) * up))
 
 
 def read_text(most: int) -> Tensor:

@@ -5,8 +5,8 @@
 #include "reference/tensor/error.h"
 #include "tools/cli/progress.h"
 #include "verify/check/checker/configurations.h"
+#include "verify/check/large.h"
 #include "verify/check/models.h"
-#include "verify/check/suite/large.h"
 #include "verify/text/lists.h"
 #include "verify/text/split.h"
 

@@ -9,8 +9,8 @@
 
 #include "verify/cases/keys.h"
 #include "verify/check/checker/configurations.h"
+#include "verify/check/large.h"
 #include "verify/check/suite/coverage.h"
-#include "verify/check/suite/large.h"
 #include "verify/check/suite/scope.h"
 #include "verify/execute/outcome.h"
 #include "verify/text/lists.h"

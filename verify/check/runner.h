@@ -32,7 +32,7 @@ class Runner {
   void run(const std::function<std::optional<Job>()>& next);
   void run(const std::vector<Job>& jobs);
 
-  // The series of suite/large.h, for about that long. `values` gives each of them the keys that it does not
+  // The series of large.h, for about that long. `values` gives each of them the keys that it does not
   // aim at. Under a budget, no case starts once that time is over. The `first` jobs lead, and no worker waits
   // for their triage.
   void run_large(const std::vector<const Operator*>& operators, std::chrono::duration<double> time,

@@ -45,8 +45,9 @@ void Extent::add(const Operator& op, const Traits& traits) {
   const int64_t size = own.empty() ? 1 : *own.rbegin();
   if (rows < kManyTokensTimesHeads || rows * size <= most_work_) return;
   most_work_ = rows * size;
-  largest_ = fmt::format("{} in {}, with {} of size {}", counted(tokens, "token"),
-                         counted(number("N"), "sequence"), counted(number(op.wide_heads), "head"), size);
+  largest_ = fmt::format("{} in {}", counted(tokens, "token"), counted(number("N"), "sequence"));
+  if (op.has_axis("H"))
+    largest_ += fmt::format(", with {} of size {}", counted(number(op.wide_heads), "head"), size);
 }
 
 std::string Extent::text() const {

@@ -1,4 +1,4 @@
-#include "verify/check/suite/large.h"
+#include "verify/check/large.h"
 
 #include <fmt/format.h>
 

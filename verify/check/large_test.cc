@@ -1,4 +1,4 @@
-#include "verify/check/suite/large.h"
+#include "verify/check/large.h"
 
 #include <gmock/gmock.h>
 #include <gtest/gtest.h>
