@@ -65,18 +65,16 @@ struct AnchoredOperands {
     };
     // Compiled with and without norms, so that no branch separates the blocks.
     const auto put_blocks = [&](bool has_norms) {
-      const auto load = [&](int n, int i) {
-        const Accumulator block = to_accumulator(get_block<true>(given[n], i, channels));
-        return has_norms ? block * broadcast_columns((n == 0 ? norms->keys : norms->queries) + 16 * i)
-                         : block;
-      };
-      Accumulator next[] = {load(0, 0), load(1, 0)};  // a block ahead, since loads cannot pass the stores
+      OperandA<Bf16> stored[kSide][2];  // loads cannot pass the stores
+#pragma unroll
+      for (int i = 0; i < 2 * kSide; ++i)
+        stored[i / 2][i % 2] = get_block<true>(given[i % 2], i / 2, channels);
 #pragma unroll
       for (int i = 0; i < kSide; ++i) {
-        const Accumulator x = next[0], a = next[1];
-        if (i + 1 < kSide) {
-          next[0] = load(0, i + 1);
-          next[1] = load(1, i + 1);
+        Accumulator x = to_accumulator(stored[i][0]), a = to_accumulator(stored[i][1]);
+        if (has_norms) {
+          x = x * broadcast_columns(norms->keys + 16 * i);
+          a = a * broadcast_columns(norms->queries + 16 * i);
         }
         const Accumulator since_anchor = decays.since_anchor(i), until_anchor = x * decays.until_anchor(i);
         written.at(channels, i)
