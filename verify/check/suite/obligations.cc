@@ -112,6 +112,8 @@ constexpr Row kLaterRows[] = {
     {"T=40 H=2 K=32 V=32 gate=saturated with=A_log,dt_bias", "raw gates near 100",
      "with=A_log gate=saturated"},
     {"T=100 H=2 K=32 V=32 gate=trained keys=trained beta=trained values=trained cotangent=trained"},
+    // A slot times its stride passes 2^31, as in a pool of thousands of slots.
+    {"B=2 T=1 H=2 K=32 V=32 with=state_indices pool_slots=8 layout=far"},
 };
 
 // The rows speak of the sizes K and V. Free sizes of other names stand in for them by turns, the last for V.
