@@ -4,6 +4,7 @@ set -uo pipefail
 root=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
 build=${FLA_VERIFY_BUILD:-$root/build}
 program=$build/bin/fla-verify
+export FLA_VERIFY_LARGE=0  # only the step `check` draws large cases
 STEPS=(check library regressions large fuzz models python memcheck racecheck)
 
 usage() {
@@ -92,7 +93,7 @@ step_python() {
   local parallel=()
   ! python3 -c 'import xdist' 2>/dev/null || parallel=(-n 4)
   run python python3 -m pytest -q -p no:cacheprovider -o "pythonpath=$(realpath "$build")/python" "${parallel[@]}" \
-    "$root"/tools/python/tests/test_{ops,decode,rules,like_fla,torch,kernel_digits}.py \
+    "$root"/tools/python/tests/test_{ops,decode,serve,rules,like_fla,torch,kernel_digits}.py \
     -k 'not emulated and (cuda or not test_torch)'
   if grep -q '^SKIPPED' "$out/python.log" && ! among python "${failed[@]}"; then
     echo "FAILED  python: tests were skipped" && failed+=(python)
@@ -101,7 +102,7 @@ step_python() {
 
 for step in "${steps[@]}"; do
   case $step in
-    check) verify check check "${operators[@]}" --jobs 0 ;;
+    check) verify check check "${operators[@]}" --jobs 0 --large 10s ;;
     regressions) check_lines regressions "" "$root/gpu/testing/regressions.txt" ;;
     large) check_lines large "--jobs 0 --laws none --no-shrink" "$root/gpu/testing/large.txt" ;;
     fuzz) verify fuzz fuzz "${operators[@]}" --cases "$cases" "${seed[@]}" --jobs 0 --no-memory ;;
