@@ -1,6 +1,6 @@
 """Reproduces the faults that docs/engines.md lists, without fla-verify. It needs a GPU and the engines.
 
-    python engine_faults.py [vllm] [sglang] [flashinfer]
+    python engine_faults.py [WORDS ...]     # only the faults whose names hold one of them, such as vllm
 
 Each line gives the relative error against a float64 loop, for a call that is right and for the faulty one.
 """
@@ -116,6 +116,33 @@ def prefill(path: str, offsets: list[int], **pooled: Tensor) -> float:
     return error(o, exact)
 
 
+def sglang_prefill_with_gates(half_of_them: float) -> float:
+    """Where a running sum of the gates rises by a rounding error, the kernel takes the decay for 0."""
+    x = Layer(1, 192)
+    x.g[torch.rand_like(x.g) < 0.5] = half_of_them
+    exact, _ = x.exact(x.pool[:1], [0, 192])
+    o, _, _ = find(f"{SGLANG}.fla.chunk.chunk_gated_delta_rule")(
+        **x.qkv, g=x.g, beta=x.beta, initial_state=x.pool, initial_state_indices=integers(0)
+    )
+    return error(o, exact)
+
+
+def flashinfer_far_slot(slot: int) -> float:
+    """The pool lies in the upper half of a buffer, so an offset that wraps around stays inside it."""
+    x = Layer(1, 4)
+    exact, _ = x.exact(x.pool[slot : slot + 1], [0, 4])
+    buffer = torch.zeros(2**32 + 2**20, device="cuda")
+    pool = buffer.as_strided((3, HV, D, D), (2**30 + 2**17, D * D, D, 1), 2**31).copy_(x.pool[:3])
+    o, _ = find("flashinfer.gdn_decode.gated_delta_rule_mtp")(
+        **x.raw,
+        initial_state=pool,
+        initial_state_indices=integers(slot),
+        disable_state_update=True,
+        use_qk_l2norm=False,
+    )
+    return error(o, exact)
+
+
 def flashinfer_final_states(offsets: list[int]) -> float:
     x = Layer(1, offsets[-1])
     starts = x.pool[: len(offsets) - 1]
@@ -158,11 +185,12 @@ FAULTS = {
     "sglang: packed decoding past element 2^31": both(
         partial(packed_decode, f"{SGLANG}.fla"), 128, 2**30 + 128
     ),
+    "sglang: prefill with gates of 0": both(sglang_prefill_with_gates, -1e-3, 0.0),
+    "flashinfer: drafts in a strided pool past element 2^31": both(flashinfer_far_slot, 1, 2),
     "flashinfer: an empty sequence's final state": both(flashinfer_final_states, FULL, WITH_EMPTY),
     "flashinfer: decoding in fp16": both(flashinfer_state_after_a_step, torch.bfloat16, torch.float16),
 }
 
 if __name__ == "__main__":
-    for name, errors in FAULTS.items():
-        if name.partition(":")[0] in (sys.argv[1:] or name.split(":")):
-            print("{}: right {:.1e}, faulty {:.1e}".format(name, *errors()), flush=True)
+    for name in [name for words in sys.argv[1:] or [""] for name in FAULTS if words in name]:
+        print("{}: right {:.1e}, faulty {:.1e}".format(name, *FAULTS[name]()), flush=True)

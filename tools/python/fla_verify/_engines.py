@@ -96,7 +96,10 @@ _FLASHINFER_STEP = _together(
 _FLASHINFER_POOL = _together(_FLASHINFER_STEP, _POOL, {"names": {"initial_state_indices": "state_indices"}})
 _PRETRANSPOSE = _together(_FLASHINFER_POOL, {"values": {"state": None}}, _limits("state_dtype=fp32,bf16"))
 _MTP = _together(
-    _FLASHINFER_POOL, _DRAFTS, {"names": {"ssm_state_indices": "token_state_indices"}}, _limits("T>=2")
+    _FLASHINFER_POOL,
+    _DRAFTS,
+    {"names": {"ssm_state_indices": "token_state_indices"}},
+    _limits("T>=2 state_dtype=fp32"),
 )
 
 # Of the calls with one name, the first that fits the function counts.
