@@ -187,10 +187,11 @@ void Runner::run_large(const std::vector<const Operator*>& operators, std::chron
       .stopped = [&] { return stopped() || (budget_ && elapsed() > end); },
       .cut_short = [&] { cut_short = true; }};
 
-  // A series starts whatever its first case takes, unless the kernel or the oracle has proved very slow.
+  // A series starts whatever its first case takes, unless the kernel or the oracle is very slow.
   constexpr double kLeastPatience = 40;  // seconds
-  const double most =
-      std::max(kLeastPatience, 4 * time.count()) * pool_.size() * static_cast<double>(operators.size());
+  const bool slow = std::ranges::any_of(operators, &Operator::slow);
+  const double patience = slow ? time.count() : std::max(kLeastPatience, 4 * time.count());
+  const double most = patience * pool_.size() * static_cast<double>(operators.size());
   std::atomic<double> spent = 0;
   std::vector<Job> jobs = std::move(first);
   for (const Series& series : all) {
