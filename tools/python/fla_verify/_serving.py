@@ -12,7 +12,7 @@ from torch import Tensor
 
 from . import _library, _operators
 from ._declared import require_choice
-from ._errors import InputError
+from ._errors import InputError, Unsupported
 from ._operators import (
     RECURRENCES,
     as_given,
@@ -26,6 +26,10 @@ from ._operators import (
 
 CHUNK = 64
 _STATES = {"initial_state", "final_state", "token_states", "checkpoint_state", "checkpoints", "chunk_states"}
+
+
+class _Declined(InputError, Unsupported):
+    """A legal call that has no kernel, which `check` skips."""
 
 
 def _launch(
@@ -136,6 +140,12 @@ def serve(
     _check(read, checkpoint_interval)
     pool = None if state_indices is None else initial_state
     state_dtype = state_dtype or (torch.float32 if initial_state is None else initial_state.dtype)
+    if state_dtype.itemsize == 1:
+        raise _Declined(
+            f"serve: the states have type {state_dtype}.",
+            "the kernels have no fp8.",
+            "keep them in bfloat16, float16 or float32.",
+        )
     sequences = len(q) if cu_seqlens is None else len(cu_seqlens) - 1
     state = (v.shape[2], *((v.shape[3], q.shape[3]) if state_v_first else (q.shape[3], v.shape[3])))
     unused, outputs = dict(out or {}), {}

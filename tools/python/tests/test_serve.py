@@ -52,6 +52,11 @@ def test_it_passes_verification(line):
     ).assert_ok()
 
 
+def test_fp8_states_are_declined_and_not_failed():
+    with pytest.raises(fla_verify.Unsupported, match="no fp8"):
+        step(**drafts(), state_dtype=torch.float8_e5m2)
+
+
 def test_the_cpu_implementation_updates_the_pool_as_the_kernels_do(monkeypatch):
     expected = step(**drafts())
     monkeypatch.setattr(_operators, "host_library", "cpu")
