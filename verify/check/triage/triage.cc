@@ -122,6 +122,11 @@ void Triage::examine(const Case& c, const std::vector<Case>& history, CaseReport
     const Findings found =
         hurry ? Findings{{{rest.at}, "", rest.symptom}, {}} : investigate(rest, history, report, false);
     report.signature = signature_of(report, rest.symptom, found.needs);
+    if (!report.shrunk.empty()) {  // two faults that shrank to the same case are one, as in a merge
+      const std::string shrunk = fmt::format("{}|{}|{}|{}", report.shrunk, report.variant,
+                                             name_of(report.status), report.configuration);
+      report.signature = signatures_by_shrunk_.try_emplace(shrunk, report.signature).first->second;
+    }
     report.duplicate = contains(faults_, report.signature, &Fault::signature);
     const Offer offer = offer_for(found.smallest, rest, report, !report.shrunk.empty());
     faults_.push_back({&c.op(),

@@ -85,6 +85,7 @@ class Triage {
   const Space& space_;
   std::vector<KnownFault> known_;
   std::vector<Fault> faults_;
+  std::map<std::string, std::string> signatures_by_shrunk_;
   std::string configuration_;  // of the failure in hand
 };
 
