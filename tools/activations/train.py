@@ -41,7 +41,7 @@ class Layer(nn.Module):
         widths = [sum(self.widths), self.widths[-1], VALUE_HEADS, VALUE_HEADS]
         mixed, z, a, b = self.project(self.norm(x)).split(widths, -1)
         mixed = functional.silu(self.convolve(mixed.mT)[..., : x.shape[1]]).mT.contiguous()
-        q, k, v = (part.unflatten(-1, (-1, HEAD_SIZE)) for part in torch.split(mixed, self.widths, -1))
+        q, k, v = (torch.unflatten(part, -1, (-1, HEAD_SIZE)) for part in torch.split(mixed, self.widths, -1))
         g, beta = -self.a_log.exp() * functional.softplus(a.float() + self.dt_bias), b.sigmoid()
         o, _ = ops.chunk_gated_delta_rule(q, k, v, g=g, beta=beta, use_qk_l2norm_in_kernel=True)
         if not self.training:

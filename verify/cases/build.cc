@@ -235,10 +235,10 @@ class Builder {
 Call build_call(const Case& c, bool gradients) {
   c.validate();
   if (elements_of(c) > kLargestElements) {
-    throw InputError(
-        fmt::format("the case '{}' has {:.3g} elements.", c.line(), elements_of(c)),
-        fmt::format("no more than {} are held in memory.", kLargestElements),
-        "use fewer tokens or heads, or run it with `check` alone, which holds only a few of its heads.");
+    throw InputError(fmt::format("the case '{}' has {:.3g} elements.", c.line(), elements_of(c)),
+                     fmt::format("no more than {} are held in memory.", kLargestElements),
+                     "use fewer tokens or heads, or add distinct=2 and run it with `check`, which then holds "
+                     "only a few heads.");
   }
   const Operator& op = c.op();
   const Builder builder(c);

@@ -1,7 +1,5 @@
 #include "verify/check/run.h"
 
-#include <fmt/format.h>
-
 #include <algorithm>
 #include <set>
 
@@ -24,20 +22,6 @@ std::vector<Job> jobs_for(const std::vector<Case>& cases, const Runner& runner,
   });
 }
 
-// Where the oracle would take minutes of one core, all but the first heads and batch entries become copies.
-Case affordable(const Case& c, Runner& runner, const CheckSettings& settings) {
-  constexpr int64_t kMostJudgedWhole = 1 << 16;  // tokens times heads
-  if (tokens_times_heads(c) <= kMostJudgedWhole || needs_whole_call(settings)) return c;
-  const Case copied = with_copies(c);
-  if (copied == c) return c;
-  runner.note(
-      fmt::format("In a large case, all but the first heads and batch entries were made copies, and held to "
-                  "those. To give each "
-                  "its own values, and to check every law, add distinct={}.",
-                  std::max(c.size("H"), c.size("B"))));
-  return copied;
-}
-
 }  // namespace
 
 Report run_check(const Opener& open, const RunPlan& given, const std::vector<Case>& cases) {
@@ -48,9 +32,7 @@ Report run_check(const Opener& open, const RunPlan& given, const std::vector<Cas
   Runner runner("check", open, plan);
   Report& report = runner.report();
   report.selection = cases.empty() ? kSuiteCases : kGivenCases;
-  std::vector<Case> all = mapped(cases, [&](const Case& c) {
-    return affordable(pinned_as_written(c, runner.space()), runner, plan.check);
-  });
+  std::vector<Case> all = mapped(cases, [&](const Case& c) { return pinned_as_written(c, runner.space()); });
   runner.replay_known();
   const size_t first = report.cases.size();
   if (!cases.empty()) {
