@@ -91,7 +91,7 @@ bool Schedule::allows(Kind kind, int seat) const {
   return kind > Kind::prefill ? seats_[seat] == Seat::running : seats_[seat] != Seat::free;
 }
 
-Step Schedule::allowed_part(Step step) const {
+Step Schedule::allowed_part(const Step& step) const {
   std::vector<Row> rows;
   for (const Row& row : step.rows) {
     if (allows(step.kind, row.seat) && (row.seat == kPadding || !contains(rows, row.seat, &Row::seat)))

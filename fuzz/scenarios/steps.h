@@ -49,7 +49,7 @@ class Schedule {
   bool allows(Step::Kind kind, int seat) const;
 
   // Without the rows that it does not allow; without any, if only padding is left.
-  Step allowed_part(Step step) const;
+  Step allowed_part(const Step& step) const;
 
   void apply(const Step& step);
 
