@@ -11,7 +11,8 @@ static_assert(static_cast<int>(Precision::fp64) + 1 == FLA_PRECISION_FP64 &&
               static_cast<int>(Precision::bf16) + 1 == FLA_PRECISION_BF16);
 
 DLDataType to_dlpack(DType dtype) {
-  if (is_fp8(dtype)) return {dtype == DType::fp8_e4m3 ? FLA_FLOAT8_E4M3 : FLA_FLOAT8_E5M2, 8, 1};
+  if (dtype == DType::fp8_e4m3) return {FLA_FLOAT8_E4M3, 8, 1};
+  if (is_fp8(dtype)) return {FLA_FLOAT8_E5M2, 8, 1};
   const DLDataTypeCode floating = dtype == DType::bf16 ? kDLBfloat : kDLFloat;
   return {.code = static_cast<uint8_t>(is_floating(dtype) ? floating : kDLInt),
           .bits = static_cast<uint8_t>(8 * size_of(dtype)),
