@@ -85,13 +85,11 @@ if(CMAKE_CUDA_COMPILER_VERSION VERSION_LESS 12.0)
 endif()
 find_package(CUDAToolkit REQUIRED)
 
-set(FLA_VERIFY_CUDA_ARCHITECTURES 90a CACHE STRING "GPU architectures to build for, 80 or later, such as 80;90a")
+include(architectures.cmake)
 set(CMAKE_CUDA_ARCHITECTURES OFF)  # CMake before 3.27 does not know the suffix of 90a
 set(CMAKE_CUDA_RUNTIME_LIBRARY None)
-set(cuda_options -std=c++20 --expt-relaxed-constexpr -Xcompiler=-Wall,-Wextra,-Wno-missing-field-initializers,-fvisibility=hidden)
-foreach(architecture ${FLA_VERIFY_CUDA_ARCHITECTURES})
-  list(APPEND cuda_options -gencode=arch=compute_${architecture},code=sm_${architecture})
-endforeach()
+set(cuda_options ${gencode_options} -std=c++20 --expt-relaxed-constexpr
+                 -Xcompiler=-Wall,-Wextra,-Wno-missing-field-initializers,-fvisibility=hidden)
 if(FLA_VERIFY_WERROR)
   list(APPEND cuda_options -Werror=all-warnings)
 endif()

@@ -2,6 +2,8 @@
 
 #include <algorithm>
 
+#include "gpu/core/runtime.h"
+
 namespace fla_verify::gpu {
 namespace {
 
@@ -170,6 +172,12 @@ int64_t Checker::sequences(const Input& cu_seqlens, int64_t batch, int64_t token
             "reshape the tensors to B=1, T=" + to_string(batch * tokens) + ", or leave cu_seqlens absent.");
   }
   return cu_seqlens.shape[0] - 1;
+}
+
+void Checker::fits_device(size_t shared_bytes, const char* fix) const {
+  if (!has_device() || shared_bytes <= device_limits().shared_bytes) return;
+  unsupported("this call needs " + to_string((shared_bytes + 1023) >> 10) + " KB of shared memory.",
+              "this GPU gives a block " + to_string(device_limits().shared_bytes >> 10) + " KB.", fix);
 }
 
 void Checker::workspace(const char* name, const Workspace& given, size_t needed) const {

@@ -49,6 +49,10 @@ class Checker {
   // Checks the optional `cu_seqlens` against B and T, without reading it. Returns the number of sequences.
   int64_t sequences(const Input& cu_seqlens, int64_t batch, int64_t tokens) const;
 
+  // The current GPU can run the library, and a kernel that needs this much shared memory. Every plan calls
+  // it, with the most that its forward and its backward need, so that no launch fails for either reason.
+  void fits_device(size_t shared_bytes = 0, const char* fix = "use a smaller head size.") const;
+
   void workspace(const char* name, const Workspace& given, size_t needed) const;
 
  private:

@@ -20,37 +20,60 @@ void require(cudaError_t status, const char* step) {
   const std::string problem = std::string(step) + " failed with " + cudaGetErrorName(status) + ".";
   if (status == cudaErrorNoKernelImageForDevice) {
     throw Error(Error::Kind::kUnsupported, problem, "the kernels were not built for this GPU.",
-                "add its architecture to FLA_VERIFY_CUDA_ARCHITECTURES and build again.");
+                "build again on this machine, or with FLA_VERIFY_CUDA_ARCHITECTURES=all.");
+  }
+  if (status == cudaErrorInsufficientDriver || status == cudaErrorUnsupportedPtxVersion) {
+    const std::string version =
+        std::to_string(CUDART_VERSION / 1000) + "." + std::to_string(CUDART_VERSION % 1000 / 10);
+    throw Error(Error::Kind::kUnsupported, problem,
+                "the NVIDIA driver is missing, or older than CUDA " + version + ", which built the kernels.",
+                "update the driver, or build with an older CUDA toolkit.");
   }
   throw Error(Error::Kind::kDevice, problem, std::string(cudaGetErrorString(status)) + ".",
               "check the driver, and that the stream and every pointer belong to the current device.");
 }
 
-int attribute(cudaDeviceAttr which) {
-  int device = 0, value = 0;
-  require(cudaGetDevice(&device), "Finding the GPU");
-  require(cudaDeviceGetAttribute(&value, which, device), "Querying the GPU");
-  return value;
+DeviceLimits query_limits(int device) {
+  const auto attribute = [&](cudaDeviceAttr which) {
+    int value = 0;
+    require(cudaDeviceGetAttribute(&value, which, device), "Querying the GPU");
+    return value;
+  };
+  cudaFuncAttributes code{};
+  require(cudaFuncGetAttributes(&code, probe_kernel()), "Loading the kernels");
+  return {.multiprocessors = attribute(cudaDevAttrMultiProcessorCount),
+          .shared_bytes = capped_shared_bytes(attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin)),
+          .hopper = code.ptxVersion == 90};
 }
 
-void allow_shared_memory(const void* kernel, size_t bytes) {
-  const size_t limit = device_limits().shared_bytes;
-  if (bytes > limit) {
-    throw Error(Error::Kind::kUnsupported,
-                "A kernel needs " + std::to_string(bytes) + " bytes of shared memory.",
-                "this GPU gives a block at most " + std::to_string(limit) + ".",
-                "use a smaller head size, or a Hopper GPU.");
-  }
-  // Always the limit: another host thread may be launching the same kernel with another size.
-  require(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, static_cast<int>(limit)),
+// Always the limit: another host thread may be launching the same kernel with another size.
+void allow_shared_memory(const void* kernel) {
+  require(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
+                               static_cast<int>(device_limits().shared_bytes)),
           "Reserving shared memory");
 }
 
 }  // namespace
 
 DeviceLimits device_limits() {
-  return {.multiprocessors = attribute(cudaDevAttrMultiProcessorCount),
-          .shared_bytes = static_cast<size_t>(attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin))};
+  thread_local int known = -1;
+  thread_local DeviceLimits limits;
+  int device = 0;
+  require(cudaGetDevice(&device), "Finding the GPU");
+  if (device != known) limits = query_limits(device);
+  known = device;
+  return limits;
+}
+
+bool has_device() {
+  static const bool found = [] {
+    int driver = 0, count = 0;
+    cudaDriverGetVersion(&driver);
+    const bool none = driver == 0 || cudaGetDeviceCount(&count) == cudaErrorNoDevice;
+    cudaGetLastError();
+    return !none;
+  }();
+  return found;
 }
 
 void copy_to_host(void* host, const void* device, size_t element_bytes, int64_t pitch, int64_t count,
@@ -71,13 +94,12 @@ void launch_kernel(const void* kernel, const Grid& grid, Stream stream, const vo
                 "The call needs " + std::to_string(grid.blocks) + " thread blocks.",
                 "a launch holds fewer than 2^31.", "split the batch.");
   }
-  if (grid.shared_bytes > kDefaultSharedBytes) allow_shared_memory(kernel, grid.shared_bytes);
+  if (grid.shared_bytes > kDefaultSharedBytes) allow_shared_memory(kernel);
   void* arguments[] = {const_cast<void*>(params)};
   cudaLaunchAttribute overlap{.id = cudaLaunchAttributeProgrammaticStreamSerialization};
   overlap.val.programmaticStreamSerializationAllowed = 1;
   // Graphs can capture such a launch from CUDA 12.3 on.
-  const bool overlaps =
-      grid.starts_early && CUDART_VERSION >= 12030 && attribute(cudaDevAttrComputeCapabilityMajor) >= 9;
+  const bool overlaps = grid.starts_early && CUDART_VERSION >= 12030 && device_limits().hopper;
   const cudaLaunchConfig_t configuration{.gridDim = dim3(static_cast<unsigned>(grid.blocks)),
                                          .blockDim = dim3(grid.threads),
                                          .dynamicSmemBytes = grid.shared_bytes,

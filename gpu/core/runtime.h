@@ -21,12 +21,23 @@ inline Grid early(Grid grid) {
   return grid;
 }
 
+// The least shared memory that any supported GPU gives a block.
+inline constexpr size_t kLeastSharedBytes = size_t{99} << 10;
+
 struct DeviceLimits {
   int multiprocessors;
-  size_t shared_bytes;  // the most that one block can have
+  size_t shared_bytes;  // the most that one block can have; FLA_VERIFY_SHARED_KB lowers it
+  bool hopper;          // whether it runs the code for sm_90a, with FLA_WGMMA, and not the portable code
 };
 
+// Of the current GPU. Throws kUnsupported if the library has no code for it, or its driver is too old.
 DeviceLimits device_limits();
+
+// False on a machine with no GPU or no driver, where calls can still be planned.
+bool has_device();
+
+// The lower of `bytes` and FLA_VERIFY_SHARED_KB, which makes this GPU stand in for a smaller one.
+size_t capped_shared_bytes(size_t bytes);
 
 // Copies `count` elements that lie `pitch` bytes apart on the device to dense host memory, and waits.
 void copy_to_host(void* host, const void* device, size_t element_bytes, int64_t pitch, int64_t count,
@@ -34,11 +45,12 @@ void copy_to_host(void* host, const void* device, size_t element_bytes, int64_t 
 
 #ifdef FLA_EMULATED
 namespace emulation {
-inline int multiprocessors = 132;  // a test may lower it, to fill them all with a small call
+DeviceLimits& limits();  // an H100's at first; a test may lower them
 }
 
 void launch_kernel(void (*thread)(const void*), const Grid& grid, const void* closure);
 #else
+const void* probe_kernel();  // an empty one, compiled as all the others are
 void launch_kernel(const void* kernel, const Grid& grid, Stream stream, const void* params);
 #endif
 

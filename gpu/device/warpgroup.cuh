@@ -10,7 +10,7 @@
 
 #include "gpu/device/swizzled_tile.cuh"
 
-#if defined(__CUDA_ARCH_FEAT_SM90_ALL) && !defined(FLA_PORTABLE_MMA)
+#ifdef __CUDA_ARCH_FEAT_SM90_ALL
 #define FLA_WGMMA
 #endif
 

@@ -25,7 +25,7 @@ GridIndex threadIdx, blockIdx, blockDim, gridDim;
 namespace emulation {
 namespace {
 
-// An H100's limits.
+// The largest limits of any GPU.
 constexpr size_t kSharedBytes = size_t{227} << 10;
 constexpr int kMaxThreads = 1024;
 constexpr int kBarriers = 16;
@@ -252,7 +252,13 @@ void wait_mbarrier(uint64_t& barrier, int parity) {
   emulation::run_next(emulation::current().fiber);
 }
 
-DeviceLimits device_limits() { return {emulation::multiprocessors, emulation::kSharedBytes}; }
+DeviceLimits& emulation::limits() {
+  static DeviceLimits limits{132, capped_shared_bytes(kSharedBytes), false};
+  return limits;
+}
+
+DeviceLimits device_limits() { return emulation::limits(); }
+bool has_device() { return true; }
 
 void copy_to_host(void* host, const void* device, size_t element_bytes, int64_t pitch, int64_t count,
                   Stream /*stream*/) {
@@ -267,7 +273,7 @@ void launch_kernel(void (*thread)(const void*), const Grid& grid, const void* cl
   static std::mutex one_at_a_time;
   static bool reversed = false;
   const std::lock_guard lock(one_at_a_time);
-  if (grid.threads > emulation::kMaxThreads || grid.shared_bytes > emulation::kSharedBytes) {
+  if (grid.threads > emulation::kMaxThreads || grid.shared_bytes > device_limits().shared_bytes) {
     emulation::fault("the launch asks for more threads or shared memory than a block can have");
   }
   reversed = !reversed;

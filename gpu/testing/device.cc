@@ -23,9 +23,8 @@ constexpr char kPoison = '\xff';
 
 #ifdef FLA_EMULATED
 
-bool has_device() { return true; }
-
-int exchange_multiprocessors(int count) { return std::exchange(emulation::multiprocessors, count); }
+int exchange_multiprocessors(int count) { return std::exchange(emulation::limits().multiprocessors, count); }
+size_t exchange_shared_bytes(size_t bytes) { return std::exchange(emulation::limits().shared_bytes, bytes); }
 
 std::shared_ptr<char> allocate(size_t bytes) {
   return {static_cast<char*>(std::aligned_alloc(kGuardBytes, (bytes / kGuardBytes + 1) * kGuardBytes)),
@@ -39,14 +38,10 @@ void copy(void* target, const void* source, size_t bytes) {
 #else
 
 int exchange_multiprocessors(int count) { return count; }
+size_t exchange_shared_bytes(size_t bytes) { return bytes; }
 
 void require(cudaError_t status) {
   if (status != cudaSuccess) throw std::runtime_error(cudaGetErrorString(status));
-}
-
-bool has_device() {
-  int count = 0;
-  return cudaGetDeviceCount(&count) == cudaSuccess && count > 0;
 }
 
 std::shared_ptr<char> allocate(size_t bytes) {
@@ -96,6 +91,9 @@ std::vector<double> download(const void* source, size_t bytes, Convert convert) 
 void DeviceTest::SetUp() {
   if (!has_device()) GTEST_SKIP() << "no GPU";
 }
+
+LittleSharedMemory::LittleSharedMemory() : usual_(exchange_shared_bytes(kLeastSharedBytes)) {}
+LittleSharedMemory::~LittleSharedMemory() { exchange_shared_bytes(usual_); }
 
 FewMultiprocessors::FewMultiprocessors(int count) : usual_(exchange_multiprocessors(count)) {}
 

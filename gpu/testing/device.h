@@ -31,6 +31,19 @@ class FewMultiprocessors {
   int usual_;
 };
 
+// The same for the shared memory of a block, which becomes the least that any GPU has. A GPU keeps its own,
+// which FLA_VERIFY_SHARED_KB can lower.
+class LittleSharedMemory {
+ public:
+  LittleSharedMemory();
+  LittleSharedMemory(const LittleSharedMemory&) = delete;
+  LittleSharedMemory& operator=(const LittleSharedMemory&) = delete;
+  ~LittleSharedMemory();
+
+ private:
+  size_t usual_;
+};
+
 // A dense tensor in device memory, between guard bands. Until it is written, every byte is 0xff: NaN or -1.
 class DeviceTensor {
  public:

@@ -11,7 +11,9 @@
 
 #include <utility>
 
+#include "gpu/recurrences/arguments.h"
 #include "gpu/recurrences/chunked/schedule.cuh"
+#include "gpu/recurrences/chunked/stages.cuh"
 #include "gpu/recurrences/preprocess/activations.cuh"
 #include "gpu/recurrences/preprocess/inputs.cuh"
 
@@ -158,12 +160,25 @@ struct Backward {
   }
 };
 
+// A scan's, with one stage. The other kernels need at most kLeastSharedBytes, or are optional.
+template <int kTiles = kMaxHeadSize / kChunk>
+size_t least_shared_bytes(const Forward& forward, bool with_probes) {
+  if constexpr (kTiles > 1) {
+    if (forward.problem.x_tiles < kTiles) return least_shared_bytes<kTiles - 1>(forward, with_probes);
+  }
+  return kTileAlignment + (forward.by_token ? stage_bytes<TokenStage<Bf16, kTiles>>(with_probes)
+                                            : stage_bytes<ChannelStage<Bf16, kTiles>>(with_probes));
+}
+
 }  // namespace
 
 RecurrencePlan plan_chunked(const RecurrenceArgs& args) {
   Arena saved, scratch;
   const Forward forward(saved, args);
   const Backward backward(scratch, args, {}, forward);
+  Checker(traits_of(args.op).name)
+      .fits_device(least_shared_bytes(forward, !is_oja(args) || !args.forward_only),
+                   "use a head size of at most 128.");
   return {.kernel = RecurrenceKernel::kChunk,
           .forward_workspace_bytes = saved.bytes(),
           .saved_bytes = args.forward_only ? 0 : saved.bytes(),

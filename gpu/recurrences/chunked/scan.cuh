@@ -456,7 +456,7 @@ void launch_scan(const Problem& p, bool summarize, Stream stream) {
   const int row_tiles = summarize ? ceil_div(p.segments.summaries.rows, kChunk) : p.y_tiles;
   const int consumers = segments * row_tiles <= limits.multiprocessors ? 1 : kMostConsumers;
   const int splits = ceil_div(row_tiles, consumers);
-  const size_t bytes = round_up(Stage::bytes(p.x_weights != nullptr), kTileAlignment);
+  const size_t bytes = stage_bytes<Stage>(p.x_weights != nullptr);
   const int stages =
       std::clamp(static_cast<int>((limits.shared_bytes - kTileAlignment) / bytes), 1, kMostStages);
   launch(scan_kernel<Stage, Step>, early({segments * splits, kRoleThreads, kTileAlignment + stages * bytes}),

@@ -89,4 +89,9 @@ struct TokenStage {
   }
 };
 
+template <class Stage>
+size_t stage_bytes(bool with_probes) {
+  return round_up(Stage::bytes(with_probes), kTileAlignment);
+}
+
 }  // namespace fla_verify::gpu::chunked

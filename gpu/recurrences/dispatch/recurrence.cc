@@ -1,6 +1,8 @@
 // Picks the kernel for a call of a recurrence.
 #include "gpu/recurrences/recurrence.h"
 
+#include <algorithm>
+
 #include "gpu/core/check.h"
 #include "gpu/recurrences/arguments.h"
 #include "gpu/recurrences/chunked/recurrences.h"
@@ -41,7 +43,10 @@ Output take_states_before_offsets(Arena& arena, const RecurrenceArgs& args) {
 RecurrencePlan plan_in_chunks(const RecurrenceArgs& args) {
   RecurrencePlan planned = plan_chunked(args);
   Arena arena;
-  if (args.checkpoint_state) take_states_before_offsets(arena, args);
+  if (args.checkpoint_state) {
+    Checker(traits_of(args.op).name).fits_device(recurrent_shared_bytes(args, true));
+    take_states_before_offsets(arena, args);
+  }
   planned.forward_workspace_bytes += arena.bytes();
   return planned;
 }
@@ -73,6 +78,10 @@ RecurrencePlan plan(const RecurrenceArgs& args) {
   const bool chunked = args.kernel == RecurrenceKernel::kAuto ? obstacle.empty() && prefers_chunks(args)
                                                               : args.kernel == RecurrenceKernel::kChunk;
   if (chunked) return plan_in_chunks(args);
+  Checker(traits_of(args.op).name)
+      .fits_device(std::max(recurrent_shared_bytes(args),
+                            args.forward_only ? 0 : recurrent_backward_shared_bytes(args)),
+                   "use the chunked kernel, or head sizes of at most 128.");
   return {.kernel = RecurrenceKernel::kRecurrent,
           .forward_workspace_bytes = recurrent_workspace_bytes(args),
           .backward_workspace_bytes = recurrent_backward_workspace_bytes(args)};

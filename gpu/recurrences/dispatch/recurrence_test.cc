@@ -3,7 +3,9 @@
 
 #include <cmath>
 #include <list>
+#include <optional>
 
+#include "gpu/core/runtime.h"
 #include "gpu/recurrences/recurrence.h"
 #include "gpu/testing/device.h"
 
@@ -143,6 +145,32 @@ TEST_F(FusedScan, OneGraphServesBothChoices) {
       expect_close(chunked, recurrent);
     }
   }
+}
+
+using SmallGpu = DeviceTest;
+
+// Every plan either runs to the end of its backward, or is refused; and the standard sizes are never refused.
+TEST_F(SmallGpu, ACallThatIsPlannedRuns) {
+  const LittleSharedMemory small;
+  int refused = 0;
+  for (const Recurrence op : {kGatedOjaRule, kGatedDeltaRule, kKda}) {
+    for (const RecurrenceKernel kernel : {kChunk, kRecurrent}) {
+      for (const Sizes sizes : {Sizes{1, 128, 128}, Sizes{1, 136, 8}, Sizes{1, 8, 200}}) {
+        std::optional<Problem> problem;
+        const std::string error =
+            error_of(Error::Kind::kUnsupported, [&] { problem.emplace(op, kernel, 9, sizes); });
+        if (problem) {
+          problem->run(nullptr);
+          EXPECT_TRUE(problem->guards_intact());
+        } else {
+          EXPECT_THAT(error, HasSubstr("KB of shared memory"));
+          EXPECT_NE(sizes.keys, 128);
+          ++refused;
+        }
+      }
+    }
+  }
+  EXPECT_EQ(refused > 0, device_limits().shared_bytes == kLeastSharedBytes);
 }
 
 class EachRecurrence : public DeviceTest, public ::testing::WithParamInterface<Recurrence> {};

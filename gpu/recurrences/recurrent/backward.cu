@@ -104,7 +104,15 @@ void launch_sweeps(const Backward& all, const Input& d_o, const Scratch& scratch
         ceil_div(in.columns, kWarps * ColumnSweep<kWidth>::kColumns));
 }
 
+bool is_wide(const RecurrenceArgs& args) {
+  return std::max(args.q.shape[3], args.v.shape[3]) > kMaxHeadSize / 2;
+}
+
 }  // namespace
+
+size_t recurrent_backward_shared_bytes(const RecurrenceArgs& args) {
+  return is_wide(args) ? sizeof(FeedShared<kMaxHeadSize, 4>) : sizeof(FeedShared<kMaxHeadSize / 2, 4>);
+}
 
 size_t recurrent_backward_workspace_bytes(const RecurrenceArgs& args) {
   Arena arena;
@@ -127,8 +135,8 @@ void recurrent_backward(const RecurrenceArgs& args, const RecurrenceGradients& g
                      .dq = scratch.dq,
                      .dx = in.reads_rows ? scratch.dk : gradients.dv,
                      .dg = scratch.column_dg ? scratch.column_dg : dlog_decays};
-  const bool wide = std::max(in.rows, in.columns) > kMaxHeadSize / 2;
-  (wide ? launch_sweeps<kMaxHeadSize> : launch_sweeps<kMaxHeadSize / 2>)(all, gradients.d_o, scratch, stream);
+  (is_wide(args) ? launch_sweeps<kMaxHeadSize> : launch_sweeps<kMaxHeadSize / 2>)(all, gradients.d_o, scratch,
+                                                                                  stream);
 
   const FinishParams finish{all, in.reads_rows ? gradients.dv : scratch.dk, gradients.dbeta,
                             scratch.column_dg ? dlog_decays : Output{}};

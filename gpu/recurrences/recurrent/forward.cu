@@ -67,6 +67,8 @@ struct Shared {
 
   Staged<S::kWidth, kWanted> staged[kBatch];
   Buffer buffers[2];  // the second may be missing
+
+  static size_t bytes(int count) { return sizeof(Shared) - (2 - count) * sizeof(Buffer); }
 };
 
 template <class S>
@@ -241,10 +243,9 @@ Params params_of(const RecurrenceArgs& args, Arena& arena) {
 template <class S, bool kReadsRows>
 void launch_forward(Params p, Stream stream) {
   using Memory = Shared<S, kReadsRows>;
-  p.buffers = sizeof(Memory) <= device_limits().shared_bytes ? 2 : 1;
-  const size_t bytes = sizeof(Memory) - (2 - p.buffers) * sizeof(typename Memory::Buffer);
+  p.buffers = Memory::bytes(2) <= device_limits().shared_bytes ? 2 : 1;
   const int64_t blocks = int64_t{p.in.sequences.count} * p.in.heads * p.splits;
-  launch(forward_kernel<S, kReadsRows>, {blocks, 2 * kThreads, bytes}, stream, p);
+  launch(forward_kernel<S, kReadsRows>, {blocks, 2 * kThreads, Memory::bytes(p.buffers)}, stream, p);
 }
 
 void launch_in_shape(const Params& p, Stream stream) {
@@ -258,6 +259,13 @@ bool takes_drafts_kernel(const RecurrenceArgs& args) {
 }
 
 }  // namespace
+
+size_t recurrent_shared_bytes(const RecurrenceArgs& args, bool resumes) {
+  if (!resumes && (takes_drafts_kernel(args) || is_decode(args))) return 0;
+  const Steps in(args);
+  return with_shape(
+      in, [&]<class S>(S) { return in.reads_rows ? Shared<S, true>::bytes(1) : Shared<S, false>::bytes(1); });
+}
 
 size_t recurrent_workspace_bytes(const RecurrenceArgs& args) {
   Arena arena;

@@ -5,6 +5,8 @@
 
 namespace fla_verify::gpu {
 
+// The least shared memory of recurrent_forward, or of resume_to_offsets.
+size_t recurrent_shared_bytes(const RecurrenceArgs& args, bool resumes = false);
 size_t recurrent_workspace_bytes(const RecurrenceArgs& args);
 void recurrent_forward(const RecurrenceArgs& args, const Workspace& workspace, Stream stream);
 
@@ -19,6 +21,7 @@ void take_drafts(const RecurrenceArgs& args, Stream stream);
 void resume_to_offsets(const RecurrenceArgs& args, const Input& states, int step, Stream stream);
 
 // Needs nothing from the forward.
+size_t recurrent_backward_shared_bytes(const RecurrenceArgs& args);
 size_t recurrent_backward_workspace_bytes(const RecurrenceArgs& args);
 void recurrent_backward(const RecurrenceArgs& args, const RecurrenceGradients& gradients,
                         const Workspace& workspace, Stream stream);
