@@ -25,9 +25,20 @@ inline Var cancellation_target(Var sum) {
   return sum.tape->rounding().precision >= Precision::tf32 ? last_row(sum) : sum;
 }
 
-// exp(G_last - G), whose gradient goes straight to the later gates g.
-inline Var decay_to_end(Var g, Var G) {
-  const Var held = detach(G), decay = exp(last_row(held) - held);
+// Kernels take softplus(x) as log(1 + exp(x)), often with the hardware's logarithm. Its error is then that of
+// a number near 1, however small the result, until all of the result is lost.
+inline Var softplus_through_log(Var x) {
+  constexpr double kAllLost = 0x1p-21;
+  const Var y = softplus(x), one = x.tape->constant((x.tape->value(y) / kAllLost).cwiseMin(1));
+  return y + (with_fp32_error(one) - one);
+}
+
+// exp(G_last - G), whose gradient goes straight to the later gates g. G is their running `sum` with its
+// error. A kernel may read G_last at the end of the padded chunk, where a parallel scan has added the same
+// gates in another order, so even the last token's decay errs. Two gates have only one order.
+inline Var decay_to_end(Var g, Var sum, Var G) {
+  const Var own = G.rows > 2 ? join_rows({rows_of(G, 0, G.rows - 1), last_row(sum)}) : G;
+  const Var decay = exp(last_row(detach(G)) - detach(own));
   return g.tape->varies(g) ? with_gradient_term(decay, decay, later_sum(g)) : decay;
 }
 

@@ -41,7 +41,8 @@ Var raw_gate(const Call& call, const Vars& in, Var a) {
   if (in.contains("dt_bias")) a = a + in.at("dt_bias");
   a = with_fp32_error(a);
   const Var A = with_fp32_error(exp(in.at("A_log")));
-  return call.holds("lower_bound") ? call.number("lower_bound") * sigmoid(a * A) : softplus(a) * -A;
+  if (call.holds("lower_bound")) return call.number("lower_bound") * sigmoid(a * A);
+  return softplus_through_log(a) * -A;
 }
 
 // The part of the scale that goes on the output, and not on q. A kernel may apply it at either end. That
@@ -153,7 +154,7 @@ ChunkResult chunk_forward(Rule rule, const Activated& in, const Carried<Var>& be
                     with_cancelled_term(in.x, in.x, cancelled), exp(G), decay_of(G)};
   const Var start = round(before.memory);
   const Var U = corrections(rule, in, x, start);
-  const Var memory = next_memory(x, before.memory, start, U, decay_to_end(in.g, G));
+  const Var memory = next_memory(x, before.memory, start, U, decay_to_end(in.g, sum, G));
   const Var o = with_own_write_error(rule, outputs(rule, in.q, x, cancelled, start, U), in, U, cancelled);
   return {in.late_scale == 1 ? o : in.late_scale * o,
           {with_cancelled_term(memory, memory, gate_total), gate_total}};

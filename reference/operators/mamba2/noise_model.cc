@@ -2,6 +2,7 @@
 // B, its values x and its gates dt A, and dt scales each write.
 #include "reference/recurrences/noise_model.h"
 
+#include "reference/noise/gates.h"
 #include "reference/operators/mamba2/mamba2.h"
 
 namespace fla_verify::ssd {
@@ -11,7 +12,7 @@ namespace {
 Var steps_of(const Call& call, const Vars& in) {
   Var dt = in.at("dt");
   if (in.contains("dt_bias")) dt = dt + in.at("dt_bias");
-  if (call.holds("dt_softplus")) dt = softplus(with_fp32_error(dt));
+  if (call.holds("dt_softplus")) dt = softplus_through_log(with_fp32_error(dt));
   const StepLimits limits(call);
   const Matrix<double> given = dt.tape->value(dt);
   const Matrix<double> clamped = given.unaryExpr([&](double x) { return limits.clamp(x); });

@@ -45,7 +45,7 @@ ChunkResult chunk_forward(double scale, const Vars& in, const Carried<Var>& befo
   o = with_own_write_error(Rule::linear, o + read(k, v), {.q = scaled, .x = in.at("k")}, v, cancelled);
   o = with_own_write_error(Rule::linear, o + read(b, U), {.q = scaled, .x = in.at("b")}, U, cancelled);
 
-  const Var to_end = decay_to_end(in.at("w"), G);
+  const Var to_end = decay_to_end(in.at("w"), sum, G);
   const Var kept = recurrences::next_memory({a, k, from_start, decay}, before.memory, start, v, to_end);
   const Var memory = kept + round_cotangent(matmul(transpose(U), round(b * to_end)));
   return {o, {with_cancelled_term(memory, memory, gate_total), gate_total}};

@@ -1,6 +1,7 @@
 """The pass/fail rule, against kernels that round for real and share no code with its noise model."""
 
 import json
+import math
 
 import fla_verify
 import pytest
@@ -54,6 +55,35 @@ def test_the_error_at_a_chunks_edge_is_honest_wherever_the_edge_lies(chunk):
     case = "lengths=2,31,198,1 H=2 HV=4 K=32 V=32 scale=0.3 use_k_l2norm=true without=do beta=wide"
     case += " values=constant state=small cotangent=sparse seed=412"
     fla_verify.check("delta_rule", kernel("delta_rule", chunk=chunk), cases=[case], **QUICK).assert_ok()
+
+
+@pytest.mark.parametrize(
+    ("op", "bits", "verdict"), [("gdn", 21, "pass"), ("kda", 21, "pass"), ("gdn", 14, "fail")]
+)
+def test_a_softplus_may_have_the_absolute_error_of_the_hardwares_logarithm(op, bits, verdict):
+    def decode(q, k, v, g, beta, A_log, dt_bias, initial_state):
+        x = g + dt_bias.view(g.shape[2:])
+        softplus = torch.round(torch.log2(1 + x.exp()) * 2**bits) / 2**bits * math.log(2)
+        g = -A_log.exp().view(-1, *[1] * (g.ndim - 3)) * softplus
+        o, state = fla_verify.oracle(op, q, k, v, g=g, beta=beta, initial_state=initial_state)
+        return o.to(v.dtype), state.float()
+
+    # Such keys write few rows of the state, so the others show the decay's error alone.
+    cases = [f"B=4 T={tokens} H=6 K=16 V=16 with=A_log,dt_bias keys=basis" for tokens in (1, 4)]
+    assert fla_verify.check(op, decode, cases=cases, grads=False, **QUICK).verdict == verdict
+
+
+def test_a_chunks_total_decay_may_come_from_the_end_of_a_parallel_scan():
+    def one_chunk(q, k, v, g):
+        G = torch.nn.functional.pad(g, (0, 0, 0, 128 - g.shape[1]))
+        for step in 1, 2, 4, 8, 16, 32, 64:
+            G = torch.cat([G[:, :step], G[:, step:] + G[:, :-step]], 1)
+        to_end = (G[:, -1:] - G[:, : g.shape[1]]).exp()
+        o, _ = fla_verify.oracle("simple_gla", q, k, v, g=g)
+        return o.float(), torch.einsum("bthk,bth,bthv->bhkv", k, to_end, v)
+
+    cases = [f"T={tokens} H=4 K=16 V=16 dtype=fp32 gate=steep without=initial_state" for tokens in (77, 127)]
+    fla_verify.check("simple_gla", one_chunk, cases=cases, grads=False, **QUICK).assert_ok()
 
 
 def test_a_gate_gradient_from_two_roundings_of_one_matrix_fails():
