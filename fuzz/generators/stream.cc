@@ -3,6 +3,7 @@
 #include <rapidcheck/Random.h>
 
 #include <algorithm>
+#include <tuple>
 
 #include "fuzz/generators/generate.h"
 #include "fuzz/generators/serving.h"
@@ -20,6 +21,9 @@ constexpr int64_t kEpochBatches = 21;
 constexpr int64_t kEpochCases = kEpochBatches * kFreshCases;
 constexpr int kDraws = 2, kFirstDraws = 24;
 
+// How long the draws look for an obligation, which the limits may rule out. A batch has one serving call.
+constexpr int64_t kCoreBatches = 2, kServingBatches = 12;
+
 // One in 14 fresh cases is one in 19 of all, and 10 in 14 that span chunks are 53% of all.
 Stratum stratum_of(int64_t fresh, bool large) {
   constexpr int64_t kCycle = 14, kCopiesPlace = 3 * kCycle + 1;
@@ -36,11 +40,14 @@ Stratum stratum_of(int64_t fresh, bool large) {
 
 Case draw(const rc::Gen<Case>& cases, RandomKey key) { return cases(rc::Random(key.bits())).value(); }
 
+bool is_turn_of_serving(int64_t fresh) { return fresh % kFreshCases == 2; }
+
 // One fresh case in six is a serving call, or all where the limits ask for that.
 Case served(const Case& c, int64_t fresh, const Space& space, const std::vector<Limits>& variants,
             RandomKey key) {
   const Limits& limits = variants[key.at("variant").below(std::ssize(variants))];
-  if (fresh % 6 != 2 && !contains(limits.all(), std::string("with=") + kServing, &Limit::text)) return c;
+  if (!is_turn_of_serving(fresh) && !contains(limits.all(), std::string("with=") + kServing, &Limit::text))
+    return c;
   const std::vector<std::string> features = explored_features(c.op(), space, limits);
   if (features.empty() || c.size("copies") > 1) return c;
   const Case changed = draw(serving_cases_of(c, features), key.at(kServing));
@@ -77,22 +84,24 @@ Case CaseStream::values_for_series(int64_t index) const {
 }
 
 Case CaseStream::next_fresh_case(int64_t fresh) {
+  const auto sought =
+      filtered(awaited_, [&](const Obligation* o) { return !o->serving || is_turn_of_serving(fresh); });
   const auto merit = [&](const Case& c) {
-    const Traits traits = awaited_.empty() ? Traits() : traits_of(c, true);
-    return std::pair(
-        std::ranges::count_if(awaited_, [&](const Obligation* o) { return o->is_met_by(traits); }),
-        covered_->new_pairs(c));
+    const Traits traits = sought.empty() ? Traits() : traits_of(c, true);
+    const auto met = filtered(sought, [&](const Obligation* o) { return o->is_met_by(traits); });
+    return std::tuple(std::ranges::count(met, false, &Obligation::serving), met.size(),
+                      covered_->new_pairs(c));
   };
   const rc::Gen<Case> cases = cases_of(*op_, space_, stratum_of(fresh, large_));
   std::vector<Case> draws;
-  for (int i = 0; i < (awaited_.empty() ? kDraws : kFirstDraws); ++i) {
+  for (int i = 0; i < (sought.empty() ? kDraws : kFirstDraws); ++i) {
     const RandomKey key = key_.at("fresh").at(fresh).at(i);
     draws.push_back(fitted(served(draw(cases, key), fresh, space_, variants_, key), key));
   }
   Case best = std::ranges::max(draws, {}, merit);
   covered_->add(best);
   std::erase_if(awaited_, [traits = traits_of(best, true), fresh](const Obligation* o) {
-    return fresh >= 2 * kFreshCases || o->is_met_by(traits);  // the limits may rule it out
+    return fresh >= (o->serving ? kServingBatches : kCoreBatches) * kFreshCases || o->is_met_by(traits);
   });
   return best;
 }
@@ -104,7 +113,12 @@ std::vector<Case> CaseStream::fresh_cases(int64_t batch) {
     covered_.emplace(*op_, space_.extreme);
     awaited_.clear();
     for (const Obligation& obligation : obligations(*op_, space_.extreme)) {
-      if (epoch_ == 0 && !obligation.what.empty() && obligation.rank != Obligation::Rank::further)
+      if (epoch_ > 0 || obligation.what.empty()) continue;
+      const auto is_explored = [&](const Limits& limits) {
+        return example_inside(obligation, space_, limits).has_value();
+      };
+      if (obligation.serving ? std::ranges::any_of(variants_, is_explored)
+                             : obligation.rank != Obligation::Rank::further)
         awaited_.push_back(&obligation);
     }
   }

@@ -1,9 +1,10 @@
 // One operator's endless stream of fuzz cases, in batches that stand alone.
 //
 // A batch starts with fresh cases, each the one of a few draws that covers the most new pairs of features.
-// The first batch draws until it meets the obligations that a pass needs. A batch's other cases are steered:
-// neighbours of whichever case of the batch came closest to its limit. Nothing but the seed and the batch's
-// own results enters, so the cases do not depend on workers or shards.
+// The first batch draws until it meets the obligations that a pass needs, and the first serving calls until
+// they meet those of serving. A batch's other cases are steered: neighbours of whichever case of the batch
+// came closest to its limit. Nothing but the seed and the batch's own results enters, so the cases do not
+// depend on workers or shards.
 #pragma once
 
 #include <cstdint>
@@ -46,7 +47,7 @@ class CaseStream {
   int64_t epoch_ = -1;
   std::vector<Case> epoch_cases_;
   std::optional<CoverageMap> covered_;      // by those
-  std::vector<const Obligation*> awaited_;  // that a pass needs, and that no case has met yet
+  std::vector<const Obligation*> awaited_;  // by the draws, since no case has met them yet
 };
 
 }  // namespace fla_verify

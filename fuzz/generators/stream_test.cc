@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <future>
 
+#include "reference/core/serving.h"
 #include "verify/cases/edits.h"
 #include "verify/check/suite/coverage.h"
 
@@ -68,6 +69,21 @@ TEST(CaseStream, ReachesEveryFeature) {
   const Coverage coverage = map.summary();
   for (const auto& [feature, count] : coverage.features) EXPECT_GT(count, 0) << feature;
   EXPECT_LE(coverage.pairs_seen, coverage.pairs_possible);
+}
+
+TEST(CaseStream, SoonMeetsTheServingObligationsOfAKernelThatTakesThem) {
+  const Operator& op = find_operator("gated_delta_rule");
+  for (const uint64_t seed : {1, 2}) {
+    CaseStream stream(op, {.serving = serving_features(op)}, seed);
+    std::vector<Traits> drawn;
+    for (int64_t batch = 0; batch < 12; ++batch) {
+      for (const Case& c : stream.fresh_cases(batch)) drawn.push_back(traits_of(c, true));
+    }
+    for (const Obligation& obligation : obligations(op, false)) {
+      const auto meets = [&](const Traits& traits) { return obligation.is_met_by(traits); };
+      EXPECT_TRUE(!obligation.serving || std::ranges::any_of(drawn, meets)) << obligation.what;
+    }
+  }
 }
 
 TEST(CaseStream, HonoursFixedKeysAndLeavesOutExtremes) {
