@@ -171,6 +171,7 @@ void check(const BasedArgs& args) {
   check.sequences(args.cu_seqlens, batch.size, tokens.size);
   check.head_size(key_size, kChannels);
   check.head_size(value_size, kMaxValueSize);
+  check.fits_device();
 }
 
 void check(const BasedArgs& args, const BasedGradients& gradients) {

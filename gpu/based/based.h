@@ -30,7 +30,7 @@ struct BasedGradients {
   Output dq, dk, dv;
 };
 
-// These throw the Error that the call would, without touching the GPU.
+// These throw the Error that the call would, without launching anything.
 void check(const BasedArgs& args);
 void check(const BasedArgs& args, const BasedGradients& gradients);
 

@@ -73,6 +73,21 @@ TEST_F(BasedTest, GivesTheSameGradientsWithAndWithoutSavedStates) {
   }
 }
 
+TEST_F(BasedTest, RunsInEveryTypeOnASmallGpu) {
+  const LittleSharedMemory small;
+  for (const DType dtype : {DType::kBf16, DType::kFp16, DType::kFp32}) {
+    const Problem p{260, dtype};
+    const DeviceTensor scratch = p.scratch();
+    based(p.args, scratch.workspace(), nullptr);
+    based_backward(p.args, p.gradients, {}, scratch.workspace(), nullptr);
+    // The first query meets the first key alone.
+    const std::vector<double> q = p.q.read(), k = p.k.read();
+    const double s = std::inner_product(q.begin(), q.begin() + kKeySize, k.begin(), 0.0);
+    EXPECT_EQ(p.z.read().front(), 1 + s + s * s / 2);
+    EXPECT_TRUE(scratch.guards_intact());
+  }
+}
+
 // With q = k = 0 and no norm, o and dv are running sums of v and do, from either end of a sequence.
 void expect_running_sums(const std::vector<int64_t>& lengths, int64_t heads) {
   std::vector<double> offsets(lengths.size() + 1);

@@ -5,10 +5,17 @@
 
 namespace fla_verify::gpu::based_attention {
 
+// Whether shared memory holds a whole segment of the other side, or one chunk at a time.
+template <class T>
+inline constexpr bool kHoldsSegment = kPiecesOf<T> < 3;
+
+template <class T>
+inline constexpr int kHeldChunks = kHoldsSegment<T> ? kSegmentOf<T> / kChunk : 1;
+
 template <class T>
 struct SegmentShared {
   SwizzledTile<Bf16, kFeatures> state[kPiecesOf<T>];
-  Others<kPiecesOf<T>, kSegmentOf<T> / kChunk> others;
+  Others<kPiecesOf<T>, kHeldChunks<T>> others;
   Moments moments;
 };
 
@@ -50,32 +57,40 @@ class Place {
     return kReverse ? ceil_div(segment.tokens.length, kChunk) : chunk + 1;
   }
 
-  // One tile of values, of one member of the head's group. The state covers all members, and comes with the
-  // first.
-  FLA_DEVICE void load_other_side(SegmentShared<T>& shared, int tile, int member) const {
-    constexpr int kChunks = kSegmentOf<T> / kChunk;
-    const int first = first_other(first_chunk), end = end_other(end_chunk - 1), row = warp_index() * 16;
+  // One tile of values, of one member of the head's group, from chunk `first` on. The state covers all
+  // members.
+  FLA_DEVICE void load_other_side(SegmentShared<T>& shared, int tile, int member, int first,
+                                  bool with_state) const {
+    constexpr int kChunks = kHeldChunks<T>, kTokens = kChunks * kChunk;
+    const int origin = kHoldsSegment<T> ? 0 : first,
+              end = kHoldsSegment<T> ? end_other(end_chunk - 1) : first + 1;
+    const int row = warp_index() * 16;
+    const TokenRange tokens =
+        kHoldsSegment<T> ? segment.tokens : segment.tokens.part(origin * kChunk, kTokens);
+    const auto other = [&](const GlobalTensor& tensor) {
+      return tokens_as<T>(tensor, tokens, other_head(member));
+    };
     Pieces<kPiecesOf<T>> y[kChunks][1];
-    Weights weights[kSegmentOf<T> / kWarpgroupSize] = {};
+    Weights weights[ceil_div(kTokens, kWarpgroupSize)] = {};
 #pragma unroll
-    for (int c = 0; c < kChunks; ++c)
-      load_pieces<T>(y[c], other(p_.sweep.other, member), c * kChunk + row, 0);
+    for (int c = 0; c < kChunks; ++c) load_pieces<T>(y[c], other(p_.sweep.other), c * kChunk + row, 0);
 #pragma unroll
-    for (int token = 0; kReverse && token < kSegmentOf<T>; token += kWarpgroupSize) {
-      if (token + thread_index() >= segment.tokens.length) continue;
+    for (int token = 0; kReverse && token < kTokens; token += kWarpgroupSize) {
+      if (token + thread_index() >= tokens.length) continue;
       weights[token / kWarpgroupSize] =
-          p_.sweep.weights_of(segment.tokens, other_head(member))[token + thread_index()];
+          p_.sweep.weights_of(tokens, other_head(member))[token + thread_index()];
     }
 
     sync_block();
-    if (has_state && member == 0) load_state(shared, tile);
-    load_tiles<T>(shared.others.w, other(p_.sweep.other_values, member).from(0, tile * kTileWidth),
-                  first * kChunk, (end - first) * kChunk);
+    if (has_state && with_state) load_state(shared, tile);
+    load_tiles<T>(shared.others.w, other(p_.sweep.other_values).from(0, tile * kTileWidth),
+                  (first - origin) * kChunk, (end - first) * kChunk);
     commit_copies();
 #pragma unroll
     for (int c = 0; c < kChunks; ++c) store_pieces<true>(shared.others.y, c * kChannels, row, y[c][0]);
 #pragma unroll
-    for (int token = 0; kReverse && token < kSegmentOf<T>; token += kWarpgroupSize) {
+    for (int token = 0; kReverse && token < kTokens; token += kWarpgroupSize) {
+      if (kTokens < kWarpgroupSize && thread_index() >= kTokens) break;
       shared.others.r[token + thread_index()] = weights[token / kWarpgroupSize].r;
       shared.others.e[token + thread_index()] = weights[token / kWarpgroupSize].e;
     }
@@ -87,10 +102,6 @@ class Place {
  private:
   FLA_DEVICE int other_head(int member) const {
     return kReverse ? head * p_.sweep.group + member : head / p_.sweep.group;
-  }
-
-  FLA_DEVICE GlobalMatrix other(const GlobalTensor& tensor, int member) const {
-    return tokens_as<T>(tensor, segment.tokens, other_head(member));
   }
 
   FLA_DEVICE const State<kPiecesOf<T>>& state(int tile) const {

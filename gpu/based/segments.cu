@@ -8,7 +8,7 @@
 //   Warp:  16 tokens of the chunk. Every result has one writer, and sums have a fixed order.
 //   Past the sequence's end, y, w and r load as zero.
 //
-// Shared memory: 63 KB (bf16; three blocks on each multiprocessor), 82 KB (fp16) or 122 KB (fp32).
+// Shared memory: 63 KB (bf16; three blocks on each multiprocessor), 82 KB (fp16) or 92 KB (fp32).
 #include "gpu/based/results.cuh"
 #include "gpu/based/segment_loads.cuh"
 #include "gpu/core/runtime.h"
@@ -53,14 +53,19 @@ class Segment {
       if (kPass == Pass::kQueryGradient && tile == 0) find_weights(rows, chunk);
       rows.clear_output();
       for (int member = 0; member < place_.members; ++member) {
-        if (chunk == place_.first_chunk) place_.load_other_side(shared_, tile, member);
+        const int first = place_.first_other(chunk);
+        const bool fresh = chunk == place_.first_chunk;
+        if (fresh) place_.load_other_side(shared_, tile, member, first, member == 0);
         if (place_.has_state && member == 0) {
           rows.pull_state(shared_.state);
           rows.read_state(shared_.state);
           if (with_extra) rows.add_moments(shared_.moments);
         }
-        for (int other = place_.first_other(chunk); other < place_.end_other(chunk); ++other)
-          rows.add_pairs(shared_.others, other, other == chunk, with_extra);
+        for (int other = first; other < place_.end_other(chunk); ++other) {
+          if (!kHoldsSegment<T> && (!fresh || other > first))
+            place_.load_other_side(shared_, tile, member, other, false);
+          rows.add_pairs(shared_.others, kHoldsSegment<T> ? other : 0, other == chunk, with_extra);
+        }
       }
       if constexpr (kPass == Pass::kOutput) {
         const int summed = place_.segment.index * kSegmentOf<T>;

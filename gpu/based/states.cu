@@ -8,7 +8,8 @@
 //   Where a sequence has several spans, a first launch writes each span's total, and the second starts from
 //   the sum of the earlier totals, in order. There are no atomics.
 //
-// Shared memory: two stages of one segment, 104 KB (bf16, fp16) or 156 KB (fp32).
+// Shared memory: two stages of one segment, 104 KB (bf16, fp16) or 156 KB (fp32); one if the GPU has too
+// little.
 //
 // Rounding, to the type's pieces: r y; the features; e; the stored copy of the state, but not its moments.
 #include "gpu/based/sweep.cuh"
@@ -35,6 +36,7 @@ struct Params {
   Spans spans;
   bool reverse;
   bool totals_only;
+  int stages;  // 1 or 2
 };
 
 // A block's work. Step i adds the i-th segment in the sweep's direction; the last one is never needed.
@@ -211,19 +213,21 @@ class Slot {
 template <class T>
 __global__ void __launch_bounds__(kThreads, 1) states_kernel(const __grid_constant__ Params p) {
   await_earlier_kernels();
-  auto& stages = tile_memory<Stage<T>[2]>();
+  const auto stage = [&](int i) -> Stage<T>& { return (&tile_memory<Stage<T>>())[i & (p.stages - 1)]; };
   const Sweep& sweep = p.sweep;
   if (kNeedsScaling<T> && sweep.is_done()) return;
   const Job job = find_job<T>(p);
   if (job.steps <= 0) return;
 
-  // The barrier that publishes stage i also tells the producers that stage i - 1 has been read.
+  // The barrier that publishes stage i also tells the producers that stage i - 1 has been read. With one
+  // stage that takes a barrier of its own.
   if (warpgroup_index() == kSummers / kWarpgroupSize) {
     for (int i = 0; i < job.stages(); ++i) {
-      load_stage(stages[i % 2], sweep, job, i);
+      load_stage(stage(i), sweep, job, i);
       wait_copies();
       publish_tiles();
       sync_named(1, kThreads);
+      if (p.stages == 1) sync_named(1, kThreads);
     }
     return;
   }
@@ -240,7 +244,8 @@ __global__ void __launch_bounds__(kThreads, 1) states_kernel(const __grid_consta
   for (int step = job.first_step, i = 0; step < job.first_step + job.steps; ++step) {
     for (int member = 0; member < job.members; ++member, ++i) {
       sync_named(1, kThreads);
-      slot.add(stages[i % 2]);
+      slot.add(stage(i));
+      if (p.stages == 1) sync_named(1, kThreads);
     }
     if (!p.totals_only)
       slot.store(sweep.state<T>(job.whole, job.boundary_after(step), job.head, job.tile), sweep.scale);
@@ -253,11 +258,12 @@ __global__ void __launch_bounds__(kThreads, 1) states_kernel(const __grid_consta
 void launch_states(DType dtype, const Sweep& sweep, const Spans& spans, bool reverse, Stream stream) {
   with_type(dtype, [&]<class T>(T) {
     if (sweep.sequences.tokens <= kSegmentOf<T>) return;
+    const int stages = 2 * sizeof(Stage<T>) <= device_limits().shared_bytes ? 2 : 1;
     const Grid grid{sweep.sequences.chunk_slots(spans.segments * kSegmentOf<T>) * sweep.heads * sweep.tiles,
-                    kThreads, 2 * sizeof(Stage<T>)};
+                    kThreads, stages * sizeof(Stage<T>)};
     if (spans.totals != nullptr)
-      launch(states_kernel<T>, early(grid), stream, Params{sweep, spans, reverse, true});
-    launch(states_kernel<T>, early(grid), stream, Params{sweep, spans, reverse, false});
+      launch(states_kernel<T>, early(grid), stream, Params{sweep, spans, reverse, true, stages});
+    launch(states_kernel<T>, early(grid), stream, Params{sweep, spans, reverse, false, stages});
   });
 }
 

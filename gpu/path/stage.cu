@@ -43,6 +43,7 @@ void check(const PathStageArgs& args) {
                       "the kernel is built for two block sizes.",
                       "prepare w1 and w2 in blocks of 32 or 64 tokens.");
   }
+  check.fits_device();
 }
 
 void path_fwd_stage(const PathStageArgs& args, Stream stream) {

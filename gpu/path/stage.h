@@ -31,7 +31,7 @@ struct PathStageArgs {
   int block_size = 64;         // 32 or 64
 };
 
-// Throws the Error that the call would, without touching the GPU.
+// Throws the Error that the call would, without launching anything.
 void check(const PathStageArgs& args);
 
 // Needs no workspace.

@@ -6,12 +6,14 @@
 //   Block: 192 queries of one head (128 if a head is wider than 64), and a warpgroup that only loads.
 //   Warpgroup: 64 of them, with x and acc in fp32 registers. It sits out the blocks that are not before them.
 //
-// Shared memory: three stages of K, V, W1 and W2, 96 KB (192 KB for wide heads); two if the GPU has too
-// little.
+// Shared memory: three stages of K, V, W1 and W2, 96 KB (192 KB for wide heads); fewer if the GPU has
+// too little.
 //
 // Rounding: x to k's type for s, and to w's type for t; t to w's type; the weights to v's type. The carried
 // x, the logits and the totals stay in fp32. Gates are taken relative to each block's last key, so that a
 // large running sum cancels before it is scaled.
+#include <algorithm>
+
 #include "gpu/core/runtime.h"
 #include "gpu/device/bulk.cuh"
 #include "gpu/device/pipeline.cuh"
@@ -227,7 +229,8 @@ void launch_tiling(const StageParams& p, Stream stream) {
   using Tiles = Tiling<Key, W, kTiles, kKeys>;
   constexpr size_t kStageBytes = sizeof(typename Tiles::Stage);
   const auto map = [&](const GlobalTensor& tensor) { return map_tensor(tensor, p.sequences, kKeys); };
-  const int stages = kTileAlignment + 3 * kStageBytes <= device_limits().shared_bytes ? 3 : 2;
+  const int stages =
+      static_cast<int>(std::min<size_t>((device_limits().shared_bytes - kTileAlignment) / kStageBytes, 3));
   launch(stage_kernel<Key, W, kTiles, kKeys>,
          {p.blocks(Tiles::kQueries), Tiles::kThreads, kTileAlignment + stages * kStageBytes}, stream,
          {map(p.k), map(p.v), map(p.w1), map(p.w2), p, stages});

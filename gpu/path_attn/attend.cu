@@ -315,7 +315,7 @@ class Attention {
 };
 
 template <class T, int kTiles, Cover kCover>
-__global__ void __launch_bounds__(kWalkThreads, resident_here(kResident<kCover>))
+__global__ void __launch_bounds__(walk_threads(), resident_here(kResident<kCover>))
     attend_kernel(const __grid_constant__ Walk walk) {
   await_earlier_kernels();
   const Problem& p = walk.p;
@@ -340,8 +340,9 @@ __global__ void __launch_bounds__(kWalkThreads, resident_here(kResident<kCover>)
 
 template <class T, int kTiles, Cover kCover>
 void launch_attend(const Problem& p, Stream stream) {
-  launch_walk<T, kTiles>(attend_kernel<T, kTiles, kCover>, p, p.group, stream, kReservedBytes<T, kCover>,
-                         kResident<kCover>);
+  launch_walk<T, kTiles>(
+      attend_kernel<T, kTiles, kCover>, p,
+      {.members = p.group, .reserved = kReservedBytes<T, kCover>, .resident = kResident<kCover>}, stream);
 }
 
 // Whether the time is that of the longest walk, which is shorter with a multiprocessor to itself.
@@ -352,11 +353,19 @@ bool few_long_walks(const Problem& p) {
 
 }  // namespace
 
+size_t forward_shared_bytes(const Problem& p) {
+  size_t bytes = 0;
+  with_tiling(p, [&]<class T, int kTiles>(T, std::integral_constant<int, kTiles>) {
+    bytes = kTileAlignment + kFewestStages<T, kTiles> * sizeof(Item<T, kTiles>);
+  });
+  return bytes;
+}
+
 void attend(const Problem& p, Stream stream) {
   with_tiling(p, [&]<class T, int kTiles>(T, std::integral_constant<int, kTiles>) {
     if constexpr (!kNarrow<T, kTiles>) {
       launch_attend<T, kTiles, Cover::kTurns>(p, stream);
-    } else if (few_long_walks(p)) {
+    } else if (!device_limits().hopper || few_long_walks(p)) {
       launch_attend<T, kTiles, Cover::kOwnItems>(p, stream);
     } else {
       launch_attend<T, kTiles, Cover::kOtherBlock>(p, stream);

@@ -310,6 +310,7 @@ void check(const PathDecodeArgs& args) {
   }
   check.head_size(k, kMaxWidth);
   check.head_size(v, kMaxWidth);
+  check.fits_device();
 }
 
 size_t workspace_bytes(const PathDecodeArgs& args) {

@@ -34,7 +34,7 @@ struct PathDecodeArgs {
   std::optional<float> scale;  // K^-1/2 if absent
 };
 
-// Throws the Error that the call would, without touching the GPU.
+// Throws the Error that the call would, without launching anything.
 void check(const PathDecodeArgs& args);
 
 // The same for every length.

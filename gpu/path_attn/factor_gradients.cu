@@ -1,15 +1,15 @@
 // The backward of a block's factors (see keys.cuh). The queries' dK, dW, dU and dC are given, and so are dK'
 // of the keys at the block's edge and dP of its transform:
 //
-//   E  = -N^T (dC + W dK'^T)          F = -N^T (dU + W dP)
-//   dZ = strict(B E)                  dA = strict(E C^T + F U^T)
+//   E = strict(-N^T (dC + W dK'^T))          F = -N^T (dU + W dP)
+//   dA = strict(E C^T + F U^T)               G = F + E K + dA W
 //
-//   dbeta = row sums of  E * Z + F * W + dA * (W W^T)
-//   dw    = dW + U dP^T + C dK' + B F + dZ K + (B dA + dA^T B) W
-//   dk    = dK + dK' + dZ^T W
+//   dbeta = row sums of  G * W
+//   dw    = dW + U dP^T + C dK' + B G + dA^T B W
+//   dk    = dK + dK' + E^T B W
 //
-// A thread block is one warpgroup, for one block of one head. Every factor is Fine. Shared memory: 96 KB, or
-// 144 KB for wide heads.
+// A thread block is one warpgroup, for one block of one head. Every factor is Fine. Shared memory: 65 KB, or
+// 97 KB for wide heads.
 #include "gpu/path_attn/cotangent_scaling.cuh"
 #include "gpu/path_attn/keys.cuh"
 
@@ -20,51 +20,59 @@ namespace {
 template <class T>
 union Scratch {
   Square inverse;
-  SquareTile<Fine<T>> squares[2];  // once N has had its last use
+  SquareTile<Fine<T>> square;  // once N has been read
 };
 
 template <class T, int kTiles>
 class FactorGradients {
  public:
   FLA_DEVICE FactorGradients(const Problem& p, const Place& at)
-      : p_(p),
-        at_(at),
-        entry_(p.key_entry(at, at.block)),
-        scratch_(tile_memory<Scratch<T>>()),
-        f_(*reinterpret_cast<Factors<T, kTiles>*>(&scratch_ + 1)) {}
+      : p_(p), at_(at), entry_(p.key_entry(at, at.block)) {}
 
   FLA_DEVICE void run() {
-    f_.build(p_, at_, scratch_.inverse, [&] { prefetch_gradients(); });
-    const GlobalMatrix beta = p_.beta.tokens(tokens(), at_.head);
-    steps_[0] = beta.load(fragment_row(0));
-    steps_[1] = beta.load(fragment_row(1));
-    Fragment fragment;
-    for_each_element(
-        [&](int n, int i, int row, int column) { fragment[n].x[i] = -scratch_.inverse(column, row); });
-    assign(solver_, fragment);
+    Square& inverse = inverse_tile();
+    factors().build(p_, at_, inverse, [&] { prefetch_gradients(); });
+    Fragment e;
+    for_each_element([&](int n, int i, int row, int column) { e[n].x[i] = -inverse(column, row); });
+    assign(solver_, e);
 
-    // Loops count to p_.tiles: with a constant, the compiler holds values from step to step and spills.
-    through_c();
+    // Sums wait in the workspace from one loop to the next.
+    p_.d_c.at(entry_)->load(e);
 #pragma unroll 1
-    for (int i = 0; i < p_.tiles; ++i) through_u(i);
-    through_inverse();
+    for (int i = 0; i < kTiles; ++i) add_edge_terms(i, e);
+    through_c(e);
 #pragma unroll 1
-    for (int i = 0; i < p_.tiles; ++i) write_gradients(i);
+    for (int i = 0; i < kTiles; ++i) through_u(i);
+    keep_lower(da_, -1);
+    replace(da_tile(), da_);
+    float d_beta[2] = {};
+#pragma unroll 1
+    for (int i = 0; i < kTiles; ++i) write_gradients(i, d_beta);
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-      const float sum = warp_sum<4>(d_beta_[half]) * scale_factor_;
+      const float sum = warp_sum<4>(d_beta[half]) * scale_factor_;
       if (lane_index() % 4 == 0) p_.dbeta.tokens(tokens(), at_.head).store(fragment_row(half), 0, sum);
     }
   }
 
  private:
-  using Columns = typename Factors<T, kTiles>::Columns;
-
   FLA_DEVICE TokenRange tokens() const { return at_.tokens(at_.block); }
   FLA_DEVICE bool has_later() const { return at_.block + 1 < at_.blocks; }
-  FLA_DEVICE SquareTile<Fine<T>>& scratch() { return scratch_.squares[0]; }
-  FLA_DEVICE SquareTile<Fine<T>>& dz() { return scratch_.squares[1]; }
-  FLA_DEVICE SquareTile<Fine<T>>& scaled_da() { return f_.tiles[0].u; }  // once U has had its last use
+
+  // Pinned, or the compiler keeps the descriptors of every tile in registers from one product to the next.
+  template <class Part>
+  static FLA_DEVICE Part& shared_at(int byte) {
+    return *reinterpret_cast<Part*>(&tile_memory<char>() + pinned(byte));
+  }
+  static FLA_DEVICE Square& inverse_tile() { return shared_at<Scratch<T>>(0).inverse; }
+  static FLA_DEVICE SquareTile<Fine<T>>& scratch() { return shared_at<Scratch<T>>(0).square; }
+  static FLA_DEVICE Factors<T, kTiles>& factors() {
+    return shared_at<Factors<T, kTiles>>(sizeof(Scratch<T>));
+  }
+
+  // These take the places of C and U, once those have had their last use.
+  static FLA_DEVICE SquareTile<Fine<T>>& e_tile() { return factors().c; }
+  static FLA_DEVICE SquareTile<Fine<T>>& da_tile() { return factors().u[0]; }
 
   FLA_DEVICE const SquareTile<Fine<T>>& d_transform(int row, int column) const {
     return p_.d_transforms.at<Fine<T>>(entry_)[row * kTiles + column];
@@ -79,76 +87,86 @@ class FactorGradients {
     if (at_.crossed(0, at_.block)) prefetch_items(&d_transform(0, 0), kTiles * kTiles);
   }
 
-  // x <- -N^T x, and dA += x other^T
-  FLA_DEVICE void solve(Fragment& x, const SquareTile<Fine<T>>& other) {
+  // dC += W dK'^T  and  dW += C dK' + U dP^T
+  FLA_DEVICE void add_edge_terms(int i, Fragment& dc) {
+    if (!has_later()) return;
+    Fragment fragment;
+    p_.d_carried_keys.at(entry_)[i].load(fragment);
+    replace(scratch(), fragment);
+    Sums& dw = p_.d_w.at(entry_)[i];
+    dw.load(fragment);
+    add_product(dc, factors().w[i], transpose(scratch()));
+    add_product(fragment, factors().c, scratch());
+#pragma unroll 1
+    for (int j = 0; j < kTiles && at_.block > 0; ++j) {
+      replace(scratch(), d_transform(i, j));
+      add_product(fragment, factors().u[j], transpose(scratch()));
+    }
+    dw.store(fragment);
+  }
+
+  // x <- -N^T x
+  FLA_DEVICE void solve(Fragment& x) {
     replace(scratch(), x);
     clear(x);
     add_product(x, solver_, scratch());
+  }
+
+  FLA_DEVICE void through_c(Fragment& e) {
+    keep_lower(e, -1);
+    solve(e);
+    keep_lower(e, -1);
     Operand<Fine<T>> solved;
-    assign(solved, x);
-    add_product(da_, solved, transpose(other));
+    assign(solved, e);
+    clear(da_);
+    add_product(da_, solved, transpose(factors().c));
+    sync_block();
+    assign(e_tile(), solved);
   }
 
-  FLA_DEVICE void through_c() {
-    Fragment e, fragment;
-    p_.d_c.at(entry_)->load(e);
-#pragma unroll 1
-    for (int i = 0; i < p_.tiles && has_later(); ++i) {
-      p_.d_carried_keys.at(entry_)[i].load(fragment);
-      replace(scratch(), fragment);
-      add_product(e, f_.tiles[i].w, transpose(scratch()));
-    }
-    keep_lower(e, -1);
-    solve(e, f_.c);
-    keep_lower(e, -1);
-    f_.dots_with_w(fragment, &Columns::k);
-    add_row_dots(d_beta_, e, fragment);
-    scale_rows(e, steps_);
-    replace(dz(), e);
-  }
-
+  // F takes dU's place in the workspace.
   FLA_DEVICE void through_u(int i) {
-    Fragment f, dw, w;
-    p_.d_u.at(entry_)[i].load(f);
-    p_.d_w.at(entry_)[i].load(dw);
+    Fragment f;
+    Sums& du = p_.d_u.at(entry_)[i];
+    du.load(f);
 #pragma unroll 1
-    for (int j = 0; j < p_.tiles && at_.crossed(0, at_.block); ++j) {
+    for (int j = 0; j < kTiles && at_.crossed(0, at_.block); ++j) {
       replace(scratch(), d_transform(j, i));
-      add_product(f, f_.tiles[j].w, scratch());
-      if (j != i) replace(scratch(), d_transform(i, j));
-      add_product(dw, f_.tiles[j].u, transpose(scratch()));
+      add_product(f, factors().w[j], scratch());
     }
-    solve(f, f_.tiles[i].u);
-    assign(w, f_.tiles[i].w);
-    add_row_dots(d_beta_, f, w);
-    for_each_element([&](int n, int e, int, int) { dw[n].x[e] += steps_[row_half(e)] * f[n].x[e]; });
-    p_.d_w.at(entry_)[i].store(dw);
+    solve(f);
+    du.store(f);
+    Operand<Fine<T>> solved;
+    assign(solved, f);
+    add_product(da_, solved, transpose(factors().u[i]));
   }
 
-  FLA_DEVICE void through_inverse() {
-    Fragment gram;
-    keep_lower(da_, -1);
-    f_.dots_with_w(gram, &Columns::w);
-    add_row_dots(d_beta_, da_, gram);
-    scale_rows(da_, steps_);
-    replace(scaled_da(), da_);
-  }
-
-  FLA_DEVICE void write_gradients(int i) {
-    const Columns& tile = f_.tiles[i];
-    Fragment dw, dk, d_edge;
+  FLA_DEVICE void write_gradients(int i, float (&d_beta)[2]) {
+    const GlobalMatrix beta = p_.beta.tokens(tokens(), at_.head);
+    const float steps[2] = {beta.load(fragment_row(0)), beta.load(fragment_row(1))};
+    Fragment g, dw, rows;
+    read_square(rows, p_.keys.at<T>(entry_)[i]);
+    p_.d_u.at(entry_)[i].load(g);
     p_.d_w.at(entry_)[i].load(dw);
+    replace(scratch(), rows);
+    Products<T>::begin(g);
+    start_product(g, e_tile(), scratch());
+    start_product(g, da_tile(), factors().w[i]);
+    Products<T>::finish(g);
+    assign(rows, factors().w[i]);
+    add_row_dots(d_beta, g, rows);
+    for_each_element([&](int n, int e, int, int) { dw[n].x[e] += steps[row_half(e)] * g[n].x[e]; });
+
+    Fragment dk;
     p_.d_keys.at(entry_)[i].load(dk);
-    p_.d_carried_keys.at(entry_)[i].load(d_edge, has_later());
-    replace(scratch(), d_edge);
-    for_each_element([&](int n, int e, int, int) { dk[n].x[e] += d_edge[n].x[e]; });
+    scale_rows(rows, steps);
+    replace(scratch(), rows);
+    p_.d_carried_keys.at(entry_)[i].load(rows, has_later());
     Products<T>::begin(dw, dk);
-    start_product(dw, f_.c, scratch());
-    start_product(dw, dz(), tile.k);
-    start_product(dw, scaled_da(), tile.w);
-    start_product(dw, transpose(scaled_da()), tile.w);
-    start_product(dk, transpose(dz()), tile.w);
+    start_product(dw, transpose(da_tile()), scratch());
+    start_product(dk, transpose(e_tile()), scratch());
     Products<T>::finish(dw, dk);
+    for_each_element([&](int n, int e, int, int) { dk[n].x[e] += rows[n].x[e]; });
     convert<T>(dw, scale_factor_);
     convert<T>(dk, scale_factor_);
     write_tile<float>(p_.dw.tokens(tokens(), at_.head), i, dw);
@@ -159,15 +177,13 @@ class FactorGradients {
   const Place at_;
   const int64_t entry_;
   const float scale_factor_ = cotangent_scale_factor<T>(p_, at_);
-  Scratch<T>& scratch_;
-  Factors<T, kTiles>& f_;
   Operand<Fine<T>> solver_;  // -N^T
-  Fragment da_ = {};
-  float steps_[2], d_beta_[2] = {};
+  Fragment da_;
 };
 
 template <class T, int kTiles>
-__global__ void __launch_bounds__(kWarpgroupSize) factor_gradient_kernel(const __grid_constant__ Problem p) {
+__global__ void __launch_bounds__(kWarpgroupSize, kHopperCode&& kTiles == 1 ? 3 : 1)
+    factor_gradient_kernel(const __grid_constant__ Problem p) {
   await_earlier_kernels();
   const Place at = p.place(block_index());
   if (!at.idle()) FactorGradients<T, kTiles>(p, at).run();

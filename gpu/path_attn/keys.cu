@@ -40,20 +40,20 @@ __global__ void __launch_bounds__(kWarpgroupSize, 3) factor_kernel(const __grid_
   if (at.idle()) return;
   const int64_t entry = p.key_entry(at, at.block);
   auto& factors = tile_memory<Factors<T, kTiles>>();
-  factors.build(p, at, reinterpret_cast<Square&>(factors.tiles[kTiles - 1].u),
+  factors.build(p, at, reinterpret_cast<Square&>(factors.u[kTiles - 1]),
                 [&] { prefetch_tokens<T>(p.v.tokens(at.tokens(at.block), at.head)); });
   narrow(*p.c_tiles.at<T>(entry), factors.c);
 #pragma unroll 1
   for (int i = 0; i < kTiles; ++i) {
-    const auto& tile = factors.tiles[i];
-    Operand<T> values;
+    Operand<T> keys, values;
+    read_tile(keys, p.k.tokens(at.tokens(at.block), at.head), i);
     read_tile(values, p.v.tokens(at.tokens(at.block), at.head), i);
-    narrow(p.w_tiles.at<T>(entry)[i], tile.w);
-    narrow(p.u_tiles.at<T>(entry)[i], tile.u);
-    narrow(p.keys.at<T>(entry)[i], tile.k);
+    narrow(p.w_tiles.at<T>(entry)[i], factors.w[i]);
+    narrow(p.u_tiles.at<T>(entry)[i], factors.u[i]);
+    write_square(p.keys.at<T>(entry)[i], keys);
     Fragment fragment;
-    assign(fragment, tile.k);
-    add_product(fragment, transpose(factors.c), tile.w);
+    assign(fragment, keys);
+    add_product(fragment, transpose(factors.c), factors.w[i]);
     write_square(p.edge_keys.at<T>(entry)[i], fragment);
     write_square(p.values.at<T>(entry)[i], values);
     if (at.block == 0) continue;  // nothing passes through the first block
@@ -62,7 +62,7 @@ __global__ void __launch_bounds__(kWarpgroupSize, 3) factor_kernel(const __grid_
       for_each_element([&](int n, int e, int row, int column) {
         fragment[n].x[e] = i == j && row == column ? 1.0F : 0.0F;
       });
-      add_product(fragment, transpose(tile.w), factors.tiles[j].u);
+      add_product(fragment, transpose(factors.w[i]), factors.u[j]);
       write_square(p.transforms.at<Fine<T>>(entry)[i * kTiles + j], fragment);
     }
   }

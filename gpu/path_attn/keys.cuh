@@ -18,22 +18,16 @@ namespace fla_verify::gpu::path_attention {
 // The shared memory of a block of one warpgroup.
 template <class T, int kTiles>
 struct Factors {
-  struct Columns {
-    SquareTile<Fine<T>> w, k, u;
-  };
+  SquareTile<Fine<T>> c, w[kTiles], u[kTiles];
 
-  SquareTile<Fine<T>> c;
-  Columns tiles[kTiles];
-
-  // W W^T, or W K^T.
-  FLA_DEVICE void dots_with_w(Fragment& dots, SquareTile<Fine<T>> Columns::* other) {
+  FLA_DEVICE void dots_with_w(Fragment& dots, const SquareTile<Fine<T>>* other) {
     clear(dots);
 #pragma unroll 1
-    for (int i = 0; i < kTiles; ++i) add_product(dots, tiles[i].w, transpose(tiles[i].*other));
+    for (int i = 0; i < kTiles; ++i) add_product(dots, w[i], transpose(other[i]));
   }
 
-  // Leaves N in `inverse`, unless that starts at the last tile's U. `loaded` is called once the inputs are
-  // in.
+  // Leaves N in `inverse`, unless that starts at the last tile of U. `loaded` is called once the inputs are
+  // in. K waits in U's place.
   template <class Loaded>
   FLA_DEVICE void build(const Problem& p, const Place& at, Square& inverse, Loaded loaded) {
     const TokenRange tokens = at.tokens(at.block);
@@ -42,21 +36,22 @@ struct Factors {
     const float lane_steps[2] = {beta.load(lane_index()), beta.load(kWarpSize + lane_index())};
 #pragma unroll 1
     for (int i = 0; i < kTiles; ++i) {
-      Fragment w, keys;
-      read_tile<float>(w, p.w.tokens(tokens, at.head), i);
+      Fragment directions, keys;
+      read_tile<float>(directions, p.w.tokens(tokens, at.head), i);
       read_tile<T>(keys, p.k.tokens(tokens, at.head), i);
-      assign(tiles[i].w, w);
-      assign(tiles[i].k, keys);
+      assign(w[i], directions);
+      assign(u[i], keys);
     }
     share_tiles();
     loaded();
 
     Fragment fragment;
-    dots_with_w(fragment, &Columns::k);
+    dots_with_w(fragment, u);
     keep_lower(fragment, -1);
     assign(c, fragment);
-    dots_with_w(fragment, &Columns::w);
+    dots_with_w(fragment, w);
     scale_rows(fragment, steps);
+    sync_block();
 #pragma unroll
     for (int n = 0; n < kTileBlocks; ++n) store_block(inverse, first_fragment_row(), 16 * n, fragment[n]);
     share_tiles();
@@ -71,8 +66,8 @@ struct Factors {
 #pragma unroll 1
     for (int i = 0; i < kTiles; ++i) {
       clear(fragment);
-      add_product(fragment, solver, tiles[i].w);
-      assign(tiles[i].u, fragment);
+      add_product(fragment, solver, w[i]);
+      assign(u[i], fragment);
     }
     clear(fragment);
     add_product(fragment, solver, c);

@@ -18,9 +18,16 @@ namespace {
 template <class T, int kTiles>
 constexpr bool kKeysInTiles = sizeof(T) == 2 && kTiles > 1;
 
+// Other GPUs than Hopper then have the registers and the shared memory for one consumer only.
 template <class T, int kTiles>
-constexpr size_t kReservedBytes =
-    kKeysInTiles<T, kTiles> ? sizeof(SquareTile<T>) * kMaxConsumers * 2 * kTiles : 0;
+constexpr int count_consumers(bool hopper) {
+  return kKeysInTiles<T, kTiles> && !hopper ? 1 : kMaxConsumers;
+}
+
+template <class T, int kTiles>
+constexpr size_t reserved_bytes(int consumers) {
+  return kKeysInTiles<T, kTiles> ? sizeof(SquareTile<T>) * consumers * 2 * kTiles : 0;
+}
 
 // The blocks of queries that the place's first block meets at a level. Zero or less for none.
 FLA_DEVICE int sibling_blocks(const Place& at, int level) {
@@ -53,7 +60,8 @@ class KeyGradients {
 #pragma unroll 1
       for (int member = 0; member < p_.group; ++member) {
         receive_gates(consumer);
-        visit_pairs<!kKeysInTiles<T, kTiles>>(pipeline_, blocks, level > 0, *this);
+        visit_pairs<kHopperCode && !kKeysInTiles<T, kTiles>>(pipeline_, blocks,
+                                                             level > 0 && pipeline_.consumers() > 1, *this);
         add_row_sums(p_.d_gate_sums + p_.query_entry(at, at.head * p_.group + member, block) * kBlock,
                      d_gate_);
       }
@@ -172,13 +180,16 @@ FLA_DEVICE void send_queries(ItemPipeline<T, kTiles>& pipeline, const Problem& p
 }
 
 template <class T, int kTiles>
-__global__ void __launch_bounds__(kWalkThreads, 1) key_gradient_kernel(const __grid_constant__ Walk walk) {
+__global__ void __launch_bounds__(walk_threads(count_consumers<T, kTiles>(kHopperCode)), 1)
+    key_gradient_kernel(const __grid_constant__ Walk walk) {
   await_earlier_kernels();
   const Problem& p = walk.p;
-  const Place at = p.place(walk.order.place(block_index()), kMaxConsumers);
-  const int consumers = min(kMaxConsumers, at.blocks - 1 - at.block);  // the last block has no later queries
+  constexpr int kConsumers = count_consumers<T, kTiles>(kHopperCode), kMembers = kMaxConsumers / kConsumers;
+  Place at = p.place(walk.order.place(block_index() / kMembers), kMaxConsumers);
+  at.block += block_index() % kMembers;
+  const int consumers = min(kConsumers, at.blocks - 1 - at.block);  // the last block has no later queries
   if (consumers <= 0) return;
-  auto pipeline = make_pipeline<T, kTiles>(walk, consumers, kReservedBytes<T, kTiles>);
+  auto pipeline = make_pipeline<T, kTiles>(walk, consumers, reserved_bytes<T, kTiles>(kConsumers));
   const auto load = [&] {
     send_heads(pipeline, p.values.at<T>(p.key_entry(at, at.block)), consumers);
     for (int level = p.levels - 1; level >= 0; --level) {
@@ -191,7 +202,7 @@ __global__ void __launch_bounds__(kWalkThreads, 1) key_gradient_kernel(const __g
         send_queries(pipeline, p, at, at.head * p.group + member, level);
     }
   };
-  pipeline.template run<kKeysInTiles<T, kTiles> ? 240 : kConsumerRegisters<T>>(
+  pipeline.template run<kKeysInTiles<T, kTiles> ? 240 : kConsumerRegisters<T>, 1, kConsumers>(
       load, [&](int consumer) { KeyGradients<T, kTiles>(p, pipeline).run(at, consumer); });
 }
 
@@ -200,7 +211,12 @@ __global__ void __launch_bounds__(kWalkThreads, 1) key_gradient_kernel(const __g
 void key_gradients(const Problem& p, Stream stream) {
   if (p.levels == 0) return;
   with_tiling(p, [&]<class T, int kTiles>(T, std::integral_constant<int, kTiles>) {
-    launch_walk<T, kTiles>(key_gradient_kernel<T, kTiles>, p, 1, stream, kReservedBytes<T, kTiles>);
+    const int consumers = count_consumers<T, kTiles>(device_limits().hopper);
+    launch_walk<T, kTiles>(key_gradient_kernel<T, kTiles>, p,
+                           {.members = kMaxConsumers / consumers,
+                            .reserved = reserved_bytes<T, kTiles>(consumers),
+                            .consumers = consumers},
+                           stream);
   });
 }
 

@@ -46,7 +46,8 @@ class QueryGradients {
         for (int tile = 0; tile < kTiles; ++tile) write_square(passed[tile], dx_[tile]);
         pass_through<true, T>(dx_, pipeline_);
       }
-      visit_pairs<kTiles == 1>(pipeline_, 1 << level, level > 0 && pipeline_.consumers() > 1, *this);
+      visit_pairs<kHopperCode && kTiles == 1>(pipeline_, 1 << level, level > 0 && pipeline_.consumers() > 1,
+                                              *this);
     }
 
 #pragma unroll
@@ -111,7 +112,8 @@ class QueryGradients {
 };
 
 template <class T, int kTiles>
-__global__ void __launch_bounds__(kWalkThreads, 1) query_gradient_kernel(const __grid_constant__ Walk walk) {
+__global__ void __launch_bounds__(walk_threads(), 1)
+    query_gradient_kernel(const __grid_constant__ Walk walk) {
   await_earlier_kernels();
   const Problem& p = walk.p;
   const Place at = p.place(walk.order.place_from_end(block_index() / p.group), kMaxConsumers);
@@ -138,7 +140,7 @@ __global__ void __launch_bounds__(kWalkThreads, 1) query_gradient_kernel(const _
 void query_gradients(const Problem& p, Stream stream) {
   if (p.levels == 0) return;
   with_tiling(p, [&]<class T, int kTiles>(T, std::integral_constant<int, kTiles>) {
-    launch_walk<T, kTiles>(query_gradient_kernel<T, kTiles>, p, p.group, stream);
+    launch_walk<T, kTiles>(query_gradient_kernel<T, kTiles>, p, {.members = p.group}, stream);
   });
 }
 

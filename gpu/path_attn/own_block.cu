@@ -10,7 +10,8 @@
 //   Warpgroup: one tile of the heads, whose sums over the group stay in its registers. The first also finds
 //   Y, p, dS and dY. The last sums dC, for which no registers are left, in the workspace.
 //
-// Shared memory: 99 KB, or 163 KB for wide heads. In fp32 the keys' tiles do not fit, and are read in place.
+// Shared memory: 99 KB, or on Hopper 163 KB for wide heads. Other GPUs then read the keys' tiles in place,
+// and so does fp32, which takes 115 or 163 KB even so.
 //
 // Rounding to the inputs' type: Y, p, dS, dY and the copy of dX.
 #include "gpu/path_attn/cotangent_scaling.cuh"
@@ -26,9 +27,9 @@ struct KeyTiles {
   SquareTile<T> k[kTiles], v[kTiles], w[kTiles], u[kTiles], c;
 };
 
-template <class T, int kTiles>
+template <class T, int kTiles, bool kHopper = kHopperCode>
 struct OwnTiles {
-  static constexpr bool kCopiesKeys = sizeof(T) == 2;
+  static constexpr bool kCopiesKeys = sizeof(T) == 2 && (kHopper || kTiles == 1);
 
   SquareTile<T> y, weights, ds, dy, q[kTiles], d_o[kTiles], dx[kTiles];
   std::conditional_t<kCopiesKeys, KeyTiles<T, kTiles>, char> keys;
@@ -98,25 +99,26 @@ class OwnBlock {
 
  private:
   using Tiles = OwnTiles<T, kTiles>;
+  using KeyTile = SquareTile<std::conditional_t<Tiles::kCopiesKeys || sizeof(T) == 4, T, InPlace<T>>>;
 
   FLA_DEVICE int64_t key_entry() const { return p_.key_entry(at_, at_.block); }
   FLA_DEVICE int64_t query_entry(int head) const { return p_.query_entry(at_, head, at_.block); }
   FLA_DEVICE TokenRange tokens() const { return at_.tokens(at_.block); }
 
   // The tiles that `array` has for this block. Their copies start at tile `first` of the keys'.
-  FLA_DEVICE const SquareTile<T>* resident(const TileArray& array, int first) const {
+  FLA_DEVICE const KeyTile* resident(const TileArray& array, int first) const {
     if constexpr (Tiles::kCopiesKeys) {
-      return reinterpret_cast<const SquareTile<T>*>(&s_.keys) + first;
+      return reinterpret_cast<const KeyTile*>(&s_.keys) + first;
     } else {
-      return array.at<T>(key_entry());
+      return static_cast<const KeyTile*>(array.at<T>(key_entry()));
     }
   }
 
-  FLA_DEVICE const SquareTile<T>* k() const { return resident(p_.keys, 0); }
-  FLA_DEVICE const SquareTile<T>* v() const { return resident(p_.values, kTiles); }
-  FLA_DEVICE const SquareTile<T>* w() const { return resident(p_.w_tiles, 2 * kTiles); }
-  FLA_DEVICE const SquareTile<T>* u() const { return resident(p_.u_tiles, 3 * kTiles); }
-  FLA_DEVICE const SquareTile<T>& c() const { return *resident(p_.c_tiles, 4 * kTiles); }
+  FLA_DEVICE const KeyTile* k() const { return resident(p_.keys, 0); }
+  FLA_DEVICE const KeyTile* v() const { return resident(p_.values, kTiles); }
+  FLA_DEVICE const KeyTile* w() const { return resident(p_.w_tiles, 2 * kTiles); }
+  FLA_DEVICE const KeyTile* u() const { return resident(p_.u_tiles, 3 * kTiles); }
+  FLA_DEVICE const KeyTile& c() const { return *resident(p_.c_tiles, 4 * kTiles); }
 
   FLA_DEVICE void start_loading(int head, Fragment& dx) {
     const int64_t entry = query_entry(head);
@@ -240,10 +242,18 @@ __global__ void __launch_bounds__(kTiles* kWarpgroupSize)
 
 }  // namespace
 
+size_t backward_shared_bytes(const Problem& p) {
+  size_t bytes = 0;
+  with_tiling(p, [&]<class T, int kTiles>(T, std::integral_constant<int, kTiles>) {
+    bytes = device_limits().hopper ? sizeof(OwnTiles<T, kTiles, true>) : sizeof(OwnTiles<T, kTiles, false>);
+  });
+  return bytes;
+}
+
 void own_block_gradients(const Problem& p, Stream stream) {
   with_tiling(p, [&]<class T, int kTiles>(T, std::integral_constant<int, kTiles>) {
     launch(own_block_kernel<T, kTiles>,
-           early({p.places(), kTiles * kWarpgroupSize, sizeof(OwnTiles<T, kTiles>)}), stream, p);
+           early({p.places(), kTiles * kWarpgroupSize, backward_shared_bytes(p)}), stream, p);
   });
 }
 

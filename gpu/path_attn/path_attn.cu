@@ -95,6 +95,11 @@ class Passes {
               .levels = static_cast<int>(std::bit_width(static_cast<unsigned>(std::max(blocks, 1) - 1))),
               .scale = static_cast<float>(scale),
               .logit_scale = static_cast<float>(scale * std::numbers::log2e)};
+    if (has_device()) {
+      const size_t bytes =
+          direction == Direction::kForward ? forward_shared_bytes(whole_) : backward_shared_bytes(whole_);
+      Checker("path_attn").fits_device(bytes, "use a 16-bit type, or a smaller head size.");
+    }
     if (empty()) return;
 
     Problem one_block = whole_;

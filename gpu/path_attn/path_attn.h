@@ -36,7 +36,7 @@ struct PathAttnGradients {
   Output dq, dk, dv, dw, dbeta, dg;
 };
 
-// These throw the Error that the call would, without touching the GPU.
+// These throw the Error that the call would, without launching anything.
 void check(const PathAttnArgs& args);
 void check(const PathAttnArgs& args, const PathAttnGradients& gradients);
 

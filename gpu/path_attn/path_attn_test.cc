@@ -253,6 +253,28 @@ TEST_F(PathAttn, PassesOverHeadsAndSequencesChangeNothing) {
   }
 }
 
+TEST_F(PathAttn, ASmallGpuGivesTheSameBitsOrRefusesThePlan) {
+  for (const int64_t value_size : {8, 128}) {
+    const Inputs in{DType::kFp16, 1, 130, 1, value_size};
+    const Results usual{in}, small{in};
+    Views(usual).both_directions();
+    const testing::LittleSharedMemory little;
+    Views(small).both_directions();
+    expect_same_bits(usual, small);
+  }
+  const testing::LittleSharedMemory little;
+  if (device_limits().shared_bytes > kLeastSharedBytes) return;
+  const Inputs narrow{DType::kFp32, 1, 70, 1}, wide{DType::kFp32, 1, 70, 1, 128};
+  const Results narrow_results{narrow}, wide_results{wide};
+  Views(narrow_results).forward();
+  EXPECT_THAT(testing::error_of(Error::Kind::kUnsupported,
+                                [&] { backward_workspace_bytes(Views(narrow_results).args); }),
+              HasSubstr("needs 115 KB of shared memory"));
+  EXPECT_THAT(
+      testing::error_of(Error::Kind::kUnsupported, [&] { workspace_bytes(Views(wide_results).args); }),
+      HasSubstr("needs 131 KB of shared memory"));
+}
+
 TEST_F(PathAttn, BrokenOffsetsStayInBounds) {
   const Inputs in{DType::kBf16, 1, 140, 1};
   const Results results{in};

@@ -181,6 +181,10 @@ void with_tiling(const Problem& p, Visit visit) {
   });
 }
 
+// The least shared memory that each direction needs, where that is more than kLeastSharedBytes.
+size_t forward_shared_bytes(const Problem& p);
+size_t backward_shared_bytes(const Problem& p);
+
 // The steps of both directions, in their order. Each file says what its kernels do.
 void sum_gates(const Problem& p, Stream stream);
 void prepare_keys(const Problem& p, Stream stream);

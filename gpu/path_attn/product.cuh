@@ -5,6 +5,8 @@
 // Split three times over. fp32 uses plain fp32 arithmetic, so one kernel serves every type.
 #pragma once
 
+#include <concepts>
+
 #include "gpu/path_attn/square_tile.cuh"
 
 namespace fla_verify::gpu::path_attention {
@@ -54,6 +56,18 @@ FLA_DEVICE void pin(const SquareTile<T>& /*square*/) {}
 template <class T, bool kTransposed>
 FLA_DEVICE void pin(Factor<T, kTransposed> /*factor*/) {}
 
+// As device/product.cuh's.
+template <Over kOver, class T>
+FLA_DEVICE OperandA<T> slice(const SquareTile<InPlace<T>>& square, int k, int n) {
+  const int row = 16 * (kOver == Over::kRows ? k : n), column = 16 * (kOver == Over::kRows ? n : k);
+  OperandA<T> block;
+#pragma unroll
+  for (int i = 0; i < 4; ++i)
+    block.r[i] =
+        as_vector<uint32_t>(square.at(row + Accumulator::row(2 * i), column + Accumulator::column(2 * i)));
+  return kOver == Over::kRows ? transposed(block) : block;
+}
+
 namespace detail {
 
 FLA_DEVICE float left_element(const Operand<float>& a, int half, int k) {
@@ -81,15 +95,15 @@ FLA_OUTLINED void multiply(Fragment& c, const Left& a, Factor<float, kTransposed
 // Which index a right factor sums over.
 constexpr Over over(bool transposed) { return transposed ? Over::kColumns : Over::kRows; }
 
-template <class T, bool kTransposed>
+template <class T, std::derived_from<T> Right, bool kTransposed>
   requires(sizeof(T) == 2)
-FLA_DEVICE void multiply(Fragment& c, const Operand<T>& a, Factor<T, kTransposed> b, bool add) {
+FLA_DEVICE void multiply(Fragment& c, const Operand<T>& a, Factor<Right, kTransposed> b, bool add) {
   gpu::start_product<over(kTransposed)>(c, a.blocks, b.square, add);
 }
 
-template <class T, bool kLeftTransposed, bool kTransposed>
+template <class T, std::derived_from<T> Right, bool kLeftTransposed, bool kTransposed>
   requires(sizeof(T) == 2)
-FLA_DEVICE void multiply(Fragment& c, Factor<T, kLeftTransposed> a, Factor<T, kTransposed> b, bool add) {
+FLA_DEVICE void multiply(Fragment& c, Factor<T, kLeftTransposed> a, Factor<Right, kTransposed> b, bool add) {
   gpu::start_product<T, over(!kLeftTransposed), over(kTransposed)>(c, a.square, b.square, add);
 }
 

@@ -14,6 +14,13 @@ namespace fla_verify::gpu::path_attention {
 
 inline constexpr int kBlock = kTileWidth;
 
+// For device code. The host asks device_limits().hopper.
+#ifdef FLA_WGMMA
+inline constexpr bool kHopperCode = true;
+#else
+inline constexpr bool kHopperCode = false;
+#endif
+
 // A bf16 value plus a bf16 remainder: 16 bits of precision with the range of fp32.
 struct Split {};
 
@@ -42,6 +49,13 @@ template <>
 struct SquareTile<Split> {
   SquareTile<Bf16> high, low;
 };
+
+// The type of a tile that products read where it lies in the workspace. Hopper's cannot.
+template <class T>
+struct InPlace : T {};
+
+template <class T>
+struct SquareTile<InPlace<T>> : SquareTile<T> {};
 
 template <class T>
 struct Operand {

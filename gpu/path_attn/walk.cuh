@@ -67,21 +67,25 @@ struct Walk {
   int stages;
 };
 
-// Starts `members` thread blocks for every kMaxConsumers blocks of each key head. Shared memory is the
-// barriers, `reserved` bytes for the kernel, and as many stages as fit with `resident` blocks on a
-// multiprocessor.
+struct WalkLaunch {
+  int members;          // thread blocks for every kMaxConsumers blocks of each key head
+  size_t reserved = 0;  // bytes of shared memory for the kernel
+  int resident = 1;     // thread blocks on a multiprocessor
+  int consumers = kMaxConsumers;
+};
+
+// Shared memory is the barriers, the reserved bytes, and as many stages as fit.
 template <class T, int kTiles>
-void launch_walk(void (*kernel)(Walk), const Problem& p, int members, Stream stream, size_t reserved = 0,
-                 int resident = 1) {
+void launch_walk(void (*kernel)(Walk), const Problem& p, const WalkLaunch& how, Stream stream) {
   constexpr size_t kStage = sizeof(Item<T, kTiles>);
   constexpr size_t kSystemBytes = 1024;  // of each thread block; the limit already leaves out those of one
-  const size_t fixed = kTileAlignment + reserved,
-               limit =
-                   std::max((device_limits().shared_bytes - (resident - 1) * kSystemBytes) / resident, fixed);
-  const size_t stages =
-      std::clamp<size_t>((limit - fixed) / kStage, kFewestStages<T, kTiles>, PipelineBarriers::kMostStages);
-  launch(kernel, early({p.places(kMaxConsumers) * members, kWalkThreads, fixed + stages * kStage}), stream,
-         Walk{p, Order(p, members, resident), static_cast<int>(stages)});
+  const size_t fixed = kTileAlignment + how.reserved,
+               share = (device_limits().shared_bytes - (how.resident - 1) * kSystemBytes) / how.resident;
+  const size_t stages = std::clamp<size_t>((std::max(share, fixed) - fixed) / kStage,
+                                           kFewestStages<T, kTiles>, PipelineBarriers::kMostStages);
+  const Grid grid{p.places(kMaxConsumers) * how.members, walk_threads(how.consumers),
+                  fixed + stages * kStage};
+  launch(kernel, early(grid), stream, Walk{p, Order(p, how.members, how.resident), static_cast<int>(stages)});
 }
 
 FLA_DEVICE char* reserved_memory() { return &tile_memory<char>() + kTileAlignment; }

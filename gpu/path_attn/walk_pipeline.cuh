@@ -9,17 +9,13 @@
 namespace fla_verify::gpu::path_attention {
 
 inline constexpr int kMaxConsumers = 2;
-inline constexpr int kWalkThreads = (kMaxConsumers + 1) * kWarpgroupSize;
 inline constexpr int kMaxResident = 2;
+inline constexpr int kProducerThreads = kHopperCode ? 1 : kWarpgroupSize;
 
-#ifdef FLA_WGMMA
-inline constexpr int kProducerThreads = 1;
-#else
-inline constexpr int kProducerThreads = kWarpgroupSize;
-#endif
+constexpr int walk_threads(int consumers = kMaxConsumers) { return (consumers + 1) * kWarpgroupSize; }
 
 // Thread blocks can share a multiprocessor only where the producer can give up its registers.
-constexpr int resident_here(int wanted) { return kProducerThreads == 1 ? wanted : 1; }
+constexpr int resident_here(int wanted) { return kHopperCode ? wanted : 1; }
 
 template <class Stage>
 class WalkPipeline : public Pipeline<Stage, kProducerThreads, true> {
@@ -30,7 +26,7 @@ class WalkPipeline : public Pipeline<Stage, kProducerThreads, true> {
   FLA_DEVICE int consumers() const { return consumers_; }
 
   // As run_roles.
-  template <int kRegisters, int kResident = 1, class Produce, class Consume>
+  template <int kRegisters, int kResident = 1, int kConsumers = kMaxConsumers, class Produce, class Consume>
   FLA_DEVICE void run(Produce produce, Consume consume) {
     const auto in_turn = [&](int consumer) {
       consumer_ = consumer;
@@ -42,7 +38,7 @@ class WalkPipeline : public Pipeline<Stage, kProducerThreads, true> {
       if (kProducerThreads > 1 || group_thread() == 0) produce();
       this->producer_tail();
     };
-    run_roles<kMaxConsumers, kRegisters, kResident>(consumers_, alone, in_turn);
+    run_roles<kConsumers, kRegisters, kResident>(consumers_, alone, in_turn);
   }
 
   // Into the acquired stage.

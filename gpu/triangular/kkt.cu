@@ -95,6 +95,7 @@ void check(const KktArgs& args) {
   check.sequences(args.cu_seqlens, batch.size, tokens.size);
   check.head_size({"K", args.k.shape[3]}, kMaxKeySize);
   check_chunk_size(check, args.A.shape[3]);
+  check.fits_device();
 }
 
 void scaled_dot_kkt(const KktArgs& args, Stream stream) {

@@ -26,7 +26,7 @@ struct KktGradients {
   Output dg;  // needed if g is present
 };
 
-// These throw the Error that the call would, without touching the GPU.
+// These throw the Error that the call would, without launching anything.
 void check(const KktArgs& args);
 void check(const KktArgs& args, const KktGradients& gradients);
 

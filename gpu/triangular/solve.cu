@@ -86,6 +86,7 @@ void check_tensors(const SolveArgs& args, const Input& cotangent, const char* re
   check.output(result_name, result, axes, kFloatTypes);
   check.sequences(args.cu_seqlens, batch, tokens);
   check_chunk_size(check, chunk_size);
+  check.fits_device();
 }
 
 void launch_solve(void (*kernel)(SolveParams), int squares, const SolveArgs& args, const Input& cotangent,

@@ -18,7 +18,7 @@ struct SolveGradients {
   Output dA;     // [B, T, H, C]; zero outside the strictly lower parts
 };
 
-// These throw the Error that the call would, without touching the GPU.
+// These throw the Error that the call would, without launching anything.
 void check(const SolveArgs& args);
 void check(const SolveArgs& args, const SolveGradients& gradients);
 
