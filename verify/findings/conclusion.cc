@@ -107,9 +107,11 @@ std::string verdict_scope(const Report& report, const std::string& op) {
   if (report.scope.empty()) return results_judged(report);
   const auto covered = report.scope.find(op.empty() ? "all" : op);
   if (covered == report.scope.end()) return "";
-  const std::string subject = !op.empty()               ? op
-                              : report.scope.size() > 2 ? counted(std::ssize(report.scope) - 1, "operator")
-                                                        : report.scope.rbegin()->first;
+  std::string subject = covered->first;
+  if (op.empty() && report.scope.size() > 2) subject = counted(std::ssize(report.scope) - 1, "operator");
+  for (const auto& [name, extent] : report.scope) {
+    if (op.empty() && subject == "all") subject = name;
+  }
   return fmt::format("Judged {}{}: {}.{}", subject,
                      report.selection == "given" ? " on the given cases only" : "", covered->second,
                      never_judged(report, op));
