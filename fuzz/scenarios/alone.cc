@@ -17,11 +17,12 @@ namespace {
 constexpr int kNoisyRuns = 4;
 constexpr double kLimit = 5;  // times the error of the worst of them
 
-// The call with none of its serving features but the type of its states, and no states yet.
+// The call with none of its serving features but the type of its states, and without its pool.
 Call plain_call(const Call& call) {
   Tensors tensors;
   for (const Field& field : call.arguments()) {
-    if (!field.per_sequence() && !field.input->serving) tensors[field.name] = call.tensor(field.name);
+    const bool of_pool = field.input->role == Role::slots || (call.pooled() && field.per_sequence());
+    if (!of_pool && !field.input->serving) tensors[field.name] = call.tensor(field.name);
   }
   Options options = call.options();
   std::erase_if(options, [&](const auto& option) {

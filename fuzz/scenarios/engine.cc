@@ -49,13 +49,13 @@ Tensor state_at(const Field& field, const Tensor& tensor, int64_t position) {
 class Engine {
  public:
   Engine(const Operator& op, const std::vector<Server>& servers, const Space& space, uint64_t seed,
-         CallCounts& counts)
+         PassedCalls& passed)
       : op_(op),
         state_(resumed_state(op)),
         servers_(servers),
         space_(shared_space(op, servers, space, seed)),
         seed_(seed),
-        counts_(counts),
+        passed_(passed),
         slots_(kSlots - 1) {
     std::iota(slots_.begin(), slots_.end(), 1);
     for (int64_t n = 1; n < std::ssize(slots_); ++n)
@@ -183,12 +183,13 @@ class Engine {
     const bool passed = own.status == Status::pass;
     if (!passed || own.worst_ratio() >= report.worst_ratio()) report = own;
     report.where = own.where;
-    if (passed) count(step, call);
+    if (passed) count(step, form, call);
     return passed;
   }
 
-  void count(const Step& step, const Call& call) {
-    std::map<std::string, int64_t>& counts = counts_[step.kind];
+  void count(const Step& step, const Case& form, const Call& call) {
+    passed_.extent.add(op_, traits_of(form, false));
+    std::map<std::string, int64_t>& counts = passed_.counts[step.kind];
     ++counts[kAnyCall];
     for (const std::string& feature : serving_features(call)) ++counts[feature];
     if (call.pooled()) ++counts[op_.find_input(Role::slots)->name];
@@ -252,7 +253,7 @@ class Engine {
   const std::vector<Server>& servers_;
   Space space_;
   uint64_t seed_;
-  CallCounts& counts_;
+  PassedCalls& passed_;
   std::vector<int64_t> slots_;  // of each seat in turn
   Tensor pool_;
   std::array<Request, kSeats> requests_;
@@ -263,8 +264,8 @@ class Engine {
 }  // namespace
 
 CaseReport play(const Steps& steps, const Operator& op, const std::vector<Server>& servers,
-                const Space& space, uint64_t seed, CallCounts& counts) {
-  Engine engine(op, servers, space, seed, counts);
+                const Space& space, uint64_t seed, PassedCalls& passed) {
+  Engine engine(op, servers, space, seed, passed);
   for (const Step& step : steps) {
     if (!engine.take(step)) break;
   }

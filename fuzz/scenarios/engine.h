@@ -6,16 +6,20 @@
 #include <vector>
 
 #include "fuzz/scenarios/forms.h"
+#include "verify/check/suite/extent.h"
 
 namespace fla_verify::scenarios {
 
-// How many calls were judged, by the kind of step and then by what the call had: "padding", "state_indices".
-using CallCounts = std::map<Step::Kind, std::map<std::string, int64_t>>;
+struct PassedCalls {
+  // By the kind of step, and then by what the call had: "padding", "state_indices".
+  std::map<Step::Kind, std::map<std::string, int64_t>> counts;
+  Extent extent;
+};
 inline constexpr const char* kAnyCall = "";
 
 // The servers are those of prefill, decode and draft. It stops at the first call that fails or that no form
 // serves. The report is that of that call, or else of the one that came closest to its limits.
 CaseReport play(const Steps& steps, const Operator& op, const std::vector<Server>& servers,
-                const Space& space, uint64_t seed, CallCounts& counts);
+                const Space& space, uint64_t seed, PassedCalls& passed);
 
 }  // namespace fla_verify::scenarios

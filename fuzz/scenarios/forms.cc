@@ -67,7 +67,8 @@ std::vector<std::string> Server::features(const Operator& op, const Variant& var
 }
 
 Space shared_space(const Operator& op, const std::vector<Server>& servers, Space space, uint64_t seed) {
-  Case c = case_from(op, "T=1 H=1 group=2 K=32 V=16");
+  // One shape tells K from V, and the other shows the order of grouped heads.
+  Case c = case_from(op, seed % 2 == 0 ? "T=1 H=1 group=2 K=32 V=16" : "T=1 H=2 group=2 K=16 V=16");
   const auto takes_narrow_states = [&](const Server& server) {
     return contains(server.features(op, server.variants(op).front(), space), kStateDtype);
   };

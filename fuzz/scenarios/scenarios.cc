@@ -80,7 +80,7 @@ class Scenarios {
       const uint64_t seed = plan_.seed + i;
       const rc::Shrinkable<Steps> drawn =
           plan_.steps ? rc::shrinkable::just(*plan_.steps) : draw_steps(seed, kinds_);
-      CaseReport found = play(drawn.value(), op_, plan_.servers, plan_.space, seed, counts_);
+      CaseReport found = play(drawn.value(), op_, plan_.servers, plan_.space, seed, passed_);
       const bool failed = is_failure(found.status);
       if (failed && plan_.on_judged) plan_.on_judged(found);
       if (failed) examine(drawn, seed, found);
@@ -89,16 +89,17 @@ class Scenarios {
       if (plan_.on_case) plan_.on_case(report_);
       if (failed) return;
     }
-    if (unfinished_.empty()) return;
+    if (unfinished_.empty()) return require_each_kernel_called();
     report_.unverified.push_back(fmt::format(
         "{} of {} could not be played to the end ({}); say what the kernels take with --set or --limit",
         counted(std::ssize(unfinished_), "scenario"), op_.name, unfinished_.front()));
   }
 
-  void present(Table& table, Names& never) const {
+  void present(Table& table, Names& judged, Names& never) const {
+    judged.push_back(fmt::format("Judged {}: {}.", op_.name, passed_.extent.text()));
     for (const Kind kind : {Kind::prefill, Kind::decode, Kind::draft, Kind::tree}) {
-      const auto counts = counts_.find(kind);
-      if (counts == counts_.end()) {
+      const auto counts = passed_.counts.find(kind);
+      if (counts == passed_.counts.end()) {
         add_new(never, fmt::format("{} steps", name_of(kind)));
         continue;
       }
@@ -112,8 +113,27 @@ class Scenarios {
   }
 
  private:
+  // A role has a kernel of its own if it has another implementation, or a variant that is named for it.
+  void require_each_kernel_called() {
+    if (plan_.steps || plan_.triage.interrupted()) return;
+    const auto require = [&](size_t role, bool called, bool has_form) {
+      const Server& server = plan_.servers[role];
+      const bool own = server.implementation != plan_.servers[role - 1].implementation ||
+                       server.variants(op_).front().name == server.role;
+      if (called || !own) return;
+      report_.unverified.push_back(
+          fmt::format("the {} kernel was never called for {}; {}", server.role, op_.name,
+                      has_form ? "play more scenarios"
+                               : "it must take several tokens and store the state after each, as with "
+                                 "num_accepted_tokens, token_state_indices or output_token_states"));
+    };
+    const auto& counts = passed_.counts;
+    require(1, counts.contains(Kind::decode), true);
+    require(2, counts.contains(Kind::draft) || counts.contains(Kind::tree), kinds_.back() != Kind::decode);
+  }
+
   CaseReport replay(const Steps& steps, uint64_t seed) const {
-    CallCounts uncounted;
+    PassedCalls uncounted;
     return play(steps, op_, plan_.servers, plan_.space, seed, uncounted);
   }
 
@@ -151,18 +171,19 @@ class Scenarios {
   const Operator& op_;
   Report& report_;
   std::vector<Kind> kinds_{Kind::prefill, Kind::decode};
-  CallCounts counts_;
+  PassedCalls passed_;
   Names unfinished_;  // why
 };
 
-std::string headline(const Report& report, const Names& never) {
+std::string headline(const Report& report, const Names& judged, const Names& never) {
   const int64_t passed = std::ranges::count(report.cases, Status::pass, &CaseReport::status);
   if (report.verdict() == Verdict::inconclusive) return "";
   if (report.verdict() == Verdict::fail)
     return fmt::format(
         "{} failed, and {} passed",
         counted(std::ranges::count_if(report.cases, is_failure, &CaseReport::status), "scenario"), passed);
-  return fmt::format("{} passed: every request got what it would get alone.{}", counted(passed, "scenario"),
+  return fmt::format("{} passed: every request got what it would get alone. {}{}",
+                     counted(passed, "scenario"), joined(judged, " "),
                      never.empty() ? "" : fmt::format(" Never judged: {}.", join_words(never)));
 }
 
@@ -180,18 +201,18 @@ Report run_scenarios(const ScenarioPlan& plan) {
   }
 
   Table table{"Calls that passed", "", {"operator", "step", "calls", "of which with"}};
-  Names never;
+  Names judged, never;
   const std::vector<const Operator*> operators = operators_of(plan);
   for (const Operator* op : operators) check_fixed_keys(plan.space, *op);
   for (const Operator* op : operators) {
     report.operators.push_back(op->name);
     Scenarios scenarios(plan, *op, report);
     scenarios.run();
-    scenarios.present(table, never);
+    scenarios.present(table, judged, never);
   }
   if (!table.rows.empty()) report.tables.push_back(table);
   if (plan.triage.interrupted()) report.incomplete = "interrupted";
-  report.headline = headline(report, never);
+  report.headline = headline(report, judged, never);
   report.drop_unused_maps();
   report.seconds = std::chrono::duration<double>(Clock::now() - start).count();
   return report;

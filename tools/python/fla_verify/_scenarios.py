@@ -1,5 +1,6 @@
 """scenarios: a serving engine's scheduler, on prefill, decode and draft kernels together."""
 
+import contextlib
 import json
 import os
 import shlex
@@ -10,6 +11,7 @@ from . import _core
 from ._api import Kernel, Report, _words
 from ._command import run_command
 from ._declared import DECLARATIONS, declared_of, spell_declarations
+from ._define import Definition
 from ._errors import InputError
 from ._kernel import Adapter, Form, as_its_engine_calls
 
@@ -30,8 +32,28 @@ def _with_python_replays(json_report: str, call: str) -> str:
     return json.dumps(report)
 
 
+def _forms(
+    op: str, kernels: dict[str, Kernel | None], conventions: list[str | None], declarations: dict[str, Any]
+) -> list[Form]:
+    """A variant for each role that has a function of its own, or whose engine calls one in its own way."""
+    forms, kernel, preset = [], None, None
+    for (role, own), text in zip(kernels.items(), conventions, strict=True):
+        kernel, preset = kernel if own is None else own, preset if text is None else _core.preset_of(text)
+        if not callable(kernel):
+            raise InputError(
+                f"the {role} kernel is a {type(kernel).__name__}.",
+                "the kernels are all callables, or all names that --impl takes.",
+                'pass the functions themselves, or name each as "module:function".',
+            )
+        declared = declared_of(kernel).updated({"preset": preset} | declarations)
+        ways = as_its_engine_calls(Form(op, "", kernel, declared))
+        fitting = [form for form in ways if form.variant == role] or ([] if own is None else ways)
+        forms += [replace(form, variant=role) for form in fitting[:1]]
+    return forms
+
+
 def scenarios(
-    op: str,
+    op: str | Definition,
     prefill: Kernel,
     decode: Kernel | None = None,
     draft: Kernel | None = None,
@@ -50,7 +72,6 @@ def scenarios(
     A kernel or a convention that is left out is the one before it. `settings` are those of `check`, and
     apply to all the kernels; `declare` gives one kernel its own. docs/serving.md is the reference.
     """
-    op = _core.find_operator(op).name
     given = {"prefill": prefill, "decode": decode, "draft": draft}
     kernels = {role: kernel for role, kernel in given.items() if kernel is not None}
     conventions = {
@@ -59,30 +80,23 @@ def scenarios(
         "draft_convention": draft_convention,
     }
     flags = {"count": count, "seed": seed, "steps": steps, **conventions}
-    words = ["scenarios", op, *_words(settings)]
-    words += [f"--{name.replace('_', '-')}={value}" for name, value in flags.items() if value is not None]
     declarations = {name: value for name, value in settings.items() if name in DECLARATIONS}
+    names = {role: os.fspath(x) for role, x in kernels.items() if isinstance(x, str | os.PathLike)}
 
-    names = {role: kernel for role, kernel in kernels.items() if isinstance(kernel, str | os.PathLike)}
-    if len(names) == len(kernels):
-        words += [f"{_FLAG_OF[role]}={os.fspath(name)}" for role, name in names.items()]
-        return Report(run_command([*words, *spell_declarations(declarations)], {}))
-
-    forms, kernel, preset = [], prefill, None
-    for (role, own), text in zip(given.items(), conventions.values(), strict=True):
-        kernel, preset = kernel if own is None else own, preset if text is None else _core.preset_of(text)
-        if not callable(kernel):
-            raise InputError(
-                f"the {role} kernel is a {type(kernel).__name__}.",
-                "the kernels are all callables, or all names that --impl takes.",
-                'pass the functions themselves, or name each as "module:function".',
-            )
-        declared = declared_of(kernel).updated({"preset": preset} | declarations)
-        ways = as_its_engine_calls(Form(op, "", kernel, declared))
-        fitting = [form for form in ways if form.variant == role] or ([] if own is None else ways)
-        forms += [replace(form, variant=role) for form in fitting[:1]]
-    adapter = Adapter(_name(prefill), forms)
-    report = run_command([*words, "--impl=caller"], {}, lambda fd: _core.serve_in_place(fd, adapter))
-    call = [repr(op), *(f"{role}={_name(kernel)}" for role, kernel in kernels.items())]
-    call += [f"{name}={value!r}" for name, value in (conventions | settings).items() if value is not None]
-    return Report(_with_python_replays(report, ", ".join(call)))
+    with op.served() if isinstance(op, Definition) else contextlib.nullcontext({}) as defined:
+        name = _core.find_operator(op.name if isinstance(op, Definition) else op).name
+        words = ["scenarios", name, *_words(settings)]
+        words += [f"--{flag.replace('_', '-')}={x}" for flag, x in flags.items() if x is not None]
+        if len(names) == len(kernels):
+            words += [f"{_FLAG_OF[role]}={kernel}" for role, kernel in names.items()]
+            report = run_command([*words, *spell_declarations(declarations)], defined)
+            if not defined:
+                return Report(report)
+        else:
+            adapter = Adapter(_name(prefill), _forms(name, given, list(conventions.values()), declarations))
+            words.append("--impl=caller")
+            report = run_command(words, defined, lambda fd: _core.serve_in_place(fd, adapter))
+        call = ["op" if defined else repr(name)]
+        call += [f"{role}={repr(names[role]) if names else _name(x)}" for role, x in kernels.items()]
+        call += [f"{key}={x!r}" for key, x in (conventions | settings).items() if x is not None]
+        return Report(_with_python_replays(report, ", ".join(call)))
