@@ -200,7 +200,9 @@ TEST(Suite, LeavesExtremeRegimesToThoseWhoAsk) {
 }
 
 TEST(Suite, SetsTheOptionsOfOneArgumentTogether) {
-  const auto both = [](const Case& c) { return c.holds("use_q_l2norm") && c.holds("use_k_l2norm"); };
+  const auto both = [](const Case& c) {
+    return c.holds("use_q_l2norm") && c.holds("use_k_l2norm") && c.is_default("scale");
+  };
   for (const Operator* op : operators()) {
     if (op->find_option("use_q_l2norm") == nullptr) continue;
     EXPECT_EQ(std::ranges::count_if(suite(*op), both), 1) << op->name;

@@ -145,6 +145,9 @@ class List {
     add_rows(kLaterRows);
     add_listed_sizes();
     add_optional_steps();
+    add_paths();
+    add_real_options();
+    add_largest_sizes();
     add_serving_rows();
   }
 
@@ -177,7 +180,8 @@ class List {
     std::string example;
     for (const ServingRow& row : serving_rows()) {
       if (!row.example.empty()) example = fmt::format("H=1 group=2 K=32 V=16 gate=weak {}", row.example);
-      const Case c = without_unmet(case_from(op_, example));
+      Case c = without_unmet(case_from(op_, example));
+      if (row.every_option) c = with_every_option(c);
       if (serving_features(c).empty() || !c.valid()) continue;
       add(c, row.what, fmt::format("with={} {}", kServing, row.shows));
       all.back().serving = true;
@@ -205,6 +209,22 @@ class List {
     c.set(name, choice);
     const bool normalises = contains(c.op().inputs, name, &InputSpec::raw_when);
     if (normalises && find_key(c.op(), "values") != nullptr) c.set("values", "fading");
+    return with_needs(c);
+  }
+
+  // As a model's layer calls it: with a raw gate, and each option changed that changes the arithmetic.
+  Case with_every_option(const Case& plain) const {
+    Case c = plain;
+    for (const InputSpec& input : op_.inputs) {
+      if (input.role == Role::gate_rate || input.role == Role::gate_bias) c.set_present(input.name, true);
+    }
+    for (const OptionSpec& option : op_.options) {
+      const bool chooses_tiles = option.kind == OptionKind::integer || option.kind == OptionKind::dtype;
+      if (option.serving || chooses_tiles || contains(op_.outputs, option.name, &OutputSpec::when)) continue;
+      const std::vector<std::string>& choices = find_key(op_, option.name)->choices;
+      const auto holds = [&](const Condition& need) { return plain.holds(need); };
+      if (!choices.empty() && std::ranges::all_of(option.needs, holds)) c.set(option.name, choices.front());
+    }
     return with_needs(c);
   }
 
@@ -278,6 +298,37 @@ class List {
       for (const char* keys :
            {"lengths=70,1,2,59", "T=1 B=3", "T=70 B=2 layout=fused", "T=70 layout=broadcast cotangent=ones"})
         add(with_option(case_from(op_, keys), option.name, option.samples.front()));
+    }
+  }
+
+  // Decoding, packing and a pool often have code of their own, which must know grouped heads and options too.
+  void add_paths() {
+    for (const char* keys : {"T=1 B=3 H=2 group=3 K=32 V=64", "lengths=5,1,70 H=2 gate=weak",
+                             "T=1 B=3 H=2 group=3 K=32 V=64 with=state_indices"})
+      add(with_every_option(case_from(op_, keys)));
+  }
+
+  // A number such as an epsilon or a cap matters only for small values, or only for large ones.
+  void add_real_options() {
+    for (const OptionSpec& option : op_.options) {
+      if (option.kind != OptionKind::real || option.default_of != nullptr || !option.needs.empty()) continue;
+      for (const std::string& sample : option.samples) {
+        for (const char* keys : {"T=20 H=2 values=fading", "T=20 H=2 values=large"})
+          add(case_from(op_, keys).set(option.name, sample));
+      }
+    }
+  }
+
+  // A row of a model's width no longer fits one block of threads.
+  void add_largest_sizes() {
+    constexpr int64_t kLargestOfRows = 256;
+    for (const AxisSpec& axis : op_.sizes) {
+      if (axis.largest <= kLargestOfRows || !axis.choices.empty()) continue;
+      for (const int64_t size : {axis.largest, axis.largest * 3 / 4}) {
+        add(case_from(op_, "T=5 H=1").set(axis.name, size),
+            size == axis.largest ? fmt::format("{} above {}", axis.name, kLargestOfRows) : "",
+            fmt::format("{}>{}", axis.name, kLargestOfRows));
+      }
     }
   }
 

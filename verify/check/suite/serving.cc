@@ -3,6 +3,8 @@
 namespace fla_verify {
 namespace {
 
+constexpr bool kEveryOption = true;
+
 // A case keeps those of its serving features that the run explores, so the examples mix them freely.
 constexpr ServingRow kRows[] = {
     {"lengths=3,70,1,0,2 with=state_indices,has_initial_state", "the states and calls of serving engines",
@@ -54,6 +56,17 @@ constexpr ServingRow kRows[] = {
      "with=checkpoint_offsets"},
     {"lengths=65,0,64 return_intermediate_states=true", "the state that enters each chunk",
      "return_intermediate_states=true"},
+    // Each of these may be a kernel of its own, which must know grouped heads and the options too.
+    {"B=2 T=9 H=2 group=2 with=state_indices,num_accepted_tokens", "counts of accepted tokens",
+     "with=num_accepted_tokens", kEveryOption},
+    {"B=2 T=9 H=2 group=2 with=state_indices,token_state_indices", "a slot for each token",
+     "with=token_state_indices", kEveryOption},
+    {"B=2 T=9 H=2 group=2 with=state_indices,parent_tokens output_token_states=true "
+     "disable_state_update=true",
+     "the state after each token", "output_token_states=true", kEveryOption},
+    {"lengths=70,3 H=2 group=2 with=state_indices,has_initial_state,checkpoint_offsets "
+     "checkpoint_interval=64",
+     "the states and calls of serving engines", "", kEveryOption},
 };
 
 }  // namespace

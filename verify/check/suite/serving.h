@@ -10,6 +10,7 @@ namespace fla_verify {
 // As a row of obligations.cc. One without an example shares the one above.
 struct ServingRow {
   std::string_view example, what, shows;
+  bool every_option = false;  // with a raw gate, the l2 norms, a scale and so on
 };
 
 std::span<const ServingRow> serving_rows();
