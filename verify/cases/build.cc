@@ -252,7 +252,7 @@ Call build_call(const Case& c, bool gradients) {
   }
   const Call forward(op, std::move(tensors), options);
 
-  Tensors more;
+  Tensors more = with_stale_nans(forward);
   if (op.derive != nullptr) {
     more = op.derive(forward, [&](std::string_view label, Role role, const Shape& shape) {
       return builder.draw(label, role, shape);

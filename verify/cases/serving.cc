@@ -2,6 +2,7 @@
 #include "verify/cases/serving.h"
 
 #include <algorithm>
+#include <limits>
 #include <numeric>
 
 #include "reference/core/serving.h"
@@ -22,8 +23,11 @@ bool has(const Case& c, std::string_view feature) {
   return ((input != nullptr && input->serving) || (option != nullptr && option->serving)) && c.holds(feature);
 }
 
+// An engine's table has room for its most drafts, which a step need not use.
 int64_t table_width(const Case& c) {
-  return has(c, kAcceptedTokens) ? std::max<int64_t>(longest_length(c), 1) : 1;
+  if (!has(c, kAcceptedTokens)) return 1;
+  const int64_t spare = c.packed() || c.text("pool") == "padded" ? 1 : 0;
+  return std::max<int64_t>(longest_length(c) + spare, 1);
 }
 
 // The pool's shuffled slots are dealt out in this order: the starts, or the rows of the table; then one for
@@ -183,5 +187,21 @@ int64_t checkpoint_count(const Case& c) {
 }
 
 Tensor build_indices(const Case& c, const InputSpec& input) { return Indices(c).build(input); }
+
+// The first two sequences keep finite junk, from which a failure's cause can be found.
+Tensors with_stale_nans(const Call& call) {
+  if (!call.serving() || !call.holds(kHasInitialState)) return {};
+  const OutputSpec& state = resumed_state(call.op());
+  const Field* output = call.find_field(state.name);
+  if (output == nullptr) return {};
+  Tensor slots = call.tensor(state.resumes).clone();
+  const std::vector<double> nans(slots.size() / call.size("N"), std::numeric_limits<double>::quiet_NaN());
+  for (const StateStore& store : state_stores(call, *output)) {
+    const Sequence& sequence = call.sequences()[store.sequence];
+    if (store.sequence >= 2 && sequence.fresh && store.position == sequence.state)
+      slots.write(store.position * std::ssize(nans), nans);
+  }
+  return {{state.resumes, slots}};
+}
 
 }  // namespace fla_verify

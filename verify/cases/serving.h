@@ -31,4 +31,8 @@ int64_t checkpoint_count(const Case& c);
 // An input of Role::slots or Role::index.
 Tensor build_indices(const Case& c, const InputSpec& input);
 
+// The call's initial states, if it may have fresh sequences. Some of their slots then hold NaN, as a slot
+// does whose last request diverged.
+Tensors with_stale_nans(const Call& call);
+
 }  // namespace fla_verify
