@@ -133,7 +133,8 @@ class Binding(Signature):
         if text is None and option.kind == "flag" and parameter:
             text = "false"  # FlashInfer's disable_state_update is true by default
         if text is None:
-            if self._is_required(parameter):
+            # A convolution's activation may be "silu" by default.
+            if self._is_required(parameter) or (option.kind == "word" and parameter):
                 bound.values[parameter] = None
             return
         switched = [output.name for output in outputs_of(self._op) if output.when == option.name]

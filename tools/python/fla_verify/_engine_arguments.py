@@ -97,7 +97,37 @@ def _joined_projections(function: Function, *, q: Tensor, k: Tensor, v: Tensor, 
     return function(mixed_qkv=rows[:, : -q[0].numel()], **rest)
 
 
+@_fills("seq_lens_cpu")
+def _lengths_on_the_host(function: Function, **rest: Any) -> Any:
+    return function(**rest, seq_lens_cpu=rest["query_start_loc"].diff().tolist())
+
+
+@_fills("query_start_loc", "conv_states")
+def _packed_columns(
+    function: Function, *, x: Tensor, conv_states: Tensor, cu_seqlens: Tensor, **rest: Any
+) -> Any:
+    """A convolution's prefill takes [D, T], and each token's channels lie together."""
+    return function(x=x[0].T.contiguous().T, conv_states=conv_states, query_start_loc=cu_seqlens, **rest)[
+        None
+    ]
+
+
 # vLLM
+
+
+@_fills("dst_state_batch_indices")
+def _steps_for_each_channel(
+    function: Function, *, final_state_indices: Tensor | None = None, **rest: Any
+) -> Any:
+    """Mamba-2's decoding takes rows of tokens, and a head's scalars repeated with a stride of 0."""
+    for name in ("x", "dt", "B", "C", "z", "out"):
+        if rest.get(name) is not None:
+            rest[name] = rest[name].flatten(0, 1)
+    x, state = rest["x"], rest["state"]
+    rest["dt"] = rest["dt"][..., None].expand(x.shape)
+    rest["A"] = rest["A"][:, None, None].expand(state.shape[1:])
+    rest |= {name: rest[name].reshape(x.shape[1], -1).expand(x.shape[1:]) for name in ("D", "dt_bias")}
+    function(**rest, dst_state_batch_indices=final_state_indices)
 
 
 @_fills("beta_scale")

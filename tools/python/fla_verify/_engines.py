@@ -23,8 +23,6 @@ REFUSALS = (
     "is not aligned to",
 )
 
-_OPERATORS = ("gated_delta_rule", "kda")
-
 
 @dataclass(frozen=True)
 class _Call:
@@ -33,6 +31,7 @@ class _Call:
     parameters: str  # by which the function is known
     declarations: dict[str, Any]
     speculative: bool = False
+    operators: tuple[str, ...] = ("gated_delta_rule", "kda")
 
 
 def _together(*parts: dict[str, Any]) -> dict[str, Any]:
@@ -80,6 +79,20 @@ def _vllm_recurrent(parameters: str, *parts: dict[str, Any]) -> list[_Call]:
     ]
 
 
+def _convolutions(engine: str) -> list[_Call]:
+    prefill = _together(_POOL, _limits("with=cu_seqlens,has_initial_state B=1 without=padding"))
+    decode = _together(_POOL, _ONE_TOKEN, {"in_place": ["x"]}, _limits("without=cu_seqlens"))
+    return [
+        _Call(engine, "prefill", "conv_states query_start_loc", prefill, operators=("causal_conv1d",)),
+        _Call(engine, "decode", "conv_state conv_state_indices", decode, operators=("causal_conv1d",)),
+    ]
+
+
+def _vllm_mamba(variant: str, *parts: dict[str, Any]) -> _Call:
+    common = _together(_POOL, _STATE_TYPES, {"names": {"out": "out"}}, *parts)
+    return _Call("vllm", variant, "dst_state_batch_indices", common, variant == "draft", ("mamba2",))
+
+
 _SGLANG_UPDATE = _together(
     _POOL,
     _RAW_GATES,
@@ -114,6 +127,10 @@ _CALLS = [
     _Call("vllm", "decode", "mixed_qkv ssm_state_indices", _JOINED),
     *_vllm_recurrent("A_log a b", _RAW_GATES, {"names": {"beta": None}}),
     *_vllm_recurrent("g beta"),
+    _vllm_mamba("decode", _ONE_TOKEN, _limits("without=cu_seqlens,num_accepted_tokens")),
+    _vllm_mamba("draft", _DRAFTS, _limits("with=cu_seqlens,num_accepted_tokens")),
+    *_convolutions("vllm"),
+    *_convolutions("sglang"),
     _Call(
         "sglang",
         "prefill",
@@ -203,10 +220,14 @@ def engine_calls(op: str, function: Function, declared: Declared) -> list[tuple[
     A function that both decodes and verifies drafts does the second only under a preset ENGINE-speculative.
     """
     engine, _, kind = (declared.preset or "").partition("-")
-    theirs = parameters_of(function).keys() if _core.find_operator(op).name in _OPERATORS else set()
+    operator, theirs = _core.find_operator(op), parameters_of(function).keys()
     fitting: dict[str, _Call] = {}
     for call in _CALLS:
-        if call.engine == engine and set(call.parameters.split()) <= theirs:
+        if (
+            call.engine == engine
+            and operator.name in call.operators
+            and set(call.parameters.split()) <= theirs
+        ):
             fitting.setdefault(call.variant, call)
     usual = [call for call in fitting.values() if not call.speculative]
     calls = usual if usual and kind != "speculative" else list(fitting.values())
@@ -217,7 +238,7 @@ def engine_calls(op: str, function: Function, declared: Declared) -> list[tuple[
     unused = [
         name
         for name, p in parameters_of(function).items()
-        if p.default is None and not is_familiar(name, _core.find_operator(op))
+        if p.default is None and not is_familiar(name, operator)
     ]
     common = {"names": dict.fromkeys(unused)}
     own = {name: getattr(declared, name) for name in ("implied", "in_place", "squeeze")}

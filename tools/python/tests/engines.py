@@ -273,3 +273,60 @@ def spoiled(function, spoil):
     return functools.wraps(function)(
         lambda **arguments: function(**arguments | spoil(SimpleNamespace(**arguments)))
     )
+
+
+def convolve(x, pool, slot, c, continues=True):
+    """One sequence [D, T]."""
+    window = torch.cat([pool[slot] if continues else torch.zeros_like(pool[slot]), x], 1)
+    pool[slot] = window[:, x.shape[1] :]
+    bias = None if c.bias is None else c.bias.double()
+    y = F.conv1d(window.double(), c.weight.double()[:, None], bias, groups=len(x))
+    return (F.silu(y) if c.activation else y).to(x.dtype)
+
+
+@takes(
+    "x, weight, bias, conv_states, query_start_loc, seq_lens_cpu, cache_indices=None, "
+    "has_initial_state=None, activation='silu', pad_slot_id=-1, validate_data=False, block_table=None, "
+    "output_split_size=0, **kwargs"
+)
+def sglang_convolution(c):
+    assert c.x.stride(0) == 1 and c.query_start_loc.diff().tolist() == c.seq_lens_cpu
+    sequences = zip(c.x.split(c.seq_lens_cpu, 1), c.cache_indices, c.has_initial_state, strict=True)
+    return torch.cat(
+        [x if slot < 0 else convolve(x, c.conv_states, slot, c, old) for x, slot, old in sequences], 1
+    )
+
+
+@takes(
+    "x, conv_state, weight, bias=None, activation=None, conv_state_indices=None, num_accepted_tokens=None, "
+    "query_start_loc=None, max_query_len=-1, null_block_id=0, validate_data=False, out=None, "
+    "enable_pdl=False"
+)
+def vllm_convolution_update(c):
+    for x, slot in zip(c.x, c.conv_state_indices, strict=True):
+        if slot != c.null_block_id:
+            x.copy_(convolve(x, c.conv_state, slot, c))
+    return c.x
+
+
+@takes(
+    "state, x, dt, A, B, C, D, dt_bias, z=None, dt_softplus=False, state_batch_indices=None, "
+    "dst_state_batch_indices=None, null_block_id=0, out=None, num_accepted_tokens=None, cu_seqlens=None, "
+    "is_blackwell=False, enable_stochastic_rounding=False, cache_philox_rounds=0"
+)
+def vllm_mamba_update(c):
+    assert c.dt.shape == c.x.shape and c.A.shape == c.state.shape[1:] and c.D.shape == c.x.shape[1:]
+    x, dt = c.x.double(), c.dt.double()
+    B, C = (y.repeat_interleave(x.shape[1] // y.shape[1], 1)[:, :, None] for y in (c.B, c.C))
+    dt = F.softplus(dt + c.dt_bias) if c.dt_softplus else dt
+    reads = c.state_batch_indices.view(len(c.state_batch_indices), -1)
+    writes = reads if c.dst_state_batch_indices is None else c.dst_state_batch_indices[:, None]
+    offsets = range(len(x) + 1) if c.cu_seqlens is None else c.cu_seqlens.tolist()
+    for n, (begin, end) in enumerate(itertools.pairwise(offsets)):
+        column = 0 if c.num_accepted_tokens is None else max(c.num_accepted_tokens[n] - 1, 0)
+        state = c.state[reads[n, column]].double()
+        for t, slot in zip(range(begin, end), writes[n], strict=False):
+            state = state * (dt[t, ..., None] * c.A).exp() + (dt[t] * x[t])[..., None] * B[t]
+            c.out[t] = (state * C[t]).sum(-1) + c.D * x[t]
+            if slot != c.null_block_id:
+                c.state[slot] = state

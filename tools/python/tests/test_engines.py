@@ -163,6 +163,58 @@ def test_a_kernel_that_misuses_an_argument_fails(preset, function, case, spoil):
     assert any(tensor["status"] == "fail" for case in report.cases for tensor in case["tensors"]), report
 
 
+@pytest.mark.parametrize(
+    ("preset", "function", "case", "spoil"),
+    [
+        (
+            "sglang-conv1d",
+            engines.sglang_convolution,
+            "conv1d D=8 lengths=5,1,2,7 with=state_indices,has_initial_state pool=padded",
+            lambda c: {"has_initial_state": ~c.has_initial_state},
+        ),
+        (
+            "vllm-conv1d",
+            engines.vllm_convolution_update,
+            "conv1d D=8 B=4 T=1 with=state_indices pool=padded activation=silu",
+            lambda c: {"null_block_id": -1},
+        ),
+        (
+            "vllm-decode",
+            engines.vllm_mamba_update,
+            "mamba2 B=3 T=1 HV=2 K=8 V=4 with=state_indices,final_state_indices without=D",
+            lambda c: {"dst_state_batch_indices": None},
+        ),
+        (
+            "vllm-speculative",
+            engines.vllm_mamba_update,
+            "mamba2 lengths=3,1,2 K=8 V=4 with=state_indices,num_accepted_tokens,dt_bias dt_softplus=true",
+            lambda c: {"state_batch_indices": c.state_batch_indices.flatten()[:9].view(3, 3)},
+        ),
+    ],
+    ids=lambda value: getattr(value, "__name__", None),
+)
+def test_the_presets_call_the_convolution_and_mamba_too(preset, function, case, spoil):
+    op, settings = case.split()[0], {"cases": case, "convention": preset, "device": "cpu", "no_shrink": True}
+    fla_verify.check(op, function, grads=False, **settings).assert_ok()
+    assert fla_verify.check(op, engines.spoiled(function, spoil), **settings).verdict == "fail"
+
+
+@pytest.mark.parametrize("state_dtype", ["fp32", "bf16"])
+def test_a_fresh_sequence_may_not_start_from_its_slot_times_zero(state_dtype):
+    def verdict(cleared):
+        def kernel(q, k, v, g, beta, initial_state, state_indices, has_initial_state):
+            state = cleared(initial_state[state_indices].float(), has_initial_state.view(-1, 1, 1, 1))
+            o = step(q[:, 0], k[:, 0], v[:, 0], g[:, 0], beta[:, 0], state)
+            initial_state[state_indices] = state.to(initial_state.dtype)
+            return o[:, None]
+
+        case = f"B=3 T=1 with=state_indices,has_initial_state state_dtype={state_dtype}"
+        return fla_verify.check("gdn", kernel, cases=case, limits=["T<=1"], **SMALL).verdict
+
+    assert verdict(lambda state, old: state.where(old, 0)) == "pass"
+    assert verdict(lambda state, old: state * old) == "fail"
+
+
 def test_slot_0_takes_padding_only_where_the_convention_says_so():
     case = f"B=3 T=1 {FUSED} pool=padded state_dtype=bf16"
     report = fla_verify.check(

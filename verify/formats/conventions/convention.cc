@@ -97,6 +97,8 @@ const std::vector<ConventionPreset>& convention_presets() {
       {"vllm-decode", "state=vk,padding=zero", "vLLM 0.36.0, fused_sigmoid_gating_delta_rule_update"},
       {"vllm-speculative", "state=vk,padding=zero", "vLLM 0.36.0, the same with num_accepted_tokens"},
       {"vllm-kkt", "gate_sum=chunk", "vLLM 0.36.0, chunk_scaled_dot_kkt_fwd"},
+      {"vllm-conv1d", "channels=first,conv_state=short,padding=zero",
+       "vLLM 0.36.0, causal_conv1d_fn and causal_conv1d_update"},
       {"sglang", "state=vk", "SGLang 1.0.1, chunk_gated_delta_rule"},
       {"sglang-decode", "state=vk", "SGLang 1.0.1, fused_sigmoid_gating_delta_rule_update"},
       {"sglang-speculative", "state=vk", "SGLang 1.0.1, the same with intermediate_states_buffer"},
@@ -107,7 +109,9 @@ const std::vector<ConventionPreset>& convention_presets() {
        "FlashInfer 0.7.2, the same with several tokens, and gated_delta_rule_mtp"},
       {"ggml", "state=vk,heads=tiled,scale=fixed", "ggml d99724f, gated_delta_net.cu"},
       {"mlx", "state=vk,gate=linear,scale=folded", "mlx-lm 0.32.2, gated_delta_kernel"},
-      {"causal-conv1d", "channels=first,conv_state=short", "causal-conv1d 17f4f2f, causal_conv1d_fn"}};
+      {"causal-conv1d", "channels=first,conv_state=short", "causal-conv1d 17f4f2f, causal_conv1d_fn"},
+      {"sglang-conv1d", "channels=first,conv_state=short",
+       "SGLang 1.0.1, causal_conv1d_fn and causal_conv1d_update"}};
   return all;
 }
 
