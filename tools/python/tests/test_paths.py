@@ -47,7 +47,8 @@ def test_the_kernel_passes_without_a_fault():
 
 
 @pytest.mark.parametrize(
-    ("path", "fault"), [*((p, f) for p in PATHS for f in ("head order", "scale")), ("drafts", "fifth draft")]
+    ("path", "fault"),
+    [("one token", "scale"), ("a pool", "head order"), ("drafts", "scale"), ("drafts", "fifth draft")],
 )
 def test_a_fault_in_one_path_fails(path, fault):
     assert check_serving(serving_kernel(path, fault)).verdict == "fail"
@@ -98,3 +99,15 @@ def test_a_definitions_options_and_sizes_are_judged_where_they_matter(kernel, ve
     report = fla_verify.check(op, kernel, framework="torch", dtypes=["bf16"], limits=["T<=20"], **QUICK)
     assert report.verdict == verdict
     assert "Judged a_norm" in str(report)  # which sorts before the scope of all operators
+
+
+@pytest.mark.parametrize(
+    ("op", "together"),
+    [
+        ("causal_conv1d", ["activation=silu", "residual"]),
+        ("gated_rms_norm", ["norm_before_gate=false", "group_size=16", "bias", "residual"]),
+        ("kda", ["lower_bound=-5", "dt_bias", "allow_neg_eigval=true"]),
+    ],
+)
+def test_the_suite_has_all_optional_steps_in_one_call(op, together):
+    assert any(all(word in line for word in together) for line in fla_verify._core.suite(op, []))

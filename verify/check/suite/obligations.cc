@@ -146,6 +146,7 @@ class List {
     add_listed_sizes();
     add_optional_steps();
     add_paths();
+    add_everything();
     add_real_options();
     add_largest_sizes();
     add_serving_rows();
@@ -219,8 +220,10 @@ class List {
       if (input.role == Role::gate_rate || input.role == Role::gate_bias) c.set_present(input.name, true);
     }
     for (const OptionSpec& option : op_.options) {
-      const bool chooses_tiles = option.kind == OptionKind::integer || option.kind == OptionKind::dtype;
-      if (option.serving || chooses_tiles || contains(op_.outputs, option.name, &OutputSpec::when)) continue;
+      const bool is_tile = option.kind == OptionKind::integer && option.divides.empty();
+      if (option.serving || is_tile || option.kind == OptionKind::dtype ||
+          contains(op_.outputs, option.name, &OutputSpec::when))
+        continue;
       const std::vector<std::string>& choices = find_key(op_, option.name)->choices;
       const auto holds = [&](const Condition& need) { return plain.holds(need); };
       if (!choices.empty() && std::ranges::all_of(option.needs, holds)) c.set(option.name, choices.front());
@@ -306,6 +309,15 @@ class List {
     for (const char* keys : {"T=1 B=3 H=2 group=3 K=32 V=64", "lengths=5,1,70 H=2 gate=weak",
                              "T=1 B=3 H=2 group=3 K=32 V=64 with=state_indices"})
       add(with_every_option(case_from(op_, keys)));
+  }
+
+  // Steps that are each right may come in the wrong order, as a residual before its activation.
+  void add_everything() {
+    Case c = with_every_option(base_);
+    for (const InputSpec& input : op_.inputs) {
+      if (input.presence == Presence::rare && !input.is_index()) c.set_present(input.name, true);
+    }
+    add(with_every_option(c));  // now with the options that need others
   }
 
   // A number such as an epsilon or a cap matters only for small values, or only for large ones.
