@@ -149,7 +149,7 @@ void check_spec(const Operator& op) try {
     if (!option.default_text.empty()) values.push_back(option.default_text);
     for (const std::string& value : values) {
       const std::string standard = canonical_option(option, value);
-      require(value == standard && value.find_first_of(" =,") == std::string::npos,
+      require(value == standard && value.find_first_of(" \t\n=,;#") == std::string::npos,
               fmt::format("{} has the value '{}'", option.name, value),
               "a case line spells each value in one way",
               value == standard ? "use one word" : "write " + standard);

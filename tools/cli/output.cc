@@ -42,7 +42,11 @@ Output::Output(const Arguments& arguments) : arguments_(arguments) {
 void Output::check(const std::vector<std::filesystem::path>& inputs, const std::string& extra) const {
   std::set<std::filesystem::path> taken;
   for (const auto& path : inputs) taken.insert(resolved(path));
-  for (const auto& path : implementation_files(arguments_.text(kImpl))) taken.insert(resolved(path));
+  std::vector<std::string> sources = arguments_.list(kDefine);
+  sources.push_back(arguments_.text(kImpl));
+  for (const std::string& source : sources) {
+    for (const auto& path : implementation_files(source)) taken.insert(resolved(path));
+  }
   const auto claim = [&](const std::string& path) {
     if (path.empty()) return;
     check_writable(path);

@@ -83,7 +83,8 @@ def scenarios(
     declarations = {name: value for name, value in settings.items() if name in DECLARATIONS}
     names = {role: os.fspath(x) for role, x in kernels.items() if isinstance(x, str | os.PathLike)}
 
-    with op.served() if isinstance(op, Definition) else contextlib.nullcontext({}) as defined:
+    with contextlib.ExitStack() as stack:
+        defined = stack.enter_context(op.served()) if isinstance(op, Definition) else {}
         name = _core.find_operator(op.name if isinstance(op, Definition) else op).name
         words = ["scenarios", name, *_words(settings)]
         words += [f"--{flag.replace('_', '-')}={x}" for flag, x in flags.items() if x is not None]
