@@ -16,9 +16,25 @@ if(NOT FLA_VERIFY_PYTHON)
   return()
 endif()
 
+# FindPython and nanobind keep what they learnt of an earlier Python, even when another is named.
+set(named_python ${Python_EXECUTABLE})
+if(named_python)
+  get_filename_component(Python_EXECUTABLE ${named_python} PROGRAM)  # FindPython ignores a bare name
+  get_cmake_property(learnt CACHE_VARIABLES)
+  list(FILTER learnt INCLUDE REGEX "^(_Python_|NB_(SUFFIX|ABI|FREE_THREADED|DIR)|nanobind_DIR$)")
+  foreach(variable ${learnt})
+    unset(${variable} CACHE)
+  endforeach()
+endif()
+
 set(Python_FIND_UNVERSIONED_NAMES FIRST)
-find_package(Python 3.10 QUIET COMPONENTS Interpreter Development.Module ${SKBUILD_SABI_COMPONENT})
-if(NOT Python_FOUND)
+if(Python_EXECUTABLE OR NOT named_python)
+  find_package(Python 3.10 QUIET COMPONENTS Interpreter Development.Module ${SKBUILD_SABI_COMPONENT})
+endif()
+if(named_python AND NOT Python_FOUND)
+  message(FATAL_ERROR "Python_EXECUTABLE is ${named_python}, which is no Python 3.10 or later with its headers. "
+                      "Install them (python3-dev), name another Python, or pass -DFLA_VERIFY_PYTHON=OFF.")
+elseif(NOT Python_FOUND)
   message(STATUS "No Python 3.10 or later with its headers: the Python package is not built")
   return()
 endif()
@@ -48,3 +64,11 @@ target_link_libraries(_core PRIVATE fla_verify)
 target_link_options(_core PRIVATE LINKER:--exclude-libs,ALL)  # a framework may hold the same libraries
 set_target_properties(_core PROPERTIES LIBRARY_OUTPUT_DIRECTORY ${package})
 add_dependencies(_core fla-verify)
+
+# An earlier Python's module would stay importable, and never be built again.
+get_target_property(suffix _core SUFFIX)
+file(GLOB modules ${package}/_core.*.so)
+list(REMOVE_ITEM modules ${package}/_core${suffix})
+if(modules)
+  file(REMOVE ${modules})
+endif()

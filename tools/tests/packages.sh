@@ -2,8 +2,8 @@
 # Tests what users install, from outside the source tree. Build into build/ first: it is what `cmake --install`
 # installs, and ccache hands its objects to the wheels.
 #
-#   tools/tests/packages.sh [cmake] [wheel] [git]     all three by default; git tests the last commit
-#   CUDA=ON tools/tests/packages.sh wheel             with the CUDA kernels
+#   tools/tests/packages.sh [cmake] [python] [wheel] [git]     all by default; git tests the last commit
+#   CUDA=ON tools/tests/packages.sh wheel                      with the CUDA kernels
 set -euo pipefail
 root=$(cd "$(dirname "${BASH_SOURCE[0]}")/../.." && pwd)
 work=$(mktemp -d)
@@ -91,6 +91,17 @@ test_cmake() {
   fi
 }
 
+# Configuring again with another Python changes the package's.
+test_python() {
+  local name
+  for name in one another; do
+    "$python" -m venv --without-pip "$name"
+    PYTHONPATH=$("$python" -c 'import nanobind; print(nanobind.__path__[0])')/.. quietly \
+      cmake -S "$root" -B configured -DFLA_VERIFY_{CUDA,TESTS}=OFF -DPython_EXECUTABLE="$work/$name/bin/python"
+  done
+  ! grep -F "$work/one/" configured/CMakeCache.txt || fail "the first Python is still in use"
+}
+
 test_wheel() {
   "$python" -m venv from-wheel
   rm -rf "$root/build-wheel"
@@ -108,9 +119,9 @@ test_git() {
   check_environment "$work/from-git"
 }
 
-[ $# -gt 0 ] || set -- cmake wheel git
+[ $# -gt 0 ] || set -- cmake python wheel git
 for way in "$@"; do
-  [[ $way =~ ^(cmake|wheel|git)$ ]] || fail "'$way' is not one of cmake, wheel and git"
+  [[ $way =~ ^(cmake|python|wheel|git)$ ]] || fail "'$way' is not one of cmake, python, wheel and git"
   start=$SECONDS
   "test_$way"
   echo "$way: passed in $((SECONDS - start)) s"
