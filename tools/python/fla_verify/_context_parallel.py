@@ -1,88 +1,242 @@
 """A recurrence whose tokens are shared out over ranks, behind flash-linear-attention's `cp_context`.
 
-A rank holds one part of the tokens or, in the zigzag layout, two. A part's last sequence maps the state that
-it starts from to F S + E. E is its final state from zeros, and F that from the identity with no values. The
-ranks exchange E and F, and each finds its own starts from those of the parts before it.
+A piece of a sequence maps the state S that it starts from to F S + E, and its output is O + Q S. E and O are
+its results from zeros; F and Q are those from the identity, with no values. Oja's rule is the same with S
+transposed, but has no Q.
+
+    forward    The ranks exchange E and F of their parts' last sequences, and chain them to their own starts.
+    backward   They exchange D = Q^T do of their parts' first sequences. Chained as D + F^T dS, those give the
+               cotangents of their own final states.
+
+Between these exchanges a rank makes one plain call, from those starts and with those cotangents.
 """
 
-from typing import Any
+import contextlib
+import functools
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, distributed
+from torch.autograd.function import once_differentiable
 
+from . import _library, _operators
 from ._errors import InputError
-from ._operators import run_recurrence, token_major
+from ._operators import RecurrenceCall, as_given, is_trained, run_recurrence, token_major
+from ._partition import places_of
+from ._serving import serve
 
 
-class _Gather(torch.autograd.Function):
+class _Part(NamedTuple):
+    place: int  # among all parts
+    first: int  # of this rank's sequences
+    last: int
+    leading: int  # the earlier parts that hold some of its first sequence
+    following: int  # the later ones that hold some of its last
+
+
+class _Summary(NamedTuple):
+    transition: Tensor  # [HV, K, V + K]: E beside F
+    outputs: Tensor | None  # [HV, T, V + K]: O beside Q
+
+
+def _parts_of(context: Any, sequences: int) -> list[_Part]:
+    rank, ranks = distributed.get_rank(context.group), distributed.get_world_size(context.group)
+    if context.layout != "zigzag":
+        return [_Part(rank, 0, sequences - 1, context.pre_num_ranks, context.post_num_ranks)]
+    front = context.front_num_seqs
+    ends = (0, front), (front - 1, sequences - 1)
+    crossed = context.pre_num_ranks_by_part, context.post_num_ranks_by_part
+    return list(map(_Part, places_of(rank, ranks, "zigzag"), *ends, *crossed))
+
+
+def _exchange(own: list[Tensor], group: Any) -> list[Tensor]:
+    """From a tensor for each of this rank's parts, those of all parts in order."""
+    sent = torch.stack(own) if own[1:] else own[0].contiguous()[None]
+    gathered = list(sent.new_empty(distributed.get_world_size(group), *sent.shape))
+    distributed.all_gather(gathered, sent, group)
+    return [x[0] for x in gathered] + [x[1] for x in reversed(gathered) if own[1:]]
+
+
+def _chain(offsets: list[Tensor], factors: list[Tensor]) -> Tensor:
+    """Applies x -> factor x + offset to the first offset, for each later one. tf32 would round that."""
+    state = offsets[0]
+    for offset, factor in zip(offsets[1:], factors[1:], strict=True):
+        state = torch.baddbmm(offset.double(), factor.double(), state.double())
+    return state
+
+
+def _state_sizes(call: RecurrenceCall) -> tuple[int, int, int]:
+    """The heads, and the rows and columns of S."""
+    (heads, values), keys = call.tokens["v"].shape[2:], call.tokens["k"].shape[3]
+    return (heads, values, keys) if call.v_first else (heads, keys, values)
+
+
+def _state_type(x: Tensor) -> torch.dtype:
+    return torch.promote_types(x.dtype, torch.float32)
+
+
+def _zeros(like: Tensor, *shape: int) -> Tensor:
+    return like.new_zeros(shape, dtype=_state_type(like))
+
+
+@functools.cache
+def _zeros_beside_identity(rows: int, columns: int, dtype: torch.dtype, device: torch.device) -> Tensor:
+    with torch.inference_mode(False):
+        return torch.nn.functional.pad(torch.eye(rows, dtype=dtype, device="cpu"), (columns, 0)).to(device)
+
+
+def _piece(call: RecurrenceCall, offsets: list[int], sequence: int) -> RecurrenceCall:
+    own = slice(*offsets[sequence : sequence + 2])
+    tokens = {name: None if x is None else x.detach()[:, own] for name, x in call.tokens.items()}
+    return call._replace(tokens=tokens, cu_seqlens=None)
+
+
+def _summarize(piece: RecurrenceCall) -> _Summary:
+    """In one call where the chunked kernels can pad v with zeros. fp16 is too narrow for Q."""
+    (heads, rows, columns), (q, k, v) = _state_sizes(piece), (piece.tokens[name] for name in "qkv")
+    start = _zeros_beside_identity(rows, columns, _state_type(v), v.device).expand(1, heads, -1, -1)
+    if v.element_size() == 2 and not piece.v_first and _operators.is_on_kernels(v):
+        out = {"o": v.new_empty(*v.shape[:3], columns + rows), "final_state": start.new_empty(start.shape)}
+        states: dict[str, Any] = {"initial_state": start, "output_final_state": True, "out": out}
+        with contextlib.suppress(_library.Refused):
+            o, final = serve(piece.op, **piece.tokens, **piece.options, **states, scale=piece.scale)
+            return _Summary(final[0], o[0].transpose(0, 1) if o.dtype is torch.bfloat16 else None)
+    emptied = {"q": q, "k": k} if piece.v_first else {"v": v}
+    zeros = {name: x.new_zeros(rows).expand(*x.shape[:3], rows) for name, x in emptied.items()}
+    from_identity = piece._replace(tokens=piece.tokens | zeros, initial_state=start[..., columns:])
+    finals: list[Any] = [run_recurrence(call, "chunk")[1] for call in (piece, from_identity)]
+    return _Summary(torch.cat(finals, -1)[0], None)
+
+
+def _start_cotangent(piece: RecurrenceCall, queries: Tensor | None, do: Tensor) -> Tensor:
+    """D, from Q if that is known, and else from a backward of the piece alone."""
+    if queries is not None:
+        return torch.bmm(queries.mT, do[0].transpose(0, 1)).float()
+    start = _zeros(do, 1, *_state_sizes(piece)).requires_grad_()
+    with torch.enable_grad():
+        o, _ = run_recurrence(piece._replace(initial_state=start), "chunk")
+    return torch.autograd.grad(o, start, do)[0][0]
+
+
+class _Share(NamedTuple):
+    """What the backward needs to know of a rank's call."""
+
+    call: RecurrenceCall
+    group: Any
+    offsets: list[int]
+    parts: list[_Part]
+
+
+class _ExchangeCotangents(torch.autograd.Function):
+    """Passes `o` on. Its backward gives the final states the cotangents that later ranks find for them."""
+
     @staticmethod
-    def forward(ctx: Any, own: Tensor, group: Any) -> Tensor:
-        ctx.group = group
-        gathered = own.new_empty(distributed.get_world_size(group), *own.shape)
-        distributed.all_gather(list(gathered), own, group)
-        return gathered
+    def forward(ctx: Any, o: Tensor, finals: Tensor, share: _Share, kept: list[Tensor | None]) -> Tensor:
+        """`kept` is each own part's Q or None, and then every part's F."""
+        tokens = share.call.tokens
+        ctx.share = share._replace(call=share.call._replace(tokens=dict.fromkeys(tokens)))
+        ctx.save_for_backward(*tokens.values(), *kept)  # where activation checkpointing can drop them
+        return o.detach()
 
     @staticmethod
-    def backward(ctx: Any, cotangent: Tensor) -> tuple[Tensor, None]:
-        total = cotangent.clone(memory_format=torch.contiguous_format)
-        distributed.all_reduce(total, group=ctx.group)
-        return total[distributed.get_rank(ctx.group)], None
+    @once_differentiable
+    def backward(ctx: Any, do: Tensor) -> tuple[Tensor | None, ...]:
+        (call, group, offsets, parts), saved = ctx.share, iter(ctx.saved_tensors)
+        call = call._replace(tokens={name: next(saved) for name in call.tokens})
+        sizes, own = _state_sizes(call), []
+        for part in parts:
+            piece, queries = _piece(call, offsets, part.first), next(saved)
+            cotangent = do[:, offsets[part.first] : offsets[part.first + 1]]
+            own.append(_start_cotangent(piece, queries, cotangent) if part.leading else _zeros(do, *sizes))
+        of_starts, factors = _exchange(own, group), [factor.mT for factor in saved]
+        of_finals = _zeros(do, len(offsets) - 1, *sizes)
+        for part in parts:
+            if part.following:
+                later = slice(part.place + part.following, part.place, -1)
+                of_finals[part.last] = _chain(of_starts[later], factors[later])
+        return do, of_finals, None, None
 
 
-def run_across_ranks(
-    op: str,
-    tokens: dict[str, Tensor | None],
-    head_first: bool,
-    scale: float | None,
-    initial_state: Tensor | None,
-    output_final_state: bool,
-    cu_seqlens: Tensor | None,
-    v_first: bool,
-    *,
-    context: Any,
-    **rest: Any,
-) -> tuple[Tensor, Tensor | None]:
-    """As run_recurrence. The context's offsets stand in for `cu_seqlens`."""
-    if initial_state is not None or output_final_state or context.cu_seqlens is None:
+def _corrected(call: RecurrenceCall, offsets: list[int], outputs: list[Tensor], starts: Tensor) -> Tensor:
+    """O + Q S for every sequence, in one product with the identity above S."""
+    v: Tensor = call.tokens["v"]
+    o, columns = v.new_empty(v.shape), v.shape[-1]
+    mixes = o.new_empty(*starts.shape[:2], outputs[0].shape[-1], columns)
+    mixes[:, :, :columns] = _zeros_beside_identity(columns, 0, o.dtype, o.device)
+    mixes[:, :, columns:] = starts
+    for sequence, both in enumerate(outputs):
+        torch.bmm(both, mixes[sequence], out=o[0, offsets[sequence] : offsets[sequence + 1]].transpose(0, 1))
+    return o
+
+
+def _run_share(share: _Share) -> Tensor:
+    call, group, offsets, parts = share
+    (heads, rows, columns), v = _state_sizes(call), call.tokens["v"]
+    trained = is_trained([*call.tokens.values(), *call.options.values()])
+    with torch.no_grad():
+        crossing = {part.first for part in parts if part.leading and (trained or part.first == part.last)}
+        crossing |= {part.last for part in parts if part.following}
+        summaries = {sequence: _summarize(_piece(call, offsets, sequence)) for sequence in crossing}
+        own = [
+            summaries[part.last].transition if part.following else _zeros(v, heads, rows, columns + rows)
+            for part in parts
+        ]
+        gathered = _exchange(own, group)
+        from_zeros, factors = [x[..., :columns] for x in gathered], [x[..., columns:] for x in gathered]
+        starts = _zeros(v, len(offsets) - 1, heads, rows, columns)
+        for part in parts:
+            if part.leading:
+                earlier = slice(part.place - part.leading, part.place)
+                starts[part.first] = _chain(from_zeros[earlier], factors[earlier])
+
+    outputs = {n: summary.outputs for n, summary in sorted(summaries.items()) if summary.outputs is not None}
+    if len(outputs) == len(starts) and not trained and not _operators.forced_variant:
+        return _corrected(call, offsets, list(outputs.values()), starts)
+    o, finals = run_recurrence(call._replace(initial_state=starts, output_final_state=trained), "chunk")
+    if not trained:
+        return o
+    queries = [outputs[p.first][..., columns:] if p.leading and p.first in outputs else None for p in parts]
+    return _ExchangeCotangents.apply(o, finals, share, [*queries, *factors])  # type: ignore[no-any-return, no-untyped-call]
+
+
+def _check(call: RecurrenceCall, context: Any) -> None:
+    name, beta = f"chunk_{call.op}: cp_context is given", call.tokens.get("beta")
+    if call.initial_state is not None or call.output_final_state or context.cu_seqlens is None:
         raise InputError(
-            f"chunk_{op}: cp_context is given with a state, or has no cu_seqlens.",
+            f"{name} with a state, or has no cu_seqlens.",
             "a sequence that crosses ranks starts from zeros and gives no final state.",
             "make it with build_cp_context, and leave initial_state and output_final_state out.",
         )
-    if context.group is None:
-        return run_recurrence(op, "chunk", tokens, head_first, scale, None, False, context.cu_seqlens, **rest)
+    if beta is not None and beta.dim() == 4:
+        raise InputError(
+            f"{name} with a beta for each channel.",
+            "the ranks would have to exchange a transition for each channel.",
+            "pass one beta for each head.",
+        )
+
+
+def run_across_ranks(call: RecurrenceCall, context: Any) -> tuple[Tensor, None]:
+    """The context's offsets stand in for `cu_seqlens`."""
+    if torch.compiler.is_compiling():
+        return torch.compiler.disable(run_across_ranks)(call, context)  # type: ignore[no-any-return, no-untyped-call]
+    _check(call, context)
+    if context.group is None or _library.is_planning():  # planning must start no exchange
+        return run_recurrence(call._replace(cu_seqlens=context.cu_seqlens), "chunk")[0], None
     offsets = (context.cu_seqlens if context.cu_seqlens_cpu is None else context.cu_seqlens_cpu).tolist()
-    given: dict[str, Any] = token_major(head_first, **tokens)
-    heads, keys, values = given["v"].shape[2], given["k"].shape[3], given["v"].shape[3]
-    rank, ranks = distributed.get_rank(context.group), distributed.get_world_size(context.group)
-
-    # For each part: its first and its last sequence, its place among all parts, and how many lead into it.
-    parts = [(0, len(offsets) - 2, rank, context.pre_num_ranks)]
-    if context.layout == "zigzag":
-        front, before = context.front_num_seqs, context.pre_num_ranks_by_part
-        parts = [(0, front - 1, rank, before[0]), (front, len(offsets) - 2, 2 * ranks - 1 - rank, before[1])]
-
-    def summary(sequence: int) -> Tensor:
-        """E beside F."""
-        own: dict[str, Any] = {
-            n: x if x is None else x[:, offsets[sequence] : offsets[sequence + 1]] for n, x in given.items()
-        }
-        identity = torch.eye(keys, device=own["v"].device).expand(1, heads, keys, keys)
-        no_values = own | {"v": own["v"].new_zeros(*own["v"].shape[:3], keys)}
-        runs = [(own, None), (no_values, identity)]
-        states: Any = [
-            run_recurrence(op, "chunk", x, False, scale, start, True, None, **rest)[1] for x, start in runs
-        ]
-        return torch.cat(states, -1)
-
-    gathered: Tensor = _Gather.apply(torch.cat([summary(part[1]) for part in parts]), context.group)  # type: ignore[no-untyped-call]
-    chain = torch.cat([gathered[:, 0], gathered[:, 1:].flatten(0, 1).flip(0)]).double()  # tf32 would round it
-    starts = gathered.new_zeros(len(offsets) - 1, heads, keys, values)
-    for first, _, place, leading in parts:
-        state = chain[:0, ..., :values].sum(
-            0
-        )  # zeros, through which every rank joins the backward's exchange
-        for part in chain[place - leading : place]:
-            state = part[..., values:] @ state + part[..., :values]
-        starts[first] = state
-    return run_recurrence(op, "chunk", tokens, head_first, scale, starts, False, context.cu_seqlens, **rest)
+    tokens: dict[str, Any] = token_major(call.head_first, **call.tokens)
+    for name, x in tokens.items():
+        if x is not None and (x.dim() < 3 or x.shape[:2] != (1, offsets[-1])):
+            raise InputError(
+                f"chunk_{call.op}: {name} has shape {list(x.shape)}.",
+                f"cp_context gives this rank one row of {offsets[-1]} tokens.",
+                "pass only this rank's tokens, and build the context from the offsets of all ranks' tokens.",
+            )
+    own = call._replace(
+        tokens=tokens,
+        head_first=False,
+        output_final_state=True,
+        cu_seqlens=context.cu_seqlens if offsets[2:] else None,
+        v_first=call.op == "gated_oja_rule",
+    )
+    share = _Share(own, context.group, offsets, _parts_of(context, len(offsets) - 1))
+    return as_given(call.head_first, _run_share(share)), None

@@ -40,8 +40,16 @@ def require_chunk_size(function: str, chunk_size: int | None, sizes: Sequence[in
         )
 
 
-def require_sequences(function: str, cu_seqlens: Tensor | None, use_graph: bool, most: int | None) -> None:
+def require_sequences(
+    function: str, cu_seqlens: Tensor | None, use_graph: bool, most: int | None, cp_context: object
+) -> None:
     """A CUDA graph can capture any call here, but offsets that are not padded as promised are a mistake."""
+    if use_graph and cp_context is not None:
+        raise InputError(
+            f"{function}: use_graph is set, and cp_context is given.",
+            "its offsets are read on the host, so a graph could not replay other ones.",
+            "leave use_graph out, and capture a graph for each packing.",
+        )
     if use_graph and cu_seqlens is not None and most is not None and len(cu_seqlens) != most + 1:
         raise InputError(
             f"{function}: max_num_seqs is {most}, and cu_seqlens has {len(cu_seqlens) - 1} sequences.",

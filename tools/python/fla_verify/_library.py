@@ -287,6 +287,10 @@ def planning() -> Iterator[None]:
         _planning.reset(token)
 
 
+def is_planning() -> bool:
+    return _planning.get()
+
+
 def stop_if_planning() -> None:
     if _planning.get():
         raise _Planned

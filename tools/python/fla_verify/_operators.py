@@ -12,7 +12,7 @@ The dispatcher costs more than a small kernel takes, so calls that nothing watch
 """
 
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any, cast
+from typing import Any, NamedTuple, cast
 
 import torch
 from torch import Tensor
@@ -238,13 +238,13 @@ def as_given(head_first: bool, output: Tensor) -> Tensor:
     return output.transpose(1, 2) if head_first else output
 
 
-def _is_on_kernels(x: Tensor) -> bool:
+def is_on_kernels(x: Tensor) -> bool:
     return x.is_cuda or host_library != "cpu"
 
 
 def as_kernels_take(x: Tensor) -> Tensor:
     """A state or a gate's weight. The `cpu` implementation would lower its precision to a 16-bit one's."""
-    if x.dtype is torch.float32 or (x.dtype in _HALVES and _is_on_kernels(x)):
+    if x.dtype is torch.float32 or (x.dtype in _HALVES and is_on_kernels(x)):
         return x
     return x.float()
 
@@ -275,26 +275,31 @@ def _with_a_head_for_each_channel(
 _TYPED_AS_V = {"chunk": ("gla",), "recurrent": ("gated_delta_rule", "kda", "gated_oja_rule")}
 
 
+class RecurrenceCall(NamedTuple):
+    """A call of one of the six recurrences, as its caller gave it."""
+
+    op: str
+    tokens: dict[str, Any]  # the tensors that have a time axis; an absent one is None
+    options: dict[str, Any]  # the operator's inputs and options that are not named here
+    head_first: bool
+    scale: float | None
+    initial_state: Tensor | None
+    output_final_state: bool
+    cu_seqlens: Tensor | None
+    v_first: bool = False
+
+
 def run_recurrence(
-    op: str,
-    variant: str,
-    tokens: dict[str, Tensor | None],
-    head_first: bool,
-    scale: float | None,
-    initial_state: Tensor | None,
-    output_final_state: bool,
-    cu_seqlens: Tensor | None,
-    v_first: bool = False,
-    in_place: bool = False,
-    **rest: Any,
+    call: RecurrenceCall, variant: str, in_place: bool = False
 ) -> tuple[Tensor, Tensor | None]:
     """The output and, if it is asked for, the final state. The kernels take either layout of a state."""
+    op, tokens, options, head_first, scale, initial_state, output_final_state, cu_seqlens, v_first = call
     state = initial_state
     if state is not None and state.dtype is not torch.float64:
         state = as_kernels_take(state)
     if state is not None and v_first:
         state = state.mT
-    rest |= token_major(head_first, **tokens) if head_first else tokens
+    rest = {**options, **(token_major(head_first, **tokens) if head_first else tokens)}
     rest |= {"scale": scale, "initial_state": state, "cu_seqlens": cu_seqlens}
     rest["output_final_state"] = bool(output_final_state or in_place)
     if in_place and (initial_state is None or is_trained(rest.values())):
@@ -308,10 +313,10 @@ def run_recurrence(
     if mixed:
         result = (v if op in _TYPED_AS_V[variant] else q).dtype
         rest |= in_one_type(rest, result, variant == "chunk")
-    if isinstance(beta, Tensor) and beta.dim() == 4 and op != "gated_oja_rule" and not _is_on_kernels(beta):
+    if isinstance(beta, Tensor) and beta.dim() == 4 and op != "gated_oja_rule" and not is_on_kernels(beta):
         o, *final = _with_a_head_for_each_channel(op, variant, rest, v_first)
     else:
-        o, *final = _run(op, forced_variant or variant, rest, v_first, bool(in_place))
+        o, *final = _run(op, forced_variant or variant, rest, bool(v_first), bool(in_place))
     o = as_given(head_first, o.to(result) if mixed else o)
     if not in_place or initial_state is None:
         return o, None if not final else final[0].mT if v_first else final[0]

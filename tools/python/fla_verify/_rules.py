@@ -4,11 +4,10 @@ Each signature is flash-linear-attention 0.6.2's, followed by the keywords that 
 hides a keyword, because callers such as transformers pass only those that a signature names. None has a
 keyword that the original would ignore, such as `lower_bound` on the gated delta rule.
 
-The token-by-token functions add `inplace_final_state`, which overwrites `initial_state` and returns it.
+The token-by-token functions add `inplace_final_state`, which overwrites `initial_state` and returns it. Every
+chunked function takes `cp_context`.
 """
 
-import functools
-from collections.abc import Callable
 from typing import Any
 
 from torch import Tensor
@@ -28,7 +27,7 @@ from ._keywords import (
     require_sequences,
     with_head_decay,
 )
-from ._operators import run_recurrence
+from ._operators import RecurrenceCall, run_recurrence
 from ._replay import Result, replayed
 from ._serving import run_with_chunk_states
 
@@ -36,21 +35,16 @@ Results = tuple[Any, ...]  # a Result and, with return_intermediate_states, the 
 
 
 def _in_chunks(
-    op: str,
-    with_states: bool,
-    cu_seqlens_cpu: Tensor | None,
+    call: RecurrenceCall,
+    cp_context: object,
+    with_states: bool = False,
     chunk_size: int | None = None,
-    cp_context: object = None,
-) -> Callable[..., Results]:
-    """What takes the rest of run_recurrence's arguments."""
+    cu_seqlens_cpu: Tensor | None = None,
+) -> Results:
     if with_states:
-        refuse(f"chunk_{op}", cp_context=cp_context)
-        return functools.partial(
-            run_with_chunk_states, op, chunk_size=chunk_size, cu_seqlens_cpu=cu_seqlens_cpu
-        )
-    if cp_context is not None:
-        return functools.partial(run_across_ranks, op, context=cp_context)
-    return functools.partial(run_recurrence, op, "chunk")
+        refuse(f"chunk_{call.op}", cp_context=cp_context)
+        return run_with_chunk_states(call, chunk_size, cu_seqlens_cpu)
+    return run_recurrence(call, "chunk") if cp_context is None else run_across_ranks(call, cp_context)
 
 
 def _rates(g: Tensor | None, A_log: Tensor | None, is_raw: bool, head_first: bool) -> Tensor | None:
@@ -73,21 +67,17 @@ def chunk_delta_rule(
     cu_seqlens_cpu: Tensor | None = None,
     *,
     chunk_size: int | None = None,
+    cp_context: object = None,
     head_first: bool = False,
 ) -> Result:
     """The delta rule, in chunks."""
     require_chunk_size("chunk_delta_rule", chunk_size)
-    return run_recurrence(
-        "delta_rule",
-        "chunk",
-        {"q": q, "k": k, "v": v, "beta": beta},
-        head_first,
-        scale,
-        initial_state,
-        output_final_state,
-        cu_seqlens,
-        **l2norm_options(use_qk_l2norm_in_kernel),
+    tokens = {"q": q, "k": k, "v": v, "beta": beta}
+    options = l2norm_options(use_qk_l2norm_in_kernel)
+    call = RecurrenceCall(
+        "delta_rule", tokens, options, head_first, scale, initial_state, output_final_state, cu_seqlens
     )
+    return _in_chunks(call, cp_context)
 
 
 @replayed
@@ -106,18 +96,12 @@ def fused_recurrent_delta_rule(
     inplace_final_state: bool = False,
 ) -> Result:
     """The delta rule, token by token."""
-    return run_recurrence(
-        "delta_rule",
-        "recurrent",
-        {"q": q, "k": k, "v": v, "beta": beta},
-        head_first,
-        scale,
-        initial_state,
-        output_final_state,
-        cu_seqlens,
-        in_place=inplace_final_state,
-        **l2norm_options(use_qk_l2norm_in_kernel),
+    tokens = {"q": q, "k": k, "v": v, "beta": beta}
+    options = l2norm_options(use_qk_l2norm_in_kernel)
+    call = RecurrenceCall(
+        "delta_rule", tokens, options, head_first, scale, initial_state, output_final_state, cu_seqlens
     )
+    return run_recurrence(call, "recurrent", inplace_final_state)
 
 
 def chunk_gated_delta_rule(
@@ -150,21 +134,20 @@ def chunk_gated_delta_rule(
     head_first: bool = False,
 ) -> Results:
     """The gated delta rule, in chunks."""
-    name = "chunk_gated_delta_rule"
-    require_sequences(name, cu_seqlens, use_graph, max_num_seqs)
+    name, op = "chunk_gated_delta_rule", "gated_delta_rule"
+    require_sequences(name, cu_seqlens, use_graph, max_num_seqs, cp_context)
     require_chunk_size(name, chunk_size)
-    return _in_chunks("gated_delta_rule", return_intermediate_states, cu_seqlens_cpu, chunk_size, cp_context)(
-        {"q": q, "k": k, "v": v, "g": g, "beta": beta},
-        head_first,
-        scale,
-        initial_state,
-        output_final_state,
-        cu_seqlens,
-        is_v_first(name, state_v_first, transpose_state_layout),
+    tokens = {"q": q, "k": k, "v": v, "g": g, "beta": beta}
+    options = {
         **l2norm_options(use_qk_l2norm_in_kernel),
         **beta_options(name, beta, use_beta_sigmoid_in_kernel, allow_neg_eigval),
         **gate_options(name, g, use_gate_in_kernel, A_log, dt_bias),
+    }
+    v_first = is_v_first(name, state_v_first, transpose_state_layout)
+    call = RecurrenceCall(
+        op, tokens, options, head_first, scale, initial_state, output_final_state, cu_seqlens, v_first
     )
+    return _in_chunks(call, cp_context, return_intermediate_states, chunk_size, cu_seqlens_cpu)
 
 
 @replayed
@@ -203,21 +186,17 @@ def fused_recurrent_gated_delta_rule(
                 "use fused_recurrent_kda.",
             )
         op, g = "kda", gk if g is None else gk.float() + g[..., None]
-    return run_recurrence(
-        op,
-        "recurrent",
-        {"q": q, "k": k, "v": v, "g": g, "beta": beta},
-        head_first,
-        scale,
-        initial_state,
-        output_final_state,
-        cu_seqlens,
-        is_v_first(name, state_v_first, transpose_state_layout),
-        in_place=inplace_final_state,
+    tokens = {"q": q, "k": k, "v": v, "g": g, "beta": beta}
+    options = {
         **l2norm_options(use_qk_l2norm_in_kernel),
         **beta_options(name, beta, use_beta_sigmoid_in_kernel, allow_neg_eigval),
         **gate_options(name, g, use_gate_in_kernel, A_log, dt_bias),
+    }
+    v_first = is_v_first(name, state_v_first, transpose_state_layout)
+    call = RecurrenceCall(
+        op, tokens, options, head_first, scale, initial_state, output_final_state, cu_seqlens, v_first
     )
+    return run_recurrence(call, "recurrent", inplace_final_state)
 
 
 def chunk_kda(
@@ -252,22 +231,21 @@ def chunk_kda(
 ) -> Results:
     """KDA, in chunks."""
     name, A_log = "chunk_kda", _rates(g, A_log, use_gate_in_kernel, head_first)
-    require_sequences(name, cu_seqlens, use_graph, max_num_seqs)
+    require_sequences(name, cu_seqlens, use_graph, max_num_seqs, cp_context)
     if safe_gate and use_gate_in_kernel:
         require_safe_bound(name, lower_bound)
     require_chunk_size(name, chunk_size, (32, 64))
-    return _in_chunks("kda", return_intermediate_states, cu_seqlens_cpu, chunk_size, cp_context)(
-        {"q": q, "k": k, "v": v, "g": g, "beta": beta},
-        head_first,
-        scale,
-        initial_state,
-        output_final_state,
-        cu_seqlens,
-        is_v_first(name, state_v_first, transpose_state_layout),
+    tokens = {"q": q, "k": k, "v": v, "g": g, "beta": beta}
+    options = {
         **l2norm_options(use_qk_l2norm_in_kernel),
         **beta_options(name, beta, use_beta_sigmoid_in_kernel, allow_neg_eigval),
         **gate_options(name, g, use_gate_in_kernel, A_log, dt_bias, lower_bound),
+    }
+    v_first = is_v_first(name, state_v_first, transpose_state_layout)
+    call = RecurrenceCall(
+        "kda", tokens, options, head_first, scale, initial_state, output_final_state, cu_seqlens, v_first
     )
+    return _in_chunks(call, cp_context, return_intermediate_states, chunk_size, cu_seqlens_cpu)
 
 
 @replayed
@@ -300,21 +278,17 @@ def fused_recurrent_kda(
 ) -> Result:
     """KDA, token by token. Like the original, it takes the tiling keywords of `chunk_kda`."""
     name, A_log = "fused_recurrent_kda", _rates(g, A_log, use_gate_in_kernel, head_first)
-    return run_recurrence(
-        "kda",
-        "recurrent",
-        {"q": q, "k": k, "v": v, "g": g, "beta": beta},
-        head_first,
-        scale,
-        initial_state,
-        output_final_state,
-        cu_seqlens,
-        is_v_first(name, state_v_first, transpose_state_layout),
-        in_place=inplace_final_state,
+    tokens = {"q": q, "k": k, "v": v, "g": g, "beta": beta}
+    options = {
         **l2norm_options(use_qk_l2norm_in_kernel),
         **beta_options(name, beta, use_beta_sigmoid_in_kernel, allow_neg_eigval),
         **gate_options(name, g, use_gate_in_kernel, A_log, dt_bias, lower_bound),
+    }
+    v_first = is_v_first(name, state_v_first, transpose_state_layout)
+    call = RecurrenceCall(
+        "kda", tokens, options, head_first, scale, initial_state, output_final_state, cu_seqlens, v_first
     )
+    return run_recurrence(call, "recurrent", inplace_final_state)
 
 
 def chunk_simple_gla(
@@ -331,22 +305,25 @@ def chunk_simple_gla(
     cu_seqlens_cpu: Tensor | None = None,
     *,
     chunk_size: int | None = None,
+    cp_context: object = None,
     head_first: bool = False,
 ) -> Result:
     """Simple GLA, in chunks."""
     g = with_head_decay("chunk_simple_gla", g, g_gamma, v, head_first)
     require_chunk_size("chunk_simple_gla", chunk_size, [2**n for n in range(31)])
-    return run_recurrence(
+    tokens = {"q": q, "k": k, "v": v, "g": g}
+    call = RecurrenceCall(
         "simple_gla",
-        "chunk",
-        {"q": q, "k": k, "v": v, "g": g},
+        tokens,
+        {},
         head_first,
         scale,
         initial_state,
         output_final_state,
         cu_seqlens,
-        bool(state_v_first),
+        state_v_first,
     )
+    return _in_chunks(call, cp_context)
 
 
 @replayed
@@ -372,19 +349,12 @@ def fused_recurrent_simple_gla(
     name = "fused_recurrent_simple_gla"
     refuse(name, reverse=reverse)
     g = with_head_decay(name, g, g_gamma, v, head_first)
-    result = run_recurrence(
-        "simple_gla",
-        "recurrent",
-        {"q": q, "k": k, "v": v, "g": g},
-        head_first,
-        scale,
-        initial_state,
-        output_final_state,
-        cu_seqlens,
-        is_v_first(name, state_v_first, transpose_state_layout),
-        in_place=inplace_final_state,
+    tokens = {"q": q, "k": k, "v": v, "g": g}
+    v_first = is_v_first(name, state_v_first, transpose_state_layout)
+    call = RecurrenceCall(
+        "simple_gla", tokens, {}, head_first, scale, initial_state, output_final_state, cu_seqlens, v_first
     )
-    return into(name, out, result)
+    return into(name, out, run_recurrence(call, "recurrent", inplace_final_state))
 
 
 def chunk_gla(
@@ -400,18 +370,15 @@ def chunk_gla(
     cu_seqlens_cpu: Tensor | None = None,
     return_intermediate_states: bool = False,
     *,
+    cp_context: object = None,
     head_first: bool = False,
 ) -> Results:
     """GLA, in chunks."""
-    return _in_chunks("gla", return_intermediate_states, cu_seqlens_cpu)(
-        {"q": q, "k": k, "v": v, "g": g},
-        head_first,
-        scale,
-        initial_state,
-        output_final_state,
-        cu_seqlens,
-        bool(state_v_first),
+    tokens = {"q": q, "k": k, "v": v, "g": g}
+    call = RecurrenceCall(
+        "gla", tokens, {}, head_first, scale, initial_state, output_final_state, cu_seqlens, state_v_first
     )
+    return _in_chunks(call, cp_context, return_intermediate_states, None, cu_seqlens_cpu)
 
 
 @replayed
@@ -436,19 +403,12 @@ def fused_recurrent_gla(
     """GLA, token by token."""
     name = "fused_recurrent_gla"
     refuse(name, gv=gv, reverse=reverse)
-    result = run_recurrence(
-        "gla",
-        "recurrent",
-        {"q": q, "k": k, "v": v, "g": gk},
-        head_first,
-        scale,
-        initial_state,
-        output_final_state,
-        cu_seqlens,
-        is_v_first(name, state_v_first, transpose_state_layout),
-        in_place=inplace_final_state,
+    tokens = {"q": q, "k": k, "v": v, "g": gk}
+    v_first = is_v_first(name, state_v_first, transpose_state_layout)
+    call = RecurrenceCall(
+        "gla", tokens, {}, head_first, scale, initial_state, output_final_state, cu_seqlens, v_first
     )
-    return into(name, out, result)
+    return into(name, out, run_recurrence(call, "recurrent", inplace_final_state))
 
 
 def chunk_gated_oja_rule(
@@ -467,21 +427,17 @@ def chunk_gated_oja_rule(
     *,
     use_qk_l2norm_in_kernel: bool | None = None,
     chunk_size: int | None = None,
+    cp_context: object = None,
     head_first: bool = False,
 ) -> Result:
     """The gated Oja rule, in chunks."""
     require_chunk_size("chunk_gated_oja_rule", chunk_size)
-    return run_recurrence(
-        "gated_oja_rule",
-        "chunk",
-        {"q": q, "k": k, "v": v, "gv": gv, "beta": beta},
-        head_first,
-        scale,
-        initial_state,
-        output_final_state,
-        cu_seqlens,
-        **oja_l2norm_options("chunk_gated_oja_rule", use_q_l2norm, use_k_l2norm, use_qk_l2norm_in_kernel),
+    tokens = {"q": q, "k": k, "v": v, "gv": gv, "beta": beta}
+    options = oja_l2norm_options("chunk_gated_oja_rule", use_q_l2norm, use_k_l2norm, use_qk_l2norm_in_kernel)
+    call = RecurrenceCall(
+        "gated_oja_rule", tokens, options, head_first, scale, initial_state, output_final_state, cu_seqlens
     )
+    return _in_chunks(call, cp_context)
 
 
 @replayed
@@ -503,17 +459,10 @@ def fused_recurrent_gated_oja_rule(
     inplace_final_state: bool = False,
 ) -> Result:
     """The gated Oja rule, token by token."""
-    return run_recurrence(
-        "gated_oja_rule",
-        "recurrent",
-        {"q": q, "k": k, "v": v, "gv": gv, "beta": beta},
-        head_first,
-        scale,
-        initial_state,
-        output_final_state,
-        cu_seqlens,
-        in_place=inplace_final_state,
-        **oja_l2norm_options(
-            "fused_recurrent_gated_oja_rule", use_q_l2norm, use_k_l2norm, use_qk_l2norm_in_kernel
-        ),
+    tokens = {"q": q, "k": k, "v": v, "gv": gv, "beta": beta}
+    name = "fused_recurrent_gated_oja_rule"
+    options = oja_l2norm_options(name, use_q_l2norm, use_k_l2norm, use_qk_l2norm_in_kernel)
+    call = RecurrenceCall(
+        "gated_oja_rule", tokens, options, head_first, scale, initial_state, output_final_state, cu_seqlens
     )
+    return run_recurrence(call, "recurrent", inplace_final_state)

@@ -15,6 +15,7 @@ from ._declared import require_choice
 from ._errors import InputError, Unsupported
 from ._operators import (
     RECURRENCES,
+    RecurrenceCall,
     as_given,
     as_kernels_take,
     description_of,
@@ -233,31 +234,22 @@ def _check(tensors: dict[str, Tensor], checkpoint_interval: int | None) -> None:
 
 
 def run_with_chunk_states(
-    op: str,
-    tokens: dict[str, Tensor | None],
-    head_first: bool,
-    scale: float | None,
-    initial_state: Tensor | None,
-    output_final_state: bool,
-    cu_seqlens: Tensor | None,
-    v_first: bool,
-    *,
-    chunk_size: int | None,
-    **rest: Any,
+    call: RecurrenceCall, chunk_size: int | None, cu_seqlens_cpu: Tensor | None
 ) -> tuple[Any, ...]:
     """As run_recurrence, and then the state that enters each chunk, as [B, chunks, HV, K, V]."""
-    given: dict[str, Any] = token_major(head_first, **tokens)
+    tokens: dict[str, Any] = token_major(call.head_first, **call.tokens)
     o, final, states = serve(
-        op,
-        **given,
-        **rest,
-        scale=scale,
-        initial_state=None if initial_state is None else as_kernels_take(initial_state),
-        output_final_state=output_final_state,
-        cu_seqlens=cu_seqlens,
-        state_v_first=v_first,
+        call.op,
+        **tokens,
+        **call.options,
+        scale=call.scale,
+        initial_state=None if call.initial_state is None else as_kernels_take(call.initial_state),
+        output_final_state=call.output_final_state,
+        cu_seqlens=call.cu_seqlens,
+        cu_seqlens_cpu=cu_seqlens_cpu,
+        state_v_first=call.v_first,
         state_dtype=torch.float32,
         checkpoint_interval=None if chunk_size == CHUNK else chunk_size,
         return_intermediate_states=True,
     )
-    return as_given(head_first, o), final, states.unflatten(0, (len(o), -1))
+    return as_given(call.head_first, o), final, states.unflatten(0, (len(o), -1))

@@ -54,8 +54,6 @@ def _obstacle(ours: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str,
         return f"{foreign.pop()} is given"
     if "oja" in ours.__name__ and not kwargs.get("use_qk_l2norm_in_kernel", True):
         return "FLA normalises although use_qk_l2norm_in_kernel is false"
-    if kwargs.get("cp_context") is not None:
-        return "FLA finds a rank's transition in fewer passes"
     with _library.planning():
         ours(*args, **kwargs)
     return None

@@ -16,6 +16,7 @@ from ._declared import require_choice
 from ._errors import InputError
 from ._in_pytorch import fused_gdn_gate, fused_kda_gate, quadratic_based
 from ._operators import as_given, batch_invariant, in_one_type, run, token_major
+from ._partition import build_cp_context
 from ._rules import (
     chunk_delta_rule,
     chunk_gated_delta_rule,
@@ -34,6 +35,7 @@ from ._serving import serve
 
 __all__ = [
     "batch_invariant",
+    "build_cp_context",
     "chunk_delta_rule",
     "chunk_gated_delta_rule",
     "chunk_gated_oja_rule",

@@ -1,62 +1,82 @@
 """`cp_context`, on ranks that are threads of one process, against the oracle on all the tokens."""
 
-import bisect
-import itertools
 from concurrent.futures import ThreadPoolExecutor
 from datetime import timedelta
-from types import SimpleNamespace
 
 import fla_verify
 import pytest
 
 torch = pytest.importorskip("torch")
 
-from fla_verify import ops  # noqa: E402
+from fla_verify import _operators, ops  # noqa: E402
+from torch.utils.checkpoint import checkpoint  # noqa: E402
 
-OFFSETS, RANKS = [0, 3, 19, 24], 3
-
-
-def share_of(rank, layout, group):
-    """A rank's tokens, and what flash-linear-attention's build_cp_context would give it."""
-    places = [rank] if layout == "contiguous" else [rank, 2 * RANKS - 1 - rank]
-    size = OFFSETS[-1] // RANKS // len(places)
-    parts = [range(place * size, (place + 1) * size) for place in places]
-    tokens = list(itertools.chain(*parts))
-    starts = [n for n, token in enumerate(tokens) if token in OFFSETS or n % size == 0]
-    leading = [part[0] // size - OFFSETS[bisect.bisect(OFFSETS, part[0]) - 1] // size for part in parts]
-    return tokens, SimpleNamespace(
-        group=group,
-        layout=layout,
-        cu_seqlens=torch.tensor([*starts, len(tokens)]),
-        cu_seqlens_cpu=None,
-        pre_num_ranks=leading[0],
-        pre_num_ranks_by_part=leading,
-        front_num_seqs=sum(start < size for start in starts),
-    )
+TOKENS, K, V = 24, 8, 6
 
 
-@pytest.mark.parametrize(("op", "layout"), [("gated_delta_rule", "contiguous"), ("kda", "zigzag")])
-def test_ranks_give_the_results_and_gradients_of_the_whole(op, layout, monkeypatch):
-    torch.manual_seed(0)
-    shapes = {"q": (1, 8), "k": (1, 8), "v": (2, 6), "beta": (2,), "g": (2, 8) if op == "kda" else (2,)}
-    given = {name: torch.randn(1, 24, *shape) for name, shape in shapes.items()}
-    given |= {"g": -given["g"].abs() / 20, "beta": given["beta"].sigmoid()}
-    given = {name: x.requires_grad_() for name, x in given.items()}
-    options, store = {"use_qk_l2norm_in_kernel": True}, torch.distributed.HashStore()
+@pytest.fixture(autouse=True)
+def groups_of_threads(monkeypatch):
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
     monkeypatch.setattr(torch.distributed, "get_rank", lambda group: group.rank())
 
-    def with_gradients(o):
-        return o.detach(), *torch.autograd.grad(o.square().sum(), list(given.values()))
+
+def inputs(op, dtype=torch.float32):
+    torch.manual_seed(0)
+    shapes = {"q": (1, K), "k": (1, K), "v": (2, V)}
+    given = {n: torch.nn.functional.normalize(torch.randn(1, TOKENS, *s), dim=-1) for n, s in shapes.items()}
+    given = {name: x.to(dtype) for name, x in given.items()}
+    if op != "delta_rule":
+        channels = {"kda": (K,), "gla": (K,), "gated_oja_rule": (V,)}.get(op, ())
+        given["gv" if "oja" in op else "g"] = -torch.rand(1, TOKENS, 2, *channels) / 20
+    if "gla" not in op:
+        given["beta"] = torch.rand(1, TOKENS, 2)
+    return {name: x.requires_grad_() for name, x in given.items()}
+
+
+def with_gradients(o, given):
+    weights = torch.linspace(-1, 1, o.numel()).view(o.shape).roll(7, 1)
+    return [o.detach(), *(torch.autograd.grad(o, [*given.values()], weights) if o.requires_grad else ())]
+
+
+def on_ranks(function, given, offsets, ranks, layout):
+    """The output and the gradients, as sums of what each rank finds for its own tokens."""
+    store, offsets = torch.distributed.HashStore(), torch.tensor(offsets)
 
     def work(rank):
-        group = torch.distributed.ProcessGroupGloo(store, rank, RANKS, timedelta(seconds=60))
-        tokens, context = share_of(rank, layout, group)
-        own = {name: x[:, tokens] for name, x in given.items()}
-        o, _ = getattr(ops, f"chunk_{op}")(**own, **options, cp_context=context)
-        return with_gradients(torch.zeros(1, 24, 2, 6).index_copy(1, torch.tensor(tokens), o))
+        group = torch.distributed.ProcessGroupGloo(store, rank, ranks, timedelta(seconds=60))
+        places = [rank] if layout == "contiguous" else [rank, 2 * ranks - 1 - rank]
+        tokens = torch.arange(TOKENS).view(ranks * len(places), -1)[places].flatten()
+        context = ops.build_cp_context(offsets, group, layout=layout)
+        o, _ = function(**{name: x[:, tokens] for name, x in given.items()}, cp_context=context)
+        return with_gradients(torch.zeros(1, TOKENS, 2, V).index_copy(1, tokens, o.float()), given)
 
-    with ThreadPoolExecutor(RANKS) as ranks:
-        got = [sum(shares) for shares in zip(*ranks.map(work, range(RANKS)), strict=True)]
-    whole = fla_verify.oracle(op, **given, **options, cu_seqlens=torch.tensor(OFFSETS))[0]
-    torch.testing.assert_close(got, list(with_gradients(whole)), rtol=1e-4, atol=1e-5, check_dtype=False)
+    with ThreadPoolExecutor(ranks) as threads:
+        return [sum(shares) for shares in zip(*threads.map(work, range(ranks)), strict=True)]
+
+
+def exact(op, given, offsets):
+    return with_gradients(fla_verify.oracle(op, **given, cu_seqlens=torch.tensor(offsets))[0], given)
+
+
+@pytest.mark.parametrize(("ranks", "layout"), [(4, "contiguous"), (2, "zigzag")])
+@pytest.mark.parametrize("op", _operators.RECURRENCES)
+def test_ranks_give_the_results_and_gradients_of_the_whole(op, ranks, layout):
+    given, offsets = inputs(op), [0, 3, 3, 19, 24]
+    got = on_ranks(getattr(ops, f"chunk_{op}"), given, offsets, ranks, layout)
+    torch.testing.assert_close(got, exact(op, given, offsets), rtol=1e-4, atol=1e-5, check_dtype=False)
+
+
+def test_activation_checkpointing_repeats_the_exchange_on_every_rank():
+    def checkpointed(**arguments):
+        return checkpoint(ops.chunk_gla, **arguments, use_reentrant=False)
+
+    given, offsets = inputs("gla"), [0, 8, 20, 24]  # the first rank shares no sequence
+    got = on_ranks(checkpointed, given, offsets, 3, "contiguous")
+    torch.testing.assert_close(got, exact("gla", given, offsets), rtol=1e-4, atol=1e-5, check_dtype=False)
+
+
+def test_tokens_that_do_not_fit_the_context_are_refused():
+    with pytest.raises(fla_verify.InputError, match="multiple of 4"):
+        on_ranks(ops.chunk_gla, inputs("gla"), [0, 22], 2, "zigzag")
+    with pytest.raises(fla_verify.InputError, match="one row of 24 tokens"):
+        on_ranks(ops.chunk_gla, inputs("gla"), [0, 48], 2, "contiguous")
