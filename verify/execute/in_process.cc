@@ -106,8 +106,8 @@ class InProcess : public Implementation {
       return run;
     } catch (const Stop& early) {
       Run stopped = stop(early.outcome, early.what());
-      if (early.outcome != Run::Outcome::unsupported) return stopped;
-      stopped.unwanted = named_in(plan_.omitted, call.arguments(), "d");
+      if (early.outcome == Run::Outcome::unsupported)
+        stopped.unwanted = named_in(plan_.omitted, call.arguments(), "d");
       kernel_->annotate(stopped);
       return stopped;
     } catch (const DeviceError& error) {

@@ -101,10 +101,16 @@ def _run_named(
     declarations = {name: value for name, value in settings.items() if name in DECLARATIONS}
     if callable(kernel):
         name = getattr(kernel, "__name__", "")
+        name = name if name.isidentifier() else "kernel"
         preset = {"preset": _core.preset_of(settings.get("convention") or "")}
         form = Form(op, "", kernel, declared_of(kernel).updated(preset | declarations))
-        adapter = Adapter(name if name.isidentifier() else "kernel", [form])
-        return Report(run_command_on(adapter, words, declarations, defined))
+        if not form.declared.ranks:
+            return Report(run_command_on(Adapter(name, [form]), words, declarations, defined))
+        from ._on_ranks import callable_on_ranks  # imports torch
+
+        with callable_on_ranks(name, form, settings.get("timeout")) as adapter:
+            words = [word for word in words if not word.startswith("--timeout=")]
+            return Report(run_command_on(adapter, words, declarations, defined))
     if not isinstance(kernel, str | os.PathLike):
         raise InputError(
             f"the kernel is a {type(kernel).__name__}.",

@@ -19,8 +19,10 @@ _CHOICES = {
     "precision": _PRECISIONS,
     "dtypes": ("bf16", "fp16", "fp32", "fp64"),
     "squeeze": ("B", "T"),
+    "cp_layout": ("contiguous", "zigzag"),
 }
-_FLAGS = ("deterministic", "batch_invariant", "backward", "compiles_per_shape")
+_FLAGS = ("deterministic", "batch_invariant", "backward", "compiles_per_shape", "constant_traffic")
+_MOST_RANKS = 64
 
 
 def require_choice(what: str, value: object, choices: Sequence[str]) -> None:
@@ -66,6 +68,9 @@ class Declared:
     in_place: tuple[str, ...] = ()
     squeeze: tuple[str, ...] = ()
     preset: str | None = None
+    ranks: int | None = None
+    cp_layout: str | None = None
+    constant_traffic: bool = False
 
     def updated(self, changes: dict[str, Any]) -> "Declared":
         checked: dict[str, Any] = {}
@@ -79,6 +84,8 @@ class Declared:
             if name == "values":
                 checked[name] = {**self.values, **_read_values(value)}
                 continue
+            if name == "ranks" and value is not None:
+                value = _read_ranks(value)
             if name in _FLAGS and isinstance(value, str):
                 raise InputError(f"{name} is the text {value!r}.", "any text is true.", "pass True or False.")
             many = isinstance(getattr(self, name), tuple)
@@ -121,9 +128,25 @@ class Declared:
             require_choice("implied", name, [o.name for o in options_of(op) if o.kind == "flag"])
         for name in self.in_place:
             require_choice("in_place", name, inputs)
+        if (self.cp_layout or self.constant_traffic) and not self.ranks:
+            raise InputError(
+                "cp_layout or constant_traffic is declared without ranks.",
+                "they describe a context-parallel function.",
+                "say how many ranks to launch, as in --declare ranks=2.",
+            )
 
 
 DECLARATIONS = [declaration.name for declaration in fields(Declared)]
+
+
+def _read_ranks(given: object) -> int:
+    if not str(given).isdecimal() or not 1 <= int(str(given)) <= _MOST_RANKS:
+        raise InputError(
+            f"ranks is {given!r}.",
+            f"it is the number of processes to launch, from 1 to {_MOST_RANKS}.",
+            "give one number, as in ranks=2.",
+        )
+    return int(str(given))
 
 
 def _read_names(given: object) -> dict[str, str | None]:

@@ -44,9 +44,17 @@ class WrongResult(Exception):
     """A kernel returned something that cannot be compared with the oracle."""
 
 
+class Crashed(Exception):
+    """A process that the kernel runs in has ended."""
+
+
+class TimedOut(Exception):
+    """A process that the kernel runs in does not answer."""
+
+
 def summarize(error: BaseException) -> str:
     """The exception and where it was raised, short enough for a report."""
-    if isinstance(error, WrongResult):
+    if isinstance(error, WrongResult | Crashed | TimedOut):
         return str(error)
     frames = traceback.extract_tb(error.__traceback__)
     theirs = [frame for frame in frames if Path(frame.filename).parent != Path(__file__).parent]

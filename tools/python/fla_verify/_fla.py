@@ -18,7 +18,7 @@ from typing import Any
 from ._declared import Declared, require_choice
 from ._errors import Excluded, Unavailable, summarize
 from ._frameworks import Arrays
-from ._kernel import Adapter, Form
+from ._kernel import Form
 from ._signature import is_familiar
 
 Function = Callable[..., Any]
@@ -263,7 +263,8 @@ def _import_library() -> str:
     return f"flash-linear-attention {library}, Triton {triton}"
 
 
-def fla_adapter(name: str, declarations: dict[str, Any], index: int, timed: bool) -> Adapter:
+def fla_forms(name: str, declarations: dict[str, Any], timed: bool) -> tuple[list[Form], str]:
+    """With the versions that the report states."""
     entries, only = _attention_and_stages(timed) + _recurrences() + _layers(), name.partition(":")[2]
     if only:
         require_choice("--impl fla:VARIANT", only, sorted({entry.variant for entry in entries}))
@@ -282,6 +283,8 @@ def fla_adapter(name: str, declarations: dict[str, Any], index: int, timed: bool
     for entry in entries:
         with contextlib.suppress(ImportError, AttributeError):  # this release has no such kernel
             forms += [entry.form(common, declarations)] if only in ("", entry.variant) else []
+    if declarations.get("ranks"):
+        forms = [form for form in forms if "cp_context" in inspect.signature(form.function).parameters]
     if not forms:
         raise Unavailable(f"{versions} has none of the kernels that {name} names")
-    return Adapter(name, forms, index, versions)
+    return forms, versions

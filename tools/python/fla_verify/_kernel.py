@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from . import _core
+from ._autotune import Autotuning
 from ._binding import Binding
 from ._declared import Declared, outputs_of
 from ._errors import Excluded, Unimplemented, Unsupported, Unwanted, WrongResult, summarize
@@ -286,6 +287,9 @@ class Adapter:
         self.versions = ", ".join(filter(None, [versions, framework.version]))
         compiles = declared.compiles_per_shape
         self.compiles_per_shape = framework.compiles_per_shape if compiles is None else compiles
+
+    def autotuning(self) -> Autotuning:
+        return Autotuning()
 
     def require_parameters(self, op: str, tensors: list[str]) -> None:
         for (served, _), (_, binding) in self._forms.items():

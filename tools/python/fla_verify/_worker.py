@@ -1,5 +1,6 @@
 """The worker process behind `--impl MODULE:FUNCTION`, `FILE.py:FUNCTION` and `fla`."""
 
+import functools
 import importlib
 import importlib.util
 import os
@@ -17,7 +18,7 @@ from . import _autotune, _core
 from ._declared import declared_of, parse_declarations, require_choice
 from ._define import Definition
 from ._errors import InputError, summarize
-from ._fla import fla_adapter
+from ._fla import fla_forms
 from ._kernel import Adapter, Form
 
 _COMPILERS = (
@@ -33,7 +34,7 @@ _COMPILERS = (
 )
 
 
-def _excuse_compile_time() -> None:
+def excuse_compile_time(report_progress: Callable[[], None]) -> None:
     """Restarts the hang clock while a compiler is on some thread's stack, for an hour on end at most."""
     seconds = 0
     while True:
@@ -43,7 +44,7 @@ def _excuse_compile_time() -> None:
         del stacks  # frames keep their tensors alive
         seconds = seconds + 1 if any(mark in file for file in files for mark in _COMPILERS) else 0
         if 0 < seconds < 3600:
-            _core.report_progress()
+            report_progress()
 
 
 def _import_file(path: Path) -> ModuleType:
@@ -107,17 +108,27 @@ def _operator_named_in(name: str) -> str:
     return max(matches)[1]
 
 
-def load(name: str, operators: list[str], texts: list[str], index: int, timed: bool) -> Adapter:
+def _forms_named(name: str, operators: list[str], texts: list[str], timed: bool) -> tuple[list[Form], str]:
     if autotune := os.environ.get("FLA_VERIFY_AUTOTUNE"):
         require_choice("FLA_VERIFY_AUTOTUNE", autotune, ("all", "first"))
         _autotune.preferred = "first" if autotune == "first" and not timed else "tuned"
     declarations = parse_declarations(texts, _find_function)
     if name == "fla" or name.startswith("fla:"):
-        return fla_adapter(name, declarations, index, timed)
+        return fla_forms(name, declarations, timed)
     function = _find_function(name)
     declared = declared_of(function).updated(declarations)
     served = [declared.op] if declared.op else operators or [_operator_named_in(name)]
-    return Adapter(name, [Form(op, "", function, declared) for op in served], index)
+    return [Form(op, "", function, declared) for op in served], ""
+
+
+def load(name: str, operators: list[str], texts: list[str], index: int, timed: bool) -> Adapter:
+    find = functools.partial(_forms_named, name, operators, texts, timed)
+    forms, versions = find()
+    if not forms[0].declared.ranks:
+        return Adapter(name, forms, index, versions)
+    from ._on_ranks import named_on_ranks  # imports torch
+
+    return named_on_ranks(name, (forms, versions), find, index, timed)
 
 
 def _end_with(socket: int) -> None:
@@ -137,5 +148,5 @@ def main() -> None:
         _core.serve_reference(verifier, lambda: _find_definition(source))
         return
     _core.inherit_defined_operators()
-    threading.Thread(target=_excuse_compile_time, daemon=True).start()
+    threading.Thread(target=excuse_compile_time, args=[_core.report_progress], daemon=True).start()
     _core.serve(load)

@@ -125,7 +125,7 @@ class PythonKernel : public Kernel {
  public:
   explicit PythonKernel(nb::object adapter)
       : adapter_(std::move(adapter)),
-        autotuning_(nb::module_::import_("fla_verify._autotune").attr("Autotuning")()),
+        autotuning_(adapter_.attr("autotuning")()),
         on_gpu_(nb::cast<bool>(adapter_.attr("framework").attr("on_gpu"))) {
     info_ = {.name = text_of(adapter_.attr("name")),
              .device = text_of(adapter_.attr("framework").attr("device")),
@@ -207,6 +207,7 @@ class PythonKernel : public Kernel {
     } else {
       run.declared = remarks_.declared;
       run.unimplemented = remarks_.unimplemented;
+      if (remarks_.outcome != Run::Outcome::ok) run.outcome = remarks_.outcome;
     }
   }
 
@@ -232,6 +233,8 @@ class PythonKernel : public Kernel {
     } catch (nb::python_error& error) {
       remarks_.declared = is_error(error, "Excluded");
       remarks_.unimplemented = is_error(error, "Unimplemented");
+      if (is_error(error, "Crashed")) remarks_.outcome = Run::Outcome::crash;
+      if (is_error(error, "TimedOut")) remarks_.outcome = Run::Outcome::timeout;
       if (is_error(error, "Unwanted")) set_omitted(error.value().attr("tensor"));
       if (is_error(error, "Unsupported")) return reply_with(call, FLA_UNSUPPORTED, text_of(error.value()));
       if (!error.matches(PyExc_Exception) && !error.matches(PyExc_SystemExit))
