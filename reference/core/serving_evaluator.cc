@@ -25,6 +25,14 @@ std::span<double> values_of(Tensor& fp64) {
   return {reinterpret_cast<double*>(fp64.bytes().data()), static_cast<size_t>(fp64.size())};
 }
 
+// a + factor b
+Tensor sum(const Tensor& a, double factor, const Tensor& b) {
+  std::vector<double> values = a.values();
+  std::ranges::transform(values, b.values(), values.begin(),
+                         [&](double x, double y) { return x + factor * y; });
+  return {DType::fp64, a.shape(), values};
+}
+
 // Hands out one sequence's states, and writes its other outputs, as it goes from token to token.
 class Walk {
  public:
@@ -84,9 +92,11 @@ class Walk {
 
     // A kernel that rounds after each token may also read its outputs from the rounded state.
     const bool outputs_too = rounds_ && is_random(*rounding_) && call_.holds(kRoundEachToken);
+    const Tensor unrounded = piece.at(state_.name);
     for (auto& [name, tensor] : piece) {
       if (name == state_.name ? rounds_ : outputs_too) tensor = rounded(tensor, state_precision(call_));
     }
+    if (outputs_too) add_reading(token, sum(piece.at(state_.name), -1, unrounded), piece);
     if (with_outputs) write_outputs(piece, path, std::ssize(path) - 1);
     if (rounding_ == nullptr || rounds_ || std::ssize(path) >= kDraftChunk) {
       if (!is_tree_) kept_.erase(from);
@@ -95,14 +105,37 @@ class Walk {
     return piece.at(state_.name);
   }
 
-  // The plain call on these tokens alone.
-  Tensors evaluate(const Tokens& tokens, const Tensor& start) {
+  // Adds what the token reads from an error of the state, however small its own output is. That is its output
+  // if it neither forgets nor writes.
+  void add_reading(int64_t token, const Tensor& error, Tensors& piece) const {
+    Tensors tensors = plain_tensors({token}, error);
+    Options options = options_;
+    for (const InputSpec& input : call_.op().inputs) {
+      if (!tensors.contains(input.name) || input.role == Role::state) continue;
+      const bool forgets = input.role == Role::gate || input.role == Role::step;
+      if (forgets || std::ranges::count(state_.linear_in, input.name) > 0)
+        tensors[input.name] = Tensor(tensors[input.name].dtype(), tensors[input.name].shape());
+      if (input.role == Role::gate_rate || input.role == Role::gate_bias) tensors.erase(input.name);
+    }
+    std::erase_if(options,
+                  [&](const auto& option) { return !call_.op().find_option(option.first)->needs.empty(); });
+    const std::string& output = call_.op().outputs.front().name;
+    const Tensors read = call_.op().evaluator->exact(Call(call_.op(), std::move(tensors), options));
+    piece[output] = sum(piece.at(output), 1, read.at(output));
+  }
+
+  // Of the plain call on these tokens alone.
+  Tensors plain_tensors(const Tokens& tokens, const Tensor& start) const {
     Tensors tensors{{state_.resumes, start}};
     for (const Field& field : call_.arguments()) {
       if (!is_floating(field.dtype) || field.per_sequence()) continue;
       tensors[field.name] = field.is_shared() ? call_.tensor(field.name) : tokens_of(field, tokens);
     }
-    const Call piece(call_.op(), std::move(tensors), options_);
+    return tensors;
+  }
+
+  Tensors evaluate(const Tokens& tokens, const Tensor& start) {
+    const Call piece(call_.op(), plain_tensors(tokens, start), options_);
     if (rounding_ == nullptr) return call_.op().evaluator->exact(piece);
 
     Rounding run = *rounding_;

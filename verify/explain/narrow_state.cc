@@ -3,7 +3,9 @@
 #include <fmt/format.h>
 
 #include <algorithm>
+#include <cmath>
 
+#include "reference/core/evaluate.h"
 #include "reference/core/serving.h"
 #include "verify/explain/causes.h"
 #include "verify/judge/tolerance/rows.h"
@@ -21,6 +23,20 @@ bool is_stored_in(DType dtype, const Call& call, const Field& field, const Tenso
     zero &= std::ranges::all_of(given, [](double x) { return x == 0; });
   });
   return exact && !zero;
+}
+
+// Whether nearly every stored value that differs from the exact one lies nearer to 0.
+bool is_truncated(const Call& call, const Field& field, const Tensor& states) {
+  constexpr int64_t kEnough = 30, kOdds = 10;
+  int64_t smaller = 0, larger = 0;
+  const Tensor exact = evaluate_oracle(call.forward_only()).at(field.name);
+  tolerance::Rows(call, field).for_each(states, exact, [&](int64_t, auto stored, auto wanted) {
+    for (size_t i = 0; i < stored.size(); ++i) {
+      smaller += std::abs(stored[i]) < std::abs(wanted[i]) ? 1 : 0;
+      larger += std::abs(stored[i]) > std::abs(wanted[i]) ? 1 : 0;
+    }
+  });
+  return smaller >= kEnough && smaller > kOdds * larger;
 }
 
 std::string advice(DType dtype, bool each_token) {
@@ -54,7 +70,15 @@ std::string narrow_state_cause(const Call& call, const Candidate& candidate) {
         answer.results[field.name] = candidate.results.at(field.name).cast(field.dtype);
     }
     if (!declared_state_dtype(call) && passes(narrow, answer)) return advice(dtype, false);
-    if (passes(narrow.with_option(kRoundEachToken, "true"), answer)) return advice(dtype, true);
+    if (!passes(narrow.with_option(kRoundEachToken, "true"), answer)) continue;
+    if (is_truncated(narrow, *narrow.find_field(state.name), given->second))
+      return fmt::format("it truncates its state to {}, where it should round to the nearest value",
+                         name_of(dtype));
+
+    // One token has one rounding, so only an output that is read from the rounded state can tell.
+    if (call.longest() > 1 ||
+        passes(narrow, {{{state.name, answer.results.at(state.name)}}, answer.precision}))
+      return advice(dtype, true);
   }
   return "";
 }

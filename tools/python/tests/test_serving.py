@@ -63,6 +63,28 @@ def test_a_narrow_state_is_named_and_passes_once_declared(each_token):
     fla_verify.check("simple_gla", kernel, state_dtype="fp16", round_each_token=True, **settings).assert_ok()
 
 
+def test_a_truncated_state_is_not_taken_for_one_that_is_rounded_after_each_token():
+    def kernel(q, k, v, g, initial_state):
+        o, state = prefill(q, k, v, g, initial_state)
+        return o, (state.astype(np.float32).view(np.uint32) & 0xFFFF0000).view(np.float32)
+
+    settings = {"grads": False, "no_shrink": True, "laws": [], **SMALL}
+    report = fla_verify.check("simple_gla", kernel, cases="T=2 K=8 state_dtype=bf16", **settings)
+    assert "truncates its state to bf16" in report.cases[0]["cause"]
+
+
+@pytest.mark.parametrize("keys", ["", "with=A_log lower_bound=-5"])
+def test_an_output_may_be_read_from_a_state_that_is_rounded_after_each_token(keys):
+    def kernel(q, k, v, g, initial_state, A_log=None, lower_bound=None):
+        g = g if A_log is None else lower_bound / (1 + np.exp(-np.exp(A_log) * g))
+        _, states = scan(q, k, v, g, initial_state.astype(np.float32), to_bf16)
+        return np.einsum("bthk,bthkv->bthv", q, states) * 8**-0.5, states[:, -1]
+
+    # Each head has one q and one k, and some are nearly orthogonal. Their outputs are small beside the state.
+    case = f"T=6 H=6 values=constant state=small state_dtype=bf16 round_each_token=true {keys}"
+    fla_verify.check("simple_gla", kernel, cases=case, grads=False, laws=[], **SMALL).assert_ok()
+
+
 def test_a_narrow_state_does_not_excuse_a_fault():
     def kernel(q, k, v, g, initial_state):
         o, states = scan(q, k, 1.1 * v, g, initial_state)
