@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "reference/core/evaluate.h"
+#include "reference/core/serving.h"
 #include "verify/judge/laws/pieces.h"
 #include "verify/text/lists.h"
 
@@ -57,6 +58,15 @@ Call with_states(const Call& whole, int64_t begin, int64_t end) {
   return resumed(call, begin, end, /*as_stored=*/true).with(cotangents);
 }
 
+// The states keep their type.
+Call without_serving_options(const Call& call) {
+  Options options = call.options();
+  std::erase_if(options, [&](const auto& option) {
+    return option.first != kStateDtype && call.op().find_option(option.first)->serving;
+  });
+  return {call.op(), call.tensors(), options};
+}
+
 }  // namespace
 
 const OutputSpec* carried_state(const Operator& op) {
@@ -73,9 +83,12 @@ CaseFile cut_group(const CaseFile& file, int64_t head) {
 CaseFile cut_sequence(const CaseFile& file, int64_t sequence) {
   const Call& call = file.call;
   const std::vector<Sequence> piece = {call.sequences().at(std::max<int64_t>(sequence, 0))};
-  return with_call(file, call_of_pieces(call, piece), [&](const Field& field, const Tensor& tensor) {
+  Call alone = call_of_pieces(without_serving_options(call), piece);
+  if (piece.front().fresh) alone = alone.without(carried_state(call.op())->resumes);
+  return with_call(file, std::move(alone), [&](const Field& field, const Tensor& tensor) {
     const bool summed = field.is_shared() && call.sequences().size() > 1;
-    return summed ? std::nullopt : std::optional(part_of(field, tensor, piece));
+    const bool moved = call.serving() && (field.holds_states() || call.holds(kParentTokens));
+    return summed || moved ? std::nullopt : std::optional(part_of(field, tensor, piece));
   });
 }
 

@@ -10,8 +10,8 @@ namespace fla_verify {
 // The head group that holds wide head `head`.
 CaseFile cut_group(const CaseFile& file, int64_t head);
 
-// One sequence, as a plain call with B = 1: neither packed nor pooled. A place in no sequence, -1, gives the
-// first.
+// One sequence, as a plain call with B = 1: neither packed nor pooled, and with no tree of drafts. A place in
+// no sequence, -1, gives the first.
 CaseFile cut_sequence(const CaseFile& file, int64_t sequence);
 
 // Tokens [begin, end) of such a call. Where the operator has a state, the tokens before are replaced by the

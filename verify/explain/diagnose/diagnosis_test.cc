@@ -41,6 +41,18 @@ void edit(Tensor tensor, int64_t head, int64_t begin, int64_t end,
   }
 }
 
+TEST(Cut, ASequenceOfAServingCallIsAPlainCallWithTheSameAnswer) {
+  for (const char* keys : {"with=state_indices,has_initial_state,final_state_indices state_dtype=bf16",
+                           "with=state_indices,num_accepted_tokens disable_state_update=true"}) {
+    const CaseFile file = answered(inputs_of(std::string("gdn lengths=3,1,4 K=8 V=8 ") + keys));
+    for (const int64_t sequence : {0, 1, 2}) {
+      const CaseFile part = cut_sequence(file, sequence);
+      EXPECT_FALSE(part.call.serving());
+      EXPECT_EQ(compare_results(part, "part").status, Status::pass) << keys << " " << sequence;
+    }
+  }
+}
+
 // Checks the diagnosis, and that the call can be cut to one head group and at most `tokens`.
 Diagnosis expect_diagnosis(const CaseFile& file, Culprit culprit, int64_t tokens) {
   Diagnosis diagnosis = diagnose(file, "dump");
