@@ -281,6 +281,17 @@ TEST_F(NarrowKernel, ALimitThatNoOperatorHasIsAnError) {
   EXPECT_THROW(check(), InputError);
 }
 
+TEST(Model, GivesTheConvolutionAndTheNormItsChannels) {
+  const auto first_case = [](const char* op) {
+    RunPlan plan{.operators = {&find_operator(op)}};
+    use_model("kimi-linear/8", plan);
+    const Case c = suite(*plan.operators.at(0), plan.space).at(0);
+    return c.text("D") + " " + c.text("activation");
+  };
+  EXPECT_EQ(first_case("causal_conv1d"), "1536 silu");
+  EXPECT_EQ(first_case("gated_rms_norm"), "128 sigmoid");
+}
+
 TEST(Model, LeavesTheSuiteItsWeakGates) {
   RunPlan plan;
   use_model("qwen3.5-0.8b/8", plan);

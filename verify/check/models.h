@@ -14,8 +14,9 @@ struct Model {
   std::vector<std::string> names;
   std::string op;
   int64_t heads = 0, wide_heads = 0, key_size = 0, value_size = 0;
-  std::string regimes;  // as in a case line: what the layer's initialiser gives
-  std::string options;  // likewise: what its fused kernels do beside the recurrence
+  std::string regimes;       // as in a case line: what the layer's initialiser gives
+  std::string options;       // likewise: what its fused kernels do beside the recurrence
+  std::string norm_options;  // of the gated norm after it
 
   // "H=16 HV=32 K=128 V=128 gate=qwen use_q_l2norm=true ...", with the heads split so many ways.
   std::string keys(int64_t ways = 1) const;
