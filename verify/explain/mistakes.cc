@@ -37,9 +37,9 @@ void add_options(const Call& call, Mistakes& mistakes) {
       mistakes.push_back(
           {fmt::format("{}={}", option.name, !set), call.with_option(option.name, set ? "false" : "true")});
     }
-    if (option.kind == OptionKind::word && set) {
+    if (option.kind == OptionKind::word) {
       for (std::string word : option.samples) {
-        if (word == call.word(option.name)) word = option.default_text;
+        if (set && word == call.word(option.name)) word = option.default_text;
         if (!word.empty())
           mistakes.push_back({option.name + "=" + word, call.with_option(option.name, word)});
       }

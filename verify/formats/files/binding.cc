@@ -73,6 +73,7 @@ class Binder {
     apply_gate_flag(bound_, is_known_absent(op_.find_input(Role::gate_rate)));
     restore_gate_shapes(bound_);
     if (is_foreign()) {  // the types and options in our own files are meant
+      restore_layer_shapes(bound_);
       restore_types(bound_, dump_.case_file);
       unify_types(bound_);
       infer_engine_options(bound_);

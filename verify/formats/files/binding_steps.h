@@ -55,6 +55,9 @@ void unify_types(Bound& bound);
 // This gives them the description's leading axes.
 void restore_stored_states(Bound& bound, const Dump& dump);
 
+// Reads a convolution's and a norm's tensors in the shapes that their layers give them.
+void restore_layer_shapes(Bound& bound);
+
 // Sets the options that an engine's call shows only by its tensors: the states' type, which states are
 // returned, and whether beta is a logit.
 void infer_engine_options(Bound& bound);

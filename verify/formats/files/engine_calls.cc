@@ -84,6 +84,15 @@ void infer_logit(Bound& bound) {
     infer(bound, step->raw_when, "true", "b has values outside [0, 2] beside a raw gate");
 }
 
+// Engines update a state in place, so one that is saved after the call is no longer what the call read.
+void note_overwritten_state(Bound& bound, const OutputSpec& output, const Tensor& after) {
+  const auto before = bound.contents.tensors.find(output.resumes);
+  if (before == bound.contents.tensors.end() || !before->second.identical(after)) return;
+  bound.notes.push_back(
+      fmt::format("{0} equals {1}. If the kernel updates it in place, save a copy of {0} before the call",
+                  output.resumes, output.name));
+}
+
 }  // namespace
 
 void restore_stored_states(Bound& bound, const Dump& dump) {
@@ -109,6 +118,7 @@ void infer_engine_options(Bound& bound) {
   for (const OutputSpec& output : bound.op->outputs) {
     const auto found = bound.contents.tensors.find(output.name);
     if (found == bound.contents.tensors.end() || (!output.serving && output.resumes.empty())) continue;
+    note_overwritten_state(bound, output, found->second);
     const DType dtype = found->second.dtype();
     if (is_floating(dtype) && size_of(dtype) < size_of(DType::fp32) && output.when != kOutputChunkStates)
       infer(bound, kStateDtype, name_of(dtype), output.name + " has that type");
