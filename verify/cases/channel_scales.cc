@@ -17,7 +17,7 @@ constexpr double kOpposedCotangent = 0x1p-5;
 
 constexpr int64_t kChannelsPerOutlier = 32;
 
-constexpr int64_t kTokensPerMassive = 50;
+constexpr int64_t kTokensPerMassive = 50, kFirstMassiveGate = 7;
 constexpr double kMassiveValue = 200;
 
 std::vector<double> outliers(const Case& c, int64_t width) {
@@ -53,6 +53,12 @@ bool is_opposed(const Case& c) {
   return c.text("values") == "opposed" && c.op().find_input(Role::query) != nullptr;
 }
 
+// Or a residual: a further value for each element of the output, whose activation may overflow.
+bool is_output_gate(const Operator& op, const InputSpec& input) {
+  return input.role == Role::value && !op.quadratic && op.has_axis("T") &&
+         input.axes == op.outputs.front().axes;
+}
+
 bool has_key_rows(const Case& c, const std::vector<std::string>& axes) {
   return axes.size() == 4 && axes[0] == "N" && axes[2] == query_axis(c);
 }
@@ -73,6 +79,10 @@ ChannelScales ChannelScales::of_input(const Case& c, const InputSpec& input) {
     scales.of_columns_ = outliers(c, c.size(input.axes.back()));
   }
   if (c.text("values") == "massive" && !state && values) scales.of_massive_tokens_ = kMassiveValue;
+  if (c.text("values") == "massive" && !values && is_output_gate(c.op(), input)) {
+    scales.of_massive_tokens_ = kMassiveValue;
+    scales.first_massive_token_ = kFirstMassiveGate;
+  }
   if (!is_opposed(c)) return scales;
   if (state && has_key_rows(c, input.axes)) scales.of_rows_ = opposed(c, -1);
   return input.axes.back() == query_axis(c) && !state ? of_draw(c, input.role) : scales;
@@ -95,7 +105,8 @@ ChannelScales ChannelScales::of_draw(const Case& c, Role role) {
 
 void ChannelScales::apply(const Row& row, std::span<double> values) const {
   for (std::size_t c = 0; c < std::min(of_columns_.size(), values.size()); ++c) values[c] *= of_columns_[c];
-  const double factor = of_all_ * (row.token % kTokensPerMassive == 0 ? of_massive_tokens_ : 1) *
+  const double factor = of_all_ *
+                        (row.token % kTokensPerMassive == first_massive_token_ ? of_massive_tokens_ : 1) *
                         (of_rows_.empty() ? 1 : of_rows_[row.token % of_rows_.size()]);
   for (double& value : values) value *= factor;
 }

@@ -25,6 +25,7 @@ class ChannelScales {
 
  private:
   double of_all_ = 1, of_massive_tokens_ = 1;
+  int64_t first_massive_token_ = 0;
   std::vector<double> of_columns_, of_rows_;  // a state has the keys' channels as its rows
 };
 

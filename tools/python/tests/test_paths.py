@@ -1,4 +1,4 @@
-"""Faults that lie in one of a kernel's paths only: for one token, a pool, drafts, a wide row or an option."""
+"""Faults that only some calls show: in one of a kernel's paths, with one option, or at extreme values."""
 
 import fla_verify
 import numpy as np
@@ -111,3 +111,24 @@ def test_a_definitions_options_and_sizes_are_judged_where_they_matter(kernel, ve
 )
 def test_the_suite_has_all_optional_steps_in_one_call(op, together):
     assert any(all(word in line for word in together) for line in fla_verify._core.suite(op, []))
+
+
+def norm_with(square=torch.square, silu=torch.nn.functional.silu):
+    def kernel(x, g, eps):
+        return x * torch.rsqrt(square(x.float()).mean(-1, keepdim=True) + eps) * silu(g.float())
+
+    return kernel
+
+
+@pytest.mark.parametrize(
+    ("kernel", "verdict"),
+    [
+        (norm_with(), "pass"),
+        (norm_with(square=lambda x: x.half().square().float()), "fail"),
+        (norm_with(silu=lambda g: g * g.exp() / (1 + g.exp())), "fail"),
+    ],
+    ids=["right", "a square in fp16", "a sigmoid from exp"],
+)
+def test_an_intermediate_that_overflows_fails(kernel, verdict):
+    settings = {"framework": "torch", "dtype": "fp16", "eps": 0.1, "limits": ["T<=20 copies=1"], **QUICK}
+    assert fla_verify.check("gated_rms_norm", kernel, **settings).verdict == verdict

@@ -108,7 +108,8 @@ constexpr Row kLaterRows[] = {
     // What trained models reach: no scaling, tokens far larger than the rest, and raw gates at which exp
     // overflows.
     {"T=20 H=2 K=32 V=32 scale=1", "a scale of 1", "scale!=default scale=1"},
-    {"T=20 H=2 K=32 V=32 values=massive", "massive tokens", "values=massive"},
+    {"T=20 H=2 K=32 V=32 values=massive with=z", "massive tokens", "values=massive"},
+    {"T=20 H=2 K=32 V=32 values=massive dtype=fp16"},  // whose squares overflow that type
     {"T=40 H=2 K=32 V=32 gate=saturated with=A_log,dt_bias", "raw gates near 100",
      "with=A_log gate=saturated"},
     {"T=100 H=2 K=32 V=32 gate=trained keys=trained beta=trained values=trained cotangent=trained"},
@@ -147,7 +148,7 @@ class List {
     add_optional_steps();
     add_paths();
     add_everything();
-    add_real_options();
+    add_options_at_extremes();
     add_largest_sizes();
     add_serving_rows();
   }
@@ -320,13 +321,16 @@ class List {
     add(with_every_option(c));  // now with the options that need others
   }
 
-  // A number such as an epsilon or a cap matters only for small values, or only for large ones.
-  void add_real_options() {
+  // An epsilon matters only for small values, and a cap for large ones. An activation may overflow.
+  void add_options_at_extremes() {
     for (const OptionSpec& option : op_.options) {
-      if (option.kind != OptionKind::real || option.default_of != nullptr || !option.needs.empty()) continue;
+      if (option.default_of != nullptr || !option.needs.empty()) continue;
       for (const std::string& sample : option.samples) {
-        for (const char* keys : {"T=20 H=2 values=fading", "T=20 H=2 values=large"})
-          add(case_from(op_, keys).set(option.name, sample));
+        const auto add_with = [&](const char* keys) { add(case_from(op_, keys).set(option.name, sample)); };
+        if (option.kind == OptionKind::word) add_with("T=20 H=2 values=massive");
+        if (option.kind != OptionKind::real) continue;
+        add_with("T=20 H=2 values=fading");
+        add_with("T=20 H=2 values=large");
       }
     }
   }
