@@ -46,6 +46,12 @@ def _forms(
                 'pass the functions themselves, or name each as "module:function".',
             )
         declared = declared_of(kernel).updated({"preset": preset} | declarations)
+        if declared.ranks:
+            raise InputError(
+                f"the {role} kernel is declared with ranks.",
+                "scenarios call a function in this process alone.",
+                "judge it on ranks with check or fuzz.",
+            )
         ways = as_its_engine_calls(Form(op, "", kernel, declared))
         fitting = [form for form in ways if form.variant == role] or ([] if own is None else ways)
         forms += [replace(form, variant=role) for form in fitting[:1]]

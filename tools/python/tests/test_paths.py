@@ -69,6 +69,11 @@ def test_scenarios_do_not_pass_a_draft_kernel_that_they_never_call():
     assert "the draft kernel was never called" in str(report)
 
 
+def test_scenarios_do_not_pass_over_ranks():
+    with pytest.raises(fla_verify.InputError, match="declared with ranks"):
+        fla_verify.scenarios("simple_gla", serving_kernel(), ranks=2)
+
+
 def test_scenarios_take_a_definition_and_state_their_scope():
     def accumulate(x, start):
         sums = start[:, None] + x.cumsum(1)
