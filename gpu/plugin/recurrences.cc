@@ -48,7 +48,8 @@ RecurrenceArgs arguments(const Call& call, RecurrenceKernel kernel, bool batch_i
           .checkpoints = call.tensor(before_chunks ? "chunk_states" : "checkpoints"),
           .checkpoint_interval = static_cast<int>(call.number("checkpoint_interval").value_or(64)),
           .checkpoints_before = before_chunks,
-          .batch_invariant = batch_invariant};
+          .batch_invariant = batch_invariant,
+          .pads_v = call.tensor("initial_state") && call.tensor("o").shape[3] > call.tensor("v").shape[3]};
 }
 
 RecurrenceGradients gradients(const Call& call) {

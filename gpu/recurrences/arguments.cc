@@ -181,7 +181,9 @@ void check_arguments(const RecurrenceArgs& args) {
   const Axis key_heads{"H", args.q.shape[2]}, keys{"K", args.q.shape[3]};
   check.input("k", args.k, {batch, tokens, key_heads, keys}, kFloatTypes);
   check.input("v", args.v, {batch, tokens, {"HV"}, {"V"}}, kFloatTypes);
-  const Axis heads{"HV", args.v.shape[2]}, values{"V", args.v.shape[3]};
+  const bool pads = args.pads_v && args.forward_only && args.op != Recurrence::kGatedOjaRule &&
+                    args.o.shape[3] > args.v.shape[3];
+  const Axis heads{"HV", args.v.shape[2]}, values{"V", pads ? args.o.shape[3] : args.v.shape[3]};
   check.head_groups(heads, key_heads);
   check_beta(check, args, batch, tokens, heads, args.op == Recurrence::kGatedOjaRule ? keys : values);
   check.output("o", args.o, {batch, tokens, heads, values}, {args.v.dtype});

@@ -84,6 +84,11 @@ struct RecurrenceArgs {
   // tokens with an fp32 state between the calls. That holds for each of the two kernels, not across them. It
   // allows a backward.
   bool batch_invariant = false;
+
+  // o and the states have more channels than v, whose missing ones count as zeros. From a state [0 | I], one
+  // call then gives E beside F, where the sequence maps any state S to F S + E. It needs the chunked kernel
+  // and forward_only, and is not for Oja's rule.
+  bool pads_v = false;
 };
 
 // Each has the shape of the tensor that it belongs to. An absent cotangent is zero. Each floating input

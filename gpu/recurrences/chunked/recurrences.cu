@@ -87,8 +87,9 @@ struct Forward {
     p.slots = in.slots;
     p.heads = in.heads;
     p.x_tiles = ceil_div(p.x.tensor.columns, kChunk);
-    p.y_tiles = ceil_div(p.y.tensor.columns, kChunk);
-    p.y_blocks = ceil_div(p.y.tensor.columns, 16);
+    const int rows = is_oja(args) ? p.y.tensor.columns : p.along_x.columns;  // more than y's, with pads_v
+    p.y_tiles = ceil_div(rows, kChunk);
+    p.y_blocks = ceil_div(rows, 16);
     p.corrects = args.op != Recurrence::kSimpleGla && args.op != Recurrence::kGla;
     p.forward_only = args.forward_only;
     p.scale = in.scale;

@@ -27,7 +27,7 @@ std::string obstacle_to_chunks(const RecurrenceArgs& args) {
 
 bool prefers_chunks(const RecurrenceArgs& args) {
   const int64_t sequences = args.cu_seqlens ? args.cu_seqlens.shape[0] - 1 : 1;
-  return args.batch_invariant || args.q.shape[1] >= kShortestChunked * sequences;
+  return args.batch_invariant || args.pads_v || args.q.shape[1] >= kShortestChunked * sequences;
 }
 
 // A checkpoint's offset may lie inside a chunk. So the chunked kernel leaves the state before that chunk
@@ -77,6 +77,10 @@ RecurrencePlan plan(const RecurrenceArgs& args) {
   }
   const bool chunked = args.kernel == RecurrenceKernel::kAuto ? obstacle.empty() && prefers_chunks(args)
                                                               : args.kernel == RecurrenceKernel::kChunk;
+  if (args.pads_v && (!chunked || args.checkpoint_state)) {
+    Checker(traits_of(args.op).name)
+        .unsupported("o is wider than v.", "the recurrent kernel does not pad v.", "pad v with zeros.");
+  }
   if (chunked) return plan_in_chunks(args);
   Checker(traits_of(args.op).name)
       .fits_device(std::max(recurrent_shared_bytes(args),
