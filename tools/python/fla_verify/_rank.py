@@ -1,6 +1,5 @@
 """One rank of a context-parallel function that is being judged: it calls the function on its own tokens."""
 
-import faulthandler
 import pickle
 import resource
 import sys
@@ -132,7 +131,6 @@ def _for_the_verifier(error: BaseException, rank: int) -> Exception:
 
 def _serve(connection: Connection, rank: int, ranks: int, store: str) -> None:
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))  # shrinking repeats a crash many times
-    faulthandler.enable()
     sending, own = threading.Lock(), None
 
     def send(message: bytes) -> None:

@@ -26,6 +26,7 @@ from ._operators import (
 )
 
 CHUNK = 64
+_BY_ALIAS = {alias: op for op in RECURRENCES for alias in description_of(op).aliases}
 _STATES = {"initial_state", "final_state", "token_states", "checkpoint_state", "checkpoints", "chunk_states"}
 
 
@@ -114,11 +115,8 @@ def serve(
     `checkpoints` and `chunk_states` that are asked for. With `state_indices`, `initial_state` is a pool: it
     is updated in place, and returned as the final state. `out` has outputs that are allocated already.
     """
+    op = _BY_ALIAS.get(op, op)
     require_choice("the operator of serve", op, RECURRENCES)
-    if dt_bias is not None and g is not None and g.dim() == 4:
-        dt_bias = dt_bias.reshape(-1, g.shape[-1])
-    if has_initial_state is not None and has_initial_state.dtype is torch.bool:
-        has_initial_state = has_initial_state.int()
     given = {
         "q": q,
         "k": k,
@@ -127,8 +125,8 @@ def serve(
         "beta": beta,
         "initial_state": initial_state,
         "cu_seqlens": cu_seqlens,
-        "A_log": None if A_log is None else as_kernels_take(A_log),
-        "dt_bias": None if dt_bias is None else as_kernels_take(dt_bias),
+        "A_log": A_log,
+        "dt_bias": dt_bias,
         "state_indices": state_indices,
         "has_initial_state": has_initial_state,
         "final_state_indices": final_state_indices,
@@ -139,6 +137,11 @@ def serve(
     }
     read = {name: x for name, x in given.items() if x is not None}
     _check(read, checkpoint_interval)
+    if dt_bias is not None and g is not None and g.dim() == 4:
+        read["dt_bias"] = dt_bias.reshape(-1, g.shape[-1])
+    read |= {name: as_kernels_take(read[name]) for name in ("A_log", "dt_bias") if name in read}
+    if has_initial_state is not None and has_initial_state.dtype is torch.bool:
+        read["has_initial_state"] = has_initial_state.int()
     pool = None if state_indices is None else initial_state
     state_dtype = state_dtype or (torch.float32 if initial_state is None else initial_state.dtype)
     if state_dtype.itemsize == 1:
@@ -206,6 +209,13 @@ def serve(
 
 def _check(tensors: dict[str, Tensor], checkpoint_interval: int | None) -> None:
     """What the outputs' shapes rest on. The kernels check the rest."""
+    for name, x in tensors.items():
+        if not isinstance(x, Tensor):
+            raise InputError(
+                f"serve: {name} is a {type(x).__name__}.",
+                "the kernels read it from a tensor.",
+                "pass one, on q's device.",
+            )
     for name in "qkv":
         if tensors[name].dim() != 4:
             raise InputError(
