@@ -23,7 +23,7 @@ from . import _library, _operators
 from ._errors import InputError
 from ._operators import RecurrenceCall, as_given, is_trained, run_recurrence, token_major
 from ._partition import places_of
-from ._serving import serve
+from ._serving import Declined, serve
 
 
 class _Part(NamedTuple):
@@ -49,20 +49,22 @@ def _parts_of(context: Any, sequences: int) -> list[_Part]:
     return list(map(_Part, places_of(rank, ranks, "zigzag"), *ends, *crossed))
 
 
-def _exchange(own: list[Tensor], group: Any) -> list[Tensor]:
+def _exchange(own: list[Tensor], group: Any) -> Tensor:
     """From a tensor for each of this rank's parts, those of all parts in order."""
-    sent = torch.stack(own) if own[1:] else own[0].contiguous()[None]
-    gathered = list(sent.new_empty(distributed.get_world_size(group), *sent.shape))
-    distributed.all_gather(gathered, sent, group)
-    return [x[0] for x in gathered] + [x[1] for x in reversed(gathered) if own[1:]]
+    sent = torch.stack(own) if own[1:] else own[0].contiguous()
+    gathered = sent.new_empty(distributed.get_world_size(group), *sent.shape)
+    distributed.all_gather(list(gathered.unbind()), sent, group)
+    return torch.cat([gathered[:, 0], gathered[:, 1].flip(0)]) if own[1:] else gathered
 
 
-def _chain(offsets: list[Tensor], factors: list[Tensor]) -> Tensor:
-    """Applies x -> factor x + offset to the first offset, for each later one. tf32 would round that."""
-    state = offsets[0]
-    for offset, factor in zip(offsets[1:], factors[1:], strict=True):
-        state = torch.baddbmm(offset.double(), factor.double(), state.double())
-    return state
+def _chain(offsets: Tensor, factors: Tensor, step: int) -> Tensor:
+    """From zeros, x -> factor x + offset for each in turn, in this direction. tf32 would round that."""
+    if len(offsets) == 1:
+        return offsets[0]
+    states, wide = offsets.to(torch.float64, copy=True).unbind()[::step], factors.double().unbind()[::step]
+    for before, state, factor in zip(states, states[1:], wide[1:], strict=False):
+        state.baddbmm_(factor, before)
+    return states[-1]
 
 
 def _state_sizes(call: RecurrenceCall) -> tuple[int, int, int]:
@@ -86,9 +88,12 @@ def _zeros_beside_identity(rows: int, columns: int, dtype: torch.dtype, device: 
 
 
 def _piece(call: RecurrenceCall, offsets: list[int], sequence: int) -> RecurrenceCall:
+    if call.cu_seqlens is None:
+        return call
     own = slice(*offsets[sequence : sequence + 2])
-    tokens = {name: None if x is None else x.detach()[:, own] for name, x in call.tokens.items()}
-    return call._replace(tokens=tokens, cu_seqlens=None)
+    return call._replace(
+        tokens={n: x if x is None else x[:, own] for n, x in call.tokens.items()}, cu_seqlens=None
+    )
 
 
 def _summarize(piece: RecurrenceCall) -> _Summary:
@@ -113,8 +118,9 @@ def _start_cotangent(piece: RecurrenceCall, queries: Tensor | None, do: Tensor) 
     if queries is not None:
         return torch.bmm(queries.mT, do[0].transpose(0, 1)).float()
     start = _zeros(do, 1, *_state_sizes(piece)).requires_grad_()
+    tokens = {name: x if x is None else x.detach() for name, x in piece.tokens.items()}
     with torch.enable_grad():
-        o, _ = run_recurrence(piece._replace(initial_state=start), "chunk")
+        o, _ = run_recurrence(piece._replace(tokens=tokens, initial_state=start), "chunk")
     return torch.autograd.grad(o, start, do)[0][0]
 
 
@@ -132,7 +138,7 @@ class _ExchangeCotangents(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, o: Tensor, finals: Tensor, share: _Share, kept: list[Tensor | None]) -> Tensor:
-        """`kept` is each own part's Q or None, and then every part's F."""
+        """`kept` is each own part's Q or None, and then all parts' F."""
         tokens = share.call.tokens
         ctx.share = share._replace(call=share.call._replace(tokens=dict.fromkeys(tokens)))
         ctx.save_for_backward(*tokens.values(), *kept)  # where activation checkpointing can drop them
@@ -144,28 +150,28 @@ class _ExchangeCotangents(torch.autograd.Function):
         (call, group, offsets, parts), saved = ctx.share, iter(ctx.saved_tensors)
         call = call._replace(tokens={name: next(saved) for name in call.tokens})
         sizes, own = _state_sizes(call), []
+        of_finals = _zeros(do, len(offsets) - 1, *sizes)
         for part in parts:
             piece, queries = _piece(call, offsets, part.first), next(saved)
             cotangent = do[:, offsets[part.first] : offsets[part.first + 1]]
             own.append(_start_cotangent(piece, queries, cotangent) if part.leading else _zeros(do, *sizes))
-        of_starts, factors = _exchange(own, group), [factor.mT for factor in saved]
-        of_finals = _zeros(do, len(offsets) - 1, *sizes)
+        of_starts, factors = _exchange(own, group), next(saved).mT
         for part in parts:
             if part.following:
-                later = slice(part.place + part.following, part.place, -1)
-                of_finals[part.last] = _chain(of_starts[later], factors[later])
+                later = slice(part.place + 1, part.place + 1 + part.following)
+                of_finals[part.last] = _chain(of_starts[later], factors[later], -1)
         return do, of_finals, None, None
 
 
-def _corrected(call: RecurrenceCall, offsets: list[int], outputs: list[Tensor], starts: Tensor) -> Tensor:
+def _corrected(share: _Share, outputs: dict[int, Tensor], starts: dict[int, Tensor]) -> Tensor:
     """O + Q S for every sequence, in one product with the identity above S."""
-    v: Tensor = call.tokens["v"]
-    o, columns = v.new_empty(v.shape), v.shape[-1]
-    mixes = o.new_empty(*starts.shape[:2], outputs[0].shape[-1], columns)
-    mixes[:, :, :columns] = _zeros_beside_identity(columns, 0, o.dtype, o.device)
-    mixes[:, :, columns:] = starts
-    for sequence, both in enumerate(outputs):
-        torch.bmm(both, mixes[sequence], out=o[0, offsets[sequence] : offsets[sequence + 1]].transpose(0, 1))
+    v: Tensor = share.call.tokens["v"]
+    o, (heads, rows, columns) = v.new_empty(v.shape), _state_sizes(share.call)
+    for sequence, both in outputs.items():
+        mix = v.new_empty(heads, columns + rows, columns)
+        mix[:, :columns] = _zeros_beside_identity(columns, 0, v.dtype, v.device)
+        mix[:, columns:] = starts.get(sequence, 0)
+        torch.bmm(both, mix, out=o[0, slice(*share.offsets[sequence : sequence + 2])].transpose(0, 1))
     return o
 
 
@@ -181,22 +187,21 @@ def _run_share(share: _Share) -> Tensor:
             summaries[part.last].transition if part.following else _zeros(v, heads, rows, columns + rows)
             for part in parts
         ]
-        gathered = _exchange(own, group)
-        from_zeros, factors = [x[..., :columns] for x in gathered], [x[..., columns:] for x in gathered]
-        starts = _zeros(v, len(offsets) - 1, heads, rows, columns)
-        for part in parts:
-            if part.leading:
-                earlier = slice(part.place - part.leading, part.place)
-                starts[part.first] = _chain(from_zeros[earlier], factors[earlier])
+        from_zeros, factors = _exchange(own, group).tensor_split([columns], -1)
+        earlier = {part.first: slice(part.place - part.leading, part.place) for part in parts if part.leading}
+        starts = {n: _chain(from_zeros[places], factors[places], 1) for n, places in earlier.items()}
 
-    outputs = {n: summary.outputs for n, summary in sorted(summaries.items()) if summary.outputs is not None}
-    if len(outputs) == len(starts) and not trained and not _operators.forced_variant:
-        return _corrected(call, offsets, list(outputs.values()), starts)
-    o, finals = run_recurrence(call._replace(initial_state=starts, output_final_state=trained), "chunk")
+    outputs = {n: summary.outputs for n, summary in summaries.items() if summary.outputs is not None}
+    if len(outputs) == len(offsets) - 1 and not trained and not _operators.forced_variant:
+        return _corrected(share, outputs, starts)
+    states = _zeros(v, len(offsets) - 1, heads, rows, columns)
+    for sequence, start in starts.items():
+        states[sequence] = start
+    o, finals = run_recurrence(call._replace(initial_state=states, output_final_state=trained), "chunk")
     if not trained:
         return o
     queries = [outputs[p.first][..., columns:] if p.leading and p.first in outputs else None for p in parts]
-    return _ExchangeCotangents.apply(o, finals, share, [*queries, *factors])  # type: ignore[no-any-return, no-untyped-call]
+    return _ExchangeCotangents.apply(o, finals, share, [*queries, factors])  # type: ignore[no-any-return, no-untyped-call]
 
 
 def _check(call: RecurrenceCall, context: Any) -> None:
@@ -208,7 +213,7 @@ def _check(call: RecurrenceCall, context: Any) -> None:
             "make it with build_cp_context, and leave initial_state and output_final_state out.",
         )
     if beta is not None and beta.dim() == 4:
-        raise InputError(
+        raise Declined(
             f"{name} with a beta for each channel.",
             "the ranks would have to exchange a transition for each channel.",
             "pass one beta for each head.",

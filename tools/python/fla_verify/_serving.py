@@ -30,7 +30,7 @@ _BY_ALIAS = {alias: op for op in RECURRENCES for alias in description_of(op).ali
 _STATES = {"initial_state", "final_state", "token_states", "checkpoint_state", "checkpoints", "chunk_states"}
 
 
-class _Declined(InputError, Unsupported):
+class Declined(InputError, Unsupported):
     """A legal call that has no kernel, which `check` skips."""
 
 
@@ -145,7 +145,7 @@ def serve(
     pool = None if state_indices is None else initial_state
     state_dtype = state_dtype or (torch.float32 if initial_state is None else initial_state.dtype)
     if state_dtype.itemsize == 1:
-        raise _Declined(
+        raise Declined(
             f"serve: the states have type {state_dtype}.",
             "the kernels have no fp8.",
             "keep them in bfloat16, float16 or float32.",

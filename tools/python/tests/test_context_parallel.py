@@ -8,7 +8,7 @@ import pytest
 
 torch = pytest.importorskip("torch")
 
-from fla_verify import _operators, ops  # noqa: E402
+from fla_verify import _library, _operators, ops  # noqa: E402
 from torch.utils.checkpoint import checkpoint  # noqa: E402
 
 TOKENS, K, V = 24, 8, 6
@@ -73,6 +73,22 @@ def test_activation_checkpointing_repeats_the_exchange_on_every_rank():
     given, offsets = inputs("gla"), [0, 8, 20, 24]  # the first rank shares no sequence
     got = on_ranks(checkpointed, given, offsets, 3, "contiguous")
     torch.testing.assert_close(got, exact("gla", given, offsets), rtol=1e-4, atol=1e-5, check_dtype=False)
+
+
+@pytest.mark.parametrize(("op", "trained"), [("gated_delta_rule", True), ("kda", False)])
+def test_the_kernels_summarize_a_part_in_one_call(op, trained, built, monkeypatch):
+    monkeypatch.setattr(_operators, "host_library", str(built("lib/libfla_verify_emulated.so")))
+
+    def counted(**arguments):
+        with torch.set_grad_enabled(trained), _library.recording() as launches:
+            results = getattr(ops, f"chunk_{op}")(**arguments)
+        assert len(launches) == 1 + trained
+        return results
+
+    given = inputs(op, torch.bfloat16)
+    got = on_ranks(counted, given, [0, TOKENS], 3, "contiguous")
+    for ours, wanted in zip(got, exact(op, given, [0, TOKENS]), strict=trained):
+        assert (ours - wanted).norm() < 0.02 * wanted.norm()
 
 
 def test_tokens_that_do_not_fit_the_context_are_refused():
