@@ -1,6 +1,7 @@
 #include "verify/check/suite/suite.h"
 
 #include <algorithm>
+#include <functional>
 
 #include "verify/cases/edits.h"
 #include "verify/cases/keys.h"
@@ -51,7 +52,11 @@ Case with_common_shape(const Case& example, const std::vector<Obligation>& all) 
 std::vector<Case> suite(const Operator& op, const Space& space, const Limits& limits) {
   std::vector<Case> cases;
   const std::vector<Obligation>& all = obligations(op, space.extreme);
-  for (Obligation obligation : all) {
+
+  // Serving cases are short, so a run that stops at its first failure meets them before the long ones.
+  std::vector<Obligation> ordered = all;
+  std::stable_partition(ordered.begin() + 1, ordered.end(), std::mem_fn(&Obligation::serving));
+  for (Obligation& obligation : ordered) {
     if (space.few_shapes) obligation.example = with_common_shape(obligation.example, all);
     if (const std::optional<Case> c = example_inside(obligation, space, limits)) add_new(cases, *c);
   }
