@@ -94,7 +94,7 @@ def packed_decode(path: str, stride: int) -> float:
     """The rows of `a` lie in the upper half of a buffer, so an offset that wraps around stays inside it."""
     x = Layer(3, 1)
     exact, _ = x.exact(x.pool[1:4], [0, 1, 2, 3])
-    buffer = torch.zeros(2**32 + 2**10, dtype=torch.bfloat16, device="cuda")
+    buffer = torch.zeros(2**31 + 2 * stride + HV, dtype=torch.bfloat16, device="cuda")
     a = buffer.as_strided((3, HV), (stride, 1), 2**31).copy_(x.raw["a"][:, 0])
     rows = torch.cat([y.flatten(1) for y in x.qkv.values()], 1)
     out = torch.zeros_like(x.qkv["v"])
@@ -166,31 +166,75 @@ def flashinfer_state_after_a_step(dtype: torch.dtype) -> float:
     return error(x.pool[1:3], exact)
 
 
-def both(function: Callable[..., float], right: Any, faulty: Any) -> Callable[[], list[float]]:
-    return lambda: [function(right), function(faulty)]
+def fresh_window(path: str, tokens: int, **more: Any) -> float:
+    """A fresh sequence's window is zeros and its tokens. The error is that of both sequences' windows."""
+    x, pool = normal(tokens + 5, 80).T, normal(3, 80, 3)
+    if "sglang" in path:
+        more["seq_lens_cpu"] = [tokens, 5]
+    find(f"{path}.causal_conv1d_fn")(
+        x,
+        normal(80, 4),
+        None,
+        pool,
+        integers(0, tokens, tokens + 5),
+        cache_indices=integers(1, 2),
+        has_initial_state=integers(0, 0).bool(),
+        **more,
+    )
+    exact = torch.stack([torch.nn.functional.pad(x[:, :tokens], (3 - tokens, 0)), x[:, -3:]])
+    return error(pool[1:], exact.double())
+
+
+Faults = dict[str, tuple[Callable[[Any], float], Any, Any]]  # an error, and its right and faulty arguments
+
+
+def report(faults: Faults) -> None:
+    def outcome(function: Callable[[Any], float], argument: Any) -> str:
+        try:
+            return f"{function(argument):.1e}"
+        except Exception as failure:
+            return f"raises {type(failure).__name__}"
+
+    for name in [name for words in sys.argv[1:] or [""] for name in faults if words in name]:
+        function, right, faulty = faults[name]
+        print(f"{name}: right {outcome(function, right)}, faulty {outcome(function, faulty)}", flush=True)
 
 
 FULL, WITH_EMPTY = [0, 40, 110, 130], [0, 40, 40, 130]
-FAULTS = {
-    "vllm: a count of 0 accepted tokens": both(lambda count: vllm_drafts(count, 2), 1, 0),
-    "vllm: is_kda with several tokens": both(lambda tokens: vllm_drafts(1, tokens, D), 1, 3),
-    "vllm: the default beta with grouped heads": both(vllm_default_beta, True, False),
-    "vllm: prefill after an empty sequence": both(
-        partial(prefill, f"{VLLM}.chunk.chunk_gated_delta_rule"), FULL, WITH_EMPTY
+FAULTS: Faults = {
+    "vllm: a count of 0 accepted tokens": (lambda count: vllm_drafts(count, 2), 1, 0),
+    "vllm: is_kda with several tokens": (lambda tokens: vllm_drafts(1, tokens, D), 1, 3),
+    "vllm: the default beta with grouped heads": (vllm_default_beta, True, False),
+    "vllm: prefill after an empty sequence": (
+        partial(prefill, f"{VLLM}.chunk.chunk_gated_delta_rule"),
+        FULL,
+        WITH_EMPTY,
     ),
-    "sglang: prefill after an empty sequence": both(
-        partial(prefill, f"{SGLANG}.fla.chunk.chunk_gated_delta_rule"), FULL, WITH_EMPTY
+    "sglang: prefill after an empty sequence": (
+        partial(prefill, f"{SGLANG}.fla.chunk.chunk_gated_delta_rule"),
+        FULL,
+        WITH_EMPTY,
     ),
-    "vllm: packed decoding past element 2^31": both(partial(packed_decode, VLLM), 128, 2**30 + 128),
-    "sglang: packed decoding past element 2^31": both(
-        partial(packed_decode, f"{SGLANG}.fla"), 128, 2**30 + 128
+    "vllm: packed decoding past element 2^31": (partial(packed_decode, VLLM), 128, 2**30 + 128),
+    "sglang: packed decoding past element 2^31": (partial(packed_decode, f"{SGLANG}.fla"), 128, 2**30 + 128),
+    "vllm: packed decoding with a stride of 2^31": (partial(packed_decode, VLLM), 128, 2**31),
+    "sglang: packed decoding with a stride of 2^31": (partial(packed_decode, f"{SGLANG}.fla"), 128, 2**31),
+    "sglang: prefill with gates of 0": (sglang_prefill_with_gates, -1e-3, 0.0),
+    "vllm: an empty fresh sequence's window": (
+        partial(fresh_window, "vllm.model_executor.layers.mamba.ops.causal_conv1d"),
+        1,
+        0,
     ),
-    "sglang: prefill with gates of 0": both(sglang_prefill_with_gates, -1e-3, 0.0),
-    "flashinfer: drafts in a strided pool past element 2^31": both(flashinfer_far_slot, 1, 2),
-    "flashinfer: an empty sequence's final state": both(flashinfer_final_states, FULL, WITH_EMPTY),
-    "flashinfer: decoding in fp16": both(flashinfer_state_after_a_step, torch.bfloat16, torch.float16),
+    "sglang: an empty fresh sequence's window": (
+        partial(fresh_window, "sglang.kernels.ops.mamba.causal_conv1d_triton"),
+        1,
+        0,
+    ),
+    "flashinfer: an empty sequence's final state": (flashinfer_final_states, FULL, WITH_EMPTY),
+    "flashinfer: decoding in fp16": (flashinfer_state_after_a_step, torch.bfloat16, torch.float16),
+    # Last, since an illegal access ends the process's use of the GPU.
+    "flashinfer: drafts in a strided pool past element 2^31": (flashinfer_far_slot, 1, 2),
 }
 
 if __name__ == "__main__":
-    for name in [name for words in sys.argv[1:] or [""] for name in FAULTS if words in name]:
-        print("{}: right {:.1e}, faulty {:.1e}".format(name, *FAULTS[name]()), flush=True)
+    report(FAULTS)
