@@ -14,13 +14,13 @@ import torch
 from torch import Tensor
 
 from . import _core
-from ._errors import InputError
+from ._errors import InputError, Unsupported
 from ._frameworks import LONG_NAMES, SHORT_NAMES
 
 Tensors = dict[str, Tensor]
 Argument = tuple[str, int, str, Sequence[int], Sequence[int], bool]
 
-_OK = 0
+_OK, _UNSUPPORTED = 0, 1
 _ALIGNED = 256  # stands in for an address that is not allocated yet
 _NO_INPUT = torch.empty(0, device="cpu")  # stands in until the check says which input is missing
 
@@ -183,6 +183,10 @@ class Refused(ValueError):
     """No kernel takes these arguments. The message is the kernel's own."""
 
 
+class _Unserved(Refused, Unsupported):
+    """The call is legal, but not for these kernels or this GPU. `check` skips it."""
+
+
 class _Answer(NamedTuple):
     status: int
     message: str
@@ -309,14 +313,14 @@ MOST_PLANS = 4096  # packed training has a new length at every step
 
 def _choose(library: _core.Library, call: Call, variant: str, keep: bool) -> _Kernel:
     """The named variant if it serves the call, else the first that does. Refused inputs are copied."""
-    refusal = f"this build has no kernel for {call.op.name}"
+    status, refusal = _UNSUPPORTED, f"this build has no kernel for {call.op.name}"
     for name in sorted(library.variants(call.op.name), key=lambda name: name != variant):
         for copies in (False,) if call.outputs else (False, True):
             kernel = _Kernel(library, call, name, copies, keep)
             if kernel.plan.status == _OK:
                 return kernel
-            refusal = kernel.plan.message
-    raise Refused(refusal)
+            status, refusal = kernel.plan.status, kernel.plan.message
+    raise (_Unserved if status == _UNSUPPORTED else Refused)(refusal)
 
 
 def _select(library: _core.Library, call: Call, variant: str, keep: bool) -> _Kernel:
