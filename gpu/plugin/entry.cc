@@ -3,6 +3,7 @@
 #include <string_view>
 
 #include "gpu/core/check.h"
+#include "gpu/core/runtime.h"
 #include "gpu/plugin/variants.h"
 
 namespace fla_verify::gpu::plugin {
@@ -81,3 +82,13 @@ const FlaPlugin* describe() {
 }  // namespace fla_verify::gpu::plugin
 
 const FlaPlugin* fla_plugin_entry() { return fla_verify::gpu::plugin::describe(); }
+
+// Why no kernel can run on the current GPU, such as a driver that is too old; or null. The verifier asks
+// once, where it would otherwise see every case declined.
+extern "C" [[gnu::visibility("default")]] const char* fla_gpu_obstacle() try {
+  fla_verify::gpu::device_limits();
+  return nullptr;
+} catch (const fla_verify::gpu::Error& error) {
+  static const std::string message = error.what();
+  return message.c_str();
+}

@@ -2,6 +2,7 @@
 
 #include "verify/execute/implementation.h"
 
+#include <dlfcn.h>
 #include <fmt/core.h>
 #include <fmt/format.h>
 
@@ -45,6 +46,9 @@ bool is_python(const std::string& name) {
          (!variant.empty() && base != "cuda" && base != "mutant" && !is_library(base));
 }
 
+// Where there is a GPU that the kernels are meant for, a pass of `cpu` must not stand in for theirs.
+constexpr std::string_view kUnfitGpu = "cannot run on this GPU";
+
 const FlaPlugin* load_cuda_library(const std::string& name, std::string_view file, int index) {
   constexpr int kOldestSupported = 80;
   try {
@@ -61,7 +65,12 @@ const FlaPlugin* load_cuda_library(const std::string& name, std::string_view fil
         fmt::format("{} is not in this build: {} is missing; rebuild with the CUDA toolkit installed", name,
                     installed_library(file).string()));
   }
-  return load_plugin(installed_library(file));
+  const FlaPlugin* plugin = load_plugin(installed_library(file));
+  void* library = dlopen(installed_library(file).c_str(), RTLD_NOW | RTLD_NOLOAD);
+  const auto find_obstacle = reinterpret_cast<const char* (*)()>(dlsym(library, "fla_gpu_obstacle"));
+  if (const char* obstacle = find_obstacle == nullptr ? nullptr : find_obstacle())
+    throw Unavailable(fmt::format("{} {}; --impl cpu needs none. {}", name, kUnfitGpu, obstacle));
+  return plugin;
 }
 
 constexpr std::string_view kServingMutantLibrary = "libfla_verify_serving_mutants.so";
@@ -116,8 +125,9 @@ std::unique_ptr<Implementation> open_implementation(const std::string& name, con
       };
       if (settings.operators.empty() || std::ranges::any_of(settings.operators, has)) return cuda;
       throw Unavailable("cuda has no kernel for " + joined(settings.operators, ", "));
-    } catch (const Unavailable&) {
-      if (!settings.sanitizer.empty()) throw;
+    } catch (const Unavailable& error) {
+      if (!settings.sanitizer.empty() || std::string_view(error.what()).find(kUnfitGpu) != std::string::npos)
+        throw;
       return open_implementation("cpu", settings);
     }
   }
