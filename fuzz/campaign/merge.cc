@@ -12,6 +12,7 @@
 #include "reference/tensor/error.h"
 #include "verify/check/suite/coverage.h"
 #include "verify/check/suite/scope.h"
+#include "verify/check/triage/triage.h"
 #include "verify/text/lists.h"
 #include "verify/text/wording.h"
 
@@ -144,7 +145,7 @@ void merge_faults(std::vector<CaseReport>& cases) {
   std::map<std::string, std::string> by_shrunk, renamed;
   for (CaseReport& c : cases) {
     if (!is_failure(c.status) || c.duplicate || c.signature.empty()) continue;
-    const std::string shrunk = fmt::format("{}|{}|{}|{}", c.shrunk, c.variant, name_of(c.status), c.known);
+    const std::string shrunk = shrunk_key(c);
     const std::string same =
         !c.shrunk.empty() && by_shrunk.contains(shrunk) ? by_shrunk[shrunk] : c.signature;
     const auto [entry, fresh] = renamed.try_emplace(c.signature, same);

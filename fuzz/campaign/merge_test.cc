@@ -42,6 +42,18 @@ TEST(Merge, JoinsShardsInTheOrderOfOneProcess) {
   EXPECT_EQ(merged.coverage.at("based").features.at("T=ragged chunks"), 1);
 }
 
+TEST(Merge, KeepsTheFaultsOfTwoConfigurationsApart) {
+  std::vector<NamedReport> parts;
+  for (const char* configuration : {"scan: BK=32", "scan: BK=64", "scan: BK=64"}) {
+    const int index = static_cast<int>(parts.size());
+    parts.push_back(failing(shard(index), "fault " + std::to_string(index), "based T=2"));
+    parts.back().report.cases.back().configuration = configuration;
+  }
+  const Report merged = merge_reports(parts);
+  EXPECT_FALSE(merged.cases[1].duplicate);
+  EXPECT_TRUE(merged.cases[2].duplicate);
+}
+
 TEST(Merge, RefusesToPassAnythingButEveryShardOnce) {
   expect_refused({shard(0), shard(2)}, "shard 1/3 is missing");
   expect_refused({shard(0, 2'000'000'000)}, "1,999,999,993 more");

@@ -237,8 +237,7 @@ Call build_call(const Case& c, bool gradients) {
   if (elements_of(c) > kLargestElements) {
     throw InputError(fmt::format("the case '{}' has {:.3g} elements.", c.line(), elements_of(c)),
                      fmt::format("no more than {} are held in memory.", kLargestElements),
-                     "use fewer tokens or heads, or add distinct=2 and run it with `check`, which then holds "
-                     "only a few heads.");
+                     "use fewer tokens or heads, or run it with `check`, which holds only a few heads.");
   }
   const Operator& op = c.op();
   const Builder builder(c);

@@ -65,8 +65,8 @@ Case originals_of(const Case& c) {
 }
 
 Case with_copies(const Case& c) {
-  constexpr int64_t kMostForTwo = 1 << 19;  // tokens times heads: some minutes of one core
-  if (c.gives(kDistinct) || c.size("copies") > 1 || c.layout() != Layout::dense) return c;
+  constexpr int64_t kMostForTwo = 1 << 21;  // tokens times heads: 8 GiB of host memory at head size 128
+  if (c.gives(kDistinct) || c.size("copies") > 1) return c;
   Case copied = Case(c).set(kDistinct, 2);
   if (tokens_times_heads(originals_of(copied)) > kMostForTwo) copied.set(kDistinct, 1);
   return originals_of(copied) == copied ? c : copied;

@@ -17,6 +17,10 @@ inline constexpr const char* kDistinct = "distinct";
 // Only a case's originals need to fit in host memory.
 inline constexpr int64_t kLargestCopiedElements = 16 * kLargestElements;
 
+// From this many elements on, a case is judged by a sample where it can be, and the laws run on a shorter
+// one.
+inline constexpr double kManyElements = 1 << 25;
+
 // The index that this one is a copy of: its digit sum in base `distinct`, modulo that. With 2 it is the
 // Thue-Morse sequence, which has no period, so a kernel that drops a bit of an index reads other values.
 int64_t original_of(int64_t index, int64_t distinct);

@@ -43,6 +43,9 @@ const std::vector<Row> kRows{
     {"H=2 group=2 K=128 V=128", "gate=faint", {{1, 260}, {1, 1024}, {1, 4096}, {1, 16384}, {1, 32768}}},
     {"lengths=1 H=16 group=2 K=128 V=128", "gate=mamba", {{2, 70}, {9, 520}, {20, 2100}}},
     {"H=16 group=2 K=128 V=128", "gate=weak", {{3, 1}, {16, 1}, {64, 1}, {160, 1}}},
+    {"H=2",
+     "gate=weak with=state_indices,A_log,dt_bias use_q_l2norm=true use_k_l2norm=true",
+     {{20, 1}, {70, 1, kSure}, {300, 1}}},
 };
 
 Case start_of(const Row& row, Case c, bool few_shapes) {

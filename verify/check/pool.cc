@@ -9,6 +9,7 @@
 #include <future>
 #include <mutex>
 #include <thread>
+#include <utility>
 
 #include "verify/check/checker/configurations.h"
 #include "verify/text/lists.h"
@@ -134,6 +135,12 @@ Judged Worker::check_or_refit(const Case& c, const CheckSettings& settings, cons
 Pool::Pool(const Opener& open, Worker& own, int size) : open_(open), own_(own), size_(size) {}
 Pool::~Pool() = default;
 
+Job Pool::start_early(Job job) {
+  if (size_ == 1) return job;
+  if (!threads_) threads_ = std::make_unique<Threads>(open_, size_);
+  return [started = threads_->submit(std::move(job)).share()](Worker&) { return started.get(); };
+}
+
 void Pool::run(const std::function<std::optional<Job>()>& next,
                const std::function<void(Judged)>& consume) try {
   if (size_ == 1) {
@@ -143,9 +150,9 @@ void Pool::run(const std::function<std::optional<Job>()>& next,
     return;
   }
   std::deque<std::future<std::vector<Judged>>> pending;
-  if (!threads_) {
+  if (!threads_) threads_ = std::make_unique<Threads>(open_, size_);
+  if (!std::exchange(has_run_, true)) {
     // The first verdict need not wait for another worker to start.
-    threads_ = std::make_unique<Threads>(open_, size_);
     const std::optional<Job> job = next();
     if (!job) return;
     pending.push_back(std::async(std::launch::deferred, *job, std::ref(own_)));

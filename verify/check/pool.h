@@ -54,6 +54,9 @@ class Pool {
 
   int size() const { return size_; }
 
+  // Starts a long job now. The one that is returned stands in its place, and only waits for it.
+  Job start_early(Job job);
+
   // Calls `next` until it returns nothing, and `consume` on the calling thread.
   void run(const std::function<std::optional<Job>()>& next, const std::function<void(Judged)>& consume);
 
@@ -63,6 +66,7 @@ class Pool {
   const Opener& open_;
   Worker& own_;
   int size_;
+  bool has_run_ = false;
   std::unique_ptr<Threads> threads_;
 };
 

@@ -7,6 +7,7 @@
 #include <algorithm>
 #include <set>
 
+#include "verify/cases/distinct.h"
 #include "verify/cases/keys.h"
 #include "verify/check/checker/configurations.h"
 #include "verify/check/large.h"
@@ -202,8 +203,13 @@ void Runner::run_large(const std::vector<const Operator*>& operators, std::chron
       for (const Judged& judged : done) spent += judged.kernel_seconds + judged.judge_seconds;
       return done;
     });
+    // Tuning compiles every configuration, which takes longer than the whole suite.
+    const bool tunes = series.tuned && implementation_->info().autotunes;
+    if (tunes && operators.size() == 1 && !plan_.stop_at_first) jobs.back() = pool_.start_early(jobs.back());
   }
-  run(jobs);
+  size_t next = 0;  // even after a stop, since a job that was started early refers to these variables
+  pool_.run([&] { return next < jobs.size() ? std::optional(jobs[next++]) : std::nullopt; },
+            [&](Judged judged) { consume(std::move(judged)); });
   if (cut_short && !budget_)
     note(fmt::format("The large cases had {:g} s. With more, as in --large {:g}s, they grow further.",
                      time.count(), 6 * time.count()));
@@ -211,6 +217,11 @@ void Runner::run_large(const std::vector<const Operator*>& operators, std::chron
 
 void Runner::consume(Judged judged) {
   if (found_) return;
+  if (!judged.judged.gives(kDistinct) && Case::parse(judged.reports.front().name).gives(kDistinct)) {
+    note(fmt::format(
+        "'{}' is too large to hold in memory, so most of its heads or batch entries were copies: {}",
+        judged.judged.line(), judged.reports.front().name));
+  }
   for (CaseReport& report : judged.reports) {
     if (is_failure(report.status)) examine(judged, report);
     add(std::move(report));
@@ -222,7 +233,13 @@ void Runner::examine(const Judged& judged, CaseReport& report) {
   triage_.examine(judged.judged, judged.history, report, out_of_time());
   if (report.known && judged.judged.size("copies") > 1 && !contains(report.checks, "copies"))
     note("A known failure kept the copies of this case from being checked: " + report.name);
-  if (!report.known && !report.duplicate) advise_on_error(report);
+  if (triage_.out_of_time()) {
+    note(
+        "Compiling took the time for looking into failures, so some are not shrunk to the end. A replay line "
+        "has more time.");
+  } else if (!report.known && !report.duplicate) {
+    advise_on_error(report);
+  }
   if (plan_.stop_at_first && !report.known) found_ = true;
 }
 

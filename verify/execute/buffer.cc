@@ -97,6 +97,20 @@ void Buffer::load(const Tensor& values) {
   }
 }
 
+bool Buffer::holds(const Tensor& values, std::vector<MemoryFault>& faults) const {
+  constexpr std::size_t kAtOnce = 2 << 20;
+  if (!contiguous_) return unload(faults).identical(values);
+  block_.check_guards(field_.name, fill_, size_of(field_.dtype), faults);
+  const std::span<const std::byte> bytes = values.bytes();
+  std::vector<std::byte> part;
+  for (std::size_t first = 0; first < bytes.size(); first += kAtOnce) {
+    part.resize(std::min(kAtOnce, bytes.size() - first));
+    block_.space->read(data() + first, part);
+    if (std::memcmp(part.data(), &bytes[first], part.size()) != 0) return false;
+  }
+  return true;
+}
+
 Tensor Buffer::unload(std::vector<MemoryFault>& faults) const {
   const std::size_t element_bytes = size_of(field_.dtype);
   block_.check_guards(field_.name, fill_, element_bytes, faults);

@@ -59,6 +59,9 @@ class Buffer {
   // Returns the elements, and adds a fault for each kind of write outside them.
   Tensor unload(std::vector<MemoryFault>& faults) const;
 
+  // Whether unload() would return these values. It needs no memory for them if they lie densely.
+  bool holds(const Tensor& values, std::vector<MemoryFault>& faults) const;
+
  private:
   Field field_;
   Placement placement_;

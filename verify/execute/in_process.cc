@@ -52,8 +52,8 @@ std::vector<std::string> named_in(const char* list, const std::vector<Field>& fi
 
 void check_unchanged(const Buffer& buffer, const Tensor& before, std::string_view role,
                      std::vector<MemoryFault>& faults) {
+  if (buffer.holds(before, faults)) return;
   const Tensor after = buffer.unload(faults);
-  if (after.identical(before)) return;
   const std::size_t width = size_of(before.dtype());
   int64_t changed = 0;
   for (int64_t i = 0; i < before.size(); ++i) {

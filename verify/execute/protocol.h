@@ -3,6 +3,7 @@
 //   verifier   name, WorkerSettings   Request::run, operator, tensors, options, RunSettings   Request::time
 //   worker     ImplementationInfo     Run                                                     Timing
 //
+// The tensors come with the names of those that the last run had too, which are not sent again.
 // Each answer is preceded by Reply::ready, and by any number of Reply::busy. In its place there may be
 // Reply::bad_input and the three parts of an InputError, or Reply::unavailable and the reason.
 #pragma once

@@ -69,14 +69,19 @@ void answer_requests(int socket, const auto& open) try {
   const auto name = requests.receive<std::string>();
   Implementation* kernel = nullptr;
   answer(socket, [&] { return (kernel = open(name, requests.receive<WorkerSettings>()))->info(); });
+  Tensors last;
   while (kernel != nullptr) {
     if (requests.receive<Request>() == Request::time) {
       reply(socket, Reply::ready, kernel->time_last_run());
       continue;
     }
     const Operator& op = find_description(requests.receive<std::string>());
-    auto tensors = requests.receive<Tensors>();
-    const Call call(op, std::move(tensors), requests.receive<Options>());
+    Tensors tensors;
+    for (const std::string& kept : requests.receive<std::vector<std::string>>())
+      tensors[kept] = last.at(kept);
+    last.clear();
+    tensors.merge(requests.receive<Tensors>());
+    const Call call(op, last = std::move(tensors), requests.receive<Options>());
     answer(socket, [&] { return kernel->run(call, requests.receive<RunSettings>()); });
   }
 } catch (const ChannelBroken&) {

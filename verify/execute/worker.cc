@@ -5,6 +5,7 @@
 #include <unistd.h>
 
 #include <algorithm>
+#include <utility>
 
 #include "reference/tensor/error.h"
 #include "verify/execute/protocol.h"
@@ -67,7 +68,8 @@ class Caller : public Implementation {
   void restart() override {}
 
   Run run(const Call& call, const RunSettings& settings) override {
-    return ask<Run>(Request::run, description_key(call.op()), call.tensors(), call.options(), settings);
+    return ask<Run>(Request::run, description_key(call.op()), std::vector<std::string>(), call.tensors(),
+                    call.options(), settings);
   }
 
  private:
@@ -116,9 +118,11 @@ class Worker : public Implementation {
       limit_ +=
           std::min(kPerSlice * (call.size("N") + call.size(call.size("B") > 1 ? "B" : "T")), kStartLimit);
     }
+    Tensors fresh = call.tensors();
+    const std::vector<std::string> kept = take_out_sent(fresh);
     Run run;
-    if (const std::optional<Run> lost = exchange(limit_, run, Request::run, description_key(call.op()),
-                                                 call.tensors(), call.options(), settings))
+    if (const std::optional<Run> lost = exchange(limit_, run, Request::run, description_key(call.op()), kept,
+                                                 fresh, call.options(), settings))
       run = *lost;
     if (run.variant.empty()) run.variant = settings.variant;
     run.preparing_seconds = Seconds(prepared_ - asked).count();
@@ -139,9 +143,26 @@ class Worker : public Implementation {
  private:
   bool interrupted() const { return settings_.interrupted && settings_.interrupted(); }
 
+  // Each variant and each rerun gets the same tensors, and the socket is slow for large ones. Returns the
+  // names of those that the worker still has.
+  std::vector<std::string> take_out_sent(Tensors& tensors) {
+    constexpr std::size_t kWorthKeeping = 8 << 20;
+    std::vector<std::string> kept;
+    for (const auto& [name, sent] : std::exchange(sent_, tensors)) {
+      const auto same = tensors.find(name);
+      if (same == tensors.end() || same->second.bytes().data() != sent.bytes().data() ||
+          same->second.shape() != sent.shape() || sent.bytes().size() < kWorthKeeping)
+        continue;
+      kept.push_back(name);
+      tensors.erase(same);
+    }
+    return kept;
+  }
+
   // Leaves no process if it is interrupted.
   void start() {
     process_.emplace(launch_);
+    sent_.clear();
     ImplementationInfo info = {.name = name_};
     const std::optional<Run> lost = exchange(kStartLimit, info, name_, settings_);
     const std::string printed = end_of(process_->take_output());
@@ -202,6 +223,7 @@ class Worker : public Implementation {
   Seconds limit_{0};
   std::chrono::steady_clock::time_point prepared_;  // when it last started, or was seen compiling
   ImplementationInfo info_;
+  Tensors sent_;  // for the last run of this process
   std::optional<Process> process_;
 };
 

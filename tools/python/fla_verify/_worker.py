@@ -15,6 +15,7 @@ from types import ModuleType
 from typing import Any
 
 from . import _autotune, _core
+from ._compile_once import compile_each_kernel_once
 from ._declared import declared_of, parse_declarations, require_choice
 from ._define import Definition
 from ._errors import InputError, summarize
@@ -22,6 +23,7 @@ from ._fla import fla_forms
 from ._kernel import Adapter, Form
 
 _COMPILERS = (
+    "/fla_verify/_compile_once.py",
     "/triton/compiler/",
     "/triton/runtime/build.py",
     "/triton/runtime/cache.py",
@@ -131,6 +133,13 @@ def load(name: str, operators: list[str], texts: list[str], index: int, timed: b
     return named_on_ranks(name, (forms, versions), find, index, timed)
 
 
+def _load_in_worker(*arguments: Any) -> Any:
+    adapter = load(*arguments)
+    if "triton.compiler" in sys.modules:
+        compile_each_kernel_once()
+    return adapter
+
+
 def _end_with(socket: int) -> None:
     """Ends this process when the socket closes, however long the reference would go on."""
     closed = select.poll()
@@ -149,4 +158,4 @@ def main() -> None:
         return
     _core.inherit_defined_operators()
     threading.Thread(target=excuse_compile_time, args=[_core.report_progress], daemon=True).start()
-    _core.serve(load)
+    _core.serve(_load_in_worker)

@@ -1,7 +1,14 @@
 #include "verify/check/checker/checker.h"
 
-#include <algorithm>
+#include <fmt/format.h>
+#include <omp.h>
 
+#include <algorithm>
+#include <future>
+
+#include "reference/tensor/chunk.h"
+#include "verify/cases/distinct.h"
+#include "verify/cases/edits.h"
 #include "verify/cases/keys.h"
 #include "verify/check/checker/enlargement.h"
 #include "verify/check/checker/law_checks.h"
@@ -11,11 +18,14 @@
 #include "verify/explain/causes.h"
 #include "verify/explain/search.h"
 #include "verify/explain/where.h"
+#include "verify/judge/sample/sample.h"
 #include "verify/judge/tolerance/envelope.h"
 #include "verify/text/lists.h"
 
 namespace fla_verify {
 namespace {
+
+using Verdicts = std::vector<std::vector<TensorVerdict>>;
 
 // One variant's way through a case.
 struct Attempt {
@@ -90,53 +100,101 @@ void enter_verdicts(Attempt& attempt, const Call& call, std::vector<TensorVerdic
     report.cause = find_cause(answered.call, {answered.run.results, answered.run.precision}, report.tensors);
 }
 
-// The oracle and the envelope are computed once for all variants.
-void compare_with_oracle(std::vector<Attempt>& attempts, const Call& call, bool causes) {
-  std::vector<Attempt*> judged;
+// Those of each attempt that has results: its own, and then its furthest copies.
+std::vector<Candidate> candidates_of(const std::vector<Attempt>& attempts) {
   std::vector<Candidate> candidates;
-  bool backward = false;
+  for (const Attempt& attempt : attempts) {
+    const Run& run = attempt.answered.run;
+    if (attempt.has_results) candidates.push_back({run.results, run.precision});
+    if (attempt.has_results && !run.furthest.empty()) candidates.push_back({run.furthest, run.precision});
+  }
+  return candidates;
+}
+
+// The oracle and the envelope are computed once for all variants.
+Verdicts judge_attempts(const std::vector<Attempt>& attempts, const Call& call) {
+  const std::vector<Candidate> candidates = candidates_of(attempts);
+  const bool backward = std::ranges::any_of(attempts, [](const Attempt& attempt) {
+    return attempt.has_results && attempt.answered.call.backward();
+  });
+  return candidates.empty() ? Verdicts() : judge(backward ? call : call.forward_only(), candidates);
+}
+
+void enter_all(std::vector<Attempt>& attempts, const Call& call, Verdicts verdicts, bool causes) {
+  auto next = verdicts.begin();
   for (Attempt& attempt : attempts) {
     if (!attempt.has_results) continue;
-    judged.push_back(&attempt);
-    candidates.push_back({attempt.answered.run.results, attempt.answered.run.precision});
-    if (const Run& run = attempt.answered.run; !run.furthest.empty())
-      candidates.push_back({run.furthest, run.precision});
-    backward |= attempt.answered.call.backward();
-    attempt.answered.judged = true;
-  }
-  if (judged.empty()) return;
-  std::vector<std::vector<TensorVerdict>> verdicts = judge(backward ? call : call.forward_only(), candidates);
-  auto next = verdicts.begin();
-  for (Attempt* attempt : judged) {
-    const Answered& answered = attempt->answered;
-    enter_verdicts(*attempt, call, std::move(*next++), causes);
+    const Answered& answered = attempt.answered;
+    enter_verdicts(attempt, call, std::move(*next++), causes);
     if (!answered.run.furthest.empty())
-      enter_copies(call, answered.settings.enlargement, answered.run, std::move(*next++), attempt->report);
+      enter_copies(call, answered.settings.enlargement, answered.run, std::move(*next++), attempt.report);
   }
 }
 
-void check_laws(Attempt& attempt, const Case& c, const CheckSettings& settings) {
-  CaseReport& report = attempt.report;
+// Whether a law is left to the oracle in a case of real size, unless it is asked for by name.
+bool is_spared(const Law& law, const CheckSettings& settings) {
+  return law.costly && settings.oracle && !settings.laws;
+}
 
-  // The copies of an enlarged call stand in for the laws, save the one that it cannot show.
-  const bool enlarged = !attempt.answered.settings.enlargement.empty();
-  const auto wanted = [&](std::string_view law) {
-    return settings.laws ? contains(*settings.laws, law) : !enlarged || law == kBatchInvariance;
-  };
-  const bool regroup =
-      wanted(kBatchInvariance) || (attempt.answered.run.batch_invariant && wanted(kRepeatability));
+// Together the laws take some twenty runs, so a large case keeps them on its first sequences and tokens.
+// Returns whether the kernel took that case.
+bool check_laws_in_short(Implementation& implementation, const Case& c, CheckSettings settings,
+                         CaseReport& report) {
+  constexpr int64_t kTokens = 2 * kUsualChunk + 2, kSequences = 2;
+  std::vector<int64_t> lengths = capped_lengths(c, kTokens).lengths();
+  lengths.resize(std::min(std::ssize(lengths), kSequences));
+  Case shorter = c;
+  set_sequences(shorter, lengths);
+  if (!shorter.valid() || elements_of(shorter) >= kManyElements) return false;
+
+  settings.laws = filtered(settings.laws.value_or(law_names()), [&](const std::string& name) {
+    const Law* law = find_in(laws(), name, &Law::name);
+    return law != nullptr && !law->regroups && !is_spared(*law, settings);
+  });
+  if (settings.laws->empty()) return true;
+  settings.oracle = settings.causes = false;
+  settings.variant = report.variant;
+  const CaseReport found = check_case(implementation, with_copies(shorter), settings).front();
+  const std::string where = fmt::format(" (in '{}')", found.name);
+  for (const std::string& law : found.checks) add_new(report.checks, law);
+  for (const Finding& finding : found.findings)
+    add_finding(report, {finding.check, finding.tensor, finding.message + where});
+  if (is_failure(found.status) && found.status != Status::fail) {
+    report.status = found.status;
+    report.message = found.message + where;
+  }
+  return found.status != Status::skipped;
+}
+
+void check_laws(Implementation& implementation, Attempt& attempt, const Case& c,
+                const CheckSettings& settings) {
+  if (!attempt.has_results) return;
+  CaseReport& report = attempt.report;
+  Answered& answered = attempt.answered;
+  answered.judged = settings.oracle;
+  const auto wanted = [&](std::string_view law) { return !settings.laws || contains(*settings.laws, law); };
+  const bool regroup = wanted(kBatchInvariance) || (answered.run.batch_invariant && wanted(kRepeatability));
+  const bool large = elements_of(c) >= kManyElements && c.size("copies") == 1;
+  if (!answered.judged) check_furthest(answered, "copies", "it has the inputs of another", report);
 
   // A wrong result is rerun too: whether it follows its surroundings tells much about it.
-  if (wanted(kRepeatability)) check_repeatability(attempt.answered, Fill::huge, report);
-  if (!settings.laws && !enlarged && !is_failure(report.status))
-    check_repeatability(attempt.answered, Fill::zero, report);
+  if (wanted(kRepeatability)) check_repeatability(answered, Fill::huge, report);
+  if (!settings.laws && !large && !is_failure(report.status))
+    check_repeatability(answered, Fill::zero, report);
   const size_t reruns = report.checks.size();
+
+  // Laws that are asked for by name, or in place of the oracle, run at full size too.
+  const bool short_only = large && !is_failure(report.status) &&
+                          check_laws_in_short(implementation, c, settings, report) && !settings.laws &&
+                          settings.oracle;
   for (const Law& law : laws()) {
-    if (!(wanted(law.name) || (law.regroups && regroup)) || is_failure(report.status)) continue;
-    check_law(attempt.answered, law, RandomKey(c.seed()).at(law.name), report);
+    if (!((wanted(law.name) && !short_only) || (law.regroups && regroup)) || is_failure(report.status))
+      continue;
+    if (c.gives(kDistinct) && is_spared(law, settings)) continue;
+    check_law(answered, law, RandomKey(c.seed()).at(law.name), report);
   }
   if (c.size("copies") > 1 && !is_failure(report.status)) {
-    const Run run = check_copies(attempt.answered, c.size("copies"), report);
+    const Run run = check_copies(answered, c.size("copies"), report);
     if (run.outcome == Run::Outcome::unsupported)
       report.refusals.push_back(refusal_of(run, c.line(), Case(c).set("copies", "").line()));
   }
@@ -146,6 +204,41 @@ void check_laws(Attempt& attempt, const Case& c, const CheckSettings& settings) 
   report.status = report.checks.size() > reruns ? Status::pass : Status::inconclusive;
   if (report.status != Status::pass) report.message = "no law applies to this case";
 }
+
+// Judges a call by a sample, on other threads, from before the kernels have answered.
+class Sampling {
+ public:
+  explicit Sampling(const Call& call) {
+    verdicts_ = std::async(std::launch::async, [&call, later = candidates_.get_future().share(),
+                                                threads = omp_get_max_threads()] {
+      omp_set_num_threads(threads);
+      return judge_by_sample(call, later);
+    });
+  }
+
+  // The laws run meanwhile. A wrong result says more than a law that it breaks, so its findings are dropped.
+  void finish(std::vector<Attempt>& attempts, const Call& call, bool causes, const auto& check_laws) {
+    candidates_.set_value(candidates_of(attempts));
+    std::ranges::for_each(attempts, check_laws);
+    const std::vector<CaseReport> lawful = mapped(attempts, &Attempt::report);
+    enter_all(attempts, call, verdicts_.get(), causes);
+    for (size_t i = 0; i < attempts.size(); ++i) {
+      CaseReport& report = attempts[i].report;
+      if (!attempts[i].has_results) continue;
+      report.checks.emplace_back(kSample);
+      if (contains(report.tensors, Status::fail, &TensorVerdict::status)) {
+        std::erase_if(report.findings,
+                      [](const Finding& f) { return contains(laws(), f.check, &Law::name); });
+      } else if (lawful[i].status == Status::skipped && !lawful[i].message.empty()) {
+        report.status = Status::skipped;  // a law's run was abandoned
+      }
+    }
+  }
+
+ private:
+  std::future<Verdicts> verdicts_;
+  std::promise<std::vector<Candidate>> candidates_;  // destroyed first, which ends the wait for it
+};
 
 // A kernel of another convention raises an error or gives wrong outputs.
 void look_for_convention(Implementation& kernel, const Case& c, const CheckSettings& settings,
@@ -172,11 +265,6 @@ std::vector<std::string> law_names() {
   return names;
 }
 
-bool needs_whole_call(const CheckSettings& settings) {
-  const auto is_asked = [&](const Law& law) { return !law.regroups && contains(*settings.laws, law.name); };
-  return !settings.oracle || (settings.laws && std::ranges::any_of(laws(), is_asked));
-}
-
 std::vector<Variant> variants_of(Implementation& implementation, const Operator& op,
                                  const CheckSettings& settings) {
   return filtered(implementation.info().variants, [&](const Variant& variant) {
@@ -193,9 +281,14 @@ std::vector<CaseReport> check_case(Implementation& implementation, const Case& c
              .message = "the implementation has no kernel for " + c.op().name}};
   }
 
-  const Delivery delivery =
-      needs_whole_call(settings) ? Delivery{c} : delivery_of(c, implementation.info(), settings.convention);
+  // No machine is asked to hold so many elements, so such a line has never had tensors of its own.
+  if (elements_of(c) > kLargestElements && with_copies(c) != c)
+    return check_case(implementation, with_copies(c), settings);
+
+  const Delivery delivery = delivery_of(c, implementation.info(), settings.convention);
   const Call call = expressible(build_call(delivery.built, settings.gradients), settings.convention);
+  std::optional<Sampling> sampling;
+  if (settings.oracle && gains_by_sample(call)) sampling.emplace(call);
   Limited limited(implementation, c.op(), settings.limits, settings.autotune);
   Translated translated(limited, settings.convention);
   std::vector<Attempt> attempts = mapped(variants, [&](const Variant& variant) {
@@ -203,15 +296,21 @@ std::vector<CaseReport> check_case(Implementation& implementation, const Case& c
     return attempt(translated, c, call, how, limited.refusal(variant.name, traits_of(c)), settings);
   });
   if (const Case smaller = without_unwanted(c, attempts); smaller != c) {
+    sampling.reset();
     std::vector<CaseReport> reports = check_case(implementation, smaller, settings);
     reports.front().refusals.push_back(refusal_of(attempts.front().refusal, c.line(), smaller.line()));
     return reports;
   }
-  if (settings.oracle) compare_with_oracle(attempts, call, settings.causes);
+  const auto hold_to_laws = [&](Attempt& attempt) { check_laws(implementation, attempt, c, settings); };
+  if (sampling) {
+    sampling->finish(attempts, call, settings.causes, hold_to_laws);
+  } else {
+    if (settings.oracle) enter_all(attempts, call, judge_attempts(attempts, call), settings.causes);
+    std::ranges::for_each(attempts, hold_to_laws);
+  }
 
   std::vector<CaseReport> reports;
   for (Attempt& attempt : attempts) {
-    if (attempt.has_results) check_laws(attempt, c, settings);
     if (attempt.report.status == Status::fail && attempt.report.findings.empty())
       attempt.report.message.clear();
     if (settings.causes && delivery.enlargement.empty())

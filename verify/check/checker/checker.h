@@ -28,9 +28,6 @@ struct CheckSettings {
 // "batch_invariance".
 std::vector<std::string> law_names();
 
-// Whether the settings ask for a check that a case's originals cannot give.
-bool needs_whole_call(const CheckSettings& settings);
-
 // The implementation's variants for an operator, or the one that the settings name.
 std::vector<Variant> variants_of(Implementation& implementation, const Operator& op,
                                  const CheckSettings& settings);

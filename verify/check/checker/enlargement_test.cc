@@ -6,6 +6,7 @@
 #include "verify/cases/distinct.h"
 #include "verify/check/checker/checker.h"
 #include "verify/testing/planted.h"
+#include "verify/text/lists.h"
 
 namespace fla_verify {
 namespace {
@@ -83,6 +84,23 @@ TEST(Enlargement, AHeadIndexThatWrapsIsFound) {
     for (int64_t i = 0; i < o.size(); ++i) o.set(i, o.get(i / 4 % 14 >= 8 ? i - 8 * 4 : i));
   };
   EXPECT_EQ(check([&](const FlaCall& call) { edit_tensor(call, "o", wrap); }).status, Status::fail);
+}
+
+TEST(Enlargement, TheLawsHoldForCopiesToo) {
+  const auto wrong_in_decode = [](Tensor& o) {
+    if (o.shape()[1] == 1) o.set(o.size() - 1, 50);
+  };
+  const CaseReport report = check([&](const FlaCall& call) { edit_tensor(call, "o", wrong_in_decode); });
+  EXPECT_EQ(report.status, Status::fail);
+  EXPECT_TRUE(contains(report.tensors, Status::pass, &TensorVerdict::status));
+  EXPECT_FALSE(contains(report.tensors, Status::fail, &TensorVerdict::status));
+}
+
+TEST(Enlargement, ALineThatIsTooLargeToHoldGetsCopies) {
+  const auto kernel = PlantedKernel::open([](const FlaCall&) {});
+  const Case huge = Case::parse("simple_gla B=4096 T=1 H=4096 K=16 V=16");
+  EXPECT_EQ(check_case(*kernel, huge, {.limits = {"B<=8"}}).front().name,
+            Case(huge).set(kDistinct, 2).line());
 }
 
 TEST(Enlargement, AWriteToACopyOfAnInputIsFound) {

@@ -75,6 +75,14 @@ void enter_batch_dependence(const Answered& answered, const std::vector<std::str
   }
 }
 
+// In the originals of an enlarged call, or in their furthest copies.
+std::vector<std::string> changed_results(const Call& call, const Run& first, const Run& second) {
+  std::vector<std::string> changed = differing_results(call, first.results, second.results);
+  if (!changed.empty() || (first.furthest.empty() && second.furthest.empty())) return changed;
+  const auto furthest = [](const Run& run) { return run.furthest.empty() ? run.results : run.furthest; };
+  return differing_results(call, furthest(first), furthest(second));
+}
+
 // The copies whose bits differ from the first copy's, last first: a launch that stops short loses the end.
 std::vector<int64_t> odd_copies(const Call& call, const Tensors& results, int64_t copies) {
   std::vector<int64_t> odd;
@@ -92,16 +100,30 @@ std::vector<int64_t> odd_copies(const Call& call, const Tensors& results, int64_
 
 }  // namespace
 
+void check_furthest(const Answered& answered, const std::string& law, const std::string& condition,
+                    CaseReport& report) {
+  const Run& run = answered.run;
+  if (run.furthest.empty()) return;
+  settle(answered, run.furthest, {{answered.call, {run.furthest, run.precision}}}, law, condition, report);
+}
+
 void check_law(const Answered& answered, const Law& law, RandomKey key, CaseReport& report) {
   std::vector<Witness> witnesses;
   std::vector<std::string> uneven;  // results whose copies differ in the whole batch, but not in a part of it
   for (const auto& [name, places] : answered.run.furthest_places) uneven.push_back(name);
-  const auto run_in_layout = [&](const Call& call, Layout layout) {
+  const auto settings_for = [&](const Call& call, Layout layout) {
     RunSettings settings = answered.settings;
     settings.layout = layout;
-    settings.enlargement.batch = 0;
+    const int64_t groups = settings.enlargement.groups * call.size("H") / answered.call.size("H");
+    settings.enlargement = {.groups = layout == Layout::dense ? groups : 0};
+    return settings;
+  };
+  const auto run_in_layout = [&](const Call& call, Layout layout) {
+    const RunSettings settings = settings_for(call, layout);
     const Run run = answered.implementation.run(call, settings);
-    if (!record_outcome(call, run, report, law.condition) || is_failure(report.status)) throw LawStopped();
+    if (!record_outcome(call, run, report, law.condition)) throw LawStopped();
+    check_furthest({answered.implementation, call, settings, run}, law.name, law.condition, report);
+    if (is_failure(report.status)) throw LawStopped();
     const auto lost = [&](const std::string& name) { return answered.run.results.contains(name); };
     if (std::ranges::any_of(run.missing, lost)) throw LawStopped();
     witnesses.push_back({call, {run.results, std::max(run.precision, answered.run.precision)}});
@@ -110,9 +132,7 @@ void check_law(const Answered& answered, const Law& law, RandomKey key, CaseRepo
   };
   const auto run = [&](const Call& call) { return run_in_layout(call, answered.settings.layout); };
   const auto attempt = [&](const Call& call) {
-    RunSettings settings = answered.settings;
-    settings.layout = Layout::dense;
-    const Run tried = answered.implementation.run(call, settings);
+    const Run tried = answered.implementation.run(call, settings_for(call, Layout::dense));
     return tried.outcome == Run::Outcome::ok ? tried.results : Tensors();
   };
   try {
@@ -139,16 +159,17 @@ void check_repeatability(const Answered& answered, Fill fill, CaseReport& report
   if (!record_outcome(call, second, report, condition)) return;
   if (!answered.run.deterministic) {
     if (is_failure(report.status)) return;
+    check_furthest({answered.implementation, call, settings, second}, kRepeatability, condition, report);
     settle(answered, second.results, {{call, {second.results, answered.run.precision}}}, kRepeatability,
            condition, report);
     return;
   }
-  const std::vector<std::string> changed = differing_results(call, answered.run.results, second.results);
+  const std::vector<std::string> changed = changed_results(call, answered.run, second);
   if (changed.empty()) return;
 
   // Only the surroundings changed. If they are to blame, each of them gives the same bits every time.
   const auto repeats = [&](const RunSettings& same, const Run& earlier) {
-    return differing_results(call, earlier.results, answered.implementation.run(call, same).results).empty();
+    return changed_results(call, earlier, answered.implementation.run(call, same)).empty();
   };
   const bool stray = repeats(answered.settings, answered.run) && repeats(settings, second);
   for (const std::string& name : changed) {

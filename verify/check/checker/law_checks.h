@@ -23,6 +23,11 @@ struct Answered {
   bool judged = false;  // whether the oracle has seen this answer
 };
 
+// Of an enlarged call whose copies differ, and which the oracle has not seen. It adds a finding if one is
+// wrong.
+void check_furthest(const Answered& answered, const std::string& law, const std::string& condition,
+                    CaseReport& report);
+
 // Each adds its name to the report's checks if it applies, and a finding if it fails.
 void check_law(const Answered& answered, const Law& law, RandomKey key, CaseReport& report);
 void check_repeatability(const Answered& answered, Fill fill, CaseReport& report);

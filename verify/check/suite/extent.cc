@@ -25,7 +25,9 @@ std::string describe_sizes(const std::set<int64_t>& sizes) {
 
 }  // namespace
 
-void Extent::add(const Operator& op, const Traits& traits) {
+void Extent::add(const Operator& op, const Traits& traits, bool sampled) {
+  ++cases_;
+  sampled_ += sampled;
   const auto number = [&](const std::string& key) { return std::ranges::max(traits.numbers.at(key)); };
   types_.insert(traits.choices.at("dtype"));
   features_.insert(traits.features.begin(), traits.features.end());
@@ -68,6 +70,10 @@ std::string Extent::text() const {
   if (!largest_.empty() && lengths_.size() > 1) parts.push_back("at the largest, " + largest_);
   if (features_.contains(offsets_input().name)) parts.emplace_back("packed sequences");
   parts.emplace_back(features_.contains(kGradients) ? "gradients" : "forward only");
+  if (sampled_ > 0) {
+    parts.push_back(sampled_ == cases_ ? "by a sample of the heads or tokens"
+                                       : "some large cases by a sample of the heads or tokens");
+  }
   return joined(parts, "; ");
 }
 

@@ -6,9 +6,11 @@
 #include <map>
 #include <set>
 
+#include "verify/cases/distinct.h"
 #include "verify/cases/keys.h"
 #include "verify/check/suite/extent.h"
 #include "verify/check/suite/obligations.h"
+#include "verify/judge/sample/sample.h"
 #include "verify/text/lists.h"
 #include "verify/text/wording.h"
 
@@ -83,8 +85,9 @@ class Assessment {
       cases_.push_back(&c);
       if (!is_conclusive(c.status)) continue;
       const Traits traits = shown_by(c, gradients_asked_);
-      extent.add(op, traits);
-      overall.add(op, traits);
+      const bool sampled = contains(c.checks, kSample) || Case::parse(c.name).gives(kDistinct);
+      extent.add(op, traits, sampled);
+      overall.add(op, traits, sampled);
       std::erase_if(unmet_, [&](const Obligation* obligation) { return obligation->is_met_by(traits); });
     }
   }

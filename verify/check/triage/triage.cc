@@ -68,6 +68,11 @@ ErrorExtents rows_explained_by(const Needs& needs, const Failure& failure) {
 
 }  // namespace
 
+std::string shrunk_key(const CaseReport& report) {
+  return fmt::format("{}|{}|{}|{}|{}", report.shrunk, report.variant, name_of(report.status), report.known,
+                     names_configuration(report.configuration) ? report.configuration : "");
+}
+
 void Triage::Offer::cover(const Symptom& symptom, ErrorExtents shown) {
   entry.symptom = entry.symptom.value_or(Symptom()) | symptom;
   if (seen.empty()) return;  // a fault that needs earlier calls, or changes from run to run, has no extent
@@ -76,21 +81,20 @@ void Triage::Offer::cover(const Symptom& symptom, ErrorExtents shown) {
 }
 
 // Keeps only the spared cases that show no word of the whole record.
-Entry Triage::offered(const Offer& offer, const std::string& variant) {
+Entry Triage::offered(const Offer& offer, const CheckCase& check) {
   Entry entry = offer.entry;
   entry.extents = with_margins(offer.seen, *entry.symptom);
-  std::erase_if(entry.spared, [&](const Case& c) {
-    return !(Symptom::of(checker_for(variant)(c)) & *entry.symptom).empty();
-  });
+  std::erase_if(entry.spared,
+                [&](const Case& c) { return !(Symptom::of(check(c)) & *entry.symptom).empty(); });
   return entry;
 }
 
 std::optional<Entry> Triage::expect(const Entry& entry, const Symptom& expected,
                                     const std::vector<Case>& history, CaseReport& report) {
-  configuration_ = report.configuration;
   const Symptom all = Symptom::of(report);
   const Failure failure{entry.cases.back(), all & expected, extents_of(report)};
-  const Findings found = settings_.interrupted() ? Findings() : investigate(failure, history, report, true);
+  const Findings found =
+      settings_.interrupted() ? Findings() : investigate(failure, history, report, true, Deadline::max());
   report.signature = "known: " + signature_of(report, failure.symptom, found.needs);
   report.duplicate = contains(known_, report.signature, &KnownFault::signature);
   report.known = true;
@@ -99,15 +103,16 @@ std::optional<Entry> Triage::expect(const Entry& entry, const Symptom& expected,
       {failure.at, report.variant, report.signature, expected, entry.symptom.has_value(), found.needs,
        entry.extents.empty() ? rows_explained_by(found.needs, failure) : entry.extents, all - expected});
   if (entry.symptom || settings_.interrupted()) return std::nullopt;
-  return offered(offer_for(found.smallest, failure, report, true), report.variant);
+  return offered(offer_for(found.smallest, failure, report, true, Deadline::max()),
+                 checker_for(report.variant, report.configuration));
 }
 
 void Triage::examine(const Case& c, const std::vector<Case>& history, CaseReport& report, bool hurry) {
   const int64_t earlier = std::ranges::count_if(
       faults_, [&](const Fault& fault) { return fault.op == &c.op() && fault.variant == report.variant; });
-  hurry = settings_.interrupted() || earlier >= kFaultsPerKernel || (hurry && earlier > 0);
+  hurry = settings_.interrupted() || out_of_time() || earlier >= kFaultsPerKernel || (hurry && earlier > 0);
 
-  configuration_ = report.configuration;
+  const Deadline end = Clock::now() + time_left_;
   Failure rest{c, Symptom::of(report), extents_of(report)};
   if (const KnownFault* known = recognise_known(rest, report)) {
     report.signature = known->signature;
@@ -120,15 +125,13 @@ void Triage::examine(const Case& c, const std::vector<Case>& history, CaseReport
         .first->second.cover(rest.symptom, rest.shown);
   } else {
     const Findings found =
-        hurry ? Findings{{{rest.at}, "", rest.symptom}, {}} : investigate(rest, history, report, false);
+        hurry ? Findings{{{rest.at}, "", rest.symptom}, {}} : investigate(rest, history, report, false, end);
     report.signature = signature_of(report, rest.symptom, found.needs);
-    if (!report.shrunk.empty()) {  // two faults that shrank to the same case are one, as in a merge
-      const std::string shrunk = fmt::format("{}|{}|{}|{}", report.shrunk, report.variant,
-                                             name_of(report.status), report.configuration);
-      report.signature = signatures_by_shrunk_.try_emplace(shrunk, report.signature).first->second;
-    }
+    if (!report.shrunk.empty())
+      report.signature =
+          signatures_by_shrunk_.try_emplace(shrunk_key(report), report.signature).first->second;
     report.duplicate = contains(faults_, report.signature, &Fault::signature);
-    const Offer offer = offer_for(found.smallest, rest, report, !report.shrunk.empty());
+    const Offer offer = offer_for(found.smallest, rest, report, !report.shrunk.empty(), end);
     faults_.push_back({&c.op(),
                        report.variant,
                        report.signature,
@@ -138,33 +141,35 @@ void Triage::examine(const Case& c, const std::vector<Case>& history, CaseReport
                        {{"", offer}}});
   }
   report.replay = replay_command(report);
+  if (!report.known) time_left_ = end - Clock::now();
 }
 
 std::vector<Entry> Triage::offered_entries() {
   std::vector<Entry> entries;
   for (const Fault& fault : faults_) {
-    configuration_ = fault.configuration;
-    for (const auto& [need, offer] : fault.offers) entries.push_back(offered(offer, fault.variant));
+    const CheckCase check = checker_for(fault.variant, fault.configuration);
+    for (const auto& [need, offer] : fault.offers) entries.push_back(offered(offer, check));
   }
   return entries;
 }
 
-CheckCase Triage::checker_for(const std::string& variant, std::vector<std::string> laws) {
+CheckCase Triage::checker_for(const std::string& variant, const std::string& configuration,
+                              std::vector<std::string> laws) {
   CheckSettings settings = check_;
   settings.variant = variant;
   settings.laws = std::move(laws);
-  settings.autotune = configuration_;
+  settings.autotune = configuration;
   return [this, settings](const Case& c) {
     return settings_.interrupted() ? CaseReport() : check_case(implementation_, c, settings).front();
   };
 }
 
 Triage::Offer Triage::offer_for(const Entry& entry, const Failure& failure, const CaseReport& report,
-                                bool reveal) {
+                                bool reveal, Deadline end) {
   const Case& listed = entry.cases.back();
   const bool alone = entry.cases.size() == 1 && !failure.symptom.tensors().empty();
-  const auto deadline = Clock::now() + settings_.time_per_fault;
-  const CheckCase check = checker_for(report.variant);
+  const Deadline deadline = std::min<Deadline>(end, Clock::now() + settings_.time_per_fault);
+  const CheckCase check = checker_for(report.variant, report.configuration);
   const auto in_time = [&](const Case& c) { return Clock::now() > deadline ? CaseReport() : check(c); };
 
   ErrorExtents own = alone ? failure.shown : ErrorExtents();
@@ -181,8 +186,8 @@ Triage::Offer Triage::offer_for(const Entry& entry, const Failure& failure, cons
 
 const KnownFault* Triage::recognise_known(Failure& failure, const CaseReport& report) {
   const bool only_values = report.status == Status::fail && report.findings.empty();
-  const CheckCase check =
-      checker_for(report.variant, only_values ? std::vector<std::string>() : report.checks);
+  const CheckCase check = checker_for(report.variant, report.configuration,
+                                      only_values ? std::vector<std::string>() : report.checks);
 
   // Once the case is free of one fault, an entry for which it was too wrong may account for the rest.
   for (size_t round = 0; round < known_.size(); ++round) {
@@ -208,7 +213,8 @@ Triage::Fault* Triage::recognise(Failure& failure, const CaseReport& report, boo
     const Case without = fault.needs.needs.front().remove(c);
     if (without == c || !without.valid() || !keeps_fixed_keys(c, without, space_)) continue;
     if (prober.probe(without).probed != Probed::fails) return &fault;
-    const Failure rest{without, failure.symptom, extents_of(checker_for(report.variant)(without))};
+    const Failure rest{without, failure.symptom,
+                       extents_of(checker_for(report.variant, report.configuration)(without))};
     if (Failure unexplained = rest; recognise_known(unexplained, report) != nullptr) return &fault;
     failure = rest;
   }
@@ -216,10 +222,10 @@ Triage::Fault* Triage::recognise(Failure& failure, const CaseReport& report, boo
 }
 
 Triage::Findings Triage::investigate(const Failure& failure, const std::vector<Case>& history,
-                                     CaseReport& report, bool known) {
+                                     CaseReport& report, bool known, Deadline end) {
   const Case& c = failure.at;
   Findings found{{{c}, "", failure.symptom}, {}};
-  configuration_ = report.configuration = configuration_at_fault(implementation_, c, check_, report);
+  report.configuration = configuration_at_fault(implementation_, c, check_, report);
   Prober prober(implementation_, check_, report, failure.symptom);
   std::optional<CaseReport> again = prober.reproduce(c, true);
   for (const size_t count : {size_t{1}, history.size()}) {
@@ -242,7 +248,8 @@ Triage::Findings Triage::investigate(const Failure& failure, const std::vector<C
   if (!settings_.shrink && !known) return found;
 
   const bool few_shapes = implementation_.info().compiles_per_shape;
-  const auto deadline = Clock::now() + settings_.time_per_fault * (few_shapes ? kCompilingPatience : 1);
+  const Deadline deadline = std::min<Deadline>(
+      end, Clock::now() + settings_.time_per_fault * (few_shapes ? kCompilingPatience : 1));
   bool timed = true;
   const auto cut_short = [&] { return (timed && Clock::now() > deadline) || settings_.interrupted(); };
 
@@ -254,7 +261,7 @@ Triage::Findings Triage::investigate(const Failure& failure, const std::vector<C
     if (outgrown == nullptr) return false;
     const auto [entry, fresh] = still_worse.try_emplace(other.line());
     if (fresh) {
-      const ErrorExtents shown = extents_of(checker_for(report.variant)(other));
+      const ErrorExtents shown = extents_of(checker_for(report.variant, report.configuration)(other));
       entry->second = outgrows(*outgrown, {other, failure.symptom, shown});
     }
     return !entry->second;
@@ -273,7 +280,7 @@ Triage::Findings Triage::investigate(const Failure& failure, const std::vector<C
   };
   prober.careful = !prober.after.empty();
   Case shrunk = shrink(c, fails, few_shapes);
-  if (shrunk != c && !prober.reproduce(shrunk) && !settings_.interrupted()) {
+  if (shrunk != c && Clock::now() < end && !prober.reproduce(shrunk) && !settings_.interrupted()) {
     prober.careful = true;  // it leaned on what the worker had seen before
     prober.forget();
     shrunk = shrink(c, fails, few_shapes);

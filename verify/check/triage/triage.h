@@ -19,7 +19,13 @@ struct TriageSettings {
   std::chrono::duration<double> time_per_fault{120};  // shrinking keeps what it has when this is up
   std::vector<std::string> replay_flags;              // what `fla-verify check` needs besides the cases
   std::function<bool()> interrupted = [] { return false; };
+
+  // For all new faults of a kernel that compiles for each shape, where one probe may take half a minute.
+  std::chrono::duration<double> time_if_compiling = std::chrono::duration<double>::max();
 };
+
+// Failures that have been shrunk, and agree in this, are one fault.
+std::string shrunk_key(const CaseReport& report);
 
 // Both of its jobs fill in the report of a failure. `history` holds the cases that ran just before it in the
 // same worker.
@@ -38,10 +44,14 @@ class Triage {
   // In a `hurry`, only a kernel's first fault is looked into, and the others are grouped by their symptoms.
   void examine(const Case& c, const std::vector<Case>& history, CaseReport& report, bool hurry);
 
+  bool out_of_time() const { return time_left_.count() <= 0; }  // new faults are then only grouped
+
   // The entries that would make every new failure so far a known one.
   std::vector<Entry> offered_entries();
 
  private:
+  using Deadline = std::chrono::time_point<std::chrono::steady_clock, std::chrono::duration<double>>;
+
   // The line that a run offers for a --known list. It grows with each failure that is put down to its fault,
   // so that the same run passes once the line is listed.
   struct Offer {
@@ -70,13 +80,15 @@ class Triage {
   Fault* recognise(Failure& failure, const CaseReport& report, bool hurry);
 
   Findings investigate(const Failure& failure, const std::vector<Case>& history, CaseReport& report,
-                       bool known);
+                       bool known, Deadline end);
 
   // Covers the failure. With `reveal`, it also covers what the fault spoils in larger cases, less what the
   // report shows besides the failure.
-  Offer offer_for(const Entry& entry, const Failure& failure, const CaseReport& report, bool reveal);
-  Entry offered(const Offer& offer, const std::string& variant);
-  CheckCase checker_for(const std::string& variant, std::vector<std::string> laws = {});
+  Offer offer_for(const Entry& entry, const Failure& failure, const CaseReport& report, bool reveal,
+                  Deadline end);
+  Entry offered(const Offer& offer, const CheckCase& check);
+  CheckCase checker_for(const std::string& variant, const std::string& configuration,
+                        std::vector<std::string> laws = {});
   std::string replay_command(const CaseReport& report) const;
 
   Implementation& implementation_;
@@ -86,7 +98,8 @@ class Triage {
   std::vector<KnownFault> known_;
   std::vector<Fault> faults_;
   std::map<std::string, std::string> signatures_by_shrunk_;
-  std::string configuration_;  // of the failure in hand
+  std::chrono::duration<double> time_left_ =
+      implementation_.info().compiles_per_shape ? settings_.time_if_compiling : Deadline::duration::max();
 };
 
 }  // namespace fla_verify

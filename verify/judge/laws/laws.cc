@@ -285,7 +285,7 @@ const std::vector<Law>& laws() {
       {"prefill_then_decode", "the last tokens are decoded one at a time", prefill_then_decode},
       {"grouped_equals_repeated", "shared heads are repeated", grouped_equals_repeated},
       {"absent_equals_neutral", "absent tensors are given with their neutral values", absent_equals_neutral},
-      {"linearity", "it is computed as the sum of two parts", linearity},
+      {"linearity", "it is computed as the sum of two parts", linearity, /*regroups=*/false, /*costly=*/true},
       {"previous_call", "the next call has the same shapes and the sequences in another order", previous_call,
        /*regroups=*/true},
       {"batched_equals_packed", "the offsets run through two batch entries", batched_equals_packed},

@@ -35,6 +35,7 @@ struct Law {
   std::optional<Tensors> (*restate)(const Trial& trial);
 
   bool regroups = false;  // it changes only which sequences share a call, so it also tests batch invariance
+  bool costly = false;    // its results always differ enough to call the oracle, and reach no other code
 };
 
 const std::vector<Law>& laws();

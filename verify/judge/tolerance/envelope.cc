@@ -5,6 +5,7 @@
 
 #include <algorithm>
 #include <future>
+#include <map>
 
 #include "reference/core/parallel.h"
 #include "reference/core/serving.h"
@@ -187,31 +188,66 @@ void check_results(const Call& call, const Candidate& candidate) {
   }
 }
 
-}  // namespace
+// Whether two head groups have the same arguments and results, as copies do, and so the same verdicts.
+bool are_alike(const Call& call, std::span<const Candidate> candidates, int64_t g, int64_t h) {
+  const auto agree = [&](const std::vector<Field>& fields, const Tensors& tensors) {
+    return std::ranges::all_of(fields, [&](const Field& field) {
+      const auto given = tensors.find(field.name);
+      return given == tensors.end() ||
+             call.group_of(field, given->second, g).identical(call.group_of(field, given->second, h));
+    });
+  };
+  return agree(call.arguments(), call.tensors()) &&
+         std::ranges::all_of(candidates, [&](auto& one) { return agree(call.results(), one.results); });
+}
 
-std::vector<std::vector<TensorVerdict>> judge(const Call& call, std::span<const Candidate> candidates) {
-  for (const Candidate& candidate : candidates) check_results(call, candidate);
-
-  // With few groups, the threads are better spent on the noisy runs of each.
-  const int64_t groups = call.groups();
+// With few groups, the threads are better spent on the noisy runs of each.
+void judge_groups(const Call& call, std::span<const Candidate> candidates, const std::vector<int64_t>& groups,
+                  std::vector<GroupVerdicts>& found) {
+  const int64_t count = std::ssize(groups);
   const int threads =
       affordable_threads(call, std::max(kMemoryBytes, kMemoryBytesPerThread * omp_get_max_threads()));
-  const bool across_groups = groups >= std::min(threads, kFamilies);
-  std::vector<std::vector<std::vector<GroupVerdict>>> found(groups);  // [group][candidate][result]
-  if (!across_groups && groups > 1 && threads >= 2 * kFamilies && call.longest() >= kLongSequence) {
+  const bool across_groups = count >= std::min(threads, kFamilies);
+  if (!across_groups && count > 1 && threads >= 2 * kFamilies && call.longest() >= kLongSequence) {
     // There are threads for both. OpenMP does not nest, so each group gets a team of its own.
-    const auto judge_one = [&, team = static_cast<int>(threads / groups)](int64_t h) {
+    const auto judge_one = [&, team = static_cast<int>(threads / count)](int64_t h) {
       omp_set_num_threads(team);
       found[h] = judge_group(call, h, candidates, team);
     };
-    std::vector<std::future<void>> teams(groups);
-    for (int64_t h = 0; h < groups; ++h) teams[h] = std::async(std::launch::async, judge_one, h);
+    auto teams = mapped(groups, [&](int64_t h) { return std::async(std::launch::async, judge_one, h); });
     for (std::future<void>& team : teams) team.get();
   } else {
-    parallel_for(groups, across_groups ? threads : 1, [&](int64_t h) {
-      found[h] = judge_group(call, h, candidates, across_groups ? 1 : threads);
+    parallel_for(count, across_groups ? threads : 1, [&](int64_t i) {
+      found[groups[i]] = judge_group(call, groups[i], candidates, across_groups ? 1 : threads);
     });
   }
+}
+
+}  // namespace
+
+std::vector<std::vector<TensorVerdict>> judge(const Call& call, std::span<const Candidate> candidates) {
+  return judge_the_rest(call, candidates, std::vector<GroupVerdicts>(call.groups()));
+}
+
+std::vector<std::vector<TensorVerdict>> judge_the_rest(const Call& call,
+                                                       std::span<const Candidate> candidates,
+                                                       std::vector<GroupVerdicts> found) {
+  for (const Candidate& candidate : candidates) check_results(call, candidate);
+
+  constexpr std::size_t kMostOriginals = 4;  // that a group is compared with
+  std::vector<int64_t> originals;
+  std::map<int64_t, int64_t> original_of;
+  for (int64_t h = 0; h < call.groups(); ++h) {
+    if (!found[h].empty()) continue;
+    const auto is_alike = [&](int64_t g) { return are_alike(call, candidates, g, h); };
+    if (const int64_t* original = first_where(first_n(originals, kMostOriginals), is_alike)) {
+      original_of[h] = *original;
+    } else {
+      originals.push_back(h);
+    }
+  }
+  judge_groups(call, candidates, originals, found);
+  for (const auto& [copy, original] : original_of) found[copy] = found[original];
 
   std::vector<std::vector<TensorVerdict>> verdicts(candidates.size());
   for (std::size_t c = 0; c < candidates.size(); ++c) {

@@ -23,4 +23,14 @@ std::vector<std::vector<TensorVerdict>> judge(const Call& call, std::span<const 
 
 std::vector<TensorVerdict> judge(const Call& call, const Candidate& candidate);
 
+namespace tolerance {
+struct GroupVerdict;
+using GroupVerdicts = std::vector<std::vector<GroupVerdict>>;  // [candidate][result]
+}  // namespace tolerance
+
+// As judge(), given an entry for each head group, which is empty unless its verdicts are known.
+std::vector<std::vector<TensorVerdict>> judge_the_rest(const Call& call,
+                                                       std::span<const Candidate> candidates,
+                                                       std::vector<tolerance::GroupVerdicts> found);
+
 }  // namespace fla_verify
