@@ -86,7 +86,7 @@ class InProcess : public Implementation {
         timed_(settings.timed) {
     if (info_.device.empty()) info_.device = gpu_ ? gpu_->name() : "CPU";
     if (gpu_) info_.versions += (info_.versions.empty() ? "" : ", ") + gpu_->driver_version();
-    if (gpu_) info_.free_device_bytes = static_cast<int64_t>(gpu_->free_bytes());
+    if (gpu_) info_.free_device_bytes = static_cast<int64_t>(gpu_->free_bytes()) / kernel_->processes();
     info_.enlarges = true;
   }
 

@@ -40,6 +40,9 @@ class Kernel {
   // results are missing or were not recognised.
   virtual void annotate(Run& /*run*/) const {}
 
+  // How many processes serve each call, all with a framework of their own on the GPU.
+  virtual int processes() const { return 1; }
+
   // What to time in place of `forward` and `backward`, where those add copies of their own.
   virtual std::optional<NativeCall> native_call() { return std::nullopt; }
 };

@@ -267,6 +267,8 @@ def as_its_engine_calls(form: Form) -> list[Form]:
 class Adapter:
     """The forms of one implementation, in one framework."""
 
+    processes = 1  # that each call needs
+
     def __init__(
         self, name: str, forms: Sequence[Form], index: int | None = None, versions: str = ""
     ) -> None:

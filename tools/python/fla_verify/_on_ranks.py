@@ -135,7 +135,7 @@ class OnRanks(Adapter):
             name, [form for form, _ in bound], index, ", ".join(filter(None, [described, versions]))
         )
         self._sharings = {(_core.find_operator(f.op).name, f.variant): sharing for f, sharing in bound}
-        self.processes = self.count + 1  # that hold a framework and its GPU context, for each worker
+        self.processes = self.count + 1
         self.time_limit: Callable[[int], float | None] = lambda elements: None
         device = "cuda" if self.framework.on_gpu else "cpu"
         self.ranks = Ranks(self.count, dumps(Setup(find, device, self.framework.index)))

@@ -151,6 +151,11 @@ class PythonKernel : public Kernel {
   bool on_gpu() const override { return on_gpu_; }
   bool has_backward() const override { return true; }
 
+  int processes() const override {
+    const nb::gil_scoped_acquire lock;
+    return nb::cast<int>(adapter_.attr("processes"));
+  }
+
   void begin(const Call& call, const std::shared_ptr<const void>& memory) override {
     call_ = call;
     memory_ = memory;
