@@ -23,6 +23,9 @@ def serving_kernel(path=None, fault=None):
         heads = np.arange(wide) % narrow if wrong == "head order" else np.arange(wide) // (wide // narrow)
         q, k = q[:, :, heads] * (width**-0.5 if wrong == "scale" else scale), k[:, :, heads]
         slots = np.arange(batch) if state_indices is None else state_indices
+        if wrong == "stride of the table":
+            state_indices = state_indices.flatten()[: batch * tokens].reshape(batch, tokens)
+            num_accepted_tokens = np.minimum(num_accepted_tokens, tokens)
         if num_accepted_tokens is not None:
             slots = state_indices[np.arange(batch), np.maximum(num_accepted_tokens - 1, 0)]
         pool = initial_state.copy() if state_indices is None else initial_state
@@ -48,7 +51,13 @@ def test_the_kernel_passes_without_a_fault():
 
 @pytest.mark.parametrize(
     ("path", "fault"),
-    [("one token", "scale"), ("a pool", "head order"), ("drafts", "scale"), ("drafts", "fifth draft")],
+    [
+        ("one token", "scale"),
+        ("a pool", "head order"),
+        ("drafts", "scale"),
+        ("drafts", "fifth draft"),
+        ("drafts", "stride of the table"),
+    ],
 )
 def test_a_fault_in_one_path_fails(path, fault):
     assert check_serving(serving_kernel(path, fault)).verdict == "fail"

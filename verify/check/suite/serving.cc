@@ -30,7 +30,7 @@ constexpr ServingRow kRows[] = {
     {"lengths=1,1,5 with=state_indices state_dtype=bf16 layout=paged_far", "a pool past element 2^31",
      "with=state_indices layout=paged_far"},
     // Speculative decoding.
-    {"B=3 T=4 with=state_indices,num_accepted_tokens", "counts of accepted tokens",
+    {"B=3 T=4 with=state_indices,num_accepted_tokens pool=padded", "counts of accepted tokens",
      "with=num_accepted_tokens"},
     {"lengths=3,1,4,2 with=state_indices,num_accepted_tokens pool=padded state_dtype=bf16 index_dtype=int64",
      "counts of accepted tokens", "with=num_accepted_tokens"},
