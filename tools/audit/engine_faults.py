@@ -130,17 +130,43 @@ def sglang_prefill_with_gates(half_of_them: float) -> float:
 def flashinfer_far_slot(slot: int) -> float:
     """The pool lies in the upper half of a buffer, so an offset that wraps around stays inside it."""
     x = Layer(1, 4)
-    exact, _ = x.exact(x.pool[slot : slot + 1], [0, 4])
+    _, exact = x.exact(x.pool[slot : slot + 1], [0, 4])
     buffer = torch.zeros(2**32 + 2**20, device="cuda")
     pool = buffer.as_strided((3, HV, D, D), (2**30 + 2**17, D * D, D, 1), 2**31).copy_(x.pool[:3])
-    o, _ = find("flashinfer.gdn_decode.gated_delta_rule_mtp")(
+    find("flashinfer.gdn_decode.gated_delta_rule_mtp")(
         **x.raw,
         initial_state=pool,
         initial_state_indices=integers(slot),
-        disable_state_update=True,
+        disable_state_update=False,
         use_qk_l2norm=False,
     )
+    return error(pool[slot], exact[0])
+
+
+def flashinfer_drafts_with_raw_gate(last: float) -> float:
+    """The kernel blends its softplus with x by a factor of 0 or 1, and 0 times infinity is NaN."""
+    x = Layer(1, 4)
+    x.raw["a"][:, -1] = last
+    x.g, pool = -torch.nn.functional.softplus(x.raw["a"].float() - 2), x.pool.bfloat16()
+    exact, _ = x.exact(pool[1:2], [0, 4])
+    o, _ = find("flashinfer.gdn_decode.gated_delta_rule_decode_pretranspose")(
+        **x.raw, state=None, initial_state=pool, initial_state_indices=integers(1), use_qk_l2norm=False
+    )
     return error(o, exact)
+
+
+def flashinfer_decayed_output(gate: float) -> float:
+    """The first token writes nothing, so its output is that of the decayed state. The kernel adds 1e-10."""
+    x = Layer(1, 8)
+    x.g[:, 0], x.beta[:, 0] = gate, 0
+    exact, _ = x.exact(x.pool[:1], [0, 8])
+    o = find("flashinfer.gdn_prefill.chunk_gated_delta_rule")(
+        *(y[0] for y in (*x.qkv.values(), x.g.exp(), x.beta)),
+        initial_state=x.pool[:1],
+        cu_seqlens=integers(0, 8),
+        use_cp=False,
+    )
+    return error(o[0], exact[0, 0])
 
 
 def flashinfer_final_states(offsets: list[int]) -> float:
@@ -232,6 +258,8 @@ FAULTS: Faults = {
     ),
     "flashinfer: an empty sequence's final state": (flashinfer_final_states, FULL, WITH_EMPTY),
     "flashinfer: decoding in fp16": (flashinfer_state_after_a_step, torch.bfloat16, torch.float16),
+    "flashinfer: a raw gate of 100 with bf16 states": (flashinfer_drafts_with_raw_gate, 50, 100),
+    "flashinfer: a decay below 1e-10": (flashinfer_decayed_output, -10, -30),
     # Last, since an illegal access ends the process's use of the GPU.
     "flashinfer: drafts in a strided pool past element 2^31": (flashinfer_far_slot, 1, 2),
 }

@@ -208,6 +208,7 @@ _CALLS = [
             _MTP,
             _NO_DRAFTS,
             _limits("with=token_state_indices without=final_state_indices index_dtype=int32"),
+            _limits("pool=shuffled"),  # it stores to every token's slot, even a negative one
         ),
         speculative=True,
     ),

@@ -255,7 +255,7 @@ def flashinfer_mtp(c):
     if c.ssm_state_indices is not None:
         assert c.ssm_state_indices.dtype == torch.int32
         assert c.intermediate_states_buffer is None
-        assert not c.disable_state_update
+        assert not c.disable_state_update and (c.ssm_state_indices >= 0).all()
     return flashinfer_step(c, c.ssm_state_indices)
 
 

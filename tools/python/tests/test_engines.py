@@ -108,7 +108,7 @@ def repacked(pool):
         (
             "flashinfer-speculative",
             engines.flashinfer_mtp,
-            f"B=3 T=4 {FUSED},token_state_indices pool=padded",
+            f"B=3 T=4 {FUSED},token_state_indices",
             lambda c: {"ssm_state_indices": c.ssm_state_indices.flip(1)},
         ),
         (
