@@ -221,6 +221,7 @@ void Runner::consume(Judged judged) {
     note(fmt::format(
         "'{}' is too large to hold in memory, so most of its heads or batch entries were copies: {}",
         judged.judged.line(), judged.reports.front().name));
+    judged.judged = with_copies(judged.judged);  // so that it stays cheap as it shrinks
   }
   for (CaseReport& report : judged.reports) {
     if (is_failure(report.status)) examine(judged, report);

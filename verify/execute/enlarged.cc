@@ -4,6 +4,7 @@
 #include <cmath>
 #include <cstring>
 #include <limits>
+#include <memory>
 #include <numeric>
 
 #include "verify/cases/distinct.h"
@@ -87,10 +88,10 @@ class Rows {
     const int64_t groups = std::ssize(groups_),
                   rows = bytes() == 0 ? 0 : std::ssize(batch_) * middle_ * groups;
     const auto at_once = static_cast<int64_t>(kBlockBytes / (bytes() + 1) + 1);
-    std::vector<std::byte> storage;
+    const auto memory = std::make_unique_for_overwrite<std::byte[]>(std::min(at_once, rows) * bytes());
     for (int64_t first = 0; first < rows; first += at_once) {
       const int64_t count = std::min(at_once, rows - first);
-      storage.resize(count * bytes());
+      const std::span<std::byte> storage(memory.get(), count * bytes());
       if (!writing) block.space->read(block.data + first * bytes(), storage);
       for (int64_t row = first; row < first + count; ++row) {
         const int64_t entry = row / groups / middle_, middle = row / groups % middle_, group = row % groups;

@@ -96,6 +96,14 @@ TEST(Enlargement, TheLawsHoldForCopiesToo) {
   EXPECT_FALSE(contains(report.tensors, Status::fail, &TensorVerdict::status));
 }
 
+TEST(Enlargement, EveryLawKeepsTheNumberOfHeads) {
+  const CaseReport report = check([](const FlaCall& call) {
+    if (fla_tensor(&call, "o")->shape[2] != 14) throw std::runtime_error("it is built for 14 heads");
+  });
+  EXPECT_EQ(report.status, Status::pass);
+  EXPECT_THAT(report.checks, ::testing::IsSupersetOf({"far_equals_near", "grouped_equals_repeated"}));
+}
+
 TEST(Enlargement, ALineThatIsTooLargeToHoldGetsCopies) {
   const auto kernel = PlantedKernel::open([](const FlaCall&) {});
   const Case huge = Case::parse("simple_gla B=4096 T=1 H=4096 K=16 V=16");

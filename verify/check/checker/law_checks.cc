@@ -4,7 +4,9 @@
 
 #include <algorithm>
 #include <cstring>
+#include <utility>
 
+#include "verify/cases/distinct.h"
 #include "verify/execute/outcome.h"
 #include "verify/judge/laws/agreement.h"
 #include "verify/judge/laws/pieces.h"
@@ -75,6 +77,29 @@ void enter_batch_dependence(const Answered& answered, const std::vector<std::str
   }
 }
 
+// A worker makes copies in the dense layout only. In another they are made here, since a kernel may take no
+// other number of heads, and only the originals are read.
+Run run_in_any_layout(Implementation& implementation, const Call& call, RunSettings settings) {
+  if (settings.layout == Layout::dense || settings.enlargement.groups == 0)
+    return implementation.run(call, settings);
+  const int64_t groups = std::exchange(settings.enlargement.groups, 0), distinct = call.size("H");
+  Tensors whole;
+  for (const Field& field : call.arguments()) {
+    if (field.head_axis() < 0) continue;
+    const int64_t group = field.heads() / distinct;
+    std::vector<int64_t> heads(groups * group);
+    for (int64_t h = 0; h < groups * group; ++h)
+      heads[h] = original_of(h / group, distinct) * group + h % group;
+    whole[field.name] = call.tensor(field.name).take(field.head_axis(), heads);
+  }
+  Run run = implementation.run(call.with(whole), settings);
+  for (auto& [name, tensor] : run.results) {
+    const Field& field = *call.find_field(name);
+    tensor = tensor.slice(field.head_axis(), 0, field.heads());
+  }
+  return run;
+}
+
 // In the originals of an enlarged call, or in their furthest copies.
 std::vector<std::string> changed_results(const Call& call, const Run& first, const Run& second) {
   std::vector<std::string> changed = differing_results(call, first.results, second.results);
@@ -115,12 +140,12 @@ void check_law(const Answered& answered, const Law& law, RandomKey key, CaseRepo
     RunSettings settings = answered.settings;
     settings.layout = layout;
     const int64_t groups = settings.enlargement.groups * call.size("H") / answered.call.size("H");
-    settings.enlargement = {.groups = layout == Layout::dense ? groups : 0};
+    settings.enlargement = {.groups = groups};
     return settings;
   };
   const auto run_in_layout = [&](const Call& call, Layout layout) {
     const RunSettings settings = settings_for(call, layout);
-    const Run run = answered.implementation.run(call, settings);
+    const Run run = run_in_any_layout(answered.implementation, call, settings);
     if (!record_outcome(call, run, report, law.condition)) throw LawStopped();
     check_furthest({answered.implementation, call, settings, run}, law.name, law.condition, report);
     if (is_failure(report.status)) throw LawStopped();
