@@ -14,6 +14,7 @@ import contextlib
 import importlib
 import itertools
 import json
+import math
 import os
 import statistics
 import sys
@@ -126,6 +127,23 @@ def served_by(side: str, steps: int) -> Iterator[None]:
         sys.exit(f"our kernels ran {launches[False]} forwards and {launches[True]} backwards, not {expected}")
 
 
+def tune_among(most: int) -> None:
+    """Leaves each kernel of FLA's operators its configurations that are nearest to 4 warps and 2 stages."""
+    tuner: Any = importlib.import_module("triton.runtime.autotuner").Autotuner
+    prune = tuner.prune_configs
+
+    def distance(config: Any) -> float:
+        return float(abs(math.log2(config.num_warps) - 2.4) + abs(config.num_stages - 2.4))
+
+    def pruned(own: Any, arguments: Any) -> Any:
+        configs = prune(own, arguments)
+        return (
+            sorted(configs, key=distance)[:most] if own.base_fn.__module__.startswith("fla.ops") else configs
+        )
+
+    tuner.prune_configs = pruned
+
+
 def compile_ahead(names: list[str], text: Tensor, jobs: int) -> None:
     with peer_compile.listing_kernels():
         for name in names:
@@ -182,7 +200,8 @@ def main() -> None:
     parser.add_argument("--results", type=Path, required=True, help="a JSON file, to which each job adds")
     parser.add_argument("--chart", type=Path, help="where publish draws the loss curves, as SVG")
     parser.add_argument("--models", nargs="+", choices=MODELS, default=MODELS, help="those to measure")
-    parser.add_argument("--steps", type=int, default=200)
+    parser.add_argument("--steps", type=int, default=150)
+    parser.add_argument("--configurations", type=int, help="the most that FLA tunes among, to compile less")
     parser.add_argument("--compilers", type=int, default=os.cpu_count(), help="0 if Triton's cache is full")
     arguments = parser.parse_args()
     results = json.loads(arguments.results.read_text()) if arguments.results.exists() else {}
@@ -190,6 +209,8 @@ def main() -> None:
     if measured := [job for job in arguments.jobs if job != "publish"]:
         importlib.import_module("fla_verify.backend")  # the one line
         peer_compile.prepare_peer()
+        if arguments.configurations:
+            tune_among(arguments.configurations)
         source = b"".join(path.read_bytes() for path in sorted(Path(os.__file__).parent.glob("*.py")))
         text = torch.frombuffer(bytearray(source), dtype=torch.uint8).to(DEVICE)
         if arguments.compilers:

@@ -57,12 +57,15 @@ def _exchange(own: list[Tensor], group: Any) -> Tensor:
     return torch.cat([gathered[:, 0], gathered[:, 1].flip(0)]) if own[1:] else gathered
 
 
-def _chain(offsets: Tensor, factors: Tensor, step: int) -> Tensor:
-    """From zeros, x -> factor x + offset for each in turn, in this direction. tf32 would round that."""
-    if len(offsets) == 1:
-        return offsets[0]
-    states, wide = offsets.to(torch.float64, copy=True).unbind()[::step], factors.double().unbind()[::step]
-    for before, state, factor in zip(states, states[1:], wide[1:], strict=False):
+def _in_float64(x: Tensor) -> Tensor:
+    """For a chain, which tf32 would round, and which overwrites its offsets."""
+    return x.to(torch.float64, copy=True)
+
+
+def _chain(offsets: Tensor, factors: Tensor, step: int = 1) -> Tensor:
+    """From zeros, x -> factor x + offset for each in turn, in this direction."""
+    states = offsets.unbind()[::step]
+    for before, state, factor in zip(states, states[1:], factors.unbind()[::step][1:], strict=False):
         state.baddbmm_(factor, before)
     return states[-1]
 
@@ -159,7 +162,7 @@ class _ExchangeCotangents(torch.autograd.Function):
         for part in parts:
             if part.following:
                 later = slice(part.place + 1, part.place + 1 + part.following)
-                of_finals[part.last] = _chain(of_starts[later], factors[later], -1)
+                of_finals[part.last] = _chain(_in_float64(of_starts[later]), factors[later].double(), -1)
         return do, of_finals, None, None
 
 
@@ -187,9 +190,11 @@ def _run_share(share: _Share) -> Tensor:
             summaries[part.last].transition if part.following else _zeros(v, heads, rows, columns + rows)
             for part in parts
         ]
-        from_zeros, factors = _exchange(own, group).tensor_split([columns], -1)
-        earlier = {part.first: slice(part.place - part.leading, part.place) for part in parts if part.leading}
-        starts = {n: _chain(from_zeros[places], factors[places], 1) for n, places in earlier.items()}
+        transitions, starts = _exchange(own, group), {}
+        for part in parts:
+            if part.leading:
+                earlier = _in_float64(transitions[part.place - part.leading : part.place])
+                starts[part.first] = _chain(earlier[..., :columns], earlier[..., columns:])
 
     outputs = {n: summary.outputs for n, summary in summaries.items() if summary.outputs is not None}
     if len(outputs) == len(offsets) - 1 and not trained and not _operators.forced_variant:
@@ -201,7 +206,8 @@ def _run_share(share: _Share) -> Tensor:
     if not trained:
         return o
     queries = [outputs[p.first][..., columns:] if p.leading and p.first in outputs else None for p in parts]
-    return _ExchangeCotangents.apply(o, finals, share, [*queries, factors])  # type: ignore[no-any-return, no-untyped-call]
+    kept = [*queries, transitions[..., columns:]]
+    return _ExchangeCotangents.apply(o, finals, share, kept)  # type: ignore[no-any-return, no-untyped-call]
 
 
 def _check(call: RecurrenceCall, context: Any) -> None:
