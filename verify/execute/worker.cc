@@ -68,11 +68,37 @@ class Caller : public Implementation {
   void restart() override {}
 
   Run run(const Call& call, const RunSettings& settings) override {
-    return ask<Run>(Request::run, description_key(call.op()), std::vector<std::string>(), call.tensors(),
-                    call.options(), settings);
+    if (fatal_) return after_fatal(call, settings);
+    Run run = ask<Run>(Request::run, description_key(call.op()), std::vector<std::string>(), call.tensors(),
+                       call.options(), settings);
+    if (run.outcome == Run::Outcome::crash && run.message.find("CUDA_ERROR_") != std::string::npos)
+      fatal_ = Fatal{call, settings.layout, run};
+    return run;
   }
 
  private:
+  // A fault of the GPU lasts as long as its process, and the caller's cannot be restarted.
+  struct Fatal {
+    Call call;
+    Layout layout;
+    Run run;
+  };
+
+  Run after_fatal(const Call& call, const RunSettings& settings) const {
+    const auto same = [](const auto& a, const auto& b) {
+      return a.first == b.first && a.second.identical(b.second);
+    };
+    if (settings.variant == fatal_->run.variant && settings.layout == fatal_->layout &&
+        call.options() == fatal_->call.options() &&
+        std::ranges::equal(call.tensors(), fatal_->call.tensors(), same))
+      return fatal_->run;
+    return {.outcome = Run::Outcome::not_run,
+            .variant = settings.variant,
+            .message =
+                "an earlier case left this process without its GPU; pass the function's name, as "
+                "\"module:function\", to run it in workers"};
+  }
+
   template <class Answer>
   static Answer ask(const auto&... request) try {
     Channel channel(STDIN_FILENO);
@@ -83,6 +109,7 @@ class Caller : public Implementation {
   }
 
   ImplementationInfo info_;
+  std::optional<Fatal> fatal_;
 };
 
 Run abandoned_run() { return {.outcome = Run::Outcome::abandoned, .message = "interrupted"}; }

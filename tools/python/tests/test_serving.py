@@ -7,6 +7,7 @@ import shlex
 import fla_verify
 import numpy as np
 import pytest
+from fla_verify._errors import Crashed
 from program import run
 
 SMALL = {"K": 8, "V": 8, "dtype": "fp32"}
@@ -93,6 +94,20 @@ def test_a_narrow_state_does_not_excuse_a_fault():
     report = fla_verify.check("simple_gla", kernel, cases="T=4", grads=False, no_shrink=True, **SMALL)
     assert report.verdict == "fail"
     assert "keeps its state" not in report.cases[0].get("cause", "")
+
+
+def test_a_gpu_fault_in_this_process_is_not_blamed_on_later_cases():
+    def kernel(q, k, v, g, initial_state):
+        if faults or q.shape[1] == 3:
+            faults.append(q.shape)
+            raise Crashed("the GPU faulted (CUDA_ERROR_ILLEGAL_ADDRESS)")
+        return prefill(q, k, v, g, initial_state)
+
+    faults = []
+    report = fla_verify.check("simple_gla", kernel, cases=["T=2", "T=3", "T=4"], grads=False, **SMALL)
+    assert [case["status"] for case in report.cases] == ["pass", "crash", "skipped"]
+    assert len(faults) == 1
+    assert "to run it in workers" in str(report)
 
 
 def test_the_laws_keep_the_pool_of_a_kernel_that_needs_one():
