@@ -43,21 +43,24 @@ class _Pending:
     """Stands for a Work."""
 
     def __init__(self, work: Any, copies: list[tuple[Tensor, Tensor]]) -> None:
-        self._work, self._copies = work, copies
+        self._work, self._copies, self._arrived = work, copies, False
 
     def wait(self, *timeout: Any, **named: Any) -> bool:
-        work, self._work = self._work, None  # gloo's sends and receives can be waited for only once
-        if work is not None:
-            work.wait(*timeout, **named)
-            for target, arrived in self._copies:
-                target.data.copy_(arrived.view(target.shape))
+        if not self._arrived:  # gloo's sends and receives can be waited for only once
+            self._work.wait(*timeout, **named)
+            for target, result in self._copies:
+                target.data.copy_(result.view(target.shape))
+            self._arrived = True
         return True
 
     def is_completed(self) -> bool:
-        return self._work is None or (self._work.is_completed() and self.wait())
+        return self._arrived or (self._work.is_completed() and self.wait())
+
+    def get_future(self) -> Any:
+        raise NotImplementedError("the verifier's ranks have Work.wait, but no Work.get_future")
 
     def __getattr__(self, name: str) -> Any:
-        raise NotImplementedError(f"the verifier's ranks have only wait and is_completed, and no Work.{name}")
+        return getattr(self._work, name)
 
 
 def _through_host(name: str, traffic: Traffic) -> Any:
