@@ -49,6 +49,7 @@ std::string canonical_option(const OptionSpec& spec, std::string_view text) {
       if (!number) throw refuse("a finite number", spec.samples.empty() ? "0.5" : spec.samples.front());
       return fmt::format("{}", *number);
     case OptionKind::integer:
+      if (number && (word == spec.default_text || std::ranges::count(spec.samples, word) > 0)) return word;
       if (!number || *number < 1 || *number > kLargestInteger || *number != std::floor(*number)) {
         throw refuse(fmt::format("a whole number from 1 to {}", kLargestInteger), "64");
       }

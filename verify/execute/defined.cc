@@ -161,8 +161,10 @@ class Reference : public Evaluator {
 OptionSpec read_option(const Json& json) {
   OptionSpec option{.name = json.at("name"), .kind = json.at("kind")};
   const auto spelled = [&](const std::string& text) {
-    return text.empty() || option.kind == OptionKind::word ? text : canonical_option(option, text);
+    const bool as_it_is = text.empty() || option.kind == OptionKind::word || option.kind == OptionKind::integer;
+    return as_it_is ? text : canonical_option(option, text);
   };
+  if (json.at("parameter") != option.name) option.aliases.push_back(json.at("parameter"));
   if (json.at("usual_scale")) option.default_of = scale_option().default_of;
   option.default_text = spelled(json.at("default"));
   for (const Json& sample : json.at("samples")) option.samples.push_back(spelled(sample));

@@ -1,6 +1,7 @@
 """Reads the keywords of `define`. verify/execute/defined.cc reads the result, as JSON."""
 
 import inspect
+import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from inspect import Parameter
@@ -14,6 +15,9 @@ _TYPES = ("dtype", "bf16", "fp16", "fp32")  # the first is the case's main type
 
 # The case keys that choose a type for these roles, as the built-in operators have them.
 _TYPE_KEYS = {"log_decay": ("gate_dtype", ["fp32", "dtype"]), "step": ("beta_dtype", ["dtype", "fp32"])}
+
+# The keys of case lines that an option might be named like.
+_CASE_KEYS = ("beta", "copies", "cotangent", "gate", "keys", "layout", "lengths", "pool", "seed", "state", "values")
 
 
 @dataclass
@@ -53,6 +57,7 @@ class Output(Described):
 @dataclass
 class Option:
     name: str
+    parameter: str  # of the reference and the kernel
     kind: str
     default: str  # empty for None
     samples: list[str]
@@ -90,6 +95,15 @@ class Description:
     def tensors(self) -> list[Described]:
         return [*self.inputs, *self.outputs]
 
+    def sizes_of(self, tensors: Mapping[str, Any]) -> dict[str, int]:
+        given = [spec for spec in self.inputs if spec.name in tensors]
+        sizes = {a: n for spec in given for a, n in zip(spec.axes, tensors[spec.name].shape, strict=True)}
+        return {"N": sizes.get("B", 1)} | sizes
+
+
+def _key_of(parameter: str) -> str:
+    return f"{parameter}_" if parameter in _CASE_KEYS else parameter
+
 
 def _split(name: str, text: object, words: tuple[str, ...]) -> tuple[list[str], list[str]]:
     """ "B T H: log_decay fp32" as its axes and its words."""
@@ -99,7 +113,8 @@ def _split(name: str, text: object, words: tuple[str, ...]) -> tuple[list[str], 
         raise InputError(
             f"{name} is described as {text!r}.",
             "a tensor has axes, whose names start with a capital, and then perhaps a colon and words.",
-            f'write it as in {name}="B T H K: key". An option takes a list of values, the default first.',
+            f'write it as in {name}="B T H K: key". An option takes a list of values, the default first. '
+            "For a result that is one number, such as a loss, return the terms of its last sum.",
         )
     for word in after.split():
         if word not in words:
@@ -125,14 +140,14 @@ def _read_input(name: str, text: str, default: object, flags: tuple[str, ...]) -
     role, optional = _one_of(name, words, ROLES), default is None and "required" not in words
     usual = _TYPE_KEYS[role][0] if role in _TYPE_KEYS else "fp32" if role == "state" else "dtype"
     return Input(
-        name, axes, _one_of(name, words, _TYPES) or usual, role, optional, _one_of(name, words, flags)
+        name, axes, _one_of(name, words, _TYPES) or usual, role, optional, _key_of(_one_of(name, words, flags))
     )
 
 
 def _read_output(name: str, text: object, flags: tuple[str, ...]) -> Output:
     axes, words = _split(name, text, (*_TYPES, "noncausal", "if", *flags))
     causal = "T" in axes and "noncausal" not in words
-    return Output(name, axes, _one_of(name, words, _TYPES), _one_of(name, words, flags), causal)
+    return Output(name, axes, _one_of(name, words, _TYPES), _key_of(_one_of(name, words, flags)), causal)
 
 
 def _read_option(name: str, given: object) -> Option:
@@ -154,11 +169,11 @@ def _read_option(name: str, given: object) -> Option:
             "functools.partial, in the reference and the kernel.",
         )
     texts = ["" if value is None else str(value) for value in values]
-    return Option(name, kinds.pop(), texts[0], texts[1:])
+    return Option(_key_of(name), name, kinds.pop(), texts[0], texts[1:])
 
 
 def _read_size(name: str, given: Any) -> Size:
-    if given is None:
+    if given is None or isinstance(given, str):  # which describes a tensor of the same name
         return Size(name)
     if isinstance(given, range) and given and given.start == 1 and given.step == 1:
         return Size(name, min(64, given[-1]), given[-1])
@@ -207,6 +222,13 @@ def _check_names(parameters: Mapping[str, Parameter], names: list[str]) -> None:
             raise InputError(
                 "cu_seqlens is described.", "packing is derived from the axes B and T.", "leave it out."
             )
+        if name not in named and (name in ("B", "T") or re.fullmatch("H[A-Z]?", name)):
+            raise InputError(
+                f"sizes are given for the axis {name}.",
+                "a reference must take any batch, any number of tokens and any number of heads.",
+                f'if the kernel does not, pass limits=["{name}=4"] or the like to check. If the reference does '
+                "not, give the axis another name, which makes it a plain size.",
+            )
         if name not in named and not any(p.kind is p.VAR_KEYWORD for p in parameters.values()):
             raise InputError(
                 f"{name} is described.",
@@ -222,10 +244,27 @@ def _check_names(parameters: Mapping[str, Parameter], names: list[str]) -> None:
             )
 
 
+def _named_results(returns: object) -> dict[str, Any]:
+    if isinstance(returns, list | tuple) and returns:
+        return {f"out{position or ''}": text for position, text in enumerate(returns)}
+    return dict(returns) if isinstance(returns, Mapping) and returns else {"out": returns}
+
+
+def _with_plain_n(described: dict[str, Any]) -> dict[str, Any]:
+    """N counts the sequences only where it stands first. Elsewhere it is a size, which case lines call N_."""
+    return {
+        "N_" if name == "N" and not isinstance(x, str) else name: re.sub(r"\bN\b", "N_", x) if isinstance(x, str) else x
+        for name, x in described.items()
+    }
+
+
 def describe(
     reference: Callable[..., Any], name: str, returns: object, backward: bool, keywords: dict[str, Any]
 ) -> Description:
-    parameters = _parameters(reference)
+    parameters, results = _parameters(reference), _named_results(returns)
+    shapes = [x.replace(",", " ").partition(":")[0].split() for x in keywords.values() if isinstance(x, str)]
+    if any("N" in axes[1:] for axes in shapes) or not any("B" in axes for axes in shapes):
+        keywords, results = _with_plain_n(keywords), _with_plain_n(results)
     defaults = {n: parameter.default for n, parameter in parameters.items()}
     flags = tuple(
         n for n, x in keywords.items() if isinstance(x[0] if isinstance(x, list | tuple) and x else x, bool)
@@ -237,8 +276,7 @@ def describe(
     free = [axis for axis in axes if axis not in ("B", "T", "N") and not axis.startswith("H")]
     sizes = [_read_size(axis, keywords.get(axis)) for axis in free]
     options = [_read_option(n, x) for n, x in keywords.items() if not isinstance(x, str) and n not in free]
-    _check_names(parameters, [n for n in keywords if n not in free])
-    results = returns if isinstance(returns, Mapping) and returns else {"out": returns}
+    _check_names(parameters, [n for n, x in keywords.items() if n not in free or isinstance(x, str)])
     outputs = [_read_output(n, text, flags) for n, text in results.items()]
 
     main = next((i.name for i in inputs if i.type == "dtype" and not i.optional), "")
@@ -264,9 +302,8 @@ def describe(
     for tensor in inputs:
         tensor.role = tensor.role or ("value" if tensor.axes[0] in tokens or not tokens else "plain")
     for output in outputs:
-        output.type = (
-            main if output.type == "dtype" else output.type or ("fp32" if "N" in output.axes else main)
-        )
+        is_state = "N" in output.axes and ("state" in output.name or any(i.role == "state" for i in inputs))
+        output.type = main if output.type == "dtype" else output.type or ("fp32" if is_state else main)
         if unknown := [axis for axis in output.axes if axis not in (*axes, "N")]:
             raise InputError(
                 f"{output.name} has the axis {unknown[0]}.",

@@ -12,7 +12,7 @@ from . import _core
 
 aten = torch.ops.aten
 
-_WIDER = dict.fromkeys(
+WIDER = dict.fromkeys(
     (torch.float32, torch.float16, torch.bfloat16, torch.float8_e4m3fn, torch.float8_e5m2), torch.float64
 ) | {torch.complex64: torch.complex128}
 
@@ -31,12 +31,17 @@ _ROUNDED = {
 _ANGLES = {aten.sin: 0, aten.cos: 0, aten.polar: 1}
 FP32_NOISE = 2.0**-23
 
-_NOISY = {*_ROUNDED, *_ANGLES, aten._softmax, aten._softmax_backward_data}
+# Logarithms of sums near 1 have an absolute error, however small they are.
+_LOGARITHMS = {aten.log, aten.logsumexp, aten._log_softmax}
+
+_NOISY = {*_ROUNDED, *_ANGLES, *_LOGARITHMS, aten.pow, aten.cumsum, aten._softmax, aten._softmax_backward_data}
+_ADDITIONS = {aten.add, aten.sub}
+_OTHER_SITE = 3  # an operand's site is its position
 
 
 def _widened(x: Any) -> Any:
     if isinstance(x, Tensor):
-        return x.to(_WIDER[x.dtype]) if x.dtype in _WIDER else x
+        return x.to(WIDER[x.dtype]) if x.dtype in WIDER else x
     return [_widened(member) for member in x] if type(x) is list else x
 
 
@@ -47,10 +52,10 @@ def rounded(noise: _core.Noise, x: Tensor, site: int) -> Tensor:
 
 
 class Float64(TorchDispatchMode):  # type: ignore[no-untyped-call]
-    """Every floating tensor is made in float64, so that `.float()` and the like lose nothing.
+    """Every floating tensor is made in float64, so that `.float()` and the like lose nothing."""
 
-    A token loop comes here 80 times a token, so the usual way through is kept short.
-    """
+    def __init__(self) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
@@ -61,17 +66,17 @@ class Float64(TorchDispatchMode):  # type: ignore[no-untyped-call]
             return op.op(*args)
         kwargs = kwargs or {}
         for x in args:
-            if x.dtype in _WIDER if type(x) is Tensor else type(x) not in _NUMBERS:
+            if x.dtype in WIDER if type(x) is Tensor else type(x) not in _NUMBERS:
                 args = [_widened(x) for x in args]
                 break
-        if kwargs and kwargs.get("dtype") in _WIDER:
-            kwargs = {**kwargs, "dtype": _WIDER[kwargs["dtype"]]}
+        if kwargs and kwargs.get("dtype") in WIDER:
+            kwargs = {**kwargs, "dtype": WIDER[kwargs["dtype"]]}
         result = self.compute(op, args, kwargs)
-        if not isinstance(result, Tensor) or result.dtype not in _WIDER:
+        if not isinstance(result, Tensor) or result.dtype not in WIDER:
             return result
         # It has the default type: it was made from nothing, or from whole numbers.
         if any(argument.name == "dtype" and argument.kwarg_only for argument in op._schema.arguments):
-            return op(*args, **{**kwargs, "dtype": _WIDER[result.dtype]})
+            return op(*args, **{**kwargs, "dtype": WIDER[result.dtype]})
         return _widened(op(*[x.double() if isinstance(x, Tensor) else x for x in args], **kwargs))
 
     def compute(self, op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
@@ -104,45 +109,99 @@ def _are_constants(args: Sequence[Any]) -> bool:
     return torch.is_grad_enabled() and not any(getattr(x, "requires_grad", False) for x in args)
 
 
+def _is_square(kind: Any, args: Sequence[Any]) -> bool:
+    return (kind is aten.mul and args[0] is args[1]) or (kind is aten.pow and type(args[1]) in _NUMBERS and args[1] == 2)
+
+
 class Noisy(Float64):
-    """Rounds the operands of products and the terms of sums, and so a carried state only where it is used."""
+    """Rounds what goes into products and sums and what comes out, and so a carried state only where it is used."""
 
     def __init__(self, noise: _core.Noise) -> None:
-        super().__init__()  # type: ignore[no-untyped-call]
+        super().__init__()
         self._noise, self._generator = noise, torch.Generator().manual_seed(noise.seed)
         self._products: collections.deque[tuple[Tensor, Tensor, Tensor]] = collections.deque(maxlen=2)
+        self._running_sum: torch.UntypedStorage | None = None  # the latest
 
     def compute(self, op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         kind = op.overloadpacket
-        if kind not in _NOISY or (kind is aten.mul and not _is_outer_product(*args)):
+        if self._running_sum is not None and kind in _ADDITIONS:
+            return self._add(op, args, kwargs)
+        if kind not in _NOISY:
             return op.op(*args, **kwargs)
-        args = list(args)
-        if kind is aten._softmax_backward_data and self._noise.random:
-            return self._softmax_backward(*args[:3])
-        if kind in _ANGLES and self._noise.random:
-            args[_ANGLES[kind]] = args[_ANGLES[kind]] + self._fp32_error(args[_ANGLES[kind]])
-        for position in () if _are_constants(args) else _ROUNDED.get(kind, ()):
+        if self._noise.random and _is_square(kind, args):
+            return op.op(*args, **kwargs) + self._error_of_features(args[0])
+        if kind in _ROUNDED:
+            is_exact = (kind is aten.mul and not _is_outer_product(*args)) or _are_constants(args)
+            return op.op(*args, **kwargs) if is_exact else self._product(op, list(args), kwargs)
+        return self._in_fp32(op, list(args), kwargs) if self._noise.random else op.op(*args, **kwargs)
+
+    def _product(self, op: Any, args: list[Any], kwargs: dict[str, Any]) -> Any:
+        kind = op.overloadpacket
+        for position in _ROUNDED[kind]:
             args[position] = rounded(self._noise, args[position], position)
         result = op.op(*args, **kwargs)
+        if kind is not aten.mul and isinstance(result, Tensor):  # a kernel may store it
+            result = rounded(self._noise, result, _OTHER_SITE)
         if kind is aten.bmm or kind is aten.mm:
             self._products.append((result, args[0], args[1]))
-        if kind is aten._softmax and self._noise.random:
+        return result
+
+    def _in_fp32(self, op: Any, args: list[Any], kwargs: dict[str, Any]) -> Any:
+        """What kernels compute in fp32, whatever their precision."""
+        kind = op.overloadpacket
+        if kind is aten._softmax_backward_data:
+            return self._softmax_backward(*args[:3])
+        if kind in _ANGLES:
+            args[_ANGLES[kind]] = args[_ANGLES[kind]] + self._fp32_error(args[_ANGLES[kind]])
+        result = op.op(*args, **kwargs)
+        if kind is aten.cumsum:
+            result = result + self._fp32_error(result)
+            self._running_sum = result.untyped_storage()
+            return result
+        if kind in _LOGARITHMS:
+            return result + self._fp32_error(torch.ones_like(result))
+        if kind is aten._softmax:
             # A fused backward takes each weight as exp(logit - lse), so even a weight of 1 has an error.
             return result * (1 + self._fp32_error(args[0].where(result > 0, 0)))
         return result
 
-    def _fp32_error(self, x: Tensor) -> Tensor:
-        return FP32_NOISE * x * torch.randn(x.shape, generator=self._generator, dtype=torch.float64)
+    def _add(self, op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        """A term that is added to a running sum loses digits, even if the sum is then taken away again."""
+        result = op.op(*args, **kwargs)
+        if any(isinstance(x, Tensor) and x.untyped_storage() is self._running_sum for x in args):
+            return result + self._fp32_error(result)
+        return result
+
+    def _fp32_error(self, x: Tensor) -> Tensor | int:
+        if x.dtype != torch.float64:
+            return 0
+        return FP32_NOISE * x.nan_to_num(0, 0, 0) * torch.randn(x.shape, generator=self._generator)
+
+    def _error_of(self, size: Tensor) -> Tensor:
+        return rounded(self._noise, size, _OTHER_SITE + 1) - size
+
+    def _power_of_terms(self, x: Tensor) -> Tensor | None:
+        """The sum of the squares of each element's terms, if x is a multiple of a recent matrix product."""
+        for product, a, b in reversed(self._products):
+            if product.numel() != x.numel() or 0 in x.stride() or x.dtype != product.dtype:
+                continue
+            laid_out = torch.empty_like(x).stride()  # einsum permutes its product
+            factor = x.norm() / product.norm()
+            if torch.allclose(x, factor * product.as_strided(x.shape, laid_out), atol=0):
+                return (factor**2 * a.square() @ b.square()).as_strided(x.shape, laid_out)
+        return None
+
+    def _error_of_features(self, x: Tensor) -> Tensor | int:
+        """A kernel may expand the square of q . k into products of features, which need not cancel as q . k does."""
+        power = self._power_of_terms(x)
+        return 0 if power is None else self._error_of(power)
 
     def _softmax_backward(self, gradient: Tensor, weights: Tensor, dim: int) -> Tensor:
         """A fused kernel takes the mean of the gradient from its rounded output, so it never cancels exactly.
 
-        That error follows the terms of the product that gave the gradient, however small their sum.
+        That error follows the terms of the product that gave the gradient, or their sum if that is larger.
         """
-        size = gradient.abs()
-        for product, a, b in self._products:
-            if product.data_ptr() == gradient.data_ptr() and product.numel() == gradient.numel():
-                size = (a.square() @ b.square()).sqrt().as_strided(gradient.shape, gradient.stride())
-        size = (weights * size).sum(dim, keepdim=True)
-        error = rounded(self._noise, size, 2) - size
+        power = self._power_of_terms(gradient)
+        size = gradient.abs() if power is None else torch.maximum(power.sqrt(), gradient.abs())
+        error = self._error_of((weights * size).sum(dim, keepdim=True))
         return weights * (gradient - (weights * gradient).sum(dim, keepdim=True) + error)

@@ -47,7 +47,7 @@ class _Probe:
         return {i.name: _draw(i, [sizes[a] for a in i.axes], generator) for i in self._description.inputs}
 
     def _run(self, tensors: Tensors, changed: Options | None = None) -> Tensors:
-        with Float64(), torch.no_grad():  # type: ignore[no-untyped-call]
+        with Float64(), torch.no_grad():
             return self._reference.outputs(tensors, self._options | (changed or {}))
 
     def _inputs_along(self, axis: str, begin: int, end: int) -> Tensors:
@@ -85,17 +85,24 @@ class _Probe:
                         f"check the order of the axes. If it mixes or numbers those entries, {axis} is a "
                         "plain size: rename it, or pass what depends on the number as a tensor.",
                     )
-        if self._description.backward:
-            self._check_gradients()
-
-    def _check_gradients(self) -> None:
-        cotangents = {f"d{name}": x.cos() for name, x in self._outputs.items()}
-        with Float64():  # type: ignore[no-untyped-call]
-            results = self._reference.results(self._tensors | cotangents, self._options, None)
-        if not any(results[f"d{name}"].any() for name in self._tensors):
+        self._results = self._all_results()
+        if self._description.backward and not any(self._results[f"d{name}"].any() for name in self._tensors):
             raise self._refuse(
                 "autograd finds no gradient.", "take out no_grad and detach, or pass backward=False."
             )
+
+    def _all_results(self) -> Tensors:
+        cotangents = {f"d{name}": x.cos() for name, x in self._outputs.items() if self._description.backward}
+        return self._reference.results(self._tensors | cotangents, self._options, None, Float64())
+
+    def allows_shortcuts(self) -> bool:
+        """They would miss a cast in TorchScript, or in a hand-written backward."""
+        self._reference.takes_shortcuts = True
+        results = self._all_results()
+        return self._reference.takes_shortcuts and all(
+            x.dtype == results[name].dtype and torch.allclose(x, results[name], rtol=1e-11, atol=1e-13)
+            for name, x in self._results.items()
+        )
 
     def is_causal(self, output: Output) -> bool:
         return self._agrees(output, self._run(self._inputs_along("T", 0, _CUT)), "T", 0, _CUT)
@@ -122,14 +129,14 @@ class _Probe:
         return a is None or b is None or _same(a + b, self._outputs[output.name])
 
     def has_usual_scale(self, option: str) -> bool:
-        size = self._reference.sizes(self._tensors).get("K", 0)
+        size = self._description.sizes_of(self._tensors).get("K", 0)
         if option != "scale" or size < 2:
             return False
         none, usual = (self._run(self._tensors, {option: value}) for value in (None, size**-0.5))
         return all(_same(x, usual[name]) for name, x in none.items())
 
     def count(self, tokens: int) -> Counting:
-        tensors, mode = self.draw(tokens), Counting()  # type: ignore[no-untyped-call]
+        tensors, mode = self.draw(tokens), Counting()
         with mode, torch.no_grad():
             self._reference.outputs(tensors, self._options)
         return mode
@@ -149,6 +156,7 @@ def complete(reference: Reference) -> None:
     probes = [_Probe(reference, options) for options in _option_choices(reference)]
     for probe in probes:
         probe.check()
+    reference.takes_shortcuts = all(probe.allows_shortcuts() for probe in probes)
     for spec in description.inputs:
         neutral = (x for x in (0.0, 1.0) if spec.optional and all(p.is_neutral(spec, x) for p in probes))
         spec.neutral = next(neutral, None)

@@ -72,7 +72,12 @@ def propose(reference: Callable[..., Any], /, *args: Any, **kwargs: Any) -> str:
 
     It is a guess, to be read and corrected. Each axis of the example needs a size of its own.
     """
-    bound = inspect.signature(getattr(reference, "forward", reference)).bind(*args, **kwargs)
+    try:
+        bound = inspect.signature(getattr(reference, "forward", reference)).bind(*args, **kwargs)
+    except TypeError as error:
+        raise InputError(
+            "the example is no call of the reference.", f"{error}.", "pass the arguments of one call after it."
+        ) from None
     bound.apply_defaults()
     tensors = {name: x for name, x in bound.arguments.items() if _is_tensor(x)}
     if not tensors or not all(x.is_floating_point() for x in tensors.values()):
@@ -92,7 +97,8 @@ def propose(reference: Callable[..., Any], /, *args: Any, **kwargs: Any) -> str:
     axes = _Axes(list(first.shape))
     for name, x in (tensors | outputs).items():  # a later tensor may show that the first has the wide heads
         axes.of(name, list(x.shape))
-    lines = [getattr(reference, "__name__", "reference")]
+    own_name = getattr(reference, "__name__", "")
+    lines = [own_name if own_name.isidentifier() else "reference"]
     for name, x in bound.arguments.items():
         if name in tensors:
             own = axes.of(name, list(x.shape))

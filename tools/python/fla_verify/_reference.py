@@ -1,5 +1,6 @@
 """Calls a user's reference as an operator, and gives it packing, grouped heads and gradients."""
 
+import contextlib
 import itertools
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -9,21 +10,17 @@ from torch import Tensor
 
 from ._description import Described, Description, Output
 from ._errors import InputError, summarize
+from ._modes import Float64, Noisy
+from ._shortcuts import Shortcuts, dispatching
 
 Tensors = dict[str, Tensor]
 Options = dict[str, Any]
 
 
 class Reference:
-    """Use it under one of the modes of _modes.py."""
-
     def __init__(self, function: Callable[..., Any], description: Description) -> None:
         self._function, self.description = function, description
-
-    def sizes(self, tensors: Tensors) -> dict[str, int]:
-        given = [spec for spec in self.description.inputs if spec.name in tensors]
-        sizes = {a: n for spec in given for a, n in zip(spec.axes, tensors[spec.name].shape, strict=True)}
-        return {"N": sizes.get("B", 1)} | sizes
+        self.takes_shortcuts = False  # until they are known to change nothing
 
     def produced(self, options: Options) -> list[Output]:
         return [output for output in self.description.outputs if not output.when or options[output.when]]
@@ -35,8 +32,9 @@ class Reference:
 
     def _call(self, tensors: Tensors, options: Options) -> Tensors:
         """One plain batch, with as many H as wide heads."""
+        passed = {option.parameter: options[option.name] for option in self.description.options}
         try:  # it may write to its arguments
-            returned = self._function(**{name: x.clone() for name, x in tensors.items()}, **options)
+            returned = self._function(**{name: x.clone() for name, x in tensors.items()}, **passed)
         except Exception as error:
             fix = (
                 "check the order of each tensor's axes. It runs on the CPU, and must take any B, T and H. "
@@ -46,12 +44,15 @@ class Reference:
         names = [output.name for output in self.description.outputs]
         if not isinstance(returned, Mapping):
             members = returned if isinstance(returned, tuple | list) else [returned]
-            if any(member is not None for member in members[len(names) :]):
-                cause = f"it returns {len(members)} results, and `returns` describes {len(names)}."
-                fix = 'describe each in order, as in returns={"o": "B T H V", "final_state": "B H K V"}.'
-                raise self._error(tensors, options, cause, fix)
-            returned = dict(zip(names, members, strict=False))
-        sizes = self.sizes(tensors)
+            returned = dict(zip(itertools.chain(names, itertools.count(len(names))), members, strict=False))
+        if any(member is not None for name, member in returned.items() if name not in names):
+            cause = f"it returns {len(returned)} results, and `returns` describes {', '.join(names)}."
+            fix = (
+                'describe each in order, as in returns={"o": "B T H V", "final_state": "B H K V"}. '
+                "Those of a dictionary need its keys for names."
+            )
+            raise self._error(tensors, options, cause, fix)
+        sizes = self.description.sizes_of(tensors)
         for output in self.produced(options):
             value, shape = returned.get(output.name), [sizes[axis] for axis in output.axes]
             if not isinstance(value, Tensor) or not value.is_floating_point():
@@ -69,7 +70,7 @@ class Reference:
 
     def _batch(self, tensors: Tensors, options: Options) -> Tensors:
         """Sequences of one length. Without tokens, a state stays as it was."""
-        sizes, inputs = self.sizes(tensors), self.description.inputs
+        sizes, inputs = self.description.sizes_of(tensors), self.description.inputs
         if sizes.get("T") == 0:
             return {
                 output.name: tensors.get(output.resumes, torch.zeros([sizes[axis] for axis in output.axes]))
@@ -89,11 +90,14 @@ class Reference:
         return outputs
 
     def outputs(self, tensors: Tensors, options: Options, offsets: list[int] | None = None) -> Tensors:
-        """Offsets pack each batch entry alike. The states then go by entry, and within it by sequence."""
+        """Call it under one of the modes of _modes.py.
+
+        Offsets pack each batch entry alike. The states then go by entry, and within it by sequence.
+        """
         if offsets is None:
             return self._batch(tensors, options)
         lengths = [end - begin for begin, end in itertools.pairwise(offsets)]
-        padding = self.sizes(tensors)["T"] - offsets[-1]
+        padding = self.description.sizes_of(tensors)["T"] - offsets[-1]
 
         def by_sequence(spec: Described) -> tuple[Tensor, ...]:
             x = tensors[spec.name]
@@ -116,8 +120,17 @@ class Reference:
                 joined[output.name] = torch.stack(xs, 1).flatten(0, 1)
         return joined
 
-    def results(self, arguments: Tensors, options: Options, offsets: list[int] | None) -> Tensors:
+    def results(self, arguments: Tensors, options: Options, offsets: list[int] | None, mode: Float64) -> Tensors:
         """The outputs and, if the arguments hold a cotangent, the gradients."""
+        with mode:
+            if self.takes_shortcuts:
+                # They refuse a few things, such as a write to x[:, t]. Any other error comes again below.
+                with contextlib.suppress(InputError), dispatching(isinstance(mode, Noisy)), Shortcuts():
+                    return self._results(arguments, options, offsets)
+                self.takes_shortcuts = False
+            return self._results(arguments, options, offsets)
+
+    def _results(self, arguments: Tensors, options: Options, offsets: list[int] | None) -> Tensors:
         inputs = {i.name: arguments[i.name] for i in self.description.inputs if i.name in arguments}
         cotangents = {name[1:]: x for name, x in arguments.items() if name not in inputs}
         traced = self.description.backward  # even without a cotangent: that is how Noisy knows the constants

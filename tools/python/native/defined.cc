@@ -107,6 +107,7 @@ void bind_defined(nb::module_& module) {
   nb::class_<Noise>(module, "Noise")
       .def("round", &Noise::round)
       .def_prop_ro("exact", [](const Noise& n) { return n.rounding.kind == Rounding::Kind::none; })
+      .def_prop_ro("keyed", [](const Noise& n) { return n.rounding.kind == Rounding::Kind::keyed; })
       .def_prop_ro("random", [](const Noise& n) { return is_random(n.rounding); })
       .def_prop_ro("seed", [](const Noise& n) { return n.rounding.seed; })
       .def_prop_ro("roundoff", [](const Noise& n) { return format_of(n.rounding.precision).unit_roundoff; });
