@@ -51,7 +51,7 @@ Field input_field(const Call& call, const InputSpec& spec, const Tensor& tensor)
         fmt::format("{} has {} axes: {}.", spec.name, axes.size(), axes_text(axes)),
         fmt::format("reshape it to {}, keeping axes of size 1.", axes_text(axes)));
   }
-  check_kind(spec.name, tensor, spec.is_index());
+  check_kind(spec.name, tensor, spec.is_index() || spec.type == name_of(DType::int64));
   if (is_fp8(field.dtype) && spec.role != Role::state) {
     throw InputError(fmt::format("{} has dtype {}.", spec.name, name_of(field.dtype)),
                      "only states are kept in fp8.", "store it as bf16, fp16, fp32 or fp64.");

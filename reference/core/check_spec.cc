@@ -102,6 +102,7 @@ void check_input(const Operator& op, const InputSpec& input) {
   }
   if (input.is_index()) return;
   check_axes(op, input.name, input.axes);
+  if (input.role == Role::derived && input.type == name_of(DType::int64)) return;  // such as labels
   require(input.type == "dtype" || is_floating_type(input.type) ||
               std::ranges::count(op.type_keys, input.type, &TypeKey::name) > 0,
           fmt::format("{} has the type '{}'", input.name, input.type), "there is no such type or type key",

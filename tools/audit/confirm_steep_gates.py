@@ -12,7 +12,9 @@ from torch import Tensor
 T, H, K, V = 70, 2, 64, 32
 
 
-def recurrence(q: Tensor, k: Tensor, v: Tensor, g: Tensor, b: Tensor, c: Tensor, narrow: torch.dtype) -> Tensor:
+def recurrence(
+    q: Tensor, k: Tensor, v: Tensor, g: Tensor, b: Tensor, c: Tensor, narrow: torch.dtype
+) -> Tensor:
     def product(formula: str, x: Tensor, y: Tensor) -> Tensor:
         return torch.einsum(formula, x.to(narrow).double(), y.to(narrow).double())
 

@@ -110,6 +110,7 @@ Shape Case::shape_of(const std::vector<std::string>& axes) const {
 
 DType Case::dtype_of(const InputSpec& input) const {
   if (input.is_index()) return parse_dtype(text("index_dtype")).value();
+  if (input.type == name_of(DType::int64)) return DType::int64;
   const std::string main = text("dtype");
   if (const auto declared = state_dtype_of(*this); declared && input.role == Role::state && main != "fp64")
     return *declared;

@@ -8,8 +8,10 @@
 #include <unistd.h>
 
 #include <atomic>
+#include <cmath>
 #include <cstdlib>
 #include <deque>
+#include <map>
 #include <mutex>
 #include <nlohmann/json.hpp>
 
@@ -31,7 +33,8 @@ NLOHMANN_JSON_SERIALIZE_ENUM(Role, {{Role::plain, "plain"},
                                     {Role::gate, "log_decay"},
                                     {Role::step, "step"},
                                     {Role::state, "state"},
-                                    {Role::positive, "positive"}})
+                                    {Role::positive, "positive"},
+                                    {Role::derived, "index"}})
 NLOHMANN_JSON_SERIALIZE_ENUM(OptionKind, {{OptionKind::flag, "bool"},
                                           {OptionKind::real, "float"},
                                           {OptionKind::integer, "int"},
@@ -138,6 +141,9 @@ class Reference : public Evaluator {
     for (int i = 0; i < count; ++i) connections_.emplace_back(source);
   }
 
+  // For each input of whole numbers, what they lie below: a number, or the name of a size.
+  std::map<std::string, std::string> bounds;
+
   std::string spec() const { return connections_.front().spec(); }
   int runs_at_once() const override { return 16; }
 
@@ -157,6 +163,22 @@ class Reference : public Evaluator {
  private:
   mutable std::deque<Connection> connections_;
 };
+
+// Each is as likely as any other: the low digits of a normal value are uniform.
+Tensors draw_indices(const Call& call, const Draw& draw) {
+  constexpr double kLowDigits = 4096;
+  Tensors indices;
+  for (const auto& [name, bound] : dynamic_cast<const Reference&>(*call.op().evaluator).bounds) {
+    const Field* field = call.find_field(name);
+    if (field == nullptr) continue;
+    const auto count = static_cast<double>(call.op().has_axis(bound) ? call.size(bound) : std::stoll(bound));
+    const Shape rows{call.size("B"), call.size("T"), field->heads(), element_count(field->sizes())};
+    std::vector<double> values = draw(name, Role::plain, rows).values();
+    for (double& x : values) x = std::floor(std::fmod(std::abs(x) * kLowDigits, 1) * count);
+    indices[name] = Tensor(DType::fp64, field->shape, values);
+  }
+  return indices;
+}
 
 OptionSpec read_option(const Json& json) {
   OptionSpec option{.name = json.at("name"), .kind = json.at("kind")};
@@ -205,8 +227,13 @@ Operator read_spec(const Json& json) {
   return op;
 }
 
-const Operator& add(const std::string& spec, std::shared_ptr<const Reference> reference) {
-  Operator op = read_spec(Json::parse(spec));
+const Operator& add(const std::string& spec, std::shared_ptr<Reference> reference) {
+  const Json json = Json::parse(spec);
+  Operator op = read_spec(json);
+  for (const Json& in : json.at("inputs")) {
+    if (in.at("role") == "index") reference->bounds[in.at("name")] = in.at("below");
+  }
+  if (!reference->bounds.empty()) op.derive = draw_indices;
   op.evaluator = std::move(reference);
   const Operator& added = stand_in(std::move(op));
   case_keys(added);  // refuses an option that is named like another key

@@ -141,7 +141,7 @@ std::vector<CopyPlace> furthest_places(const Rows& rows, const Block& block, con
 Call with_large_shapes(const Call& originals, Enlargement size) {
   Tensors tensors;
   for (const Field& field : originals.arguments()) {
-    if (!is_floating(field.dtype)) continue;
+    if (field.input != nullptr && field.input->is_index()) continue;
     Tensor& large = tensors[field.name] = Tensor(field.dtype, Rows(originals, field, size).large_shape());
     if (large.size() > 0) large.set(0, originals.tensor(field.name).get(0));
   }

@@ -165,12 +165,14 @@ def fuzz(
     return _run("fuzz", op, kernel, [*words, "--no-memory"], grads, settings)
 
 
-def oracle(op: str, *tensors: Any, **arguments: Any) -> Any:
+def oracle(op: str | Definition, *tensors: Any, **arguments: Any) -> Any:
     """The operator's definition in float64, as a differentiable PyTorch function.
 
     Takes the operator's tensors and options by name; the required tensors may also come by position.
     Returns its outputs as float64, on the inputs' device: a tuple if there are several.
     """
+    if isinstance(op, Definition):
+        return op.exact(tensors, arguments)
     from ._oracle import evaluate  # imports torch
 
     return evaluate(_core.find_operator(op), tensors, arguments)

@@ -33,9 +33,16 @@ class Definition:
         self.name = name
         self._description = describe(function, name, returns, backward, keywords)
         with self.registered():  # which checks the names
-            reference = Reference(function, self._description)
-        complete(reference)
-        self.evaluate = Runs(reference).evaluate
+            self._reference = Reference(function, self._description)
+        complete(self._reference)
+        self.evaluate = Runs(self._reference).evaluate
+
+    def exact(self, positional: tuple[Any, ...], named: dict[str, Any]) -> Any:
+        """What `oracle` returns."""
+        from ._oracle import _by_name
+
+        with self.registered():
+            return self._reference.in_float64(_by_name(_core.find_operator(self.name), positional, named))
 
     @property
     def spec(self) -> str:

@@ -10,14 +10,26 @@ from typing import Any
 from . import _core
 from ._errors import InputError
 
-ROLES = ("value", "query", "key", "unit", "log_decay", "step", "state", "positive", "plain")
+ROLES = ("value", "query", "key", "unit", "log_decay", "step", "state", "positive", "plain", "index")
 _TYPES = ("dtype", "bf16", "fp16", "fp32")  # the first is the case's main type
 
 # The case keys that choose a type for these roles, as the built-in operators have them.
 _TYPE_KEYS = {"log_decay": ("gate_dtype", ["fp32", "dtype"]), "step": ("beta_dtype", ["dtype", "fp32"])}
 
 # The keys of case lines that an option might be named like.
-_CASE_KEYS = ("beta", "copies", "cotangent", "gate", "keys", "layout", "lengths", "pool", "seed", "state", "values")
+_CASE_KEYS = (
+    "beta",
+    "copies",
+    "cotangent",
+    "gate",
+    "keys",
+    "layout",
+    "lengths",
+    "pool",
+    "seed",
+    "state",
+    "values",
+)
 
 
 @dataclass
@@ -43,6 +55,7 @@ class Input(Described):
     role: str
     optional: bool
     raw_when: str
+    below: str = ""  # of an index: a number, or the name of a size
     neutral: float | None = None
 
 
@@ -136,11 +149,25 @@ def _one_of(name: str, words: list[str], choices: tuple[str, ...]) -> str:
 
 
 def _read_input(name: str, text: str, default: object, flags: tuple[str, ...]) -> Input:
+    if index := re.fullmatch(r"(.*:.*\bindex) +below +(\w+)(.*)", text):
+        axes, words = _split(name, index[1] + index[3], ("index", "required"))
+        return Input(name, axes, "int64", "index", default is None and "required" not in words, "", index[2])
+    if re.search(r":.*\b(index|u?int\d*|long|bool|mask)\b", text) and not set(flags) & set(text.split()):
+        raise InputError(
+            f"{name} is described as {text!r}.",
+            "a tensor of whole numbers needs their bound, a size or a number. It has the type int64.",
+            f'write it as in {name}="B T: index below V", or for a mask {name}="B T: index below 2".',
+        )
     axes, words = _split(name, text, (*ROLES, *_TYPES, "required", "unless", *flags))
     role, optional = _one_of(name, words, ROLES), default is None and "required" not in words
     usual = _TYPE_KEYS[role][0] if role in _TYPE_KEYS else "fp32" if role == "state" else "dtype"
     return Input(
-        name, axes, _one_of(name, words, _TYPES) or usual, role, optional, _key_of(_one_of(name, words, flags))
+        name,
+        axes,
+        _one_of(name, words, _TYPES) or usual,
+        role,
+        optional,
+        _key_of(_one_of(name, words, flags)),
     )
 
 
@@ -204,6 +231,21 @@ def _check_order(tensor: Described, tokens: list[str]) -> None:
         )
 
 
+def _check_index(index: Input, tokens: list[str], sizes: list[str]) -> None:
+    if index.below not in sizes and not re.fullmatch("[1-9][0-9]{0,8}", index.below):
+        raise InputError(
+            f"{index.name} is an index below {index.below}.",
+            "that is neither a whole number above 0 nor a size of some tensor.",
+            _core.suggest(index.below, sizes),
+        )
+    if index.axes[: len(tokens)] != tokens:
+        raise InputError(
+            f"the index {index.name} has the axes {' '.join(index.axes)}.",
+            f"an index starts with {' '.join(tokens)}.",
+            "give it those, and take what is needed from it in the reference and the kernel.",
+        )
+
+
 def _parameters(reference: Callable[..., Any]) -> Mapping[str, Parameter]:
     try:
         return inspect.signature(getattr(reference, "forward", reference)).parameters
@@ -253,7 +295,9 @@ def _named_results(returns: object) -> dict[str, Any]:
 def _with_plain_n(described: dict[str, Any]) -> dict[str, Any]:
     """N counts the sequences only where it stands first. Elsewhere it is a size, which case lines call N_."""
     return {
-        "N_" if name == "N" and not isinstance(x, str) else name: re.sub(r"\bN\b", "N_", x) if isinstance(x, str) else x
+        "N_" if name == "N" and not isinstance(x, str) else name: re.sub(r"\bN\b", "N_", x)
+        if isinstance(x, str)
+        else x
         for name, x in described.items()
     }
 
@@ -300,6 +344,8 @@ def describe(
             tensor.axes[0] = "N"  # one for each sequence
         _check_order(tensor, tokens)
     for tensor in inputs:
+        if tensor.role == "index":
+            _check_index(tensor, tokens, free)
         tensor.role = tensor.role or ("value" if tensor.axes[0] in tokens or not tokens else "plain")
     for output in outputs:
         is_state = "N" in output.axes and ("state" in output.name or any(i.role == "state" for i in inputs))

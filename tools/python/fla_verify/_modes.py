@@ -1,6 +1,7 @@
 """Dispatch modes under which a reference runs: in float64 whatever it casts to, and with a kernel's noise."""
 
 import collections
+import sys
 from collections.abc import Sequence
 from typing import Any
 
@@ -34,7 +35,15 @@ FP32_NOISE = 2.0**-23
 # Logarithms of sums near 1 have an absolute error, however small they are.
 _LOGARITHMS = {aten.log, aten.logsumexp, aten._log_softmax}
 
-_NOISY = {*_ROUNDED, *_ANGLES, *_LOGARITHMS, aten.pow, aten.cumsum, aten._softmax, aten._softmax_backward_data}
+_NOISY = {
+    *_ROUNDED,
+    *_ANGLES,
+    *_LOGARITHMS,
+    aten.pow,
+    aten.cumsum,
+    aten._softmax,
+    aten._softmax_backward_data,
+}
 _ADDITIONS = {aten.add, aten.sub}
 _OTHER_SITE = 3  # an operand's site is its position
 
@@ -59,7 +68,8 @@ class Float64(TorchDispatchMode):  # type: ignore[no-untyped-call]
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
-        return False  # its guard would cost a second to import, and as much as the rest of each call
+        """The guard against torch.compile takes a second to import, and doubles the cost of each call."""
+        return "torch._dynamo" in sys.modules
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if op.is_view and not kwargs and args[0].dtype is torch.float64:
@@ -110,7 +120,9 @@ def _are_constants(args: Sequence[Any]) -> bool:
 
 
 def _is_square(kind: Any, args: Sequence[Any]) -> bool:
-    return (kind is aten.mul and args[0] is args[1]) or (kind is aten.pow and type(args[1]) in _NUMBERS and args[1] == 2)
+    return (kind is aten.mul and args[0] is args[1]) or (
+        kind is aten.pow and type(args[1]) in _NUMBERS and args[1] == 2
+    )
 
 
 class Noisy(Float64):

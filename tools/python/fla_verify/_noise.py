@@ -37,8 +37,10 @@ def _run_axes(description: Description) -> dict[str, int]:
 def _nudged(arguments: Tensors) -> list[Tensors]:
     """With noise of fp32's size: once keyed, so that equal values get equal errors, and once independent."""
     generator = torch.Generator().manual_seed(0)
-    keyed, independent = {}, {}
+    keyed, independent = dict(arguments), dict(arguments)
     for name, x in arguments.items():
+        if not x.is_floating_point():
+            continue
         stretch = 1 - float(torch.rand((), generator=generator)) / 2
         keyed[name] = (x * stretch).float().double() / stretch
         independent[name] = x + x * torch.empty_like(x).uniform_(-_NUDGE, _NUDGE, generator=generator)
@@ -52,7 +54,9 @@ class _Call:
     results. That needs no dispatch mode, and to first order no precision, so they share the exact run's call.
     """
 
-    def __init__(self, reference: Reference, arguments: Tensors, options: Options, offsets: list[int] | None) -> None:
+    def __init__(
+        self, reference: Reference, arguments: Tensors, options: Options, offsets: list[int] | None
+    ) -> None:
         self._reference, self._description = reference, reference.description
         self._arguments, self._options, self._offsets = arguments, options, offsets
         self._run_axes = _run_axes(self._description)
@@ -161,6 +165,8 @@ class Runs:
             options = {o.name: o.value(texts.get(o.name, "")) for o in self._reference.description.options}
             arguments: dict[str, Tensor] = {name: torch.from_numpy(array) for name, array in arrays.items()}
             offsets = arguments.pop("cu_seqlens").long().tolist() if "cu_seqlens" in arguments else None
+            indices = [i.name for i in self._reference.description.inputs if i.below and i.name in arguments]
+            arguments |= {name: arguments[name].long() for name in indices}
             call = _Call(self._reference, arguments, options, offsets)
         self._calls = dict([*self._calls.items(), (digest.digest(), call)][-_REMEMBERED:])
         return call

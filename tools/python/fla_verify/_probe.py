@@ -18,7 +18,10 @@ def _same(a: Tensor, b: Tensor) -> bool:
     return torch.allclose(a, b, rtol=1e-8, atol=1e-10)
 
 
-def _draw(spec: Input, shape: list[int], generator: torch.Generator) -> Tensor:
+def _draw(spec: Input, sizes: dict[str, int], generator: torch.Generator) -> Tensor:
+    shape = [sizes[axis] for axis in spec.axes]
+    if spec.below:
+        return torch.randint(sizes.get(spec.below) or int(spec.below), shape, generator=generator)
     x = torch.randn(shape, generator=generator, dtype=torch.float64)
     if spec.role == "unit":
         return torch.nn.functional.normalize(x, dim=-1)
@@ -44,7 +47,7 @@ class _Probe:
         ):
             sizes[size.name] = size.choices[0] if size.choices else min(odd, size.largest)
         generator = torch.Generator().manual_seed(0)
-        return {i.name: _draw(i, [sizes[a] for a in i.axes], generator) for i in self._description.inputs}
+        return {i.name: _draw(i, sizes, generator) for i in self._description.inputs}
 
     def _run(self, tensors: Tensors, changed: Options | None = None) -> Tensors:
         with Float64(), torch.no_grad():
@@ -86,7 +89,9 @@ class _Probe:
                         "plain size: rename it, or pass what depends on the number as a tensor.",
                     )
         self._results = self._all_results()
-        if self._description.backward and not any(self._results[f"d{name}"].any() for name in self._tensors):
+        if self._description.backward and not any(
+            x.any() for name, x in self._results.items() if name not in self._outputs
+        ):
             raise self._refuse(
                 "autograd finds no gradient.", "take out no_grad and detach, or pass backward=False."
             )
@@ -157,8 +162,8 @@ def complete(reference: Reference) -> None:
     for probe in probes:
         probe.check()
     reference.takes_shortcuts = all(probe.allows_shortcuts() for probe in probes)
-    for spec in description.inputs:
-        neutral = (x for x in (0.0, 1.0) if spec.optional and all(p.is_neutral(spec, x) for p in probes))
+    for spec in (i for i in description.inputs if i.optional and not i.below):
+        neutral = (x for x in (0.0, 1.0) if all(p.is_neutral(spec, x) for p in probes))
         spec.neutral = next(neutral, None)
     carried = [i.name for i in description.inputs if i.role == "state"]
     free = [[i.name, *carried] for role in ("value", "key") for i in description.inputs if i.role == role]

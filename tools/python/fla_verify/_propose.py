@@ -46,6 +46,8 @@ class _Axes:
 
 
 def _role(name: str, x: Any, axes: list[str], has_tokens: bool) -> str:
+    if not x.is_floating_point():
+        return f"index below {int(x.max()) + 1}"
     x = x.detach().double()
     if has_tokens and axes[0] == "B" and "T" not in axes:
         return "state"
@@ -76,13 +78,15 @@ def propose(reference: Callable[..., Any], /, *args: Any, **kwargs: Any) -> str:
         bound = inspect.signature(getattr(reference, "forward", reference)).bind(*args, **kwargs)
     except TypeError as error:
         raise InputError(
-            "the example is no call of the reference.", f"{error}.", "pass the arguments of one call after it."
+            "the example is no call of the reference.",
+            f"{error}.",
+            "pass the arguments of one call after it.",
         ) from None
     bound.apply_defaults()
     tensors = {name: x for name, x in bound.arguments.items() if _is_tensor(x)}
-    if not tensors or not all(x.is_floating_point() for x in tensors.values()):
+    if "cu_seqlens" in tensors or not any(x.is_floating_point() for x in tensors.values()):
         raise InputError(
-            "the example has no tensors, or one of whole numbers.",
+            "the example has no floating tensor, or is packed.",
             "a definition has floating tensors, and packing is derived.",
             "call the reference on one plain batch.",
         )

@@ -52,7 +52,9 @@ def _alignment(keys: Tensor, strength: Tensor) -> float:
     for begin in range(0, len(strength), _CHUNK):
         first, end = max(begin - _CHUNK, 0), begin + _CHUNK
         pairs = (keys[..., begin:end, :] @ keys[..., first:end, :].mT).square() * strength[first:end]
-        largest = max(largest, float(pairs.tril(begin - first - 1).triu(begin - first - _CHUNK).sum(-1).max()))
+        largest = max(
+            largest, float(pairs.tril(begin - first - 1).triu(begin - first - _CHUNK).sum(-1).max())
+        )
     return largest
 
 
@@ -64,9 +66,11 @@ class Rearranged:
         self._axes = {o.name: o.axes for o in description.outputs}
         self._axes |= {f"d{i.name}": i.axes for i in description.inputs}
         given = [i for i in description.inputs if i.name in arguments and arguments[i.name].numel()]
-        self._per_token = [i for i in given if "T" in i.axes]
+        self._per_token = [i for i in given if "T" in i.axes and not i.below]
         self._keys = [i for i in self._per_token if i.role == "unit" and i.axes[-1] != "T"]
-        self._gates = [f"d{i.name}" for i in self._per_token if i.role == "log_decay" and f"d{i.name}" in exact]
+        self._gates = [
+            f"d{i.name}" for i in self._per_token if i.role == "log_decay" and f"d{i.name}" in exact
+        ]
         self._erased = self._erased_tokens()
         self._floors = {name: self._floor(name) for name, x in exact.items() if x.numel()}
         self._gate_terms = self._power_of_gate_terms() if self._gates else 0.0
@@ -90,7 +94,9 @@ class Rearranged:
         if not self._erased:
             return {}
         count, arguments = 1 + self._erased, dict(self._arguments)
-        steps = [i for i in self._description.inputs if i.role == "step" and (i.name in arguments or i.neutral)]
+        steps = [
+            i for i in self._description.inputs if i.role == "step" and (i.name in arguments or i.neutral)
+        ]
         sizes = self._description.sizes_of(arguments)
         for step in steps:
             absent = torch.ones([sizes[axis] for axis in step.axes], dtype=torch.float64)
@@ -98,7 +104,9 @@ class Rearranged:
         for key in () if steps else self._keys:
             arguments[key.name] = arguments[key.name] / math.sqrt(count)
         powers = {name: _row_power(x, self._axes[name]) for name, x in run(arguments).items() if x.numel()}
-        for name in powers.keys() & {f"d{key.name}" for key in self._keys}:  # which have shrunk with the steps
+        for name in powers.keys() & {
+            f"d{key.name}" for key in self._keys
+        }:  # which have shrunk with the steps
             powers[name] = powers[name] * (count**2 if steps else count)
         for name in powers.keys() & self._exact.keys():
             if powers[name].shape == self._exact[name].shape:  # a row of one element may be small by chance
@@ -120,7 +128,9 @@ class Rearranged:
             if self._erased:  # half of those errors are like the row's own
                 variance = variance + self._erased / 2 * _mean_within_a_chunk(power, axes)
                 error = error * math.sqrt(1 + self._erased / 2)
-            results[name] = x + _WIDENING * (error + variance.sqrt() * torch.randn(x.shape, generator=generator))
+            results[name] = x + _WIDENING * (
+                error + variance.sqrt() * torch.randn(x.shape, generator=generator)
+            )
         return results
 
     def _erased_tokens(self) -> float:
@@ -128,7 +138,9 @@ class Rearranged:
         if not self._keys:
             return 0.0
         keys = [self._arguments[i.name].movedim(i.axes.index("T"), -2) for i in self._keys]
-        steps = [self._arguments[i.name].movedim(i.axes.index("T"), 0) for i in self._per_token if i.role == "step"]
+        steps = [
+            self._arguments[i.name].movedim(i.axes.index("T"), 0) for i in self._per_token if i.role == "step"
+        ]
         strengths = [(x * (2 - x)).reshape(len(x), -1).mean(1) for x in steps]
         strength = torch.stack(strengths).amax(0) if strengths else keys[0].new_ones(keys[0].shape[-2])
         return max(0.0, max(_alignment(x, strength) for x in keys) - 1)

@@ -120,7 +120,23 @@ class Reference:
                 joined[output.name] = torch.stack(xs, 1).flatten(0, 1)
         return joined
 
-    def results(self, arguments: Tensors, options: Options, offsets: list[int] | None, mode: Float64) -> Tensors:
+    def in_float64(self, arguments: dict[str, Any]) -> Any:
+        """The outputs for a user's tensors and options, on the tensors' device. Autograd follows them."""
+        given = {i.name: x for i in self.description.inputs if (x := arguments.get(i.name)) is not None}
+        if missing := [i.name for i in self.description.inputs if not i.optional and i.name not in given]:
+            raise InputError(f"{missing[0]} is missing.", f"{self.description.name} needs it.", "pass it.")
+        given = {name: torch.as_tensor(x) for name, x in given.items()}
+        tensors = {name: x.cpu().double() if x.is_floating_point() else x.cpu() for name, x in given.items()}
+        options = {o.name: arguments.get(o.name, o.value(o.default)) for o in self.description.options}
+        offsets = None if (packed := arguments.get("cu_seqlens")) is None else [int(x) for x in packed]
+        with Float64():
+            outputs = self.outputs(tensors, options, offsets)
+        results = [x.to(next(iter(given.values())).device) for x in outputs.values()]
+        return results[0] if len(results) == 1 else tuple(results)
+
+    def results(
+        self, arguments: Tensors, options: Options, offsets: list[int] | None, mode: Float64
+    ) -> Tensors:
         """The outputs and, if the arguments hold a cotangent, the gradients."""
         with mode:
             if self.takes_shortcuts:
@@ -134,9 +150,11 @@ class Reference:
         inputs = {i.name: arguments[i.name] for i in self.description.inputs if i.name in arguments}
         cotangents = {name[1:]: x for name, x in arguments.items() if name not in inputs}
         traced = self.description.backward  # even without a cotangent: that is how Noisy knows the constants
-        leaves = {name: x.detach().requires_grad_(traced) for name, x in inputs.items()}
+        leaves = {
+            name: x.detach().requires_grad_(traced) for name, x in inputs.items() if x.is_floating_point()
+        }
         with torch.set_grad_enabled(traced):
-            results = self.outputs(leaves, options, offsets)
+            results = self.outputs(inputs | leaves, options, offsets)
         if cotangents:
             gradients = self._gradients(leaves, options, results, cotangents)
             results |= {f"d{name}": x for name, x in zip(leaves, gradients, strict=True)}

@@ -8,7 +8,7 @@ from typing import Any
 import pytest
 
 from . import _core
-from ._api import Kernel, check
+from ._api import Kernel, _words, check
 from ._declared import DECLARATIONS, Declared
 from ._define import Definition
 
@@ -24,22 +24,40 @@ class Case:
     def check(self, kernel: Kernel, **settings: Any) -> None:
         """Skips a case that the kernel declines. The item for the whole suite says whether it may."""
         __tracebackhide__ = True
-        report = check(self.op, kernel, cases=self.line, **(self.settings | settings))
+        limits = Declared().updated({"limits": self.settings.get("limits", ())})
+        limits = limits.updated({"limits": settings.get("limits", ())})
+        report = check(
+            self.op, kernel, cases=self.line, **(self.settings | settings | {"limits": limits.limits})
+        )
         declined = [case for case in report.cases if case["status"] == "skipped"]
         if self.line and declined and len(declined) == len(report.cases):
             pytest.skip(declined[0].get("message", "the kernel declines this case"))
         report.assert_ok()
 
 
-def _cases(op: str | Definition, **settings: Any) -> Iterator[Case]:
+def _cases(op: str | Definition, grads: bool = True, **settings: Any) -> Iterator[Case]:
     declared = Declared().updated({name: value for name, value in settings.items() if name in DECLARATIONS})
+    if "model" in settings:  # whose shapes only the whole run knows
+        return iter([Case(op, None, settings | {"grads": grads})])
+    pins = [word.removeprefix("--set=") for word in _words(settings) if word.startswith("--set=")]
     with op.registered() if isinstance(op, Definition) else contextlib.nullcontext():
-        lines = _core.suite(op.name if isinstance(op, Definition) else op, declared.all_limits())
-    return (Case(op, line, settings) for line in [*lines, None])
+        lines = _core.suite(
+            op.name if isinstance(op, Definition) else op,
+            declared.all_limits(),
+            [pin.split("=", 1) for pin in pins],
+        )
+    return (Case(op, line, settings | {"grads": grads}) for line in [*lines, None])
 
 
 def pytest_configure(config: pytest.Config) -> None:
     config.addinivalue_line("markers", "fla_verify(op=..., **settings): run for each `fla_case` of the suite")
+
+
+def pytest_itemcollected(item: pytest.Item) -> None:
+    """An expression of -k cannot hold T=128, so it may say T:128."""
+    case = item.callspec.params.get("fla_case") if hasattr(item, "callspec") else None
+    if isinstance(case, Case) and case.line:
+        item.extra_keyword_matches.add(case.line.replace("=", ":"))
 
 
 def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:

@@ -94,10 +94,11 @@ void serve_definition(int socket, const nb::callable& load) {
       });
 }
 
-std::vector<std::string> suite_lines(const std::string& name, const std::vector<std::string>& limits) {
+std::vector<std::string> suite_lines(const std::string& name, const std::vector<std::string>& limits,
+                                     const Space::Keys& pins) {
   const Operator& op = find_operator(name);
   std::vector<std::string> lines;
-  for (const Case& c : suite(op, {}, Limits(op, limits))) lines.push_back(c.line());
+  for (const Case& c : suite(op, {.fixed = pins}, Limits(op, limits))) lines.push_back(c.line());
   return lines;
 }
 

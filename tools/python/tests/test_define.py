@@ -149,7 +149,7 @@ def test_noisy_runs_share_a_call_although_the_batch_shares_a_weight():
     op = define(reference, x="B T H D", weight="H D", returns="B T H D")
     heads.clear()
     check(op, lambda x, weight: (x * weight).cumsum(1), cases="T=9", laws=[], device="cpu").assert_ok()
-    assert heads[:2] == [1, 4]
+    assert heads[:3] == [1, 3, 1]  # the exact run, those with keyed noise, and the independent one
 
 
 def test_a_tensor_that_the_operator_normalises_gets_rows_of_any_length():
@@ -187,7 +187,12 @@ def test_starting_a_reference_is_no_hang_of_the_oracle(program):
         (lambda x: x, {"x": "B H T D"}, "T cannot stand there"),
         (lambda x, w: x, {}, "parameter w is not described"),
         (lambda x: x, {"y": "D"}, "neither a parameter"),
-        (lambda x, seed: x, {"seed": [1, 2]}, "already have a key"),
+        (lambda x, distinct: x, {"distinct": [1, 2]}, "already have a key"),
+        (lambda x: x, {"T": [64]}, "limits=["),
+        (lambda x, y: x, {"y": "B T: int64"}, "index below V"),
+        (lambda x, y: x, {"y": "B T: index below V"}, "neither a whole number"),
+        (lambda x, y: x, {"y": "D: index below D"}, "an index starts with B T"),
+        (lambda x: {"out": x, "more": x}, {}, "returns 2 results"),
         (lambda x, causal: x, {"causal": [True]}, "tried both ways"),
         (lambda x: x.mT, {}, "has shape [2, 3, 7], but B T D is [2, 7, 3]"),
         (lambda x: (x, x), {}, "returns 2 results"),
@@ -285,7 +290,7 @@ def test_a_recording_of_a_gpu_kernel_passes(program):
 def test_the_plugin_makes_an_item_of_each_case(tmp_path):
     (tmp_path / "test_gla.py").write_text(
         "import pytest\n"
-        "@pytest.mark.fla_verify(op='gdn', limits=['K=8', 'V=8'], no_shrink=True)\n"
+        "@pytest.mark.fla_verify(op='gdn', limits=['K=8'], V=8, no_shrink=True)\n"
         "def test_it(fla_case):\n"
         "    fla_case.check('mutant:head-mapping')\n"
     )
@@ -298,7 +303,7 @@ def test_the_plugin_makes_an_item_of_each_case(tmp_path):
         "-n",
         "2",
         "-k",
-        "(63 or 33) and not seed",
+        "(T:63 or T:33) and not seed",
     ]
     environment = {**os.environ, "PYTHONPATH": str(Path(fla_verify.__file__).parents[1])}
     output = subprocess.run(

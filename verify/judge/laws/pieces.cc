@@ -51,7 +51,7 @@ Call call_of_pieces(const Call& call, const std::vector<Sequence>& pieces, bool 
     tokens.push_back({0, static_cast<int64_t>(offsets.values().back()), call.size("T")});
   }
   for (const Field& field : call.arguments()) {
-    if (is_floating(field.dtype))
+    if (field.input == nullptr || !field.input->is_index())
       tensors[field.name] = part_of(field, call.tensor(field.name), field.per_token() ? tokens : pieces);
   }
   return {call.op(), std::move(tensors), call.options()};

@@ -1,0 +1,110 @@
+"""References as people write them."""
+
+import fla_verify
+import pytest
+from fla_verify import check, define
+
+torch = pytest.importorskip("torch")
+F = torch.nn.functional
+
+
+def verdict(op, kernel, *lines, **settings):
+    return check(op, kernel, cases=lines, device="cpu", no_shrink=True, **settings).verdict
+
+
+def test_labels_are_whole_numbers_below_a_size():
+    seen = set()
+
+    def reference(logits, labels):
+        return -logits.float().log_softmax(-1).gather(-1, labels[..., None])[..., 0]
+
+    def kernel(logits, labels):
+        seen.update(labels.flatten().tolist())
+        return F.cross_entropy(logits.double().mT, labels, reduction="none").to(logits.dtype)
+
+    op = define(reference, logits="B T V", labels="B T: index below V", returns="B T")
+    assert verdict(op, kernel, "B=2 T=40 V=5", "B=5 T=3 V=5 distinct=2 dtype=fp64") == "pass"
+    assert seen == set(range(5))
+    assert verdict(op, lambda logits, labels: kernel(logits, labels % 4), "T=40 V=5") == "fail"
+
+
+def test_a_result_for_each_sequence_is_no_state():
+    def pooled(x, mask):
+        return ((x.float() * mask[..., None]).sum(1) / x.shape[1]).to(x.dtype)
+
+    op = define(pooled, x="B T D", mask="B T: index below 2", returns="B D")
+    assert verdict(op, pooled, "B=2 T=9 D=3") == "pass"
+
+
+def test_names_may_be_those_of_axes_and_of_case_keys():
+    def reference(K, N, beta=1.0, shift=0):
+        assert type(shift) is int
+        y = beta * K.float() @ N.float()
+        return y.to(K.dtype), (y + shift).to(K.dtype)
+
+    op = define(reference, K="M K", N="K N", beta=[1.0, 2.0], shift=[0, -1, 5000], returns=["M N", "M N"])
+    line = "M=3 K=4 N_=5 beta_=2 shift=-1 dtype=fp32"
+    assert verdict(op, reference, line) == "pass"
+    assert verdict(op, lambda K, N, beta, shift: reference(K, N, 1.0, shift), line) == "fail"
+
+
+def scan(x, g):
+    x, state, y = x.float(), 0, torch.empty_like(x, dtype=torch.float32)
+    for t in range(x.shape[1]):
+        state = state * g[..., t, :].exp()
+        state += x[:, t]
+        y[:, t] = state
+    return y
+
+
+def test_the_oracle_of_a_definition_is_differentiable():
+    op = define(scan, x="B T D", g="B T D: log_decay", returns="B T D")
+    x, g = torch.ones(1, 3, 1, dtype=torch.bfloat16, requires_grad=True), torch.zeros(1, 3, 1)
+    y = fla_verify.oracle(op, x, g, cu_seqlens=[0, 1, 3])
+    assert (y.dtype, y.flatten().tolist()) == (torch.float64, [1, 1, 2])
+    assert torch.autograd.grad(y.sum(), x)[0].flatten().tolist() == [1, 2, 1]
+
+
+def test_a_loop_is_called_once_where_the_verdict_is_clear():
+    entries = []
+
+    def reference(x, g):
+        entries.append(len(x))
+        return scan(x, g)
+
+    op = define(reference, x="B T D", g="B T D: log_decay", returns="B T D")
+    entries.clear()
+    assert verdict(op, lambda x, g: scan(x, g).to(x.dtype), "T=20 D=4", laws=[]) == "pass"
+    assert entries == [3]
+
+
+def test_a_cast_in_a_hand_written_backward_loses_nothing():
+    class Third(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            return x / 3
+
+        @staticmethod
+        def backward(ctx, d):
+            return d.float() / 3
+
+    op = define(lambda x: Third.apply(x), x="B D", returns="B D")
+    assert verdict(op, lambda x: x / 3, "dtype=fp64") == "pass"
+
+
+def test_a_reference_may_write_to_a_token_and_detach_another():
+    def reference(x):
+        rows = [x[:, t] * 1 for t in range(x.shape[1])]
+        if x.shape[1] > 12:
+            with torch.no_grad():
+                constant = x[:, 11]
+            rows[11] = constant * 1
+        if x.shape[1] > 14:
+            rows[14] = x[:, 14].mul_(1)
+        return torch.stack(rows, 1)
+
+    def kernel(x):
+        return torch.cat([x[:, :11], x[:, 11:12].detach(), x[:, 12:]], 1)
+
+    op = define(reference, x="B T D", returns="B T D")
+    assert verdict(op, kernel, "T=13 D=2", "T=15 D=2", laws=[]) == "pass"
