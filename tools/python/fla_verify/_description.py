@@ -108,6 +108,15 @@ class Description:
     def tensors(self) -> list[Described]:
         return [*self.inputs, *self.outputs]
 
+    @property
+    def result_axes(self) -> dict[str, list[str]]:
+        return {o.name: o.axes for o in self.outputs} | {f"d{i.name}": i.axes for i in self.inputs}
+
+    def per_token(self, tensors: Mapping[str, Any], role: str = "") -> list[Input]:
+        """The floating inputs that have some tokens among these tensors."""
+        given = [i for i in self.inputs if "T" in i.axes and i.name in tensors and tensors[i.name].numel()]
+        return [i for i in given if not i.below and role in ("", i.role)]
+
     def sizes_of(self, tensors: Mapping[str, Any]) -> dict[str, int]:
         given = [spec for spec in self.inputs if spec.name in tensors]
         sizes = {a: n for spec in given for a, n in zip(spec.axes, tensors[spec.name].shape, strict=True)}

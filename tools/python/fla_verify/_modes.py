@@ -132,6 +132,7 @@ class Noisy(Float64):
         super().__init__()
         self._noise, self._generator = noise, torch.Generator().manual_seed(noise.seed)
         self._products: collections.deque[tuple[Tensor, Tensor, Tensor]] = collections.deque(maxlen=2)
+        self.has_features = False  # whether the reference has squared a product
         self._running_sum: torch.UntypedStorage | None = None  # the latest
 
     def compute(self, op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
@@ -206,6 +207,7 @@ class Noisy(Float64):
     def _error_of_features(self, x: Tensor) -> Tensor | int:
         """A kernel may expand the square of q . k into products of features, which need not cancel as q . k does."""
         power = self._power_of_terms(x)
+        self.has_features = self.has_features or power is not None
         return 0 if power is None else self._error_of(power)
 
     def _softmax_backward(self, gradient: Tensor, weights: Tensor, dim: int) -> Tensor:

@@ -15,6 +15,7 @@ from ._description import Description
 from ._modes import Float64, Noisy, rounded
 from ._rearranged import Rearranged
 from ._reference import Options, Reference, Tensors
+from ._rows import row_power
 
 _BATCH_ELEMENTS = 1 << 24  # of one intermediate that autograd keeps, in all runs that are made together
 _REMEMBERED = 4  # the judge's threads take turns, each with a call of its own
@@ -59,7 +60,7 @@ class _Call:
     ) -> None:
         self._reference, self._description = reference, reference.description
         self._arguments, self._options, self._offsets = arguments, options, offsets
-        self._run_axes = _run_axes(self._description)
+        self._run_axes, self._has_features = _run_axes(self._description), False
         costly = self._description.loops or self._description.quadratic
         runs = [arguments, *(_nudged(arguments) if costly else [])]
         self.exact, *self._nudged = self._results(runs, Float64())
@@ -69,21 +70,23 @@ class _Call:
         return Rearranged(self._description, self._arguments, self.exact)
 
     @functools.cached_property
-    def _unerased(self) -> Tensors:
-        return self._rearranged.unerased_power(lambda arguments: self._results([arguments], Float64())[0])
+    def _erased_power(self) -> Tensors:
+        return self._rearranged.erasure.erased_power(self.exact, lambda runs: self._results(runs, Float64()))
 
     def with_real_rounding(self, noise: _core.Noise) -> Tensors:
         return self._reference.results(self._arguments, self._options, self._offsets, Noisy(noise))
 
     def with_noise(self, noises: Sequence[_core.Noise]) -> list[Tensors]:
         if self._nudged and [noise.seed for noise in noises] == _FIRST_SEEDS:
-            runs, unerased = self._first_runs(noises), {}
+            runs, added = self._first_runs(noises), []
         else:
-            runs, unerased = self._whole_runs(noises), self._unerased
+            runs = self._whole_runs(noises)
+            erased = {name: noises[0].roundoff ** 2 * x for name, x in self._erased_power.items()}
+            added = [erased, self._variance_with_other_queries(noises)]
         answers = []
         for run, noise in zip(runs, noises, strict=True):
             errors = {name: rounded(noise, run[name], _FIRST_SITE - 1) - x for name, x in self.exact.items()}
-            answers.append(self._rearranged.widened(errors, unerased, noise.roundoff, noise.seed))
+            answers.append(self._rearranged.widened(errors, added, noise))
         return answers
 
     def _first_runs(self, noises: Sequence[_core.Noise]) -> list[Tensors]:
@@ -106,14 +109,40 @@ class _Call:
         kinds = [noises] if few else [[n for n in noises if n.keyed == keyed] for keyed in (True, False)]
         answers: dict[int, Tensors] = {}
         for alike in filter(None, kinds):
-            results = self._results([self._perturbed(noise) for noise in alike], Noisy(alike[-1]))
+            mode = Noisy(alike[-1])
+            results = self._results([self._perturbed(self._arguments, noise) for noise in alike], mode)
             answers.update(zip((noise.seed for noise in alike), results, strict=True))
+            self._has_features = mode.has_features
         return [answers[noise.seed] for noise in noises]
 
-    def _perturbed(self, noise: _core.Noise) -> Tensors:
-        sites = enumerate(self._arguments.items(), _FIRST_SITE)
-        arguments = {name: rounded(noise, x, site) for site, (name, x) in sites}
-        return self._rearranged.with_summed_gates(arguments, noise.seed)
+    def _variance_with_other_queries(self, noises: Sequence[_core.Noise]) -> Tensors:
+        """A polynomial of q . k may have no slope by chance, and the features that it expands into do.
+
+        So the gradients also get half the variance that they have with some of the queries' channels negated.
+        """
+        independent = [noise for noise in noises if not noise.keyed]
+        gradients = self.exact.keys() - {output.name for output in self._description.outputs}
+        if not (self._has_features and independent and gradients):
+            return {}
+        arguments, generator = dict(self._arguments), torch.Generator().manual_seed(independent[0].seed)
+        for query in self._description.per_token(arguments, "query"):
+            x = arguments[query.name]
+            arguments[query.name] = x * torch.randn(x.shape[-1], generator=generator).sign()
+        exact = self._results([arguments], Float64())[0]
+        runs = self._results(
+            [self._perturbed(arguments, noise) for noise in independent], Noisy(independent[0])
+        )
+        axes = self._description.result_axes
+        return {
+            name: torch.stack([row_power(run[name] - exact[name], axes[name]) for run in runs]).mean(0) / 2
+            for name in gradients
+        }
+
+    def _perturbed(self, arguments: Tensors, noise: _core.Noise) -> Tensors:
+        moved = {
+            name: rounded(noise, x, site) for site, (name, x) in enumerate(arguments.items(), _FIRST_SITE)
+        }
+        return self._rearranged.with_summed_gates(moved, noise.seed)
 
     def _results(self, runs: list[Tensors], mode: Float64) -> list[Tensors]:
         answers: list[Tensors] = []

@@ -21,6 +21,8 @@ namespace {
 using Given = nb::ndarray<const double, nb::c_contig, nb::device::cpu>;
 using Made = nb::ndarray<nb::numpy, double>;
 
+constexpr double kFp16Underflow = 0x1p-25;  // half its smallest step
+
 Made new_array(const std::vector<std::size_t>& shape, std::size_t size) {
   auto* values = new double[size];
   const nb::capsule owner(values, [](void* p) noexcept { delete[] static_cast<double*>(p); });
@@ -110,6 +112,7 @@ void bind_defined(nb::module_& module) {
       .def_prop_ro("exact", [](const Noise& n) { return n.rounding.kind == Rounding::Kind::none; })
       .def_prop_ro("keyed", [](const Noise& n) { return n.rounding.kind == Rounding::Kind::keyed; })
       .def_prop_ro("random", [](const Noise& n) { return is_random(n.rounding); })
+      .def_prop_ro("underflow", [](const Noise& n) { return n.rounding.has_fp16_range() ? kFp16Underflow : 0; })
       .def_prop_ro("seed", [](const Noise& n) { return n.rounding.seed; })
       .def_prop_ro("roundoff", [](const Noise& n) { return format_of(n.rounding.precision).unit_roundoff; });
 

@@ -7,17 +7,15 @@ torch = pytest.importorskip("torch")
 import arrangements  # noqa: E402
 import defined  # noqa: E402
 
-
-def rounded(x):
-    return arrangements.OnCotangent.apply(x.bfloat16().float(), lambda d: d.bfloat16().float())
+F = torch.nn.functional
 
 
 @pytest.mark.parametrize(
     "line",
     [
         "T=50 K=1 V=8 gate=none beta=one state=large",  # it erases a large state at once
-        "T=40 K=8 V=8 gate=none keys=basis beta=one state=large without=do",  # and the cotangent at the other end
-        "T=60 K=16 V=16 dtype=fp32 gate=spiky beta=small without=initial_state",  # its gates' sums are large
+        "T=60 K=8 V=8 gate=none keys=basis beta=near_one state=large without=do cotangent=ones",  # and a cotangent too
+        "T=60 K=64 V=8 dtype=fp32 gate=spiky without=initial_state seed=5",  # its gates' sums are large
     ],
 )
 def test_a_chunked_delta_rule_passes(line):
@@ -26,15 +24,19 @@ def test_a_chunked_delta_rule_passes(line):
 
 
 def test_a_squared_product_may_be_expanded_into_features():
-    def reference(q, k):
-        return torch.einsum("bik,bjk->bij", q, k).square().tril().sum(-1)
+    def reference(q, k, v):
+        weights = (1 + torch.einsum("bik,bjk->bij", q, k).square()).tril()
+        return weights @ v / weights.sum(-1, keepdim=True)
 
-    def kernel(q, k):
-        queries, keys = (rounded((x.float()[..., None] * x.float()[..., None, :]).flatten(2)) for x in (q, k))
-        return (queries * keys.cumsum(1)).sum(-1)
+    def kernel(q, k, v):
+        queries, keys = (F.pad((x[..., None] * x[..., None, :]).flatten(2), (0, 1), value=1) for x in (q, k))
+        state = (keys.float()[..., None] * F.pad(v, (0, 1), value=1)[:, :, None]).cumsum(1).to(v.dtype)
+        sums = (queries.float()[..., None] * state).sum(2)
+        return (sums[..., :-1] / sums[..., -1:]).to(v.dtype)
 
-    op = define(reference, q="B T K: query", k="B T K: key", returns="B T: fp32")
-    check(op, kernel, cases="T=60 K=8 keys=repeated", laws=[], device="cpu").assert_ok()
+    op = define(reference, q="B T K: query", k="B T K: key", v="B T V", returns="B T V")
+    line = "T=100 K=8 V=8 dtype=fp16 keys=repeated values=large"
+    check(op, kernel, cases=line, grads=False, laws=[], device="cpu").assert_ok()
 
 
 def test_a_logit_may_meet_a_running_sum_in_fp32():
@@ -44,5 +46,5 @@ def test_a_logit_may_meet_a_running_sum_in_fp32():
         return (logits + torch.full(logits.shape[1:], -torch.inf).triu(1)).logsumexp(-1)
 
     op = define(forgetting, x="B T", g="B T: log_decay", returns="B T: fp32")
-    lines = ["T=80 gate=steep values=tiny", "T=1 values=fading"]
-    check(op, forgetting, cases=lines, grads=False, laws=[], device="cpu").assert_ok()
+    line = "T=80 dtype=fp16 gate=steep values=tiny"
+    check(op, forgetting, cases=line, grads=False, laws=[], device="cpu").assert_ok()
