@@ -183,7 +183,8 @@ Tensors draw_indices(const Call& call, const Draw& draw) {
 OptionSpec read_option(const Json& json) {
   OptionSpec option{.name = json.at("name"), .kind = json.at("kind")};
   const auto spelled = [&](const std::string& text) {
-    const bool as_it_is = text.empty() || option.kind == OptionKind::word || option.kind == OptionKind::integer;
+    const bool as_it_is =
+        text.empty() || option.kind == OptionKind::word || option.kind == OptionKind::integer;
     return as_it_is ? text : canonical_option(option, text);
   };
   if (json.at("parameter") != option.name) option.aliases.push_back(json.at("parameter"));

@@ -277,8 +277,8 @@ def _check_names(parameters: Mapping[str, Parameter], names: list[str]) -> None:
             raise InputError(
                 f"sizes are given for the axis {name}.",
                 "a reference must take any batch, any number of tokens and any number of heads.",
-                f'if the kernel does not, pass limits=["{name}=4"] or the like to check. If the reference does '
-                "not, give the axis another name, which makes it a plain size.",
+                f'if the kernel does not, pass limits=["{name}=4"] or the like to check. If the reference '
+                "does not, give the axis another name, which makes it a plain size.",
             )
         if name not in named and not any(p.kind is p.VAR_KEYWORD for p in parameters.values()):
             raise InputError(

@@ -2,11 +2,11 @@
 
 A delta rule erases what its state holds along each new key, and so it also erases the rounding errors of
 earlier tokens with that key. A chunked kernel forms all of a chunk's updates from one state, so their errors
-add up. The count of tokens whose errors meet at token i is the sum over the earlier tokens j of a chunk of
+add up. The count of tokens whose errors meet at token i is the sum over the 64 tokens j before it of
 
     beta_j (2 - beta_j) (k_i . k_j)^2 decay(j, i)^2
 
-It is 63 for one repeated key with beta = 1 and no decay, and at most about 1 for random keys of size 64.
+It is 64 for one repeated key with beta = 1 and no decay, and little over 1 for random keys of size 64.
 """
 
 import math
@@ -24,38 +24,41 @@ _OTHER_SIGNS = 2  # how many more runs have a state with random signs, since a p
 
 
 def _largest_count(keys: Tensor, strength: Tensor, gate_sums: Tensor) -> float:
-    """Of [..., T, K], [T] and [T]."""
+    """Of [..., T, K], [T] and [T]. The nearest key counts twice, since two equal ones erase all."""
     keys, largest = F.normalize(keys, dim=-1), 0.0
     for begin in range(0, len(strength), CHUNK):
         i, j = slice(begin, begin + CHUNK), slice(max(begin - CHUNK, 0), begin + CHUNK)
         decay = (gate_sums[i, None] - gate_sums[j]).clamp(max=0).exp()
         pairs = (keys[..., i, :] @ keys[..., j, :].mT * decay).square() * strength[j]
         earlier = pairs.tril(i.start - j.start - 1).triu(i.start - j.start - CHUNK)
-        largest = max(largest, float(earlier.sum(-1).max()))
+        largest = max(largest, float((earlier.sum(-1) + earlier.amax(-1)).max()))
     return largest
 
 
 class Erasure:
-    """Of one call. `kept` is that count where it is largest, less the one token that every limit allows for."""
+    """Of one call. `kept` is the largest such count, less the one token that every limit allows for."""
 
     def __init__(self, description: Description, arguments: Tensors) -> None:
         self._description, self._arguments = description, arguments
         self._keys = [i for i in description.per_token(arguments, "unit") if i.axes[-1] != "T"]
-        has_state = any(output.resumes for output in description.outputs)  # for the gates to decay
-        self.kept = self._count(description.per_token(arguments, "log_decay") if has_state else []) - 1
+        has_state = any(output.resumes for output in description.outputs)
+        of_state = description.per_token(arguments) if has_state else []
+        self._gates = [i for i in of_state if i.role == "log_decay"]
+        self._written = [i for i in of_state if i.role in ("key", "value")]
+        self.kept = self._count(lambda beta: beta * (2 - beta), self._gates) - 1
 
     def _by_token(self, spec: Input) -> Tensor:
         """As [T, all the rest]."""
         x = self._arguments[spec.name].movedim(spec.axes.index("T"), 0)
         return x.reshape(len(x), -1)
 
-    def _count(self, gates: list[Input]) -> float:
+    def _count(self, strength_of: Callable[[Tensor], Tensor], gates: list[Input]) -> float:
         if not self._keys:
             return 1.0
         keys = [self._arguments[i.name].movedim(i.axes.index("T"), -2) for i in self._keys]
         ones = keys[0].new_ones(keys[0].shape[-2])
         steps = map(self._by_token, self._description.per_token(self._arguments, "step"))
-        strength = max(((x * (2 - x)).mean(1) for x in steps), key=torch.sum, default=ones)
+        strength = max((strength_of(x).mean(1) for x in steps), key=torch.sum, default=ones)
         sums = self._by_token(gates[0]).cumsum(0) if gates else ones[:, None]
         return max(1.0, *(_largest_count(x, strength, sums[:, sums[-1].argmax()]) for x in keys))
 
@@ -64,21 +67,22 @@ class Erasure:
 
         That is what each row gains in a run whose steps are so short that erasing takes a whole chunk.
         """
-        if (count := self._count([])) == 1:
+        count = self._count(lambda beta: torch.maximum(beta, beta * (2 - beta)), [])
+        if count == 1:
             return {}
-        slowed, gains = self._slowed(count)
+        slowed, losses = self._slowed(count)
         runs, powers = run([slowed, *self._with_other_signs(slowed)]), {}
         for name, x in exact.items():
             axes = self._description.result_axes[name]
-            power = gains.get(name, 1) * torch.stack([row_power(r[name], axes) for r in runs]).mean(0)
-            gained = power - row_power(x, axes)
+            power = losses.get(name, 1) * torch.stack([row_power(r[name], axes) for r in runs]).mean(0)
+            gained = (power - row_power(x, axes)).clamp(min=0)
             if gained.shape == x.shape:  # a row of one element may be small by chance
                 gained = mean_within_a_chunk(gained, axes)
-            powers[name] = min(count - 1, 1) * gained.clamp(min=0)
+            powers[name] = min(count - 1, 1) * (1 + self.kept / 2) * gained
         return powers
 
     def _slowed(self, count: float) -> tuple[Tensors, dict[str, float]]:
-        """The arguments of that run, and the factors by which the keys' gradients lose power in it."""
+        """That run's arguments, and the factors by which gradients lose power because it writes less."""
         arguments, sizes = dict(self._arguments), self._description.sizes_of(self._arguments)
         steps = [
             i for i in self._description.inputs if i.role == "step" and (i.name in arguments or i.neutral)
@@ -88,7 +92,8 @@ class Erasure:
             arguments[step.name] = arguments.get(step.name, absent) / count
         for key in () if steps else self._keys:
             arguments[key.name] = arguments[key.name] / math.sqrt(count)
-        return arguments, {f"d{key.name}": count**2 if steps else count for key in self._keys}
+        losses = {f"d{i.name}": count**2 if steps else count for i in [*self._keys, *self._written]}
+        return arguments, losses | {f"d{gate.name}": count for gate in self._gates}
 
     def _with_other_signs(self, arguments: Tensors) -> list[Tensors]:
         states = {

@@ -13,9 +13,9 @@ from . import _core
 
 aten = torch.ops.aten
 
-WIDER = dict.fromkeys(
-    (torch.float32, torch.float16, torch.bfloat16, torch.float8_e4m3fn, torch.float8_e5m2), torch.float64
-) | {torch.complex64: torch.complex128}
+_FP8 = (torch.float8_e4m3fn, torch.float8_e5m2)
+WIDER = dict.fromkeys((torch.float32, torch.float16, torch.bfloat16, *_FP8), torch.float64)
+WIDER[torch.complex64] = torch.complex128
 
 _NUMBERS = {int, float, bool}
 
@@ -57,6 +57,8 @@ def _widened(x: Any) -> Any:
 def rounded(noise: _core.Noise, x: Tensor, site: int) -> Tensor:
     if x.dtype != torch.float64 or x.numel() == 0:
         return x
+    if x.ndim > 1 and not x.is_contiguous() and x.mT.is_contiguous():  # as a product's operand often is
+        return rounded(noise, x.mT, site).mT
     return torch.from_numpy(noise.round(x.contiguous().numpy(force=True), site))
 
 
@@ -79,6 +81,8 @@ class Float64(TorchDispatchMode):  # type: ignore[no-untyped-call]
             if x.dtype in WIDER if type(x) is Tensor else type(x) not in _NUMBERS:
                 args = [_widened(x) for x in args]
                 break
+        if kwargs and kwargs.get("dtype") in _FP8:  # which no reference casts to but on purpose
+            return op(*args, **kwargs).double()
         if kwargs and kwargs.get("dtype") in WIDER:
             kwargs = {**kwargs, "dtype": WIDER[kwargs["dtype"]]}
         result = self.compute(op, args, kwargs)
@@ -125,8 +129,8 @@ def _is_square(kind: Any, args: Sequence[Any]) -> bool:
     )
 
 
-class Noisy(Float64):
-    """Rounds what goes into products and sums and what comes out, and so a carried state only where it is used."""
+class Noisy(Float64):  # type: ignore[no-untyped-call]
+    """Rounds the operands and results of products and sums, and so a carried state only where it is used."""
 
     def __init__(self, noise: _core.Noise) -> None:
         super().__init__()
@@ -201,11 +205,11 @@ class Noisy(Float64):
             laid_out = torch.empty_like(x).stride()  # einsum permutes its product
             factor = x.norm() / product.norm()
             if torch.allclose(x, factor * product.as_strided(x.shape, laid_out), atol=0):
-                return (factor**2 * a.square() @ b.square()).as_strided(x.shape, laid_out)
+                return torch.as_strided(factor**2 * a.square() @ b.square(), x.shape, laid_out)
         return None
 
     def _error_of_features(self, x: Tensor) -> Tensor | int:
-        """A kernel may expand the square of q . k into products of features, which need not cancel as q . k does."""
+        """A kernel may expand the square of q . k into features, which need not cancel as q . k does."""
         power = self._power_of_terms(x)
         self.has_features = self.has_features or power is not None
         return 0 if power is None else self._error_of(power)

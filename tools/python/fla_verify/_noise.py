@@ -22,6 +22,7 @@ _REMEMBERED = 4  # the judge's threads take turns, each with a call of its own
 _FIRST_SITE = 8  # the modes have the earlier ones
 _FIRST_SEEDS = [1, 2, 3, 4]  # of the runs after which the judge may pass a result, and never fails one
 _NUDGE = 2.0**-24  # fp32's unit roundoff
+_SMOOTH = 2.0**-14  # a nudge that changes a result by more may have met a jump, as in sign or top-k
 
 
 def _run_axes(description: Description) -> dict[str, int]:
@@ -51,8 +52,9 @@ def _nudged(arguments: Tensors) -> list[Tensors]:
 class _Call:
     """The runs of one call.
 
-    Most verdicts are clear after the first four. For a costly reference those round only the arguments and the
-    results. That needs no dispatch mode, and to first order no precision, so they share the exact run's call.
+    Most verdicts are clear after the first four. For a costly reference those round only the arguments and
+    the results. To first order they follow from two small nudges of the arguments, whatever the precision.
+    The nudges need no dispatch mode, and so share the exact run's call.
     """
 
     def __init__(
@@ -63,7 +65,12 @@ class _Call:
         self._run_axes, self._has_features = _run_axes(self._description), False
         costly = self._description.loops or self._description.quadratic
         runs = [arguments, *(_nudged(arguments) if costly else [])]
-        self.exact, *self._nudged = self._results(runs, Float64())
+        self.exact, *nudged = self._results(runs, Float64())
+        changes = [{name: run[name] - x for name, x in self.exact.items()} for run in nudged]
+        smooth = all(
+            x.norm() <= _SMOOTH * self.exact[name].norm() for run in changes for name, x in run.items()
+        )
+        self._changes = changes if smooth else []
 
     @functools.cached_property
     def _rearranged(self) -> Rearranged:
@@ -77,7 +84,7 @@ class _Call:
         return self._reference.results(self._arguments, self._options, self._offsets, Noisy(noise))
 
     def with_noise(self, noises: Sequence[_core.Noise]) -> list[Tensors]:
-        if self._nudged and [noise.seed for noise in noises] == _FIRST_SEEDS:
+        if self._changes and [noise.seed for noise in noises] == _FIRST_SEEDS:
             runs, added = self._first_runs(noises), []
         else:
             runs = self._whole_runs(noises)
@@ -91,7 +98,7 @@ class _Call:
 
     def _first_runs(self, noises: Sequence[_core.Noise]) -> list[Tensors]:
         """Each mixes the effects of the two nudges in its own proportion."""
-        keyed, independent = ({name: run[name] - x for name, x in self.exact.items()} for run in self._nudged)
+        keyed, independent = self._changes
         runs = []
         for index, noise in enumerate(noises):
             angle, size = math.pi * index / len(noises), noise.roundoff / _NUDGE
@@ -100,7 +107,7 @@ class _Call:
         return runs
 
     def _whole_runs(self, noises: Sequence[_core.Noise]) -> list[Tensors]:
-        """The runs of one kind share calls. Each rounds its arguments in its own way, so its products differ too.
+        """Runs of one kind share calls. Each rounds its arguments in its own way, so its products differ.
 
         A loop is not worth a second call for a few runs. They all get the last one's independent noise, under
         which nothing cancels exactly.

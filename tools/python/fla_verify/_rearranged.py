@@ -1,4 +1,4 @@
-"""The errors that a kernel may have and its reference has not, because it takes the terms in another order."""
+"""The errors that a kernel may have and its reference has not, since it takes the terms in another order."""
 
 import math
 
@@ -83,7 +83,7 @@ class Rearranged:
         return max(float(x.square().sum()) / row_power(x, axes).numel() for x, axes in terms)
 
     def _find_largest_factors(self) -> dict[str, float]:
-        """A kernel decays an operand before it rounds it. What underflows then is multiplied by another argument."""
+        """A kernel rounds an operand after its decay, and multiplies what underflows by another argument."""
         others = {i.name for i in self._description.inputs if i.role in ("log_decay", "index")}
         peaks = {
             name: float(x.abs().max())

@@ -1,7 +1,7 @@
 """Two shortcuts that make a loop over tokens several times faster, and change none of its results.
 
-A dispatch mode costs more than a token's arithmetic, so only a call whose result is too narrow goes through it.
-And the backward of x[:, t] fills a tensor as large as x, so a tensor that is indexed often is taken apart once.
+A dispatch mode costs more than a token's arithmetic, so only a call whose result is too narrow goes through
+it. And the backward of x[:, t] fills a tensor as large as x, so one that is indexed often is taken apart.
 """
 
 import contextlib

@@ -1,6 +1,7 @@
 """Makes a test item of each case of an operator's suite. docs/define.md has an example."""
 
 import contextlib
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -24,11 +25,9 @@ class Case:
     def check(self, kernel: Kernel, **settings: Any) -> None:
         """Skips a case that the kernel declines. The item for the whole suite says whether it may."""
         __tracebackhide__ = True
-        limits = Declared().updated({"limits": self.settings.get("limits", ())})
-        limits = limits.updated({"limits": settings.get("limits", ())})
-        report = check(
-            self.op, kernel, cases=self.line, **(self.settings | settings | {"limits": limits.limits})
-        )
+        declared = Declared().updated({"limits": self.settings.get("limits", ())})
+        settings["limits"] = declared.updated({"limits": settings.get("limits", ())}).limits
+        report = check(self.op, kernel, cases=self.line, **(self.settings | settings))
         declined = [case for case in report.cases if case["status"] == "skipped"]
         if self.line and declined and len(declined) == len(report.cases):
             pytest.skip(declined[0].get("message", "the kernel declines this case"))
@@ -39,12 +38,12 @@ def _cases(op: str | Definition, grads: bool = True, **settings: Any) -> Iterato
     declared = Declared().updated({name: value for name, value in settings.items() if name in DECLARATIONS})
     if "model" in settings:  # whose shapes only the whole run knows
         return iter([Case(op, None, settings | {"grads": grads})])
-    pins = [word.removeprefix("--set=") for word in _words(settings) if word.startswith("--set=")]
+    pins = re.findall(r"^--set=(\w+)=(.*)", "\n".join(_words(settings)), re.MULTILINE)
     with op.registered() if isinstance(op, Definition) else contextlib.nullcontext():
         lines = _core.suite(
             op.name if isinstance(op, Definition) else op,
             declared.all_limits(),
-            [pin.split("=", 1) for pin in pins],
+            pins,
         )
     return (Case(op, line, settings | {"grads": grads}) for line in [*lines, None])
 

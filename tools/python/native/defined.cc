@@ -112,7 +112,8 @@ void bind_defined(nb::module_& module) {
       .def_prop_ro("exact", [](const Noise& n) { return n.rounding.kind == Rounding::Kind::none; })
       .def_prop_ro("keyed", [](const Noise& n) { return n.rounding.kind == Rounding::Kind::keyed; })
       .def_prop_ro("random", [](const Noise& n) { return is_random(n.rounding); })
-      .def_prop_ro("underflow", [](const Noise& n) { return n.rounding.has_fp16_range() ? kFp16Underflow : 0; })
+      .def_prop_ro("underflow",
+                   [](const Noise& n) { return n.rounding.has_fp16_range() ? kFp16Underflow : 0; })
       .def_prop_ro("seed", [](const Noise& n) { return n.rounding.seed; })
       .def_prop_ro("roundoff", [](const Noise& n) { return format_of(n.rounding.precision).unit_roundoff; });
 

@@ -108,3 +108,21 @@ def test_a_reference_may_write_to_a_token_and_detach_another():
 
     op = define(reference, x="B T D", returns="B T D")
     assert verdict(op, kernel, "T=13 D=2", "T=15 D=2", laws=[]) == "pass"
+
+
+def test_a_cast_to_fp8_is_meant():
+    def quantised(x):
+        return x.float().to(torch.float8_e4m3fn).to(x.dtype)
+
+    op = define(quantised, x="B D", returns="B D", backward=False)
+    assert verdict(op, quantised, "dtype=fp32") == "pass"
+    assert verdict(op, lambda x: x.clone(), "dtype=fp32") == "fail"
+
+
+def test_a_jump_in_a_loop_does_not_excuse_everything():
+    def reference(x, g):
+        return scan(32 * x + (x.float() + 0.5).round(), g)  # whole numbers are ties
+
+    op = define(reference, x="B T D", g="B T D: log_decay", returns="B T D: fp32")
+    line = "T=20 D=16 values=integers"
+    assert verdict(op, lambda x, g: reference(x, g) + 100, line, grads=False, laws=[]) == "fail"
