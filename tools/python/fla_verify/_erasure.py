@@ -4,9 +4,10 @@ A delta rule erases what its state holds along each new key, and so it also eras
 earlier tokens with that key. A chunked kernel forms all of a chunk's updates from one state, so their errors
 add up. The count of tokens whose errors meet at token i is the sum over the 64 tokens j before it of
 
-    beta_j (2 - beta_j) (k_i . k_j)^2 decay(j, i)^2
+    beta_j max(2 - beta_j, 1) (k_i . k_j)^2 decay(j, i)^2
 
 It is 64 for one repeated key with beta = 1 and no decay, and little over 1 for random keys of size 64.
+A step above 1 erases less again, but the chunk's triangular inverse then has more large entries to round.
 """
 
 import math
@@ -45,37 +46,37 @@ class Erasure:
         of_state = description.per_token(arguments) if has_state else []
         self._gates = [i for i in of_state if i.role == "log_decay"]
         self._written = [i for i in of_state if i.role in ("key", "value")]
-        self.kept = self._count(lambda beta: beta * (2 - beta), self._gates) - 1
+        self.kept = self._count(self._gates) - 1
 
     def _by_token(self, spec: Input) -> Tensor:
         """As [T, all the rest]."""
         x = self._arguments[spec.name].movedim(spec.axes.index("T"), 0)
         return x.reshape(len(x), -1)
 
-    def _count(self, strength_of: Callable[[Tensor], Tensor], gates: list[Input]) -> float:
+    def _count(self, gates: list[Input]) -> float:
         if not self._keys:
             return 1.0
         keys = [self._arguments[i.name].movedim(i.axes.index("T"), -2) for i in self._keys]
         ones = keys[0].new_ones(keys[0].shape[-2])
         steps = map(self._by_token, self._description.per_token(self._arguments, "step"))
-        strength = max((strength_of(x).mean(1) for x in steps), key=torch.sum, default=ones)
+        strength = max(((x * (2 - x).clamp(min=1)).mean(1) for x in steps), key=torch.sum, default=ones)
         sums = self._by_token(gates[0]).cumsum(0) if gates else ones[:, None]
         return max(1.0, *(_largest_count(x, strength, sums[:, sums[-1].argmax()]) for x in keys))
 
     def erased_power(self, exact: Tensors, run: Callable[[list[Tensors]], list[Tensors]]) -> Tensors:
         """A chunk erases by subtracting a rounded copy, so it errs in proportion to what it has erased.
 
-        That is what each row gains in a run whose steps are so short that erasing takes a whole chunk.
+        That is what each token's row gains in a run whose steps are so short that erasing takes a whole
+        chunk. A state may have had any of its parts erased, so all of it counts.
         """
-        count = self._count(lambda beta: torch.maximum(beta, beta * (2 - beta)), [])
-        if count == 1:
+        if (count := self._count([])) == 1:
             return {}
         slowed, losses = self._slowed(count)
         runs, powers = run([slowed, *self._with_other_signs(slowed)]), {}
         for name, x in exact.items():
             axes = self._description.result_axes[name]
             power = losses.get(name, 1) * torch.stack([row_power(r[name], axes) for r in runs]).mean(0)
-            gained = (power - row_power(x, axes)).clamp(min=0)
+            gained = (power - row_power(x, axes)).clamp(min=0) if "T" in axes else power
             if gained.shape == x.shape:  # a row of one element may be small by chance
                 gained = mean_within_a_chunk(gained, axes)
             powers[name] = min(count - 1, 1) * (1 + self.kept / 2) * gained

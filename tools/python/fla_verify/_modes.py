@@ -2,7 +2,7 @@
 
 import collections
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -123,6 +123,10 @@ def _are_constants(args: Sequence[Any]) -> bool:
     return torch.is_grad_enabled() and not any(getattr(x, "requires_grad", False) for x in args)
 
 
+def _squared(x: Any) -> Any:
+    return x.square() if isinstance(x, Tensor) else x
+
+
 def _is_square(kind: Any, args: Sequence[Any]) -> bool:
     return (kind is aten.mul and args[0] is args[1]) or (
         kind is aten.pow and type(args[1]) in _NUMBERS and args[1] == 2
@@ -135,7 +139,8 @@ class Noisy(Float64):  # type: ignore[no-untyped-call]
     def __init__(self, noise: _core.Noise) -> None:
         super().__init__()
         self._noise, self._generator = noise, torch.Generator().manual_seed(noise.seed)
-        self._products: collections.deque[tuple[Tensor, Tensor, Tensor]] = collections.deque(maxlen=2)
+        # The latest sums of products, each with a way to sum the squares of its terms.
+        self._products: collections.deque[tuple[Tensor, Callable[[], Tensor]]] = collections.deque(maxlen=3)
         self.has_features = False  # whether the reference has squared a product
         self._running_sum: torch.UntypedStorage | None = None  # the latest
 
@@ -159,8 +164,8 @@ class Noisy(Float64):  # type: ignore[no-untyped-call]
         result = op.op(*args, **kwargs)
         if kind is not aten.mul and isinstance(result, Tensor):  # a kernel may store it
             result = rounded(self._noise, result, _OTHER_SITE)
-        if kind is aten.bmm or kind is aten.mm:
-            self._products.append((result, args[0], args[1]))
+        if kind in (aten.bmm, aten.mm, aten.sum):
+            self._products.append((result, lambda: op(*map(_squared, args), **kwargs)))
         return result
 
     def _in_fp32(self, op: Any, args: list[Any], kwargs: dict[str, Any]) -> Any:
@@ -198,14 +203,14 @@ class Noisy(Float64):  # type: ignore[no-untyped-call]
         return rounded(self._noise, size, _OTHER_SITE + 1) - size
 
     def _power_of_terms(self, x: Tensor) -> Tensor | None:
-        """The sum of the squares of each element's terms, if x is a multiple of a recent matrix product."""
-        for product, a, b in reversed(self._products):
+        """The sum of the squares of each element's terms, if x is a multiple of a recent product."""
+        for product, power in reversed(self._products):
             if product.numel() != x.numel() or 0 in x.stride() or x.dtype != product.dtype:
                 continue
             laid_out = torch.empty_like(x).stride()  # einsum permutes its product
             factor = x.norm() / product.norm()
             if torch.allclose(x, factor * product.as_strided(x.shape, laid_out), atol=0):
-                return torch.as_strided(factor**2 * a.square() @ b.square(), x.shape, laid_out)
+                return torch.as_strided(factor**2 * power(), x.shape, laid_out)
         return None
 
     def _error_of_features(self, x: Tensor) -> Tensor | int:

@@ -22,6 +22,7 @@ _REMEMBERED = 4  # the judge's threads take turns, each with a call of its own
 _FIRST_SITE = 8  # the modes have the earlier ones
 _FIRST_SEEDS = [1, 2, 3, 4]  # of the runs after which the judge may pass a result, and never fails one
 _NUDGE = 2.0**-24  # fp32's unit roundoff
+_WITH_PRODUCTS = 1.5  # rounded products add about as much variance as rounded arguments
 _SMOOTH = 2.0**-14  # a nudge that changes a result by more may have met a jump, as in sign or top-k
 
 
@@ -101,7 +102,7 @@ class _Call:
         keyed, independent = self._changes
         runs = []
         for index, noise in enumerate(noises):
-            angle, size = math.pi * index / len(noises), noise.roundoff / _NUDGE
+            angle, size = math.pi * index / len(noises), _WITH_PRODUCTS * noise.roundoff / _NUDGE
             a, b = size * math.cos(angle), size * math.sin(angle)
             runs.append({name: x + a * keyed[name] + b * independent[name] for name, x in self.exact.items()})
         return runs

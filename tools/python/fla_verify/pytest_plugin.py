@@ -1,7 +1,6 @@
 """Makes a test item of each case of an operator's suite. docs/define.md has an example."""
 
 import contextlib
-import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -9,9 +8,12 @@ from typing import Any
 import pytest
 
 from . import _core
-from ._api import Kernel, _words, check
+from ._api import Kernel, _text, check
+from ._command import FLAGS
 from ._declared import DECLARATIONS, Declared
 from ._define import Definition
+
+_NO_KEYS = {*DECLARATIONS, *FLAGS, "grads"}  # the other settings fix keys of the cases
 
 
 @dataclass(frozen=True)
@@ -34,18 +36,14 @@ class Case:
         report.assert_ok()
 
 
-def _cases(op: str | Definition, grads: bool = True, **settings: Any) -> Iterator[Case]:
+def _cases(op: str | Definition, **settings: Any) -> Iterator[Case]:
     declared = Declared().updated({name: value for name, value in settings.items() if name in DECLARATIONS})
     if "model" in settings:  # whose shapes only the whole run knows
-        return iter([Case(op, None, settings | {"grads": grads})])
-    pins = re.findall(r"^--set=(\w+)=(.*)", "\n".join(_words(settings)), re.MULTILINE)
+        return iter([Case(op, None, settings)])
+    pins = [(name, _text(x)) for name, x in settings.items() if name not in _NO_KEYS and x is not None]
     with op.registered() if isinstance(op, Definition) else contextlib.nullcontext():
-        lines = _core.suite(
-            op.name if isinstance(op, Definition) else op,
-            declared.all_limits(),
-            pins,
-        )
-    return (Case(op, line, settings | {"grads": grads}) for line in [*lines, None])
+        lines = _core.suite(op.name if isinstance(op, Definition) else op, declared.all_limits(), pins)
+    return (Case(op, line, settings) for line in [*lines, None])
 
 
 def pytest_configure(config: pytest.Config) -> None:
