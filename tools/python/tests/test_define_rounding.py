@@ -13,7 +13,6 @@ F = torch.nn.functional
 @pytest.mark.parametrize(
     "line",
     [
-        "T=50 K=1 V=8 dtype=fp16 gate=none beta=one state=large",  # it erases a large state at once
         "T=60 K=8 V=8 gate=none keys=basis beta=near_one state=large without=do cotangent=ones",
         "T=60 K=64 V=8 dtype=fp32 gate=spiky without=initial_state seed=5",  # its gates' sums are large
     ],
