@@ -69,13 +69,6 @@ FLA_DEVICE auto load_b(const TileType& tile, int row, int column) {
   return b;
 }
 
-template <class TileType>
-FLA_DEVICE auto load_b_transposed(const TileType& tile, int row, int column) {
-  OperandB<typename TileType::Element> b;
-  load_matrices<true>(b.r, quarters_down(tile, row, column));
-  return b;
-}
-
 // An accumulator rounded to T, as an operand whose contracted index is the accumulator's column.
 template <class T>
 FLA_DEVICE OperandA<T> to_a(const Accumulator& c) {
@@ -137,12 +130,6 @@ template <class TileType>
 FLA_DEVICE void store_block(TileType& tile, int row, int column,
                             const OperandA<typename TileType::Element>& a) {
   store_matrices(quarters_down(tile, row, column), a.r);
-}
-
-template <class TileType>
-FLA_DEVICE void store_block_transposed(TileType& tile, int row, int column,
-                                       const OperandA<typename TileType::Element>& a) {
-  store_matrices<true>(quarters_across(tile, row, column), a.r);
 }
 
 }  // namespace fla_verify::gpu

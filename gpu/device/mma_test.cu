@@ -43,12 +43,12 @@ __global__ void product_kernel(const Params p) {
   const int n = block_index();
   Accumulator c{};
   if (n == 0) mma(c, load_a(tiles.a, 0, 0), load_b(tiles.b, 0, 0));
-  if (n == 1) mma(c, load_a(tiles.a, 0, 0), load_b_transposed(tiles.b, 0, 0));
+  if (n == 1) mma(c, load_a(tiles.a, 0, 0), to_b(load_a_transposed(tiles.b, 0, 0)));
   if (n == 2) mma(c, load_a_transposed(tiles.a, 0, 0), to_b(load_a(tiles.b, 0, 0)));
-  if (n == 3) mma(c, transposed(load_a(tiles.a, 0, 0)), load_b_transposed(tiles.b, 0, 0));
+  if (n == 3) mma(c, transposed(load_a(tiles.a, 0, 0)), to_b(load_a_transposed(tiles.b, 0, 0)));
   if (n == 0) store_block(tiles.wide, 0, 0, c);
   if (n == 1) store_block(tiles.c, 0, 0, c);
-  if (n >= 2) store_block_transposed(tiles.c, 0, 0, transposed(to_a<T>(c)));
+  if (n >= 2) store_block(tiles.c, 0, 0, to_a<T>(c));
   sync_warp();
   if (n == 0) store_tile<kWarpSize>(p.c.state(0, n), tiles.wide);
   if (n > 0) store_tile<kWarpSize>(p.c.state(0, n), tiles.c);
@@ -78,7 +78,7 @@ __global__ void rounding_kernel(const Params p) {
 __global__ void exchange_kernel(const Params p) {
   const auto lane = static_cast<float>(lane_index());
   const float results[] = {shuffle(lane, 5),
-                           shuffle_down(lane, 3),
+                           shuffle_xor(lane, 15),
                            warp_sum<4>(lane),
                            warp_prefix_sum(lane),
                            static_cast<float>(ballot(lane_index() < 3)),

@@ -74,10 +74,6 @@ template <class T>
 FLA_DEVICE T shuffle_up(T value, int distance) {
   return __shfl_up_sync(~0U, value, distance);
 }
-template <class T>
-FLA_DEVICE T shuffle_down(T value, int distance) {
-  return __shfl_down_sync(~0U, value, distance);
-}
 FLA_DEVICE uint32_t ballot(bool predicate) { return __ballot_sync(~0U, predicate); }
 FLA_DEVICE int highest_bit(uint32_t mask) { return 31 - __clz(static_cast<int>(mask)); }
 

@@ -106,10 +106,6 @@ template <class T>
 T shuffle_up(T value, int distance) {
   return shuffle(value, emulation::lane() - (emulation::lane() >= distance ? distance : 0));
 }
-template <class T>
-T shuffle_down(T value, int distance) {
-  return shuffle(value, emulation::lane() + (emulation::lane() + distance < 32 ? distance : 0));
-}
 uint32_t ballot(bool predicate);
 inline int highest_bit(uint32_t mask) { return 31 - std::countl_zero(mask); }
 
