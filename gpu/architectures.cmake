@@ -11,10 +11,8 @@ if(architectures STREQUAL "native")
   string(REPLACE "," ";" architectures "${found}")
   list(FILTER architectures INCLUDE REGEX "^([89]|1[0-9])[0-9]$")
   list(TRANSFORM architectures REPLACE "^90$" "90a")
-  if(NOT architectures)
-    set(architectures 90a ptx)  # runs on whichever GPU the build is taken to
-  endif()
-elseif(architectures STREQUAL "all")
+endif()
+if(NOT architectures OR architectures STREQUAL "all")  # a build without a GPU may be taken to any
   set(architectures 80 90a 100 120 ptx)
 endif()
 

@@ -5,7 +5,7 @@ root=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
 build=${FLA_VERIFY_BUILD:-$root/build}
 program=$build/bin/fla-verify
 export FLA_VERIFY_LARGE=0  # only the step `check` draws large cases
-STEPS=(check library regressions large fuzz models python memcheck racecheck)
+STEPS=(check library regressions large fuzz models python portable memcheck racecheck)
 
 usage() {
   [ $# -eq 0 ] || echo "error: $1"
@@ -25,7 +25,9 @@ usage: tools/gpu-gate.sh [--steps STEP,...] [--seed N] [--impl I] OUT [CASES [OP
   fuzz         random cases
   models       the fixed suite at the shapes of each --model
   python       fla_verify.ops and the PyTorch adapter, with the python3 on the PATH; it needs pytest
-  memcheck, racecheck   compute-sanitizer on the cases in gpu/testing/ragged/
+  portable     the fixed suite and random cases on the portable code, through PTX and in 99 KB of shared memory;
+               the build must hold PTX, as with FLA_VERIFY_CUDA_ARCHITECTURES=all
+  memcheck, racecheck   compute-sanitizer on the cases in gpu/testing/ragged/ and filling.txt
 
 FLA_VERIFY_BUILD names the build folder.
 EOF
@@ -89,6 +91,19 @@ step_models() {
   done <<<"$models"
 }
 
+# The driver takes up to a minute to assemble a kernel's PTX, at its first launch.
+step_portable() {
+  local -x CUDA_FORCE_PTX_JIT=1 FLA_VERIFY_SHARED_KB=99
+  verify portable-check check "${operators[@]}" --jobs 0 --timeout 300s
+  verify portable-fuzz fuzz "${operators[@]}" --cases "$cases" "${seed[@]}" --jobs 0 --no-memory --timeout 300s
+}
+
+step_sanitizer() {
+  local flags="--sanitizer-tool $1 --laws none --no-shrink"
+  check_lines "$1" "$flags" "$root"/gpu/testing/ragged/*.txt
+  FLA_VERIFY_MULTIPROCESSORS=4 check_lines "$1-filling" "$flags" "$root/gpu/testing/filling.txt"
+}
+
 step_python() {
   local parallel=()
   ! python3 -c 'import xdist' 2>/dev/null || parallel=(-n 4)
@@ -106,7 +121,7 @@ for step in "${steps[@]}"; do
     regressions) check_lines regressions "" "$root/gpu/testing/regressions.txt" ;;
     large) check_lines large "--jobs 0 --laws none --no-shrink" "$root/gpu/testing/large.txt" ;;
     fuzz) verify fuzz fuzz "${operators[@]}" --cases "$cases" "${seed[@]}" --jobs 0 --no-memory ;;
-    *check) check_lines "$step" "--sanitizer-tool $step --laws none --no-shrink" "$root"/gpu/testing/ragged/*.txt ;;
+    *check) step_sanitizer "$step" ;;
     *) "step_$step" ;;
   esac
 done

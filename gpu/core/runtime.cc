@@ -41,9 +41,9 @@ DeviceLimits query_limits(int device) {
   };
   cudaFuncAttributes code{};
   require(cudaFuncGetAttributes(&code, probe_kernel()), "Loading the kernels");
-  return {.multiprocessors = attribute(cudaDevAttrMultiProcessorCount),
-          .shared_bytes = capped_shared_bytes(attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin)),
-          .hopper = code.ptxVersion == 90};
+  return capped({.multiprocessors = attribute(cudaDevAttrMultiProcessorCount),
+                 .shared_bytes = static_cast<size_t>(attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin)),
+                 .hopper = code.ptxVersion == 90});
 }
 
 // Always the limit: another host thread may be launching the same kernel with another size.

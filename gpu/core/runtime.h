@@ -26,7 +26,7 @@ inline constexpr size_t kLeastSharedBytes = size_t{99} << 10;
 
 struct DeviceLimits {
   int multiprocessors;
-  size_t shared_bytes;  // the most that one block can have; FLA_VERIFY_SHARED_KB lowers it
+  size_t shared_bytes;  // the most that one block can have
   bool hopper;          // whether it runs the code for sm_90a, with FLA_WGMMA, and not the portable code
 };
 
@@ -36,8 +36,9 @@ DeviceLimits device_limits();
 // False on a machine with no GPU or no driver, where calls can still be planned.
 bool has_device();
 
-// The lower of `bytes` and FLA_VERIFY_SHARED_KB, which makes this GPU stand in for a smaller one.
-size_t capped_shared_bytes(size_t bytes);
+// Lowered by FLA_VERIFY_MULTIPROCESSORS and FLA_VERIFY_SHARED_KB, so that a GPU can stand in for a smaller
+// one.
+DeviceLimits capped(DeviceLimits limits);
 
 // Copies `count` elements that lie `pitch` bytes apart on the device to dense host memory, and waits.
 void copy_to_host(void* host, const void* device, size_t element_bytes, int64_t pitch, int64_t count,

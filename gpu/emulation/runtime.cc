@@ -253,7 +253,7 @@ void wait_mbarrier(uint64_t& barrier, int parity) {
 }
 
 DeviceLimits& emulation::limits() {
-  static DeviceLimits limits{132, capped_shared_bytes(kSharedBytes), false};
+  static DeviceLimits limits = capped({132, kSharedBytes, false});
   return limits;
 }
 

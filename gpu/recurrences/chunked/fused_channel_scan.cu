@@ -21,6 +21,7 @@ namespace {
 using Stage = ChannelStage<Bf16, kFusedTiles>;
 
 constexpr int kKinds = 2;
+constexpr int kLevelBarriers = 4;  // in score_by_levels
 
 // The scores that each consumer finishes.
 enum Role { kDiagonal, kLower };
@@ -192,19 +193,23 @@ class Consumer {
     Square* decayed = shared_.stage.decayed + own_;
     DiagonalScores<kKinds> diagonal{};
     LowerScores<kKinds> lower{};
+    // Both consumers pass the same barriers whichever ways they take, or racecheck loses their order.
     if (own_fits) {
+      if (!both_fit) sync_consumers();
       scratch[own_].anchored.template put<true>(inputs.operands[own_], decays, norms, addresses, decayed);
       pipelines_.prepared.consumer_release();
-      both_fit ? sync_consumers() : sync_consumer(own_);
+      sync_consumers();
       if (own_ == kDiagonal || !both_fit) diagonal = scratch[own_].anchored.diagonal_scores();
       if (own_ == kLower || !both_fit) lower = scratch[own_].anchored.lower_scores();
+#pragma unroll 1
+      for (int passed = 1; !both_fit && passed < kLevelBarriers; ++passed) sync_consumers();
     } else {
       GateTile& given = inputs.gates[own_];
-      gates.leave(g, given, [&] { sync_consumer(own_); });
+      gates.leave(g, given, [] { sync_consumers(); });
       score_by_levels<true, true>(
           diagonal, lower, scratch[own_].levels, inputs.operands[own_],
           [&](Channel& own, int channel) { gates.read_left(own, given, channel); }, norms, addresses, decayed,
-          [&] { sync_consumer(own_); }, [&] { pipelines_.prepared.consumer_release(); });
+          [] { sync_consumers(); }, [&] { pipelines_.prepared.consumer_release(); });
     }
     if (!both_fit) {
       exchange(diagonal, lower);
@@ -226,7 +231,7 @@ class Consumer {
       }
       if (role == kLower) visit(lower.near, kKinds);
     };
-    sync_consumer(own_);
+    sync_consumers();
     for_each_block(own_ ^ 1, [&](Accumulator& block, int n) { shared_.scratch[own_].share.put(n, block); });
     sync_consumers();
     for_each_block(own_,
@@ -260,7 +265,7 @@ template <bool kCorrects>
 __global__ void __launch_bounds__(kRoleThreads, 1)
     fused_channel_scan_kernel(const __grid_constant__ FusedParams launch) {
   await_earlier_kernels();
-  if (!launch.scan.problem.fusion.on()) return;
+  if (!kHasHopperKernels || !launch.scan.problem.fusion.on()) return;
   const ScanShare<false> share(launch.scan);
   auto& shared = tile_memory<FusedShared>();
   Pipelines pipelines(shared);
@@ -274,7 +279,9 @@ __global__ void __launch_bounds__(kRoleThreads, 1)
 }  // namespace
 
 void factor_and_scan_by_channel(Problem p, Stream stream) {
-  plan_schedule(p, {.fewest_blocks = p.is_bf16() ? 96 : 0, .shared_bytes = sizeof(FusedShared)}, stream);
+  plan_schedule(p,
+                {.fewest_blocks = p.is_bf16() ? percent_of_gpu(72) : 0, .shared_bytes = sizeof(FusedShared)},
+                stream);
   if (!p.fusion.certain) {
     factor_by_channel(p, stream);
     find_segment_starts(p, stream);

@@ -187,7 +187,7 @@ FLA_DEVICE void scan_and_read(Pipelines<T>& pipelines, FusedShared<T>& shared, c
 template <class T>
 __global__ void __launch_bounds__(kRoleThreads, 1)
     fused_scan_kernel(const __grid_constant__ FusedParams launch) {
-  if (!launch.scan.problem.fusion.on()) return;
+  if (!kHasHopperKernels || !launch.scan.problem.fusion.on()) return;
   const ScanShare<false> share(launch.scan);
   if (share.idle) return;
   auto& shared = tile_memory<FusedShared<T>>();
@@ -203,7 +203,7 @@ __global__ void __launch_bounds__(kRoleThreads, 1)
 
 void scan_and_read_along_y(Problem p, Stream stream) {
   constexpr size_t kBytes = sizeof(FusedShared<Bf16>);
-  plan_schedule(p, {.fewest_blocks = 64, .may_cut = true, .shared_bytes = kBytes}, stream);
+  plan_schedule(p, {.fewest_blocks = percent_of_gpu(48), .may_cut = true, .shared_bytes = kBytes}, stream);
   find_segment_starts(p, stream);
   if (p.fusion.possible()) {
     ScanParams scan{.maps = {.rows = map_tensor(p.y.tensor, p.sequences)},

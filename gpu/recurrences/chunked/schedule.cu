@@ -67,7 +67,7 @@ void take_schedule(Arena& arena, Problem& p) {
 void plan_schedule(Problem& p, const FusionRule& rule, Stream stream) {
   const int64_t blocks = rule.may_cut ? p.scan_blocks() : int64_t{p.sequences.count} * p.heads;
   const bool possible = rule.fewest_blocks > 0 && can_fuse(p) && blocks >= rule.fewest_blocks &&
-                        device_limits().shared_bytes >= rule.shared_bytes;
+                        runs_hopper_kernel(rule.shared_bytes);
   if (possible && p.sequences.packed()) {
     p.fusion.chosen = p.choice;
   } else if (possible) {

@@ -3,6 +3,7 @@
 // rest.
 #pragma once
 
+#include "gpu/core/runtime.h"
 #include "gpu/recurrences/chunked/segments.cuh"
 
 namespace fla_verify::gpu::chunked {
@@ -14,6 +15,21 @@ inline bool can_fuse(const Problem& p) {
   return p.x_tiles == kFusedTiles && p.y_tiles == kFusedTiles && !p.checkpoints.wanted();
 }
 
+// The fused and pipelined kernels need Hopper's registers and shared memory, so the portable code leaves
+// their bodies out. The emulation has them, to test them.
+#if defined(FLA_WGMMA) || !defined(__CUDA_ARCH__)
+inline constexpr bool kHasHopperKernels = true;
+#else
+inline constexpr bool kHasHopperKernels = false;
+#endif
+
+inline bool runs_hopper_kernel(size_t shared_bytes) {
+#ifndef FLA_EMULATED
+  if (!device_limits().hopper) return false;
+#endif
+  return shared_bytes <= device_limits().shared_bytes;
+}
+
 // A fused step takes longer than the scan's alone, while its neighbour alone fills the GPU from any shape. So
 // fusing pays only if, on average, enough blocks are at work while the longest runs.
 struct FusionRule {
@@ -21,6 +37,9 @@ struct FusionRule {
   bool may_cut = false;   // a sequence's segments need its factors before the scan
   size_t shared_bytes = 0;
 };
+
+// So many of the GPU's multiprocessors, rounded up.
+inline int percent_of_gpu(int percent) { return ceil_div(device_limits().multiprocessors * percent, 100); }
 
 // Gives packed sequences the memory for `order` and for the device's choice.
 void take_schedule(Arena& arena, Problem& problem);

@@ -133,9 +133,10 @@ using FusedScan = DeviceTest;
 // With these heads the device fuses the scan with its neighbour for the first offsets, and not for the
 // second.
 TEST_F(FusedScan, OneGraphServesBothChoices) {
-  constexpr Sizes kSizes{.heads = 32, .keys = 72, .values = 72};
+  const FewMultiprocessors few(4);
+  const Sizes sizes{.heads = device_limits().multiprocessors / 4, .keys = 72, .values = 72};
   for (const Recurrence op : {kGatedOjaRule, kKda}) {
-    Problem chunked(op, kChunk, 70, kSizes), recurrent(op, kRecurrent, 70, kSizes);
+    Problem chunked(op, kChunk, 70, sizes), recurrent(op, kRecurrent, 70, sizes);
     const auto replay = capture([&](Stream stream) { chunked.run(stream); });
     for (const std::vector<double>& offsets : {std::vector<double>{0, 20, 45, 70}, {0, 66, 66, 70}}) {
       chunked.offsets.write(offsets);
