@@ -129,6 +129,11 @@ FLA_DEVICE Accumulator operator*(Accumulator a, float factor) {
   return a;
 }
 
+FLA_DEVICE void operator+=(Accumulator& sum, const Accumulator& other) {
+#pragma unroll
+  for (int e = 0; e < Accumulator::kSize; ++e) sum.x[e] += other.x[e];
+}
+
 // sum += a b, elementwise.
 FLA_DEVICE void add_product(Accumulator& sum, const Accumulator& a, const Accumulator& b) {
 #pragma unroll

@@ -13,11 +13,6 @@
 
 namespace fla_verify::gpu::chunked {
 
-FLA_DEVICE void operator+=(Accumulator& sum, const Accumulator& other) {
-#pragma unroll
-  for (int e = 0; e < Accumulator::kSize; ++e) sum.x[e] += other.x[e];
-}
-
 // One tile of channels: X, and then A if it is wanted.
 template <class T, bool kProbes>
 using OperandTiles = TokenTile<T>[kProbes ? 2 : 1];

@@ -88,7 +88,7 @@ struct ForwardParts {
     const float factor = factors.scale * (scale_factors.tokens * factors.weight_scale_factor);
 #pragma unroll
     for (int i = 0; i < kSide; ++i) {
-      if constexpr (!Stage::kByToken) add_product(reading[i], u[i], by_row(1.0F, 1.0F));
+      if constexpr (!Stage::kByToken) reading[i] += u[i];
       put_block<true>(rows, i, warp_in_group(), to_a<T>(reading[i] * factor));
     }
   }

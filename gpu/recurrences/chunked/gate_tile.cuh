@@ -24,6 +24,12 @@ struct alignas(16) GateTile {
     return *reinterpret_cast<TokenTile<T>*>(at(0, kHalf));
   }
 
+  // The half that they leave free.
+  template <class T>
+  FLA_DEVICE TokenTile<T>& front() const {
+    return *reinterpret_cast<TokenTile<T>*>(at(0, 0));
+  }
+
   // The transpose of block (row, column), of gates that are stored as T.
   template <class T>
   FLA_DEVICE Accumulator get_transposed(int row, int column) const {

@@ -1,44 +1,43 @@
-// What the parts of gradients.cu share: its shared memory, and a warp's sums and operands for its 16 channels
-// of X, as [channel, token].
+// What the sweeps of gradients.cu start from: their shared memory, and a warp's sums and operands for its 16
+// channels of X, as [channel, token].
 #pragma once
 
 #include "gpu/device/fold.cuh"
 #include "gpu/device/rows.cuh"
+#include "gpu/recurrences/chunked/beta_gradient.cuh"
 #include "gpu/recurrences/chunked/readout.cuh"
 
 namespace fla_verify::gpu::chunked {
 
-template <class T>
-struct ContentTiles {
-  Square u, d, memory, dmemory;
-  TokenTile<T> b;  // may later hold dx
-  TokenTile<T> y;  // becomes dy, and later holds O
-};
-
-template <class T>
-struct AddressTiles {
-  TokenTile<T> x, a;  // x may become dx
-  GateTile gates;     // becomes dg
-};
-
 enum Weights { kP, kN };
 
+// What the sweeps of one chunk share, beside its tiles.
 template <class T>
-struct GradientShared {
-  ContentTiles<T> contents;
-  AddressTiles<T> addresses;
+struct SweepShared {
   Triangle weights[2];
   TraceScaling forward, reverse;
   Norms norms;
   float ones[kChunk];  // the norms of a tensor that has none
   float beta[kChunk];
+  float own_terms[kChunk];  // N's diagonal
   ChannelGates gate_parameters;
-  float dbeta[kSide][kChunk];  // each warp's share
-  float largest[kSide];        // of each warp's weights
+  float dbeta[2 * kSide][kChunk];  // each warp's share
+  float largest[kSide];            // of each warp's weights
   float weight_scale_factor;
-  uint64_t contents_loaded, addresses_loaded;
 
   static FLA_DEVICE float scale_factor(const float& stored) { return kNeedsScaling<T> ? stored : 1.0F; }
+
+  FLA_DEVICE void clear_dbeta() {
+    as_vector<float2>(dbeta[warp_index()] + 2 * lane_index()) = {0.0F, 0.0F};
+    sync_warp();
+  }
+
+  // Of the warp's 16 tokens, as content_gradient returns them.
+  FLA_DEVICE void add_to_dbeta(float dot) {
+    const int token = 16 * own_block_row() + Accumulator::row(0) + 4 * (lane_index() & 2);
+    if (lane_index() % 2 == 0) dbeta[warp_index()][token] += dot;
+    sync_warp();
+  }
 };
 
 // A warp's sums over Y, for its 16 channels of X.
@@ -49,22 +48,24 @@ struct ContentSums {
   Fragment written = {};  // (U dM)^T
   Accumulator carried{};  // M^T dM, whose diagonal is colsum(M dM)
 
-  FLA_DEVICE void add(const ContentTiles<T>& tiles) {
-    begin_products(probed, read, written);
-    start_recall<T>(probed, tiles.b, tiles.memory, true);
-    if constexpr (kCorrects) start_recall<T>(read, tiles.d, tiles.memory, true);
-    start_recall<T>(written, tiles.u, tiles.dmemory, true);
-    commit_products();
+  // These two take one tile of Y.
+  FLA_DEVICE void start(const TokenTile<T>& b, const Square& u, const Square& d, const Square& memory,
+                        const Square& dmemory, bool add) {
+    start_recall<T>(probed, b, memory, add);
+    if constexpr (kCorrects) start_recall<T>(read, d, memory, add);
+    start_recall<T>(written, u, dmemory, add);
+  }
+
+  FLA_DEVICE void add_carried(const Square& memory, const Square& dmemory) {
 #pragma unroll
     for (int k = 0; k < kSide; ++k) {
-      mma(carried, tiles.memory.at(k, warp_index()).template a_transposed<T>(),
-          tiles.dmemory.at(k, warp_index()).template b_transposed<T>());
+      mma(carried, memory.at(k, own_block_row()).template a_transposed<T>(),
+          dmemory.at(k, own_block_row()).template b_transposed<T>());
     }
-    wait_products(probed, read, written);
   }
 
   // From the traces' scale factors to that of the weights. It also applies the scale.
-  FLA_DEVICE void finish(const GradientShared<T>& shared, float scale) {
+  FLA_DEVICE void finish(const SweepShared<T>& shared, float scale) {
     const float m =
         shared.scale_factor(shared.forward.memory) * inverse(shared.scale_factor(shared.weight_scale_factor));
     const float dm = shared.scale_factor(shared.reverse.memory);
@@ -76,8 +77,9 @@ struct ContentSums {
 
   // This lane's share of colsum(M dM), for its upper or its lower row.
   FLA_DEVICE float carried_share(int half) const {
-    const int apart = Accumulator::row(0) - Accumulator::column(0);
-    return apart == 0 ? carried.x[6 * half] : apart == 1 ? carried.x[6 * half + 1] : 0.0F;
+    float shares[2] = {};
+    add_diagonal(shares, carried);
+    return shares[half];
   }
 };
 
@@ -88,7 +90,7 @@ struct WarpChannels {
   const float* norms;
   bool normalized;
 
-  FLA_DEVICE OperandA<T> given(int block) const { return get_block<true>(tile, block, warp_index()); }
+  FLA_DEVICE OperandA<T> given(int block) const { return get_block<true>(tile, block, own_block_row()); }
   FLA_DEVICE Accumulator at(int block, float factor = 1.0F) const {
     return to_accumulator(given(block)) * (broadcast_columns(norms + 16 * block) * factor);
   }
@@ -107,7 +109,7 @@ FLA_DEVICE float sum_over_channels(const Accumulator& block) {
 template <class T, bool kCorrects>
 struct SweepInputs {
   ContentSums<T, kCorrects>& sums;
-  GradientShared<T>& shared;
+  SweepShared<T>& shared;
   WarpChannels<T> x, a;
 
   FLA_DEVICE Accumulator minus_beta(int block) const {

@@ -17,14 +17,12 @@
 //          the sweeps of anchored_sweeps.cuh if its gates allow them, and else those of level_sweeps.cuh.
 //          With the first tile it also makes one row of blocks of P and N, and 16 tokens of dy.
 //
-// Shared memory: 94 kB, for two blocks on a multiprocessor. A third would make the registers spill.
+// Shared memory: 96 kB, for two blocks on a multiprocessor. A third would make the registers spill.
 //
 // Rounding to 16 bits: P and N, which share a scale factor; the sweeps' operands; and the results (but see
 // epilogue.cuh).
 #include "gpu/core/runtime.h"
-#include "gpu/recurrences/chunked/anchored_sweeps.cuh"
-#include "gpu/recurrences/chunked/epilogue.cuh"
-#include "gpu/recurrences/chunked/level_sweeps.cuh"
+#include "gpu/recurrences/chunked/chunk_gradients.cuh"
 
 namespace fla_verify::gpu::chunked {
 namespace {
@@ -34,67 +32,33 @@ struct MappedTensor {
   GlobalTensor tensor;
 };
 
-struct GradientParams {
-  TensorMap x, y, a, b, gates, o, dx, dy, dgates;
+struct GradientParams : GradientMaps {
   Problem problem;
   MappedTensor pulled[2][2];  // dk and k, then dq and q; absent unless this kernel takes them through a norm
   bool pulls_addresses;       // whether those are of x and a, and of kPulledTiles tiles
 };
 
-// A warp's row of blocks of B U^T and of D U^T.
-template <class T, bool kCorrects>
-struct WeightSums {
-  Fragment p = {}, n = {};
-
-  FLA_DEVICE void add(const ContentTiles<T>& tiles) {
-    begin_products(p, n);
-    start_weights<T>(p, tiles.b, tiles.u, true);
-    if constexpr (kCorrects) start_weights<T>(n, tiles.d, tiles.u, true);
-    commit_products();
-    wait_products(p, n);
-  }
-
-  // Leaves P and N in shared memory.
-  FLA_DEVICE void store(GradientShared<T>& shared, float scale) const {
-    float factors[] = {scale, 1.0F};
-    if constexpr (kNeedsScaling<T>) {
-      factors[kP] *= shared.forward.tokens;
-      factors[kN] = shared.forward.tokens * shared.reverse.tokens;
-      const float own =
-          fmaxf(lower_largest<true>(p) * fabsf(factors[kP]), lower_largest<false>(n) * factors[kN]);
-      const float scale_factor =
-          scale_factor_for(block_largest(own, shared.largest, [] { sync_block(); }), kLeastScaleFactor);
-      if (thread_index() == 0) shared.weight_scale_factor = scale_factor;
-      for (float& factor : factors) factor *= inverse(scale_factor);
-    }
-    store_lower<true, T>(shared.weights[kP], p, factors[kP]);
-    if constexpr (kCorrects) store_lower<false, T>(shared.weights[kN], n, factors[kN]);
-  }
+template <class T>
+struct ContentTiles {
+  Square u, d, memory, dmemory;
+  TokenTile<T> b;  // may later hold dx
+  TokenTile<T> y;  // becomes dy, and later holds O
 };
 
-// Replaces the warp's 16 tokens of y by dy, and adds D . Y to dbeta.
-template <bool kCorrects, class T>
-FLA_DEVICE void content_gradient(GradientShared<T>& shared, const auto& dy) {
-  const int warp = warp_index(), row = 16 * warp + Accumulator::row(0);
-  const float scale_factor = shared.scale_factor(shared.reverse.tokens);
-  float dots[2] = {};
-#pragma unroll 1
-  for (int k = 0; k < kSide; ++k) {
-    const Accumulator d =
-        to_accumulator(shared.contents.d.at(k, warp).template a_transposed<T>()) * scale_factor;
-    if constexpr (kCorrects) {
-      const Accumulator y = to_accumulator(get_block(shared.contents.y, warp, k));
-#pragma unroll
-      for (int e = 0; e < Accumulator::kSize; ++e) dots[row_half(e)] += d.x[e] * y.x[e];
-      sync_warp();
-    }
-    dy.put(warp, k, kCorrects ? d * by_row(shared.beta[row], shared.beta[row + 8]) : d);
-  }
-  if constexpr (!kCorrects) return;
-  fold_lanes<2, 2>(dots);
-  if (lane_index() % 2 == 0) shared.dbeta[warp][row + 4 * (lane_index() & 2)] += dots[0];
-  sync_warp();
-}
+template <class T>
+struct AddressTiles {
+  TokenTile<T> x, a;  // x may become dx
+  GateTile gates;     // becomes dg
+};
+
+template <class T>
+struct GradientShared {
+  ContentTiles<T> contents;
+  AddressTiles<T> addresses;
+  SweepShared<T> sweeps;
+  uint64_t contents_loaded, addresses_loaded;
+};
+static_assert(sizeof(GradientShared<Bf16>) <= kLeastSharedBytes);
 
 template <class T>
 FLA_DEVICE void fetch_contents(const Loads& loads, ContentTiles<T>& tiles, const GradientParams& launch,
@@ -124,21 +88,28 @@ FLA_DEVICE void sum_over_contents(ContentSums<T, kCorrects>& sums, GradientShare
                                   const GradientParams& launch, const Record& record, int tile) {
   const Problem& p = launch.problem;
   ContentTiles<T>& tiles = shared.contents;
-  WeightSums<T, kCorrects> weights;
+  WeightSums<T, kCorrects, 1> weights;
 #pragma unroll 1
   for (int y_tile = tile == 0 ? -1 : 0; y_tile < p.y_tiles; ++y_tile) {
     const bool last = y_tile + 1 == p.y_tiles;
     if (y_tile >= 0) {
       loads.finish();
       if (p.y.normalized || p.b.normalized) {
-        normalize_tiles(tiles.y, tiles.b, shared.norms, kCorrects && tile == 0);
+        normalize_tiles(tiles.y, tiles.b, shared.sweeps.norms, kCorrects && tile == 0);
         sync_block();
       }
       publish_tiles();
-      sums.add(tiles);
+      begin_products(sums.probed, sums.read, sums.written);
+      sums.start(tiles.b, tiles.u, tiles.d, tiles.memory, tiles.dmemory, true);
+      commit_products();
+      sums.add_carried(tiles.memory, tiles.dmemory);
+      wait_products(sums.probed, sums.read, sums.written);
       if (tile == 0) {
-        weights.add(tiles);
-        content_gradient<kCorrects>(shared, Epilogue(tiles.y, p.dy, [&] { return record.place(y_tile); }));
+        run_products([&] { weights.start(tiles.b, tiles.u, tiles.d, true); }, weights.p, weights.n);
+        const float dot = content_gradient<kCorrects>(
+            tiles.d, shared.sweeps.scale_factor(shared.sweeps.reverse.tokens), tiles.y, shared.sweeps.beta,
+            Epilogue(tiles.y, p.dy, [&] { return record.place(y_tile); }));
+        if constexpr (kCorrects) shared.sweeps.add_to_dbeta(dot);
       }
       sync_block();
       if (tile == 0) store_results<true>(&tiles.y, p.dy, launch.dy, record.place(y_tile));
@@ -146,7 +117,7 @@ FLA_DEVICE void sum_over_contents(ContentSums<T, kCorrects>& sums, GradientShare
     if (!last || tile + 1 < p.x_tiles)
       fetch_contents(loads, tiles, launch, record, last ? tile + 1 : tile, last ? 0 : y_tile + 1);
     if (tile > 0) continue;
-    if (last) weights.store(shared, p.scale);
+    if (last) weights.store(shared.sweeps, p.scale);
     wait_stores();
     if (kCorrects && !last) {
       sync_block();
@@ -160,33 +131,11 @@ template <class T, bool kCorrects>
 FLA_DEVICE void address_gradients(ContentSums<T, kCorrects>& sums, GradientShared<T>& shared,
                                   TokenTile<T>& dx_tile, const Problem& p, const Record& record, int tile) {
   const auto place = [&] { return record.place(tile); };
-  const Epilogue reading(shared.contents.y, p.along_y, place), dx(dx_tile, p.dx, place);
-  const auto channels = [&](const TokenTile<T>& given, const float* norms, bool normalized) {
-    return WarpChannels<T>{given, normalized ? norms : shared.ones, normalized};
-  };
-  const SweepInputs<T, kCorrects> in{sums, shared,
-                                     channels(shared.addresses.x, shared.norms.keys, p.x.normalized),
-                                     channels(shared.addresses.a, shared.norms.queries, p.a.normalized)};
-  const TileGates gates = record.gates(p, shared.gate_parameters, tile);
-  Fragment dg;
-  const auto sweep = [&](auto&& sweeps) {
-    sweeps.up([&](int i, const Accumulator& block) {
-      if (!kNeedsScaling<T> || p.along_y.present()) reading.template put<true>(i, warp_index(), block);
-    });
-    sweeps.down([&](int j, const Accumulator& block) { dx.template put<true>(j, warp_index(), block); });
-    sweeps.gate_gradient(dg);
-  };
-
-  sums.finish(shared, p.scale);
-  Fragment g, copy_of_g;
+  const TileGates gates = record.gates(p, shared.sweeps.gate_parameters, tile);
+  Fragment g, dg;
   gates.read_log2_decays(g, shared.addresses.gates);
-  if constexpr (kNeedsScaling<T>) {
-    sweep(LevelSweeps(in, g, copy_of_g));
-  } else if (const AnchoredDecays decays(g); can_anchor_sweeps(g, decays)) {
-    sweep(AnchoredSweeps(in, decays));
-  } else {
-    sweep(LevelSweeps(in, g, copy_of_g));
-  }
+  sweep_chunk(sums, shared.sweeps, shared.addresses.x, shared.addresses.a, p, g, Epilogue(shared.contents.y, p.along_y, place),
+              Epilogue(dx_tile, p.dx, place), dg);
   gates.pull_back(dg, shared.addresses.gates,
                   p.gate_partials + (record.index * p.gates.columns + kChunk * tile));
 }
@@ -224,9 +173,9 @@ class NormGradients {
     for (int n = 0; n < 2; ++n) {
       const auto& [map, tensor] = launch_.pulled[n][0];
       if (!tensor.present()) continue;
-      pull_through_norm([&](int tile) -> auto& { return tiles()[tile][0][n]; },
-                        [&](int tile) -> auto& { return tiles()[tile][1][n]; },
-                        n == 0 ? shared_.norms.keys : shared_.norms.queries);
+      const auto gradient = [&](int tile) -> auto& { return tiles()[tile][0][n]; };
+      pull_through_norm(gradient, [&](int tile) -> auto& { return tiles()[tile][1][n]; }, gradient,
+                        n == 0 ? shared_.sweeps.norms.keys : shared_.sweeps.norms.queries);
       sync_block();
 #pragma unroll 1
       for (int tile = 0; tile < kPulledTiles; ++tile)
@@ -254,15 +203,15 @@ __global__ void __launch_bounds__(kChunkThreads, 2)
   if (record.idle()) return;
   OwnLoads contents(shared.contents_loaded), addresses(shared.addresses_loaded);
   const NormGradients<T> norm_gradients(shared, contents, launch, record);
-  as_vector<float2>(shared.dbeta[warp_index()] + 2 * lane_index()) = {0.0F, 0.0F};
-  if (thread_index() < kChunk) shared.ones[thread_index()] = 1.0F;
+  shared.sweeps.clear_dbeta();
+  if (thread_index() < kChunk) shared.sweeps.ones[thread_index()] = 1.0F;
   sync_block();
 
-  if (p.norms != nullptr) contents.copy(&shared.norms, p.norms + record.index);
-  if constexpr (kCorrects) contents.copy(&shared.beta, &p.solvers[record.index].beta);
+  if (p.norms != nullptr) contents.copy(&shared.sweeps.norms, p.norms + record.index);
+  if constexpr (kCorrects) contents.copy(&shared.sweeps.beta, &p.solvers[record.index].beta);
   if constexpr (kNeedsScaling<T>) {
-    contents.copy(&shared.forward, p.forward.scaling_of(record.index, p.y_tiles));
-    contents.copy(&shared.reverse, p.reverse.scaling_of(record.index, p.y_tiles));
+    contents.copy(&shared.sweeps.forward, p.forward.scaling_of(record.index, p.y_tiles));
+    contents.copy(&shared.sweeps.reverse, p.reverse.scaling_of(record.index, p.y_tiles));
   }
 #pragma unroll 1
   for (int tile = 0; tile < p.x_tiles; ++tile) {
@@ -275,7 +224,7 @@ __global__ void __launch_bounds__(kChunkThreads, 2)
     }
     addresses.load<true>(tiles.gates, p.gates, launch.gates, record.place(tile));
     if (tile == 0 && p.gate_rule.raw())
-      ChannelGates::Load(p.gate_rule, record.head).put(shared.gate_parameters);
+      ChannelGates::Load(p.gate_rule, record.head).put(shared.sweeps.gate_parameters);
     ContentSums<T, kCorrects> sums;
     sum_over_contents(sums, shared, contents, launch, record, tile);
     addresses.finish_earlier();  // with the first contents
@@ -290,11 +239,7 @@ __global__ void __launch_bounds__(kChunkThreads, 2)
       store_results<true>(n == 0 ? &dx : &shared.contents.y, n == 0 ? p.dx : p.along_y,
                           n == 0 ? launch.dx : launch.o, record.place(tile));
     }
-    if (arrives_narrow(p.gates)) {
-      store_tiles<true>(&tiles.gates.template narrow<Bf16>(), p.dgates, launch.dgates, record.place(tile));
-    } else if (p.dgates.present()) {
-      store_tiles<true>(&tiles.gates, p.dgates, launch.dgates, record.place(tile));
-    }
+    store_gate_gradient(tiles.gates, p, launch.dgates, record.place(tile));
     if (tile + 1 == p.x_tiles) break;
     wait_stores();
     sync_block();
@@ -307,9 +252,7 @@ __global__ void __launch_bounds__(kChunkThreads, 2)
   if (!kNeedsScaling<T> && p.pulls_through_norms) norm_gradients.pull();
 
   if (kCorrects && token < kChunk) {
-    float dbeta = 0.0F;
-#pragma unroll
-    for (int warp = 0; warp < kSide; ++warp) dbeta += shared.dbeta[warp][token];
+    float dbeta = beta_gradient<1>(shared.sweeps, token);
     if (p.beta_rule.is_logit) dbeta *= p.beta_rule.ceiling * Logistic(logit.get(betas.dtype)).sigmoid_slope();
     record.of(p.dbeta).store(token, 0, dbeta);
   }
@@ -324,9 +267,9 @@ auto kernel_of_type(const Problem& p) {
 }  // namespace
 
 void find_gradients(const Problem& p, Stream stream) {
+  if (find_gradients_pipelined(p, stream)) return;
   const auto map = [&](const GlobalTensor& tensor) { return map_tensor(tensor, p.sequences); };
-  GradientParams params{map(p.x.tensor), map(p.y.tensor), map(p.a.tensor), map(p.b.tensor), map(p.gates),
-                        map(p.along_y),  map(p.dx),       map(p.dy),       map(p.dgates),   p};
+  GradientParams params{GradientMaps::of(p), p};
   const auto pull = [&](int n, const Grouped& input, const GlobalTensor& gradient) {
     if (!p.pulls_through_norms || !input.normalized) return;
     params.pulled[n][0] = {map(gradient), gradient};

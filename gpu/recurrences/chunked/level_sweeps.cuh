@@ -49,7 +49,7 @@ class LevelSweeps {
       Crossings<true> crossings(decays, dg);
       earlier.gather(readings, shared_.weights, i, decays, stored_x,
                      [&](int level) { crossings.add(level, terms()); });
-      add_product(dg, terms(), by_row(1.0F, 1.0F));
+      dg += terms();
       rotate<true>(dg_, dg);
       rotate<true>(sums_.probed, sums_.probed[kSide - 1]);
       from_start = from_start * decays.whole();
@@ -117,7 +117,7 @@ class LevelSweeps {
       for (int i = 1; i < kSide; ++i) {
         if (i <= j) totals[i] = decays.whole();
       }
-      if constexpr (kCorrects) add_product(sums, sums_.read[kSide - 1], by_row(1.0F, 1.0F));
+      if constexpr (kCorrects) sums += sums_.read[kSide - 1];
       rotate<false>(dg_, dg);
       rotate<false>(sums_.written, sums_.written[0]);
       rotate<false>(sums_.read, sums_.read[0]);
@@ -169,7 +169,7 @@ class LevelSweeps {
   const SweepInputs<T, kCorrects>& in_;
   Fragment& gates_;  // indexed, and so in local memory
   ContentSums<T, kCorrects>& sums_;
-  GradientShared<T>& shared_;
+  SweepShared<T>& shared_;
   const float scale_factor_;
   Fragment dg_ = {};
   BlockCrossings spanning_;

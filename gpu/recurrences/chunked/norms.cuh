@@ -104,9 +104,9 @@ FLA_DEVICE void normalize_tile(TokenTile<T>& tile, const float* norms) {
 // The most tiles of a gradient that the gradient kernels take back through its norm.
 inline constexpr int kPulledTiles = 2;
 
-// With y = r x, dx = r (dy - r^2 (dy . x) x). A warp replaces its 16 tokens of dy by that. Both are functions
-// from a tile's number to the tile.
-FLA_DEVICE void pull_through_norm(auto dy, auto x, const float* norms) {
+// With y = r x, dx = r (dy - r^2 (dy . x) x). A warp makes that for its 16 tokens. All three are functions
+// from a tile's number to the tile, and dx may be either of the others.
+FLA_DEVICE void pull_through_norm(auto dy, auto x, auto dx, const float* norms) {
   const int warp = warp_in_group(), row = Accumulator::row(0);
   Accumulator products{};
 #pragma unroll 1
@@ -133,7 +133,7 @@ FLA_DEVICE void pull_through_norm(auto dy, auto x, const float* norms) {
     }
     sync_warp();
 #pragma unroll
-    for (int c = 0; c < kSide; ++c) put_block(dy(tile), warp, c, to_a<Bf16>(blocks[c]));
+    for (int c = 0; c < kSide; ++c) put_block(dx(tile), warp, c, to_a<Bf16>(blocks[c]));
   }
 }
 

@@ -41,6 +41,24 @@ FLA_DEVICE void add_dots(float (&sums)[2], const Accumulator& a, const Accumulat
   for (int e = 0; e < Accumulator::kSize; ++e) sums[row_half(e)] = fmaf(a.x[e], b.x[e], sums[row_half(e)]);
 }
 
+// Adds the diagonal of a b^T, which holds the dot products of their rows, to the lane's shares.
+FLA_DEVICE void add_diagonal(float (&sums)[2], const Accumulator& product) {
+  const int apart = Accumulator::row(0) - Accumulator::column(0);
+#pragma unroll
+  for (int half = 0; half < 2; ++half)
+    sums[half] += apart == 0 ? product.x[6 * half] : apart == 1 ? product.x[6 * half + 1] : 0.0F;
+}
+
+// Writes that of the warp's 16 rows.
+FLA_DEVICE void put_diagonal(float (&by_token)[kChunk], const Accumulator& product) {
+  float diagonal[2] = {};
+  add_diagonal(diagonal, product);
+  if (Accumulator::row(0) / 2 != lane_index() % 4) return;
+  float* const upper = by_token + 16 * warp_in_group() + thread_in_group() % kWarpSize / 4;
+  upper[0] = diagonal[0];
+  upper[8] = diagonal[1];
+}
+
 template <class Matrix>
 concept InBlocks = std::is_same_v<Matrix, Square> || std::is_same_v<Matrix, Triangle>;
 

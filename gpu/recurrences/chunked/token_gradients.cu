@@ -202,14 +202,6 @@ struct Producer {
   }
 };
 
-// Adds the diagonal of a b^T, which holds the dot products of their rows, to the lane's shares.
-FLA_DEVICE void add_diagonal(float (&sums)[2], const Accumulator& product) {
-  const int apart = Accumulator::row(0) - Accumulator::column(0);
-#pragma unroll
-  for (int half = 0; half < 2; ++half)
-    sums[half] += apart == 0 ? product.x[6 * half] : apart == 1 ? product.x[6 * half + 1] : 0.0F;
-}
-
 // One consumer's work on one head.
 template <class T, bool kCorrects>
 class HeadGradients {
