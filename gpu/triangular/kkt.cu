@@ -1,5 +1,5 @@
 // A = strict_lower(diag(beta) K K^T * decay) for each chunk, or (I + A)^-1. Memory-bound: it reads k once and
-// writes A once.
+// writes A once. This kernel takes every call; kkt_direct.cu takes the usual ones without the inverse.
 //
 // Ownership
 //   Block: one warp, with 64 tokens of one sequence (1, 2 or 4 chunks) and one value head. A group's blocks
@@ -101,11 +101,15 @@ void check(const KktArgs& args) {
 void scaled_dot_kkt(const KktArgs& args, Stream stream) {
   check(args);
   const KktParams params(args);
-  with_type(args.k.dtype, [&]<class T>(T) {
-    launch(args.invert ? kkt_kernel<T, true> : kkt_kernel<T, false>,
-           {params.sequences.chunk_slots(kSquareSize) * params.A.rows, kWarpSize, sizeof(KktShared<T>)},
-           stream, params);
-  });
+  if (!args.invert && suits_direct_kkt(params)) {
+    launch_direct_kkt(params, stream);
+  } else {
+    with_type(args.k.dtype, [&]<class T>(T) {
+      launch(args.invert ? kkt_kernel<T, true> : kkt_kernel<T, false>,
+             {params.sequences.chunk_slots(kSquareSize) * params.A.rows, kWarpSize, sizeof(KktShared<T>)},
+             stream, params);
+    });
+  }
   zero_unowned_tokens(params.sequences, {args.A}, stream);
 }
 

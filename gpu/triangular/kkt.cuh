@@ -21,6 +21,10 @@ struct KktParams {
         group(beta.rows / k.rows) {}
 };
 
+// kkt_direct.cu, which does not invert.
+bool suits_direct_kkt(const KktParams& p);
+void launch_direct_kkt(const KktParams& p, Stream stream);
+
 template <class T>
 using KeyTile = Tile<T, kSquareSize, 256 / sizeof(T)>;
 
