@@ -23,55 +23,89 @@ FLA_DEVICE void find_logits(Accumulator (&logits)[kBlocks], const Accumulator (&
   }
 }
 
-// An online softmax in base 2. A lane has two rows, and its own share of their totals.
+FLA_DEVICE void round_to(Accumulator& rounded, const Accumulator& block) { rounded = block; }
+
+template <class T>
+FLA_DEVICE void round_to(OperandA<T>& rounded, const Accumulator& block) {
+  rounded = to_a<T>(block);
+}
+
+// An online softmax in base 2. A lane has two rows, and its own share of their totals. The logit of (i, j) is
+// logits_ij + row_bias_i;  a row bias of -inf leaves that row as it is.
+//
+// Few blocks of keys raise a row's maximum by much, so none is searched for it at first. Only a row whose
+// weights then come out too large gets a new maximum, and is weighed again.
 template <int kTiles>
 struct Softmax {
   HeadRows<kTiles> sum;
   float total[2];
   float maximum[2];
 
-  // Turns dots into weights. The logit of (i, j) is  row_scale_i dots_ij + row_bias_i + column_bias_j;  a row
-  // bias of -inf leaves that row as it is. No product may be writing `sum`.
-  template <int kBlocks>
-  FLA_DEVICE void weigh(Accumulator (&dots)[kBlocks], const float (&row_scale)[2], const float (&row_bias)[2],
-                        const float* column_bias) {
-    float keep[2];
-    find_logits(dots, dots, row_scale, column_bias);
-    exponentiate(dots, row_bias, keep);
-    rescale(keep);
+  // Starts with the first block of keys.
+  template <class Weight, int kBlocks>
+  FLA_DEVICE void begin(Weight (&weights)[kBlocks], const Accumulator (&logits)[kBlocks],
+                        const float (&row_bias)[2]) {
+#pragma unroll
+    for (int half = 0; half < 2; ++half) maximum[half] = largest(logits, half) + row_bias[half];
+    exponentiate(weights, total, logits, row_bias);
   }
 
-  // The part of `weigh` that leaves `sum` alone. `rescale` must follow, with the factors given in `keep`.
-  template <int kBlocks>
-  FLA_DEVICE void exponentiate(Accumulator (&dots)[kBlocks], const float (&row_bias)[2], float (&keep)[2]) {
-    float top[2] = {-INFINITY, -INFINITY}, shift[2];
+  // Finds a later block's weights. No product may be writing `sum`.
+  template <class Weight, int kBlocks>
+  FLA_DEVICE void weigh(Weight (&weights)[kBlocks], const Accumulator (&logits)[kBlocks],
+                        const float (&row_bias)[2]) {
+    float added[2];
+    exponentiate(weights, added, logits, row_bias);
+    accept(weights, added, logits, row_bias);
+  }
+
+  // The part of `weigh` that leaves `sum` alone, and the rest.
+  template <class Weight, int kBlocks>
+  FLA_DEVICE void exponentiate(Weight (&weights)[kBlocks], float (&added)[2],
+                               const Accumulator (&logits)[kBlocks], const float (&row_bias)[2]) const {
+    const float shift[2] = {maximum[0] - row_bias[0], maximum[1] - row_bias[1]};
 #pragma unroll
     for (int n = 0; n < kBlocks; ++n) {
-#pragma unroll
-      for (int i = 0; i < Accumulator::kSize; ++i) top[row_half(i)] = fmaxf(top[row_half(i)], dots[n].x[i]);
-    }
-#pragma unroll
-    for (int half = 0; half < 2; ++half) {
-      const float raised = fmaxf(maximum[half], warp_max<4>(top[half]) + row_bias[half]);
-      keep[half] = fast_exp2(maximum[half] - raised);
-      maximum[half] = raised;
-      shift[half] = raised - row_bias[half];
-    }
-    float added[2] = {};
-#pragma unroll
-    for (int n = 0; n < kBlocks; ++n) {
+      Accumulator block;
 #pragma unroll
       for (int i = 0; i < Accumulator::kSize; ++i) {
-        dots[n].x[i] = fast_exp2(dots[n].x[i] - shift[row_half(i)]);
-        added[row_half(i)] += dots[n].x[i];
+        block.x[i] = fast_exp2(logits[n].x[i] - shift[row_half(i)]);
+        added[row_half(i)] = n == 0 && i == 2 * row_half(i) ? block.x[i] : added[row_half(i)] + block.x[i];
       }
+      round_to(weights[n], block);
     }
-#pragma unroll
-    for (int half = 0; half < 2; ++half) total[half] = fmaf(total[half], keep[half], added[half]);
   }
 
-  FLA_DEVICE void rescale(const float (&keep)[2]) {
-    if (ballot(keep[0] != 1.0F || keep[1] != 1.0F) != 0) scale_rows(sum, keep);
+  template <class Weight, int kBlocks>
+  FLA_DEVICE void accept(Weight (&weights)[kBlocks], float (&added)[2], const Accumulator (&logits)[kBlocks],
+                         const float (&row_bias)[2]) {
+    constexpr float kMostAdded = 32.0F;  // twice that of 16 logits at the maximum
+    if (ballot(fmaxf(added[0], added[1]) > kMostAdded) != 0) [[unlikely]] {
+      float keep[2];
+#pragma unroll
+      for (int half = 0; half < 2; ++half) {
+        const float top = largest(logits, half) + row_bias[half];
+        const float raised = warp_max<4>(added[half]) > kMostAdded ? top : maximum[half];
+        keep[half] = fast_exp2(maximum[half] - raised);
+        maximum[half] = raised;
+        total[half] *= keep[half];
+      }
+      scale_rows(sum, keep);
+      exponentiate(weights, added, logits, row_bias);
+    }
+    total[0] += added[0];
+    total[1] += added[1];
+  }
+
+  template <int kBlocks>
+  static FLA_DEVICE float largest(const Accumulator (&logits)[kBlocks], int half) {
+    float top = -INFINITY;
+#pragma unroll
+    for (int n = 0; n < kBlocks; ++n) {
+      const float* x = logits[n].x + 2 * half;
+      top = fmaxf(top, fmaxf(fmaxf(x[0], x[1]), fmaxf(x[4], x[5])));
+    }
+    return warp_max<4>(top);
   }
 
   // Divides `sum` by the totals, and gives the logarithms of the rows' whole weights.

@@ -183,8 +183,8 @@ class Consumer {
     for (int half = 0; half < 2; ++half)
       row_bias[half] = live ? (gate_[half] - stage.anchor) * p_.logit_scale : -INFINITY;
     wait_products(dots);
-    softmax_.weigh(dots, logit_scale_, row_bias, stage.bias);
-    round_rows(weights, dots);
+    find_logits(dots, dots, logit_scale_, stage.bias);
+    softmax_.weigh(weights, dots, row_bias);
 
     OperandA<W> x_for_w[kTiles][kTileBlocks], minus_t[kBlocks];
     Accumulator t[kBlocks];

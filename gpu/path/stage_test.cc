@@ -56,6 +56,26 @@ TEST_F(PathStageTest, CountsEachEarlierBlockOnceInAGraph) {
   }
 }
 
+// Keys are visited latest first. Steps of 1 go by under the old maximum for a while, and steps of 100
+// overflow it.
+TEST_F(PathStageTest, FollowsAMaximumThatKeepsRising) {
+  for (const double step : {1, 100}) {
+    Problem p{DType::kFp16, 1, 0, 1};
+    p.args.block_size = 32;
+    std::vector<double> keys(kTokens);
+    for (int i = 0; i < kTokens; ++i) keys[i] = step * (5 - std::floor(i / 32.0));
+    p.k.write(keys);
+    path_fwd_stage(p.args, nullptr);
+    const std::vector<double> o = p.o_new.read(), L = p.L_new.read();
+    for (int i = 0; i < kTokens; ++i) {
+      double total = p.weight;
+      for (int j = 0; j < i - i % 32; ++j) total += std::exp(keys[j]);
+      ASSERT_NEAR(L[i], std::log2(total), 1e-3) << i;
+      ASSERT_NEAR(o[i], 1, 0x1p-9) << i;
+    }
+  }
+}
+
 TEST_F(PathStageTest, StaysInsideItsTensorsUnderBrokenOffsets) {
   Problem p{DType::kBf16, 1, 1, 1};
   const DeviceTensor offsets(DType::kInt64, {5}, {-7, 190, 3, 9000, 20});

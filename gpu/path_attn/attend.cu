@@ -17,10 +17,9 @@
 namespace fla_verify::gpu::path_attention {
 namespace {
 
-// What keeps the tensor cores busy during a softmax. All three give the same bits.
+// What keeps the tensor cores busy during a softmax. Both give the same bits.
 enum class Cover {
-  kTurns,       // the block's other consumer
-  kOwnItems,    // the consumer's own products for the items before and after
+  kOwnMix,      // the consumer's own mix of the item before, and the block's other consumer
   kOtherBlock,  // a second thread block on the multiprocessor, which also covers each start and end
 };
 
@@ -74,9 +73,7 @@ class Attention {
 #pragma unroll 1
     for (int rest = at.block + consumer_; rest != 0;) {
       const int blocks = rest & -rest;
-      if constexpr (kCover == Cover::kTurns) {
-        visit_in_turns(blocks, blocks > 1 && pipeline_.consumers() > 1);
-      } else if constexpr (kCover == Cover::kOwnItems) {
+      if constexpr (kCover == Cover::kOwnMix && kHopperCode && Products<T>::kAsynchronous) {
         visit_overlapped(blocks);
       } else {
         visit_in_order(blocks);
@@ -140,13 +137,32 @@ class Attention {
     Products<T>::commit();
   }
 
-  FLA_DEVICE void wait_for_scores() { Products<T>::wait(scores_); }
+  // What an item's gates add to the logits. It is loaded ahead of the products, which hide the wait.
+  struct Bias {
+    float rows[2];
+    Fragment columns;
+  };
+
+  FLA_DEVICE Bias load_bias(const Item<T, kTiles>& item) const {
+    const float between = before_ - item.gates.through;
+    Bias bias{.rows = {since_[0] + between, since_[1] + between}};
+#pragma unroll
+    for (int n = 0; n < kTileBlocks; ++n) bias.columns[n] = broadcast_columns(item.gates.after + 16 * n);
+    return bias;
+  }
+
+  FLA_DEVICE void turn_scores_to_logits(const Bias& bias) {
+    for_each_element([&](int n, int i, int, int) {
+      scores_[n].x[i] = fmaf(scores_[n].x[i], p_.logit_scale, bias.columns[n].x[i]);
+    });
+  }
 
   FLA_DEVICE void weigh(const Item<T, kTiles>& item) {
-    const float between = before_ - item.gates.through;
-    softmax_.weigh(scores_, {p_.logit_scale, p_.logit_scale}, {since_[0] + between, since_[1] + between},
-                   item.gates.after);
-    assign(weights_, scores_);
+    const Bias bias = load_bias(item);
+    start_scores(item);
+    Products<T>::wait(scores_);
+    turn_scores_to_logits(bias);
+    softmax_.weigh(weights_.blocks, scores_, bias.rows);
   }
 
   FLA_DEVICE void start_mix(const Item<T, kTiles>& item) {
@@ -157,95 +173,44 @@ class Attention {
 
   FLA_DEVICE void wait_for_mix() { Products<T>::wait(softmax_.sum, weights_); }
 
+  FLA_DEVICE void mix(const Item<T, kTiles>& item) {
+    start_mix(item);
+    wait_for_mix();
+    pipeline_.consumer_release();
+  }
+
   FLA_DEVICE void visit_in_order(int count) {
 #pragma unroll 1
     for (; count > 0; --count) {
       const auto& item = pipeline_.consumer_wait();
-      const float between = before_ - item.gates.through;
-      Fragment after;  // loaded ahead of the products, which hide the wait
-#pragma unroll
-      for (int n = 0; n < kTileBlocks; ++n) after[n] = broadcast_columns(item.gates.after + 16 * n);
-      start_scores(item);
-      wait_for_scores();
-      for_each_element([&](int n, int i, int, int) {
-        scores_[n].x[i] = fmaf(scores_[n].x[i], p_.logit_scale, after[n].x[i]);
-      });
-      float keep[2];
-      softmax_.exponentiate(scores_, {since_[0] + between, since_[1] + between}, keep);
-      softmax_.rescale(keep);
-      assign(weights_, scores_);
-      start_mix(item);
-      wait_for_mix();
-      pipeline_.consumer_release();
+      weigh(item);
+      mix(item);
     }
   }
 
-  // Consumers that work `together` take turns. One turn covers an item's mix and the next item's scores.
-  FLA_DEVICE void visit_in_turns(int count, bool together) {
-    const Item<T, kTiles>* item = &pipeline_.consumer_wait();
-    pipeline_.take_turn(together);
-    start_scores(*item);
-    pipeline_.pass_turn(together);
-    wait_for_scores();
-#pragma unroll 1
-    while (true) {
-      weigh(*item);
-      if (--count == 0) break;
-      const Item<T, kTiles>* next = &pipeline_.consumer_wait();
-      pipeline_.take_turn(together);
-      start_mix(*item);
-      start_scores(*next);
-      pipeline_.pass_turn(together);
-      wait_for_mix();
-      wait_for_scores();
-      pipeline_.consumer_release();
-      item = next;
-    }
-    pipeline_.take_turn(together);
-    start_mix(*item);
-    pipeline_.pass_turn(together);
-    wait_for_mix();
-    pipeline_.consumer_release();
-  }
-
-  // An item's softmax runs under the previous one's mix and the next one's scores.
+  // An item's softmax runs under the previous one's mix.
   FLA_DEVICE void visit_overlapped(int count) {
-    const Item<T, kTiles>*previous = nullptr, *item = &pipeline_.consumer_wait();
-    const auto visit = [&](auto has_previous, auto has_next) {
-      const float between = before_ - item->gates.through;
-      Fragment logits;
-      float keep[2];
-      find_logits(logits, scores_, {p_.logit_scale, p_.logit_scale}, item->gates.after);
-      pin(logits);
-      const Item<T, kTiles>* next = has_next ? &pipeline_.consumer_wait() : nullptr;
-      if constexpr (has_previous) start_mix(*previous);
-      if constexpr (has_next) start_scores(*next);
-      pin(logits);
-      softmax_.exponentiate(logits, {since_[0] + between, since_[1] + between}, keep);
-      pin(logits);
-      if constexpr (has_next) wait_for_scores();
-      if constexpr (has_previous) {
-        wait_for_mix();
-        pipeline_.consumer_release();
-      }
-      softmax_.rescale(keep);
-      assign(weights_, logits);
-      previous = item;
-      item = next;
-    };
-    start_scores(*item);
-    wait_for_scores();
-    if (count == 1) {
-      visit(std::false_type{}, std::false_type{});
-    } else {
-      visit(std::false_type{}, std::true_type{});
+    const Item<T, kTiles>* item = &pipeline_.consumer_wait();
+    weigh(*item);
 #pragma unroll 1
-      for (int rest = count - 2; rest > 0; --rest) visit(std::true_type{}, std::true_type{});
-      visit(std::true_type{}, std::false_type{});
+    while (--count > 0) {
+      const Item<T, kTiles>* next = &pipeline_.consumer_wait();
+      const Bias bias = load_bias(*next);
+      start_scores(*next);
+      start_mix(*item);
+      Products<T>::template wait<1>(scores_);
+      turn_scores_to_logits(bias);
+      Fragment weights;
+      float added[2];
+      softmax_.exponentiate(weights, added, scores_, bias.rows);
+      pin(weights);
+      wait_for_mix();
+      pipeline_.consumer_release();
+      softmax_.accept(weights, added, scores_, bias.rows);
+      assign(weights_, weights);
+      item = next;
     }
-    start_mix(*previous);
-    wait_for_mix();
-    pipeline_.consumer_release();
+    mix(*item);
   }
 
   // The consumers' items alternate.
@@ -277,10 +242,10 @@ class Attention {
     since_[1] = gates.since[fragment_row(1)];
     before_ = gates.before;
     gate_own_block(scores_, gates, p_.logit_scale);
-    softmax_ = {.sum = {}, .total = {}, .maximum = {-INFINITY, -INFINITY}};
-    softmax_.weigh(scores_, {1.0F, 1.0F}, {-gates.excess[fragment_row(0)], -gates.excess[fragment_row(1)]},
-                   gates.excess);
-    assign(weights_, scores_);
+    softmax_ = {};
+    find_logits(scores_, scores_, {1.0F, 1.0F}, gates.excess);
+    softmax_.begin(weights_.blocks, scores_,
+                   {-gates.excess[fragment_row(0)], -gates.excess[fragment_row(1)]});
     start_mix(third);
     wait_for_mix();
     pipeline_.release_after_reads();
@@ -356,20 +321,18 @@ bool few_long_walks(const Problem& p) {
 size_t forward_shared_bytes(const Problem& p) {
   size_t bytes = 0;
   with_tiling(p, [&]<class T, int kTiles>(T, std::integral_constant<int, kTiles>) {
-    bytes = kTileAlignment + kFewestStages<T, kTiles> * sizeof(Item<T, kTiles>);
+    bytes = kTileAlignment + kFewestStages * sizeof(Item<T, kTiles>);
   });
   return bytes;
 }
 
 void attend(const Problem& p, Stream stream) {
   with_tiling(p, [&]<class T, int kTiles>(T, std::integral_constant<int, kTiles>) {
-    if constexpr (!kNarrow<T, kTiles>) {
-      launch_attend<T, kTiles, Cover::kTurns>(p, stream);
-    } else if (!device_limits().hopper || few_long_walks(p)) {
-      launch_attend<T, kTiles, Cover::kOwnItems>(p, stream);
-    } else {
-      launch_attend<T, kTiles, Cover::kOtherBlock>(p, stream);
+    if constexpr (sizeof(T) == 2 && kTiles == 1) {
+      if (device_limits().shared_bytes >= kMaxResident * kLeastSharedBytes && !few_long_walks(p))
+        return launch_attend<T, kTiles, Cover::kOtherBlock>(p, stream);
     }
+    launch_attend<T, kTiles, Cover::kOwnMix>(p, stream);
   });
 }
 

@@ -4,8 +4,6 @@
 namespace fla_verify::gpu::path_attention {
 namespace {
 
-constexpr int kWarps = kWarpgroupSize / kWarpSize;
-
 // The length of the longer of the lane's two rows.
 FLA_DEVICE float longer_row(const GlobalMatrix& tokens, int tiles) {
   float squares[2] = {};
@@ -29,7 +27,7 @@ __global__ void __launch_bounds__(kWarpgroupSize) largest_rows_kernel(const __gr
     own.d_o = fmaxf(own.d_o, longer_row(p.d_o.tokens(tokens, head), p.tiles));
     own.dlse = fmaxf(own.dlse, fabsf(p.dlse.tokens(tokens, head).load(thread_index())));
   }
-  auto& shares = shared_memory<float[3][kWarps]>();
+  auto& shares = shared_memory<float[3][kWarpgroupSize / kWarpSize]>();
   const auto barrier = [] { sync_block(); };
   const LargestRows all{block_largest(own.v, shares[0], barrier), block_largest(own.d_o, shares[1], barrier),
                         block_largest(own.dlse, shares[2], barrier)};
@@ -40,7 +38,8 @@ __global__ void __launch_bounds__(kWarpgroupSize) largest_rows_kernel(const __gr
 
 void find_largest_rows(const Problem& p, Stream stream) {
   if (p.largest != nullptr)
-    launch(largest_rows_kernel, early({p.places(), kWarpgroupSize, sizeof(float[3][kWarps])}), stream, p);
+    launch(largest_rows_kernel,
+           early({p.places(), kWarpgroupSize, sizeof(float[3][kWarpgroupSize / kWarpSize])}), stream, p);
 }
 
 }  // namespace fla_verify::gpu::path_attention

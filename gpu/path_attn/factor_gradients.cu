@@ -182,7 +182,7 @@ class FactorGradients {
 };
 
 template <class T, int kTiles>
-__global__ void __launch_bounds__(kWarpgroupSize, kHopperCode&& kTiles == 1 ? 3 : 1)
+__global__ void __launch_bounds__(kWarpgroupSize, (kHopperCode && kTiles == 1 ? 3 : 1))
     factor_gradient_kernel(const __grid_constant__ Problem p) {
   await_earlier_kernels();
   const Place at = p.place(block_index());

@@ -33,21 +33,46 @@ FLA_DEVICE void narrow(SquareTile<T>& target, const SquareTile<Fine<T>>& source)
   }
 }
 
+// Copies a tile of a block's tokens to the workspace.
+template <class T>
+FLA_DEVICE void copy_tile(SquareTile<T>& target, const GlobalMatrix& tokens, int tile) {
+  if (sizeof(T) != 2 || !tokens.vectorized || tokens.columns % 8 != 0) {
+    Operand<T> rows;
+    read_tile(rows, tokens, tile);
+    return write_square(target, rows);
+  }
+  constexpr int kRowStep = kWarpgroupSize / 8;
+  const int first = group_thread() / 8, column = group_thread() % 8 * 8;
+  const GlobalMatrix source = tokens.from(first, tile * kTileWidth + column);
+  uint4 vectors[kBlock / kRowStep] = {};
+#pragma unroll
+  for (int row = 0; row < kBlock; row += kRowStep) {
+    if (source.contains(row, 0))
+      vectors[row / kRowStep] =
+          as_vector<uint4>(reinterpret_cast<const T*>(source.data) + row * source.row_stride);
+  }
+#pragma unroll
+  for (int row = 0; row < kBlock; row += kRowStep)
+    store_vector(target.at(first + row, column), vectors[row / kRowStep]);
+}
+
+// It starts beside sum_gates, which has waited for the inputs and writes nothing that this kernel touches.
 template <class T, int kTiles>
-__global__ void __launch_bounds__(kWarpgroupSize, 3) factor_kernel(const __grid_constant__ Problem p) {
-  await_earlier_kernels();
+__global__ void __launch_bounds__(kWarpgroupSize, (kHopperCode && kTiles == 1 ? 4 : 2))
+    factor_kernel(const __grid_constant__ Problem p) {
   const Place at = p.place(block_index());
-  if (at.idle()) return;
+  if (at.idle()) return await_earlier_kernels();
   const int64_t entry = p.key_entry(at, at.block);
   auto& factors = tile_memory<Factors<T, kTiles>>();
   factors.build(p, at, reinterpret_cast<Square&>(factors.u[kTiles - 1]),
                 [&] { prefetch_tokens<T>(p.v.tokens(at.tokens(at.block), at.head)); });
+  await_earlier_kernels();
   narrow(*p.c_tiles.at<T>(entry), factors.c);
 #pragma unroll 1
   for (int i = 0; i < kTiles; ++i) {
-    Operand<T> keys, values;
+    Operand<T> keys;
     read_tile(keys, p.k.tokens(at.tokens(at.block), at.head), i);
-    read_tile(values, p.v.tokens(at.tokens(at.block), at.head), i);
+    copy_tile(p.values.at<T>(entry)[i], p.v.tokens(at.tokens(at.block), at.head), i);
     narrow(p.w_tiles.at<T>(entry)[i], factors.w[i]);
     narrow(p.u_tiles.at<T>(entry)[i], factors.u[i]);
     write_square(p.keys.at<T>(entry)[i], keys);
@@ -55,7 +80,6 @@ __global__ void __launch_bounds__(kWarpgroupSize, 3) factor_kernel(const __grid_
     assign(fragment, keys);
     add_product(fragment, transpose(factors.c), factors.w[i]);
     write_square(p.edge_keys.at<T>(entry)[i], fragment);
-    write_square(p.values.at<T>(entry)[i], values);
     if (at.block == 0) continue;  // nothing passes through the first block
 #pragma unroll 1
     for (int j = 0; j < kTiles; ++j) {
@@ -88,7 +112,8 @@ __global__ void __launch_bounds__(kWarpgroupSize) join_kernel(const __grid_const
 }
 
 template <class T, int kTiles>
-__global__ void __launch_bounds__(kWarpgroupSize) carry_keys_kernel(const __grid_constant__ Problem p) {
+__global__ void __launch_bounds__(kWarpgroupSize, (kHopperCode && kTiles == 1 ? 5 : 1))
+    carry_keys_kernel(const __grid_constant__ Problem p) {
   await_earlier_kernels();
   const Place at = p.place(block_index());
   if (at.idle()) return;

@@ -8,7 +8,8 @@
 // dX as it arrives is left for the transforms' gradients, and the last one for the own block.
 //
 // Ownership
-//   Block: 128 queries of one head, and a producer. Warpgroup: 64 of them. Level 0 is the second one's alone.
+//   Block: 128 queries, of some heads of a group one after another, and a producer.
+//   Warpgroup: 64 of them. Level 0 is the second one's alone.
 //
 // Rounding to the inputs' type: dS and the copies of dX. The sums themselves stay in fp32.
 #include "gpu/path_attn/gradient_walk.cuh"
@@ -116,11 +117,13 @@ __global__ void __launch_bounds__(walk_threads(), 1)
     query_gradient_kernel(const __grid_constant__ Walk walk) {
   await_earlier_kernels();
   const Problem& p = walk.p;
-  const Place at = p.place(walk.order.place_from_end(block_index() / p.group), kMaxConsumers);
+  const Place at = p.place(walk.order.place_from_end(block_index() / walk.members), kMaxConsumers);
   if (at.idle() || at.blocks == 1) return;
-  const int head = at.head * p.group + block_index() % p.group;
+  const int heads = p.group / walk.members,
+            first_head = at.head * p.group + block_index() % walk.members * heads,
+            end_head = first_head + heads;
   auto pipeline = make_pipeline<T, kTiles>(walk, min(kMaxConsumers, at.blocks - at.block));
-  const auto load = [&] {
+  const auto load_head = [&](int head) {
     send_heads(pipeline, p.d_outputs.at<T>(p.query_entry(at, head, at.block)), pipeline.consumers());
     const int last = at.block + pipeline.consumers() - 1;
     for (int level = p.levels - 1; level >= 0; --level) {
@@ -131,8 +134,28 @@ __global__ void __launch_bounds__(walk_threads(), 1)
       send_keys(pipeline, p, at, head, level, first);
     }
   };
-  pipeline.template run<kConsumerRegisters<T>>(
-      load, [&](int consumer) { QueryGradients<T, kTiles>(p, pipeline).run(at, head, consumer); });
+  const auto load = [&] {
+#pragma unroll 1
+    for (int head = first_head; head < end_head; ++head) load_head(head);
+  };
+  pipeline.template run<kConsumerRegisters<T>>(load, [&](int consumer) {
+#pragma unroll 1
+    for (int head = first_head; head < end_head; ++head) {
+      if (head + 1 < end_head)
+        prefetch_items(p.query_terms + p.query_entry(at, head + 1, at.block + consumer));
+      QueryGradients<T, kTiles>(p, pipeline).run(at, head, consumer);
+    }
+  });
+}
+
+// A group's heads are dealt to as few thread blocks as keep the GPU evenly busy, since each block's start
+// leaves its multiprocessor idle.
+int count_members(const Problem& p) {
+  constexpr int64_t kWaves = 7;
+  const int64_t fewest = ceil_div(kWaves * device_limits().multiprocessors, p.places(kMaxConsumers));
+  auto members = static_cast<int>(std::min<int64_t>(fewest, p.group));
+  while (p.group % members != 0) ++members;
+  return members;
 }
 
 }  // namespace
@@ -140,7 +163,7 @@ __global__ void __launch_bounds__(walk_threads(), 1)
 void query_gradients(const Problem& p, Stream stream) {
   if (p.levels == 0) return;
   with_tiling(p, [&]<class T, int kTiles>(T, std::integral_constant<int, kTiles>) {
-    launch_walk<T, kTiles>(query_gradient_kernel<T, kTiles>, p, {.members = p.group}, stream);
+    launch_walk<T, kTiles>(query_gradient_kernel<T, kTiles>, p, {.members = count_members(p)}, stream);
   });
 }
 

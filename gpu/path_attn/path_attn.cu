@@ -17,7 +17,7 @@ using path_attention::Problem;
 
 // A call is cut into passes over some of its heads and sequences, which reuse one workspace of about this
 // size. A pass still gets enough blocks of keys to fill the GPU.
-constexpr size_t kPassBytes = size_t{512} << 20;
+constexpr size_t kPassBytes = size_t{1} << 30;
 constexpr int64_t kFewestPassBlocks = 1024;
 constexpr int kModestGroup = 4;  // with more queries for each key, half as many blocks already take gigabytes
 

@@ -240,7 +240,7 @@ TEST_F(PathAttn, PassesOverHeadsAndSequencesChangeNothing) {
 #ifdef FLA_EMULATED
   GTEST_SKIP() << "a call large enough for several passes needs a GPU";
 #endif
-  constexpr int64_t kMany = 501, kFew = 200;
+  constexpr int64_t kMany = 1001, kFew = 400;
   for (const int axis : {0, 2}) {
     const Inputs in{DType::kBf16, axis == 0 ? kMany : 1, 200, axis == 2 ? kMany : 1};
     const Results whole{in}, parts{in};

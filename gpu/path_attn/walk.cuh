@@ -24,12 +24,8 @@ struct Item {
   };
 };
 
-// Narrow 16-bit heads leave the forward the registers to work on three items at once.
-template <class T, int kTiles>
-inline constexpr bool kNarrow = sizeof(T) == 2 && kTiles == 1;
-
-template <class T, int kTiles>
-inline constexpr int kFewestStages = kNarrow<T, kTiles> ? 3 : 2;
+// A consumer may hold two items at once.
+inline constexpr int kFewestStages = 2;
 
 template <class T, int kTiles>
 using ItemPipeline = WalkPipeline<Item<T, kTiles>>;
@@ -64,7 +60,7 @@ struct Order {
 struct Walk {
   Problem p;
   Order order;
-  int stages;
+  int stages, members;
 };
 
 struct WalkLaunch {
@@ -81,11 +77,12 @@ void launch_walk(void (*kernel)(Walk), const Problem& p, const WalkLaunch& how, 
   constexpr size_t kSystemBytes = 1024;  // of each thread block; the limit already leaves out those of one
   const size_t fixed = kTileAlignment + how.reserved,
                share = (device_limits().shared_bytes - (how.resident - 1) * kSystemBytes) / how.resident;
-  const size_t stages = std::clamp<size_t>((std::max(share, fixed) - fixed) / kStage,
-                                           kFewestStages<T, kTiles>, PipelineBarriers::kMostStages);
+  const size_t stages = std::clamp<size_t>((std::max(share, fixed) - fixed) / kStage, kFewestStages,
+                                           PipelineBarriers::kMostStages);
   const Grid grid{p.places(kMaxConsumers) * how.members, walk_threads(how.consumers),
                   fixed + stages * kStage};
-  launch(kernel, early(grid), stream, Walk{p, Order(p, how.members, how.resident), static_cast<int>(stages)});
+  launch(kernel, early(grid), stream,
+         Walk{p, Order(p, how.members, how.resident), static_cast<int>(stages), how.members});
 }
 
 FLA_DEVICE char* reserved_memory() { return &tile_memory<char>() + kTileAlignment; }
