@@ -53,6 +53,14 @@ def many_sequences(count: int) -> float:
     return error(fla_convolution(x, weight)[0], x.double() * weight.double()[:, -1])
 
 
+def updated_cache(gap: int) -> float:
+    """The caller's cache after a step, with so many elements between its rows."""
+    x, cache = normal(2, 1, CHANNELS), normal(2, CHANNELS, WIDTH + gap)[..., :WIDTH]
+    exact = torch.cat([cache[..., 1:], x.mT], -1).double()
+    find("fla.modules.causal_conv1d.causal_conv1d_update")(x, cache, weight=normal(CHANNELS, WIDTH))
+    return error(cache, exact)
+
+
 def mamba_inputs(dtype: torch.dtype) -> list[Tensor]:
     """x, dt, A, B and C for 20 tokens, with the same values in any type."""
     torch.manual_seed(0)
@@ -85,6 +93,7 @@ FAULTS: Faults = {
     "fla: the convolution's dweight with offsets in a batch": (weight_gradient, 1, 2),
     "fla: the gradient of an empty sequence's state": (state_gradient, 1, 0),
     "fla: a convolution of over 65,535 sequences": (many_sequences, 65535, 65536),
+    "fla: a step on a strided cache": (updated_cache, 0, 4),
     "mamba_ssm: the initial state's gradient": (initial_state_gradient, torch.float32, torch.bfloat16),
     "transformers: a softplus in dt's type": (decayed_state, torch.float32, torch.bfloat16),
 }
