@@ -280,15 +280,18 @@ class _Planned(Exception):
 _planning = ContextVar("planning", default=False)
 
 
-@contextlib.contextmanager
-def planning() -> Iterator[None]:
-    """Ends its block where the first kernel would be launched. A refusal, also of the backward, is raised."""
-    token = _planning.set(True)
-    try:
-        with contextlib.suppress(_Planned):
-            yield
-    finally:
-        _planning.reset(token)
+class planning:
+    """Ends its block where the first kernel would be launched. A refusal, also of the backward, is raised.
+
+    As a generator it would tie the exception into a cycle, which keeps every caller's tensors alive.
+    """
+
+    def __enter__(self) -> None:
+        self._token = _planning.set(True)
+
+    def __exit__(self, kind: object, *error: object) -> bool:
+        _planning.reset(self._token)
+        return kind is _Planned
 
 
 def is_planning() -> bool:

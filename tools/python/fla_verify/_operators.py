@@ -249,6 +249,11 @@ def as_kernels_take(x: Tensor) -> Tensor:
     return x.float()
 
 
+def _with_adjacent_channels(x: Any) -> Any:
+    """The chunked kernels would gather others element by element, in each pass. A convolution leaves such."""
+    return x.contiguous() if isinstance(x, Tensor) and x.dim() == 4 and x.stride(3) > 1 else x
+
+
 def in_one_type(tensors: dict[str, Any], result: torch.dtype, in_chunks: bool) -> dict[str, Tensor]:
     """q, k and v in a type that holds them all. Chunks would round them to a bf16 result's type anyway."""
     common = result
@@ -308,6 +313,8 @@ def run_recurrence(
             "it needs an initial_state to overwrite, and leaves nothing for a backward.",
             "pass initial_state and call it under torch.no_grad(), or leave the flag out.",
         )
+    if variant == "chunk":
+        rest |= {name: _with_adjacent_channels(rest[name]) for name in tokens}
     q, k, v, beta = rest["q"], rest["k"], rest["v"], rest.get("beta")
     mixed = all(isinstance(x, Tensor) for x in (q, k, v)) and not q.dtype == k.dtype == v.dtype
     if mixed:

@@ -1,9 +1,11 @@
 """fla_verify.backend, and the planning by which it decides."""
 
+import gc
 import importlib.util
 import os
 import subprocess
 import sys
+import weakref
 from pathlib import Path
 from unittest import mock
 
@@ -63,3 +65,26 @@ def test_planning_refuses_what_a_call_would_and_launches_nothing(built, monkeypa
     assert not run.called
     ops.fused_recurrent_gla(q, q, q)
     assert run.called
+
+
+def test_planning_keeps_no_tensor_until_the_collector_runs():
+    def layer():
+        q = torch.ones(1, 1, 1, 16, requires_grad=True) * 2
+        with _library.planning():
+            ops.chunk_gla(q, q, q, None)
+        return weakref.ref(q)
+
+    layer()
+    gc.disable()
+    try:
+        assert layer()() is None
+    finally:
+        gc.enable()
+
+
+def test_channels_that_lie_apart_are_copied_for_the_chunked_kernels():
+    q, v = torch.ones(1, 5, 1, 4), torch.ones(1, 1, 4, 5).movedim(3, 1)  # as a convolution leaves it
+    with _library.recording() as launches:
+        ops.chunk_gla(q, q, v, None)
+    _, inputs, _ = launches[0]
+    assert inputs["v"].stride(-1) == 1 and inputs["q"] is q
