@@ -1,4 +1,4 @@
-"""Four limits of PyTorch's fused attention on a GPU, against float64. The last ends the process."""
+"""Four faults of PyTorch's fused attention on a GPU, against float64. The last ends the process."""
 
 import torch
 import torch.nn.functional as F
@@ -37,8 +37,8 @@ def draw(batch: int, tokens: int) -> list[Tensor]:
 def main() -> None:
     torch.manual_seed(0)
     q, k, v, do = draw(1, 70)
-    show("the cotangent of a sum", [q, k, v, do.new_ones(()).expand_as(do)])
-    show("a dense cotangent after that", [q, k, v, do])
+    show("a first cotangent", [q, k, v, do])
+    show("the same with other strides", [q, k, v, do.contiguous()])
     show("65,600 sequences", draw(65600, 2))
     tensors, near, far = draw(1, T), 4 * H * D, 2**31 // 120 // 64 * 64
     for name, layout in {"near": (near, 0), "past element 2^31": (far, 0), "misaligned": (near, 1)}.items():

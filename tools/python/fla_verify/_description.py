@@ -303,12 +303,13 @@ def _named_results(returns: object) -> dict[str, Any]:
 
 def _with_plain_n(described: dict[str, Any]) -> dict[str, Any]:
     """N counts the sequences only where it stands first. Elsewhere it is a size, which case lines call N_."""
-    return {
-        "N_" if name == "N" and not isinstance(x, str) else name: re.sub(r"\bN\b", "N_", x)
-        if isinstance(x, str)
-        else x
-        for name, x in described.items()
-    }
+    renamed = {}
+    for name, x in described.items():
+        if isinstance(x, str):
+            renamed[name] = re.sub(r"\bN\b", "N_", x)
+        else:
+            renamed["N_" if name == "N" else name] = x
+    return renamed
 
 
 def describe(
