@@ -153,7 +153,7 @@ TEST(Smoother, AnHonestKernelPassesTheSuiteAndTheLaws) {
   EXPECT_THAT(report.scope.at("smoother"),
               AllOf(HasSubstr("D from 7 to 160"), HasSubstr("packed"), Not(HasSubstr("head"))));
   EXPECT_THAT(report.cases.front().checks, AllOf(Contains("split_and_resume"), Contains("causality")));
-  EXPECT_THAT(report.cases, Contains(testing::Field(&CaseReport::name, HasSubstr("activation=sigmoid"))));
+  EXPECT_THAT(report.cases, Contains(::testing::Field(&CaseReport::name, HasSubstr("activation=sigmoid"))));
   EXPECT_EQ(to_json(parse_report(to_json(report))), to_json(report));
 }
 
@@ -166,7 +166,7 @@ TEST(Smoother, AFaultInTheWeightsGradientIsCaughtAndShrunk) {
   const Report report =
       verify(smoother().name, smoother_kernel(Fault::weight_gradient_not_summed), {.cases = 8});
   const CaseReport failure = first_failure(report);
-  ASSERT_THAT(wrong_results(failure), testing::ElementsAre("dw"));
+  ASSERT_THAT(wrong_results(failure), ::testing::ElementsAre("dw"));
   EXPECT_THAT(failure.where, Not(HasSubstr("head")));
   const Case shrunk = Case::parse(failure.shrunk);
   EXPECT_EQ(std::tuple(shrunk.size("N"), shrunk.size("D")), std::tuple(2, 1)) << failure.shrunk;
@@ -176,7 +176,7 @@ TEST(Smoother, AFaultInTheWeightsGradientIsCaughtAndShrunk) {
 TEST(Smoother, AFaultInTheSecondStateIsCaughtAndShrunk) {
   const CaseReport failure = first_failure(
       verify(smoother().name, smoother_kernel(Fault::second_state_lost_after_a_chunk), {.cases = 8}));
-  EXPECT_THAT(wrong_results(failure), testing::ElementsAre("new_last"));
+  EXPECT_THAT(wrong_results(failure), ::testing::ElementsAre("new_last"));
   EXPECT_EQ(failure.shrunk, "smoother T=65 D=1");
 }
 
@@ -195,7 +195,7 @@ TEST(Smoother, ItsCaseLinesHaveOnlyItsOwnKeys) {
 
 TEST(Smoother, ItsCaseFilesReadBackAndAreDiagnosed) {
   const Call call = build_call(Case::parse(smoother().name + " lengths=3,0,150 activation=sigmoid"));
-  const std::filesystem::path path = std::filesystem::path(testing::TempDir()) / "smoother.safetensors";
+  const std::filesystem::path path = std::filesystem::path(::testing::TempDir()) / "smoother.safetensors";
   write_case_file(path, {call, smoother_kernel(Fault::none)(call)});
   CaseFile file = read_case_file(path);
   std::filesystem::remove(path);
@@ -261,7 +261,7 @@ class Product : public Evaluator {
 };
 
 // The parameter has the axes before x's last, a letter each. M is a size.
-class Products : public testing::TestWithParam<std::string> {
+class Products : public ::testing::TestWithParam<std::string> {
  protected:
   static std::string name() {
     Operator op{.name = "product_" + GetParam(),
@@ -297,7 +297,7 @@ TEST_P(Products, FailInTheWrongRowOfTheWeightsGradient) {
   EXPECT_EQ(Case::parse(failure.shrunk).size("D"), 5);
 }
 
-INSTANTIATE_TEST_SUITE_P(Axes, Products, testing::Values("BTH", "T", "B", "M"),
+INSTANTIATE_TEST_SUITE_P(Axes, Products, ::testing::Values("BTH", "T", "B", "M"),
                          [](const auto& info) { return info.param; });
 
 // Grouped heads that all share a weight, a gate in the main type, and two states that may live in a pool:
@@ -369,7 +369,7 @@ TEST(Registering, RefusesABadSpecAndSaysWhy) {
     Operator op = smoother_spec();
     op.name = "spoilt";
     spoil(op);
-    EXPECT_THAT([&] { register_operator(op); }, testing::ThrowsMessage<InputError>(HasSubstr(reason)));
+    EXPECT_THAT([&] { register_operator(op); }, ::testing::ThrowsMessage<InputError>(HasSubstr(reason)));
   };
   refuses("with the operator gated_delta_rule", [](Operator& op) { op.aliases = {"gdn"}; });
   refuses("x has the axes [B, D, T]", [](Operator& op) { op.inputs[0].axes = {"B", "D", "T"}; });
@@ -391,7 +391,7 @@ TEST(Evaluating, RefusesAResultThatIsNotTheSpecs) {
   Operator op = smoother();
   op.evaluator = std::make_shared<Forgetful>();
   const Call call(op, build_call(Case(smoother())).tensors());
-  EXPECT_THAT([&] { evaluate_oracle(call); }, testing::ThrowsMessage<InputError>(HasSubstr("gave no y")));
+  EXPECT_THAT([&] { evaluate_oracle(call); }, ::testing::ThrowsMessage<InputError>(HasSubstr("gave no y")));
 }
 
 }  // namespace

@@ -1,5 +1,7 @@
 # The kernel library and its plugin, built from the same sources for CUDA and for the CPU emulation.
 
+set(CMAKE_UNITY_BUILD OFF)  # a kernel's time goes to its own code
+
 file(GLOB_RECURSE all_sources CONFIGURE_DEPENDS *.cc *.cu)
 function(fla_select out include exclude)
   set(selected)
@@ -21,7 +23,7 @@ function(fla_emulate target)
   foreach(source ${ARGN})
     if(source MATCHES "\\.cu$")
       set(wrapper ${CMAKE_CURRENT_BINARY_DIR}/emulated/${source}.cc)
-      file(CONFIGURE OUTPUT ${wrapper} CONTENT "#include \"gpu/${source}\"  // NOLINT(bugprone-suspicious-include)\n")
+      file(CONFIGURE OUTPUT ${wrapper} CONTENT "#include \"gpu/${source}\"\n")
       set(source ${wrapper})
     endif()
     target_sources(${target} PRIVATE ${source})

@@ -1,11 +1,19 @@
+# Only specs generate values that must be the same everywhere; the numerical sources may fuse multiply and add.
 fla_sources(sources .)
+set(numerical ${sources})
+list(FILTER numerical INCLUDE REGEX "/(definition|dense|tape_operations)[^/]*\\.cc$")
+list(REMOVE_ITEM sources ${numerical})
 
 function(fla_oracle name)
-  add_library(${name} SHARED ${sources})
-  fla_configure(${name} LAYER reference)
-  target_link_libraries(${name} PUBLIC fmt::fmt PRIVATE Eigen3::Eigen OpenMP::OpenMP_CXX)
-  target_compile_definitions(${name} PRIVATE EIGEN_DONT_PARALLELIZE)
-  target_compile_options(${name} PRIVATE ${FLA_VERIFY_NUMERICAL_OPTIONS} ${ARGN})
+  add_library(${name}_numerical OBJECT EXCLUDE_FROM_ALL ${numerical})
+  add_library(${name} SHARED ${sources} $<TARGET_OBJECTS:${name}_numerical>)
+  foreach(target ${name} ${name}_numerical)
+    fla_configure(${target} LAYER reference)
+    target_link_libraries(${target} PUBLIC fmt::fmt PRIVATE Eigen3::Eigen OpenMP::OpenMP_CXX)
+    target_compile_definitions(${target} PRIVATE EIGEN_DONT_PARALLELIZE)
+    target_compile_options(${target} PRIVATE ${FLA_VERIFY_NUMERICAL_OPTIONS} ${ARGN})
+  endforeach()
+  target_compile_options(${name}_numerical PRIVATE -ffp-contract=fast)
   target_link_options(${name} PRIVATE LINKER:-Bsymbolic-functions)  # its Eigen, not one that a program built otherwise
   set_target_properties(${name} PROPERTIES OUTPUT_NAME fla_reference DEFINE_SYMBOL fla_reference_EXPORTS)
 endfunction()
@@ -31,15 +39,10 @@ else()
   endif()
 endif()
 if(TARGET fla_reference_other)
-  set_target_properties(fla_reference_other PROPERTIES EXCLUDE_FROM_ALL ON EXPORT_COMPILE_COMMANDS OFF
-                                                       LIBRARY_OUTPUT_DIRECTORY ${CMAKE_CURRENT_BINARY_DIR})
+  set_target_properties(fla_reference_other fla_reference_other_numerical PROPERTIES EXCLUDE_FROM_ALL ON
+                        EXPORT_COMPILE_COMMANDS OFF LIBRARY_OUTPUT_DIRECTORY ${CMAKE_CURRENT_BINARY_DIR})
 endif()
 set(FLA_VERIFY_ORACLES ${oracles} PARENT_SCOPE)
-
-# Only specs generate values that must be the same everywhere; the rest may fuse multiply and add.
-set(numerical ${sources})
-list(FILTER numerical INCLUDE REGEX "/(definition|dense|tape_operations)[^/]*\\.cc$")
-set_source_files_properties(${numerical} PROPERTIES COMPILE_OPTIONS -ffp-contract=fast)
 
 fla_tests(reference_test FOLDERS . LINK fla_reference)
 if(TARGET reference_test)

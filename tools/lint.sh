@@ -15,8 +15,8 @@ ruff check .
 PYTHONPATH=build/python python -m nanobind.stubgen -q -m fla_verify._core -o tools/python/fla_verify/_core.pyi
 mypy
 
-# Everything in the build's own list that a host compiler reads.
-python - <<'PY' | xargs -P "$(nproc)" -n 4 clang-tidy-$LLVM -p build --quiet --config-file=.clang-tidy \
+# Everything in the build's own list that a host compiler reads. Most entries are batches of files.
+python - <<'PY' | xargs -P "$(nproc)" -n 1 clang-tidy-$LLVM -p build --quiet --config-file=.clang-tidy \
   --extra-arg={-Wno-unknown-warning-option,-Wno-ignored-optimization-argument,-Qunused-arguments}
 import json, os
 files = {entry["file"] for entry in json.load(open("build/compile_commands.json"))}

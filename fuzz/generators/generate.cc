@@ -16,7 +16,6 @@ namespace fla_verify {
 namespace {
 
 namespace gen = rc::gen;
-using Kind = CaseKey::Kind;
 using Numbers = std::vector<int64_t>;
 using Number = rc::Gen<int64_t>;
 using Edit = std::function<void(Case&)>;
@@ -184,9 +183,10 @@ Edits options(const Operator& op) {
                               always([tensor](Case& c) { c.set_present(tensor.name, !tensor.usual); })));
   }
   for (const CaseKey& key : case_keys(op)) {
-    if (key.serving || (key.kind != Kind::option && key.name != "per_channel") || key.choices.empty())
+    if (key.serving || (key.kind != CaseKey::Kind::option && key.name != "per_channel") ||
+        key.choices.empty())
       continue;
-    const bool plain = key.kind == Kind::option && op.find_option(key.name)->needs.empty();
+    const bool plain = key.kind == CaseKey::Kind::option && op.find_option(key.name)->needs.empty();
     parts.push_back(sometimes(plain ? 25 : 8, setting(key.name, gen::elementOf(key.choices))));
   }
   return in_turn(parts);
@@ -195,7 +195,7 @@ Edits options(const Operator& op) {
 int weight_of(const CaseKey& key, size_t choice, bool extreme) {
   if (key.name == "dtype") return std::array{5, 3, 2, 0}[choice];  // fp64 is for kernels that ask for it
   if (key.name == "layout" && find_in(layouts(), key.choices[choice], &LayoutInfo::name)->serving) return 0;
-  if (key.kind != Kind::regime) return choice > 0 ? 1 : (key.name == "layout" ? 6 : 2);
+  if (key.kind != CaseKey::Kind::regime) return choice > 0 ? 1 : (key.name == "layout" ? 6 : 2);
   const Regime& regime = regime_key(key.name).regimes[choice];
   return regime.extreme && !extreme ? 0 : regime.weight;
 }
@@ -286,7 +286,8 @@ rc::Gen<Case> cases_of(const Operator& op, const Space& space, Stratum stratum) 
   }
   parts.push_back(options(op));
   for (const CaseKey& key : case_keys(op)) {
-    if (!key.serving && (key.kind == Kind::type || key.kind == Kind::regime || key.kind == Kind::choice))
+    if (!key.serving && (key.kind == CaseKey::Kind::type || key.kind == CaseKey::Kind::regime ||
+                         key.kind == CaseKey::Kind::choice))
       parts.push_back(choices(key, space));
   }
   if (large)
@@ -300,7 +301,7 @@ rc::Gen<Case> cases_of(const Operator& op, const Space& space, Stratum stratum) 
 rc::Gen<Case> neighbours_of(const Case& c, const Space& space) {
   std::vector<Edits> regimes;
   for (const CaseKey& key : case_keys(c.op())) {
-    if (key.kind == Kind::regime) regimes.push_back(choices(key, space));
+    if (key.kind == CaseKey::Kind::regime) regimes.push_back(choices(key, space));
   }
   return edited(c, {regimes.empty() ? in_turn({}) : gen::join(gen::elementOf(regimes)), always(tidy)},
                 space.few_shapes);

@@ -24,7 +24,7 @@ using Kind = Step::Kind;
 using Clock = std::chrono::steady_clock;
 using Names = std::vector<std::string>;
 
-constexpr std::chrono::seconds kTimeToShrink(60);
+constexpr std::chrono::seconds kTimeToShrinkSteps(60);
 
 bool carries_state(const Operator* op) {
   const auto resumes = [](const OutputSpec& output) { return !output.resumes.empty(); };
@@ -144,7 +144,7 @@ class Scenarios {
 
   void examine(const rc::Shrinkable<Steps>& drawn, uint64_t seed, CaseReport& found) {
     const std::string name = found.name;
-    const Clock::time_point deadline = Clock::now() + kTimeToShrink;
+    const Clock::time_point deadline = Clock::now() + kTimeToShrinkSteps;
     const auto fails = [&](const Steps& steps) {
       if (!plan_.triage.shrink || plan_.triage.interrupted() || Clock::now() > deadline) return false;
       CaseReport smaller = replay(steps, seed);

@@ -15,7 +15,7 @@ using ::testing::ElementsAre;
 using ::testing::HasSubstr;
 using Values = std::vector<double>;
 
-Tensor indices(const Values& values, Shape shape = {}) {
+Tensor slot_indices(const Values& values, Shape shape = {}) {
   return {DType::int32, shape.empty() ? Shape{std::ssize(values)} : std::move(shape), values};
 }
 
@@ -34,7 +34,7 @@ Values result(const Call& call, const std::string& name) {
   return evaluate_oracle(call).at(name).values();
 }
 
-std::string refusal(const Tensors& tensors) {
+std::string serving_refusal(const Tensors& tensors) {
   Tensors all = tensors;
   all.emplace("initial_state", states(Values(all.contains("state_indices") ? 4 : 2)));
   try {
@@ -48,9 +48,9 @@ std::string refusal(const Tensors& tensors) {
 TEST(Serving, ReadsAndWritesSeparateSlots) {
   const Call call = sums(4, {1, 2, 3, 4},
                          {{"initial_state", states({100, 200, 300, 400})},
-                          {"state_indices", indices({0, 0, 2, -1})},
-                          {"final_state_indices", indices({1, -1, 2, 3})},
-                          {"has_initial_state", indices({1, 1, 0, 1})}});
+                          {"state_indices", slot_indices({0, 0, 2, -1})},
+                          {"final_state_indices", slot_indices({1, -1, 2, 3})},
+                          {"has_initial_state", slot_indices({1, 1, 0, 1})}});
   EXPECT_THAT(result(call, "final_state"), ElementsAre(100, 101, 3, 400));
   EXPECT_THAT(result(call, "o"), ElementsAre(101, 102, 3, 0));
 }
@@ -58,8 +58,8 @@ TEST(Serving, ReadsAndWritesSeparateSlots) {
 TEST(Serving, StartsFromTheLastAcceptedDraftOrTheFirstColumn) {
   const Call call = sums(2, {1, 2, 3, 4},
                          {{"initial_state", states({100, 200, 300, 400, 500, 600})},
-                          {"state_indices", indices({5, -1, 3, 0, 1, 2}, {2, 3})},
-                          {"num_accepted_tokens", indices({3, 0})}});
+                          {"state_indices", slot_indices({5, -1, 3, 0, 1, 2}, {2, 3})},
+                          {"num_accepted_tokens", slot_indices({3, 0})}});
   EXPECT_THAT(result(call, "final_state"), ElementsAre(103, 107, 300, 400, 500, 401));
   EXPECT_THAT(result(call.with_option(kDisableStateUpdate, "true"), "final_state"),
               ElementsAre(100, 200, 300, 400, 500, 600));
@@ -68,9 +68,9 @@ TEST(Serving, StartsFromTheLastAcceptedDraftOrTheFirstColumn) {
 TEST(Serving, FollowsATreeOfDrafts) {
   const Call call = sums(1, {1, 2, 4, 8, 16},
                          {{"initial_state", states({100, 200})},
-                          {"state_indices", indices({0})},
-                          {"parent_tokens", indices({-1, 0, 0, -1, 2}, {1, 5})},
-                          {"token_state_indices", indices({-1, -1, 1, -1, -1}, {1, 5})}},
+                          {"state_indices", slot_indices({0})},
+                          {"parent_tokens", slot_indices({-1, 0, 0, -1, 2}, {1, 5})},
+                          {"token_state_indices", slot_indices({-1, -1, 1, -1, -1}, {1, 5})}},
                          {{kOutputTokenStates, "true"}});
   EXPECT_THAT(result(call, "token_states"), ElementsAre(101, 103, 105, 108, 121));
   EXPECT_THAT(result(call, "o"), ElementsAre(101, 103, 105, 108, 121));
@@ -80,8 +80,8 @@ TEST(Serving, FollowsATreeOfDrafts) {
 TEST(Serving, TakesCheckpointsWithinEachSequence) {
   const Call call = sums(1, Values(214, 1),
                          {{"initial_state", states({1000, 2000, 3000, 4000})},
-                          {"cu_seqlens", indices({0, 130, 130, 150, 214})},
-                          {"checkpoint_offsets", indices({17, 0, 20, 0})}});
+                          {"cu_seqlens", slot_indices({0, 130, 130, 150, 214})},
+                          {"checkpoint_offsets", slot_indices({17, 0, 20, 0})}});
   EXPECT_THAT(result(call, "checkpoint_state"), ElementsAre(1017, 0, 3020, 0));
   EXPECT_THAT(result(call, "final_state"), ElementsAre(1130, 2000, 3020, 4064));
   EXPECT_THAT(result(call.with_option(kCheckpointInterval, "64"), "checkpoints"),
@@ -106,22 +106,26 @@ TEST(Serving, LeavesOtherCallsWithoutItsOptions) {
 }
 
 TEST(Serving, SaysWhyIndicesDoNotFit) {
-  const Tensor slots = indices({0, 1}), table = indices({0, 1, 2, 3}, {2, 2});
-  EXPECT_THAT(refusal({{"state_indices", slots}, {"final_state_indices", indices({1, 2})}}),
+  const Tensor slots = slot_indices({0, 1}), table = slot_indices({0, 1, 2, 3}, {2, 2});
+  EXPECT_THAT(serving_refusal({{"state_indices", slots}, {"final_state_indices", slot_indices({1, 2})}}),
               HasSubstr("sequence 1 starts from slot 1, which sequence 0 stores to"));
-  EXPECT_THAT(refusal({{"state_indices", slots}, {"final_state_indices", indices({2, 2})}}),
+  EXPECT_THAT(serving_refusal({{"state_indices", slots}, {"final_state_indices", slot_indices({2, 2})}}),
               HasSubstr("slot 2 is stored to twice"));
-  EXPECT_THAT(refusal({{"state_indices", slots}, {"final_state_indices", indices({2, 4})}}),
+  EXPECT_THAT(serving_refusal({{"state_indices", slots}, {"final_state_indices", slot_indices({2, 4})}}),
               HasSubstr("final_state_indices[1] is 4"));
-  EXPECT_THAT(refusal({{"state_indices", table}, {"num_accepted_tokens", indices({1, 3})}}),
+  EXPECT_THAT(serving_refusal({{"state_indices", table}, {"num_accepted_tokens", slot_indices({1, 3})}}),
               HasSubstr("num_accepted_tokens[1] is 3"));
-  EXPECT_THAT(refusal({{"state_indices", slots}, {"num_accepted_tokens", slots}}), HasSubstr("[N, S]"));
-  EXPECT_THAT(refusal({{"state_indices", indices({0, 1}, {2, 1})}, {"num_accepted_tokens", slots}}),
-              HasSubstr("at least 2"));
-  EXPECT_THAT(refusal({{"parent_tokens", indices({-1, 0, -1, 1}, {2, 2})}}),
+  EXPECT_THAT(serving_refusal({{"state_indices", slots}, {"num_accepted_tokens", slots}}),
+              HasSubstr("[N, S]"));
+  EXPECT_THAT(
+      serving_refusal({{"state_indices", slot_indices({0, 1}, {2, 1})}, {"num_accepted_tokens", slots}}),
+      HasSubstr("at least 2"));
+  EXPECT_THAT(serving_refusal({{"parent_tokens", slot_indices({-1, 0, -1, 1}, {2, 2})}}),
               HasSubstr("parent_tokens[3] is 1"));
-  EXPECT_THAT(refusal({{"checkpoint_offsets", indices({3, 0})}}), HasSubstr("checkpoint_offsets[0] is 3"));
-  EXPECT_THAT(refusal({{"has_initial_state", indices({1})}}), HasSubstr("1 entries for 2 sequences"));
+  EXPECT_THAT(serving_refusal({{"checkpoint_offsets", slot_indices({3, 0})}}),
+              HasSubstr("checkpoint_offsets[0] is 3"));
+  EXPECT_THAT(serving_refusal({{"has_initial_state", slot_indices({1})}}),
+              HasSubstr("1 entries for 2 sequences"));
 }
 
 TEST(Fp8, HoldsTheValuesOfItsFormat) {

@@ -130,7 +130,7 @@ using recurrences::Gate;
 using recurrences::Rule;
 
 template <Rule kRule, const recurrences::Definition& kDefinition>
-constexpr HeadFunctions kFunctions = {
+constexpr HeadFunctions kRuleFunctions = {
     .oracle = [](const Head<double>& head) { return recurrences::oracle(kRule, kDefinition, head); },
     .complex_forward =
         [](const Head<Complex>& head) { return recurrences::complex_forward(kRule, kDefinition, head); },
@@ -162,7 +162,7 @@ void add_step(Operator& op, Rule rule) {
 
 template <Rule kRule, const recurrences::Definition& kDefinition>
 Operator recurrence(Operator op, Gate gate) {
-  op.head = &kFunctions<kRule, kDefinition>;
+  op.head = &kRuleFunctions<kRule, kDefinition>;
   add_tokens(op, kRule);
   if (gate != Gate::none) add_gate(op, kRule, gate);
   if (kRule != Rule::linear) add_step(op, kRule);

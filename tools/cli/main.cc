@@ -15,8 +15,8 @@ namespace {
 using namespace fla_verify::cli;
 
 // The hidden command that runs a kernel for the other commands.
-const Command command("worker", 1000, "", {},
-                      [](const Arguments&) -> int { fla_verify::serve(fla_verify::load_kernel); });
+const Command worker_command("worker", 1000, "", {},
+                             [](const Arguments&) -> int { fla_verify::serve(fla_verify::load_kernel); });
 
 int complain(int exit_code, const char* prefix, const char* message) {
   std::fflush(stdout);

@@ -7,6 +7,12 @@ set(CMAKE_CXX_SCAN_FOR_MODULES OFF)
 set(CMAKE_POSITION_INDEPENDENT_CODE ON)
 set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
 
+# Most of a file's time goes to its headers, so a target's files are compiled in batches. Their private names must
+# then differ. OFF is quicker when one file changes at a time.
+option(FLA_VERIFY_UNITY "Compile the host code in batches of files" ON)
+set(CMAKE_UNITY_BUILD ${FLA_VERIFY_UNITY})
+set(CMAKE_UNITY_BUILD_BATCH_SIZE 15 CACHE STRING "The files in a batch; 0 for all of a target's")
+
 if(NOT CMAKE_BUILD_TYPE AND NOT CMAKE_CONFIGURATION_TYPES)
   set(CMAKE_BUILD_TYPE Release)
 endif()

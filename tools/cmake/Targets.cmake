@@ -22,13 +22,14 @@ function(fla_configure target)
     file(CREATE_LINK ${PROJECT_SOURCE_DIR}/${ARG_LAYER} ${root}/${ARG_LAYER} SYMBOLIC)
   endif()
   target_include_directories(${target} PUBLIC $<BUILD_INTERFACE:${root}>)
-  target_compile_options(${target} PRIVATE $<$<COMPILE_LANGUAGE:C,CXX>:${FLA_VERIFY_WARNINGS} -ffp-contract=off>)
+  set(options ${FLA_VERIFY_WARNINGS} -ffp-contract=off -fmacro-prefix-map=${PROJECT_SOURCE_DIR}/=)
+  target_compile_options(${target} PRIVATE "$<$<COMPILE_LANGUAGE:C,CXX>:${options}>")
 endfunction()
 
-# Under the sanitizers, optimising takes most of the build's time. These sources do too little work to need it.
-function(fla_sanitize_unoptimised)
+# Under the sanitizers, optimising takes most of the build's time. This target does too little work to need it.
+function(fla_sanitize_unoptimised target)
   if(FLA_VERIFY_SANITIZE)
-    set_property(SOURCE ${ARGN} APPEND PROPERTY COMPILE_OPTIONS -O0)
+    target_compile_options(${target} PRIVATE -O0)
   endif()
 endfunction()
 

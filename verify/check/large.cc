@@ -21,15 +21,15 @@ namespace {
 constexpr bool kSure = true;
 constexpr double kMostElements = 1 << 28;  // about 1 GiB with the gradients
 
-struct Row {
+struct SeriesRow {
   std::string_view shape, regimes;
-  std::vector<Step> steps;
+  std::vector<SizeStep> steps;
   bool tuned = false;
 };
 
 // A row without head sizes has the cheapest. GPUs have from about 40 to 150 multiprocessors: kernels split
 // long sequences where sequences times heads are fewer, and choose other tiles where they are more.
-const std::vector<Row> kRows{
+const std::vector<SeriesRow> kRows{
     // The state outlives thousands of tokens here, so one that is rounded at each of them drifts.
     {"H=1", "gate=faint beta=small", {{1, 1100}, {1, 4200, kSure}, {1, 16500}, {1, 66000}, {1, 263000}}},
     {"H=16 group=3", "gate=mixed", {{2, 70}, {8, 260, kSure}, {8, 1100}, {16, 4200}}},
@@ -48,7 +48,7 @@ const std::vector<Row> kRows{
      {{20, 1}, {70, 1, kSure}, {300, 1}}},
 };
 
-Case start_of(const Row& row, Case c, bool few_shapes) {
+Case start_of(const SeriesRow& row, Case c, bool few_shapes) {
   // Code that is compiled for each shape is shared with the suite.
   const bool shares = few_shapes && !row.shape.ends_with("V=128");
   const Case aimed = case_from(c.op(), fmt::format("{} {} {} {}", shares ? "" : "K=16 V=16", row.shape,
@@ -62,7 +62,7 @@ Case start_of(const Row& row, Case c, bool few_shapes) {
 }
 
 // Packed, the longest sequence lies among short ones. Nothing if the pins or limits make the case too large.
-std::optional<Case> at_step(Case c, const Step& step, const Space& space, const Limits& limits) {
+std::optional<Case> at_step(Case c, const SizeStep& step, const Space& space, const Limits& limits) {
   constexpr int64_t kShort = 200;
   std::vector<int64_t> lengths(step.sequences, step.longest);
   for (int64_t n = 0; c.packed() && n < step.sequences; ++n) {
@@ -117,12 +117,12 @@ std::vector<Series> large_series(const Space& space, const std::vector<Limits>& 
   uncapped.longest = 0;
   std::vector<Series> all;
   std::vector<std::vector<std::optional<Case>>> seen;
-  for (const Row& row : kRows) {
+  for (const SeriesRow& row : kRows) {
     const Case start = start_of(row, values(), space.few_shapes);
     if (!start.valid() || (row.shape.starts_with("lengths") && !start.packed())) continue;
     for (const Limits& limits : variants) {
       const auto cases =
-          mapped(row.steps, [&](const Step& step) { return at_step(start, step, uncapped, limits); });
+          mapped(row.steps, [&](const SizeStep& step) { return at_step(start, step, uncapped, limits); });
       if (contains(seen, cases) || !cases.front() || (start.packed() && !cases.front()->packed())) continue;
       seen.push_back(cases);
       all.push_back({start, row.steps, limits, row.tuned});
@@ -139,7 +139,7 @@ std::vector<Judged> run_series(Worker& worker, const Series& series, CheckSettin
   std::vector<Judged> done;
   Case taken = series.start;  // with the keys that the kernel turned out to need
   double spent = 0;
-  for (const Step& step : series.steps) {
+  for (const SizeStep& step : series.steps) {
     const std::optional<Case> next = at_step(taken, step, space, series.limits);
     if (time.stopped() || !next) break;
     const Case& c = *next;

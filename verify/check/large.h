@@ -16,14 +16,14 @@ namespace fla_verify {
 // FLA_VERIFY_LARGE, in seconds, or else 10. Throws InputError.
 std::chrono::duration<double> default_large_time();
 
-struct Step {
+struct SizeStep {
   int64_t sequences, longest;
   bool sure = false;  // so that it does not depend on the machine's load, it may take a whole run's time
 };
 
 struct Series {
   Case start;  // whose sequences each step replaces
-  std::span<const Step> steps;
+  std::span<const SizeStep> steps;
   Limits limits;
   bool tuned = false;  // whether an autotuner chooses as it does for users
 };

@@ -17,7 +17,7 @@ using testing::PlantedKernel;
 using ::testing::StartsWith;
 
 // With so little time, each series has only its first case.
-Report check(const PlantedKernel::Hook& hook, const std::vector<std::string>& limits = {}) {
+Report check_planted(const PlantedKernel::Hook& hook, const std::vector<std::string>& limits = {}) {
   RunPlan plan{.operators = {&find_operator("simple_gla")}, .large = std::chrono::microseconds(1), .jobs = 1};
   plan.space.fixed = {{"K", "2"}, {"V", "2"}, {"dtype", "fp32"}, {"copies", "1"}, {"layout", "dense"}};
   plan.check = {.gradients = false, .laws = std::vector<std::string>(), .limits = limits};
@@ -27,7 +27,7 @@ Report check(const PlantedKernel::Hook& hook, const std::vector<std::string>& li
 
 // Of a kernel that returns zeros once an axis of `o` is longer than `most`.
 std::string needs_when_above(int axis, int64_t most) {
-  const Report report = check([=](const FlaCall& call) {
+  const Report report = check_planted([=](const FlaCall& call) {
     testing::edit_tensor(call, "o",
                          [=](Tensor& o) { o = o.shape()[axis] > most ? Tensor(o.dtype(), o.shape()) : o; });
   });
@@ -41,14 +41,14 @@ TEST(LargeCases, ShrinkingFindsTheThreshold) {
 }
 
 TEST(LargeCases, TheVerdictStatesWhatRanInsideTheLimits) {
-  const Report report = check([](const FlaCall&) {}, {"T<=1000", "HV<=64"});
+  const Report report = check_planted([](const FlaCall&) {}, {"T<=1000", "HV<=64"});
   EXPECT_EQ(report.verdict(), Verdict::pass);
   EXPECT_THAT(report.scope.at("all"), HasSubstr("T up to 1,000; up to 64 heads"));
   EXPECT_THAT(report.notes, ::testing::Contains(HasSubstr("--large")));
 }
 
 TEST(LargeCases, RunningOutOfMemoryIsNoFault) {
-  const Report report = check([](const FlaCall& call) {
+  const Report report = check_planted([](const FlaCall& call) {
     if (fla_tensor(&call, "o")->shape[1] > 1000) throw std::runtime_error("CUDA out of memory");
   });
   EXPECT_EQ(report.verdict(), Verdict::pass);
@@ -56,7 +56,7 @@ TEST(LargeCases, RunningOutOfMemoryIsNoFault) {
 }
 
 TEST(LargeCases, ASeriesGrowsWhileItHasTime) {
-  const Step steps[] = {{1, 10}, {1, 20, /*sure=*/true}, {1, 40}};
+  const SizeStep steps[] = {{1, 10}, {1, 20, /*sure=*/true}, {1, 40}};
   const Series series{Case::parse("simple_gla K=2 V=2"), steps};
   const auto count = [&](double each, double all) {
     Worker worker(PlantedKernel::open([](const FlaCall&) {}));

@@ -15,7 +15,7 @@ class Arena {
  public:
   // With `exact`, every buffer is a fresh allocation of just its size and has no guard bands: a memory
   // checker then sees even a read whose value is discarded.
-  Arena(std::unique_ptr<Space> space, bool exact) : space_(std::move(space)), exact_(exact) {}
+  Arena(std::unique_ptr<MemorySpace> space, bool exact) : space_(std::move(space)), exact_(exact) {}
 
   // Gives each of the call's tensors an address and strides, but no contents yet. An output that is a pool
   // shares its input's buffer. Earlier buffers become invalid. Throws OutOfMemory.
@@ -34,7 +34,7 @@ class Arena {
   // A poisoned block with guard bands.
   Block scratch(const std::string& name, std::size_t bytes, Fill fill);
 
-  // Space::read_ahead() for these tensors and the guards of these blocks.
+  // MemorySpace::read_ahead() for these tensors and the guards of these blocks.
   void read_ahead(const std::vector<Field>& fields, const std::vector<Block>& blocks);
 
  private:
@@ -47,7 +47,7 @@ class Arena {
   void locate_near(Buffer& buffer);
   void locate_far(const std::vector<Buffer*>& group, const std::vector<FarRegion>& earlier);
 
-  std::unique_ptr<Space> space_;
+  std::unique_ptr<MemorySpace> space_;
   bool exact_;
   std::map<std::string, std::shared_ptr<Region>> regions_;
   std::vector<FarRegion> far_regions_;

@@ -15,12 +15,12 @@ namespace {
 
 using ::testing::ElementsAre;
 
-Call call_of(const std::string& keys) {
+Call arena_call(const std::string& keys) {
   return build_call(Case::parse("gated_delta_rule H=2 HV=4 K=8 V=6 dtype=bf16 " + keys));
 }
 
 TEST(Layouts, HaveTheirStridesAndAlignment) {
-  const Call call = call_of("B=2 T=5");
+  const Call call = arena_call("B=2 T=5");
   Arena arena(host_space(), false);
   arena.lay_out(call, Layout::dense);
   EXPECT_THAT(arena.buffer("q").strides(), ElementsAre(80, 16, 8, 1));
@@ -45,7 +45,7 @@ TEST(Layouts, HaveTheirStridesAndAlignment) {
 TEST(Layouts, BroadcastOnlyWhatIsConstant) {
   std::vector<double> by_head(5 * 4 * 6);
   for (std::size_t i = 0; i < by_head.size(); ++i) by_head[i] = static_cast<double>(i % 24);
-  const Call varied = call_of("B=1 T=5");
+  const Call varied = arena_call("B=1 T=5");
   Arena arena(host_space(), false);
   arena.lay_out(varied, Layout::broadcast);
   EXPECT_THAT(arena.buffer("do").strides(), ElementsAre(120, 24, 6, 1));
@@ -56,7 +56,7 @@ TEST(Layouts, BroadcastOnlyWhatIsConstant) {
 TEST(Layouts, ReachPastElement2To31WhenFar) {
   Arena arena(host_space(), false);
   for (const char* keys : {"B=2 T=5", "lengths=70,0,3"}) {
-    const Call call = call_of(keys);
+    const Call call = arena_call(keys);
     arena.lay_out(call, Layout::far);
     for (const char* name : {"q", "g", "o", "final_state", "dv"}) {
       const Buffer& buffer = arena.buffer(name);
@@ -69,7 +69,7 @@ TEST(Layouts, ReachPastElement2To31WhenFar) {
 TEST(Layouts, KeepFarMemoryForACallOfTheSameShape) {
   Arena arena(host_space(), false);
   const auto address_for = [&](const char* keys) {
-    arena.lay_out(call_of(keys), Layout::far);
+    arena.lay_out(arena_call(keys), Layout::far);
     return arena.buffer("q").data();
   };
   const Address first = address_for("B=2 T=5");
@@ -79,8 +79,8 @@ TEST(Layouts, KeepFarMemoryForACallOfTheSameShape) {
 }
 
 // Arguments come back as they went in, results are poisoned, and a write past a tensor is seen.
-void expect_round_trip(std::unique_ptr<Space> owned, const Call& call) {
-  Space& space = *owned;
+void expect_round_trip(std::unique_ptr<MemorySpace> owned, const Call& call) {
+  MemorySpace& space = *owned;
   Arena arena(std::move(owned), false);
   for (const LayoutInfo& layout : layouts()) {
     SCOPED_TRACE(layout.name);
@@ -108,19 +108,20 @@ void expect_round_trip(std::unique_ptr<Space> owned, const Call& call) {
 }
 
 TEST(Arena, KeepsValuesOnTheHost) {
-  for (const char* keys : {"B=3 T=5", "lengths=70,0,3"}) expect_round_trip(host_space(), call_of(keys));
+  for (const char* keys : {"B=3 T=5", "lengths=70,0,3"}) expect_round_trip(host_space(), arena_call(keys));
 }
 
 TEST(Arena, KeepsValuesWhoseHeadsComeFirst) {
   const Convention turned = Convention::parse("head_first=true,state=vk");
   for (const char* keys : {"B=1 T=5", "B=2 T=5", "lengths=70,0,3"})
-    expect_round_trip(host_space(), spell_call(call_of(keys), turned));
+    expect_round_trip(host_space(), spell_call(arena_call(keys), turned));
 }
 
 TEST(Arena, KeepsValuesOnTheGpu) {
   if (gpu_count() == 0) GTEST_SKIP() << "no GPU";
   const Gpu gpu(0);
-  for (const char* keys : {"B=3 T=5", "lengths=600,0,3"}) expect_round_trip(device_space(gpu), call_of(keys));
+  for (const char* keys : {"B=3 T=5", "lengths=600,0,3"})
+    expect_round_trip(device_space(gpu), arena_call(keys));
 }
 
 }  // namespace

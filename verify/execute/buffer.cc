@@ -50,7 +50,7 @@ void Block::check_guards(const std::string& name, std::byte value, std::size_t u
   }
 }
 
-Buffer::Buffer(Space& space, Field field, Placement placement)
+Buffer::Buffer(MemorySpace& space, Field field, Placement placement)
     : field_(std::move(field)),
       placement_(std::move(placement)),
       strides_(placement_.strides),

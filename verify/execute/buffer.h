@@ -20,7 +20,7 @@ std::byte fill_byte(Fill fill);
 
 // The bytes of a tensor or of scratch memory, with a band on each side.
 struct Block {
-  Space* space = nullptr;
+  MemorySpace* space = nullptr;
   Address data = 0;
   std::size_t bytes = 0, guard_before = 0, guard_after = 0;
 
@@ -34,7 +34,7 @@ struct Block {
 
 class Buffer {
  public:
-  Buffer(Space& space, Field field, Placement placement);
+  Buffer(MemorySpace& space, Field field, Placement placement);
 
   const Field& field() const { return field_; }
   const Block& block() const { return block_; }

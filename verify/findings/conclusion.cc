@@ -12,7 +12,7 @@ namespace {
 
 using Names = std::vector<std::string>;
 
-constexpr size_t kReasonsShown = 3, kGapsShown = 12;
+constexpr size_t kReasonsInVerdict = 3, kGapsShown = 12;
 
 Names at_most(Names names, size_t most) {
   if (names.size() <= most + 1) return names;
@@ -23,7 +23,7 @@ Names at_most(Names names, size_t most) {
 
 std::string why_not_verified(const Report& report) {
   if (!report.incomplete.empty()) return "the run is incomplete: " + report.incomplete;
-  if (!report.unverified.empty()) return joined(at_most(report.unverified, kReasonsShown), "; also, ");
+  if (!report.unverified.empty()) return joined(at_most(report.unverified, kReasonsInVerdict), "; also, ");
   const Names unproven = filtered(report.operators, [&](const std::string& op) {
     return std::ranges::none_of(report.cases,
                                 [&](const CaseReport& c) { return c.op == op && c.status == Status::pass; });

@@ -8,7 +8,7 @@
 namespace fla_verify {
 namespace {
 
-constexpr std::size_t kFaultsShown = 10;
+constexpr std::size_t kFaultsSummarised = 10;
 constexpr std::size_t kRowsShown = 200;
 
 // Text that makes no markup, link, table cell or formula.
@@ -57,9 +57,9 @@ std::string to_markdown(const Report& report) {
   std::string text = fmt::format("## fla-verify {}: {}\n\n**Result:** {}\n\n", escaped(report.command),
                                  verdict_label(report.verdict()), escaped(conclusion(report)));
   const std::vector<Fault> faults = faults_of(report);
-  for (const Fault& fault : first_n(faults, kFaultsShown)) text += fenced(to_terminal(fault));
-  if (faults.size() > kFaultsShown) {
-    text += fmt::format("And {}.\n\n", counted(std::ssize(faults) - kFaultsShown, "more fault"));
+  for (const Fault& fault : first_n(faults, kFaultsSummarised)) text += fenced(to_terminal(fault));
+  if (faults.size() > kFaultsSummarised) {
+    text += fmt::format("And {}.\n\n", counted(std::ssize(faults) - kFaultsSummarised, "more fault"));
   }
   for (const Table& table : report.tables) text += table_of(table);
   text += table_of(summary_table(report)) + table_of(accuracy_table(report));

@@ -11,7 +11,7 @@
 namespace fla_verify {
 namespace {
 
-constexpr std::size_t kFaultsShown = 25;
+constexpr std::size_t kFaultsPrinted = 25;
 constexpr std::size_t kLinesShown = 12;  // of one fact, such as what a worker printed
 
 std::string painted(const std::string& label, Verdict verdict, bool colour) {
@@ -42,10 +42,10 @@ std::string paragraph(std::string_view text) {
 std::string faults_section(const Report& report, bool colour) {
   const std::vector<Fault> faults = faults_of(report);
   std::string text;
-  for (const Fault& fault : first_n(faults, kFaultsShown)) text += to_terminal(fault, colour) + "\n";
-  if (faults.size() > kFaultsShown) {
+  for (const Fault& fault : first_n(faults, kFaultsPrinted)) text += to_terminal(fault, colour) + "\n";
+  if (faults.size() > kFaultsPrinted) {
     text += fmt::format("… and {}, which --json lists.\n\n",
-                        counted(std::ssize(faults) - kFaultsShown, "more fault"));
+                        counted(std::ssize(faults) - kFaultsPrinted, "more fault"));
   }
   return text;
 }

@@ -7,7 +7,7 @@
 #include "reference/recurrences/definition.h"
 
 namespace fla_verify::recurrences {
-namespace {
+namespace delta_rule {
 
 template <class Scalar>
 Vector<Scalar> forward(const Token<Scalar>& token, double scale, Matrix<Scalar>& S) {
@@ -43,8 +43,9 @@ Token<double> backward(const Token<double>& token, double scale, const Matrix<do
   return d;
 }
 
-}  // namespace
+}  // namespace delta_rule
 
-const Definition kDeltaRule = {forward<double>, forward<Complex>, backward};
+const Definition kDeltaRule = {delta_rule::forward<double>, delta_rule::forward<Complex>,
+                               delta_rule::backward};
 
 }  // namespace fla_verify::recurrences

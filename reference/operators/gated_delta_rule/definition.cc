@@ -7,7 +7,7 @@
 #include "reference/recurrences/definition.h"
 
 namespace fla_verify::recurrences {
-namespace {
+namespace gated_delta_rule {
 
 template <class Scalar>
 Vector<Scalar> forward(const Token<Scalar>& token, double scale, Matrix<Scalar>& S) {
@@ -49,8 +49,9 @@ Token<double> backward(const Token<double>& token, double scale, const Matrix<do
   return d;
 }
 
-}  // namespace
+}  // namespace gated_delta_rule
 
-const Definition kGatedDeltaRule = {forward<double>, forward<Complex>, backward};
+const Definition kGatedDeltaRule = {gated_delta_rule::forward<double>, gated_delta_rule::forward<Complex>,
+                                    gated_delta_rule::backward};
 
 }  // namespace fla_verify::recurrences

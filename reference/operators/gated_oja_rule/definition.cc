@@ -9,7 +9,7 @@
 #include "reference/recurrences/definition.h"
 
 namespace fla_verify::recurrences {
-namespace {
+namespace gated_oja_rule {
 
 template <class Scalar>
 Vector<Scalar> forward(const Token<Scalar>& token, double scale, Matrix<Scalar>& S) {
@@ -54,8 +54,9 @@ Token<double> backward(const Token<double>& token, double scale, const Matrix<do
   return d;
 }
 
-}  // namespace
+}  // namespace gated_oja_rule
 
-const Definition kGatedOjaRule = {forward<double>, forward<Complex>, backward};
+const Definition kGatedOjaRule = {gated_oja_rule::forward<double>, gated_oja_rule::forward<Complex>,
+                                  gated_oja_rule::backward};
 
 }  // namespace fla_verify::recurrences

@@ -7,7 +7,7 @@
 #include "reference/recurrences/definition.h"
 
 namespace fla_verify::recurrences {
-namespace {
+namespace gla {
 
 template <class Scalar>
 Vector<Scalar> forward(const Token<Scalar>& token, double scale, Matrix<Scalar>& S) {
@@ -41,8 +41,8 @@ Token<double> backward(const Token<double>& token, double scale, const Matrix<do
   return d;
 }
 
-}  // namespace
+}  // namespace gla
 
-const Definition kGla = {forward<double>, forward<Complex>, backward};
+const Definition kGla = {gla::forward<double>, gla::forward<Complex>, gla::backward};
 
 }  // namespace fla_verify::recurrences

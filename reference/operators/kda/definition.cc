@@ -8,7 +8,7 @@
 #include "reference/recurrences/definition.h"
 
 namespace fla_verify::recurrences {
-namespace {
+namespace kda {
 
 template <class Scalar>
 Vector<Scalar> forward(const Token<Scalar>& token, double scale, Matrix<Scalar>& S) {
@@ -51,8 +51,8 @@ Token<double> backward(const Token<double>& token, double scale, const Matrix<do
   return d;
 }
 
-}  // namespace
+}  // namespace kda
 
-const Definition kKda = {forward<double>, forward<Complex>, backward};
+const Definition kKda = {kda::forward<double>, kda::forward<Complex>, kda::backward};
 
 }  // namespace fla_verify::recurrences

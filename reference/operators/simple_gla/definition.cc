@@ -6,7 +6,7 @@
 #include "reference/recurrences/definition.h"
 
 namespace fla_verify::recurrences {
-namespace {
+namespace simple_gla {
 
 template <class Scalar>
 Vector<Scalar> forward(const Token<Scalar>& token, double scale, Matrix<Scalar>& S) {
@@ -37,8 +37,9 @@ Token<double> backward(const Token<double>& token, double scale, const Matrix<do
   return d;
 }
 
-}  // namespace
+}  // namespace simple_gla
 
-const Definition kSimpleGla = {forward<double>, forward<Complex>, backward};
+const Definition kSimpleGla = {simple_gla::forward<double>, simple_gla::forward<Complex>,
+                               simple_gla::backward};
 
 }  // namespace fla_verify::recurrences

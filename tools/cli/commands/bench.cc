@@ -244,12 +244,12 @@ class Bench {
                        {"row", "inputs", "pass", "kernel", "ms", "MiB", "over the row"}};
 };
 
-const Command command("bench", 70, "Verify kernels, then time them.",
-                      {{kOperators, kImpl, kNames, kDeclare, kAgainst,
-                        kCase.with_help("A case line to time in place of the standard rows."), kRows,
-                        kForwardOnly, kWhole, kHard, kJudges},
-                       output_flags()},
-                      [](const Arguments& arguments) { return Bench(arguments).run(); });
+const Command bench_command("bench", 70, "Verify kernels, then time them.",
+                            {{kOperators, kImpl, kNames, kDeclare, kAgainst,
+                              kCase.with_help("A case line to time in place of the standard rows."), kRows,
+                              kForwardOnly, kWhole, kHard, kJudges},
+                             output_flags()},
+                            [](const Arguments& arguments) { return Bench(arguments).run(); });
 
 }  // namespace
 }  // namespace fla_verify::cli

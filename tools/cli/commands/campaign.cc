@@ -75,7 +75,7 @@ int campaign(const Arguments& arguments) {
   return verdict;
 }
 
-const Command command(
+const Command campaign_command(
     "campaign", 120, "Fuzz on many GPUs or machines, with Ray.",
     {{kCases, kBudget,
       kSeed.with_help("Picks the cases. By default a fresh one, or that of the campaign to resume."),

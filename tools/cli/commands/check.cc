@@ -13,7 +13,7 @@ int check(const Arguments& arguments) {
   return finish_watched(arguments, plan, [&] { return run_check(open, plan, cases); });
 }
 
-const Command command(
+const Command check_command(
     "check", 10, "Run a suite of revealing cases that fits the kernel, or the given ones.",
     {{kCase.with_help("A case line to run in place of the suite. Several run in order in one worker.")},
      judging_flags(),

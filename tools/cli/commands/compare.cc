@@ -115,11 +115,12 @@ class Compare {
   std::set<std::string> sources_, conventions_;
 };
 
-const Command command("compare", 50, "Judge the results stored in case files or dumps.",
-                      {dump_flags("Case files, dumps or folders of them; then, if apart, their results."),
-                       {kRequireResults},
-                       output_flags()},
-                      [](const Arguments& arguments) { return Compare(arguments).run(); });
+const Command compare_command(
+    "compare", 50, "Judge the results stored in case files or dumps.",
+    {dump_flags("Case files, dumps or folders of them; then, if apart, their results."),
+     {kRequireResults},
+     output_flags()},
+    [](const Arguments& arguments) { return Compare(arguments).run(); });
 
 }  // namespace
 }  // namespace fla_verify::cli

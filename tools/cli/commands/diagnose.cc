@@ -165,12 +165,13 @@ class Diagnose {
   Report report_ = start_report("diagnose");
 };
 
-const Command command("diagnose", 71, "Say why a dumped step went wrong.",
-                      {dump_flags("A dump or a case file of one call. Its inputs are enough."),
-                       {kImpl.with_help("Run this kernel on the inputs, in place of any stored results."),
-                        kNames, kDeclare, kCut},
-                       output_flags()},
-                      [](const Arguments& arguments) { return Diagnose(arguments).run(); });
+const Command diagnose_command(
+    "diagnose", 71, "Say why a dumped step went wrong.",
+    {dump_flags("A dump or a case file of one call. Its inputs are enough."),
+     {kImpl.with_help("Run this kernel on the inputs, in place of any stored results."), kNames, kDeclare,
+      kCut},
+     output_flags()},
+    [](const Arguments& arguments) { return Diagnose(arguments).run(); });
 
 }  // namespace
 }  // namespace fla_verify::cli

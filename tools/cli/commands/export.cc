@@ -136,12 +136,12 @@ int run_export(const Arguments& arguments) {
   return 0;
 }
 
-const Command command("export", 60, "Write cases for a kernel that runs elsewhere.",
-                      {{kOperators.with_help("The operators whose suite is written. Default: all."),
-                        kOut.with_help("The folder to write the case files in.").as_required(), kCase,
-                        kConvention, kModel, kLimit, kForwardOnly.with_help("Write no cotangents."),
-                        kExtreme}},
-                      run_export);
+const Command export_command("export", 60, "Write cases for a kernel that runs elsewhere.",
+                             {{kOperators.with_help("The operators whose suite is written. Default: all."),
+                               kOut.with_help("The folder to write the case files in.").as_required(), kCase,
+                               kConvention, kModel, kLimit, kForwardOnly.with_help("Write no cotangents."),
+                               kExtreme}},
+                             run_export);
 
 }  // namespace
 }  // namespace fla_verify::cli

@@ -28,7 +28,7 @@ int fuzz(const Arguments& arguments) {
   return finish_watched(arguments, plan, [&] { return run_fuzz(open, plan); });
 }
 
-const Command command(
+const Command fuzz_command(
     "fuzz", 20, "Run random cases, and shrink those that fail.",
     {{kBudget, kCases,
       kSeed.with_help("Picks the cases. By default a fresh one, which the report gives; 0 with --shard."),

@@ -111,7 +111,7 @@ int run_gradcheck(const Arguments& arguments) {
   return output.emit(std::move(report));
 }
 
-const Command command(
+const Command gradcheck_command(
     "gradcheck", 30, "Check gradients, input by input and output by output.",
     {{kOperators.with_help("Operators; by default all that the implementation has and that have a backward."),
       kCase.with_help("A case line to use in place of the built-in ones and the suite.")},

@@ -32,8 +32,9 @@ int run_inspect(const Arguments& arguments) {
   return 0;
 }
 
-const Command command("inspect", 70, "Show what a dump holds, and how it is read.",
-                      {dump_flags("A case file, a dump or a folder of them."), output_flags()}, run_inspect);
+const Command inspect_command("inspect", 70, "Show what a dump holds, and how it is read.",
+                              {dump_flags("A case file, a dump or a folder of them."), output_flags()},
+                              run_inspect);
 
 }  // namespace
 }  // namespace fla_verify::cli

@@ -167,8 +167,8 @@ int list(const Arguments& arguments) {
   return 0;
 }
 
-const Command command("list", 200, "Show operators, case keys, implementations, regimes and mutants.",
-                      {{kTopic}}, list);
+const Command list_command("list", 200, "Show operators, case keys, implementations, regimes and mutants.",
+                           {{kTopic}}, list);
 
 }  // namespace
 }  // namespace fla_verify::cli

@@ -43,8 +43,8 @@ int merge(const Arguments& arguments) {
   return exit_code;
 }
 
-const Command command("merge", 130, "Join the reports of a run's shards.",
-                      {{kReports.as_required()}, output_flags()}, merge);
+const Command merge_command("merge", 130, "Join the reports of a run's shards.",
+                            {{kReports.as_required()}, output_flags()}, merge);
 
 }  // namespace
 }  // namespace fla_verify::cli

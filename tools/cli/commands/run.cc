@@ -120,12 +120,13 @@ int run_file(const Arguments& arguments) {
   return 0;
 }
 
-const Command command("run", 40, "Evaluate a case file's inputs, and store the results.",
-                      {dump_flags("A case file or a dump. Results that it holds are ignored."),
-                       {kOut.with_help("The case file to write: the inputs, with the results.").as_required(),
-                        kImpl, kNames, kDeclare},
-                       output_flags()},
-                      run_file);
+const Command run_command(
+    "run", 40, "Evaluate a case file's inputs, and store the results.",
+    {dump_flags("A case file or a dump. Results that it holds are ignored."),
+     {kOut.with_help("The case file to write: the inputs, with the results.").as_required(), kImpl, kNames,
+      kDeclare},
+     output_flags()},
+    run_file);
 
 }  // namespace
 }  // namespace fla_verify::cli

@@ -71,13 +71,12 @@ int play(const Arguments& arguments) {
   });
 }
 
-const Command command("scenarios", 25,
-                      "Play a serving engine's scheduler on prefill, decode and draft kernels.",
-                      {{kOperators, kCount, kSeed.with_help("That of the first scenario; 0 by default."),
-                        kSteps, kNoShrink},
-                       kernel_flags(),
-                       output_flags()},
-                      play);
+const Command scenarios_command(
+    "scenarios", 25, "Play a serving engine's scheduler on prefill, decode and draft kernels.",
+    {{kOperators, kCount, kSeed.with_help("That of the first scenario; 0 by default."), kSteps, kNoShrink},
+     kernel_flags(),
+     output_flags()},
+    play);
 
 }  // namespace
 }  // namespace fla_verify::cli

@@ -94,14 +94,14 @@ int selftest(const Arguments& arguments) {
   return output.emit(std::move(report));
 }
 
-const Command command("selftest", 80, "Count planted faults caught, and false alarms raised.",
-                      {{kOperators.with_help("Operators; by default all."), kKinds, kControls,
-                        kSeed.with_help("The first seed; 0 by default."), kSeeds,
-                        kCases.with_help("A fault must be caught within this many cases; 500 by default."),
-                        kControlCases, kNoCheck, kFronts, kNoShrink,
-                        kJobs.with_help("Searches at once; by default one for each core.")},
-                       output_flags()},
-                      selftest);
+const Command selftest_command(
+    "selftest", 80, "Count planted faults caught, and false alarms raised.",
+    {{kOperators.with_help("Operators; by default all."), kKinds, kControls,
+      kSeed.with_help("The first seed; 0 by default."), kSeeds,
+      kCases.with_help("A fault must be caught within this many cases; 500 by default."), kControlCases,
+      kNoCheck, kFronts, kNoShrink, kJobs.with_help("Searches at once; by default one for each core.")},
+     output_flags()},
+    selftest);
 
 }  // namespace
 }  // namespace fla_verify::cli

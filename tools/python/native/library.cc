@@ -59,10 +59,10 @@ struct Library {
 };
 
 // A call, converted once. It can run many times, from any thread, on tensors that are laid out alike.
-class Step {
+class LibraryStep {
  public:
-  Step(const Library& library, std::string op, std::string variant, std::vector<Argument> arguments,
-       Options options, bool needs_backward, int device)
+  LibraryStep(const Library& library, std::string op, std::string variant, std::vector<Argument> arguments,
+              Options options, bool needs_backward, int device)
       : kernel_(library.kernel),
         op_(std::move(op)),
         variant_(std::move(variant)),
@@ -81,8 +81,8 @@ class Step {
       tensors_.push_back({name.c_str(), tensor, static_cast<uint32_t>(written ? FLA_WRITE : FLA_READ)});
     }
   }
-  Step(const Step&) = delete;  // it points into itself
-  Step& operator=(const Step&) = delete;
+  LibraryStep(const LibraryStep&) = delete;  // it points into itself
+  LibraryStep& operator=(const LibraryStep&) = delete;
 
   Answer plan() const {
     Message message{};
@@ -141,10 +141,10 @@ void bind_library(nb::module_& module) {
   nb::class_<Library>(module, "Library")
       .def(nb::init<const std::string&>())
       .def("variants", &Library::variants);
-  nb::class_<Step>(module, "Step")
+  nb::class_<LibraryStep>(module, "Step")
       .def(nb::init<const Library&, std::string, std::string, std::vector<Argument>, Options, bool, int>())
-      .def("plan", &Step::plan)
-      .def("run", &Step::run, nb::call_guard<nb::gil_scoped_release>());
+      .def("plan", &LibraryStep::plan)
+      .def("run", &LibraryStep::run, nb::call_guard<nb::gil_scoped_release>());
 }
 
 }  // namespace fla_verify::python

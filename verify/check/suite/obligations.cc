@@ -21,13 +21,13 @@ namespace {
 using enum Obligation::Rank;
 
 // A row without an example shares the one above.
-struct Row {
+struct ObligationRow {
   std::string_view example, what, shows;
   Obligation::Rank rank = further;
 };
 
 // `export` numbers its files in this order, so new rows go to the end of kLaterRows.
-constexpr Row kFirstRows[] = {
+constexpr ObligationRow kFirstRows[] = {
     // Lengths around the chunk edges, with a decay weak enough for the carried state to show.
     {"T=128 H=2", "sequences of more than one token", "T>1", essential},
     {"", "sequences of more than 64 tokens", "T>1 T>64", essential},
@@ -92,7 +92,7 @@ constexpr Row kFirstRows[] = {
     {"T=1 H=1 K=16 V=16 copies=65600", "over 65,535 sequences × heads", "copies>1"},
 };
 
-constexpr Row kLaterRows[] = {
+constexpr ObligationRow kLaterRows[] = {
     {"T=40 H=1 K=32 V=128 dtype=fp32", "V ≥ 128 in fp32", "V>=128 dtype=fp32"},
     // Under a fast gate its gradient is small beside the terms that cancel in it.
     {"T=256 H=2 K=32 V=32 gate=fast", "a fast gate in bf16", "gate=fast dtype=bf16"},
@@ -170,9 +170,9 @@ class List {
     if (!added.is_met_by(traits_of(example, true))) added.what.clear();
   }
 
-  void add_rows(std::span<const Row> rows) {
+  void add_rows(std::span<const ObligationRow> rows) {
     std::string_view example;
-    for (const Row& row : rows) {
+    for (const ObligationRow& row : rows) {
       if (!row.example.empty()) example = row.example;
       add(case_from(op_, example), with_own_sizes(op_, row.what), with_own_sizes(op_, row.shows), row.rank);
     }

@@ -6,7 +6,7 @@ namespace {
 constexpr bool kEveryOption = true;
 
 // A case keeps those of its serving features that the run explores, so the examples mix them freely.
-constexpr ServingRow kRows[] = {
+constexpr ServingRow kServingRows[] = {
     {"lengths=3,70,1,0,2 with=state_indices,has_initial_state", "the states and calls of serving engines",
      ""},
     {"", "fresh sequences", "with=has_initial_state"},
@@ -71,6 +71,6 @@ constexpr ServingRow kRows[] = {
 
 }  // namespace
 
-std::span<const ServingRow> serving_rows() { return kRows; }
+std::span<const ServingRow> serving_rows() { return kServingRows; }
 
 }  // namespace fla_verify

@@ -20,7 +20,7 @@ namespace {
 using Kind = CaseKey::Kind;
 using Passes = std::function<bool(const Case&)>;
 
-constexpr int64_t kSmallestTile = 16, kFewHeads = 8, kFewSequences = 8;
+constexpr int64_t kSmallestTile = 16, kOrdinaryHeads = 8, kOrdinarySequences = 8;
 
 Need need(std::string aspect, std::string text, const std::function<Case(Case)>& edit,
           bool may_only_reveal = false) {
@@ -116,7 +116,8 @@ void add_shape_suspects(const Case& s, const std::vector<std::string>& sizes, bo
 
   // Many heads may count whether or not they share their queries and keys.
   const std::string& wide = s.op().wide_heads;
-  const bool wide_counts = s.size("H") > kFewHeads && wide != "H" && !passes(with_heads(s, 1, s.size(wide)));
+  const bool wide_counts =
+      s.size("H") > kOrdinaryHeads && wide != "H" && !passes(with_heads(s, 1, s.size(wide)));
   add_threshold(s, wide_counts ? wide : "H", s.size(wide_counts ? wide : "H"),
                 wide_counts ? capped_wide_heads : capped_heads, passes, suspects);
   for (const std::string& axis : sizes) {
@@ -163,7 +164,7 @@ Needs find_needs(const Case& shrunk, const std::function<Probed(const Case&)>& p
   std::vector<Need> suspects;
   add_key_suspects(shrunk, suspects);
   append(suspects, structure_suspects(shrunk.op()));
-  if (const int64_t count = std::ssize(shrunk.lengths()); !shrunk.packed() || count >= kFewSequences)
+  if (const int64_t count = std::ssize(shrunk.lengths()); !shrunk.packed() || count >= kOrdinarySequences)
     add_threshold(shrunk, shrunk.packed() ? "N" : "B", count, capped_sequences, passes, suspects);
   if (sizes.size() == 2 && passes(Case(shrunk).set(sizes[0], shrunk.size(sizes[1])))) {
     const Need unequal = need("unequal", fmt::format("{} ≠ {}", sizes[0], sizes[1]),

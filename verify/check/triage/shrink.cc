@@ -23,7 +23,7 @@ using Cases = std::vector<Case>;
 constexpr int64_t kFewSequences = 48, kFewHeads = 8;
 
 // One direction in which a case can get simpler: its next steps that way, boldest first.
-using Step = std::function<Cases(const Case&)>;
+using Shrinker = std::function<Cases(const Case&)>;
 
 // RapidCheck's bisection from 1 up to `value`, after the edges at which faults tend to start.
 std::vector<int64_t> smaller(int64_t value) {
@@ -119,8 +119,8 @@ Cases smaller_size(const AxisSpec& axis, bool few_shapes, const Case& c) {
   return steps;
 }
 
-std::vector<Step> steps_for(const Operator& op, bool few_shapes) {
-  std::vector<Step> steps{std::bind_front(plainer_key, "copies"), fewer_sequences};
+std::vector<Shrinker> steps_for(const Operator& op, bool few_shapes) {
+  std::vector<Shrinker> steps{std::bind_front(plainer_key, "copies"), fewer_sequences};
   if (!few_shapes) steps.emplace_back(fewer_heads);
   steps.emplace_back(shorter_sequences);
   for (const CaseKey& key : case_keys(op)) {
@@ -139,7 +139,7 @@ std::vector<Step> steps_for(const Operator& op, bool few_shapes) {
 // Each direction is followed to its end. If any made progress, all are tried again.
 rc::Shrinkable<Case> shrink_tree(const Case& c, bool few_shapes) {
   rc::Shrinkable<Case> tree = rc::shrinkable::just(c);
-  for (const Step& step : steps_for(c.op(), few_shapes)) {
+  for (const Shrinker& step : steps_for(c.op(), few_shapes)) {
     tree = rc::shrinkable::postShrink(tree, [step](const Case& from) {
       return rc::seq::filter(rc::seq::fromContainer(step(from)),
                              [from](const Case& to) { return to != from && to.valid(); });

@@ -71,7 +71,7 @@ class SparseDeviceRegion : public Region {
 
 // Everything is ordered on the default stream. Workers that share a GPU take turns on it, so a wait costs far
 // more than a small copy. Copies are therefore queued, by way of pinned memory, as far as they fit in that.
-class DeviceSpace : public Space {
+class DeviceSpace : public MemorySpace {
  public:
   explicit DeviceSpace(int ordinal) : ordinal_(ordinal) {
     void* memory = nullptr;
@@ -152,6 +152,8 @@ class DeviceSpace : public Space {
 
 }  // namespace
 
-std::unique_ptr<Space> device_space(const Gpu& gpu) { return std::make_unique<DeviceSpace>(gpu.ordinal()); }
+std::unique_ptr<MemorySpace> device_space(const Gpu& gpu) {
+  return std::make_unique<DeviceSpace>(gpu.ordinal());
+}
 
 }  // namespace fla_verify

@@ -38,7 +38,7 @@ class HostRegion : public Region {
 
 std::byte* pointer(Address address) { return reinterpret_cast<std::byte*>(address); }
 
-class HostSpace : public Space {
+class HostSpace : public MemorySpace {
  public:
   std::unique_ptr<Region> allocate(std::size_t bytes) override {
     return std::make_unique<HostRegion>(bytes, kFence);
@@ -64,6 +64,6 @@ class HostSpace : public Space {
 
 }  // namespace
 
-std::unique_ptr<Space> host_space() { return std::make_unique<HostSpace>(); }
+std::unique_ptr<MemorySpace> host_space() { return std::make_unique<HostSpace>(); }
 
 }  // namespace fla_verify

@@ -46,9 +46,9 @@ struct Range {
 };
 
 // Fills and writes take effect in order, but on a GPU only by its next synchronisation.
-class Space {
+class MemorySpace {
  public:
-  virtual ~Space() = default;
+  virtual ~MemorySpace() = default;
 
   virtual std::unique_ptr<Region> allocate(std::size_t bytes) = 0;
 
@@ -64,8 +64,8 @@ class Space {
   virtual void read_ahead(std::span<const Range> /*ranges*/) {}
 };
 
-std::unique_ptr<Space> host_space();
-std::unique_ptr<Space> device_space(const Gpu& gpu);
+std::unique_ptr<MemorySpace> host_space();
+std::unique_ptr<MemorySpace> device_space(const Gpu& gpu);
 
 constexpr int64_t round_up(int64_t value, int64_t multiple) {
   return (value + multiple - 1) / multiple * multiple;

@@ -23,7 +23,6 @@
 namespace fla_verify {
 namespace {
 
-constexpr double kRuined = 0.1;          // RMS error over RMS value, of one head's output
 constexpr double kAbsorbingGate = -1e5;  // beside it, fp32 keeps other gates to 1% at best
 constexpr double kLeftBehind = 1e-2;     // of a runaway's size
 

@@ -23,7 +23,6 @@ using tolerance::Segment;
 constexpr double kRunaway = 100;
 // With no key to scale, a result is taken for a polynomial of the inputs, of this degree at most.
 constexpr double kDegree = 5, kPolynomialSlack = 1e4;
-constexpr double kRuined = 0.1;
 constexpr int kMostThreads = 4;  // each holds a head group's results in float64
 
 bool earlier(const Event& a, const Event& b) {

@@ -21,6 +21,8 @@ struct Event {
 // For each argument that has values outside the domain, the earliest; `size` counts them. Earliest first.
 std::vector<Event> bad_values(const Call& call);
 
+inline constexpr double kRuined = 0.1;  // RMS error over RMS value, of one head's output
+
 struct Survey {
   // The first token at which the exact output is far larger than a stable recurrence could make it.
   // `size` is the largest value that its head group reaches.

@@ -10,7 +10,7 @@
 namespace fla_verify {
 namespace {
 
-constexpr uint64_t kLongestHeader = 1 << 16, kLongestString = 1 << 12;
+constexpr uint64_t kLongestNpyHeader = 1 << 16, kLongestString = 1 << 12;
 
 InputError damaged() {
   return {"the array's header cannot be read", "it is not as NumPy writes it, so the file is damaged.",
@@ -50,7 +50,7 @@ bool is_pickled_none(const Source& data) {
 std::optional<Dump> list_npy(const Source& source, const std::string& label) {
   const int width = source.little_endian(6, 1) == 1 ? 2 : 4;
   const uint64_t length = source.little_endian(8, width), start = 8 + width + length;
-  if (length > kLongestHeader) throw damaged();
+  if (length > kLongestNpyHeader) throw damaged();
   const auto [type_text, sizes, fortran_order] = parse_header(source.text(8 + width, length));
   const Source data = source.part(start, source.size() - start);
   const Shape shape = parse_shape(sizes);

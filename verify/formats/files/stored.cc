@@ -19,7 +19,7 @@ namespace {
 static_assert(std::endian::native == std::endian::little, "tensors are copied to and from files as they are");
 
 constexpr std::size_t kLargestRank = 32;
-constexpr uint64_t kLargestSize = uint64_t{1} << 56;
+constexpr uint64_t kLargestExtent = uint64_t{1} << 56;
 constexpr uint64_t kLargestEmptyExtent = 1 << 20;  // no bytes back an empty tensor's other axes
 
 struct ElementType {
@@ -120,7 +120,7 @@ uint64_t stored_bytes(const Encoding& encoding) {
     fits = fits && size >= 0 && !__builtin_mul_overflow(extent, std::max<uint64_t>(size, 1), &extent);
   }
   const bool empty = contains(encoding.shape, 0);
-  if (!fits || extent > (empty ? kLargestEmptyExtent : kLargestSize)) {
+  if (!fits || extent > (empty ? kLargestEmptyExtent : kLargestExtent)) {
     throw InputError(fmt::format("the shape is {:.120}", to_string(encoding.shape)),
                      "no tensor is that large, so the file is damaged.", "save it again.");
   }

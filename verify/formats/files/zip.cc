@@ -13,7 +13,7 @@ namespace {
 
 constexpr uint64_t kBlock = 1 << 16, kBestDeflateRatio = 1032;
 
-InputError damaged(const std::string& problem) {
+InputError damaged_archive(const std::string& problem) {
   return {problem, "the zip archive is truncated or damaged.", "save or copy it again, and let that finish."};
 }
 
@@ -26,7 +26,7 @@ class Archive {
     if (zip_) return;
     zip_source_free(bytes);
     zip_error_fini(&error_);
-    throw damaged("the archive's list of files is missing, or cannot be read");
+    throw damaged_archive("the archive's list of files is missing, or cannot be read");
   }
 
   zip_t* get() const { return zip_.get(); }
@@ -41,8 +41,8 @@ class Archive {
     }
     const auto next = [&](void* to, uint64_t asked, uint64_t expected) {
       if (!file || zip_fread(file.get(), to, asked) != static_cast<int64_t>(expected))
-        throw damaged(fmt::format("it cannot be unpacked: {}",
-                                  file ? zip_file_strerror(file.get()) : zip_strerror(get())));
+        throw damaged_archive(fmt::format("it cannot be unpacked: {}",
+                                          file ? zip_file_strerror(file.get()) : zip_strerror(get())));
       position_ += expected;
     };
     for (std::vector<std::byte> skipped; position_ < offset;
@@ -103,10 +103,11 @@ Sources list_zip(const Source& source) {
                        "unpack the archive, and name the folder.");
     }
     if (member.comp_size > source.size() - packed)
-      throw damaged("the archive's files share bytes, or lack some");
+      throw damaged_archive("the archive's files share bytes, or lack some");
     packed += member.comp_size;
     if (member.size > member.comp_size * (stored ? 1 : kBestDeflateRatio))
-      throw damaged(fmt::format("'{}' claims {} bytes, packed into {}", name, member.size, member.comp_size));
+      throw damaged_archive(
+          fmt::format("'{}' claims {} bytes, packed into {}", name, member.size, member.comp_size));
     files.insert_or_assign(name, Source(member.size, std::bind_front(&Archive::read, archive, member)));
   }
   return files;
