@@ -235,10 +235,17 @@ bool is_a_layers_step(const RowParams& p) {
          p.final.count > 0;
 }
 
+#if defined(__CUDA_ARCH__) && __CUDA_ARCH__ < 900
+constexpr int kResidentSteps = 16;  // the most blocks that some GPUs hold on a multiprocessor
+#else
+constexpr int kResidentSteps = 28;
+#endif
+
 // Each sequence has one token, and its own index as its slot. With its form known to the compiler, the last
 // load starts in half the instructions.
 template <bool kChannelGates>
-__global__ void __launch_bounds__(kWarpSize, 28) layer_step_kernel(const __grid_constant__ RowParams given) {
+__global__ void __launch_bounds__(kWarpSize, kResidentSteps)
+    layer_step_kernel(const __grid_constant__ RowParams given) {
   using Own = Rows<float, kChannelGates>;
   const RowParams p = as_a_layer_has_them(given);
   const int state = p.splits.quotient(block_index()), sequence = p.heads.quotient(state);
