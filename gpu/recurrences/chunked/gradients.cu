@@ -134,8 +134,8 @@ FLA_DEVICE void address_gradients(ContentSums<T, kCorrects>& sums, GradientShare
   const TileGates gates = record.gates(p, shared.sweeps.gate_parameters, tile);
   Fragment g, dg;
   gates.read_log2_decays(g, shared.addresses.gates);
-  sweep_chunk(sums, shared.sweeps, shared.addresses.x, shared.addresses.a, p, g, Epilogue(shared.contents.y, p.along_y, place),
-              Epilogue(dx_tile, p.dx, place), dg);
+  sweep_chunk(sums, shared.sweeps, shared.addresses.x, shared.addresses.a, p, g,
+              Epilogue(shared.contents.y, p.along_y, place), Epilogue(dx_tile, p.dx, place), dg);
   gates.pull_back(dg, shared.addresses.gates,
                   p.gate_partials + (record.index * p.gates.columns + kChunk * tile));
 }
@@ -174,8 +174,9 @@ class NormGradients {
       const auto& [map, tensor] = launch_.pulled[n][0];
       if (!tensor.present()) continue;
       const auto gradient = [&](int tile) -> auto& { return tiles()[tile][0][n]; };
-      pull_through_norm(gradient, [&](int tile) -> auto& { return tiles()[tile][1][n]; }, gradient,
-                        n == 0 ? shared_.sweeps.norms.keys : shared_.sweeps.norms.queries);
+      pull_through_norm(
+          gradient, [&](int tile) -> auto& { return tiles()[tile][1][n]; }, gradient,
+          n == 0 ? shared_.sweeps.norms.keys : shared_.sweeps.norms.queries);
       sync_block();
 #pragma unroll 1
       for (int tile = 0; tile < kPulledTiles; ++tile)
