@@ -171,8 +171,9 @@ def oracle(op: str | Definition, *tensors: Any, **arguments: Any) -> Any:
     Takes the operator's tensors and options by name; the required tensors may also come by position.
     Returns its outputs as float64, on the inputs' device: a tuple if there are several.
     """
-    if isinstance(op, Definition):
-        return op.exact(tensors, arguments)
-    from ._oracle import evaluate  # imports torch
+    from ._oracle import by_name, evaluate  # imports torch
 
+    if isinstance(op, Definition):
+        with op.registered():
+            return op.exact(by_name(_core.find_operator(op.name), tensors, arguments))
     return evaluate(_core.find_operator(op), tensors, arguments)

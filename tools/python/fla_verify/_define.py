@@ -37,12 +37,9 @@ class Definition:
         complete(self._reference)
         self.evaluate = Runs(self._reference).evaluate
 
-    def exact(self, positional: tuple[Any, ...], named: dict[str, Any]) -> Any:
-        """What `oracle` returns."""
-        from ._oracle import _by_name
-
-        with self.registered():
-            return self._reference.in_float64(_by_name(_core.find_operator(self.name), positional, named))
+    def exact(self, arguments: dict[str, Any]) -> Any:
+        """What `oracle` returns. The operator must be registered."""
+        return self._reference.in_float64(arguments)
 
     @property
     def spec(self) -> str:

@@ -34,7 +34,7 @@ class _Oracle(torch.autograd.Function):
         return None, *(gradients.get(f"d{name}") for name in names)
 
 
-def _by_name(op: _core.Operator, positional: tuple[Any, ...], named: dict[str, Any]) -> dict[str, Any]:
+def by_name(op: _core.Operator, positional: tuple[Any, ...], named: dict[str, Any]) -> dict[str, Any]:
     specs: list[_core.Input | _core.Option] = [*op.inputs, *op.options]
     required = [spec.name for spec in op.inputs if spec.required]
     if len(positional) > len(required):
@@ -57,7 +57,7 @@ def _by_name(op: _core.Operator, positional: tuple[Any, ...], named: dict[str, A
 
 
 def evaluate(op: _core.Operator, positional: tuple[Any, ...], named: dict[str, Any]) -> Any:
-    options = {name: value for name, value in _by_name(op, positional, named).items() if value is not None}
+    options = {name: value for name, value in by_name(op, positional, named).items() if value is not None}
     given = {spec.name: torch.as_tensor(options.pop(spec.name)) for spec in op.inputs if spec.name in options}
     inputs = {
         name: x.to("cpu", torch.float64 if x.is_floating_point() else x.dtype) for name, x in given.items()

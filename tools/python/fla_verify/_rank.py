@@ -15,11 +15,11 @@ from torch.utils._pytree import tree_flatten, tree_leaves, tree_map_only, tree_u
 
 from . import _collectives, _partition, _ranks
 from ._autotune import Autotuning
+from ._compile_time import excuse_compile_time
 from ._errors import Excluded, Unimplemented, Unsupported, WrongResult, summarize
 from ._frameworks import Arrays, Pullback
 from ._kernel import Form
 from ._torch import Torch
-from ._worker import excuse_compile_time
 
 # What a function's parameter of each name is given.
 ROLES = {

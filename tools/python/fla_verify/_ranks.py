@@ -26,6 +26,16 @@ _GRACE_SECONDS = 0.5  # for the other ranks to report, once one has failed
 _MOST_FILES = 250
 _START, _END = b"s", b"e"
 
+# This package may have come from a folder that is not on the path, as in a worker.
+_LAUNCHER = """
+import sys
+sys.path.insert(0, sys.argv.pop())
+import fla_verify
+del sys.path[0]
+from fla_verify._rank import main
+main()
+"""
+
 BUSY = b""  # a rank's message while it compiles. Any other is a pickled result or exception.
 
 
@@ -55,7 +65,7 @@ class Ranks:
         }
         with theirs:
             self._launcher = subprocess.Popen(
-                [sys.executable, "-u", "-c", "from fla_verify._rank import main; main()"],
+                [sys.executable, "-u", "-c", _LAUNCHER, os.path.dirname(os.path.dirname(__file__))],
                 stdin=theirs.fileno(),
                 env=environment,
                 start_new_session=True,  # so that it outlives a worker that is killed, and reaps the ranks

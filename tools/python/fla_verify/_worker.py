@@ -7,8 +7,6 @@ import os
 import select
 import sys
 import threading
-import time
-import traceback
 from collections.abc import Callable
 from pathlib import Path
 from types import ModuleType
@@ -16,37 +14,12 @@ from typing import Any
 
 from . import _autotune, _core
 from ._compile_once import compile_each_kernel_once
+from ._compile_time import excuse_compile_time
 from ._declared import declared_of, parse_declarations, require_choice
 from ._define import Definition
 from ._errors import InputError, summarize
 from ._fla import fla_forms
 from ._kernel import Adapter, Form
-
-_COMPILERS = (
-    "/fla_verify/_compile_once.py",
-    "/triton/compiler/",
-    "/triton/runtime/build.py",
-    "/triton/runtime/cache.py",
-    "/jax/_src/compiler.py",
-    "/torch/_inductor/compile_fx.py",
-    "/torch/_dynamo/convert_frame.py",
-    "/torch/utils/cpp_extension.py",
-    "/tilelang/engine/",
-    "/cutlass/base_dsl/compiler.py",
-)
-
-
-def excuse_compile_time(report_progress: Callable[[], None]) -> None:
-    """Restarts the hang clock while a compiler is on some thread's stack, for an hour on end at most."""
-    seconds = 0
-    while True:
-        time.sleep(1)
-        stacks = sys._current_frames().values()
-        files = {frame.f_code.co_filename for top in stacks for frame, _ in traceback.walk_stack(top)}
-        del stacks  # frames keep their tensors alive
-        seconds = seconds + 1 if any(mark in file for file in files for mark in _COMPILERS) else 0
-        if 0 < seconds < 3600:
-            report_progress()
 
 
 def _import_file(path: Path) -> ModuleType:

@@ -124,7 +124,7 @@ def test_a_definitions_options_and_sizes_are_judged_where_they_matter(kernel, ve
     ],
 )
 def test_the_suite_has_all_optional_steps_in_one_call(op, together):
-    assert any(all(word in line for word in together) for line in fla_verify._core.suite(op, []))
+    assert any(all(word in line for word in together) for line in fla_verify._core.suite(op, [], []))
 
 
 def norm_with(square=torch.square, silu=torch.nn.functional.silu):
