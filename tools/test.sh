@@ -20,6 +20,7 @@ cmake --preset default -DPython_EXECUTABLE="$VENV/bin/python" >/dev/null
 cmake --build build -j "$(nproc)"
 
 # Tests run side by side, so each keeps to one thread unless it asks for more.
+cores=$(nproc)  # which the next line would lower
 export OMP_NUM_THREADS=1
-ctest --preset default -j "$(nproc)"
-python -m pytest -q -n "$(nproc)"
+ctest --preset default -j "$cores"
+python -m pytest -q -n "$cores"
