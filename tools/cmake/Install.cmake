@@ -51,7 +51,12 @@ install(FILES LICENSE NOTICE DESTINATION share/doc/fla_verify)
 # The verifier is static because Debian's RapidCheck cannot go into a shared library. Its users link the very
 # libraries that it was compiled against.
 install(TARGETS fla_fuzz fla_verify DESTINATION lib)
-install(FILES $<TARGET_FILE:rapidcheck> $<TARGET_FILE:fmt::fmt> DESTINATION lib/fla_verify)
+if(TARGET ${LIBZIP})
+  set(libzip $<TARGET_FILE:${LIBZIP}>)
+else()
+  file(REAL_PATH ${LIBZIP} libzip)
+endif()
+install(FILES $<TARGET_FILE:rapidcheck> $<TARGET_FILE:fmt::fmt> ${libzip} DESTINATION lib/fla_verify)
 
 set(headers include/fla_verify)
 set(header_patterns FILES_MATCHING PATTERN *.h REGEX "/(testing|example|plugin|emulation|mutants|controls)$" EXCLUDE)
