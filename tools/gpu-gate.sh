@@ -29,7 +29,8 @@ usage: tools/gpu-gate.sh [--steps STEP,...] [--seed N] [--impl I] OUT [CASES [OP
                the build must hold PTX, as with FLA_VERIFY_CUDA_ARCHITECTURES=all
   memcheck, racecheck   compute-sanitizer on the cases in gpu/testing/ragged/ and filling.txt
 
-FLA_VERIFY_BUILD names the build folder.
+FLA_VERIFY_BUILD names the build folder. Leave the machine to the gate: most steps use every core, and under load
+racecheck times out.
 EOF
 }
 refuse() { usage "$1" >&2 && exit 2; }
