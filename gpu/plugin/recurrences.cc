@@ -49,7 +49,8 @@ RecurrenceArgs arguments(const Call& call, RecurrenceKernel kernel, bool batch_i
           .checkpoint_interval = static_cast<int>(call.number("checkpoint_interval").value_or(64)),
           .checkpoints_before = before_chunks,
           .batch_invariant = batch_invariant,
-          .pads_v = call.tensor("initial_state") && call.tensor("o").shape[3] > call.tensor("v").shape[3]};
+          .unfinished_sequences = call.tensor("unfinished_sequences"),
+          .resumed_sequences = call.tensor("resumed_sequences")};
 }
 
 RecurrenceGradients gradients(const Call& call) {
@@ -89,16 +90,26 @@ void plan_short(const Call& call, FlaPlan& result) {
   plan_kernel<RecurrenceKernel::kRecurrent>(call, result);
 }
 
+// In both directions, a step that is given `summaries` stops once it has written them.
 template <RecurrenceKernel kKernel, bool kInvariant = false>
 void forward(const Call& call) {
-  recurrence(arguments(call, kKernel, kInvariant), call.saved().bytes > 0 ? call.saved() : call.workspace(),
-             call.stream());
+  const RecurrenceArgs args = arguments(call, kKernel, kInvariant);
+  const Workspace workspace = call.saved().bytes > 0 ? call.saved() : call.workspace();
+  if (const Output summaries = call.tensor("summaries")) {
+    summarize(args, summaries, workspace, call.stream());
+  } else {
+    recurrence(args, workspace, call.stream());
+  }
 }
 
 template <RecurrenceKernel kKernel, bool kInvariant = false>
 void backward(const Call& call) {
-  recurrence_backward(arguments(call, kKernel, kInvariant), gradients(call), call.saved(), call.workspace(),
-                      call.stream());
+  const RecurrenceArgs args = arguments(call, kKernel, kInvariant);
+  if (const Output summaries = call.tensor("summaries")) {
+    summarize_backward(args, gradients(call), summaries, call.saved(), call.workspace(), call.stream());
+  } else {
+    recurrence_backward(args, gradients(call), call.saved(), call.workspace(), call.stream());
+  }
 }
 
 }  // namespace

@@ -174,6 +174,8 @@ bool has_drafts(const RecurrenceArgs& args) {
   return args.num_accepted_tokens || args.token_state_indices || args.parent_tokens || args.token_states;
 }
 
+bool is_summarized(const RecurrenceArgs& args) { return args.unfinished_sequences || args.resumed_sequences; }
+
 void check_arguments(const RecurrenceArgs& args) {
   const Checker check(traits_of(args.op).name);
   check.input("q", args.q, {{"B"}, {"T"}, {"H"}, {"K"}}, kFloatTypes);
@@ -181,9 +183,7 @@ void check_arguments(const RecurrenceArgs& args) {
   const Axis key_heads{"H", args.q.shape[2]}, keys{"K", args.q.shape[3]};
   check.input("k", args.k, {batch, tokens, key_heads, keys}, kFloatTypes);
   check.input("v", args.v, {batch, tokens, {"HV"}, {"V"}}, kFloatTypes);
-  const bool pads = args.pads_v && args.forward_only && args.op != Recurrence::kGatedOjaRule &&
-                    args.o.shape[3] > args.v.shape[3];
-  const Axis heads{"HV", args.v.shape[2]}, values{"V", pads ? args.o.shape[3] : args.v.shape[3]};
+  const Axis heads{"HV", args.v.shape[2]}, values{"V", args.v.shape[3]};
   check.head_groups(heads, key_heads);
   check_beta(check, args, batch, tokens, heads, args.op == Recurrence::kGatedOjaRule ? keys : values);
   check.output("o", args.o, {batch, tokens, heads, values}, {args.v.dtype});
@@ -192,6 +192,12 @@ void check_arguments(const RecurrenceArgs& args) {
   check_slots(check, args, batch, tokens, sequences);
   check_states(check, args, sequences, heads, keys, values);
   check_stored_states(check, args, sequences, heads, keys, values);
+  check.optional_input("unfinished_sequences", args.unfinished_sequences, {{"n"}}, kIndexTypes);
+  check.optional_input("resumed_sequences", args.resumed_sequences, {{"n"}}, kIndexTypes);
+  if (is_summarized(args) && (sequences.size == 0 || args.checkpoint_state)) {
+    check.invalid("sequences are listed for a summary.", "the call has none, or has checkpoint_offsets.",
+                  "leave unfinished_sequences and resumed_sequences absent.");
+  }
   check.head_size(keys, kMaxHeadSize);
   check.head_size(values, kMaxHeadSize);
 }
@@ -227,6 +233,19 @@ void check_gradients(const RecurrenceArgs& args, const RecurrenceGradients& d) {
   check_gradient(check, "dinitial_state", d.dinitial_state, args.initial_state);
   check_gradient(check, "dA_log", d.dA_log, args.A_log);
   check_gradient(check, "ddt_bias", d.ddt_bias, args.dt_bias);
+}
+
+void check_summaries(const RecurrenceArgs& args, const Output& summaries, bool backward) {
+  const Checker check(traits_of(args.op).name);
+  const Input& listed = backward ? args.resumed_sequences : args.unfinished_sequences;
+  check_needs(check, {"summaries", true},
+              {backward ? "resumed_sequences" : "unfinished_sequences", static_cast<bool>(listed)},
+              "that lists the sequences to summarize.");
+  const bool oja = args.op == Recurrence::kGatedOjaRule;
+  const int64_t y = (oja ? args.k : args.v).shape[3], x = (oja ? args.v : args.k).shape[3];
+  const Axis rows = backward ? Axis{"Y", y} : Axis{"Y+X", y + x};
+  check.output("summaries", summaries, {{"n", listed.shape[0]}, {"HV", args.v.shape[2]}, rows, {"X", x}},
+               {DType::kFp32});
 }
 
 }  // namespace fla_verify::gpu

@@ -32,8 +32,11 @@ const RecurrenceTraits& traits_of(Recurrence op);
 bool stores_final_state(const RecurrenceArgs& args);
 // Whether tokens form a tree, or the state after any of them may be stored.
 bool has_drafts(const RecurrenceArgs& args);
+// Whether the forward or the backward follows a summary.
+bool is_summarized(const RecurrenceArgs& args);
 
 void check_arguments(const RecurrenceArgs& args);
 void check_gradients(const RecurrenceArgs& args, const RecurrenceGradients& gradients);
+void check_summaries(const RecurrenceArgs& args, const Output& summaries, bool backward);
 
 }  // namespace fla_verify::gpu

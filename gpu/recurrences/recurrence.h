@@ -85,10 +85,10 @@ struct RecurrenceArgs {
   // allows a backward.
   bool batch_invariant = false;
 
-  // o and the states have more channels than v, whose missing ones count as zeros. From a state [0 | I], one
-  // call then gives E beside F, where the sequence maps any state S to F S + E. It needs the chunked kernel
-  // and forward_only, and is not for Oja's rule.
-  bool pads_v = false;
+  // For context parallelism: [n] each, optional. They list the sequences that go on in another call, and
+  // those that began in one. The first makes the forward follow summarize(), and the second the backward
+  // follow summarize_backward(). Both need the chunked kernel.
+  Input unfinished_sequences, resumed_sequences;
 };
 
 // Each has the shape of the tensor that it belongs to. An absent cotangent is zero. Each floating input
@@ -114,5 +114,18 @@ void recurrence(const RecurrenceArgs& args, const Workspace& workspace, Stream s
 // as it left them, so it must not have updated its state in place.
 void recurrence_backward(const RecurrenceArgs& args, const RecurrenceGradients& gradients,
                          const Workspace& saved, const Workspace& workspace, Stream stream);
+
+// Let M be S for Oja's rule and S^T for the others, of Y x X. A sequence maps the M that it starts from to
+// M F + E, and the cotangent of its last M to that of its first as dM F^T + D.
+//
+// These two do the part of a forward, or of a backward, that needs no initial_state or dfinal_state. The
+// caller may then fill that tensor, and goes on with the same arguments and the workspace as it was left.
+// `summaries` is fp32. It gets [n, HV, Y + X, X], E above F, for each of unfinished_sequences; or D as
+// [n, HV, Y, X] for each of resumed_sequences.
+void summarize(const RecurrenceArgs& args, const Output& summaries, const Workspace& workspace,
+               Stream stream);
+void summarize_backward(const RecurrenceArgs& args, const RecurrenceGradients& gradients,
+                        const Output& summaries, const Workspace& saved, const Workspace& workspace,
+                        Stream stream);
 
 }  // namespace fla_verify::gpu

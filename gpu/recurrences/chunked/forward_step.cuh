@@ -121,7 +121,7 @@ struct ForwardCase {
     if constexpr (kCorrects) {
       wait_products<1>(step.u);
       step.start_correction();
-    } else {
+    } else if constexpr (kReads) {
       wait_products(step.reading);
     }
     memory.decay(stage);

@@ -284,8 +284,9 @@ void factor_and_scan_by_channel(Problem p, Stream stream) {
                 stream);
   if (!p.fusion.certain) {
     factor_by_channel(p, stream);
-    find_segment_starts(p, stream);
-    scan_from_starts(p, stream);
+    summarize_forward(p, {}, stream);
+    chain_segments(p, stream);
+    scan_forward(p, stream);
   }
   if (!p.fusion.possible()) return;
   p.segments = {};

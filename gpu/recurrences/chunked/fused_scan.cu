@@ -204,7 +204,6 @@ __global__ void __launch_bounds__(kRoleThreads, 1)
 void scan_and_read_along_y(Problem p, Stream stream) {
   constexpr size_t kBytes = sizeof(FusedShared<Bf16>);
   plan_schedule(p, {.fewest_blocks = percent_of_gpu(48), .may_cut = true, .shared_bytes = kBytes}, stream);
-  find_segment_starts(p, stream);
   if (p.fusion.possible()) {
     ScanParams scan{.maps = {.rows = map_tensor(p.y.tensor, p.sequences)},
                     .problem = p,
@@ -215,7 +214,7 @@ void scan_and_read_along_y(Problem p, Stream stream) {
     launch(p.is_bf16() ? fused_scan_kernel<Bf16> : fused_scan_kernel<Fp16>,
            {p.scan_blocks(), kRoleThreads, kBytes}, stream, {ReadMaps(p), scan});
   }
-  if (!p.fusion.certain) scan_from_starts(p, stream);
+  if (!p.fusion.certain) scan_forward(p, stream);
   if (!p.fusion.certain || !p.forward_only) unify_scaling(p, p.forward, stream);
   if (!p.fusion.certain) read_along_y(p, stream);
 }

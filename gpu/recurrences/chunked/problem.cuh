@@ -226,11 +226,10 @@ void factor_probes(const Problem& problem, Stream stream);      // W and Z
 void factor_by_channel(const Problem& problem, Stream stream);  // both of those
 void factor_by_token(const Problem& problem, Stream stream);    // T, W and the tokens' factors
 
-// The forward scan is these two. The second also gives along_x, if W is there by then.
-void find_segment_starts(const Problem& problem, Stream stream);
-void scan_from_starts(const Problem& problem, Stream stream);
+// Both scans follow chain_segments: see segments.cuh. This one also gives along_x, if W is there by then.
+void scan_forward(const Problem& problem, Stream stream);
 
-// The forward scan and its neighbour, fused where that pays.
+// The forward scan and its neighbour, fused where that pays. The second also chains the segments.
 void scan_and_read_along_y(Problem problem, Stream stream);
 void factor_and_scan_by_channel(Problem problem, Stream stream);
 

@@ -60,6 +60,7 @@ GlobalTensor as_memory(const RecurrenceArgs& args, Input state) {
 struct Forward {
   RecurrenceInputs in;
   Problem problem{};
+  OpenEnds ends;
   bool by_token;
 
   Forward(Arena& arena, const RecurrenceArgs& args) : in(args), by_token(!is_oja(args) && in.g.columns <= 1) {
@@ -87,9 +88,8 @@ struct Forward {
     p.slots = in.slots;
     p.heads = in.heads;
     p.x_tiles = ceil_div(p.x.tensor.columns, kChunk);
-    const int rows = is_oja(args) ? p.y.tensor.columns : p.along_x.columns;  // more than y's, with pads_v
-    p.y_tiles = ceil_div(rows, kChunk);
-    p.y_blocks = ceil_div(rows, 16);
+    p.y_tiles = ceil_div(p.y.tensor.columns, kChunk);
+    p.y_blocks = ceil_div(p.y.tensor.columns, 16);
     p.corrects = args.op != Recurrence::kSimpleGla && args.op != Recurrence::kGla;
     p.forward_only = args.forward_only;
     p.scale = in.scale;
@@ -99,7 +99,8 @@ struct Forward {
 
   void lay_out(Arena& arena, const RecurrenceArgs& args) {
     Problem& p = problem;
-    if (!args.batch_invariant) p.segments = plan_segments(arena, p, is_oja(args) && can_fuse(p));
+    ends = take_open_ends(arena, p, args.unfinished_sequences);
+    if (!args.batch_invariant) p.segments = plan_segments(arena, p, ends, is_oja(args) && can_fuse(p));
     if (p.corrects) p.solvers = arena.take<Solver>(p.records());
     if (by_token) p.token_factors = arena.take<TokenFactors>(p.records());
     if (by_token && !args.forward_only) {
@@ -121,6 +122,7 @@ struct Backward {
   Output dq, dk;       // what a last pass turns into the caller's gradient; absent if none is needed
   ChunkSpans spans{};  // of gate_partials
   Problem problem;
+  OpenEnds ends;
 
   Backward(Arena& arena, const RecurrenceArgs& args, const RecurrenceGradients& d, const Forward& forward)
       : problem(forward.problem) {
@@ -141,7 +143,8 @@ struct Backward {
       spans = {p.sequences, kChunk, forward.by_token ? 2 : 1};
       p.gate_partials = arena.take<float2>(spans.count() * p.heads * p.gates.columns);
     }
-    if (!args.batch_invariant) p.segments = plan_segments(arena, p);
+    ends = take_open_ends(arena, p, args.resumed_sequences);
+    if (!args.batch_invariant) p.segments = plan_segments(arena, p, ends);
     p.reverse = take_trace(arena, p);
     if (forward.by_token && p.x_tiles > 2) p.token_partials = arena.take<TokenSlopes>(p.records());
     if (is_oja(args)) {
@@ -171,6 +174,25 @@ size_t least_shared_bytes(const Forward& forward, bool with_probes) {
                                             : stage_bytes<ChannelStage<Bf16, kTiles>>(with_probes));
 }
 
+// Oja's fused kernel sums in another order than the two apart.
+bool may_fuse_reading(const RecurrenceArgs& args) { return is_oja(args) && !args.batch_invariant; }
+
+// These two launch all that comes before the scan's start is needed.
+void prepare_scan(const RecurrenceArgs& args, const Forward& forward, Stream stream) {
+  Problem p = forward.problem;
+  if (!may_fuse_reading(args)) plan_schedule(p, {}, stream);
+  (is_oja(args) ? factor_addresses : forward.by_token ? factor_by_token : factor_by_channel)(p, stream);
+  summarize_forward(p, forward.ends, stream);
+}
+
+void prepare_reverse_scan(const RecurrenceArgs& args, const Backward& backward, Stream stream) {
+  if (is_oja(args)) {
+    factor_probes(backward.problem, stream);
+    read_along_x(backward.problem, stream);
+  }
+  summarize_reverse(backward.problem, backward.ends, stream);
+}
+
 }  // namespace
 
 RecurrencePlan plan_chunked(const RecurrenceArgs& args) {
@@ -189,25 +211,18 @@ RecurrencePlan plan_chunked(const RecurrenceArgs& args) {
 void chunked_forward(const RecurrenceArgs& args, const Workspace& workspace, Stream stream) {
   Arena arena(workspace);
   const Forward forward(arena, args);
-  Problem p = forward.problem;
-  if (is_oja(args) && args.batch_invariant) {  // the fused kernel sums in another order
-    factor_addresses(p, stream);
-    plan_schedule(p, {}, stream);
-    scan_from_starts(p, stream);
-    unify_scaling(p, p.forward, stream);
-    read_along_y(p, stream);
-  } else if (is_oja(args)) {
-    factor_addresses(p, stream);
-    scan_and_read_along_y(p, stream);
-  } else if (forward.by_token) {
-    plan_schedule(p, {}, stream);
-    factor_by_token(p, stream);
-    find_segment_starts(p, stream);
-    scan_from_starts(p, stream);
-  } else {
+  const Problem& p = forward.problem;
+  if (!is_oja(args) && !forward.by_token && !args.unfinished_sequences) {
     factor_and_scan_by_channel(p, stream);
+  } else {
+    if (!args.unfinished_sequences) prepare_scan(args, forward, stream);
+    chain_segments(p, stream);
+    may_fuse_reading(args) ? scan_and_read_along_y(p, stream) : scan_forward(p, stream);
   }
-  if (!is_oja(args)) unify_scaling(p, p.forward, stream);
+  if (!may_fuse_reading(args)) {
+    unify_scaling(p, p.forward, stream);
+    if (is_oja(args)) read_along_y(p, stream);
+  }
   zero_unowned_tokens(p.sequences, {args.o}, stream);
 }
 
@@ -217,10 +232,8 @@ void chunked_backward(const RecurrenceArgs& args, const RecurrenceGradients& d, 
   const Forward forward(kept, args);
   const Backward backward(arena, args, d, forward);
   const Problem& p = backward.problem;
-  if (is_oja(args)) {
-    factor_probes(p, stream);
-    read_along_x(p, stream);
-  }
+  if (!args.resumed_sequences) prepare_reverse_scan(args, backward, stream);
+  chain_segments(p, stream);
   scan_reverse(p, stream);
   unify_scaling(p, p.reverse, stream);
   (forward.by_token ? find_gradients_by_token : find_gradients)(p, stream);
@@ -230,6 +243,23 @@ void chunked_backward(const RecurrenceArgs& args, const RecurrenceGradients& d, 
   if (args.A_log)
     sum_gate_partials(p.gate_partials, backward.spans, p.gates.columns, d.dA_log, d.ddt_bias, stream);
   zero_unowned_tokens(p.sequences, {d.dq, d.dk, d.dv, d.dg, d.dbeta}, stream);
+}
+
+void chunked_summaries(const RecurrenceArgs& args, const Output& summaries, const Workspace& workspace,
+                       Stream stream) {
+  Arena arena(workspace);
+  const Forward forward(arena, args);
+  prepare_scan(args, forward, stream);
+  join_segments(forward.problem, forward.ends, summaries, stream);
+}
+
+void chunked_backward_summaries(const RecurrenceArgs& args, const RecurrenceGradients& d,
+                                const Output& summaries, const Workspace& saved, const Workspace& workspace,
+                                Stream stream) {
+  Arena kept(saved), arena(workspace);
+  const Backward backward(arena, args, d, Forward(kept, args));
+  prepare_reverse_scan(args, backward, stream);
+  join_segments(backward.problem, backward.ends, summaries, stream);
 }
 
 }  // namespace fla_verify::gpu

@@ -13,4 +13,10 @@ void chunked_forward(const RecurrenceArgs& args, const Workspace& workspace, Str
 void chunked_backward(const RecurrenceArgs& args, const RecurrenceGradients& gradients,
                       const Workspace& saved, const Workspace& workspace, Stream stream);
 
+void chunked_summaries(const RecurrenceArgs& args, const Output& summaries, const Workspace& workspace,
+                       Stream stream);
+void chunked_backward_summaries(const RecurrenceArgs& args, const RecurrenceGradients& gradients,
+                                const Output& summaries, const Workspace& saved, const Workspace& workspace,
+                                Stream stream);
+
 }  // namespace fla_verify::gpu

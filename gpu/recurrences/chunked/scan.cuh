@@ -30,6 +30,7 @@ struct ScanParams {
   int consumers;  // in each block
   int splits;     // blocks for each segment
   int stages, stage_bytes;
+  OpenEnds ends;
 };
 
 // Where a lane leaves its words of a chunk's trace.
@@ -264,17 +265,25 @@ struct ScanShare {
   int first_chunk, steps;
   int64_t first_record;
 
-  // The segments that follow a cut come first, since they are long.
-  static FLA_DEVICE Segment find(const Problem& p, int number) {
-    const int rank = number - p.segments.cuts;
-    return rank < 0 ? Segment::after_cut(p, number) : Segment(p, p.order == nullptr ? rank : p.order[rank]);
+  // The segments that follow a cut come first, since they are long. Then come the sequences, by this rank.
+  static FLA_DEVICE int number_of(const ScanParams& launch) {
+    return block_index() / launch.splits / launch.problem.heads;
+  }
+  static FLA_DEVICE int rank_of(const ScanParams& launch) {
+    return number_of(launch) - launch.problem.segments.cuts;
   }
 
-  explicit FLA_DEVICE ScanShare(const ScanParams& launch)
-      : segment(find(launch.problem, block_index() / launch.splits / launch.problem.heads)),
-        idle(!segment.exists()) {
+  static FLA_DEVICE Segment find(const ScanParams& launch) {
     const Problem& p = launch.problem;
-    if (launch.summarize) --segment.index;
+    const int rank = rank_of(launch);
+    if (rank < 0) return Segment::after_cut(p, number_of(launch));
+    return {p, launch.summarize ? launch.ends.sequence(p, rank) : p.order == nullptr ? rank : p.order[rank]};
+  }
+
+  // A summary is of the segment before a cut, or of a sequence's last.
+  explicit FLA_DEVICE ScanShare(const ScanParams& launch) : segment(find(launch)), idle(!segment.exists()) {
+    const Problem& p = launch.problem;
+    if (launch.summarize) segment.index = (segment.index > 0 ? segment.index : segment.count) - 1;
     head = block_index() / launch.splits % p.heads;
     first_tile = block_index() % launch.splits * launch.consumers;
     consumers = min(launch.consumers, launch.row_tiles - first_tile);
@@ -316,8 +325,9 @@ struct ScanShare {
     return chained;
   }
   FLA_DEVICE GlobalMatrix end(const ScanParams& launch, int64_t slot) const {
-    if (launch.summarize) return segment.summary(launch.problem, segment.index, head);
-    if (segment.index + 1 < segment.count) return {};
+    if (segment.index + 1 < segment.count)
+      return launch.summarize ? segment.summary(launch.problem, segment.index, head) : GlobalMatrix{};
+    if (launch.summarize) return launch.ends.summaries.state(rank_of(launch), head);
     return state_in(launch.problem.last, launch.problem.slots.target(segment.sequence, slot));
   }
   FLA_DEVICE GlobalMatrix state_in(const GlobalTensor& states, int64_t slot) const {
@@ -449,11 +459,14 @@ __global__ void __launch_bounds__(kRoleThreads, 1) scan_kernel(const __grid_cons
       [&](int consumer) { read_stages<Stage, Step>(pipeline, share, launch, consumer); });
 }
 
+// With `ends`, even of no sequence, it summarizes.
 template <class Stage, class Step>
-void launch_scan(const Problem& p, bool summarize, Stream stream) {
+void launch_scan(const Problem& p, const OpenEnds* ends, Stream stream) {
   const DeviceLimits limits = device_limits();
-  const int64_t segments = (int64_t{p.segments.cuts} + (summarize ? 0 : p.sequences.count)) * p.heads;
-  const int row_tiles = summarize ? ceil_div(p.segments.summaries.rows, kChunk) : p.y_tiles;
+  const bool summarize = ends != nullptr;
+  const int64_t segments =
+      (int64_t{p.segments.cuts} + (summarize ? ends->count : p.sequences.count)) * p.heads;
+  const int row_tiles = summarize ? ceil_div(summary_rows(p), kChunk) : p.y_tiles;
   const int consumers = segments * row_tiles <= limits.multiprocessors ? 1 : kMostConsumers;
   const int splits = ceil_div(row_tiles, consumers);
   const size_t bytes = stage_bytes<Stage>(p.x_weights != nullptr);
@@ -462,7 +475,7 @@ void launch_scan(const Problem& p, bool summarize, Stream stream) {
   launch(scan_kernel<Stage, Step>, early({segments * splits, kRoleThreads, kTileAlignment + stages * bytes}),
          stream,
          {ScanMaps::of<Stage, Step::kReverse>(p), p, summarize, row_tiles, consumers, splits, stages,
-          static_cast<int>(bytes)});
+          static_cast<int>(bytes), summarize ? *ends : OpenEnds{}});
 }
 
 template <class Step, class T, int kTiles = 1>
@@ -475,22 +488,20 @@ auto launcher_of_type(const Problem& p) {
 }
 
 template <class Step>
-void scan(const Problem& p, bool summaries, Stream stream) {
-  (p.is_bf16() ? launcher_of_type<Step, Bf16>(p) : launcher_of_type<Step, Fp16>(p))(p, summaries, stream);
+void scan(const Problem& p, const OpenEnds* ends, Stream stream) {
+  (p.is_bf16() ? launcher_of_type<Step, Bf16>(p) : launcher_of_type<Step, Fp16>(p))(p, ends, stream);
 }
 
-// Finds where each segment starts, if there are cuts.
 template <class Step>
-void summarize(const Problem& p, Stream stream) {
-  if (p.segments.cuts == 0) return;
+void summarize(const Problem& p, const OpenEnds& ends, Stream stream) {
+  if (p.segments.cuts == 0 && ends.count == 0) return;
   Problem bare = p;  // with no trace and no reading
   bare.forward = bare.reverse = {};
   bare.along_x = {};
   bare.fusion = {};
   bare.checkpoints = {};
-  if (!Step::kReverse && p.corrects) bare.x_weights = nullptr;
-  scan<Step>(bare, true, stream);
-  chain_segments(p, stream);
+  if (!Step::kReverse) bare.x_weights = nullptr;
+  scan<Step>(bare, &ends, stream);
 }
 
 }  // namespace fla_verify::gpu::chunked

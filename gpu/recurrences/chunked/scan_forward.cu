@@ -7,22 +7,23 @@ namespace {
 struct ForwardStep {
   static constexpr bool kReverse = false;
 
-  // A linear rule always reads.
   template <class Use>
   static FLA_DEVICE void choose(const Problem& p, Use use) {
+    const bool reads = p.x_weights != nullptr;
     if (!p.corrects) {
-      use(ForwardCase<false, true>{});
-    } else if (p.x_weights != nullptr) {
-      use(ForwardCase<true, true>{});
+      reads ? use(ForwardCase<false, true>{}) : use(ForwardCase<false, false>{});
     } else {
-      use(ForwardCase<true, false>{});
+      reads ? use(ForwardCase<true, true>{}) : use(ForwardCase<true, false>{});
     }
   }
 };
 
 }  // namespace
 
-void find_segment_starts(const Problem& problem, Stream stream) { summarize<ForwardStep>(problem, stream); }
-void scan_from_starts(const Problem& problem, Stream stream) { scan<ForwardStep>(problem, false, stream); }
+void summarize_forward(const Problem& problem, const OpenEnds& ends, Stream stream) {
+  summarize<ForwardStep>(problem, ends, stream);
+}
+
+void scan_forward(const Problem& problem, Stream stream) { scan<ForwardStep>(problem, nullptr, stream); }
 
 }  // namespace fla_verify::gpu::chunked

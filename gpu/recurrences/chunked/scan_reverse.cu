@@ -83,9 +83,10 @@ struct ReverseStep {
 
 }  // namespace
 
-void scan_reverse(const Problem& problem, Stream stream) {
-  summarize<ReverseStep>(problem, stream);
-  scan<ReverseStep>(problem, false, stream);
+void summarize_reverse(const Problem& problem, const OpenEnds& ends, Stream stream) {
+  summarize<ReverseStep>(problem, ends, stream);
 }
+
+void scan_reverse(const Problem& problem, Stream stream) { scan<ReverseStep>(problem, nullptr, stream); }
 
 }  // namespace fla_verify::gpu::chunked

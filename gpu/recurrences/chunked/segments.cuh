@@ -7,6 +7,9 @@
 // The host cannot see the offsets, so it fixes only the segments' length L, and the device decides which
 // sequences to cut. With all sequences laid end to end, two cuts are at least L apart, and each has a
 // multiple of L less than L before it. That multiple numbers the cut, and finds its sequence.
+//
+// No start depends on a sequence's last segment, so that is summarized only if the sequence goes on in
+// another call. Its segments are then also joined into one summary, before its own start is known.
 #pragma once
 
 #include "gpu/core/check.h"
@@ -70,9 +73,34 @@ struct Segment {
   }
 };
 
-// No cuts, unless they can pay. The segments fill the GPU in the first scan. If the second may be fused with
-// the reading along y, it is the slower one, and long segments are cut to fill the GPU there.
-Segments plan_segments(Arena& arena, const Problem& problem, bool for_fusion = false);
+// The sequences that go on in another call, in the scan's direction.
+struct OpenEnds {
+  Indices sequences;
+  int count = 0;
+  GlobalTensor summaries;  // of their last segments, laid out as the other segments' are
+
+  FLA_DEVICE int sequence(const Problem& p, int number) const {
+    return sequences.clamped(number, 0, 0, p.sequences.count - 1);
+  }
+};
+
+// A summary is E above F, each padded to whole blocks.
+FLA_HOST_DEVICE int summary_columns(const Problem& p) { return round_up(p.x.tensor.columns, 16); }
+FLA_HOST_DEVICE int summary_rows(const Problem& p) { return 16 * p.y_blocks + summary_columns(p); }
+
+OpenEnds take_open_ends(Arena& arena, const Problem& problem, const Input& sequences);
+
+// No cuts, unless they can pay. The segments fill the GPU in the first scan. They are cut to fill it in the
+// second where that may be fused with the reading along y, and so is the slower one; or where open ends need
+// the first scan anyway, and would leave it uncut.
+Segments plan_segments(Arena& arena, const Problem& problem, const OpenEnds& ends, bool for_fusion = false);
+
+void summarize_forward(const Problem& problem, const OpenEnds& ends, Stream stream);
+void summarize_reverse(const Problem& problem, const OpenEnds& ends, Stream stream);
+
+// From the segments' summaries to those of the open ends' whole sequences, unpadded. With Y rows that is E
+// alone.
+void join_segments(const Problem& problem, const OpenEnds& ends, const Output& summaries, Stream stream);
 
 // From each segment's summary to its start.
 void chain_segments(const Problem& problem, Stream stream);

@@ -27,7 +27,7 @@ std::string obstacle_to_chunks(const RecurrenceArgs& args) {
 
 bool prefers_chunks(const RecurrenceArgs& args) {
   const int64_t sequences = args.cu_seqlens ? args.cu_seqlens.shape[0] - 1 : 1;
-  return args.batch_invariant || args.pads_v || args.q.shape[1] >= kShortestChunked * sequences;
+  return args.batch_invariant || is_summarized(args) || args.q.shape[1] >= kShortestChunked * sequences;
 }
 
 // A checkpoint's offset may lie inside a chunk. So the chunked kernel leaves the state before that chunk
@@ -63,6 +63,22 @@ void forward_in_chunks(const RecurrenceArgs& args, const Workspace& workspace, S
   resume_to_offsets(args, whole_chunks.checkpoint_state, kChunkTokens, stream);
 }
 
+RecurrencePlan plan_forward(const RecurrenceArgs& args, const Workspace& workspace) {
+  const RecurrencePlan chosen = plan(args);
+  Checker(traits_of(args.op).name).workspace("workspace", workspace, chosen.forward_workspace_bytes);
+  return chosen;
+}
+
+RecurrencePlan plan_backward(const RecurrenceArgs& args, const RecurrenceGradients& gradients,
+                             const Workspace& saved, const Workspace& workspace) {
+  const RecurrencePlan chosen = plan(args);
+  check_gradients(args, gradients);
+  const Checker check(traits_of(args.op).name);
+  check.workspace("saved", saved, chosen.saved_bytes);
+  check.workspace("workspace", workspace, chosen.backward_workspace_bytes);
+  return chosen;
+}
+
 }  // namespace
 
 RecurrencePlan plan(const RecurrenceArgs& args) {
@@ -77,9 +93,10 @@ RecurrencePlan plan(const RecurrenceArgs& args) {
   }
   const bool chunked = args.kernel == RecurrenceKernel::kAuto ? obstacle.empty() && prefers_chunks(args)
                                                               : args.kernel == RecurrenceKernel::kChunk;
-  if (args.pads_v && (!chunked || args.checkpoint_state)) {
+  if (is_summarized(args) && !chunked) {
     Checker(traits_of(args.op).name)
-        .unsupported("o is wider than v.", "the recurrent kernel does not pad v.", "pad v with zeros.");
+        .unsupported("sequences are listed for a summary.", "only the chunked kernel finds those.",
+                     "make one call from zeros for E, and one from the identity for F.");
   }
   if (chunked) return plan_in_chunks(args);
   Checker(traits_of(args.op).name)
@@ -92,24 +109,32 @@ RecurrencePlan plan(const RecurrenceArgs& args) {
 }
 
 void recurrence(const RecurrenceArgs& args, const Workspace& workspace, Stream stream) {
-  const RecurrencePlan chosen = plan(args);
-  Checker(traits_of(args.op).name).workspace("workspace", workspace, chosen.forward_workspace_bytes);
-  (chosen.kernel == RecurrenceKernel::kChunk ? forward_in_chunks : recurrent_forward)(args, workspace,
-                                                                                      stream);
+  const bool chunked = plan_forward(args, workspace).kernel == RecurrenceKernel::kChunk;
+  (chunked ? forward_in_chunks : recurrent_forward)(args, workspace, stream);
 }
 
 void recurrence_backward(const RecurrenceArgs& args, const RecurrenceGradients& gradients,
                          const Workspace& saved, const Workspace& workspace, Stream stream) {
-  const RecurrencePlan chosen = plan(args);
-  check_gradients(args, gradients);
-  const Checker check(traits_of(args.op).name);
-  check.workspace("saved", saved, chosen.saved_bytes);
-  check.workspace("workspace", workspace, chosen.backward_workspace_bytes);
-  if (chosen.kernel == RecurrenceKernel::kChunk) {
+  if (plan_backward(args, gradients, saved, workspace).kernel == RecurrenceKernel::kChunk) {
     chunked_backward(args, gradients, saved, workspace, stream);
   } else {
     recurrent_backward(args, gradients, workspace, stream);
   }
+}
+
+void summarize(const RecurrenceArgs& args, const Output& summaries, const Workspace& workspace,
+               Stream stream) {
+  plan_forward(args, workspace);
+  check_summaries(args, summaries, false);
+  chunked_summaries(args, summaries, workspace, stream);
+}
+
+void summarize_backward(const RecurrenceArgs& args, const RecurrenceGradients& gradients,
+                        const Output& summaries, const Workspace& saved, const Workspace& workspace,
+                        Stream stream) {
+  plan_backward(args, gradients, saved, workspace);
+  check_summaries(args, summaries, true);
+  chunked_backward_summaries(args, gradients, summaries, saved, workspace, stream);
 }
 
 }  // namespace fla_verify::gpu

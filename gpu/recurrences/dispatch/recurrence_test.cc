@@ -20,6 +20,7 @@ constexpr int64_t kSequences = 3;
 
 struct Sizes {
   int64_t heads = 2, keys = 24, values = 40;
+  double key_step = 0.0625;
 };
 
 // A packed call with grouped heads and every gradient, and the memory that it uses.
@@ -31,9 +32,9 @@ class Problem {
 
   Problem(Recurrence op, RecurrenceKernel kernel, int64_t tokens = 90, Sizes sizes = {})
       : args{.op = op, .cu_seqlens = offsets.view(), .kernel = kernel} {
-    const auto [heads, keys, values] = sizes;
+    const auto [heads, keys, values, key_step] = sizes;
     add(args.q, gradients.dq, DType::kBf16, {1, tokens, 1, keys}, 0.25);
-    add(args.k, gradients.dk, DType::kBf16, {1, tokens, 1, keys}, 0.0625);
+    add(args.k, gradients.dk, DType::kBf16, {1, tokens, 1, keys}, key_step);
     add(args.v, gradients.dv, DType::kBf16, {1, tokens, heads, values}, 0.0625);
     add(args.initial_state, gradients.dinitial_state, DType::kFp32, {kSequences, heads, keys, values}, 0.25);
     if (op != kSimpleGla && op != kGla)
@@ -46,9 +47,29 @@ class Problem {
     }
     add(gradients.d_o, args.o, DType::kBf16, {1, tokens, heads, values}, 0.25);
     add(gradients.dfinal_state, args.final_state, DType::kFp32, {kSequences, heads, keys, values}, 0.25);
-    const RecurrencePlan planned = plan(args);
-    saved_ = take(planned.forward_workspace_bytes);
-    scratch_ = take(planned.backward_workspace_bytes);
+    take_workspaces();
+  }
+
+  // Lists these sequences for both directions, and returns their summaries.
+  std::pair<std::vector<double>, std::vector<double>> run_with_summaries(const DeviceTensor& listed) {
+    args.unfinished_sequences = args.resumed_sequences = listed.view();
+    take_workspaces();
+    const auto [count, heads, x, y] =
+        std::array{listed.view().shape[0], args.v.shape[2], args.k.shape[3], args.v.shape[3]};
+    const DeviceTensor forward(DType::kFp32, {count, heads, y + x, x}),
+        backward(DType::kFp32, {count, heads, y, x});
+    summarize(args, forward.view(), saved_, nullptr);
+    recurrence(args, saved_, nullptr);
+    summarize_backward(args, gradients, backward.view(), saved_, scratch_, nullptr);
+    recurrence_backward(args, gradients, saved_, scratch_, nullptr);
+    EXPECT_TRUE(forward.guards_intact() && backward.guards_intact() && guards_intact());
+    return {forward.read(), backward.read()};
+  }
+
+  std::vector<double> read(const Input& tensor) const {
+    const auto holds = [&](const DeviceTensor& own) { return own.view().data == tensor.data; };
+    const auto result = std::ranges::find_if(results_, holds);
+    return (result != results_.end() ? result : std::ranges::find_if(others_, holds))->read();
   }
 
   void run(Stream stream) const {
@@ -77,6 +98,12 @@ class Problem {
     for (double& value : values) value += mean;
     input = others_.emplace_back(dtype, shape, values).view();
     result = results_.emplace_back(dtype, shape).view();
+  }
+
+  void take_workspaces() {
+    const RecurrencePlan planned = plan(args);
+    saved_ = take(planned.forward_workspace_bytes);
+    scratch_ = take(planned.backward_workspace_bytes);
   }
 
   Workspace take(size_t bytes) {
@@ -119,6 +146,29 @@ TEST_F(LongSequence, SegmentsJoinUp) {
   chunked.offsets.write({0, 1540, 1543, 3190});
   recurrent.offsets.write({0, 1540, 1543, 3190});
   expect_agreement(chunked, recurrent);
+}
+
+// The first sequence is cut, and the last is not. Keys are small, so that F keeps much of the state.
+TEST_F(LongSequence, SummariesMapOneEndToTheOther) {
+  constexpr int64_t kX = 24, kY = 8, kState = kX * kY;
+  Problem problem(kDeltaRule, kChunk, 1560, {.heads = 1, .keys = kX, .values = kY, .key_step = 0x1p-7});
+  problem.offsets.write({0, 1540, 1540, 1560});
+  const auto [forward, backward] = problem.run_with_summaries({DType::kInt32, {2}, {0, 2}});
+  const auto initial = problem.read(problem.args.initial_state),
+             dfinal = problem.read(problem.gradients.dfinal_state);
+  std::vector<double> final = initial, dinitial = dfinal;  // as the empty sequence leaves them
+  for (int64_t i = 0; i < 2 * kState; ++i) {
+    const int64_t n = i / kState, y = i % kState / kX, x = i % kX, state = 2 * n * kState + y;
+    const double* f = &forward[(n * (kY + kX) + kY) * kX];
+    double &end = final[state + x * kY] = forward[i + n * kX * kX],
+           &start = dinitial[state + x * kY] = backward[i];
+    for (int64_t k = 0; k < kX; ++k) {
+      end += initial[state + k * kY] * f[k * kX + x];
+      start += dfinal[state + k * kY] * f[x * kX + k];
+    }
+  }
+  EXPECT_LE(relative_difference(final, problem.read(problem.args.final_state)), 0.002);
+  EXPECT_LE(relative_difference(dinitial, problem.read(problem.gradients.dinitial_state)), 0.002);
 }
 
 TEST_F(LongSequence, BrokenOffsetsWriteNothingOutside) {

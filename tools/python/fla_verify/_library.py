@@ -6,7 +6,7 @@ combination of layouts and options.
 
 import contextlib
 import functools
-from collections.abc import Hashable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from contextvars import ContextVar
 from typing import Any, NamedTuple
 
@@ -150,6 +150,11 @@ class Call:
         strides = heads * values * keys, values * keys, 1, keys
         return self.first.new_empty_strided(shape, strides, dtype=dtype, device=device)
 
+    def without_tensors(self) -> Callable[[Tensors], "Call"]:
+        """Makes the same call again from its inputs."""
+        op, rest = self.op, (self._options, self.v_first, self.in_place, self.settings)
+        return lambda inputs: Call(op, inputs, *rest)
+
     def scratch(self, size: int) -> Tensor:
         return self.first.new_empty([size], dtype=torch.uint8)
 
@@ -195,6 +200,16 @@ class _Answer(NamedTuple):
     saved_bytes: int
 
 
+class Pause(NamedTuple):
+    """Stops a recurrence once it has written its `summaries`, if there are any, for the ranks' `exchange`.
+
+    That may fill the initial state, or the final one's cotangent.
+    """
+
+    summaries: Tensor
+    exchange: Callable[[], None]
+
+
 class _Kernel:
     """One variant, planned for all calls that are laid out like this one. It keeps none of their tensors."""
 
@@ -229,10 +244,14 @@ class _Kernel:
             return _Answer(*step.plan())
 
     def run(
-        self, step: _core.Step, backward: bool, tensors: list[Tensor], size: int, saved: Tensor | None
+        self,
+        step: _core.Step,
+        backward: bool,
+        tensors: list[Tensor],
+        workspace: Tensor | None,
+        saved: Tensor | None,
     ) -> None:
         """torch.cuda.device and current_stream would take as long as all the rest of a decode step."""
-        workspace = tensors[0].new_empty([size + _ALIGNED], dtype=torch.uint8) if size else None
         stream = torch._C._cuda_getCurrentRawStream(self._gpu) if self._gpu >= 0 else 0
         previous = torch.cuda._exchange_device(self._gpu)
         try:
@@ -240,19 +259,37 @@ class _Kernel:
         finally:
             torch.cuda._maybe_exchange_device(previous)
 
+    def run_to(
+        self,
+        pause: Pause,
+        call: Call,
+        backward: bool,
+        read: Tensors,
+        written: Tensors,
+        *memory: Tensor | None,
+    ) -> None:
+        """`memory` is the workspace and the saved buffer, with which the rest of the step must go on."""
+        if len(pause.summaries):
+            written = written | {"summaries": pause.summaries}
+            self.run(self.step(call, read, written), backward, [*read.values(), *written.values()], *memory)
+        pause.exchange()
+
     def launch(self, tensors: list[Tensor], saved: Tensor | None) -> None:
         """The forward, on the inputs and then the outputs. Only their addresses are read."""
-        self.run(self._forward, False, tensors, self.plan.forward_bytes, saved)
+        self.run(self._forward, False, tensors, _buffer(tensors[0], self.plan.forward_bytes), saved)
 
-    def forward(self, call: Call) -> tuple[Tensors, Tensor | None]:
+    def forward(self, call: Call, pause: Pause | None = None) -> tuple[Tensors, Tensor | None]:
         outputs = call.outputs or {
             name: call.inputs[resumed]
             if resumed
             else call.first.new_empty_strided(shape, strides, dtype=dtype)
             for name, resumed, shape, strides, dtype in self._outputs
         }
-        saved = call.scratch(self.plan.saved_bytes + _ALIGNED) if self.plan.saved_bytes else None
-        self.launch([*self.inputs_of(call).values(), *outputs.values()], saved)
+        inputs, saved = self.inputs_of(call), _buffer(call.first, self.plan.saved_bytes)
+        workspace = _buffer(call.first, self.plan.forward_bytes)
+        if pause:
+            self.run_to(pause, call, False, inputs, outputs, workspace, saved)
+        self.run(self._forward, False, [*inputs.values(), *outputs.values()], workspace, saved)
         if (launches := _launches.get()) is not None:
             launches.append((self, call.inputs, outputs))
         return outputs, saved if self.keeps else None
@@ -303,6 +340,10 @@ def stop_if_planning() -> None:
         raise _Planned
 
 
+def _buffer(like: Tensor, size: int) -> Tensor | None:
+    return like.new_empty([size + _ALIGNED], dtype=torch.uint8) if size else None
+
+
 def _block(buffer: Tensor | None) -> tuple[int, int]:
     """The aligned part of a buffer that has _ALIGNED bytes to spare."""
     if buffer is None or buffer.numel() == 0:
@@ -336,7 +377,17 @@ def _select(library: _core.Library, call: Call, variant: str, keep: bool) -> _Ke
     return kernel
 
 
-def forward(library: _core.Library, call: Call, variant: str, keep: bool) -> tuple[Tensors, Tensor | None]:
+def can_pause(library: _core.Library, call: Call, variant: str, keep: bool) -> bool:
+    """Whether a kernel serves the call from its own tensors, and so sees what an exchange writes there."""
+    try:
+        return not _select(library, call, variant, keep).copies
+    except Refused:
+        return False
+
+
+def forward(
+    library: _core.Library, call: Call, variant: str, keep: bool, pause: Pause | None = None
+) -> tuple[Tensors, Tensor | None]:
     """The outputs and, with `keep`, whatever the backward needs besides them."""
     try:
         kernel = _select(library, call, variant, keep)
@@ -347,7 +398,7 @@ def forward(library: _core.Library, call: Call, variant: str, keep: bool) -> tup
             library, call, variant, False
         )  # the refusal can wait for a backward that may never come
     stop_if_planning()
-    return kernel.forward(call)
+    return kernel.forward(call, pause)
 
 
 def backward(
@@ -357,6 +408,7 @@ def backward(
     outputs: Tensors | None,
     saved: Tensor | None,
     cotangents: Tensors,
+    pause: Pause | None = None,
 ) -> Tensors:
     """Repeats the forward if `outputs` is None, or if it kept nothing and the kernel needs it to.
 
@@ -371,6 +423,9 @@ def backward(
         read = inputs | {name: x if name in kept else x.contiguous() for name, x in given.items()}
         step = kernel.step(call, read, gradients)
         if (plan := kernel.answer(step)).status == _OK:
-            kernel.run(step, True, [*read.values(), *gradients.values()], plan.backward_bytes, saved)
+            workspace = _buffer(call.first, plan.backward_bytes)
+            if pause:
+                kernel.run_to(pause, call, True, read, gradients, workspace, saved)
+            kernel.run(step, True, [*read.values(), *gradients.values()], workspace, saved)
             return gradients
     raise Refused(plan.message)

@@ -104,10 +104,8 @@ class _Operator:
         function: Any = type(self._op.name, (torch.autograd.Function,), steps)
         return cast("Callable[..., tuple[Tensor, ...]]", function.apply)
 
-    def call_directly(
-        self, arguments: tuple[Any, ...], v_first: bool, variant: str, in_place: bool
-    ) -> Sequence[Tensor] | None:
-        """The outputs; or None if the dispatcher has a type to convert or refuse, or a backward to deny."""
+    def direct_call(self, arguments: tuple[Any, ...], v_first: bool, in_place: bool) -> _library.Call | None:
+        """None if the dispatcher has a type to convert or refuse."""
         if (types := tuple(map(type, arguments))) not in self._plain_types:
             if not all(
                 x is None or type(x) in allowed for x, allowed in zip(arguments, self._types, strict=True)
@@ -118,6 +116,14 @@ class _Operator:
         for x in call.inputs.values():
             if x.is_meta or x.is_neg():
                 return None
+        return call
+
+    def call_directly(
+        self, arguments: tuple[Any, ...], v_first: bool, variant: str, in_place: bool
+    ) -> Sequence[Tensor] | None:
+        """The outputs; or None if the dispatcher must take the call, or has a backward to deny."""
+        if (call := self.direct_call(arguments, v_first, in_place)) is None:
+            return None
         if torch.is_grad_enabled() and any(x.requires_grad for x in call.inputs.values()):
             return self._direct(*arguments, v_first, variant, True)[:-1] if self._op.has_backward else None
         return list(_library.forward(library_for(call), call, variant, False)[0].values())
@@ -211,9 +217,15 @@ def _run(op: str, variant: str, arguments: dict[str, Any], v_first: bool, in_pla
     )
 
 
-def run(op: str, variant: str, /, **arguments: Any) -> Sequence[Tensor]:
+def run(op: str, variant: str, v_first: bool = False, /, **arguments: Any) -> Sequence[Tensor]:
     """The operator's outputs. What is left out or None has its default."""
-    return _run(op, variant, arguments, False, False)
+    return _run(op, variant, arguments, v_first, False)
+
+
+def direct_call(op: str, arguments: dict[str, Any], v_first: bool) -> _library.Call | None:
+    """For a caller that launches the kernels itself. None if the call needs the dispatcher."""
+    operator = _OPERATORS[op]
+    return operator.direct_call(tuple(map(arguments.get, operator.parameters)), v_first, False)
 
 
 class batch_invariant:
@@ -295,9 +307,12 @@ class RecurrenceCall(NamedTuple):
 
 
 def run_recurrence(
-    call: RecurrenceCall, variant: str, in_place: bool = False
+    call: RecurrenceCall, variant: str, in_place: bool = False, runner: Callable[..., Sequence[Tensor]] = _run
 ) -> tuple[Tensor, Tensor | None]:
-    """The output and, if it is asked for, the final state. The kernels take either layout of a state."""
+    """The output and, if it is asked for, the final state. The kernels take either layout of a state.
+
+    `runner` gets the operator's arguments once they are in the kernels' form.
+    """
     op, tokens, options, head_first, scale, initial_state, output_final_state, cu_seqlens, v_first = call
     state = initial_state
     if state is not None and state.dtype is not torch.float64:
@@ -323,7 +338,7 @@ def run_recurrence(
     if isinstance(beta, Tensor) and beta.dim() == 4 and op != "gated_oja_rule" and not is_on_kernels(beta):
         o, *final = _with_a_head_for_each_channel(op, variant, rest, v_first)
     else:
-        o, *final = _run(op, forced_variant or variant, rest, bool(v_first), bool(in_place))
+        o, *final = runner(op, forced_variant or variant, rest, bool(v_first), bool(in_place))
     o = as_given(head_first, o.to(result) if mixed else o)
     if not in_place or initial_state is None:
         return o, None if not final else final[0].mT if v_first else final[0]

@@ -75,19 +75,27 @@ def test_activation_checkpointing_repeats_the_exchange_on_every_rank():
     torch.testing.assert_close(got, exact("gla", given, offsets), rtol=1e-4, atol=1e-5, check_dtype=False)
 
 
-@pytest.mark.parametrize(("op", "trained"), [("gated_delta_rule", True), ("kda", False)])
-def test_the_kernels_summarize_a_part_in_one_call(op, trained, built, monkeypatch):
+@pytest.mark.parametrize(
+    ("op", "trained", "ranks", "layout"),
+    [
+        ("gated_delta_rule", True, 2, "zigzag"),
+        ("gated_oja_rule", True, 4, "contiguous"),
+        ("gla", True, 4, "contiguous"),
+        ("kda", False, 2, "zigzag"),
+    ],
+)
+def test_the_kernels_summarize_within_the_one_call(op, trained, ranks, layout, built, monkeypatch):
     monkeypatch.setattr(_operators, "host_library", str(built("lib/libfla_verify_emulated.so")))
 
     def counted(**arguments):
         with torch.set_grad_enabled(trained), _library.recording() as launches:
             results = getattr(ops, f"chunk_{op}")(**arguments)
-        assert len(launches) == 1 + trained
+        assert len(launches) == 1
         return results
 
-    given = inputs(op, torch.bfloat16)
-    got = on_ranks(counted, given, [0, TOKENS], 3, "contiguous")
-    for ours, wanted in zip(got, exact(op, given, [0, TOKENS]), strict=trained):
+    given, offsets = inputs(op, torch.bfloat16), [0, 3, 20, 24]
+    got = on_ranks(counted, given, offsets, ranks, layout)
+    for ours, wanted in zip(got, exact(op, given, offsets), strict=trained):
         assert (ours - wanted).norm() < 0.02 * wanted.norm()
 
 
