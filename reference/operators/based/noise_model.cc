@@ -61,7 +61,9 @@ struct State {
 Vars forward(const Head<double>& head, Tape& tape, const Vars& in) {
   const Index width = head["v"].cols();
   const Var factors = tape.constant(balance(head["q"], head["k"]));
-  const Var q = round(head.call.number("scale") * (in.at("q") * factors)), k = round(in.at("k") / factors);
+  // The gradients leave their fp32 sums at their own size. At the balanced one they could underflow fp16.
+  const Var q = round_value(head.call.number("scale") * (round_cotangent(in.at("q")) * factors));
+  const Var k = round_value(round_cotangent(in.at("k")) / factors);
   const Var ones = tape.constant(Matrix<double>::Ones(head.length, 1));
   const Var v = join_columns({round(in.at("v")), ones});  // the last column sums to z
 

@@ -52,5 +52,19 @@ TEST(CleanChunkedForm, EqualsTheOracleForKeysTooWideForFeatures) {
   expect_the_oracle(Case::parse("based T=70 K=40 V=3 with=dz"), {.chunk = 16});
 }
 
+// Based brings q and k to one size. Here that would take some rows of dk below fp16's smallest step.
+TEST(RealRounding, KeepsTheDigitsOfASmallKeysGradient) {
+  const Call call =
+      build_call(Case::parse("based lengths=1,3,2,3,3,0,3,2,15,1,0,0,0,2,2,3,0,2,2,2,2 K=16 V=32 dtype=fp16 "
+                             "values=fading cotangent=sparse seed=504"));
+  const Tensor exact = evaluate_oracle(call).at("dk");
+  const Tensor rounded = evaluate_chunked(call, {Rounding::Kind::nearest, Precision::fp16}).at("dk");
+  const Rows rows(call, *call.find_field("dk"));
+  const std::vector<double> errors = error_moments(rows, rounded, exact).square,
+                            power = signal_of(rows, exact).power;
+  for (std::size_t row = 0; row < errors.size(); ++row)
+    EXPECT_LE(std::sqrt(errors[row]), 0.01 * std::sqrt(power[row]) + 0x1p-23) << "row " << row;
+}
+
 }  // namespace
 }  // namespace fla_verify::tolerance
