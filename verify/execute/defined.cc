@@ -69,7 +69,7 @@ class Connection {
 
   std::vector<Tensors> evaluate(const Call& call, std::span<const Rounding> runs, double* peak) {
     return talk([&](Channel& channel) {
-      channel.send(call.tensors(), call.options(), std::vector(runs.begin(), runs.end()));
+      channel.send(call.tensors(), call.options(), std::vector(runs.begin(), runs.end()), peak != nullptr);
       auto results = answer<std::vector<Tensors>>(channel);
       const auto largest = channel.receive<double>();
       if (peak != nullptr) *peak = largest;
@@ -282,9 +282,11 @@ void serve_reference(int socket, const std::function<std::string()>& spec, const
     Tensors tensors;
     Options options;
     std::vector<Rounding> runs;
-    channel(tensors, options, runs);
+    bool wants_peak = false;
+    channel(tensors, options, runs, wants_peak);
     double peak = 0;
-    if (reply(channel, [&] { return evaluate(tensors, options, runs, peak); })) channel.send(peak);
+    if (reply(channel, [&] { return evaluate(tensors, options, runs, wants_peak ? &peak : nullptr); }))
+      channel.send(peak);
   }
 } catch (const ChannelBroken&) {
   return;

@@ -1,8 +1,8 @@
 // Operators that a user defines by a Python function (docs/define.md). The spec travels as JSON, and the
 // function stays in a Python process, which evaluates calls for the others:
 //
-//   Python   the spec                             results for each run, and the peak
-//   others              tensors, options, runs
+//   Python   the spec                                                      results for each run, and the peak
+//   others              tensors, options, runs, whether the peak is wanted
 //
 // Each answer is preceded by Reply::ready, or replaced by Reply::bad_input and the parts of an InputError.
 #pragma once
@@ -25,8 +25,9 @@ const Operator& load_defined_operator(const std::string& source);
 // Registers those in $FLA_VERIFY_DEFINED, a JSON list of pairs of a spec and a source.
 void inherit_defined_operators();
 
+// `peak` is null unless it is wanted.
 using Evaluate = std::function<std::vector<Tensors>(const Tensors&, const Options&,
-                                                    const std::vector<Rounding>&, double& peak)>;
+                                                    const std::vector<Rounding>&, double* peak)>;
 
 // Python's end. It returns when the other has gone. Both functions may throw InputError.
 void serve_reference(int socket, const std::function<std::string()>& spec, const Evaluate& evaluate);

@@ -35,7 +35,8 @@ class Definition:
         with self.registered():  # which checks the names
             self._reference = Reference(function, self._description)
         complete(self._reference)
-        self.evaluate = Runs(self._reference).evaluate
+        self._runs = Runs(self._reference)
+        self.evaluate = self._runs.evaluate
 
     def exact(self, arguments: dict[str, Any]) -> Any:
         """What `oracle` returns. The operator must be registered."""
@@ -84,10 +85,13 @@ class Definition:
             listener.listen()
             start(accept)
             try:
+                _core.keep_freed_memory(True)
                 with self.registered():
                     yield {"FLA_VERIFY_DEFINED": json.dumps([[self.spec, f"socket:{folder}/reference"]])}
             finally:
                 listener.shutdown(socket.SHUT_RDWR)
+                self._runs.forget()
+                _core.keep_freed_memory(False)
         for thread in threads:
             thread.join()
 

@@ -2,9 +2,10 @@
 
 import functools
 import hashlib
+import itertools
 import math
 import threading
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -17,8 +18,11 @@ from ._rearranged import Rearranged
 from ._reference import Options, Reference, Tensors
 from ._rows import row_power
 
+Arrays = Mapping[str, Any]
+
 _BATCH_ELEMENTS = 1 << 24  # of one intermediate that autograd keeps, in all runs that are made together
-_REMEMBERED = 4  # the judge's threads take turns, each with a call of its own
+_REMEMBERED_CALLS = 4  # the judge's threads take turns, each with a call of its own
+_REMEMBERED_REQUESTS, _REMEMBERED_BYTES = 128, 1 << 29
 _FIRST_SITE = 8  # the modes have the earlier ones
 _FIRST_SEEDS = [1, 2, 3, 4]  # of the runs after which the judge may pass a result, and never fails one
 _NUDGE = 2.0**-24  # fp32's unit roundoff
@@ -81,10 +85,17 @@ class _Call:
     def _erased_power(self) -> Tensors:
         return self._rearranged.erasure.erased_power(self.exact, lambda runs: self._results(runs, Float64()))
 
-    def with_real_rounding(self, noise: _core.Noise) -> Tensors:
+    def answers(self, noises: Sequence[_core.Noise]) -> list[Arrays]:
+        if noises[0].random:
+            runs = self._with_noise(noises)
+        else:
+            runs = [self.exact if noise.exact else self._with_real_rounding(noise) for noise in noises]
+        return [{name: x.contiguous().numpy(force=True) for name, x in run.items()} for run in runs]
+
+    def _with_real_rounding(self, noise: _core.Noise) -> Tensors:
         return self._reference.results(self._arguments, self._options, self._offsets, Noisy(noise))
 
-    def with_noise(self, noises: Sequence[_core.Noise]) -> list[Tensors]:
+    def _with_noise(self, noises: Sequence[_core.Noise]) -> list[Tensors]:
         if self._changes and [noise.seed for noise in noises] == _FIRST_SEEDS:
             runs, added = self._first_runs(noises), []
         else:
@@ -175,35 +186,42 @@ class _Call:
 
 
 class Runs:
-    """Answers the judge's requests, and remembers its latest calls."""
+    """Answers the judge's requests. It remembers the latest, since a failure is judged several times."""
 
     def __init__(self, reference: Reference) -> None:
         self._reference = reference
-        self._calls: dict[bytes, _Call] = {}
         self._lock = threading.Lock()
+        self.forget()
+
+    def forget(self) -> None:
+        self._calls: dict[bytes, _Call] = {}
+        self._answers: dict[Hashable, list[Arrays]] = {}
 
     def evaluate(
-        self, arrays: Mapping[str, Any], texts: Mapping[str, str], noises: Sequence[_core.Noise]
-    ) -> list[dict[str, Any]]:
+        self, arrays: Arrays, texts: Mapping[str, str], noises: Sequence[_core.Noise]
+    ) -> list[Arrays]:
         """The noises of one request differ only in their seeds, and in how they are random."""
-        with self._lock:
-            call = self._call(arrays, texts)
-            if noises[0].random:
-                answers = call.with_noise(noises)
-            else:
-                answers = [call.exact if noise.exact else call.with_real_rounding(noise) for noise in noises]
-        return [{name: x.contiguous().numpy(force=True) for name, x in answer.items()} for answer in answers]
-
-    def _call(self, arrays: Mapping[str, Any], texts: Mapping[str, str]) -> _Call:
         digest = hashlib.sha256(repr(([(n, x.shape) for n, x in arrays.items()], texts)).encode())
         for array in arrays.values():
             digest.update(array.tobytes())
-        if (call := self._calls.pop(digest.digest(), None)) is None:
+        request = (digest.digest(), *(noise.identity for noise in noises))
+        with self._lock:
+            if (answers := self._answers.pop(request, None)) is None or noises[0].finds_peak:
+                answers = self._call(digest.digest(), arrays, texts).answers(noises)
+            kept = [*self._answers.items(), (request, answers)][::-1][:_REMEMBERED_REQUESTS]
+            totals = itertools.accumulate(
+                sum(x.nbytes for run in runs for x in run.values()) for _, runs in kept
+            )
+            self._answers = dict(kept[: sum(total <= _REMEMBERED_BYTES for total in totals)][::-1])
+        return answers
+
+    def _call(self, digest: bytes, arrays: Arrays, texts: Mapping[str, str]) -> _Call:
+        if (call := self._calls.pop(digest, None)) is None:
             options = {o.name: o.value(texts.get(o.name, "")) for o in self._reference.description.options}
             arguments: dict[str, Tensor] = {name: torch.from_numpy(array) for name, array in arrays.items()}
             offsets = arguments.pop("cu_seqlens").long().tolist() if "cu_seqlens" in arguments else None
             indices = [i.name for i in self._reference.description.inputs if i.below and i.name in arguments]
             arguments |= {name: arguments[name].long() for name in indices}
             call = _Call(self._reference, arguments, options, offsets)
-        self._calls = dict([*self._calls.items(), (digest.digest(), call)][-_REMEMBERED:])
+        self._calls = dict([*self._calls.items(), (digest, call)][-_REMEMBERED_CALLS:])
         return call

@@ -6,6 +6,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from ._errors import InputError
+from ._results import positional_members
 
 _LEADING = {1: [], 2: ["B"], 3: ["B", "T"]}  # of the first tensor, by its rank; larger ones have heads too
 _SIZES = "KVDEFGIJLM"
@@ -64,7 +65,7 @@ def _outputs(reference: Callable[..., Any], call: inspect.BoundArguments, **chan
     call = inspect.BoundArguments(call.signature, OrderedDict(call.arguments | changed))
     returned = reference(*call.args, **call.kwargs)
     if not isinstance(returned, Mapping):
-        members = returned if isinstance(returned, tuple | list) else [returned]
+        members = positional_members(returned).values()
         returned = {f"out{position or ''}": x for position, x in enumerate(members)}
     return {name: x for name, x in returned.items() if _is_tensor(x)}
 

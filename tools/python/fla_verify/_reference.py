@@ -11,6 +11,7 @@ from torch import Tensor
 from ._description import Described, Description, Output
 from ._errors import InputError, summarize
 from ._modes import Float64, Noisy
+from ._results import positional_members
 from ._shortcuts import Shortcuts, dispatching
 
 Tensors = dict[str, Tensor]
@@ -43,7 +44,7 @@ class Reference:
             raise self._error(tensors, options, summarize(error), fix) from error
         names = [output.name for output in self.description.outputs]
         if not isinstance(returned, Mapping):
-            members = returned if isinstance(returned, tuple | list) else [returned]
+            members = positional_members(returned).values()
             returned = dict(zip(itertools.chain(names, itertools.count(len(names))), members, strict=False))
         if any(member is not None for name, member in returned.items() if name not in names):
             cause = f"it returns {len(returned)} results, and `returns` describes {', '.join(names)}."

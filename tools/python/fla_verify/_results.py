@@ -1,6 +1,6 @@
 """Reads what a function returned as the operator's results."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
 from dataclasses import fields, is_dataclass
 from typing import Any
 
@@ -21,14 +21,23 @@ def _holds_floats(value: object) -> bool:
     return "float" in str(getattr(value, "dtype", ""))
 
 
+def positional_members(returned: Any, whole: Container[str] = (), prefix: str = "") -> dict[str, Any]:
+    """`h, (C, n)` has the members 0, 1.0 and 1.1, unless 1 is to stay whole."""
+    members: dict[str, Any] = {}
+    for position, value in enumerate(returned if isinstance(returned, tuple | list) else [returned]):
+        key = f"{prefix}{position}"
+        nested = isinstance(value, tuple | list) and len(value) > 0 and key not in whole
+        members |= positional_members(value, whole, f"{key}.") if nested else {key: value}
+    return members
+
+
 def _members(returned: Any, known: set[str]) -> tuple[dict[str, Any], bool]:
     """The members by key, field or position, and whether it is by position."""
     if isinstance(returned, Mapping):
         return {str(key): value for key, value in returned.items()}, False
     if (labels := getattr(returned, "_fields", ())) and set(labels) <= known:
         return dict(zip(labels, returned, strict=True)), False
-    members = returned if isinstance(returned, tuple | list) else [returned]
-    return {str(position): value for position, value in enumerate(members)}, True
+    return positional_members(returned, known), True
 
 
 def name_outputs(

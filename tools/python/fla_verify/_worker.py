@@ -127,6 +127,7 @@ def main() -> None:
         source = sys.argv.pop()
         verifier = os.dup(sys.stdin.fileno())
         threading.Thread(target=_end_with, args=[verifier], daemon=True).start()
+        _core.keep_freed_memory(True)
         _core.serve_reference(verifier, lambda: _find_definition(source))
         return
     _core.inherit_defined_operators()

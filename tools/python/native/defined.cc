@@ -1,10 +1,12 @@
 // What fla_verify.define and the pytest plugin need: the registry, the noise, and the way to the judge.
 #include "verify/execute/defined.h"
 
+#include <malloc.h>
 #include <nanobind/ndarray.h>
 #include <nanobind/stl/map.h>
 #include <nanobind/stl/pair.h>
 #include <nanobind/stl/string.h>
+#include <nanobind/stl/tuple.h>
 #include <nanobind/stl/vector.h>
 
 #include <algorithm>
@@ -38,13 +40,12 @@ Made to_array(const Tensor& tensor) {
 
 Shape shape_of(const Given& array) { return {array.shape_ptr(), array.shape_ptr() + array.ndim()}; }
 
-// One noisy run, which remembers the largest value that it has rounded.
+// One noisy run. If it has a `peak`, it raises that to the largest value that it rounds.
 struct Noise {
   Made round(const Given& array, uint64_t site) {
     const std::span values(array.data(), array.size());
-    const auto is_higher = [this](double x) { return std::abs(x) > peak; };
-    if (std::ranges::count_if(values, is_higher) > 0) {  // which vectorises, and is seldom true
-      for (const double x : values) peak = is_higher(x) ? std::abs(x) : peak;
+    if (peak != nullptr) {
+      for (const double x : values) *peak = std::max(*peak, std::abs(x));
     }
     Made rounded = new_array({array.shape_ptr(), array.shape_ptr() + array.ndim()}, values.size());
     apply_rounding<double>(rounding, {site, ++stream}, values, rounded.data());
@@ -52,9 +53,18 @@ struct Noise {
   }
 
   Rounding rounding;
+  double* peak = nullptr;
   uint64_t stream = 0;
-  double peak = 0;
 };
+
+// Autograd holds every token's state until the backward, and fresh pages for them cost more than their
+// arithmetic. Afterwards the limits are those that glibc itself reaches in a program with large tensors.
+void keep_freed_memory(bool keep) {
+  mallopt(M_MMAP_THRESHOLD, 32 << 20);
+  mallopt(M_TRIM_THRESHOLD, keep ? -1 : 64 << 20);
+  mallopt(M_TOP_PAD, keep ? 64 << 20 : 128 << 10);  // a thread's heaps have 64 MiB each
+  if (!keep) malloc_trim(0);
+}
 
 template <class Work>
 auto in_python(Work work) {
@@ -69,11 +79,11 @@ auto in_python(Work work) {
 }
 
 std::vector<Tensors> evaluate_in(const nb::object& definition, const Tensors& tensors, const Options& options,
-                                 const std::vector<Rounding>& runs, double& peak) {
+                                 const std::vector<Rounding>& runs, double* peak) {
   nb::dict arrays;
   for (const auto& [name, tensor] : tensors) arrays[name.c_str()] = to_array(tensor);
   nb::list noises;
-  for (const Rounding& run : runs) noises.append(Noise{run});
+  for (const Rounding& run : runs) noises.append(Noise{run, peak});
   const nb::object given = definition.attr("evaluate")(arrays, options, noises);
   std::vector<Tensors> answers;
   for (const auto& results : nb::cast<std::vector<std::map<std::string, Given>>>(given)) {
@@ -81,7 +91,6 @@ std::vector<Tensors> evaluate_in(const nb::object& definition, const Tensors& te
     for (const auto& [name, array] : results)
       answer[name] = Tensor(DType::fp64, shape_of(array), {array.data(), array.size()});
   }
-  for (const nb::handle noise : noises) peak = std::max(peak, nb::cast<const Noise&>(noise).peak);
   return answers;
 }
 
@@ -91,7 +100,7 @@ void serve_definition(int socket, const nb::callable& load) {
   serve_reference(
       socket,
       [&] { return in_python([&] { return nb::cast<std::string>((definition = load()).attr("spec")); }); },
-      [&](const Tensors& tensors, const Options& options, const std::vector<Rounding>& runs, double& peak) {
+      [&](const Tensors& tensors, const Options& options, const std::vector<Rounding>& runs, double* peak) {
         return in_python([&] { return evaluate_in(definition, tensors, options, runs, peak); });
       });
 }
@@ -114,10 +123,18 @@ void bind_defined(nb::module_& module) {
       .def_prop_ro("random", [](const Noise& n) { return is_random(n.rounding); })
       .def_prop_ro("underflow",
                    [](const Noise& n) { return n.rounding.has_fp16_range() ? kFp16Underflow : 0; })
+      .def_prop_ro("finds_peak", [](const Noise& n) { return n.peak != nullptr; })
+      .def_prop_ro("identity",
+                   [](const Noise& n) {
+                     const Rounding& r = n.rounding;
+                     return std::tuple(static_cast<int>(r.kind), static_cast<int>(r.precision), r.seed,
+                                       r.fp16_inputs);
+                   })
       .def_prop_ro("seed", [](const Noise& n) { return n.rounding.seed; })
       .def_prop_ro("roundoff", [](const Noise& n) { return format_of(n.rounding.precision).unit_roundoff; });
 
   module.def("add_defined_operator", [](const std::string& spec) { add_defined_operator(spec, ""); });
+  module.def("keep_freed_memory", &keep_freed_memory);
   module.def("restore_operators", &restore_operators);
   module.def("inherit_defined_operators", &inherit_defined_operators);
   module.def("serve_reference", &serve_definition);

@@ -126,3 +126,44 @@ def test_a_jump_in_a_loop_does_not_excuse_everything():
     op = define(reference, x="B T D", g="B T D: log_decay", returns="B T D: fp32")
     line = "T=20 D=16 values=integers"
     assert verdict(op, lambda x, g: reference(x, g) + 100, line, grads=False, laws=[]) == "fail"
+
+
+def test_results_may_be_nested():
+    def reference(x):
+        total = x.float().cumsum(1)
+        return total, (total[:, -1], x.float().square().sum(1))
+
+    def swapped(x):
+        total, states = reference(x)
+        return total, states[::-1]
+
+    text = fla_verify.propose(reference, torch.randn(2, 7, 5))
+    op = eval(text)
+    assert '"out2": "B D"' in text
+    assert verdict(op, reference, "T=9 D=4", laws=[]) == "pass"
+    assert verdict(op, swapped, "T=9 D=4", laws=[]) == "fail"
+
+
+def test_a_failure_that_is_judged_again_costs_no_more_calls():
+    arguments = []
+
+    def reference(x):
+        arguments.append(repr(x.detach().tolist()))
+        return x.tanh()
+
+    op = define(reference, x="B D", returns="B D")
+    arguments.clear()
+    report = check(
+        op, lambda x: 1.1 * x.tanh(), cases="D=16 dtype=fp16", device="cpu", no_shrink=True, laws=[]
+    )
+    assert "the exact result times 1.1" in str(report)
+    assert len(arguments) <= len(set(arguments)) + 1  # the cause is sought without the cotangent
+
+
+def test_an_intermediate_that_overflows_is_named_in_every_case():
+    def reference(x):
+        return (x @ x.mT * 2.0**20) @ x / 2.0**20
+
+    op = define(reference, x="B M D", returns="B M D")
+    report = check(op, reference, cases=["M=4 D=4 dtype=fp16"] * 2, device="cpu", no_shrink=True, laws=[])
+    assert ["fp16 overflow" in str(case) for case in report.cases] == [True, True]
