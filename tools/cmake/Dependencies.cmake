@@ -26,8 +26,9 @@ fla_dependency(rapidcheck github.com/emil-e/rapidcheck ff6af6fc683159deb51c543b0
 
 find_library(LIBZIP zip)  # Debian's CMake package for it also demands its command-line tools
 if(NOT LIBZIP)
+  # Only stored and deflated members are read, so it needs no library but zlib.
   foreach(option BUILD_SHARED_LIBS BUILD_TOOLS BUILD_REGRESS BUILD_OSSFUZZ BUILD_EXAMPLES BUILD_DOC
-                 LIBZIP_DO_INSTALL ENABLE_GNUTLS ENABLE_LZMA ENABLE_ZSTD)
+                 LIBZIP_DO_INSTALL ENABLE_GNUTLS ENABLE_MBEDTLS ENABLE_OPENSSL ENABLE_BZIP2 ENABLE_LZMA ENABLE_ZSTD)
     option(${option} "" OFF)
   endforeach()
   fla_dependency(libzip github.com/nih-at/libzip v1.11.3)
