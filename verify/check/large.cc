@@ -10,6 +10,7 @@
 #include "verify/cases/edits.h"
 #include "verify/cases/keys.h"
 #include "verify/cases/random.h"
+#include "verify/cases/serving.h"
 #include "verify/check/checker/configurations.h"
 #include "verify/check/suite/obligations.h"
 #include "verify/text/lists.h"
@@ -48,14 +49,34 @@ const std::vector<SeriesRow> kRows{
      {{20, 1}, {70, 1, kSure}, {300, 1}}},
 };
 
-Case start_of(const SeriesRow& row, Case c, bool few_shapes) {
+// Engines choose the tiles of these calls by the batch too. A row keeps the features that the run explores,
+// and has no series if none is left.
+const std::vector<SeriesRow> kServingRows{
+    {"H=2", "with=state_indices,num_accepted_tokens pool=padded", {{20, 4}, {140, 3, kSure}, {600, 2}}},
+    {"lengths=1 H=2", "with=state_indices,num_accepted_tokens", {{20, 6}, {140, 4, kSure}, {600, 3}}},
+    {"H=2",
+     "with=state_indices output_token_states=true disable_state_update=true",
+     {{20, 5}, {140, 2, kSure}, {600, 3}}},
+    {"H=2", "with=state_indices,parent_tokens,token_state_indices", {{20, 8}, {140, 3, kSure}, {600, 3}}},
+    {"H=2",
+     "with=state_indices,final_state_indices,has_initial_state state_dtype=bf16",
+     {{20, 1}, {140, 1, kSure}, {600, 1}}},
+    {"lengths=1 H=2", "with=checkpoint_offsets checkpoint_interval=64", {{9, 300}, {40, 1100}, {140, 4200}}},
+    {"H=16 group=2 K=128 V=128", "with=state_indices,num_accepted_tokens", {{2, 2}, {12, 4}, {56, 4}}},
+    {"H=16 group=2 K=128 V=128",
+     "with=state_indices output_token_states=true disable_state_update=true",
+     {{2, 2}, {12, 4}, {56, 4}}},
+};
+
+// With `insist`, the row's regimes replace the case's own.
+Case start_of(const SeriesRow& row, Case c, bool few_shapes, bool insist) {
   // Code that is compiled for each shape is shared with the suite.
   const bool shares = few_shapes && !row.shape.ends_with("V=128");
   const Case aimed = case_from(c.op(), fmt::format("{} {} {} {}", shares ? "" : "K=16 V=16", row.shape,
                                                    shares && row.shape == "H=1" ? "H=2" : "", row.regimes));
   for (const CaseKey& key : case_keys(c.op())) {
-    const bool is_aim =
-        key.is_shape() || key.name == "layout" || (c.is_default(key.name) && !aimed.is_default(key.name));
+    const bool is_free = insist || c.is_default(key.name);
+    const bool is_aim = key.is_shape() || key.name == "layout" || (is_free && !aimed.is_default(key.name));
     if (is_aim) c.set(key.name, aimed.gives(key.name) ? aimed.text(key.name) : "");
   }
   return c;
@@ -117,15 +138,23 @@ std::vector<Series> large_series(const Space& space, const std::vector<Limits>& 
   uncapped.longest = 0;
   std::vector<Series> all;
   std::vector<std::vector<std::optional<Case>>> seen;
+  const auto add = [&](const SeriesRow& row, const Case& start, const Limits& limits) {
+    if (!start.valid() || (row.shape.starts_with("lengths") && !start.packed())) return;
+    const auto cases =
+        mapped(row.steps, [&](const SizeStep& step) { return at_step(start, step, uncapped, limits); });
+    if (contains(seen, cases) || !cases.front() || (start.packed() && !cases.front()->packed())) return;
+    seen.push_back(cases);
+    all.push_back({start, row.steps, limits, row.tuned});
+  };
   for (const SeriesRow& row : kRows) {
-    const Case start = start_of(row, values(), space.few_shapes);
-    if (!start.valid() || (row.shape.starts_with("lengths") && !start.packed())) continue;
+    const Case start = start_of(row, values(), space.few_shapes, /*insist=*/false);
+    for (const Limits& limits : variants) add(row, start, limits);
+  }
+  for (const SeriesRow& row : kServingRows) {
+    const Case whole = with_needs(start_of(row, values(), space.few_shapes, /*insist=*/true));
     for (const Limits& limits : variants) {
-      const auto cases =
-          mapped(row.steps, [&](const SizeStep& step) { return at_step(start, step, uncapped, limits); });
-      if (contains(seen, cases) || !cases.front() || (start.packed() && !cases.front()->packed())) continue;
-      seen.push_back(cases);
-      all.push_back({start, row.steps, limits, row.tuned});
+      const Case start = with_serving_only(whole, explored_features(whole.op(), space, limits));
+      if (!serving_features(start).empty()) add(row, start, limits);
     }
   }
   return all;

@@ -5,6 +5,8 @@
 
 #include <algorithm>
 
+#include "reference/core/serving.h"
+#include "verify/cases/serving.h"
 #include "verify/check/run.h"
 #include "verify/testing/planted.h"
 #include "verify/text/lists.h"
@@ -45,6 +47,30 @@ TEST(LargeCases, TheVerdictStatesWhatRanInsideTheLimits) {
   EXPECT_EQ(report.verdict(), Verdict::pass);
   EXPECT_THAT(report.scope.at("all"), HasSubstr("T up to 1,000; up to 64 heads"));
   EXPECT_THAT(report.notes, ::testing::Contains(HasSubstr("--large")));
+}
+
+TEST(LargeCases, ReachDraftsInALargeBatch) {
+  const Report report = check_planted([](const FlaCall& call) {
+    if (fla_tensor(&call, kAcceptedTokens) == nullptr || fla_tensor(&call, "o")->shape[0] <= 16) return;
+    testing::edit_tensor(call, "o", [](Tensor& o) { o = Tensor(o.dtype(), o.shape()); });
+  });
+  EXPECT_THAT(report.cases.back().needs, HasSubstr("B > 16"));
+}
+
+TEST(LargeCases, HaveEachServingFeatureThatIsExploredAndNoOther) {
+  const Operator& op = find_operator("gdn");
+  const auto with_many_sequences = [&](const std::vector<std::string>& explored) {
+    std::vector<std::string> features;
+    for (const Series& series : large_series({.serving = explored}, {Limits()}, [&] { return Case(op); })) {
+      if (series.steps.back().sequences > 128) append(features, serving_features(series.start));
+    }
+    return features;
+  };
+  EXPECT_THAT(with_many_sequences({}), ::testing::IsEmpty());
+  EXPECT_THAT(with_many_sequences({kTokenStateIndices}), ::testing::ElementsAre(kTokenStateIndices));
+  EXPECT_THAT(with_many_sequences(serving_features(op)),
+              ::testing::IsSupersetOf({kAcceptedTokens, kTokenStateIndices, kParentTokens, kOutputTokenStates,
+                                       kFinalStateIndices, kHasInitialState, kCheckpointOffsets}));
 }
 
 TEST(LargeCases, RunningOutOfMemoryIsNoFault) {

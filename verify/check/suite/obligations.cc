@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <map>
 #include <mutex>
+#include <numeric>
 
 #include "reference/tensor/error.h"
 #include "verify/cases/edits.h"
@@ -135,6 +136,17 @@ std::string with_own_sizes(const Operator& op, std::string_view row) {
   return text;
 }
 
+// A short axis of the state that no token has, so that it can only count the last tokens.
+bool is_window(const Operator& op, const AxisSpec& axis) {
+  constexpr int64_t kLongestWindow = 8;
+  const auto in_tokens = [&](const auto& spec) {
+    return contains(spec.axes, "T") && contains(spec.axes, axis.name);
+  };
+  const InputSpec* state = op.find_input(Role::state);
+  return state != nullptr && contains(state->axes, axis.name) && axis.default_size <= kLongestWindow &&
+         std::ranges::none_of(op.inputs, in_tokens) && std::ranges::none_of(op.outputs, in_tokens);
+}
+
 class List {
  public:
   List(const Operator& op, bool extreme)
@@ -150,6 +162,7 @@ class List {
     add_everything();
     add_options_at_extremes();
     add_largest_sizes();
+    add_lengths_at_sizes();
     add_serving_rows();
   }
 
@@ -344,6 +357,26 @@ class List {
         add(case_from(op_, "T=5 H=1").set(axis.name, size),
             size == axis.largest ? fmt::format("{} above {}", axis.name, kLargestOfRows) : "",
             fmt::format("{}>{}", axis.name, kLargestOfRows));
+      }
+    }
+  }
+
+  // Some sizes count tokens: a chunk's, or a convolution's window. Kernels branch on whether a sequence fills
+  // one, and may do so differently on each of their paths.
+  void add_lengths_at_sizes() {
+    for (const AxisSpec& axis : op_.sizes) {
+      const bool window = is_window(op_, axis);
+      for (const int64_t size :
+           window&& axis.choices.empty() ? std::vector{axis.default_size} : axis.choices) {
+        std::vector<int64_t> lengths(window ? size + 1 : 3);  // up to one more than the size
+        std::iota(lengths.begin(), lengths.end(), size + 2 - std::ssize(lengths));
+        std::vector<std::string> paths{""};
+        if (window) append(paths, {"without=initial_state", "with=state_indices"});
+        for (const std::string& path : paths) {
+          Case c = case_from(op_, "B=2 H=1 " + path).set(axis.option.empty() ? axis.name : axis.option, size);
+          for (const int64_t length : lengths) add(c.set("T", length));
+          add(c.set("B", "").set("T", "").set_lengths(lengths));
+        }
       }
     }
   }
