@@ -9,6 +9,17 @@ namespace {
 // The most that is on the tape at once. Earlier segments are recorded again during the backward.
 constexpr size_t kSegmentTokens = 256, kSegmentChunks = 16;
 
+// In bands, since a column of a state falls on few sets of the cache.
+Matrix<double> transposed(const Matrix<double>& x) {
+  constexpr Index kBand = 8;
+  Matrix<double> result(x.cols(), x.rows());
+  for (Index first = 0; first < x.rows(); first += kBand) {
+    const Index count = std::min(kBand, x.rows() - first);
+    result.middleCols(first, count) = x.middleRows(first, count).transpose();
+  }
+  return result;
+}
+
 class Scan {
  public:
   Scan(const Head<double>& head, Tape& tape, const ScanPlan& plan, const ChunkForward& forward)
@@ -62,7 +73,7 @@ class Scan {
 
   // Turns a state into the memory, or back.
   Matrix<double> oriented(const Matrix<double>& state) const {
-    return plan_.transposes_state ? Matrix<double>(state.transpose()) : state;
+    return plan_.transposes_state ? transposed(state) : state;
   }
   Matrix<double> memory_from(const std::string& state) const {
     const InputSpec* spec = head_.call.op().find_input(Role::state);

@@ -1,10 +1,8 @@
 #include "reference/tensor/dtype.h"
 
 #include <array>
-#include <bit>
-#include <cmath>
-#include <cstdint>
-#include <limits>
+
+#include "reference/tensor/nearest.h"
 
 namespace fla_verify {
 namespace {
@@ -75,18 +73,8 @@ Precision precision_of(DType floating) {
 
 Format format_of(Precision precision) { return kFormats[static_cast<size_t>(precision)]; }
 
-// Adding 1.5 * 2^52 steps pushes everything below one step out of a double's mantissa.
 double round_to(Precision precision, double value) {
-  if (precision == Precision::fp64) return value;
-  constexpr uint64_t kExponent = uint64_t{0x7ff} << 52;
-  const Format& format = kFormats[static_cast<size_t>(precision)];
-  const double size = std::abs(value);
-  const double capped = size < format.largest ? size : format.largest;
-  const double normal = capped > format.smallest_normal ? capped : format.smallest_normal;
-  const double shift =
-      std::bit_cast<double>(std::bit_cast<uint64_t>(normal) & kExponent) * (format.unit_roundoff * 0x1.8p53);
-  const double rounded = (size + shift) - shift;
-  return std::copysign(rounded > format.largest ? std::numeric_limits<double>::infinity() : rounded, value);
+  return precision == Precision::fp64 ? value : nearest_in(format_of(precision), value);
 }
 
 }  // namespace fla_verify

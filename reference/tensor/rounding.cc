@@ -76,7 +76,7 @@ void apply_rounding(const Rounding& rounding, NoiseKey key, std::span<const Real
   } else if (rounding.kind == Rounding::Kind::nearest && rounding.precision != Precision::fp64) {
     round_on_grid<Real>(format, 1, false, values, rounded);
   } else if (rounded != values.data()) {
-    std::ranges::copy(values, rounded);
+    std::copy_n(values.data(), values.size(), rounded);
   }
 }
 

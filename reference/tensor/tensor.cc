@@ -14,6 +14,8 @@
 #include <type_traits>
 #include <utility>
 
+#include "reference/tensor/nearest.h"
+
 namespace fla_verify {
 namespace {
 
@@ -119,6 +121,7 @@ void Tensor::set(int64_t index, double value) { write(index, {&value, 1}); }
 void Tensor::read(int64_t first, std::span<double> values) const {
   with_storage(dtype_, [&]<class Stored>(Stored) {
     const Stored* from = reinterpret_cast<const Stored*>(data_.get()) + first;
+#pragma omp simd
     for (size_t i = 0; i < values.size(); ++i) values[i] = static_cast<double>(from[i]);
   });
 }
@@ -129,9 +132,9 @@ void Tensor::write(int64_t first, std::span<const double> values) {
     if constexpr (std::is_arithmetic_v<Stored>) {
       for (size_t i = 0; i < values.size(); ++i) to[i] = static_cast<Stored>(values[i]);
     } else {  // round once, from the double: the way through float is then exact
-      const Precision precision = precision_of(dtype_);
+      const Format format = format_of(precision_of(dtype_));
       for (size_t i = 0; i < values.size(); ++i)
-        to[i] = Stored(static_cast<float>(round_to(precision, values[i])));
+        to[i] = Stored(static_cast<float>(nearest_in(format, values[i])));
     }
   });
 }
@@ -144,7 +147,7 @@ std::vector<double> Tensor::values() const {
 
 Tensor Tensor::clone() const {
   Tensor copy(dtype_, shape_);
-  std::ranges::copy(bytes(), copy.bytes().begin());
+  std::copy_n(data_.get(), bytes().size(), copy.data_.get());
   return copy;
 }
 
@@ -194,7 +197,8 @@ Tensor Tensor::slice(int axis, int64_t begin, int64_t end) const {
 
 bool Tensor::identical(const Tensor& other) const {
   return dtype_ == other.dtype_ && shape_ == other.shape_ &&
-         (size_ == 0 || std::memcmp(data_.get(), other.data_.get(), bytes().size()) == 0);
+         (size_ == 0 || data_ == other.data_ ||
+          std::memcmp(data_.get(), other.data_.get(), bytes().size()) == 0);
 }
 
 Tensor concatenate(std::span<const Tensor> parts, int axis) {

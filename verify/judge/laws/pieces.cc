@@ -63,11 +63,12 @@ void put_back(const Call& call, const std::vector<Sequence>& pieces, const Tenso
     const auto to = whole.find(field.name);
     if (from == results.end() || to == whole.end() || field.is_shared()) continue;
     const std::vector<int64_t> positions = positions_of(field, pieces);
-    std::vector<double> block(position_size(field));
+    const DType dtype = to->second.dtype();
+    const Tensor part = from->second.dtype() == dtype ? from->second : from->second.cast(dtype);
+    const size_t bytes = position_size(field) * size_of(dtype);
     to->second = to->second.clone();
     for (int64_t i = 0; i < std::ssize(positions); ++i) {
-      from->second.read(i * std::ssize(block), block);
-      to->second.write(positions[i] * std::ssize(block), block);
+      std::copy_n(&part.bytes()[i * bytes], bytes, &to->second.bytes()[positions[i] * bytes]);
     }
   }
 }

@@ -64,10 +64,12 @@ void Rows::for_each(const Tensor& a, const Tensor& b,
     tensor.read(first, copy);
     return copy;
   };
+  const bool shared = a.bytes().data() == b.bytes().data();
   for (const Segment& segment : segments_) {
     for (int64_t row = segment.begin; row < segment.end; ++row) {
       const int64_t first = first_element(row);
-      visit(row, read(a, first, copy_of_a), read(b, first, copy_of_b));
+      const Values of_a = read(a, first, copy_of_a);
+      visit(row, of_a, shared ? of_a : read(b, first, copy_of_b));
     }
   }
 }
