@@ -8,6 +8,7 @@
 #include "verify/cases/case.h"
 #include "verify/execute/device/gpu.h"
 #include "verify/formats/conventions/translate.h"
+#include "verify/plugin/bytes.h"
 #include "verify/plugin/strided.h"
 
 namespace fla_verify {
@@ -107,7 +108,24 @@ void expect_round_trip(std::unique_ptr<MemorySpace> owned, const Call& call) {
   }
 }
 
+// More than a GPU's staging memory holds, in pieces of which the last is short.
+void expect_long_range(MemorySpace& space) {
+  std::vector<std::byte> written(3 * MemorySpace::kPieceBytes + 5), read(written.size());
+  for (std::size_t i = 0; i < written.size(); i += 4093) written[i] = static_cast<std::byte>(i % 251);
+  const std::unique_ptr<Region> region = space.allocate(written.size());
+  space.write(region->begin(), written);
+  space.read(region->begin(), read);
+  EXPECT_TRUE(same_bytes(read, written));
+  EXPECT_TRUE(space.holds(region->begin(), written));
+  for (const std::size_t at : {2 * MemorySpace::kPieceBytes - 1, written.size() - 1}) {
+    space.fill(region->begin() + at, 1, std::byte{255});
+    EXPECT_FALSE(space.holds(region->begin(), written)) << at;
+    space.fill(region->begin() + at, 1, written[at]);
+  }
+}
+
 TEST(Arena, KeepsValuesOnTheHost) {
+  expect_long_range(*host_space());
   for (const char* keys : {"B=3 T=5", "lengths=70,0,3"}) expect_round_trip(host_space(), arena_call(keys));
 }
 
@@ -120,6 +138,7 @@ TEST(Arena, KeepsValuesWhoseHeadsComeFirst) {
 TEST(Arena, KeepsValuesOnTheGpu) {
   if (gpu_count() == 0) GTEST_SKIP() << "no GPU";
   const Gpu gpu(0);
+  expect_long_range(*device_space(gpu));
   for (const char* keys : {"B=3 T=5", "lengths=600,0,3"})
     expect_round_trip(device_space(gpu), arena_call(keys));
 }

@@ -42,12 +42,8 @@ std::byte fill_byte(Fill fill) {
 
 void Block::check_guards(const std::string& name, std::byte value, std::size_t unit_bytes,
                          std::vector<MemoryFault>& faults) const {
-  thread_local std::vector<std::byte> storage;
-  storage.resize(std::max({storage.size(), guard_before, guard_after}));
-  for (const auto& [band, where] : {std::pair(before(), "before its start"), {after(), "past its end"}}) {
-    space->read(band.first, {storage.data(), band.bytes});
-    report_writes(name, {storage.data(), band.bytes}, value, unit_bytes, where, faults);
-  }
+  for (const auto& [band, where] : {std::pair(before(), "before its start"), {after(), "past its end"}})
+    report_writes(name, space->view(band), value, unit_bytes, where, faults);
 }
 
 Buffer::Buffer(MemorySpace& space, Field field, Placement placement)
@@ -98,17 +94,9 @@ void Buffer::load(const Tensor& values) {
 }
 
 bool Buffer::holds(const Tensor& values, std::vector<MemoryFault>& faults) const {
-  constexpr std::size_t kAtOnce = 2 << 20;
   if (!contiguous_) return unload(faults).identical(values);
   block_.check_guards(field_.name, fill_, size_of(field_.dtype), faults);
-  const std::span<const std::byte> bytes = values.bytes();
-  std::vector<std::byte> part;
-  for (std::size_t first = 0; first < bytes.size(); first += kAtOnce) {
-    part.resize(std::min(kAtOnce, bytes.size() - first));
-    block_.space->read(data() + first, part);
-    if (std::memcmp(part.data(), &bytes[first], part.size()) != 0) return false;
-  }
-  return true;
+  return block_.space->holds(data(), values.bytes());
 }
 
 Tensor Buffer::unload(std::vector<MemoryFault>& faults) const {

@@ -4,7 +4,6 @@
 #include <cmath>
 #include <cstring>
 #include <limits>
-#include <memory>
 #include <numeric>
 
 #include "verify/cases/distinct.h"
@@ -17,7 +16,7 @@ namespace {
 class Rows {
  public:
   struct Row {
-    std::byte* data;
+    const std::byte* data;
     CopyPlace place;
     int64_t original;  // its row among the originals
     int64_t piece;     // likewise
@@ -48,13 +47,22 @@ class Rows {
   std::size_t bytes() const { return width_ * size_of(dtype_); }
 
   void write(const Block& block, const Tensor& originals) const {
-    const auto copy = [&](const Row& row) {
-      std::copy_n(&originals.bytes()[row.original * bytes()], bytes(), row.data);
-    };
-    for_each(block, /*writing=*/true, copy);
+    for_each_range(block, [&](Range range, int64_t first) {
+      block.space->overwrite(range, [&](std::span<std::byte> memory) {
+        for (std::size_t i = 0; i < range.bytes / bytes(); ++i) {
+          const std::byte* original = &originals.bytes()[row_at(first + i, nullptr).original * bytes()];
+          std::copy_n(original, bytes(), &memory[i * bytes()]);
+        }
+      });
+    });
   }
 
-  void read(const Block& block, const auto& visit) const { for_each(block, /*writing=*/false, visit); }
+  void read(const Block& block, const auto& visit) const {
+    for_each_range(block, [&](Range range, int64_t first) {
+      const std::span<const std::byte> memory = block.space->view(range);
+      for (std::size_t i = 0; i < range.bytes / bytes(); ++i) visit(row_at(first + i, &memory[i * bytes()]));
+    });
+  }
 
   bool equal(const Row& row, const Tensor& originals) const {
     return std::memcmp(row.data, &originals.bytes()[row.original * bytes()], bytes()) == 0;
@@ -83,26 +91,23 @@ class Rows {
     return originals;
   }
 
-  void for_each(const Block& block, bool writing, const auto& visit) const {
-    constexpr std::size_t kBlockBytes = 4 << 20;
-    const int64_t groups = std::ssize(groups_),
-                  rows = bytes() == 0 ? 0 : std::ssize(batch_) * middle_ * groups;
-    const auto at_once = static_cast<int64_t>(kBlockBytes / (bytes() + 1) + 1);
-    const auto memory = std::make_unique_for_overwrite<std::byte[]>(std::min(at_once, rows) * bytes());
-    for (int64_t first = 0; first < rows; first += at_once) {
-      const int64_t count = std::min(at_once, rows - first);
-      const std::span<std::byte> storage(memory.get(), count * bytes());
-      if (!writing) block.space->read(block.data + first * bytes(), storage);
-      for (int64_t row = first; row < first + count; ++row) {
-        const int64_t entry = row / groups / middle_, middle = row / groups % middle_, group = row % groups;
-        visit(Row{&storage[(row - first) * bytes()],
-                  {entry, group},
-                  (batch_[entry] * middle_ + middle) * own_groups_ + groups_[group],
-                  batch_[entry] * own_groups_ + groups_[group],
-                  entry >= own_batch_ || group >= own_groups_});
-      }
-      if (writing) block.space->write(block.data + first * bytes(), storage);
-    }
+  Row row_at(int64_t index, const std::byte* data) const {
+    const int64_t groups = std::ssize(groups_), group = index % groups;
+    const int64_t entry = index / groups / middle_, middle = index / groups % middle_;
+    return {data,
+            {entry, group},
+            (batch_[entry] * middle_ + middle) * own_groups_ + groups_[group],
+            batch_[entry] * own_groups_ + groups_[group],
+            entry >= own_batch_ || group >= own_groups_};
+  }
+
+  // Visits ranges of whole rows, each with the index of its first.
+  void for_each_range(const Block& block, const auto& visit) const {
+    if (bytes() == 0) return;
+    const std::size_t rows = batch_.size() * middle_ * groups_.size();
+    const std::size_t at_once = std::max<std::size_t>(MemorySpace::kPieceBytes / bytes(), 1);
+    for (std::size_t first = 0; first < rows; first += at_once)
+      visit(Range{block.data + first * bytes(), std::min(at_once, rows - first) * bytes()}, first);
   }
 
   DType dtype_;

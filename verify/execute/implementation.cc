@@ -13,6 +13,7 @@
 #include "verify/execute/device/gpu.h"
 #include "verify/execute/installation.h"
 #include "verify/execute/kernel.h"
+#include "verify/execute/protocol.h"
 #include "verify/execute/reference_plugins.h"
 #include "verify/execute/worker.h"
 #include "verify/text/lists.h"
@@ -46,9 +47,6 @@ bool is_python(const std::string& name) {
          (!variant.empty() && base != "cuda" && base != "mutant" && !is_library(base));
 }
 
-// Where there is a GPU that the kernels are meant for, a pass of `cpu` must not stand in for theirs.
-constexpr std::string_view kUnfitGpu = "cannot run on this GPU";
-
 const FlaPlugin* load_cuda_library(const std::string& name, std::string_view file, int index) {
   constexpr int kOldestSupported = 80;
   try {
@@ -69,7 +67,7 @@ const FlaPlugin* load_cuda_library(const std::string& name, std::string_view fil
   void* library = dlopen(installed_library(file).c_str(), RTLD_NOW | RTLD_NOLOAD);
   const auto find_obstacle = reinterpret_cast<const char* (*)()>(dlsym(library, "fla_gpu_obstacle"));
   if (const char* obstacle = find_obstacle == nullptr ? nullptr : find_obstacle())
-    throw Unavailable(fmt::format("{} {}; --impl cpu needs none. {}", name, kUnfitGpu, obstacle));
+    throw UnfitGpu(fmt::format("{} cannot run on this GPU; --impl cpu needs none. {}", name, obstacle));
   return plugin;
 }
 
@@ -125,9 +123,10 @@ std::unique_ptr<Implementation> open_implementation(const std::string& name, con
       };
       if (settings.operators.empty() || std::ranges::any_of(settings.operators, has)) return cuda;
       throw Unavailable("cuda has no kernel for " + joined(settings.operators, ", "));
-    } catch (const Unavailable& error) {
-      if (!settings.sanitizer.empty() || std::string_view(error.what()).find(kUnfitGpu) != std::string::npos)
-        throw;
+    } catch (const UnfitGpu&) {
+      throw;  // a pass of `cpu` must not stand in for that of the kernels
+    } catch (const Unavailable&) {
+      if (!settings.sanitizer.empty()) throw;
       return open_implementation("cpu", settings);
     }
   }

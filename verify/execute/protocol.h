@@ -3,13 +3,14 @@
 //   verifier   name, WorkerSettings   Request::run, operator, tensors, options, RunSettings   Request::time
 //   worker     ImplementationInfo     Run                                                     Timing
 //
-// The tensors come with the names of those that the last run had too, which are not sent again.
 // Each answer is preceded by Reply::ready, and by any number of Reply::busy. In its place there may be
-// Reply::bad_input and the three parts of an InputError, or Reply::unavailable and the reason.
+// Reply::bad_input and the three parts of an InputError, or Reply::unavailable or Reply::unfit_gpu and the
+// reason.
 #pragma once
 
 #include "verify/execute/channel.h"
 #include "verify/execute/implementation.h"
+#include "verify/execute/kept_tensors.h"
 
 namespace fla_verify {
 
@@ -17,7 +18,23 @@ namespace fla_verify {
 constexpr const char* kWorkerVariable = "FLA_VERIFY_WORKER";
 
 enum class Request : uint32_t { run, time };
-enum class Reply : uint32_t { ready = 0x666c6172, busy, bad_input, unavailable };
+enum class Reply : uint32_t { ready = 0x666c6172, busy, bad_input, unavailable, unfit_gpu };
+
+// There is a GPU that the kernels are meant for, but this build of them cannot run on it.
+class UnfitGpu : public Unavailable {
+ public:
+  explicit UnfitGpu(const std::string& reason) : Unavailable(reason) {}
+};
+
+// A call's tensors and its run, each with what this end of the socket has kept.
+struct SentArguments {
+  KeptTensors& kept;
+  Tensors tensors;
+};
+struct SentRun {
+  KeptTensors& kept;
+  Run run;
+};
 
 inline void transfer(Channel& channel, Variant& v) { channel(v.op, v.name, v.limits, v.serving); }
 inline void transfer(Channel& channel, MemoryFault& f) { channel(f.tensor, f.problem); }
@@ -35,9 +52,13 @@ inline void transfer(Channel& channel, ImplementationInfo& i) {
   channel(i.autotunes, i.enlarges, i.free_device_bytes);
 }
 
-inline void transfer(Channel& channel, Run& r) {
+inline void transfer(Channel& channel, SentArguments& a) { a.kept.transfer_arguments(channel, a.tensors); }
+
+inline void transfer(Channel& channel, SentRun& sent) {
+  Run& r = sent.run;
   channel(r.outcome, r.variant, r.message, r.printed, r.unwanted, r.declared, r.unimplemented);
-  channel(r.results, r.omitted, r.missing, r.precision, r.deterministic, r.memory_faults, r.unused_results);
+  sent.kept.transfer_results(channel, r.variant, r.results);
+  channel(r.omitted, r.missing, r.precision, r.deterministic, r.memory_faults, r.unused_results);
   channel(r.batch_invariant, r.configurations, r.other_configurations, r.furthest, r.furthest_places);
 }
 

@@ -59,6 +59,8 @@ void answer(int socket, const auto& work) try {
   reply(socket, Reply::ready, work());
 } catch (const InputError& error) {
   reply(socket, Reply::bad_input, error.problem(), error.cause(), error.fix());
+} catch (const UnfitGpu& error) {
+  reply(socket, Reply::unfit_gpu, std::string(error.what()));
 } catch (const Unavailable& error) {
   reply(socket, Reply::unavailable, std::string(error.what()));
 }
@@ -69,20 +71,17 @@ void answer_requests(int socket, const auto& open) try {
   const auto name = requests.receive<std::string>();
   Implementation* kernel = nullptr;
   answer(socket, [&] { return (kernel = open(name, requests.receive<WorkerSettings>()))->info(); });
-  Tensors last;
+  KeptTensors kept;
   while (kernel != nullptr) {
     if (requests.receive<Request>() == Request::time) {
       reply(socket, Reply::ready, kernel->time_last_run());
       continue;
     }
     const Operator& op = find_description(requests.receive<std::string>());
-    Tensors tensors;
-    for (const std::string& kept : requests.receive<std::vector<std::string>>())
-      tensors[kept] = last.at(kept);
-    last.clear();
-    tensors.merge(requests.receive<Tensors>());
-    const Call call(op, last = std::move(tensors), requests.receive<Options>());
-    answer(socket, [&] { return kernel->run(call, requests.receive<RunSettings>()); });
+    SentArguments arguments{kept};
+    requests(arguments);
+    const Call call(op, std::move(arguments.tensors), requests.receive<Options>());
+    answer(socket, [&] { return SentRun{kept, kernel->run(call, requests.receive<RunSettings>())}; });
   }
 } catch (const ChannelBroken&) {
   return;

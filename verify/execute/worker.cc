@@ -44,14 +44,14 @@ Seconds time_limit_for(const Call& call, const Enlargement& enlargement) {
 }
 
 // Throws what the other end reports in place of an answer.
-template <class Answer>
-Answer receive_answer(Channel& channel, const std::function<void(Reply)>& on_reply = nullptr) {
+void receive_answer(Channel& channel, auto& answer, const std::function<void(Reply)>& on_reply = nullptr) {
   Reply reply = Reply::busy;
   while (reply == Reply::busy) {
     channel(reply);
     if (on_reply) on_reply(reply);
   }
-  if (reply == Reply::ready) return channel.receive<Answer>();
+  if (reply == Reply::ready) return channel(answer);
+  if (reply == Reply::unfit_gpu) throw UnfitGpu(channel.receive<std::string>());
   if (reply == Reply::unavailable) throw Unavailable(channel.receive<std::string>());
   if (reply != Reply::bad_input) throw ChannelBroken("a garbled message");
   std::string problem, cause, fix;
@@ -61,16 +61,17 @@ Answer receive_answer(Channel& channel, const std::function<void(Reply)>& on_rep
 
 class Caller : public Implementation {
  public:
-  explicit Caller(const WorkerSettings& settings)
-      : info_(ask<ImplementationInfo>(std::string("caller"), settings)) {}
+  explicit Caller(const WorkerSettings& settings) { ask(info_, std::string("caller"), settings); }
 
   const ImplementationInfo& info() override { return info_; }
   void restart() override {}
 
   Run run(const Call& call, const RunSettings& settings) override {
     if (fatal_) return after_fatal(call, settings);
-    Run run = ask<Run>(Request::run, description_key(call.op()), std::vector<std::string>(), call.tensors(),
-                       call.options(), settings);
+    SentRun answer{kept_};
+    ask(answer, Request::run, description_key(call.op()), SentArguments{kept_, call.tensors()},
+        call.options(), settings);
+    const Run& run = answer.run;
     if (run.outcome == Run::Outcome::crash && run.message.find("CUDA_ERROR_") != std::string::npos)
       fatal_ = Fatal{call, settings.layout, run};
     return run;
@@ -99,16 +100,16 @@ class Caller : public Implementation {
                 "\"module:function\", to run it in workers"};
   }
 
-  template <class Answer>
-  static Answer ask(const auto&... request) try {
+  static void ask(auto& answer, const auto&... request) try {
     Channel channel(STDIN_FILENO);
     channel.send(request...);
-    return receive_answer<Answer>(channel);
+    receive_answer(channel, answer);
   } catch (const ChannelBroken&) {
     throw Unavailable("the process that holds the kernel has gone");
   }
 
   ImplementationInfo info_;
+  KeptTensors kept_;
   std::optional<Fatal> fatal_;
 };
 
@@ -145,12 +146,10 @@ class Worker : public Implementation {
       limit_ +=
           std::min(kPerSlice * (call.size("N") + call.size(call.size("B") > 1 ? "B" : "T")), kStartLimit);
     }
-    Tensors fresh = call.tensors();
-    const std::vector<std::string> kept = take_out_sent(fresh);
-    Run run;
-    if (const std::optional<Run> lost = exchange(limit_, run, Request::run, description_key(call.op()), kept,
-                                                 fresh, call.options(), settings))
-      run = *lost;
+    SentRun answer{kept_};
+    const std::optional<Run> lost = exchange(limit_, answer, Request::run, description_key(call.op()),
+                                             SentArguments{kept_, call.tensors()}, call.options(), settings);
+    Run run = lost.value_or(std::move(answer.run));
     if (run.variant.empty()) run.variant = settings.variant;
     run.preparing_seconds = Seconds(prepared_ - asked).count();
     finish(run);
@@ -170,26 +169,10 @@ class Worker : public Implementation {
  private:
   bool interrupted() const { return settings_.interrupted && settings_.interrupted(); }
 
-  // Each variant and each rerun gets the same tensors, and the socket is slow for large ones. Returns the
-  // names of those that the worker still has.
-  std::vector<std::string> take_out_sent(Tensors& tensors) {
-    constexpr std::size_t kWorthKeeping = 8 << 20;
-    std::vector<std::string> kept;
-    for (const auto& [name, sent] : std::exchange(sent_, tensors)) {
-      const auto same = tensors.find(name);
-      if (same == tensors.end() || same->second.bytes().data() != sent.bytes().data() ||
-          same->second.shape() != sent.shape() || sent.bytes().size() < kWorthKeeping)
-        continue;
-      kept.push_back(name);
-      tensors.erase(same);
-    }
-    return kept;
-  }
-
   // Leaves no process if it is interrupted.
   void start() {
     process_.emplace(launch_);
-    sent_.clear();
+    kept_ = {};
     ImplementationInfo info = {.name = name_};
     const std::optional<Run> lost = exchange(kStartLimit, info, name_, settings_);
     const std::string printed = end_of(process_->take_output());
@@ -208,7 +191,7 @@ class Worker : public Implementation {
     Deadline deadline(process_->id(), limit);
     Channel channel = process_->channel(&deadline, settings_.interrupted);
     channel.send(request...);
-    answer = receive_answer<Answer>(channel, [&](Reply reply) {
+    receive_answer(channel, answer, [&](Reply reply) {
       deadline.restart();
       if (reply != Reply::busy) return;
       prepared_ = std::chrono::steady_clock::now();
@@ -250,7 +233,7 @@ class Worker : public Implementation {
   Seconds limit_{0};
   std::chrono::steady_clock::time_point prepared_;  // when it last started, or was seen compiling
   ImplementationInfo info_;
-  Tensors sent_;  // for the last run of this process
+  KeptTensors kept_;  // as this process has them
   std::optional<Process> process_;
 };
 

@@ -74,6 +74,24 @@ TEST(Worker, AnswersALargeCallGroupByGroupAndThenASmallOne) {
   }
 }
 
+TEST(Worker, SendsALargeTensorAgainOnlyIfItsBitsChanged) {
+  const auto oracle = open_implementation("oracle", {.threads = 2});
+  const Call call = build_call(Case::parse("gla B=4 T=1 H=8 K=256 V=256"), false);  // its states have 8 MiB
+  const auto final_state = [&](const Call& some) { return oracle->run(some, {}).results.at("final_state"); };
+  const Tensor first = final_state(call);
+  final_state(call_of("T=3"));
+  EXPECT_EQ(final_state(call).bytes().data(), first.bytes().data());
+
+  Tensor state = call.tensor("initial_state").clone();
+  state.set(state.size() - 1, 100);
+  const Call changed = call.with({{"initial_state", state}});
+  expect_oracle(changed, oracle->run(changed, {}));
+  const Call other_keys = changed.with({{"k", call.tensor("q")}});
+  expect_oracle(other_keys, oracle->run(other_keys, {}));
+  oracle->restart();
+  EXPECT_TRUE(final_state(call).identical(first));
+}
+
 TEST(Worker, GivesTheSameResultsInEveryLayout) {
   const auto oracle = open_implementation("oracle", {.threads = 1});
   for (const char* keys : {"B=3 T=7", "B=1 T=1", "lengths=3,0,9"}) {

@@ -1,7 +1,8 @@
 #include "verify/plugin/strided.h"
 
 #include <algorithm>
-#include <cstring>
+
+#include "verify/plugin/bytes.h"
 
 namespace fla_verify {
 namespace {
@@ -27,19 +28,6 @@ void for_each_run(const Shape& shape, const Shape& strides, std::size_t element_
   }
 }
 
-// A large copy is shared among the threads, or it would be the serial part of a parallel oracle.
-void copy_bytes(std::byte* to, const std::byte* from, int64_t bytes) {
-  constexpr int64_t kPiece = int64_t{1} << 19;
-  if (bytes <= kPiece) {
-    std::memcpy(to, from, bytes);
-    return;
-  }
-#pragma omp parallel for
-  for (int64_t first = 0; first < bytes; first += kPiece) {
-    std::memcpy(to + first, from + first, std::min(kPiece, bytes - first));
-  }
-}
-
 }  // namespace
 
 Shape dense_strides(const Shape& shape) {
@@ -61,14 +49,14 @@ void scatter(const Tensor& from, std::byte* to, const Shape& strides) {
   const std::byte* source = from.bytes().data();
   for_each_run(from.shape(), strides, size_of(from.dtype()),
                [&](int64_t dense, int64_t strided, int64_t bytes) {
-                 copy_bytes(to + strided, source + dense, bytes);
+                 copy_bytes(std::span(source + dense, bytes), to + strided);
                });
 }
 
 void gather(const std::byte* from, const Shape& strides, Tensor& to) {
   std::byte* target = to.bytes().data();
   for_each_run(to.shape(), strides, size_of(to.dtype()), [&](int64_t dense, int64_t strided, int64_t bytes) {
-    copy_bytes(target + dense, from + strided, bytes);
+    copy_bytes(std::span(from + strided, bytes), target + dense);
   });
 }
 

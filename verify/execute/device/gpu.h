@@ -62,7 +62,6 @@ struct Driver {
   int (*allocate)(Address*, size_t) = find("cuMemAlloc_v2");
   int (*memory)(size_t*, size_t*) = find("cuMemGetInfo_v2");
   int (*free)(Address) = find("cuMemFree_v2");
-  int (*upload)(Address, const void*, size_t) = find("cuMemcpyHtoD_v2");
   int (*download)(void*, Address, size_t) = find("cuMemcpyDtoH_v2");
   int (*allocate_pinned)(void**, size_t, unsigned) = find("cuMemHostAlloc");
   int (*free_pinned)(void*) = find("cuMemFreeHost");

@@ -5,6 +5,7 @@
 #include <map>
 #include <set>
 #include <utility>
+#include <vector>
 
 #include "verify/execute/device/gpu.h"
 #include "verify/execute/memory/space.h"
@@ -69,19 +70,32 @@ class SparseDeviceRegion : public Region {
   std::set<Address> mapped_;
 };
 
+// Host memory that the GPU copies to and from at full speed; ordinary memory if the system will pin no more.
+class PinnedMemory {
+ public:
+  explicit PinnedMemory(std::size_t bytes) : size_(bytes) {
+    if (driver().allocate_pinned(&pinned_, bytes, 0) != 0) unpinned_.resize(bytes);
+  }
+  ~PinnedMemory() {
+    if (unpinned_.empty()) driver().free_pinned(pinned_);
+  }
+  PinnedMemory(const PinnedMemory&) = delete;
+  PinnedMemory& operator=(const PinnedMemory&) = delete;
+
+  std::byte* data() { return unpinned_.empty() ? static_cast<std::byte*>(pinned_) : unpinned_.data(); }
+  std::size_t size() const { return size_; }
+
+ private:
+  std::size_t size_;
+  void* pinned_ = nullptr;
+  std::vector<std::byte> unpinned_;
+};
+
 // Everything is ordered on the default stream. Workers that share a GPU take turns on it, so a wait costs far
-// more than a small copy. Copies are therefore queued, by way of pinned memory, as far as they fit in that.
+// more than a small copy. Copies are therefore queued, for as long as the staging memory has room.
 class DeviceSpace : public MemorySpace {
  public:
-  explicit DeviceSpace(int ordinal) : ordinal_(ordinal) {
-    void* memory = nullptr;
-    if (driver().allocate_pinned(&memory, kPinnedBytes, 0) == 0)
-      pinned_ = {static_cast<std::byte*>(memory), kPinnedBytes};
-  }
-
-  ~DeviceSpace() override {
-    if (!pinned_.empty()) driver().free_pinned(pinned_.data());
-  }
+  explicit DeviceSpace(int ordinal) : ordinal_(ordinal) {}
 
   std::unique_ptr<Region> allocate(std::size_t bytes) override {
     return std::make_unique<DeviceRegion>(bytes);
@@ -97,27 +111,30 @@ class DeviceSpace : public MemorySpace {
     check_driver(driver().fill(to, static_cast<unsigned char>(value), bytes, nullptr), "filling GPU memory");
   }
 
-  void write(Address to, std::span<const std::byte> from) override {
+  void overwrite(Range range, const std::function<void(std::span<std::byte>)>& produce) override {
     fetched_.clear();
-    if (from.empty()) return;
-    if (std::byte* copy = stage(from.size())) {
-      std::ranges::copy(from, copy);
-      check_driver(driver().queue_upload(to, copy, from.size(), nullptr), "copying to the GPU");
-    } else {
-      check_driver(driver().upload(to, from.data(), from.size()), "copying to the GPU");
+    if (range.bytes == 0) return;
+    if (!has_room(range.bytes)) {
+      check_driver(driver().synchronize(), "copying to the GPU");
+      staged_ = 0;
+      if (!has_room(range.bytes)) staging_ = std::make_unique<PinnedMemory>(range.bytes);
     }
+    std::byte* copy = stage(range.bytes);
+    produce({copy, range.bytes});
+    check_driver(driver().queue_upload(range.first, copy, range.bytes, nullptr), "copying to the GPU");
   }
 
-  void read(Address from, std::span<std::byte> to) override {
-    if (to.empty()) return;
+  std::span<const std::byte> view(Range range) override {
+    const auto [from, bytes] = range;
+    if (bytes == 0) return {};
     if (const auto later = fetched_.upper_bound(from); later != fetched_.begin()) {
       const auto& [first, copy] = *std::prev(later);
-      if (from - first + to.size() <= copy.size()) {
-        std::ranges::copy(copy.subspan(from - first, to.size()), to.begin());
-        return;
-      }
+      if (from - first + bytes <= copy.size()) return copy.subspan(from - first, bytes);
     }
-    check_driver(driver().download(to.data(), from, to.size()), "copying from the GPU");
+    if (window_ == nullptr || window_->size() < bytes)
+      window_ = std::make_unique<PinnedMemory>(std::max(bytes, kPieceBytes));
+    check_driver(driver().download(window_->data(), from, bytes), "copying from the GPU");
+    return {window_->data(), bytes};
   }
 
   // The downloads may reuse the uploads' pinned memory, since they follow them on the stream.
@@ -125,8 +142,8 @@ class DeviceSpace : public MemorySpace {
     fetched_.clear();
     staged_ = 0;
     for (const auto& [first, bytes] : ranges) {
-      std::byte* copy = bytes == 0 ? nullptr : stage(bytes);
-      if (copy == nullptr) continue;
+      if (bytes == 0 || !has_room(bytes)) continue;
+      std::byte* copy = stage(bytes);
       check_driver(driver().queue_download(copy, first, bytes, nullptr), "copying from the GPU");
       fetched_[first] = {copy, bytes};
     }
@@ -135,17 +152,17 @@ class DeviceSpace : public MemorySpace {
   }
 
  private:
-  static constexpr std::size_t kPinnedBytes = 16 << 20;
+  bool has_room(std::size_t bytes) const { return staged_ + bytes <= staging_->size(); }
 
-  // Pinned memory that no queued copy uses, or null.
+  // Memory that no queued copy uses.
   std::byte* stage(std::size_t bytes) {
     constexpr int64_t kAlignment = 256;
-    if (staged_ + bytes > pinned_.size()) return nullptr;
-    return pinned_.data() + std::exchange(staged_, round_up(staged_ + bytes, kAlignment));
+    return staging_->data() + std::exchange(staged_, round_up(staged_ + bytes, kAlignment));
   }
 
   int ordinal_;
-  std::span<std::byte> pinned_;
+  std::unique_ptr<PinnedMemory> staging_ = std::make_unique<PinnedMemory>(2 * kPieceBytes);
+  std::unique_ptr<PinnedMemory> window_;  // for a view of what was not read ahead
   std::size_t staged_ = 0;
   std::map<Address, std::span<const std::byte>> fetched_;
 };

@@ -54,12 +54,10 @@ class HostSpace : public MemorySpace {
   void fill(Address to, std::size_t bytes, std::byte value) override {
     std::fill_n(pointer(to), bytes, value);
   }
-  void write(Address to, std::span<const std::byte> from) override {
-    std::copy_n(from.data(), from.size(), pointer(to));
+  void overwrite(Range range, const std::function<void(std::span<std::byte>)>& produce) override {
+    produce({pointer(range.first), range.bytes});
   }
-  void read(Address from, std::span<std::byte> to) override {
-    std::copy_n(pointer(from), to.size(), to.data());
-  }
+  std::span<const std::byte> view(Range range) override { return {pointer(range.first), range.bytes}; }
 };
 
 }  // namespace

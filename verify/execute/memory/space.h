@@ -3,6 +3,7 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <functional>
 #include <memory>
 #include <span>
 #include <stdexcept>
@@ -56,8 +57,18 @@ class MemorySpace {
   virtual std::unique_ptr<Region> reserve(std::size_t bytes, std::size_t forbidden) = 0;
 
   virtual void fill(Address to, std::size_t bytes, std::byte value) = 0;
-  virtual void write(Address to, std::span<const std::byte> from) = 0;
-  virtual void read(Address from, std::span<std::byte> to) = 0;
+
+  // `produce` sets every byte of the host memory that it is given, and the range then gets those.
+  virtual void overwrite(Range range, const std::function<void(std::span<std::byte>)>& produce) = 0;
+
+  // What the range holds, in host memory that lasts until the next call.
+  virtual std::span<const std::byte> view(Range range) = 0;
+
+  // Those two may need host memory for the whole range, so a longer one is taken in pieces, as here.
+  static constexpr std::size_t kPieceBytes = 16 << 20;
+  void write(Address to, std::span<const std::byte> from);
+  void read(Address from, std::span<std::byte> to);
+  bool holds(Address first, std::span<const std::byte> expected);
 
   // Announces reads, so that a GPU is waited for once and not for each. Until the next fill, write or
   // announcement, a read within one of these ranges may give what it holds now.
