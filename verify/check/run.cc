@@ -6,6 +6,7 @@
 #include "verify/cases/distinct.h"
 #include "verify/cases/keys.h"
 #include "verify/check/checker/configurations.h"
+#include "verify/check/checker/prepared.h"
 #include "verify/check/runner.h"
 #include "verify/check/suite/scope.h"
 #include "verify/check/suite/suite.h"
@@ -52,6 +53,9 @@ Report run_check(const Opener& open, const RunPlan& given, const std::vector<Cas
   if (cases.empty() && plan.check.autotune.empty()) plan.check.autotune = kSpread;
   if (cases.empty()) plan.triage.time_if_compiling = std::min(plan.triage.time_if_compiling, kSuiteTriage);
   for (const Case& c : cases) add_new(plan.operators, &c.op());
+  std::shared_ptr<HeadStart> head_start;
+  if (!cases.empty())
+    head_start = std::make_shared<HeadStart>(pinned_as_written(cases.front(), plan.space), plan.check);
   Runner runner("check", open, plan);
   Report& report = runner.report();
   report.selection = cases.empty() ? kSuiteCases : kGivenCases;
@@ -59,7 +63,7 @@ Report run_check(const Opener& open, const RunPlan& given, const std::vector<Cas
   runner.replay_known();
   const size_t first = report.cases.size();
   if (!cases.empty()) {
-    runner.run_in_order(all);
+    runner.run_in_order(all, std::move(head_start));
     report.unverified = unjudged_given_cases(std::span(report.cases).subspan(first));
     return runner.finish();
   }

@@ -151,12 +151,14 @@ std::vector<Case> Runner::refit_declined(size_t first) {
   return cases;
 }
 
-void Runner::run_in_order(const std::vector<Case>& cases) {
+void Runner::run_in_order(const std::vector<Case>& cases, std::shared_ptr<HeadStart> on_first) {
+  CheckSettings settings = plan_.check;
+  settings.head_start = std::move(on_first);
   worker_.restart();
   std::vector<Judged> all;  // triage waits, since it would disturb the worker
   for (const Case& c : cases) {
     if (stopped()) break;
-    all.push_back(worker_.check(c, plan_.check));
+    all.push_back(worker_.check(c, settings));
     if (plan_.on_judged) std::ranges::for_each(all.back().reports, plan_.on_judged);
   }
   for (Judged& judged : all) consume(std::move(judged));

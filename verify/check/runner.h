@@ -26,7 +26,7 @@ class Runner {
   std::vector<const Operator*> runnable_operators();
 
   // Cases that must run in order, in one worker.
-  void run_in_order(const std::vector<Case>& cases);
+  void run_in_order(const std::vector<Case>& cases, std::shared_ptr<HeadStart> on_first);
   void replay_known();
   void replay_remembered(const std::vector<Entry>& entries);  // with the run's fixed keys
   void run(const std::function<std::optional<Job>()>& next);

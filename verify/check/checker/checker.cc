@@ -1,7 +1,5 @@
 #include "verify/check/checker/checker.h"
 
-#include <omp.h>
-
 #include <algorithm>
 #include <future>
 
@@ -10,6 +8,7 @@
 #include "verify/check/checker/case_laws.h"
 #include "verify/check/checker/enlargement.h"
 #include "verify/check/checker/limited.h"
+#include "verify/check/checker/prepared.h"
 #include "verify/execute/outcome.h"
 #include "verify/execute/translated.h"
 #include "verify/explain/causes.h"
@@ -128,40 +127,24 @@ void enter_all(std::vector<Attempt>& attempts, const Call& call, Verdicts verdic
   }
 }
 
-// Judges a call by a sample, on other threads, from before the kernels have answered.
-class Sampling {
- public:
-  explicit Sampling(const Call& call) {
-    verdicts_ = std::async(std::launch::async, [&call, later = candidates_.get_future().share(),
-                                                threads = omp_get_max_threads()] {
-      omp_set_num_threads(threads);
-      return judge_by_sample(call, later);
-    });
-  }
-
-  // The laws run meanwhile. Their findings are dropped if the result itself is wrong, as that says more.
-  void finish(std::vector<Attempt>& attempts, const Call& call, bool causes, const auto& hold_to_laws) {
-    candidates_.set_value(candidates_of(attempts));
-    std::ranges::for_each(attempts, hold_to_laws);
-    const std::vector<CaseReport> lawful = mapped(attempts, &Attempt::report);
-    enter_all(attempts, call, verdicts_.get(), causes);
-    for (size_t i = 0; i < attempts.size(); ++i) {
-      CaseReport& report = attempts[i].report;
-      if (!attempts[i].has_results) continue;
-      report.checks.emplace_back(kSample);
-      if (contains(report.tensors, Status::fail, &TensorVerdict::status)) {
-        std::erase_if(report.findings,
-                      [](const Finding& f) { return contains(laws(), f.check, &Law::name); });
-      } else if (lawful[i].status == Status::skipped && !lawful[i].message.empty()) {
-        report.status = Status::skipped;  // a law's run was abandoned
-      }
+// The laws run meanwhile. Their findings are dropped if the result itself is wrong, as that says more.
+void judge_sampled(std::vector<Attempt>& attempts, Prepared& prepared, bool causes,
+                   const auto& hold_to_laws) {
+  std::future<Verdicts> verdicts = prepared.judge(candidates_of(attempts));
+  std::ranges::for_each(attempts, hold_to_laws);
+  const std::vector<CaseReport> lawful = mapped(attempts, &Attempt::report);
+  enter_all(attempts, prepared.call(), verdicts.get(), causes);
+  for (size_t i = 0; i < attempts.size(); ++i) {
+    CaseReport& report = attempts[i].report;
+    if (!attempts[i].has_results) continue;
+    report.checks.emplace_back(kSample);
+    if (contains(report.tensors, Status::fail, &TensorVerdict::status)) {
+      std::erase_if(report.findings, [](const Finding& f) { return contains(laws(), f.check, &Law::name); });
+    } else if (lawful[i].status == Status::skipped && !lawful[i].message.empty()) {
+      report.status = Status::skipped;  // a law's run was abandoned
     }
   }
-
- private:
-  std::future<Verdicts> verdicts_;
-  std::promise<std::vector<Candidate>> candidates_;  // destroyed first, which ends the wait for it
-};
+}
 
 // A kernel of another convention raises an error or gives wrong outputs.
 void look_for_convention(Implementation& kernel, const Case& c, const CheckSettings& settings,
@@ -209,9 +192,10 @@ std::vector<CaseReport> check_case(Implementation& implementation, const Case& c
     return check_case(implementation, with_copies(c), settings);
 
   const Delivery delivery = delivery_of(c, implementation.info(), settings.convention);
-  const Call call = expressible(build_call(delivery.built, settings.gradients), settings.convention);
-  std::optional<Sampling> sampling;
-  if (settings.oracle && gains_by_sample(call)) sampling.emplace(call);
+  std::unique_ptr<Prepared> prepared =
+      settings.head_start ? settings.head_start->take(delivery.built) : nullptr;
+  if (prepared == nullptr) prepared = std::make_unique<Prepared>(delivery.built, settings);
+  const Call call = prepared->call();
   Limited limited(implementation, c.op(), settings.limits, settings.autotune);
   Translated translated(limited, settings.convention);
   std::vector<Attempt> attempts = mapped(variants, [&](const Variant& variant) {
@@ -219,7 +203,7 @@ std::vector<CaseReport> check_case(Implementation& implementation, const Case& c
     return attempt(translated, c, call, how, limited.refusal(variant.name, traits_of(c)), settings);
   });
   if (const Case smaller = without_unwanted(c, attempts); smaller != c) {
-    sampling.reset();
+    prepared.reset();
     std::vector<CaseReport> reports = check_case(implementation, smaller, settings);
     reports.front().refusals.push_back(refusal_of(attempts.front().refusal, c.line(), smaller.line()));
     return reports;
@@ -227,8 +211,8 @@ std::vector<CaseReport> check_case(Implementation& implementation, const Case& c
   const auto hold_to_laws = [&](Attempt& attempt) {
     if (attempt.has_results) check_laws(implementation, c, settings, attempt.answered, attempt.report);
   };
-  if (sampling) {
-    sampling->finish(attempts, call, settings.causes, hold_to_laws);
+  if (prepared->sampled()) {
+    judge_sampled(attempts, *prepared, settings.causes, hold_to_laws);
   } else {
     if (settings.oracle) enter_all(attempts, call, judge_attempts(attempts, call), settings.causes);
     std::ranges::for_each(attempts, hold_to_laws);

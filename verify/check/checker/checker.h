@@ -1,6 +1,7 @@
 // Judges one case on one implementation: against the oracle, for its use of memory, and by the laws.
 #pragma once
 
+#include <memory>
 #include <optional>
 #include <string>
 #include <vector>
@@ -12,6 +13,8 @@
 
 namespace fla_verify {
 
+class HeadStart;
+
 struct CheckSettings {
   bool gradients = true;
   bool oracle = true;                  // without it, only a law's suspicion calls the oracle, on those heads
@@ -22,6 +25,7 @@ struct CheckSettings {
   Convention convention;                         // that the kernel keeps
   std::vector<std::string> limits;               // that every variant has, beside those it declares
   std::string autotune;                          // as in RunSettings
+  std::shared_ptr<HeadStart> head_start;         // on the next case, with these settings
 };
 
 // "repeatability", which also shows that no result depends on stray memory; those of laws();

@@ -6,8 +6,10 @@
 #include <cmath>
 
 #include "reference/core/evaluate.h"
+#include "verify/check/checker/prepared.h"
 #include "verify/check/suite/suite.h"
 #include "verify/testing/fake.h"
+#include "verify/text/lists.h"
 
 namespace fla_verify {
 namespace {
@@ -193,6 +195,17 @@ TEST_F(Checker, FindsTheCopyThatALaunchLeftOut) {
   EXPECT_EQ(check("T=1 copies=40").findings.at(0).check, "copies");
 }
 
+TEST(HeadStart, GivesItsCaseOnceAndNoOther) {
+  const Case large = Case::parse("simple_gla B=128 T=1 H=4 K=256 V=256 without=initial_state");
+  const CheckSettings settings{.gradients = false, .oracle = false};
+  HeadStart start(large, settings);
+  const std::unique_ptr<Prepared> prepared = start.take(large);
+  ASSERT_NE(prepared, nullptr);
+  EXPECT_TRUE(prepared->call().tensor("k").identical(build_call(large, false).tensor("k")));
+  EXPECT_EQ(start.take(large), nullptr);
+  EXPECT_EQ(HeadStart(large, settings).take(Case(large).set("seed", 1)), nullptr);
+}
+
 TEST(Suite, LeavesExtremeRegimesToThoseWhoAsk) {
   const auto huge = [](const Case& c) { return c.text("gate") == "huge"; };
   EXPECT_EQ(std::ranges::count_if(suite(find_operator("kda")), huge), 0);
@@ -213,6 +226,32 @@ TEST(Suite, HasEachSizeOfAnAxisThatListsThem) {
   const std::vector<Case> cases = suite(find_operator("solve_tril"));
   for (const int64_t size : {16, 32, 64})
     EXPECT_TRUE(std::ranges::any_of(cases, [&](const Case& c) { return c.size("C") == size; })) << size;
+}
+
+TEST(Suite, HasEachLengthAroundAWindowOnEachPath) {
+  const Operator& op = find_operator("causal_conv1d");
+  const std::vector<Case> cases = suite(op);
+  for (const int64_t width : {2, 3, 4}) {
+    for (int64_t length = 1; length <= width + 1; ++length) {
+      for (const char* path : {"without=cu_seqlens,state_indices with=initial_state", "with=cu_seqlens",
+                               "without=cu_seqlens,initial_state", "without=cu_seqlens with=state_indices"}) {
+        const auto fits = [&, limits = Limits(op, {path})](const Case& c) {
+          return c.size("W") == width && contains(c.lengths(), length) && limits.admit(c);
+        };
+        EXPECT_TRUE(std::ranges::any_of(cases, fits)) << "W=" << width << " T=" << length << " " << path;
+      }
+    }
+  }
+}
+
+TEST(Suite, HasTheLengthsBesideEachListedChunkSize) {
+  const std::vector<Case> cases = suite(find_operator("scaled_dot_kkt"));
+  for (const int64_t size : {16, 32, 64}) {
+    for (const int64_t length : {size - 1, size, size + 1}) {
+      const auto fits = [&](const Case& c) { return c.size("C") == size && c.size("T") == length; };
+      EXPECT_TRUE(std::ranges::any_of(cases, fits)) << size << " " << length;
+    }
+  }
 }
 
 TEST(Suite, KeepsTheNumbersThatExportedFilesHave) {
