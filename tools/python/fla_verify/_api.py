@@ -59,10 +59,15 @@ def _text(value: object) -> str:
     return str(value).lower() if isinstance(value, bool) else str(value).removeprefix("torch.")
 
 
+def _is_declaration(name: str, value: object) -> bool:
+    """`values` is also a case key, which takes one word, such as `large`."""
+    return name in DECLARATIONS and not (name == "values" and isinstance(value, str) and value.isidentifier())
+
+
 def _words(settings: dict[str, Any]) -> list[str]:
     words = []
     for name, value in settings.items():
-        if value is None or name in DECLARATIONS:
+        if value is None or _is_declaration(name, value):
             continue
         if name == "laws" and isinstance(value, list | tuple) and not value:
             words.append("--laws=none")
@@ -98,7 +103,7 @@ def _run_named(
 ) -> Report:
     op = _core.find_operator(op).name
     words = [command, op, *words, *_words(settings), *([] if grads else ["--forward-only"])]
-    declarations = {name: value for name, value in settings.items() if name in DECLARATIONS}
+    declarations = {name: value for name, value in settings.items() if _is_declaration(name, value)}
     if callable(kernel):
         name = getattr(kernel, "__name__", "")
         name = name if name.isidentifier() else "kernel"

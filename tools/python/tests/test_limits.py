@@ -63,3 +63,8 @@ def test_gates_of_zero_alone_are_not_enough():
     assert "steep gates" in str(report).split("Never judged")[-1]
     assert check("without=g").ok
     assert check("gate=none").ok
+
+
+def test_one_word_for_values_fixes_the_case_key():
+    report = fla_verify.check("simple_gla", simple_gla, cases="T=3 K=4 V=4", values="large", **QUICK)
+    assert "values=large" in report.cases[0]["case"]
