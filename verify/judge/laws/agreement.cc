@@ -63,7 +63,9 @@ std::vector<int64_t> suspect_groups(const Call& call, const Tensors& first, cons
     const auto a = first.find(field.name), b = second.find(field.name);
     if (a == first.end() || b == second.end()) continue;
     const Rows rows(call, field);
-    const std::vector<double> error = tolerance::error_moments(rows, b->second, a->second).square;
+    const std::vector<double> error = a->second.identical(b->second)
+                                          ? std::vector<double>(rows.count())
+                                          : tolerance::error_moments(rows, b->second, a->second).square;
     const std::vector<double> power = tolerance::signal_of(rows, a->second).power;
     const double roundoff = format_of(std::max(precision, precision_of(a->second.dtype()))).unit_roundoff;
     for (const Segment& segment : rows.segments()) {
