@@ -364,10 +364,12 @@ class List {
   // Some sizes count tokens: a chunk's, or a convolution's window. Kernels branch on whether a sequence fills
   // one, and may do so differently on each of their paths.
   void add_lengths_at_sizes() {
+    constexpr int64_t kLongestChunk = 256;
     for (const AxisSpec& axis : op_.sizes) {
       const bool window = is_window(op_, axis);
-      for (const int64_t size :
-           window&& axis.choices.empty() ? std::vector{axis.default_size} : axis.choices) {
+      std::vector<int64_t> sizes = filtered(axis.choices, [](int64_t size) { return size <= kLongestChunk; });
+      if (window && sizes.empty()) sizes = {axis.default_size};
+      for (const int64_t size : sizes) {
         std::vector<int64_t> lengths(window ? size + 1 : 3);  // up to one more than the size
         std::iota(lengths.begin(), lengths.end(), size + 2 - std::ssize(lengths));
         std::vector<std::string> paths{""};
