@@ -7,6 +7,8 @@
 #include <sys/un.h>
 #include <unistd.h>
 
+#include <algorithm>
+#include <array>
 #include <atomic>
 #include <cmath>
 #include <cstdlib>
@@ -18,6 +20,7 @@
 #include "reference/core/stand_in.h"
 #include "reference/tensor/error.h"
 #include "verify/cases/keys.h"
+#include "verify/cases/random.h"
 #include "verify/execute/installation.h"
 #include "verify/execute/kernel.h"
 #include "verify/execute/process.h"
@@ -34,7 +37,8 @@ NLOHMANN_JSON_SERIALIZE_ENUM(Role, {{Role::plain, "plain"},
                                     {Role::step, "step"},
                                     {Role::state, "state"},
                                     {Role::positive, "positive"},
-                                    {Role::derived, "index"}})
+                                    {Role::derived, "index"},
+                                    {Role::derived, "decay_logit"}})
 NLOHMANN_JSON_SERIALIZE_ENUM(OptionKind, {{OptionKind::flag, "bool"},
                                           {OptionKind::real, "float"},
                                           {OptionKind::integer, "int"},
@@ -143,6 +147,7 @@ class Reference : public Evaluator {
 
   // For each input of whole numbers, what they lie below: a number, or the name of a size.
   std::map<std::string, std::string> bounds;
+  Names logits;  // the gates that come before their sigmoid
 
   std::string spec() const { return connections_.front().spec(); }
   int runs_at_once() const override { return 16; }
@@ -164,20 +169,33 @@ class Reference : public Evaluator {
   mutable std::deque<Connection> connections_;
 };
 
-// Each is as likely as any other: the low digits of a normal value are uniform.
-Tensors draw_indices(const Call& call, const Draw& draw) {
-  constexpr double kLowDigits = 4096;
-  Tensors indices;
-  for (const auto& [name, bound] : dynamic_cast<const Reference&>(*call.op().evaluator).bounds) {
+Tensors draw_derived(const Call& call, const Draw& draw) {
+  Tensors derived;
+  const auto fill = [&](const std::string& name, Role role, const auto& convert) {
     const Field* field = call.find_field(name);
-    if (field == nullptr) continue;
-    const auto count = static_cast<double>(call.op().has_axis(bound) ? call.size(bound) : std::stoll(bound));
+    if (field == nullptr) return;
     const Shape rows{call.size("B"), call.size("T"), field->heads(), element_count(field->sizes())};
-    std::vector<double> values = draw(name, Role::plain, rows).values();
-    for (double& x : values) x = std::floor(std::fmod(std::abs(x) * kLowDigits, 1) * count);
-    indices[name] = Tensor(DType::fp64, field->shape, values);
+    std::vector<double> values = draw(name, role, rows).values();
+    std::ranges::transform(values, values.begin(), convert);
+    derived[name] = Tensor(DType::fp64, field->shape, values);
+  };
+  const auto& reference = dynamic_cast<const Reference&>(*call.op().evaluator);
+
+  // Each index is as likely as any other: the low digits of a normal value are uniform.
+  constexpr double kLowDigits = 4096;
+  for (const auto& [name, bound] : reference.bounds) {
+    const auto count = static_cast<double>(call.op().has_axis(bound) ? call.size(bound) : std::stoll(bound));
+    fill(name, Role::plain,
+         [count](double x) { return std::floor(std::fmod(std::abs(x) * kLowDigits, 1) * count); });
   }
-  return indices;
+
+  // No logit gives a log decay of 0, so the largest is 16.
+  constexpr double kWeakestGate = -1e-7;
+  for (const std::string& name : reference.logits) {
+    fill(name, Role::gate,
+         [](double g) { return g - portable::log(1 - portable::exp(g < kWeakestGate ? g : kWeakestGate)); });
+  }
+  return derived;
 }
 
 OptionSpec read_option(const Json& json) {
@@ -233,8 +251,10 @@ const Operator& add(const std::string& spec, std::shared_ptr<Reference> referenc
   Operator op = read_spec(json);
   for (const Json& in : json.at("inputs")) {
     if (in.at("role") == "index") reference->bounds[in.at("name")] = in.at("below");
+    if (in.at("role") == "decay_logit") reference->logits.push_back(in.at("name"));
   }
-  if (!reference->bounds.empty()) op.derive = draw_indices;
+  if (!reference->bounds.empty() || !reference->logits.empty()) op.derive = draw_derived;
+  if (!reference->logits.empty()) op.derived_from = {Role::gate};
   op.evaluator = std::move(reference);
   const Operator& added = stand_in(std::move(op));
   case_keys(added);  // refuses an option that is named like another key
@@ -290,6 +310,22 @@ void serve_reference(int socket, const std::function<std::string()>& spec, const
   }
 } catch (const ChannelBroken&) {
   return;
+}
+
+void add_error_of_cancelling(uint64_t seed, uint64_t stream, std::span<const double> terms,
+                             std::span<double> sums) {
+  constexpr double kFp32Roundings = 0x1p-22;
+  constexpr std::size_t kBlock = 512;
+  std::array<double, kBlock> lost{}, jittered{};
+  for (std::size_t begin = 0; begin < sums.size(); begin += kBlock) {
+    const std::size_t count = std::min(kBlock, sums.size() - begin);
+#pragma omp simd
+    for (std::size_t i = 0; i < count; ++i)
+      lost[i] = std::max(0.0, std::abs(terms[begin + i]) - std::abs(sums[begin + i]));
+    apply_jitter<double>(kFp32Roundings, seed, {begin, stream}, {lost.data(), count}, jittered.data());
+#pragma omp simd
+    for (std::size_t i = 0; i < count; ++i) sums[begin + i] += jittered[i] - lost[i];
+  }
 }
 
 }  // namespace fla_verify

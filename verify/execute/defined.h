@@ -8,6 +8,7 @@
 #pragma once
 
 #include <functional>
+#include <span>
 #include <string>
 #include <vector>
 
@@ -31,5 +32,9 @@ using Evaluate = std::function<std::vector<Tensors>(const Tensors&, const Option
 
 // Python's end. It returns when the other has gone. Both functions may throw InputError.
 void serve_reference(int socket, const std::function<std::string()>& spec, const Evaluate& evaluate);
+
+// Gives each sum a random error of fp32's size in as much of one of its terms as has cancelled.
+void add_error_of_cancelling(uint64_t seed, uint64_t stream, std::span<const double> terms,
+                             std::span<double> sums);
 
 }  // namespace fla_verify

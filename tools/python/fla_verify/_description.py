@@ -10,11 +10,27 @@ from typing import Any
 from . import _core
 from ._errors import InputError
 
-ROLES = ("value", "query", "key", "unit", "log_decay", "step", "state", "positive", "plain", "index")
+ROLES = (
+    "value",
+    "query",
+    "key",
+    "unit",
+    "log_decay",
+    "decay_logit",
+    "step",
+    "state",
+    "positive",
+    "plain",
+    "index",
+)
+GATES = ("log_decay", "decay_logit")
 _TYPES = ("dtype", "bf16", "fp16", "fp32")  # the first is the case's main type
 
 # The case keys that choose a type for these roles, as the built-in operators have them.
-_TYPE_KEYS = {"log_decay": ("gate_dtype", ["fp32", "dtype"]), "step": ("beta_dtype", ["dtype", "fp32"])}
+_TYPE_KEYS = {
+    **dict.fromkeys(GATES, ("gate_dtype", ["fp32", "dtype"])),
+    "step": ("beta_dtype", ["dtype", "fp32"]),
+}
 
 # The keys of case lines that an option might be named like.
 _CASE_KEYS = (
@@ -112,10 +128,10 @@ class Description:
     def result_axes(self) -> dict[str, list[str]]:
         return {o.name: o.axes for o in self.outputs} | {f"d{i.name}": i.axes for i in self.inputs}
 
-    def per_token(self, tensors: Mapping[str, Any], role: str = "") -> list[Input]:
-        """The floating inputs that have some tokens among these tensors."""
+    def per_token(self, tensors: Mapping[str, Any], *roles: str) -> list[Input]:
+        """The floating inputs that have some tokens among these tensors, and any of the roles given."""
         given = [i for i in self.inputs if "T" in i.axes and i.name in tensors and tensors[i.name].numel()]
-        return [i for i in given if not i.below and role in ("", i.role)]
+        return [i for i in given if not i.below and (i.role in roles or not roles)]
 
     def sizes_of(self, tensors: Mapping[str, Any]) -> dict[str, int]:
         given = [spec for spec in self.inputs if spec.name in tensors]
@@ -240,17 +256,20 @@ def _check_order(tensor: Described, tokens: list[str]) -> None:
         )
 
 
-def _check_index(index: Input, tokens: list[str], sizes: list[str]) -> None:
+def _check_bound(index: Input, sizes: list[str]) -> None:
     if index.below not in sizes and not re.fullmatch("[1-9][0-9]{0,8}", index.below):
         raise InputError(
             f"{index.name} is an index below {index.below}.",
             "that is neither a whole number above 0 nor a size of some tensor.",
             _core.suggest(index.below, sizes),
         )
-    if index.axes[: len(tokens)] != tokens:
+
+
+def _check_has_tokens(tensor: Input, tokens: list[str]) -> None:
+    if tensor.axes[: len(tokens)] != tokens:
         raise InputError(
-            f"the index {index.name} has the axes {' '.join(index.axes)}.",
-            f"an index starts with {' '.join(tokens)}.",
+            f"the {tensor.role} {tensor.name} has the axes {' '.join(tensor.axes)}.",
+            f"every {tensor.role} starts with {' '.join(tokens)}.",
             "give it those, and take what is needed from it in the reference and the kernel.",
         )
 
@@ -355,7 +374,9 @@ def describe(
         _check_order(tensor, tokens)
     for tensor in inputs:
         if tensor.role == "index":
-            _check_index(tensor, tokens, free)
+            _check_bound(tensor, free)
+        if tensor.role in ("index", "decay_logit"):
+            _check_has_tokens(tensor, tokens)
         tensor.role = tensor.role or ("value" if tensor.axes[0] in tokens or not tokens else "plain")
     for output in outputs:
         is_state = "N" in output.axes and ("state" in output.name or any(i.role == "state" for i in inputs))

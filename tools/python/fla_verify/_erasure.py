@@ -17,7 +17,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ._description import Description, Input
+from ._description import GATES, Description, Input
 from ._reference import Tensors
 from ._rows import CHUNK, mean_within_a_chunk, row_power
 
@@ -36,6 +36,16 @@ def _largest_count(keys: Tensor, strength: Tensor, gate_sums: Tensor) -> float:
     return largest
 
 
+def as_log_decay(spec: Input, x: Tensor) -> Tensor:
+    return F.logsigmoid(x) if spec.role == "decay_logit" else x
+
+
+def _gain(power: Tensor, x: Tensor, axes: list[str]) -> Tensor:
+    """Over the power of each token's row of x. A row of one element may be small by chance."""
+    gained = (power - row_power(x, axes)).clamp(min=0) if "T" in axes else power
+    return mean_within_a_chunk(gained, axes) if gained.shape == x.shape else gained
+
+
 class Erasure:
     """Of one call. `kept` is the largest such count, less the one token that every limit allows for."""
 
@@ -44,13 +54,13 @@ class Erasure:
         self._keys = [i for i in description.per_token(arguments, "unit") if i.axes[-1] != "T"]
         has_state = any(output.resumes for output in description.outputs)
         of_state = description.per_token(arguments) if has_state else []
-        self._gates = [i for i in of_state if i.role == "log_decay"]
+        self._gates = [i for i in of_state if i.role in GATES]
         self._written = [i for i in of_state if i.role in ("key", "value")]
         self.kept = self._count(self._gates) - 1
 
     def _by_token(self, spec: Input) -> Tensor:
-        """As [T, all the rest]."""
-        x = self._arguments[spec.name].movedim(spec.axes.index("T"), 0)
+        """As [T, all the rest], and a gate as its log decay."""
+        x = as_log_decay(spec, self._arguments[spec.name]).movedim(spec.axes.index("T"), 0)
         return x.reshape(len(x), -1)
 
     def _count(self, gates: list[Input]) -> float:
@@ -67,19 +77,26 @@ class Erasure:
         """A chunk erases by subtracting a rounded copy, so it errs in proportion to what it has erased.
 
         That is what each token's row gains in a run whose steps are so short that erasing takes a whole
-        chunk. A state may have had any of its parts erased, so all of it counts.
+        chunk. A state may have had any of its parts erased, so all of it counts. One large write shrinks
+        with its step, so what is read from the state also gains what it would if the writes kept their size.
         """
         if (count := self._count([])) == 1:
             return {}
         slowed, losses = self._slowed(count)
-        runs, powers = run([slowed, *self._with_other_signs(slowed)]), {}
+        # A write that has a key of its own has not shrunk.
+        writing = [self._with_full_writes(slowed, losses)] if len(self._written) == 1 else []
+        runs = run([slowed, *self._with_other_signs(slowed), *writing])
+        written = runs.pop() if writing else {}
+        readings = {output.name for output in self._description.outputs}
+        readings |= {f"d{i.name}" for i in self._description.inputs if i.role == "query"}
+        powers = {}
         for name, x in exact.items():
             axes = self._description.result_axes[name]
             power = losses.get(name, 1) * torch.stack([row_power(r[name], axes) for r in runs]).mean(0)
-            gained = (power - row_power(x, axes)).clamp(min=0) if "T" in axes else power
-            if gained.shape == x.shape:  # a row of one element may be small by chance
-                gained = mean_within_a_chunk(gained, axes)
-            powers[name] = min(count - 1, 1) * (1 + self.kept / 2) * gained
+            gained = (1 + self.kept / 2) * _gain(power, x, axes)
+            if name in written and name in readings:
+                gained = gained + _gain(row_power(written[name], axes), x, axes)
+            powers[name] = min(count - 1, 1) * gained
         return powers
 
     def _slowed(self, count: float) -> tuple[Tensors, dict[str, float]]:
@@ -95,6 +112,12 @@ class Erasure:
             arguments[key.name] = arguments[key.name] / math.sqrt(count)
         losses = {f"d{i.name}": count**2 if steps else count for i in [*self._keys, *self._written]}
         return arguments, losses | {f"d{gate.name}": count for gate in self._gates}
+
+    def _with_full_writes(self, slowed: Tensors, losses: dict[str, float]) -> Tensors:
+        """Each token writes as much as with its own step, and with a random sign, as its errors have."""
+        name = self._written[0].name
+        signs = torch.randn(slowed[name].shape, generator=torch.Generator().manual_seed(0)).sign()
+        return slowed | {name: slowed[name] * signs * math.sqrt(losses[f"d{name}"])}
 
     def _with_other_signs(self, arguments: Tensors) -> list[Tensors]:
         states = {

@@ -1,6 +1,7 @@
 """Dispatch modes under which a reference runs: in float64 whatever it casts to, and with a kernel's noise."""
 
 import collections
+import math
 import sys
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -35,7 +36,14 @@ FP32_NOISE = 2.0**-23
 # Logarithms of sums near 1 have an absolute error, however small they are.
 _LOGARITHMS = {aten.log, aten.logsumexp, aten._log_softmax}
 
+# Near its limit, a function that saturates keeps few digits of the distance, which its slope is made of. GELU
+# is x times such a distance, so it errs in proportion to x, or in the backward to the cotangent.
+_SATURATING = {aten.tanh, aten.sigmoid}
+_GELU = {aten.gelu, aten.gelu_backward}
+
 _NOISY = {
+    *_SATURATING,
+    *_GELU,
     *_ROUNDED,
     *_ANGLES,
     *_LOGARITHMS,
@@ -44,7 +52,7 @@ _NOISY = {
     aten._softmax,
     aten._softmax_backward_data,
 }
-_ADDITIONS = {aten.add, aten.sub}
+_ADDITIONS = {aten.add, aten.sub, aten.rsub}
 _OTHER_SITE = 3  # an operand's site is its position
 
 
@@ -146,7 +154,7 @@ class Noisy(Float64):  # type: ignore[no-untyped-call]
 
     def compute(self, op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         kind = op.overloadpacket
-        if self._running_sum is not None and kind in _ADDITIONS:
+        if kind in _ADDITIONS and self._noise.random:
             return self._add(op, args, kwargs)
         if kind not in _NOISY:
             return op.op(*args, **kwargs)
@@ -180,6 +188,11 @@ class Noisy(Float64):  # type: ignore[no-untyped-call]
             result = result + self._fp32_error(result)
             self._running_sum = result.untyped_storage()
             return result
+        if kind in _SATURATING or kind in _GELU:
+            return result + self._fp32_error(args[0] if kind in _GELU else result)
+        if kind is aten.logsumexp:  # whose sum is rounded like any other
+            significand = result.nan_to_num(0, 0, 0).remainder(math.log(2)).exp()
+            result = result + self._error_of(significand) / significand
         if kind in _LOGARITHMS:
             return result + self._fp32_error(torch.ones_like(result))
         if kind is aten._softmax:
@@ -188,10 +201,18 @@ class Noisy(Float64):  # type: ignore[no-untyped-call]
         return result
 
     def _add(self, op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-        """A term that is added to a running sum loses digits, even if the sum is then taken away again."""
+        """Terms that cancel exactly here, as a stabiliser's gradients do, leave fp32's error in a kernel.
+
+        And a term that is added to a running sum loses digits, even if the sum is then taken away again.
+        """
         result = op.op(*args, **kwargs)
+        if result.dtype != torch.float64 or "out" in kwargs:
+            return result
         if any(isinstance(x, Tensor) and x.untyped_storage() is self._running_sum for x in args):
             return result + self._fp32_error(result)
+        order = sorted(range(result.ndim), key=result.stride, reverse=True)  # in which it is contiguous
+        terms = torch.as_tensor(args[0], dtype=torch.float64).expand_as(result).permute(order).contiguous()
+        self._noise.add_error_of_cancelling(result.permute(order).numpy(), terms.numpy(force=True))
         return result
 
     def _fp32_error(self, x: Tensor) -> Tensor | int:

@@ -7,13 +7,14 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from . import _core
-from ._description import Description
-from ._erasure import Erasure
+from ._description import GATES, Description
+from ._erasure import Erasure, as_log_decay
 from ._modes import FP32_NOISE
 from ._reference import Tensors
 from ._rows import CHUNK, mean_within_a_chunk, row_power
 
 _WIDENING = 1.5  # a chunked kernel rounds more intermediates than a token loop
+_LEAST_SLOPE = 1e-30
 
 
 def _half_the_median_row(power: Tensor, axes: list[str]) -> Tensor:
@@ -26,7 +27,11 @@ class Rearranged:
 
     def __init__(self, description: Description, arguments: Tensors, exact: Tensors) -> None:
         self._description, self._arguments, self._exact = description, arguments, exact
-        self._axes, self._gates = description.result_axes, description.per_token(arguments, "log_decay")
+        self._axes, self._gates = description.result_axes, description.per_token(arguments, *GATES)
+        self._slopes = {  # of each log decay along its logit
+            f"d{gate.name}": (-arguments[gate.name]).sigmoid().clamp(min=_LEAST_SLOPE)
+            for gate in description.per_token(arguments, "decay_logit")
+        }
         self._gate_gradients = {f"d{gate.name}" for gate in self._gates} & exact.keys()
         self._floors = {name: self._floor(name) for name, x in exact.items() if x.numel()}
         self._gate_terms = self._power_of_gate_terms() if self._gate_gradients else 0.0
@@ -37,11 +42,14 @@ class Rearranged:
         """A chunked kernel takes each decay as a difference of two running sums, which it holds in fp32."""
         generator, changed = torch.Generator().manual_seed(seed), dict(arguments)
         for gate in self._gates:
-            g = arguments[gate.name].movedim(gate.axes.index("T"), -1)
+            g = as_log_decay(gate, arguments[gate.name]).movedim(gate.axes.index("T"), -1)
             total = F.pad(g.cumsum(-1), (CHUNK, 0))
             size = total[..., CHUNK:] - total[..., :-CHUNK]
             error = FP32_NOISE / 2 * size * torch.randn(g.shape, generator=generator)
-            changed[gate.name] = (g + F.pad(error, (1, 0)).diff()).movedim(-1, gate.axes.index("T"))
+            shift = F.pad(error, (1, 0)).diff().movedim(-1, gate.axes.index("T"))
+            if (slope := self._slopes.get(f"d{gate.name}")) is not None:
+                shift = (shift / slope).clamp(-1, 1)  # as far as the slope holds
+            changed[gate.name] = arguments[gate.name] + shift
         return changed
 
     def widened(self, errors: Tensors, variances: list[Tensors], noise: _core.Noise) -> Tensors:
@@ -58,7 +66,7 @@ class Rearranged:
             variance = variance + sum(more.get(name, 0) for more in variances)
             variance = variance + (noise.underflow * self._largest_factors.get(name, 0)) ** 2
             if name in self._gate_gradients:
-                variance = variance + FP32_NOISE**2 * self._gate_terms
+                variance = variance + (FP32_NOISE * self._slopes.get(name, 1)) ** 2 * self._gate_terms
             if kept:  # half of those errors are like the row's own
                 variance = variance + kept / 2 * mean_within_a_chunk(power, axes)
                 error = error * math.sqrt(1 + kept / 2)
@@ -68,10 +76,10 @@ class Rearranged:
 
     def _floor(self, name: str) -> Tensor:
         """A gate's gradient is a running sum, so all its rows share their errors."""
-        axes = self._axes[name]
-        power = row_power(self._exact[name], axes)
+        axes, slope = self._axes[name], self._slopes.get(name, 1)
+        power = row_power(self._exact[name] / slope, axes)
         return (
-            power.mean(axes.index("T"), True)
+            power.mean(axes.index("T"), True) * slope**2
             if name in self._gate_gradients
             else _half_the_median_row(power, axes)
         )
@@ -84,7 +92,7 @@ class Rearranged:
 
     def _find_largest_factors(self) -> dict[str, float]:
         """A kernel rounds an operand after its decay, and multiplies what underflows by another argument."""
-        others = {i.name for i in self._description.inputs if i.role in ("log_decay", "index")}
+        others = {i.name for i in self._description.inputs if i.role in (*GATES, "index")}
         peaks = {
             name: float(x.abs().max())
             for name, x in self._arguments.items()

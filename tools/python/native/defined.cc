@@ -21,6 +21,7 @@ namespace fla_verify::python {
 namespace {
 
 using Given = nb::ndarray<const double, nb::c_contig, nb::device::cpu>;
+using Changed = nb::ndarray<double, nb::c_contig, nb::device::cpu>;
 using Made = nb::ndarray<nb::numpy, double>;
 
 constexpr double kFp16Underflow = 0x1p-25;  // half its smallest step
@@ -52,9 +53,14 @@ struct Noise {
     return rounded;
   }
 
+  void cancel(const Changed& sums, const Given& terms) {
+    add_error_of_cancelling(rounding.seed, ++sum_stream, {terms.data(), terms.size()},
+                            {sums.data(), sums.size()});
+  }
+
   Rounding rounding;
   double* peak = nullptr;
-  uint64_t stream = 0;
+  uint64_t stream = 0, sum_stream = 0;
 };
 
 // Autograd holds every token's state until the backward, and fresh pages for them cost more than their
@@ -118,6 +124,7 @@ std::vector<std::string> suite_lines(const std::string& name, const std::vector<
 void bind_defined(nb::module_& module) {
   nb::class_<Noise>(module, "Noise")
       .def("round", &Noise::round)
+      .def("add_error_of_cancelling", &Noise::cancel, nb::arg().noconvert(), nb::arg())
       .def_prop_ro("exact", [](const Noise& n) { return n.rounding.kind == Rounding::Kind::none; })
       .def_prop_ro("keyed", [](const Noise& n) { return n.rounding.kind == Rounding::Kind::keyed; })
       .def_prop_ro("random", [](const Noise& n) { return is_random(n.rounding); })

@@ -191,7 +191,7 @@ def test_starting_a_reference_is_no_hang_of_the_oracle(program):
         (lambda x: x, {"T": [64]}, "limits=["),
         (lambda x, y: x, {"y": "B T: int64"}, "index below V"),
         (lambda x, y: x, {"y": "B T: index below V"}, "neither a whole number"),
-        (lambda x, y: x, {"y": "D: index below D"}, "an index starts with B T"),
+        (lambda x, y: x, {"y": "D: index below D"}, "every index starts with B T"),
         (lambda x: {"out": x, "more": x}, {}, "returns 2 results"),
         (lambda x, causal: x, {"causal": [True]}, "tried both ways"),
         (lambda x: x.mT, {}, "has shape [2, 3, 7], but B T D is [2, 7, 3]"),

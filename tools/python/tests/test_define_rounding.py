@@ -47,3 +47,37 @@ def test_a_logit_may_meet_a_running_sum_in_fp32():
     op = define(forgetting, x="B T", g="B T: log_decay", returns="B T: fp32")
     line = "T=80 dtype=fp16 gate=steep values=tiny"
     check(op, forgetting, cases=line, grads=False, laws=[], device="cpu").assert_ok()
+
+
+def passes(op, kernel, *lines):
+    check(op, kernel, cases=lines, laws=[], device="cpu").assert_ok()
+
+
+def test_a_gradient_that_cancels_exactly_need_not_in_a_kernel():
+    def reference(x, y):
+        return x * y.exp() / y.exp()
+
+    def kernel(x, y):
+        return (x * y.float().exp() * (-y.float()).exp()).to(x.dtype)
+
+    passes(define(reference, x="B D", y="B D", returns="B D"), kernel, "D=16", "D=16 dtype=fp32")
+
+
+@pytest.mark.parametrize("function", [torch.tanh, F.gelu])
+def test_pytorchs_activations_raise_no_alarm_where_they_saturate(function):
+    op = define(lambda x: function(x), x="B D", returns="B D")
+    lines = [f"D=1 dtype=fp32 values=large seed={seed}" for seed in range(20)]
+    report = check(op, lambda x: function(x), cases=lines, laws=[], device="cpu")
+    assert {case["status"] for case in report.cases} - {"inconclusive"} == {"pass"}
+
+
+def test_pytorchs_logsumexp_may_round_its_sum():
+    def reference(x):
+        return torch.stack([x, x - 4], -1).logsumexp(-1)
+
+    passes(define(reference, x="B D", returns="B D"), reference, "D=64 values=tiny")
+
+
+def test_a_chunk_may_keep_the_error_of_a_large_write_that_it_erases():
+    line = "T=40 K=2 V=4 dtype=fp16 gate=weak beta=near_one values=massive"
+    passes(defined.delta_op, arrangements.kernel("gated_delta_rule"), line)

@@ -167,3 +167,18 @@ def test_an_intermediate_that_overflows_is_named_in_every_case():
     op = define(reference, x="B M D", returns="B M D")
     report = check(op, reference, cases=["M=4 D=4 dtype=fp16"] * 2, device="cpu", no_shrink=True, laws=[])
     assert ["fp16 overflow" in str(case) for case in report.cases] == [True, True]
+
+
+def test_a_gates_logit_gets_the_regimes_of_gates():
+    def reference(x, f):
+        return scan(x, F.logsigmoid(f.float()))
+
+    def parallel(x, f, window=None):
+        total = F.logsigmoid(f.float()).cumsum(1)
+        decay = (total[:, :, None] - total[:, None]).permute(0, 3, 1, 2).tril().exp().tril()
+        return torch.einsum("bdij,bjd->bid", decay.triu(-window) if window else decay, x.float()).to(x.dtype)
+
+    op = define(reference, x="B T D", f="B T D: decay_logit", returns="B T D")
+    lines = [f"T=60 D=4 dtype=fp32 gate={gate}" for gate in ("none", "steep", "spiky", "half_zero")]
+    assert verdict(op, lambda x, f: parallel(x, f), *lines, laws=[]) == "pass"
+    assert verdict(op, lambda x, f: parallel(x, f, window=48), "T=60 D=4", laws=[]) == "fail"
