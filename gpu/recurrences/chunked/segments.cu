@@ -1,8 +1,9 @@
 // Chains or joins the segments of a sequence, in fp32: see segments.cuh.
 //
 // Ownership
-//   Block:  4 or 16 rows of one (sequence, head), through all its segments.
-//   Thread: one column.
+//   Block:  some rows of one (sequence, head), through all its segments.
+//   Thread: 4 rows of one column, in a block of 4 rows. Every block reads all of F, so where there are enough
+//           rows to fill the GPU it takes 8 rows of 4 columns, in a block of 32.
 #include "gpu/recurrences/chunked/segments.cuh"
 
 #include <algorithm>
@@ -19,90 +20,141 @@ constexpr int kFewestChunksForFusion = 32;
 constexpr int kRowsInScanBlock = 128;
 
 constexpr int kThreads = kMaxHeadSize;
-constexpr int kBatch = 64;
+constexpr int kBatch = 64;  // the elements of F that a thread loads at once
 
-// Every block reads all of F. So it takes more rows where enough heads are left to fill the GPU.
-constexpr int kFewRows = 4;
-constexpr int kManyRows = 16;
-constexpr int kFewestHeadsForManyRows = 16;
+// A thread's part of a memory, or of a summary.
+template <int kRows, int kColumns>
+class Part {
+ public:
+  static constexpr int kRowsInBlock = kRows * kColumns;
 
-template <int kRows>
-struct ChainShared {
-  float4 columns[kThreads][kRows / 4];
-};
+  struct Shared {
+    alignas(16) float rows[kRowsInBlock][kThreads];
+  };
 
-// A block's rows of a memory, or of a summary.
-template <int kRows>
-struct Rows {
-  int first;
-  float values[kRows] = {};
+  // Of a matrix with so many rows, which several blocks share.
+  FLA_DEVICE Part(const Problem& p, int block, int rows)
+      : group_(thread_index() / (threads(p) / kColumns)),
+        row_(kRowsInBlock * block + kRows * group_),
+        column_(thread_index() % (threads(p) / kColumns) * kColumns),
+        live_(row_ < rows && column_ < summary_columns(p)) {}
 
-  FLA_DEVICE void load(const GlobalMatrix& matrix) {
-    StoredNumber stored[kRows];
+  static FLA_HOST_DEVICE int threads(const Problem& p) { return round_up(summary_columns(p), kBatch); }
+  static FLA_HOST_DEVICE int blocks(int rows) { return ceil_div(rows, kRowsInBlock); }
+
+  FLA_DEVICE void load_state(const GlobalMatrix& state) {
+    StoredNumber stored[kRows * kColumns];
 #pragma unroll
-    for (int r = 0; r < kRows; ++r) {
-      const int64_t offset = matrix.offset(first + r, thread_index()) * element_bytes(matrix.dtype);
-      stored[r] = {matrix.data + offset, matrix.dtype, matrix.contains(first + r, thread_index())};
+    for (int i = 0; i < kRows * kColumns; ++i) {
+      const int row = row_ + i / kColumns, column = column_ + i % kColumns;
+      stored[i] = {state.data + state.offset(row, column) * element_bytes(state.dtype), state.dtype,
+                   state.contains(row, column)};
     }
 #pragma unroll
-    for (int r = 0; r < kRows; ++r) values[r] = stored[r].get(matrix.dtype);
+    for (int i = 0; i < kRows * kColumns; ++i)
+      values_[i / kColumns].x[i % kColumns] = stored[i].get(state.dtype);
   }
 
-  FLA_DEVICE void store(const GlobalMatrix& matrix) const {
+  // Without the padding of E and of F.
+  FLA_DEVICE void store_joined(const Problem& p, GlobalMatrix joined) const {
+    if (!in_transition(p)) joined.rows = p.y.tensor.columns;
+    joined.dtype = DType::kFp32;  // as a constant
+    const int first = in_transition(p) ? row_ - 16 * p.y_blocks + p.y.tensor.columns : row_;
 #pragma unroll
-    for (int r = 0; r < kRows; ++r) matrix.store(first + r, thread_index(), values[r]);
+    for (int i = 0; i < kRows * kColumns; ++i)
+      joined.store(first + i / kColumns, column_ + i % kColumns, values_[i / kColumns].x[i % kColumns]);
   }
 
-  // M <- M F + E. Rows past those of E belong to an earlier F, and are only multiplied.
-  FLA_DEVICE void pass(const Problem& p, const GlobalMatrix& segment) {
-    constexpr int kAtOnce = kRows == kFewRows ? kBatch : kBatch / 2;
-    auto& [columns] = shared_memory<ChainShared<kRows>>();
-    const int column = thread_index(), width = summary_columns(p);
+  FLA_DEVICE void load(const GlobalMatrix& summary, bool wanted = true) {
+#pragma unroll
+    for (int r = 0; r < kRows; ++r) values_[r] = live_ && wanted ? run_at(summary, row_ + r) : Run{};
+  }
+
+  FLA_DEVICE void store(const GlobalMatrix& summary) const {
+#pragma unroll
+    for (int r = 0; live_ && r < kRows; ++r) run_at(summary, row_ + r) = values_[r];
+  }
+
+  // M <- M F + E. Rows that belong to an earlier F are only multiplied.
+  FLA_DEVICE void pass(const Problem& p, const GlobalMatrix& summary) {
+    const Part start = *this;
+    load(summary, !in_transition(p));
+    const GlobalMatrix transition = summary.from(16 * p.y_blocks);
+    p.corrects ? add_product(start, transition) : add_decayed(start, transition);
+  }
+
+ private:
+  struct alignas(sizeof(float) * kColumns) Run {
+    float x[kColumns];
+  };
+
+  FLA_DEVICE bool in_transition(const Problem& p) const { return row_ >= 16 * p.y_blocks; }
+
+  FLA_DEVICE Run& run_at(const GlobalMatrix& summary, int row) const {
+    return as_vector<Run>(reinterpret_cast<float*>(in_global_memory(summary.data)) +
+                          (row * summary.columns + column_));
+  }
+
+  // A linear rule's F is diagonal.
+  FLA_DEVICE void add_decayed(const Part& start, const GlobalMatrix& transition) {
+#pragma unroll
+    for (int c = 0; live_ && c < kColumns; ++c) {
+      const float decay = run_at(transition, column_ + c).x[c];
+#pragma unroll
+      for (int r = 0; r < kRows; ++r) values_[r].x[c] = fmaf(start.values_[r].x[c], decay, values_[r].x[c]);
+    }
+  }
+
+  FLA_DEVICE void add_product(const Part& start, const GlobalMatrix& transition) {
+    constexpr int kAtOnce = kBatch / kColumns;
+    auto* const rows = shared_memory<Shared>().rows + kRows * group_;
     sync_block();
 #pragma unroll
-    for (int r = 0; r < kRows; r += 4)
-      columns[column][r / 4] = {values[r], values[r + 1], values[r + 2], values[r + 3]};
+    for (int r = 0; r < kRows; ++r) as_vector<Run>(rows[r] + column_) = start.values_[r];
     sync_block();
-    if (column >= width) return;
-    const float* summary = reinterpret_cast<const float*>(in_global_memory(segment.data)) + column;
-#pragma unroll
-    for (int r = 0; r < kRows; ++r) values[r] = first < 16 * p.y_blocks ? summary[(first + r) * width] : 0.0F;
-    const float* transition = summary + 16 * p.y_blocks * width;
 #pragma unroll 1
-    for (int done = 0; done < width; done += kAtOnce) {
-      float f[kAtOnce] = {};  // all on their way at once
+    for (int done = 0; live_ && done < transition.columns; done += kAtOnce) {
+      Run f[kAtOnce] = {};
 #pragma unroll
-      for (int block = 0; block < kAtOnce; block += 16) {
-        if (done + block >= width) break;
-        const float* rows = transition + (done + block) * width;
-#pragma unroll
-        for (int k = 0; k < 16; ++k) f[block + k] = rows[int64_t{k} * width];
+      for (int k = 0; k < kAtOnce; ++k) {
+        if (k % 16 == 0 && done + k >= transition.columns) break;
+        f[k] = run_at(transition, done + k);
       }
 #pragma unroll
-      for (int i = 0; i < kAtOnce * kRows; i += 4) {
-        const int k = i / kRows, r = i % kRows;
-        const float4 start = columns[done + k][r / 4];
-        values[r] = fmaf(start.x, f[k], values[r]);
-        values[r + 1] = fmaf(start.y, f[k], values[r + 1]);
-        values[r + 2] = fmaf(start.z, f[k], values[r + 2]);
-        values[r + 3] = fmaf(start.w, f[k], values[r + 3]);
+      for (int n = 0; n < kAtOnce / 4 * kRows; ++n) {
+        const int k = n / kRows * 4, r = n % kRows;
+        alignas(16) float m[4];
+        as_vector<float4>(m) = as_vector<float4>(rows[r] + done + k);
+#pragma unroll
+        for (int i = 0; i < 4 * kColumns; ++i) {
+          float& sum = values_[r].x[i % kColumns];
+          sum = fmaf(m[i / kColumns], f[k + i / kColumns].x[i % kColumns], sum);
+        }
       }
     }
   }
+
+  int group_, row_, column_;
+  bool live_;
+  Run values_[kRows] = {};
 };
+
+using SmallPart = Part<4, 1>;
+using LargePart = Part<8, 4>;
 
 // Replaces each E by that segment's start.
-template <int kRows>
-__global__ void __launch_bounds__(kThreads, 2) chain_kernel(const __grid_constant__ Problem p) {
-  const int groups = 16 * p.y_blocks / kRows, head = block_index() / groups % p.heads;
-  const Segment second = Segment::after_cut(p, block_index() / groups / p.heads);
+template <class Own>
+__global__ void __launch_bounds__(kThreads, std::is_same_v<Own, SmallPart> ? 2 : 1)
+    chain_kernel(const __grid_constant__ Problem p) {
+  const int rows = 16 * p.y_blocks, blocks = Own::blocks(rows), head = block_index() / blocks % p.heads;
+  const Segment second = Segment::after_cut(p, block_index() / blocks / p.heads);
   if (!second.exists() || second.index != 1) return;
   const int64_t slot = p.slots.source(second.sequence, p.slots.of(second.sequence));
-  Rows<kRows> memory{block_index() % groups * kRows};
-  if (slot >= 0) memory.load(p.first.state(slot, head));
+  Own memory(p, block_index() % blocks, rows);
+  if (slot >= 0) memory.load_state(p.first.state(slot, head));
   for (int segment = 0; segment < second.count; ++segment) {
     const GlobalMatrix summary = second.summary(p, segment, head);
-    const Rows<kRows> start = memory;
+    const Own start = memory;
     if (segment + 1 < second.count) memory.pass(p, summary);
     start.store(summary);
   }
@@ -112,34 +164,37 @@ struct JoinParams {
   Problem problem;
   OpenEnds ends;
   GlobalTensor joined;
-  int groups;  // of rows
+  int rows;  // with their padding
 };
 
-template <int kRows>
-__global__ void __launch_bounds__(kThreads, 2) join_kernel(const __grid_constant__ JoinParams launch) {
+template <class Own>
+__global__ void __launch_bounds__(kThreads, std::is_same_v<Own, SmallPart> ? 2 : 1)
+    join_kernel(const __grid_constant__ JoinParams launch) {
   const Problem& p = launch.problem;
-  const int head = block_index() / launch.groups % p.heads, number = block_index() / launch.groups / p.heads;
+  const int blocks = Own::blocks(launch.rows);
+  const int head = block_index() / blocks % p.heads, number = block_index() / blocks / p.heads;
   const Segment first(p, launch.ends.sequence(p, number));
   const auto summary = [&](int segment) {
     return segment + 1 < first.count ? first.summary(p, segment, head)
                                      : launch.ends.summaries.state(number, head);
   };
-  Rows<kRows> rows{block_index() % launch.groups * kRows};
-  rows.load(summary(0));
-  for (int segment = 1; segment < first.count; ++segment) rows.pass(p, summary(segment));
-  GlobalMatrix joined = launch.joined.state(number, head);
-  if (rows.first < 16 * p.y_blocks) {
-    joined.rows = p.y.tensor.columns;
-  } else {
-    rows.first -= 16 * p.y_blocks - p.y.tensor.columns;
-  }
-  rows.store(joined);
+  Own part(p, block_index() % blocks, launch.rows);
+  part.load(summary(0));
+  for (int segment = 1; segment < first.count; ++segment) part.pass(p, summary(segment));
+  part.store_joined(p, launch.joined.state(number, head));
 }
 
-int rows_in_block(const Problem& p) { return p.heads < kFewestHeadsForManyRows ? kFewRows : kManyRows; }
-
-Grid grid_of(const Problem& p, int64_t sequences, int groups) {
-  return {sequences * p.heads * groups, round_up(summary_columns(p), kBatch), sizeof(ChainShared<kManyRows>)};
+template <class Params>
+void launch_on_rows(void (*small)(Params), void (*large)(Params), const Problem& p, int64_t sequences,
+                    int rows, Stream stream, const Params& params) {
+  const int64_t matrices = sequences * p.heads;
+  if (4 * int64_t{p.heads} * LargePart::blocks(rows) >= 3 * kBlocksToFill) {
+    launch(large, {matrices * LargePart::blocks(rows), LargePart::threads(p), sizeof(LargePart::Shared)},
+           stream, params);
+  } else {
+    launch(small, {matrices * SmallPart::blocks(rows), SmallPart::threads(p), sizeof(SmallPart::Shared)},
+           stream, params);
+  }
 }
 
 GlobalTensor take_summaries(Arena& arena, const Problem& p, int64_t count) {
@@ -176,14 +231,13 @@ Segments plan_segments(Arena& arena, const Problem& p, const OpenEnds& ends, boo
 
 void join_segments(const Problem& p, const OpenEnds& ends, const Output& summaries, Stream stream) {
   const int rows = summaries.shape[2] > p.y.tensor.columns ? summary_rows(p) : 16 * p.y_blocks;
-  const int groups = rows / rows_in_block(p);
-  launch(rows_in_block(p) == kFewRows ? join_kernel<kFewRows> : join_kernel<kManyRows>,
-         grid_of(p, ends.count, groups), stream, {p, ends, summaries, groups});
+  launch_on_rows(join_kernel<SmallPart>, join_kernel<LargePart>, p, ends.count, rows, stream,
+                 {p, ends, summaries, rows});
 }
 
 void chain_segments(const Problem& p, Stream stream) {
-  launch(rows_in_block(p) == kFewRows ? chain_kernel<kFewRows> : chain_kernel<kManyRows>,
-         grid_of(p, p.segments.cuts, 16 * p.y_blocks / rows_in_block(p)), stream, p);
+  launch_on_rows(chain_kernel<SmallPart>, chain_kernel<LargePart>, p, p.segments.cuts, 16 * p.y_blocks,
+                 stream, p);
 }
 
 }  // namespace fla_verify::gpu::chunked
