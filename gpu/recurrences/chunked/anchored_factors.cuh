@@ -1,5 +1,5 @@
-// The factors of channel_scores.cuh, for both kinds of reader, and for the gates that anchored_decays.cuh
-// takes. For one kind alone the levels are as fast.
+// The factors of channel_scores.cuh, for X or for both kinds of reader, and for the gates that
+// anchored_decays.cuh takes. For one kind alone the levels are as fast, unless a reading shares the decays.
 //
 // A warp makes the operands of 16 channels, over all tokens, in registers. After a barrier each warp sums its
 // share of the scores over the tile's channels.
@@ -32,8 +32,9 @@ FLA_DEVICE OperandA<Bf16> times_rows(OperandA<Bf16> block, const Accumulator& fa
 }
 
 // One tile of channels, as [channel, token].
+template <int kKinds>
 struct AnchoredOperands {
-  static constexpr int kKinds = 2;
+  static constexpr bool kProbes = kKinds == 2;
 
   Square readers[kKinds], written;  // the last lacks kAnchorScaleFactor
 
@@ -43,8 +44,8 @@ struct AnchoredOperands {
 
   // Also leaves X+, X~ and Z, in shared memory or in global. `norms` is null unless X or A has one.
   template <bool kToShared>
-  FLA_DEVICE void put(const OperandTiles<Bf16, true>& given, const AnchoredDecays& decays, const Norms* norms,
-                      Addresses* addresses, Square* decayed) {
+  FLA_DEVICE void put(const OperandTiles<Bf16, kProbes>& given, const AnchoredDecays& decays,
+                      const Norms* norms, Addresses* addresses, Square* decayed) {
     const int channels = own_block_row();
     Accumulator before[kSide],
         after[kSide];  // from the chunk's start to the last anchor; from the next to its end
@@ -65,13 +66,13 @@ struct AnchoredOperands {
     };
     // Compiled with and without norms, so that no branch separates the blocks.
     const auto put_blocks = [&](bool has_norms) {
-      OperandA<Bf16> stored[kSide][2];  // loads cannot pass the stores
+      OperandA<Bf16> stored[kSide][kKinds];  // loads cannot pass the stores
 #pragma unroll
-      for (int i = 0; i < 2 * kSide; ++i)
-        stored[i / 2][i % 2] = get_block<true>(given[i % 2], i / 2, channels);
+      for (int i = 0; i < kKinds * kSide; ++i)
+        stored[i / kKinds][i % kKinds] = get_block<true>(given[i % kKinds], i / kKinds, channels);
 #pragma unroll
       for (int i = 0; i < kSide; ++i) {
-        Accumulator x = to_accumulator(stored[i][0]), a = to_accumulator(stored[i][1]);
+        Accumulator x = to_accumulator(stored[i][0]), a = to_accumulator(stored[i][kKinds - 1]);
         if (has_norms) {
           x = x * broadcast_columns(norms->keys + 16 * i);
           a = a * broadcast_columns(norms->queries + 16 * i);
@@ -82,7 +83,7 @@ struct AnchoredOperands {
                 times_rows(to_a<Bf16>(until_anchor), by_row(1.0F, 1.0F) * (1.0F / kAnchorScaleFactor)));
         leave(addresses->write, i, to_a<Bf16>(until_anchor * decays.step_to(i + 1) * after[i]));
         put_reader(0, addresses->read, i, x * since_anchor);
-        put_reader(1, *decayed, i, a * since_anchor);
+        if constexpr (kProbes) put_reader(1, *decayed, i, a * since_anchor);
       }
     };
     if (norms != nullptr) {

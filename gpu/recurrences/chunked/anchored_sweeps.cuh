@@ -100,11 +100,6 @@ class AnchoredSweeps {
     return in_.shared.weights[kind].at(row, column);
   }
 
-  static FLA_DEVICE OperandB<Bf16> without_diagonal(const OperandB<Bf16>& block, bool has_one) {
-    const uint32_t mask = has_one ? ~level_mask(-1) : ~0U;
-    return {{block.r[0] & mask, block.r[1], block.r[2], block.r[3] & mask}};
-  }
-
   // From a block's sums at its anchor. Returns its O.
   FLA_DEVICE Accumulator finish_reading(int i, const Accumulator& x) {
     const Accumulator a = in_.a.at(i, kUp), since_anchor = decays_.since_anchor(i);

@@ -27,7 +27,7 @@ struct FactorShared {
   };
   union {
     LevelOperands<T, kKinds> levels;
-    std::conditional_t<kKinds == 2, AnchoredOperands, char> anchored;
+    std::conditional_t<kKinds == 2, AnchoredOperands<2>, char> anchored;
   };
   Norms norms;
   ChannelGates gate_parameters;

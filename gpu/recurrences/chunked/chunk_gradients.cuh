@@ -9,12 +9,13 @@
 namespace fla_verify::gpu::chunked {
 
 struct GradientMaps {
-  TensorMap x, y, a, b, gates, o, dx, dy, dgates;
+  TensorMap x, y, a, b, gates, o, dx, dy, dgates;  // `o` is of either reading
 
   static GradientMaps of(const Problem& p) {
     const auto map = [&](const GlobalTensor& tensor) { return map_tensor(tensor, p.sequences); };
-    return {map(p.x.tensor), map(p.y.tensor), map(p.a.tensor), map(p.b.tensor), map(p.gates),
-            map(p.along_y),  map(p.dx),       map(p.dy),       map(p.dgates)};
+    return {map(p.x.tensor), map(p.y.tensor), map(p.a.tensor),
+            map(p.b.tensor), map(p.gates),    map(p.along_y.present() ? p.along_y : p.along_x),
+            map(p.dx),       map(p.dy),       map(p.dgates)};
   }
 };
 

@@ -8,6 +8,8 @@
 //             of P, then reads 64 channels of X as read_along_y.cu does.
 //
 // Shared memory: 197 kB. Rounding: that of the two kernels apart.
+#include <utility>
+
 #include "gpu/recurrences/chunked/forward_step.cuh"
 #include "gpu/recurrences/chunked/readout.cuh"
 #include "gpu/recurrences/chunked/trace_scaling.cuh"
@@ -20,6 +22,7 @@ constexpr int kTiles = kFusedTiles;
 struct FusedParams {
   ReadMaps maps;
   ScanParams scan;
+  Fusion with_factors;  // which implies the scan's own, and takes its place
 };
 
 template <class T>
@@ -106,12 +109,12 @@ struct SharedTrace {
   TraceRows kept;
 
   FLA_DEVICE void put_tokens(const OperandFragment<T>& fragment, const TraceScaling& scale_factors) const {
-    put(shared.corrections[y_tile], fragment);
+    put_rows(shared.corrections[y_tile], fragment);
     if (kNeedsScaling<T> && lane_index() == 0) shared.scale_factors[warp_index()] = scale_factors;
     kept.put_tokens(fragment, scale_factors);
   }
   FLA_DEVICE void put_memory(int tile, const OperandFragment<T>& fragment) const {
-    put(shared.memories[tile][y_tile], fragment);
+    put_rows(shared.memories[tile][y_tile], fragment);
     kept.put_memory(tile, fragment);
   }
 
@@ -127,12 +130,6 @@ struct SharedTrace {
       sync_consumers();
     }
     return common.largest;
-  }
-
-  static FLA_DEVICE void put(Square& square, const OperandFragment<T>& fragment) {
-    const int row = warp_in_group();
-#pragma unroll
-    for (int i = 0; i < kSide; ++i) square.at(row, i).put_shared(fragment[i]);
   }
 };
 
@@ -178,7 +175,7 @@ FLA_DEVICE void scan_and_read(Pipelines<T>& pipelines, FusedShared<T>& shared, c
           TileGates{p.gates, p.gate_rule, shared.gate_parameters, consumer, share.tokens_at(step).length}
               .activate(gates[consumer], [&] { sync_consumer(consumer); });
       finish_reading(sums, scale * scale_factors.memory, shared.weights, gates[consumer], to_log2,
-                     x[consumer]);
+                     x[consumer], x[consumer]);
       pipelines.addresses.consumer_release();
     }
   });
@@ -187,7 +184,7 @@ FLA_DEVICE void scan_and_read(Pipelines<T>& pipelines, FusedShared<T>& shared, c
 template <class T>
 __global__ void __launch_bounds__(kRoleThreads, 1)
     fused_scan_kernel(const __grid_constant__ FusedParams launch) {
-  if (!kHasHopperKernels || !launch.scan.problem.fusion.on()) return;
+  if (!kHasHopperKernels || !launch.scan.problem.fusion.on() || launch.with_factors.on()) return;
   const ScanShare<false> share(launch.scan);
   if (share.idle) return;
   auto& shared = tile_memory<FusedShared<T>>();
@@ -203,7 +200,11 @@ __global__ void __launch_bounds__(kRoleThreads, 1)
 
 void scan_and_read_along_y(Problem p, Stream stream) {
   constexpr size_t kBytes = sizeof(FusedShared<Bf16>);
+  const Fusion with_factors = std::exchange(p.fusion, {});
+  int* const order = std::exchange(p.order, nullptr);  // which has been found
+  if (p.choice != nullptr) ++p.choice;
   plan_schedule(p, {.fewest_blocks = percent_of_gpu(48), .may_cut = true, .shared_bytes = kBytes}, stream);
+  p.order = order;
   if (p.fusion.possible()) {
     ScanParams scan{.maps = {.rows = map_tensor(p.y.tensor, p.sequences)},
                     .problem = p,
@@ -212,7 +213,7 @@ void scan_and_read_along_y(Problem p, Stream stream) {
                     .splits = 1};
     if (p.forward_only) scan.problem.forward = {};
     launch(p.is_bf16() ? fused_scan_kernel<Bf16> : fused_scan_kernel<Fp16>,
-           {p.scan_blocks(), kRoleThreads, kBytes}, stream, {ReadMaps(p), scan});
+           {p.scan_blocks(), kRoleThreads, kBytes}, stream, {ReadMaps(p), scan, with_factors});
   }
   if (!p.fusion.certain) scan_forward(p, stream);
   if (!p.fusion.certain || !p.forward_only) unify_scaling(p, p.forward, stream);

@@ -45,6 +45,11 @@ FLA_DEVICE float activate_beta(const BetaRule& rule, float given) {
   return !rule.present ? 1.0F : rule.is_logit ? rule.ceiling * Logistic(given).sigmoid() : given;
 }
 
+// Its derivative.
+FLA_DEVICE float beta_slope(const BetaRule& rule, float given) {
+  return rule.is_logit ? rule.ceiling * Logistic(given).sigmoid_slope() : 1.0F;
+}
+
 // The rule for one head's raw gates, to which dt_bias has been added.
 struct RawGate {
   float rate, lower_bound;  // exp(A_log) is the first

@@ -253,9 +253,8 @@ __global__ void __launch_bounds__(kChunkThreads, 2)
   if (!kNeedsScaling<T> && p.pulls_through_norms) norm_gradients.pull();
 
   if (kCorrects && token < kChunk) {
-    float dbeta = beta_gradient<1>(shared.sweeps, token);
-    if (p.beta_rule.is_logit) dbeta *= p.beta_rule.ceiling * Logistic(logit.get(betas.dtype)).sigmoid_slope();
-    record.of(p.dbeta).store(token, 0, dbeta);
+    const float slope = beta_slope(p.beta_rule, logit.get(betas.dtype));
+    record.of(p.dbeta).store(token, 0, beta_gradient<1>(shared.sweeps, token) * slope);
   }
   wait_stores();
 }
@@ -269,6 +268,7 @@ auto kernel_of_type(const Problem& p) {
 
 void find_gradients(const Problem& p, Stream stream) {
   if (find_gradients_pipelined(p, stream)) return;
+  if (p.along_x.present()) read_along_x(p, stream);
   const auto map = [&](const GlobalTensor& tensor) { return map_tensor(tensor, p.sequences); };
   GradientParams params{GradientMaps::of(p), p};
   const auto pull = [&](int n, const Grouped& input, const GlobalTensor& gradient) {

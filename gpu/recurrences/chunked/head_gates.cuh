@@ -32,12 +32,9 @@ struct HeadGates {
     const float2 beta{activate_beta(rule, x[0]), activate_beta(rule, x[1])};
     as_vector<float2>(kept.beta + 2 * lane_index()) = beta;
     if (p.forward_only) return;
-    const auto slope = [&](int i) {
-      return rule.is_logit ? rule.ceiling * Logistic(x[i]).sigmoid_slope() : 1.0F;
-    };
     as_vector<float2>(p.token_gates[record].beta + 2 * lane_index()) = beta;
-    as_vector<float2>(p.token_slopes[record].of[TokenSlopes::kBeta] + 2 * lane_index()) = {slope(0),
-                                                                                           slope(1)};
+    as_vector<float2>(p.token_slopes[record].of[TokenSlopes::kBeta] + 2 * lane_index()) = {
+        beta_slope(rule, x[0]), beta_slope(rule, x[1])};
   }
 
   FLA_DEVICE void put_gates(const HeadInputs& in, const Problem& p, int64_t record, int length) {

@@ -229,9 +229,8 @@ void factor_by_token(const Problem& problem, Stream stream);    // T, W and the 
 // Both scans follow chain_segments: see segments.cuh. This one also gives along_x, if W is there by then.
 void scan_forward(const Problem& problem, Stream stream);
 
-// The forward scan and its neighbour, fused where that pays. The second also chains the segments.
+// The two are fused where that pays. They do nothing if the problem's fusion, with the factors, is on.
 void scan_and_read_along_y(Problem problem, Stream stream);
-void factor_and_scan_by_channel(Problem problem, Stream stream);
 
 void scan_reverse(const Problem& problem, Stream stream);
 void unify_scaling(const Problem& problem, const Trace& trace,
@@ -239,7 +238,7 @@ void unify_scaling(const Problem& problem, const Trace& trace,
 void read_along_x(const Problem& problem, Stream stream);
 void read_along_y(const Problem& problem, Stream stream);
 
-// These also give along_y, if it is present.
+// These also give whichever reading is present.
 void find_gradients(const Problem& problem, Stream stream);
 void find_gradients_by_token(const Problem& problem, Stream stream);
 

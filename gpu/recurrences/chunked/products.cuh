@@ -21,6 +21,14 @@ FLA_DEVICE void round_fragment(OperandFragment<T>& rounded, const Fragment& frag
   pin(rounded);
 }
 
+// A warp's rows of a Square in shared memory.
+template <class T>
+FLA_DEVICE void put_rows(Square& square, const OperandFragment<T>& fragment) {
+  const int row = warp_in_group();
+#pragma unroll
+  for (int i = 0; i < kSide; ++i) square.at(row, i).put_shared(fragment[i]);
+}
+
 // The scale factor for a warp's rows.
 template <class T, class Blocks>
 FLA_DEVICE float warp_scale_factor(const Blocks& blocks) {

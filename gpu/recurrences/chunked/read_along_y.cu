@@ -80,7 +80,8 @@ __global__ void __launch_bounds__(kChunkThreads, 4) read_y_kernel(const __grid_c
     addresses.finish_earlier();  // with the first contents
     const float to_log2 =
         record.gates(p, shared.gate_parameters, tile).activate(shared.gates, [] { sync_block(); });
-    finish_reading(sums, scale * scale_factors.memory, shared.weights, shared.gates, to_log2, shared.x);
+    finish_reading(sums, scale * scale_factors.memory, shared.weights, shared.gates, to_log2, shared.x,
+                   shared.x);
     sync_block();
     store_tiles(&shared.x, p.along_y, maps.reading, record.place(tile));
     wait_stores();

@@ -145,6 +145,12 @@ class EarlierTokens {
   Accumulator totals_[kSide - 1] = {};
 };
 
+// A block of P for a reading with anchors, which leaves each token's pair with itself to add_own_token.
+FLA_DEVICE OperandB<Bf16> without_diagonal(const OperandB<Bf16>& block, bool has_one) {
+  const uint32_t mask = has_one ? ~level_mask(-1) : ~0U;
+  return {{block.r[0] & mask, block.r[1], block.r[2], block.r[3] & mask}};
+}
+
 // Completes a reading's block i with each token's pair with itself.
 template <class T>
 FLA_DEVICE void add_own_token(Accumulator& sums, const Triangle& weights, int i,
@@ -152,10 +158,12 @@ FLA_DEVICE void add_own_token(Accumulator& sums, const Triangle& weights, int i,
   add_level<true>(sums, stored_x, weights.at(i, i).template b<T>(), -1);
 }
 
-// From (B M)^T, which lacks `factor`, to scale read(B). It replaces the warp's channels of X.
+// From (B M)^T, which lacks `factor`, to scale read(B). It fills the warp's channels of `reading`, which may
+// be X's tile.
 template <class T>
 FLA_DEVICE void finish_reading(const Fragment& recalled, float factor, const ReadWeights& weights,
-                               const GateTile& gates, float to_log2, TokenTile<T>& x) {
+                               const GateTile& gates, float to_log2, const TokenTile<T>& x,
+                               TokenTile<T>& reading) {
   const int channels = warp_in_group();
   EarlierTokens<T> earlier;
   OperandA<T> results[kSide];
@@ -171,7 +179,7 @@ FLA_DEVICE void finish_reading(const Fragment& recalled, float factor, const Rea
   }
   sync_warp();
 #pragma unroll
-  for (int i = 0; i < kSide; ++i) put_block<true>(x, i, channels, results[i]);
+  for (int i = 0; i < kSide; ++i) put_block<true>(reading, i, channels, results[i]);
 }
 
 }  // namespace fla_verify::gpu::chunked

@@ -1,7 +1,7 @@
 // Each recurrence as a Problem (see problem.cuh), and as a sequence of launches over one workspace.
 //
 //                  forward                               backward
-//   Oja            addresses, scan and along y           probes, along x, reverse scan, gradients
+//   Oja            addresses, scan and along y           probes, reverse scan, gradients and along x
 //   channel gates  both factors, scan and along x        reverse scan, gradients and along y
 //   head gates     token factors, scan and along x       reverse scan, gradients and along y
 //
@@ -177,19 +177,22 @@ size_t least_shared_bytes(const Forward& forward, bool with_probes) {
 // Oja's fused kernel sums in another order than the two apart.
 bool may_fuse_reading(const RecurrenceArgs& args) { return is_oja(args) && !args.batch_invariant; }
 
+// The kernel that may take the place of the factors and the scan, if there is one.
+ScanWithFactors scan_with_factors(const RecurrenceArgs& args, const Forward& forward) {
+  if (forward.by_token || !forward.problem.is_bf16() || args.unfinished_sequences) return {};
+  if (!is_oja(args)) return fused_channel_scan();
+  return may_fuse_reading(args) && !args.resumed_sequences ? fused_oja_scan() : ScanWithFactors{};
+}
+
 // These two launch all that comes before the scan's start is needed.
 void prepare_scan(const RecurrenceArgs& args, const Forward& forward, Stream stream) {
-  Problem p = forward.problem;
-  if (!may_fuse_reading(args)) plan_schedule(p, {}, stream);
+  const Problem& p = forward.problem;
   (is_oja(args) ? factor_addresses : forward.by_token ? factor_by_token : factor_by_channel)(p, stream);
   summarize_forward(p, forward.ends, stream);
 }
 
 void prepare_reverse_scan(const RecurrenceArgs& args, const Backward& backward, Stream stream) {
-  if (is_oja(args)) {
-    factor_probes(backward.problem, stream);
-    read_along_x(backward.problem, stream);
-  }
+  if (is_oja(args)) factor_probes(backward.problem, stream);
   summarize_reverse(backward.problem, backward.ends, stream);
 }
 
@@ -210,14 +213,18 @@ RecurrencePlan plan_chunked(const RecurrenceArgs& args) {
 
 void chunked_forward(const RecurrenceArgs& args, const Workspace& workspace, Stream stream) {
   Arena arena(workspace);
-  const Forward forward(arena, args);
-  const Problem& p = forward.problem;
-  if (!is_oja(args) && !forward.by_token && !args.unfinished_sequences) {
-    factor_and_scan_by_channel(p, stream);
-  } else {
+  Forward forward(arena, args);
+  Problem& p = forward.problem;
+  const ScanWithFactors fused = scan_with_factors(args, forward);
+  plan_schedule(p, fused.rule, stream);
+  if (!p.fusion.certain) {
     if (!args.unfinished_sequences) prepare_scan(args, forward, stream);
     chain_segments(p, stream);
     may_fuse_reading(args) ? scan_and_read_along_y(p, stream) : scan_forward(p, stream);
+  }
+  if (p.fusion.possible()) {
+    p.segments = {};
+    fused.launch(p, stream);
   }
   if (!may_fuse_reading(args)) {
     unify_scaling(p, p.forward, stream);
@@ -230,11 +237,15 @@ void chunked_backward(const RecurrenceArgs& args, const RecurrenceGradients& d, 
                       const Workspace& workspace, Stream stream) {
   Arena kept(saved), arena(workspace);
   const Forward forward(kept, args);
-  const Backward backward(arena, args, d, forward);
-  const Problem& p = backward.problem;
-  if (!args.resumed_sequences) prepare_reverse_scan(args, backward, stream);
-  chain_segments(p, stream);
-  scan_reverse(p, stream);
+  Backward backward(arena, args, d, forward);
+  Problem& p = backward.problem;
+  if (is_oja(args)) plan_fusion(p, scan_with_factors(args, forward).rule);
+  if (!p.fusion.certain) {
+    if (!args.resumed_sequences) prepare_reverse_scan(args, backward, stream);
+    chain_segments(p, stream);
+    scan_reverse(p, stream);
+  }
+  if (p.fusion.possible()) factor_probes_and_scan_reverse(p, stream);
   unify_scaling(p, p.reverse, stream);
   (forward.by_token ? find_gradients_by_token : find_gradients)(p, stream);
 

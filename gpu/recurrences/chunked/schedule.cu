@@ -59,12 +59,12 @@ __global__ void __launch_bounds__(kThreads) schedule_kernel(const __grid_constan
 
 void take_schedule(Arena& arena, Problem& p) {
   if (!p.sequences.packed()) return;
-  p.choice = arena.take<int>(1);
+  p.choice = arena.take<int>(2);
   const int count = p.sequences.count;
   if (count <= kThreads && int64_t{count} * p.heads > kBlocksToFill) p.order = arena.take<int>(count);
 }
 
-void plan_schedule(Problem& p, const FusionRule& rule, Stream stream) {
+void plan_fusion(Problem& p, const FusionRule& rule) {
   const int64_t blocks = rule.may_cut ? p.scan_blocks() : int64_t{p.sequences.count} * p.heads;
   const bool possible = rule.fewest_blocks > 0 && can_fuse(p) && blocks >= rule.fewest_blocks &&
                         runs_hopper_kernel(rule.shared_bytes);
@@ -72,9 +72,14 @@ void plan_schedule(Problem& p, const FusionRule& rule, Stream stream) {
     p.fusion.chosen = p.choice;
   } else if (possible) {
     const ScheduleParams host{p, rule};
+    const int64_t waves = ceil_div(blocks, device_limits().multiprocessors);
     p.fusion.certain =
-        host.pays<int64_t>(p.sequences.chunk_slots(kChunk), host.longest_run(p.sequences.tokens));
+        host.pays<int64_t>(p.sequences.chunk_slots(kChunk), waves * host.longest_run(p.sequences.tokens));
   }
+}
+
+void plan_schedule(Problem& p, const FusionRule& rule, Stream stream) {
+  plan_fusion(p, rule);
   if (p.fusion.chosen != nullptr || p.order != nullptr)
     launch(schedule_kernel, early({1, kThreads, sizeof(ScheduleShared)}), stream, {p, rule});
 }

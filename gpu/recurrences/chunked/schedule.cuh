@@ -41,10 +41,24 @@ struct FusionRule {
 // So many of the GPU's multiprocessors, rounded up.
 inline int percent_of_gpu(int percent) { return ceil_div(device_limits().multiprocessors * percent, 100); }
 
-// Gives packed sequences the memory for `order` and for the device's choice.
+// A kernel that makes the factors and scans whole sequences. It is for bf16.
+struct ScanWithFactors {
+  void (*launch)(const Problem& problem, Stream stream) = nullptr;
+  FusionRule rule;
+};
+
+ScanWithFactors fused_channel_scan();
+ScanWithFactors fused_oja_scan();
+
+// Oja's reverse scan, wherever its forward was fused with the factors.
+void factor_probes_and_scan_reverse(Problem problem, Stream stream);
+
+// Gives packed sequences the memory for `order` and for the device's two choices: of the factors, and of the
+// reading.
 void take_schedule(Arena& arena, Problem& problem);
 
-// Sets `fusion`, and starts the kernel that fills that memory.
+// Sets `fusion`. The second also starts the kernel that fills that memory.
+void plan_fusion(Problem& problem, const FusionRule& rule);
 void plan_schedule(Problem& problem, const FusionRule& rule, Stream stream);
 
 }  // namespace fla_verify::gpu::chunked
