@@ -6,7 +6,7 @@
 //   Block: 128 queries of one head, and a producer.
 //   Warpgroup: 64 of them. The two share every node but the first one's own block.
 //
-// Shared memory: up to six stages of keys and values, of 17 KB (33 KB for wide heads; twice that in fp32),
+// Shared memory: up to six stages of keys and values, of 18 KB (33 KB for wide heads; 33 and 65 KB in fp32),
 // and with Cover::kOtherBlock the queries.
 //
 // Rounding to the inputs' type: Y; the queries at their block's edge and after each node; the softmax
@@ -85,7 +85,8 @@ class Attention {
   }
 
  private:
-  static constexpr bool kParks = kCover == Cover::kOtherBlock;
+  static constexpr bool kParks = kCover == Cover::kOtherBlock, kFactored = Item<T, kTiles>::kHasGateFactor;
+  using Held = HeldItem<T, kTiles>;
 
   FLA_DEVICE ParkedQueries<T>& parked() const {
     return reinterpret_cast<ParkedQueries<T>*>(reserved_memory())[consumer_];
@@ -126,91 +127,121 @@ class Attention {
     }
   }
 
-  FLA_DEVICE void start_scores(const Item<T, kTiles>& item) {
+  template <class Keys>
+  FLA_DEVICE void start_dots(const Keys& keys) {
     if constexpr (kParks) {
       Products<T>::begin();
-      start_head_dots<kTiles>(scores_, &parked().rounded, item.heads[0]);
+      start_head_dots<kTiles>(scores_, &parked().rounded, keys);
     } else {
       Products<T>::begin(x_);
-      start_head_dots<kTiles>(scores_, x_, item.heads[0]);
+      start_head_dots<kTiles>(scores_, x_, keys);
     }
-    Products<T>::commit();
   }
 
-  // What an item's gates add to the logits. It is loaded ahead of the products, which hide the wait.
+  // What an item's gates add to the logits. Factored gates have no `columns`.
   struct Bias {
     float rows[2];
     Fragment columns;
   };
 
-  FLA_DEVICE Bias load_bias(const Item<T, kTiles>& item) const {
-    const float between = before_ - item.gates.through;
-    Bias bias{.rows = {since_[0] + between, since_[1] + between}};
+  // The loads are hidden by the products.
+  FLA_DEVICE Bias start_scores(const Held& item) {
+    Bias bias;
+    float between;
+    if constexpr (kFactored) {
+      OperandA<Bf16> ones = GateFactor::ones();
+      pin(ones);
+      start_dots(item.head(0));
+      item.terms->factored_gates.after.start_adding(scores_, ones);
+      Products<T>::commit();
+      between = before_ - item.terms->factored_gates.through;
+    } else {
+      between = before_ - item.terms->gates.through;
 #pragma unroll
-    for (int n = 0; n < kTileBlocks; ++n) bias.columns[n] = broadcast_columns(item.gates.after + 16 * n);
+      for (int n = 0; n < kTileBlocks; ++n)
+        bias.columns[n] = broadcast_columns(item.terms->gates.after + 16 * n);
+      start_dots(item.head(0));
+      Products<T>::commit();
+    }
+    bias.rows[0] = since_[0] + between;
+    bias.rows[1] = since_[1] + between;
     return bias;
   }
 
-  FLA_DEVICE void turn_scores_to_logits(const Bias& bias) {
-    for_each_element([&](int n, int i, int, int) {
-      scores_[n].x[i] = fmaf(scores_[n].x[i], p_.logit_scale, bias.columns[n].x[i]);
-    });
+  // The two parts of Softmax::weigh.
+  template <class Weights>
+  FLA_DEVICE void exponentiate(Weights& weights, float (&added)[2], const Bias& bias) {
+    if constexpr (kFactored) {
+      softmax_.exponentiate_dots(weights, added, scores_, p_.logit_scale, bias.rows);
+    } else {
+      for_each_element([&](int n, int i, int, int) {
+        scores_[n].x[i] = fmaf(scores_[n].x[i], p_.logit_scale, bias.columns[n].x[i]);
+      });
+      softmax_.exponentiate(weights, added, scores_, bias.rows);
+    }
   }
 
-  FLA_DEVICE void weigh(const Item<T, kTiles>& item) {
-    const Bias bias = load_bias(item);
-    start_scores(item);
+  template <class Weights>
+  FLA_DEVICE void accept(Weights& weights, float (&added)[2], const Bias& bias) {
+    if constexpr (kFactored) {
+      softmax_.accept_dots(weights, added, scores_, p_.logit_scale, bias.rows);
+    } else {
+      softmax_.accept(weights, added, scores_, bias.rows);
+    }
+  }
+
+  FLA_DEVICE void weigh(const Held& item) {
+    const Bias bias = start_scores(item);
     Products<T>::wait(scores_);
-    turn_scores_to_logits(bias);
-    softmax_.weigh(weights_.blocks, scores_, bias.rows);
+    float added[2];
+    exponentiate(weights_.blocks, added, bias);
+    accept(weights_.blocks, added, bias);
   }
 
-  FLA_DEVICE void start_mix(const Item<T, kTiles>& item) {
+  FLA_DEVICE void start_mix(const Held& item) {
     Products<T>::begin(softmax_.sum, weights_);
-    start_head_mix(softmax_.sum, weights_, item.heads[1]);
+    start_head_mix(softmax_.sum, weights_, item.head(1));
     Products<T>::commit();
   }
 
   FLA_DEVICE void wait_for_mix() { Products<T>::wait(softmax_.sum, weights_); }
 
-  FLA_DEVICE void mix(const Item<T, kTiles>& item) {
-    start_mix(item);
-    wait_for_mix();
-    pipeline_.consumer_release();
-  }
-
+  // Each mix hides the wait for the next item.
   FLA_DEVICE void visit_in_order(int count) {
+    Held item = pipeline_.consumer_wait();
 #pragma unroll 1
-    for (; count > 0; --count) {
-      const auto& item = pipeline_.consumer_wait();
+    while (count > 0) {
       weigh(item);
-      mix(item);
+      start_mix(item);
+      if (--count > 0) item = pipeline_.consumer_wait();
+      wait_for_mix();
+      pipeline_.consumer_release();
     }
   }
 
   // An item's softmax runs under the previous one's mix.
   FLA_DEVICE void visit_overlapped(int count) {
-    const Item<T, kTiles>* item = &pipeline_.consumer_wait();
-    weigh(*item);
+    Held item = pipeline_.consumer_wait();
+    weigh(item);
 #pragma unroll 1
     while (--count > 0) {
-      const Item<T, kTiles>* next = &pipeline_.consumer_wait();
-      const Bias bias = load_bias(*next);
-      start_scores(*next);
-      start_mix(*item);
+      const Held next = pipeline_.consumer_wait();
+      const Bias bias = start_scores(next);
+      start_mix(item);
       Products<T>::template wait<1>(scores_);
-      turn_scores_to_logits(bias);
       Fragment weights;
       float added[2];
-      softmax_.exponentiate(weights, added, scores_, bias.rows);
+      exponentiate(weights, added, bias);
       pin(weights);
       wait_for_mix();
       pipeline_.consumer_release();
-      softmax_.accept(weights, added, scores_, bias.rows);
+      accept(weights, added, bias);
       assign(weights_, weights);
       item = next;
     }
-    mix(*item);
+    start_mix(item);
+    wait_for_mix();
+    pipeline_.consumer_release();
   }
 
   // The consumers' items alternate.
@@ -228,7 +259,8 @@ class Attention {
 
     pipeline_.consumer_skip(others);
     const auto& second = pipeline_.consumer_wait();
-    start_scores(second);
+    start_dots(second.heads[0]);
+    Products<T>::commit();
     Products<T>::begin(y);
     start_product(scores_, y, second.heads[1][0]);
     Products<T>::finish(scores_, y);
@@ -295,7 +327,7 @@ __global__ void __launch_bounds__(walk_threads(), resident_here(kResident<kCover
     for (int level = 0; last >> level != 0; ++level) {
       if (!in_right_node(level, last)) continue;
       const int first = sibling(level, last);
-      send_keys(pipeline, p, at, query_head, level, first);
+      send_keys<Item<T, kTiles>::kHasGateFactor>(pipeline, p, at, query_head, level, first);
       if (first > 0) send_transform(pipeline, p, at, level, first);
     }
   };

@@ -31,13 +31,18 @@ class FactorGradients {
 
   FLA_DEVICE void run() {
     Square& inverse = inverse_tile();
-    factors().build(p_, at_, inverse, [&] { prefetch_gradients(); });
+    factors().build(
+        p_, at_, inverse, [&] { prefetch_gradients(); },
+        [&](const Fragment& rows) {
+#pragma unroll
+          for (int n = 0; n < kTileBlocks; ++n) store_block(inverse, first_fragment_row(), 16 * n, rows[n]);
+        });
+    await_earlier_kernels();
     Fragment e;
     for_each_element([&](int n, int i, int row, int column) { e[n].x[i] = -inverse(column, row); });
     assign(solver_, e);
 
-    // Sums wait in the workspace from one loop to the next.
-    p_.d_c.at(entry_)->load(e);
+    p_.d_c[entry_].load(e);
 #pragma unroll 1
     for (int i = 0; i < kTiles; ++i) add_edge_terms(i, e);
     through_c(e);
@@ -66,6 +71,7 @@ class FactorGradients {
   }
   static FLA_DEVICE Square& inverse_tile() { return shared_at<Scratch<T>>(0).inverse; }
   static FLA_DEVICE SquareTile<Fine<T>>& scratch() { return shared_at<Scratch<T>>(0).square; }
+  static FLA_DEVICE SquareTile<Exact<T>>& keys() { return shared_at<SquareTile<Exact<T>>>(0); }  // in scratch
   static FLA_DEVICE Factors<T, kTiles>& factors() {
     return shared_at<Factors<T, kTiles>>(sizeof(Scratch<T>));
   }
@@ -79,7 +85,7 @@ class FactorGradients {
   }
 
   FLA_DEVICE void prefetch_gradients() const {
-    prefetch_items(p_.d_c.at(entry_));
+    prefetch_items(p_.d_c + entry_);
     prefetch_items(p_.d_carried_keys.at(entry_), kTiles);
     prefetch_items(p_.d_u.at(entry_), kTiles);
     prefetch_items(p_.d_w.at(entry_), kTiles);
@@ -87,22 +93,35 @@ class FactorGradients {
     if (at_.crossed(0, at_.block)) prefetch_items(&d_transform(0, 0), kTiles * kTiles);
   }
 
-  // dC += W dK'^T  and  dW += C dK' + U dP^T
+  // With several tiles, sums wait in the workspace from one loop to the next.
+  FLA_DEVICE void park(const SumsArray& array, int tile, const Fragment& sums) const {
+    if constexpr (kTiles > 1) array.at(entry_)[tile].store(sums);
+  }
+
+  FLA_DEVICE void unpark(const SumsArray& array, int tile, Fragment& sums) const {
+    if constexpr (kTiles > 1) array.at(entry_)[tile].load(sums);
+  }
+
+  // These start to fill the scratch tile, once every warp has finished with it.
+  FLA_DEVICE void start_d_transform(int row, int column) const {
+    sync_block();
+    if (at_.crossed(0, at_.block)) start_copy(&scratch(), &d_transform(row, column));
+  }
+
+  FLA_DEVICE void start_keys(int tile) const {
+    sync_block();
+    start_read_as<T>(keys(), p_.k.tokens(tokens(), at_.head), tile);
+  }
+
+  // dC += W dK'^T  and  dW += C dK'
   FLA_DEVICE void add_edge_terms(int i, Fragment& dc) {
+    p_.d_carried_keys.at(entry_)[i].load(dw_, has_later());
+    replace(scratch(), dw_);
+    p_.d_w.at(entry_)[i].load(dw_);
     if (!has_later()) return;
-    Fragment fragment;
-    p_.d_carried_keys.at(entry_)[i].load(fragment);
-    replace(scratch(), fragment);
-    Sums& dw = p_.d_w.at(entry_)[i];
-    dw.load(fragment);
     add_product(dc, factors().w[i], transpose(scratch()));
-    add_product(fragment, factors().c, scratch());
-#pragma unroll 1
-    for (int j = 0; j < kTiles && at_.block > 0; ++j) {
-      replace(scratch(), d_transform(i, j));
-      add_product(fragment, factors().u[j], transpose(scratch()));
-    }
-    dw.store(fragment);
+    add_product(dw_, factors().c, scratch());
+    park(p_.d_w, i, dw_);
   }
 
   // x <- -N^T x
@@ -115,6 +134,7 @@ class FactorGradients {
   FLA_DEVICE void through_c(Fragment& e) {
     keep_lower(e, -1);
     solve(e);
+    start_d_transform(0, 0);
     keep_lower(e, -1);
     Operand<Fine<T>> solved;
     assign(solved, e);
@@ -124,52 +144,60 @@ class FactorGradients {
     assign(e_tile(), solved);
   }
 
-  // F takes dU's place in the workspace.
+  // Finds a tile of F, and on the way adds U dP^T to dW.
   FLA_DEVICE void through_u(int i) {
-    Fragment f;
-    Sums& du = p_.d_u.at(entry_)[i];
-    du.load(f);
+    share_tiles();
+    p_.d_u.at(entry_)[i].load(f_);
 #pragma unroll 1
     for (int j = 0; j < kTiles && at_.crossed(0, at_.block); ++j) {
-      replace(scratch(), d_transform(j, i));
-      add_product(f, factors().w[j], scratch());
+      if (j > 0) replace(scratch(), d_transform(j, i));
+      unpark(p_.d_w, j, dw_);
+      add_product(dw_, factors().u[i], transpose(scratch()));
+      park(p_.d_w, j, dw_);
+      add_product(f_, factors().w[j], scratch());
     }
-    solve(f);
-    du.store(f);
+    solve(f_);
+    if (i + 1 < kTiles) {
+      start_d_transform(0, i + 1);
+    } else {
+      start_keys(0);
+    }
+    park(p_.d_u, i, f_);
     Operand<Fine<T>> solved;
-    assign(solved, f);
+    assign(solved, f_);
     add_product(da_, solved, transpose(factors().u[i]));
   }
 
   FLA_DEVICE void write_gradients(int i, float (&d_beta)[2]) {
     const GlobalMatrix beta = p_.beta.tokens(tokens(), at_.head);
     const float steps[2] = {beta.load(fragment_row(0)), beta.load(fragment_row(1))};
-    Fragment g, dw, rows;
-    read_square(rows, p_.keys.at<T>(entry_)[i]);
-    p_.d_u.at(entry_)[i].load(g);
-    p_.d_w.at(entry_)[i].load(dw);
-    replace(scratch(), rows);
+    Fragment& g = f_;
+    unpark(p_.d_u, i, g);
+    unpark(p_.d_w, i, dw_);
+    if (i > 0) share_tiles();
     Products<T>::begin(g);
-    start_product(g, e_tile(), scratch());
+    start_product(g, e_tile(), keys());
     start_product(g, da_tile(), factors().w[i]);
-    Products<T>::finish(g);
+    Products<T>::commit();
+    Fragment dk, rows;
+    p_.d_keys.at(entry_)[i].load(dk);
+    p_.d_carried_keys.at(entry_)[i].load(rows, has_later());
+    for_each_element([&](int n, int e, int, int) { dk[n].x[e] += rows[n].x[e]; });
+    Products<T>::wait(g);
     assign(rows, factors().w[i]);
     add_row_dots(d_beta, g, rows);
-    for_each_element([&](int n, int e, int, int) { dw[n].x[e] += steps[row_half(e)] * g[n].x[e]; });
+    for_each_element([&](int n, int e, int, int) { dw_[n].x[e] += steps[row_half(e)] * g[n].x[e]; });
 
-    Fragment dk;
-    p_.d_keys.at(entry_)[i].load(dk);
     scale_rows(rows, steps);
     replace(scratch(), rows);
-    p_.d_carried_keys.at(entry_)[i].load(rows, has_later());
-    Products<T>::begin(dw, dk);
-    start_product(dw, transpose(da_tile()), scratch());
+    Products<T>::begin(dw_, dk);
+    start_product(dw_, transpose(da_tile()), scratch());
     start_product(dk, transpose(e_tile()), scratch());
-    Products<T>::finish(dw, dk);
-    for_each_element([&](int n, int e, int, int) { dk[n].x[e] += rows[n].x[e]; });
-    convert<T>(dw, scale_factor_);
+    Products<T>::finish(dw_, dk);
+    if (i + 1 < kTiles) start_keys(i + 1);
+    convert<T>(dw_, scale_factor_);
     convert<T>(dk, scale_factor_);
-    write_tile<float>(p_.dw.tokens(tokens(), at_.head), i, dw);
+    write_tile<float>(p_.dw.tokens(tokens(), at_.head), i, dw_);
     write_tile<T>(p_.dk.tokens(tokens(), at_.head), i, dk);
   }
 
@@ -178,15 +206,14 @@ class FactorGradients {
   const int64_t entry_;
   const float scale_factor_ = cotangent_scale_factor<T>(p_, at_);
   Operand<Fine<T>> solver_;  // -N^T
-  Fragment da_;
+  Fragment da_, dw_, f_;
 };
 
 template <class T, int kTiles>
-__global__ void __launch_bounds__(kWarpgroupSize, (kHopperCode && kTiles == 1 ? 3 : 1))
-    factor_gradient_kernel(const __grid_constant__ Problem p) {
-  await_earlier_kernels();
+__global__ void __launch_bounds__(kWarpgroupSize) factor_gradient_kernel(const __grid_constant__ Problem p) {
   const Place at = p.place(block_index());
-  if (!at.idle()) FactorGradients<T, kTiles>(p, at).run();
+  if (at.idle()) return await_earlier_kernels();
+  FactorGradients<T, kTiles>(p, at).run();
 }
 
 }  // namespace

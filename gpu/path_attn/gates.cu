@@ -79,21 +79,25 @@ __global__ void __launch_bounds__(kMaxWarps* kWarpSize) gate_kernel(const __grid
     return gate < -kLargestGate ? -kLargestGate : gate;
   };
   scan_blocks(own.blocks, value, [&](int block, int i, double before, double since, double total) {
-    GateTerms& terms = p.gates[own.first_entry + block];
+    const int64_t entry = own.first_entry + block;
+    GateTerms& terms = p.gates[entry];
     const auto rounded = static_cast<float>(since);
     terms.since[i] = rounded;
     terms.excess[i] = static_cast<float>(rounded - since);
-    terms.after[i] = static_cast<float>(total - since);
+    const auto after = static_cast<float>(total - since);
+    terms.after[i] = after;
+    if (p.factored_gates != nullptr) p.factored_gates[entry].after.set(i, after, p.logit_scale);
     if (i > 0) return;
+    const LongSum through = LongSum::of(before + total);
     terms.before = LongSum::of(before);
-    terms.through = LongSum::of(before + total);
+    terms.through = through;
+    if (p.factored_gates != nullptr) p.factored_gates[entry].through = through;
   });
 }
 
-// dg_t is the sum of dG_i over i >= t.
+// dg_t is the sum of dG_i over i >= t. It runs beside the end of factor_gradients.
 __global__ void __launch_bounds__(kMaxWarps* kWarpSize)
     gate_gradient_kernel(const __grid_constant__ Problem p) {
-  await_earlier_kernels();
   const GatedHead own(p);
   const GlobalMatrix dg = p.dg.tokens(own.whole, own.head);
   const float* sums = p.d_gate_sums + own.first_entry * kBlock;
@@ -104,6 +108,7 @@ __global__ void __launch_bounds__(kMaxWarps* kWarpSize)
       [&](int block, int i, double before, double since, double /*total*/) {
         dg.store(token(block, i), 0, static_cast<float>(before + since) * scale_factor);
       });
+  await_earlier_kernels();
 }
 
 Grid scan_grid(const Problem& p) {
@@ -113,7 +118,12 @@ Grid scan_grid(const Problem& p) {
 
 }  // namespace
 
-void sum_gates(const Problem& p, Stream stream) { launch(gate_kernel, early(scan_grid(p)), stream, p); }
+// The factor kernel runs beside this one. Large thread blocks would keep it off their multiprocessors.
+void sum_gates(const Problem& p, Stream stream) {
+  Grid grid = scan_grid(p);
+  if (4 * grid.blocks > device_limits().multiprocessors) grid.threads = std::min(grid.threads, 8 * kWarpSize);
+  launch(gate_kernel, early(grid), stream, p);
+}
 
 void gate_gradients(const Problem& p, Stream stream) {
   if (p.dg.present()) launch(gate_gradient_kernel, early(scan_grid(p)), stream, p);

@@ -15,45 +15,50 @@ FLA_DEVICE void send_heads(ItemPipeline<T, kTiles>& pipeline, const SquareTile<T
 
 // The loop over the next `count` items. For each, `step` starts two groups of products, into its `weights`
 // and its `d_weights`. It turns the first into p and the second into dS, rounds, and mixes the item's rows
-// into its sums. With kSpareRegisters that mix runs under the next item's arithmetic.
+// into its sums. With kSpareRegisters that mix runs under the next item's arithmetic. Without them, consumers
+// that have the same items, `together`, take turns.
 template <bool kSpareRegisters, class T, int kTiles, class Step>
 FLA_DEVICE void visit_pairs(ItemPipeline<T, kTiles>& pipeline, int count, bool together, Step& step) {
-  const auto find_gradients = [&](const Item<T, kTiles>& item, auto running_mixes) {
+  const bool in_turns = together && !kSpareRegisters;
+  HeldItem<T, kTiles> item = pipeline.consumer_wait(), next = item;
+  bool next_is_full = false;
+  const auto find_gradients = [&](auto running_mixes) {
     Products<T>::template wait<running_mixes + 1>(step.weights);
-    step.weigh(item);
+    next = pipeline.current();
+    step.weigh(*item.terms);
     pin(step.weights);
     Products<T>::template wait<running_mixes>(step.d_weights);
-    step.differentiate(item);
+    next_is_full = pipeline.consumer_peek();
+    step.differentiate(*item.terms);
     pin(step.d_weights);
   };
-  const Item<T, kTiles>* item = &pipeline.consumer_wait();
-  pipeline.take_turn(together);
-  step.start_scores(*item);
-  pipeline.pass_turn(together);
-  find_gradients(*item, std::integral_constant<int, 0>{});
+  pipeline.take_turn(in_turns);
+  step.start_scores(item);
+  pipeline.pass_turn(in_turns);
+  find_gradients(std::integral_constant<int, 0>{});
   step.round();
 #pragma unroll 1
   while (--count > 0) {
-    const Item<T, kTiles>* next = &pipeline.consumer_wait();
-    pipeline.take_turn(together);
+    pipeline.consumer_wait(next_is_full);
+    pipeline.take_turn(in_turns);
     if constexpr (kSpareRegisters) {
-      step.start_scores(*next);
-      step.start_mix(*item);
+      step.start_scores(next);
+      step.start_mix(item);
     } else {
-      step.start_mix(*item);
+      step.start_mix(item);
       step.wait_for_mix();
-      step.start_scores(*next);
+      step.start_scores(next);
     }
-    pipeline.pass_turn(together);
-    find_gradients(*next, std::integral_constant<int, kSpareRegisters ? 1 : 0>{});
+    pipeline.pass_turn(in_turns);
+    item = next;
+    find_gradients(std::integral_constant<int, kSpareRegisters ? 1 : 0>{});
     if constexpr (kSpareRegisters) step.wait_for_mix();
     pipeline.consumer_release();
     step.round();
-    item = next;
   }
-  pipeline.take_turn(together);
-  step.start_mix(*item);
-  pipeline.pass_turn(together);
+  pipeline.take_turn(in_turns);
+  step.start_mix(item);
+  pipeline.pass_turn(in_turns);
   step.wait_for_mix();
   pipeline.consumer_release();
 }

@@ -20,49 +20,51 @@ template <class T, int kTiles>
 struct Factors {
   SquareTile<Fine<T>> c, w[kTiles], u[kTiles];
 
-  FLA_DEVICE void dots_with_w(Fragment& dots, const SquareTile<Fine<T>>* other) {
-    clear(dots);
-#pragma unroll 1
-    for (int i = 0; i < kTiles; ++i) add_product(dots, w[i], transpose(other[i]));
-  }
+  // K waits in U's place.
+  FLA_DEVICE SquareTile<Exact<T>>& keys(int tile) { return reinterpret_cast<SquareTile<Exact<T>>&>(u[tile]); }
 
-  // Leaves N in `inverse`, unless that starts at the last tile of U. `loaded` is called once the inputs are
-  // in. K waits in U's place.
-  template <class Loaded>
-  FLA_DEVICE void build(const Problem& p, const Place& at, Square& inverse, Loaded loaded) {
+  // `inverse` may start at the last tile of U. `loaded` is called once the inputs are in, and `inverted` with
+  // the warp's rows of N, once `inverse` is free.
+  template <class Loaded, class Inverted>
+  FLA_DEVICE void build(const Problem& p, const Place& at, Square& inverse, Loaded loaded,
+                        Inverted inverted) {
     const TokenRange tokens = at.tokens(at.block);
     const GlobalMatrix beta = p.beta.tokens(tokens, at.head);
     const float steps[2] = {beta.load(fragment_row(0)), beta.load(fragment_row(1))};
     const float lane_steps[2] = {beta.load(lane_index()), beta.load(kWarpSize + lane_index())};
 #pragma unroll 1
     for (int i = 0; i < kTiles; ++i) {
-      Fragment directions, keys;
-      read_tile<float>(directions, p.w.tokens(tokens, at.head), i);
-      read_tile<T>(keys, p.k.tokens(tokens, at.head), i);
-      assign(w[i], directions);
-      assign(u[i], keys);
+      start_read_as<T>(keys(i), p.k.tokens(tokens, at.head), i);
+      start_read_as<float>(w[i], p.w.tokens(tokens, at.head), i);
     }
     share_tiles();
-    loaded();
 
-    Fragment fragment;
-    dots_with_w(fragment, u);
-    keep_lower(fragment, -1);
-    assign(c, fragment);
-    dots_with_w(fragment, w);
+    Fragment z, fragment;
+    Products<T>::begin();
+#pragma unroll
+    for (int i = 0; i < kTiles; ++i) start_product(z, w[i], transpose(keys(i)), i > 0);
+    start_head_dots<kTiles>(fragment, w, w);
+    Products<T>::commit();
+    loaded();
+    Products<T>::wait(z, fragment);
+    keep_lower(z, -1);
+    sync_warp();
+    assign(c, z);
+    publish_tiles();
     scale_rows(fragment, steps);
     sync_block();
 #pragma unroll
     for (int n = 0; n < kTileBlocks; ++n) store_block(inverse, first_fragment_row(), 16 * n, fragment[n]);
-    share_tiles();
-    invert_in_place<true>(inverse, [] { sync_block(); });
+    sync_warp();
+    invert_block_row<true>(fragment, inverse, 0, [] { sync_block(); });
+    sync_block();
+    inverted(fragment);
 
-    for_each_element([&](int n, int i, int row, int column) {
-      fragment[n].x[i] = -inverse(row, column) * shuffle(lane_steps[n / 2], column % kWarpSize);
+    for_each_element([&](int n, int i, int, int column) {
+      fragment[n].x[i] *= -shuffle(lane_steps[n / 2], column % kWarpSize);
     });
     Operand<Fine<T>> solver;
     assign(solver, fragment);
-    sync_block();
 #pragma unroll 1
     for (int i = 0; i < kTiles; ++i) {
       clear(fragment);

@@ -62,6 +62,7 @@ class KeyGradients {
         receive_gates(consumer);
         visit_pairs<kHopperCode && !kKeysInTiles<T, kTiles>>(pipeline_, blocks,
                                                              level > 0 && pipeline_.consumers() > 1, *this);
+        await_earlier_kernels();  // the queries' kernel adds to these sums first, and gives nothing else
         add_row_sums(p_.d_gate_sums + p_.query_entry(at, at.head * p_.group + member, block) * kBlock,
                      d_gate_);
       }
@@ -77,17 +78,17 @@ class KeyGradients {
   // The steps of visit_pairs. Rows are keys here, and columns are queries.
   Fragment weights, d_weights;
 
-  FLA_DEVICE void start_scores(const Item<T, kTiles>& item) {
+  FLA_DEVICE void start_scores(const HeldItem<T, kTiles>& item) {
     Products<T>::begin();
-    start_head_dots<kTiles>(weights, k_, item.heads[0]);
+    start_head_dots<kTiles>(weights, k_, item.head(0));
     Products<T>::commit();
-    start_head_dots<kTiles>(d_weights, v_, item.heads[1]);
+    start_head_dots<kTiles>(d_weights, v_, item.head(1));
     Products<T>::commit();
-    between_ = item.queries.before - through_;
   }
 
   FLA_DEVICE void weigh(const Item<T, kTiles>& item) {
-    find_weights(weights, p_.logit_scale, {after_[0] + between_, after_[1] + between_}, item.queries.shift);
+    const float between = item.queries.before - through_;
+    find_weights(weights, p_.logit_scale, {after_[0] + between, after_[1] + between}, item.queries.shift);
   }
 
   FLA_DEVICE void differentiate(const Item<T, kTiles>& item) {
@@ -110,10 +111,10 @@ class KeyGradients {
     assign(d_scores_, d_weights);
   }
 
-  FLA_DEVICE void start_mix(const Item<T, kTiles>& item) {
+  FLA_DEVICE void start_mix(const HeldItem<T, kTiles>& item) {
     Products<T>::begin(dk_, dv_, rounded_weights_, d_scores_);
-    start_head_mix(dv_, rounded_weights_, item.heads[1]);
-    start_head_mix(dk_, d_scores_, item.heads[0]);
+    start_head_mix(dv_, rounded_weights_, item.head(1));
+    start_head_mix(dk_, d_scores_, item.head(0));
     Products<T>::commit();
   }
 
@@ -155,7 +156,7 @@ class KeyGradients {
   Head k_, v_;
   Fragment dk_[kTiles] = {}, dv_[kTiles] = {};
   Operand<T> rounded_weights_, d_scores_;
-  float after_[2], d_gate_[2], between_;
+  float after_[2], d_gate_[2];
   LongSum through_;
 };
 
@@ -182,13 +183,12 @@ FLA_DEVICE void send_queries(ItemPipeline<T, kTiles>& pipeline, const Problem& p
 template <class T, int kTiles>
 __global__ void __launch_bounds__(walk_threads(count_consumers<T, kTiles>(kHopperCode)), 1)
     key_gradient_kernel(const __grid_constant__ Walk walk) {
-  await_earlier_kernels();
   const Problem& p = walk.p;
   constexpr int kConsumers = count_consumers<T, kTiles>(kHopperCode), kMembers = kMaxConsumers / kConsumers;
   Place at = p.place(walk.order.place(block_index() / kMembers), kMaxConsumers);
   at.block += block_index() % kMembers;
   const int consumers = min(kConsumers, at.blocks - 1 - at.block);  // the last block has no later queries
-  if (consumers <= 0) return;
+  if (consumers <= 0) return await_earlier_kernels();
   auto pipeline = make_pipeline<T, kTiles>(walk, consumers, reserved_bytes<T, kTiles>(kConsumers));
   const auto load = [&] {
     send_heads(pipeline, p.values.at<T>(p.key_entry(at, at.block)), consumers);

@@ -60,25 +60,25 @@ class QueryGradients {
   // The steps of visit_pairs.
   Fragment weights, d_weights;
 
-  FLA_DEVICE void start_scores(const Item<T, kTiles>& item) {
+  FLA_DEVICE void start_scores(const HeldItem<T, kTiles>& item) {
     Products<T>::begin(x_, d_o_);
-    start_head_dots<kTiles>(weights, x_, item.heads[0]);
+    start_head_dots<kTiles>(weights, x_, item.head(0));
     Products<T>::commit();
-    start_head_dots<kTiles>(d_weights, d_o_, item.heads[1]);
+    start_head_dots<kTiles>(d_weights, d_o_, item.head(1));
     Products<T>::commit();
-    between_ = before_ - item.gates.through;
   }
 
   // The keys' kernel rounds its exponents in this order too. Large logits make that rounding far coarser than
   // a weight's own, and it cancels in dg only if the row sums and the column sums share it.
   FLA_DEVICE void weigh(const Item<T, kTiles>& item) {
+    const float between = before_ - item.gates.through;
 #pragma unroll
     for (int n = 0; n < kTileBlocks; ++n) {
       const Accumulator after = broadcast_columns(item.gates.after + 16 * n);
 #pragma unroll
       for (int i = 0; i < Accumulator::kSize; ++i) {
         const float shifted = fmaf(weights[n].x[i], p_.logit_scale, shift_[row_half(i)]);
-        weights[n].x[i] = fast_exp2(shifted + (after.x[i] + between_));
+        weights[n].x[i] = fast_exp2(shifted + (after.x[i] + between));
       }
     }
   }
@@ -95,9 +95,9 @@ class QueryGradients {
 
   FLA_DEVICE void round() { assign(d_scores_, d_weights); }
 
-  FLA_DEVICE void start_mix(const Item<T, kTiles>& item) {
+  FLA_DEVICE void start_mix(const HeldItem<T, kTiles>& item) {
     Products<T>::begin(dx_, d_scores_);
-    start_head_mix(dx_, d_scores_, item.heads[0]);
+    start_head_mix(dx_, d_scores_, item.head(0));
     Products<T>::commit();
   }
 
@@ -108,7 +108,7 @@ class QueryGradients {
   ItemPipeline<T, kTiles>& pipeline_;
   Operand<T> x_[kTiles], d_o_[kTiles], d_scores_;
   Fragment dx_[kTiles] = {};
-  float shift_[2], offset_[2], d_gate_[2] = {}, between_;
+  float shift_[2], offset_[2], d_gate_[2] = {};
   LongSum before_;
 };
 

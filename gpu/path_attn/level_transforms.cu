@@ -17,6 +17,17 @@ constexpr int kShareStages = 3;
 template <class T>
 using ShareStages = SquareTile<T>[kShareStages][2];
 
+// For a thread block with no work. One is enough to make the kernel end after those before it.
+FLA_DEVICE void leave() {
+  if (block_index() == 0) await_earlier_kernels();
+}
+
+// Shares need nothing from the levels above, so only the first kernel waits before it finds them.
+FLA_DEVICE void begin_level(const Level& work) {
+  if (work.level == work.p.levels - 2) await_earlier_kernels();
+  let_next_kernel_start();
+}
+
 FLA_HOST_DEVICE bool has_several_shares(int level) { return 1 << level > kShareBlocks; }
 
 // Adds the share of the blocks from `first` on to their sibling's gradient.
@@ -54,27 +65,30 @@ FLA_DEVICE void add_share(Fragment& sum, const Level& work, const TransformPart&
 
 template <class T>
 __global__ void __launch_bounds__(kWarpgroupSize) share_kernel(const __grid_constant__ Level work) {
-  await_earlier_kernels();
+  begin_level(work);
   const TransformPart part(work.p, kShareBlocks);
   const Place& at = part.at;
-  if (at.idle() || !at.crossed(work.level, sibling(work.level, at.block))) return;
+  if (at.idle() || !at.crossed(work.level, sibling(work.level, at.block))) return leave();
   Fragment sum = {};
   add_share<T>(sum, work, part, at.block);
+  await_earlier_kernels();
   work.p.d_transform_shares.at(work.p.key_entry(at, at.block))[part.index].store(sum);
 }
 
 template <class T>
 __global__ void __launch_bounds__(kWarpgroupSize) node_kernel(const __grid_constant__ Level work) {
-  await_earlier_kernels();
+  begin_level(work);
   const Problem& p = work.p;
   using F = Fine<T>;
   const int level = work.level;
   const TransformPart part(p, 1 << level);
   const Place& at = part.at;
-  if (!at.crossed(level, at.block)) return;
+  if (!at.crossed(level, at.block)) return leave();
   const int other = sibling(level, at.block), end = min(other + (1 << level), at.blocks),
             parent = min(at.block, other);
   Fragment sum = {};
+  if (!has_several_shares(level)) add_share<T>(sum, work, part, other);
+  await_earlier_kernels();
   if (has_several_shares(level)) {
 #pragma unroll 4
     for (int block = other; block < end; block += kShareBlocks) {
@@ -82,8 +96,6 @@ __global__ void __launch_bounds__(kWarpgroupSize) node_kernel(const __grid_const
       p.d_transform_shares.at(p.key_entry(at, block))[part.index].load(share);
       for_each_element([&](int n, int i, int, int) { sum[n].x[i] += share[n].x[i]; });
     }
-  } else {
-    add_share<T>(sum, work, part, other);
   }
   if (at.crossed(level + 1, parent)) {
     const SquareTile<F>* d_parent = p.d_transforms.at<F>(p.node_entry(at, level + 1, parent));

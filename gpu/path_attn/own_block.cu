@@ -8,12 +8,14 @@
 // Ownership
 //   Block: one block of one key head. It takes the group's query heads in order.
 //   Warpgroup: one tile of the heads, whose sums over the group stay in its registers. The first also finds
-//   Y, p, dS and dY. The last sums dC, for which no registers are left, in the workspace.
+//   Y, p, dS and dY. The last sums dC, for which no registers are left, in 10 KB more of shared memory if the
+//   GPU has them, and else in the workspace.
 //
 // Shared memory: 99 KB, or on Hopper 163 KB for wide heads. Other GPUs then read the keys' tiles in place,
 // and so does fp32, which takes 115 or 163 KB even so.
 //
-// Rounding to the inputs' type: Y, p, dS, dY and the copy of dX.
+// Rounding to the inputs' type: Y, p, dS, dY and the copy of dX. dQ starts from that copy plus a bf16
+// remainder.
 #include "gpu/path_attn/cotangent_scaling.cuh"
 #include "gpu/path_attn/walk.cuh"
 
@@ -38,6 +40,11 @@ struct OwnTiles {
   float d_gate_shares[kWarps][kBlock];
 };
 
+struct OwnWork {
+  Problem p;
+  bool holds_dc;  // in shared memory, after the tiles
+};
+
 // The sums of a warp's rows of a fragment, for the columns 2 lane and 2 lane + 1.
 FLA_DEVICE float2 column_sums(const Fragment& fragment) {
   float sums[4 * kTileBlocks];
@@ -47,10 +54,12 @@ FLA_DEVICE float2 column_sums(const Fragment& fragment) {
     sums[c] = pair[0] + pair[2];
   }
 #pragma unroll
-  for (int kept = 2 * kTileBlocks; kept > 1; kept /= 2) {
+  for (int step = 0; step < 3; ++step) {
+    const int kept = 2 * kTileBlocks >> step;
     const bool upper = (lane_index() & 2 * kept) != 0;
 #pragma unroll
-    for (int c = 0; c < kept; ++c) {
+    for (int c = 0; c < 2 * kTileBlocks; ++c) {  // a constant bound, or `sums` goes to local memory
+      if (c >= kept) continue;
       const float low = sums[c], high = sums[c + kept];
       sums[c] = (upper ? high : low) + shuffle_xor(upper ? low : high, 2 * kept);
     }
@@ -61,8 +70,12 @@ FLA_DEVICE float2 column_sums(const Fragment& fragment) {
 template <class T, int kTiles>
 class OwnBlock {
  public:
-  FLA_DEVICE OwnBlock(const Problem& p, const Place& at)
-      : p_(p), at_(at), tile_(kTiles > 1 ? warpgroup_index() : 0), s_(tile_memory<Tiles>()) {}
+  FLA_DEVICE OwnBlock(const OwnWork& work, const Place& at)
+      : p_(work.p),
+        holds_dc_(work.holds_dc),
+        at_(at),
+        tile_(kTiles > 1 ? warpgroup_index() : 0),
+        s_(tile_memory<Tiles>()) {}
 
   FLA_DEVICE void run() {
     if constexpr (Tiles::kCopiesKeys) {
@@ -75,18 +88,23 @@ class OwnBlock {
     p_.d_values.at(key_entry())[tile_].load(dv_, at_.block + 1 < at_.blocks);
     Fragment dx, dq;
     const int end = (at_.head + 1) * p_.group;
-    start_loading(end - p_.group, dx);
+    start_loading(end - p_.group);
+    load_dx(dx, end - p_.group);
 #pragma unroll 1
     for (int head = end - p_.group;; ++head) {
-      assign(s_.dx[tile_], dx);
+      split_dx(dx);
       share_tiles();
       if (head + 1 < end) prefetch_queries(head + 1);
-      if (tile_ == 0) find_score_gradients();
+      if (tile_ == 0) {
+        find_score_gradients(dq);
+      } else {
+        load_dx(dq, head);
+      }
       share_tiles();
-      add_gradients(head, dq);
+      add_gradients(head, dq, dx);
       sync_block();
       if (head + 1 == end) break;
-      start_loading(head + 1, dx);
+      start_loading(head + 1);
       write_query_gradients(head, dq);
     }
     write_query_gradients(end - 1, dq);
@@ -120,7 +138,7 @@ class OwnBlock {
   FLA_DEVICE const KeyTile* u() const { return resident(p_.u_tiles, 3 * kTiles); }
   FLA_DEVICE const KeyTile& c() const { return *resident(p_.c_tiles, 4 * kTiles); }
 
-  FLA_DEVICE void start_loading(int head, Fragment& dx) {
+  FLA_DEVICE void start_loading(int head) {
     const int64_t entry = query_entry(head);
     if (tile_ == 0) {
       start_copy(&s_.gates, p_.gates + entry);
@@ -128,7 +146,10 @@ class OwnBlock {
     }
     start_copy(s_.d_o + tile_, p_.d_outputs.at<T>(entry) + tile_);
     start_read(s_.q[tile_], p_.q.tokens(tokens(), head), tile_);
-    p_.d_queries.at(entry)[tile_].load(dx, at_.block > 0);
+  }
+
+  FLA_DEVICE void load_dx(Fragment& dx, int head, bool wanted = true) const {
+    p_.d_queries.at(query_entry(head))[tile_].load(dx, wanted && at_.block > 0);
   }
 
   FLA_DEVICE void prefetch_queries(int head) const {
@@ -140,41 +161,77 @@ class OwnBlock {
     prefetch_items(p_.query_terms + entry);
   }
 
-  // In small steps, since the sums take half the registers.
-  FLA_DEVICE void find_score_gradients() {
+  // The first warpgroup has no registers for dX until it has found dY. What rounding takes from dX waits in
+  // dY's place.
+  FLA_DEVICE SquareTile<Bf16>& dx_remainder() { return reinterpret_cast<SquareTile<Bf16>&>(s_.dy); }
+
+  FLA_DEVICE void split_dx(const Fragment& dx) {
+    Operand<T> rounded;
+    assign(rounded, dx);
+    assign(s_.dx[tile_], rounded);
+    if (sizeof(T) == 4 || tile_ > 0) return;
+    Fragment rest;
+    assign(rest, rounded);
+    for_each_element([&](int n, int i, int, int) { rest[n].x[i] = dx[n].x[i] - rest[n].x[i]; });
+    assign(dx_remainder(), rest);
+  }
+
+  FLA_DEVICE void join_dx(Fragment& dx) {
+    assign(dx, s_.dx[0]);
+    if constexpr (sizeof(T) == 2) {
+      Operand<Bf16> rest;
+      assign(rest, dx_remainder());
+      for_each_element<2>([&](int n, int i, int, int) {
+        const float2 pair = unpack<Bf16>(rest.blocks[n].r[i / 2]);
+        dx[n].x[i] += pair.x;
+        dx[n].x[i + 1] += pair.y;
+      });
+      sync_warp();
+    }
+  }
+
+  // The sums leave registers for two fragments. A product fills one while the other is worked on.
+  FLA_DEVICE void find_score_gradients(Fragment& dx) {
     Fragment weights, fragment;
     Operand<T> rounded;
     Products<T>::begin();
     start_head_dots<kTiles>(fragment, s_.q, w());
-    Products<T>::finish(fragment);
+    Products<T>::commit();
+    start_head_dots<kTiles>(weights, s_.q, k());
+    Products<T>::commit();
+    Products<T>::template wait<1>(fragment);
     keep_lower(fragment, 0);
     assign(rounded, fragment);
-    assign(s_.y, rounded);
+    Products<T>::wait(weights);
     Products<T>::begin(rounded);
-    start_head_dots<kTiles>(weights, s_.q, k());
     start_product(weights, rounded, c());
-    Products<T>::finish(weights, rounded);
+    Products<T>::commit();
+    start_head_dots<kTiles>(fragment, s_.d_o, v());
+    Products<T>::commit();
+    assign(s_.y, rounded);
+    Products<T>::template wait<1>(weights, rounded);
 
     const auto row_bias = [&](int row) { return -s_.gates.excess[row] - s_.terms.log_total[row]; };
     gate_own_block(weights, s_.gates, p_.logit_scale);
     find_weights(weights, 1.0F, {row_bias(fragment_row(0)), row_bias(fragment_row(1))}, s_.gates.excess);
     assign(s_.weights, weights);
-    Products<T>::begin(weights);
-    start_head_dots<kTiles>(fragment, s_.d_o, v());
-    Products<T>::finish(fragment);
+    Products<T>::wait(fragment);
     for_each_element([&](int n, int i, int row, int) {
-      fragment[n].x[i] = weights[n].x[i] * fmaf(fragment[n].x[i], p_.scale, s_.terms.offset[row]);
+      weights[n].x[i] *= fmaf(fragment[n].x[i], p_.scale, s_.terms.offset[row]);
     });
-    assign(rounded, fragment);
+    assign(rounded, weights);
     assign(s_.ds, rounded);
-    if (p_.dg.present()) sum_rows_and_columns(fragment);
 
     Products<T>::begin(rounded);
     start_head_dots<kTiles>(fragment, s_.dx, u());
     start_product(fragment, rounded, transpose(c()));
-    Products<T>::finish(fragment, rounded);
+    Products<T>::commit();
+    sum_rows_and_columns(weights);
+    Products<T>::wait(fragment, rounded);
     keep_lower(fragment, 0);
-    assign(s_.dy, fragment);
+    assign(rounded, fragment);
+    join_dx(dx);
+    assign(s_.dy, rounded);
   }
 
   // Each warp's share of dG: the sums of its rows of dS, less those of its part of every column. The diagonal
@@ -194,23 +251,32 @@ class OwnBlock {
     }
   }
 
-  FLA_DEVICE void add_gradients(int head, Fragment& dq) {
-    p_.d_queries.at(query_entry(head))[tile_].load(dq, at_.block > 0);
+  // dq comes in as dX. The next head's dX is loaded under the products.
+  FLA_DEVICE void add_gradients(int head, Fragment& dq, Fragment& next_dx) {
+    const bool is_last = head + 1 == (at_.head + 1) * p_.group, sums_dc = tile_ + 1 == kTiles;
     Fragment dc;
-    Sums& parked = *p_.d_c.at(key_entry());
-    parked.load(dc, tile_ + 1 == kTiles && head > at_.head * p_.group);
-    Products<T>::begin(dk_, dw_, du_, dv_);
+    const bool has_sum = sums_dc && head > at_.head * p_.group;
+    auto& held = *reinterpret_cast<LowerSums*>(&s_ + 1);
+    if (holds_dc_) {
+      held.load(dc, has_sum);
+    } else {
+      p_.d_c[key_entry()].load(dc, has_sum);
+    }
+    Products<T>::begin(dc, dq, dk_, dw_, du_, dv_);
+    start_product(dc, transpose(s_.y), s_.ds);
+    Products<T>::commit();
     start_product(dk_, transpose(s_.ds), s_.q[tile_]);
     start_product(dw_, transpose(s_.dy), s_.q[tile_]);
     start_product(du_, transpose(s_.y), s_.dx[tile_]);
     start_product(dv_, transpose(s_.weights), s_.d_o[tile_]);
-    Products<T>::finish(dk_, dw_, du_, dv_);
-    Products<T>::begin(dq, dc);
-    start_product(dc, transpose(s_.y), s_.ds);
     start_product(dq, s_.ds, k()[tile_]);
     start_product(dq, s_.dy, w()[tile_]);
-    Products<T>::finish(dq, dc);
-    if (tile_ + 1 == kTiles) parked.store(dc);
+    Products<T>::commit();
+    Products<T>::template wait<1>(dc);
+    if (sums_dc && holds_dc_ && !is_last) held.store(dc);
+    if (sums_dc && (!holds_dc_ || is_last)) p_.d_c[key_entry()].store(dc);
+    load_dx(next_dx, head + 1, !is_last);
+    Products<T>::wait(dq, dk_, dw_, du_, dv_);
   }
 
   // The loads for the next head may be under way.
@@ -225,6 +291,7 @@ class OwnBlock {
   }
 
   const Problem& p_;
+  const bool holds_dc_;
   const Place at_;
   const int tile_;
   Tiles& s_;
@@ -234,10 +301,10 @@ class OwnBlock {
 
 template <class T, int kTiles>
 __global__ void __launch_bounds__(kTiles* kWarpgroupSize)
-    own_block_kernel(const __grid_constant__ Problem p) {
+    own_block_kernel(const __grid_constant__ OwnWork work) {
   await_earlier_kernels();
-  const Place at = p.place(block_index());
-  if (!at.idle()) OwnBlock<T, kTiles>(p, at).run();
+  const Place at = work.p.place(block_index());
+  if (!at.idle()) OwnBlock<T, kTiles>(work, at).run();
 }
 
 }  // namespace
@@ -252,8 +319,11 @@ size_t backward_shared_bytes(const Problem& p) {
 
 void own_block_gradients(const Problem& p, Stream stream) {
   with_tiling(p, [&]<class T, int kTiles>(T, std::integral_constant<int, kTiles>) {
+    const size_t least = backward_shared_bytes(p), with_dc = least + sizeof(LowerSums);
+    const bool holds_dc = with_dc <= device_limits().shared_bytes;
     launch(own_block_kernel<T, kTiles>,
-           early({p.places(), kTiles * kWarpgroupSize, backward_shared_bytes(p)}), stream, p);
+           early({p.places(), kTiles * kWarpgroupSize, holds_dc ? with_dc : least}), stream,
+           OwnWork{p, holds_dc});
   });
 }
 

@@ -36,13 +36,16 @@ size_t lay_out(Problem& p, Direction direction, const Workspace& workspace) {
     return path_attention::SumsArray{arena.take<path_attention::Sums>(entries * width), width};
   };
 
-  for (auto* array : {&p.keys, &p.values, &p.w_tiles, &p.u_tiles, &p.edge_keys})
-    *array = squares(keys, head, plain);
+  for (auto* array : {&p.keys, &p.values, &p.w_tiles, &p.u_tiles}) *array = squares(keys, head, plain);
   p.c_tiles = squares(keys, 1, plain);
   p.transforms = squares(nodes, transform, fine);
   p.carried_keys = squares(keys * p.key_copies(), head, plain);
   p.gates = arena.take<path_attention::GateTerms>(queries);
-  if (direction == Direction::kForward) return arena.bytes();
+  if (direction == Direction::kForward) {
+    if (path_attention::has_gate_factor(plain, p.tiles))
+      p.factored_gates = arena.take<path_attention::FactoredGates>(queries);
+    return arena.bytes();
+  }
 
   p.d_outputs = squares(queries, head, plain);
   p.query_terms = arena.take<path_attention::QueryTerms>(queries);
@@ -61,7 +64,7 @@ size_t lay_out(Problem& p, Direction direction, const Workspace& workspace) {
   const size_t with_levels = arena.bytes();
   arena = common;
   for (auto* array : {&p.d_keys, &p.d_w, &p.d_u}) *array = sums(keys, head);
-  p.d_c = sums(keys, 1);
+  p.d_c = arena.take<path_attention::LowerSums>(keys);
   return std::max(with_levels, arena.bytes());
 }
 

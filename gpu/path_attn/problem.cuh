@@ -9,9 +9,19 @@
 #include "gpu/core/runtime.h"
 #include "gpu/device/order.cuh"
 #include "gpu/device/sequences.cuh"
+#include "gpu/path_attn/gate_factor.cuh"
 #include "gpu/path_attn/transfer.cuh"
 
 namespace fla_verify::gpu::path_attention {
+
+// Most kernels start with await_earlier_kernels(). One that needs nothing from the kernel before it awaits
+// later, and so fills the multiprocessors that the other's last thread blocks leave idle. Until then it may
+// use only what that kernel has awaited. It may also let the next one start, if that needs no more.
+FLA_DEVICE void let_next_kernel_start() {
+#ifdef FLA_WGMMA
+  asm volatile("griddepcontrol.launch_dependents;" ::: "memory");
+#endif
+}
 
 // A running sum of gates, in parts whose differences are exact in fp32. The attention loops cannot use fp64,
 // which waits for the tensor cores.
@@ -36,6 +46,12 @@ struct alignas(16) GateTerms {
   float excess[kBlock];     // by how much rounding raised `since`
   float after[kBlock];      // the sum over the block's later tokens
   LongSum before, through;  // the sums from the sequence's start to the block's start and to its end
+};
+
+// What the forward needs of an earlier block's gates, where it has_gate_factor.
+struct alignas(16) FactoredGates {
+  GateFactor after;
+  LongSum through;
 };
 
 // What the backward needs of a block of queries.
@@ -73,6 +89,9 @@ struct SumsArray {
 FLA_DEVICE int sibling(int level, int block) { return (block >> level ^ 1) << level; }
 FLA_DEVICE bool in_right_node(int level, int block) { return (block >> level & 1) != 0; }
 
+// The level of the largest node that starts at a block other than the first, and of its left sibling.
+FLA_DEVICE int level_at(int block) { return highest_bit(block & -block); }
+
 // A block's number among those of all left nodes, or of all right nodes, of a level.
 FLA_DEVICE int rank_on_side(int level, int block) {
   return (block >> (level + 1) << level) + (block & ((1 << level) - 1));
@@ -101,11 +120,12 @@ struct Problem {
   int tiles, levels;
   float scale, logit_scale;  // the second is times log2(e)
 
-  // By key_entry. keys.cuh defines W, U, C and the keys at their block's edge.
-  TileArray keys, values, w_tiles, u_tiles, c_tiles, edge_keys;
-  TileArray transforms;    // by node_entry; Fine, in rows of tiles
-  TileArray carried_keys;  // by carried_entry: the keys of left nodes at their node's edge
-  GateTerms* gates;        // by query_entry
+  // By key_entry. keys.cuh defines W, U and C.
+  TileArray keys, values, w_tiles, u_tiles, c_tiles;
+  TileArray transforms;           // by node_entry; Fine, in rows of tiles
+  TileArray carried_keys;         // by carried_entry: the keys of left nodes at their node's edge
+  GateTerms* gates;               // by query_entry, as is the next
+  FactoredGates* factored_gates;  // null unless they are used
 
   // The backward. A passed gradient is as it arrives at a level, from the levels above.
   TileArray d_outputs;  // by query_entry, as are the next three
@@ -114,7 +134,8 @@ struct Problem {
   SumsArray d_queries;
   TileArray level_queries, d_passed_queries;  // by level_entry: the queries of right nodes at their edge
   TileArray d_passed_keys;                    // by carried_entry
-  SumsArray d_carried_keys, d_values, d_keys, d_w, d_u, d_c, d_transform_shares;  // by key_entry
+  SumsArray d_carried_keys, d_values, d_keys, d_w, d_u, d_transform_shares;  // by key_entry, as is the next
+  LowerSums* d_c;
   TileArray d_transforms;
   LargestRows* largest;  // by key_entry; null unless the type is fp16
 

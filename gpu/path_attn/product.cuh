@@ -68,6 +68,39 @@ FLA_DEVICE OperandA<T> slice(const SquareTile<InPlace<T>>& square, int k, int n)
   return kOver == Over::kRows ? transposed(block) : block;
 }
 
+// The type of a tile that is known by its descriptor for wgmma.
+template <class T>
+struct Described : T {};
+
+template <class T>
+struct SquareTile<Described<T>> {
+  int low_word;  // the other is the same for all tiles
+
+  FLA_DEVICE SquareTile operator+(int tiles) const { return {low_word + tiles * kBlock * kTileWidth / 8}; }
+  FLA_DEVICE SquareTile operator[](int tile) const { return *this + tile; }
+};
+
+#ifdef FLA_WGMMA
+template <Over kOver, class T>
+FLA_DEVICE uint64_t slice(const SquareTile<Described<T>>& square, int k, int n) {
+  const uint64_t high_word = descriptor_of(tile_memory<SquareTile<T>>(), 0, 0) >> 32;
+  const int blocks = kOver == Over::kRows ? k * kTileWidth + n : n * kTileWidth + k;
+  return static_cast<uint32_t>(square.low_word + 2 * blocks) | high_word << 32;
+}
+#endif
+
+// Stands for a pointer to neighbouring tiles in shared memory. All their descriptors then follow from one by
+// an addition, where from a pointer each takes three more steps, which hold up the products.
+template <class T>
+FLA_DEVICE auto describe(const SquareTile<T>* tiles) {
+#ifdef FLA_WGMMA
+  if constexpr (sizeof(T) == 2) {
+    return SquareTile<Described<T>>{pinned(static_cast<int>(descriptor_of(*tiles, 0, 0)))};
+  } else
+#endif
+    return tiles;
+}
+
 namespace detail {
 
 FLA_DEVICE float left_element(const Operand<float>& a, int half, int k) {
@@ -127,6 +160,13 @@ FLA_DEVICE void multiply(Fragment& c, const Left& a, Factor<Split, kTransposed> 
   }
 }
 
+template <bool kLeftTransposed, bool kTransposed>
+FLA_DEVICE void multiply(Fragment& c, Factor<Split, kLeftTransposed> a, Factor<Bf16, kTransposed> b,
+                         bool add) {
+  multiply(c, part(a, false), b, add);
+  multiply(c, part(a, true), b, true);
+}
+
 }  // namespace detail
 
 // Starts c = a b or c += a b, between Products::begin and Products::commit.
@@ -135,16 +175,16 @@ FLA_DEVICE void start_product(Fragment& c, const Left& a, const Right& b, bool a
   detail::multiply(c, as_factor(a), as_factor(b), add);
 }
 
-// Starts c = a b^T over a head's tiles. `a` is an array or a pointer.
-template <int kTiles, class Left, class T>
-FLA_DEVICE void start_head_dots(Fragment& c, const Left& a, const SquareTile<T>* b) {
+// Starts c = a b^T over a head's tiles. Each is an array, or indexed as one.
+template <int kTiles, class Left, class Right>
+FLA_DEVICE void start_head_dots(Fragment& c, const Left& a, const Right& b) {
 #pragma unroll
   for (int tile = 0; tile < kTiles; ++tile) start_product(c, a[tile], transpose(b[tile]), tile > 0);
 }
 
 // Starts c += a b for each of a head's tiles.
-template <int kTiles, class T>
-FLA_DEVICE void start_head_mix(Fragment (&c)[kTiles], const Operand<T>& a, const SquareTile<T>* b) {
+template <int kTiles, class T, class Right>
+FLA_DEVICE void start_head_mix(Fragment (&c)[kTiles], const Operand<T>& a, const Right& b) {
 #pragma unroll
   for (int tile = 0; tile < kTiles; ++tile) start_product(c[tile], a, b[tile]);
 }

@@ -19,16 +19,41 @@ struct alignas(16) Sums {
 
   // Zeros if nothing has been `written` here yet.
   FLA_DEVICE void load(Fragment& fragment, bool written = true) const {
+    fill(fragment, [&](int v) { return written ? vectors[v][group_thread()] : float4{}; });
+  }
+
+  template <class Vector>
+  static FLA_DEVICE void fill(Fragment& fragment, Vector vector_at) {
 #pragma unroll
     for (int v = 0; v < 2 * kTileBlocks; ++v) {
-      float4 vector = {};
-      if (written) vector = vectors[v][group_thread()];
+      const float4 vector = vector_at(v);
       float* x = fragment[v / 2].x + v % 2 * 4;
       x[0] = vector.x;
       x[1] = vector.y;
       x[2] = vector.z;
       x[3] = vector.w;
     }
+  }
+};
+
+// The same for only the blocks on and below the diagonal. The others load as zeros.
+struct alignas(16) LowerSums {
+  float4 vectors[kTileBlocks * (kTileBlocks + 1)][kWarpSize];
+
+  FLA_DEVICE void store(const Fragment& fragment) {
+    const int warp = group_thread() / kWarpSize;
+#pragma unroll
+    for (int v = 0; v < 2 * kTileBlocks; ++v) {
+      const float* x = fragment[v / 2].x + v % 2 * 4;
+      if (v / 2 <= warp) vectors[warp * (warp + 1) + v][lane_index()] = {x[0], x[1], x[2], x[3]};
+    }
+  }
+
+  FLA_DEVICE void load(Fragment& fragment, bool written = true) const {
+    const int warp = group_thread() / kWarpSize;
+    Sums::fill(fragment, [&](int v) {
+      return written && v / 2 <= warp ? vectors[warp * (warp + 1) + v][lane_index()] : float4{};
+    });
   }
 };
 
@@ -94,6 +119,37 @@ FLA_DEVICE void start_read(SquareTile<T>& square, const GlobalMatrix& tokens, in
     } else {
       load_swizzled<kWarpgroupSize>(square, source, group_thread());
     }
+  }
+}
+
+// The same from a tensor of type T into a tile that may be finer. The values are there after a barrier.
+template <class T, class To>
+FLA_DEVICE void start_read_as(SquareTile<To>& square, const GlobalMatrix& tokens, int tile) {
+  if constexpr (std::is_same_v<T, To>) {
+    start_read(square, tokens, tile);
+  } else if (std::is_same_v<T, float> && tokens.vectorized && tokens.columns % 4 == 0) {
+    constexpr int kRowStep = kWarpgroupSize / 16;
+    const int first = group_thread() / 16, column = group_thread() % 16 * 4;
+    const GlobalMatrix source = tokens.from(first, tile * kTileWidth);
+    const float* data = reinterpret_cast<const float*>(source.data) + column;
+    float4 vectors[kBlock / kRowStep] = {};
+#pragma unroll
+    for (int row = 0; row < kBlock; row += kRowStep, data += kRowStep * source.row_stride) {
+      if (source.contains(row, column)) vectors[row / kRowStep] = as_vector<float4>(data);
+    }
+#pragma unroll
+    for (int row = 0; row < kBlock; row += kRowStep) {
+      const float4 x = vectors[row / kRowStep];
+      const uint2 high{pack<Bf16>(x.x, x.y), pack<Bf16>(x.z, x.w)};
+      const float2 left = unpack<Bf16>(high.x), right = unpack<Bf16>(high.y);
+      as_vector<uint2>(square.high.at(first, column) + row * kTileWidth) = high;
+      as_vector<uint2>(square.low.at(first, column) + row * kTileWidth) = {
+          pack<Bf16>(x.x - left.x, x.y - left.y), pack<Bf16>(x.z - right.x, x.w - right.y)};
+    }
+  } else {
+    Fragment rows;
+    read_tile<T>(rows, tokens, tile);
+    assign(square, rows);
   }
 }
 
@@ -179,11 +235,50 @@ FLA_DEVICE void read_square(Fragment& fragment, const SquareTile<T>& square) {
   if constexpr (std::is_same_v<T, float>) {
     assign(operand, square);
   } else {
-    for_each_element<2>([&](int n, int i, int row, int column) {
-      operand.blocks[n].r[i / 2] = as_vector<uint32_t>(square.at(row, column));
-    });
+#pragma unroll
+    for (int vector = 0; vector < kTileBlocks; ++vector) {
+      const int half = vector % 2, n = vector - half;
+      const uint4 stored = as_vector<uint4>(square.at(fragment_row(half), 16 * n + lane_index() % 4 * 8));
+      const uint4 own = transpose_quad(stored.x, stored.y, stored.z, stored.w);
+      uint32_t *left = operand.blocks[n].r + half, *right = operand.blocks[n + 1].r + half;
+      left[0] = own.x;
+      left[2] = own.y;
+      right[0] = own.z;
+      right[2] = own.w;
+    }
   }
   assign(fragment, operand);
+}
+
+FLA_DEVICE uint32_t to_fp16(uint32_t high_pair, uint32_t low_pair) {
+  const float2 high = unpack<Bf16>(high_pair), low = unpack<Bf16>(low_pair);
+  return pack<Fp16>(high.x + low.x, high.y + low.y);
+}
+
+// Each warp copies its rows of a tile in shared memory to the workspace, rounded to T.
+template <class T, class From>
+FLA_DEVICE void copy_rows(SquareTile<T>& square, const SquareTile<From>& source) {
+  constexpr int kVectors = sizeof(SquareTile<T>) / sizeof(uint4) / kTileBlocks;  // of a warp
+#pragma unroll
+  for (int first = 0; first < kVectors; first += kWarpSize) {
+    const int index = group_thread() / kWarpSize * kVectors + first + lane_index();
+    uint4 vector = reinterpret_cast<const uint4*>(&source)[index];  // of a Split tile's high part
+    if constexpr (std::is_same_v<T, Fp16> && std::is_same_v<From, Split>) {
+      const uint4 low = reinterpret_cast<const uint4*>(&source.low)[index];
+      vector = {to_fp16(vector.x, low.x), to_fp16(vector.y, low.y), to_fp16(vector.z, low.z),
+                to_fp16(vector.w, low.w)};
+    }
+    reinterpret_cast<uint4*>(&square)[index] = vector;
+  }
+}
+
+// write_square in fewer instructions, by way of the warp's own rows of a free tile in shared memory.
+template <class T, class Rows>
+FLA_DEVICE void write_square(SquareTile<T>& square, const Rows& rows, SquareTile<T>& free) {
+  sync_warp();
+  assign(free, rows);
+  sync_warp();
+  copy_rows(square, free);
 }
 
 // Hopper adds in the cache, which spares the wait for a load. Each sum has one writer, and so a fixed order.

@@ -12,6 +12,8 @@ namespace fla_verify::gpu::path_attention {
 // An item: two heads of a block with its terms, 64 rows of a transform, or something for each consumer.
 template <class T, int kTiles>
 struct Item {
+  static constexpr bool kHasGateFactor = has_gate_factor(sizeof(T), kTiles);
+
   union {
     SquareTile<T> heads[2][kTiles];
     SquareTile<Fine<T>> transform[kTiles];
@@ -20,8 +22,20 @@ struct Item {
   union {
     GateTerms gates;
     QueryTerms queries;
-    char keeps_tiles_aligned[kTileAlignment];
+    std::conditional_t<kHasGateFactor, FactoredGates, char> factored_gates;
+    char keeps_tiles_aligned[(kHasGateFactor ? 2 : 1) * kTileAlignment];
   };
+};
+
+// An item as a loop over many keeps it.
+template <class T, int kTiles>
+struct HeldItem {
+  const Item<T, kTiles>* terms;
+  decltype(describe(static_cast<const SquareTile<T>*>(nullptr))) tiles;
+
+  FLA_DEVICE HeldItem(const Item<T, kTiles>& item) : terms(&item), tiles(describe(item.heads[0])) {}
+
+  FLA_DEVICE auto head(int which) const { return tiles + which * kTiles; }
 };
 
 // A consumer may hold two items at once.
@@ -89,8 +103,13 @@ FLA_DEVICE char* reserved_memory() { return &tile_memory<char>() + kTileAlignmen
 
 template <class T, int kTiles>
 FLA_DEVICE ItemPipeline<T, kTiles> make_pipeline(const Walk& walk, int consumers, size_t reserved = 0) {
-  return {tile_memory<PipelineBarriers>(), reinterpret_cast<Item<T, kTiles>*>(reserved_memory() + reserved),
-          walk.stages, consumers};
+  char* memory = &tile_memory<char>();
+#ifdef FLA_WGMMA
+  // By way of a shuffle, or ptxas finds this address again in every round of the loops, at 30 cycles each.
+  memory = static_cast<char*>(__cvta_shared_to_generic(shuffle(shared_address(memory), 0)));
+#endif
+  return {*reinterpret_cast<PipelineBarriers*>(memory),
+          reinterpret_cast<Item<T, kTiles>*>(memory + kTileAlignment + reserved), walk.stages, consumers};
 }
 
 // The producer sends a node's transform as kTiles items.
@@ -105,40 +124,70 @@ FLA_DEVICE void send_transform(ItemPipeline<T, kTiles>& pipeline, const Problem&
 }
 
 // The producer sends a left node's blocks, latest first: keys, values and gates.
-template <class T, int kTiles>
+template <bool kFactoredGates = false, class T, int kTiles>
 FLA_DEVICE void send_keys(ItemPipeline<T, kTiles>& pipeline, const Problem& p, const Place& at,
                           int query_head, int level, int first) {
   const SquareTile<T>* keys = p.carried_keys.at<T>(p.carried_entry(at, level, first));
   const SquareTile<T>* values = p.values.at<T>(p.key_entry(at, first));
-  const GateTerms* gates = p.gates + p.query_entry(at, query_head, first);
+  const int64_t entry = p.query_entry(at, query_head, first);
 #pragma unroll 1
   for (int64_t block = (1 << level) - 1; block >= 0; --block) {
     Item<T, kTiles>& item = pipeline.producer_acquire();
     pipeline.copy(item.heads[0], keys + block * kTiles, kTiles);
     pipeline.copy(item.heads[1], values + block * kTiles, kTiles);
-    pipeline.copy(&item.gates, gates + block);
+    if constexpr (kFactoredGates) {
+      pipeline.copy(&item.factored_gates, p.factored_gates + entry + block);
+    } else {
+      pipeline.copy(&item.gates, p.gates + entry + block);
+    }
     pipeline.producer_commit();
   }
 }
 
-// Gives pass_through the rows of one transform, in a block of one warpgroup.
+// Two stages, each with 64 rows of a transform.
 template <class F, int kTiles>
 struct TransformRows {
-  struct Rows {
-    SquareTile<F> transform[kTiles];
-  };
+  SquareTile<F> transform[kTiles];
+};
 
-  const SquareTile<F>* next;
+template <class F, int kTiles>
+using TransformStages = TransformRows<F, kTiles>[2];
 
-  FLA_DEVICE const Rows& consumer_wait() {
-    start_copy(tile_memory<Rows>().transform, next, kTiles);
-    next += kTiles;
+// Gives pass_through the rows of one transform after another, in a block of one warpgroup. It loads one stage
+// ahead, at the start of shared memory. next() returns each transform in turn, and then null.
+template <class F, int kTiles, class Next>
+class TransformStream {
+ public:
+  FLA_DEVICE explicit TransformStream(Next next) : next_(next) { start_rows(); }
+
+  FLA_DEVICE const TransformRows<F, kTiles>& consumer_wait() {
     share_tiles();
-    return tile_memory<Rows>();
+    start_rows();
+    return stage(started_);
   }
 
-  static FLA_DEVICE void consumer_release() { sync_block(); }
+  static FLA_DEVICE void consumer_release() {}
+
+ private:
+  static FLA_DEVICE TransformRows<F, kTiles>& stage(unsigned n) {
+    return tile_memory<TransformStages<F, kTiles>>()[n % 2];
+  }
+
+  FLA_DEVICE void start_rows() {
+    rows_ = started_ % kTiles == 0 ? next_() : rows_ + kTiles;
+    if (rows_ != nullptr) start_copy(stage(started_).transform, rows_, kTiles);
+    ++started_;
+  }
+
+  Next next_;
+  const SquareTile<F>* rows_ = nullptr;
+  unsigned started_ = 0;
 };
+
+template <class F, int kTiles, class Next>
+FLA_DEVICE TransformStream<F, kTiles, Next> stream_transforms(Next next) {
+  return TransformStream<F, kTiles, Next>(next);
+}
 
 // x = rows P, or rows P^T. `source` gives the rows of P as a pipeline does.
 template <bool kTransposed, class T, int kTiles, class Source>

@@ -29,7 +29,7 @@ class WalkPipeline : public Pipeline<Stage, kProducerThreads, true> {
   template <int kRegisters, int kResident = 1, int kConsumers = kMaxConsumers, class Produce, class Consume>
   FLA_DEVICE void run(Produce produce, Consume consume) {
     const auto in_turn = [&](int consumer) {
-      consumer_ = consumer;
+      consumer_ = thread_index() / kWarpgroupSize;  // `consumer`, but in a register that barriers can name
       pass_turn(consumer == 1);
       consume(consumer);
       take_turn(consumer == 0 && consumers_ == kMaxConsumers);
@@ -49,6 +49,37 @@ class WalkPipeline : public Pipeline<Stage, kProducerThreads, true> {
 #else
     start_copy(target, source, count);
 #endif
+  }
+
+  // Whether the next stage is already full. Unlike a wait, the question can be put under other work.
+  FLA_DEVICE bool consumer_peek() const {
+    uint32_t full = 0;
+#ifdef FLA_WGMMA
+    asm volatile(
+        "{.reg .pred done; mbarrier.test_wait.parity.shared.b64 done, [%1], %2; selp.u32 %0, 1, 0, done;}"
+        : "=r"(full)
+        : "r"(shared_address(&this->full_barrier())), "r"(parity_)
+        : "memory");
+#endif
+    return full != 0;
+  }
+
+  // These two replace the pipeline's, so that a wait can be left out if consumer_peek found the stage `full`.
+  FLA_DEVICE Stage& consumer_wait(bool full = false) {
+    if (!full) [[unlikely]]
+      wait_mbarrier(this->full_barrier(), parity_);
+    Stage& stage = this->current();
+    this->producer_skip();  // which only moves on to the next stage
+    if (this->index() == 0) parity_ ^= 1;
+    return stage;
+  }
+
+  FLA_DEVICE void consumer_skip(int stages) {
+#pragma unroll 1
+    for (int n = 0; n < stages; ++n) {
+      consumer_wait();
+      this->consumer_release();
+    }
   }
 
   // For a stage with values that were loaded but are yet to be used.
@@ -72,7 +103,7 @@ class WalkPipeline : public Pipeline<Stage, kProducerThreads, true> {
  private:
   static constexpr int kConsumerBarriers = 1, kTurnBarriers = kConsumerBarriers + kMaxConsumers;
 
-  int consumers_, consumer_ = 0;
+  int consumers_, consumer_ = 0, parity_ = 0;
 };
 
 }  // namespace fla_verify::gpu::path_attention
