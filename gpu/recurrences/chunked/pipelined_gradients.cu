@@ -105,7 +105,7 @@ struct Producer {
     for_each_record(launch, [&](const Record& record) {
       load_contents(record);
       // In the order in which they become free. With a copy of the code for each order, Oja's is 5% slower.
-      constexpr int kUnroll = kAlongX ? 1 : 2;
+      [[maybe_unused]] constexpr int kUnroll = kAlongX ? 1 : 2;
 #pragma unroll kUnroll
       for (int turn = 0; turn < 2; ++turn)
         (turn == 0) == launch.frees_gates<kAlongX>() ? load_gates(record) : load_addresses(record);
