@@ -11,6 +11,8 @@
 namespace fla_verify {
 namespace {
 
+constexpr std::string_view kInGaps = "between its rows";
+
 // How many units hold anything but `value`.
 int64_t count_changed(std::span<const std::byte> bytes, std::byte value, std::size_t unit_bytes) {
   if (bytes.empty() ||
@@ -25,9 +27,8 @@ int64_t count_changed(std::span<const std::byte> bytes, std::byte value, std::si
   return changed;
 }
 
-void report_writes(const std::string& name, std::span<const std::byte> bytes, std::byte value,
-                   std::size_t unit_bytes, std::string_view where, std::vector<MemoryFault>& faults) {
-  const int64_t changed = count_changed(bytes, value, unit_bytes);
+void report_writes(const std::string& name, int64_t changed, std::size_t unit_bytes, std::string_view where,
+                   std::vector<MemoryFault>& faults) {
   if (changed == 0) return;
   faults.push_back({name, fmt::format("{} {}{} written {}", changed, unit_bytes == 1 ? "byte" : "element",
                                       changed == 1 ? " was" : "s were", where)});
@@ -43,7 +44,7 @@ std::byte fill_byte(Fill fill) {
 void Block::check_guards(const std::string& name, std::byte value, std::size_t unit_bytes,
                          std::vector<MemoryFault>& faults) const {
   for (const auto& [band, where] : {std::pair(before(), "before its start"), {after(), "past its end"}})
-    report_writes(name, space->view(band), value, unit_bytes, where, faults);
+    report_writes(name, count_changed(space->view(band), value, unit_bytes), unit_bytes, where, faults);
 }
 
 Buffer::Buffer(MemorySpace& space, Field field, Placement placement)
@@ -52,7 +53,7 @@ Buffer::Buffer(MemorySpace& space, Field field, Placement placement)
       strides_(placement_.strides),
       block_{&space} {
   const int far_axis = placement_.far_axis;
-  contiguous_ = strides_ == dense_strides(field_.shape);
+  dense_slices_ = far_axis >= 0 || strides_ == dense_strides(field_.shape);
   slice_bytes_ =
       size_of(field_.dtype) * (far_axis < 0 ? strided_extent(field_.shape, strides_) : strides_[far_axis]);
 }
@@ -85,38 +86,60 @@ void Buffer::poison(std::byte fill) {
 }
 
 void Buffer::load(const Tensor& values) {
-  if (contiguous_) return block_.space->write(data(), values.bytes());
-  std::vector<std::byte> image(slices() * slice_bytes_, fill_);
-  scatter(values, image.data(), placement_.strides);
-  for (int64_t i = 0; i < slices(); ++i) {
-    block_.space->write(data() + i * pitch_, std::span(image).subspan(i * slice_bytes_, slice_bytes_));
+  if (dense_slices_) {
+    const std::size_t bytes = element_bytes_in_slice();
+    for (int64_t i = 0; i < slices(); ++i)
+      block_.space->write(data() + i * pitch_, values.bytes().subspan(i * bytes, bytes));
+    return;
   }
+  std::vector<std::byte> image(slice_bytes_, fill_);
+  scatter(values, image.data(), strides_);
+  block_.space->write(data(), image);
 }
 
 bool Buffer::holds(const Tensor& values, std::vector<MemoryFault>& faults) const {
-  if (!contiguous_) return unload(faults).identical(values);
-  block_.check_guards(field_.name, fill_, size_of(field_.dtype), faults);
-  return block_.space->holds(data(), values.bytes());
+  if (!dense_slices_) return unload(faults).identical(values);
+  check_surroundings(faults);
+  const std::size_t bytes = element_bytes_in_slice();
+  for (int64_t i = 0; i < slices(); ++i) {
+    if (!block_.space->holds(data() + i * pitch_, values.bytes().subspan(i * bytes, bytes))) return false;
+  }
+  return true;
 }
 
 Tensor Buffer::unload(std::vector<MemoryFault>& faults) const {
-  const std::size_t element_bytes = size_of(field_.dtype);
-  block_.check_guards(field_.name, fill_, element_bytes, faults);
   Tensor values(field_.dtype, field_.shape);
-  if (contiguous_) {
-    block_.space->read(data(), values.bytes());
+  if (dense_slices_) {
+    check_surroundings(faults);
+    const std::size_t bytes = element_bytes_in_slice();
+    for (int64_t i = 0; i < slices(); ++i)
+      block_.space->read(data() + i * pitch_, values.bytes().subspan(i * bytes, bytes));
     return values;
   }
-  std::vector<std::byte> image(slices() * slice_bytes_);
-  for (int64_t i = 0; i < slices(); ++i) {
-    block_.space->read(data() + i * pitch_, std::span(image).subspan(i * slice_bytes_, slice_bytes_));
-  }
-  gather(image.data(), placement_.strides, values);
+  const std::size_t unit = size_of(field_.dtype);
+  block_.check_guards(field_.name, fill_, unit, faults);
+  std::vector<std::byte> image(slice_bytes_);
+  block_.space->read(data(), image);
+  gather(image.data(), strides_, values);
   Tensor blank(field_.dtype, field_.shape);
   std::ranges::fill(blank.bytes(), fill_);
-  scatter(blank, image.data(), placement_.strides);
-  report_writes(field_.name, image, fill_, element_bytes, "between its rows", faults);
+  scatter(blank, image.data(), strides_);
+  report_writes(field_.name, count_changed(image, fill_, unit), unit, kInGaps, faults);
   return values;
+}
+
+std::size_t Buffer::element_bytes_in_slice() const {
+  return element_count(field_.shape) / slices() * size_of(field_.dtype);
+}
+
+void Buffer::check_surroundings(std::vector<MemoryFault>& faults) const {
+  const std::size_t unit = size_of(field_.dtype), used = element_bytes_in_slice();
+  block_.check_guards(field_.name, fill_, unit, faults);
+  int64_t changed = 0;
+  for (int64_t i = 0; i < slices(); ++i)
+    changed +=
+        count_changed(block_.space->view({data() + i * pitch_ + used, slice_bytes_ - used}), fill_, unit);
+  report_writes(field_.name, changed, unit, kInGaps, faults);
 }
 
 }  // namespace fla_verify

@@ -59,14 +59,18 @@ class Buffer {
   // Returns the elements, and adds a fault for each kind of write outside them.
   Tensor unload(std::vector<MemoryFault>& faults) const;
 
-  // Whether unload() would return these values. It needs no memory for them if they lie densely.
+  // Whether unload() would return these values. It needs no memory for them if each slice is dense.
   bool holds(const Tensor& values, std::vector<MemoryFault>& faults) const;
 
  private:
+  // These two are for dense slices, in which the elements come first and then one gap.
+  std::size_t element_bytes_in_slice() const;
+  void check_surroundings(std::vector<MemoryFault>& faults) const;
+
   Field field_;
   Placement placement_;
   Shape strides_;
-  bool contiguous_ = false;
+  bool dense_slices_ = false;
   int64_t slice_bytes_ = 0, pitch_ = 0;
   Block block_;
   std::byte fill_{};

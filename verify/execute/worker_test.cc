@@ -171,6 +171,8 @@ TEST(Worker, FindsStrayWrites) {
   EXPECT_EQ(faults_of(provoke("overwrite")), "o: 3 elements were written past its end;");
   EXPECT_EQ(faults_of(provoke("underwrite", Layout::offset)), "o: 1 element was written before its start;");
   EXPECT_EQ(faults_of(provoke("write-gap", Layout::padded)), "o: 1 element was written between its rows;");
+  EXPECT_EQ(faults_of(provoke("overwrite", Layout::far)), "o: 3 elements were written between its rows;");
+  EXPECT_THAT(faults_of(provoke("change-input", Layout::far)), HasSubstr("k: 1 of its elements changed"));
   EXPECT_EQ(faults_of(provoke("overrun-workspace")), "workspace: 1 byte was written past its end;");
   EXPECT_EQ(faults_of(provoke("change-input")), "k: 1 of its elements changed, although it is an input;");
   EXPECT_THAT(faults_of(provoke("change-output")), HasSubstr("o: 1 of its elements changed"));
