@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <array>
 #include <atomic>
+#include <chrono>
 #include <cmath>
 #include <map>
 #include <numeric>
@@ -94,6 +95,13 @@ class Sample {
         if (field.per_token()) truths[i].views.try_emplace(name, part, field, truth);
       }
     });
+
+    // The ends are sure to be judged, so that is begun for as long as the kernels have not answered.
+    for (const int64_t index : {stretches_.count() - 1, int64_t{0}}) {
+      const bool is_waiting = candidates.wait_for(std::chrono::seconds(0)) != std::future_status::ready;
+      if (is_waiting && index >= begin && !begun_.contains(index))
+        begun_[index] = begin_judging(stretches_.call_of(index, index), threads_);
+    }
     if (candidates_.empty()) candidates_ = mapped(candidates.get(), [&](auto& c) { return in_group(c); });
 
     parallel_for(end - begin, threads_, [&](int64_t i) {
@@ -162,7 +170,8 @@ class Sample {
       }
       return share;
     });
-    const GroupVerdicts found = judge_group(part, 0, shares, threads_);
+    const auto begun = begun_.extract(first == last ? first : -1);
+    const GroupVerdicts found = begun ? begun.mapped()(shares) : judge_group(part, 0, shares, threads_);
     const auto is_open = [](const GroupVerdict& verdict) {
       return verdict.status != Status::pass && verdict.status != Status::skipped;
     };
@@ -230,6 +239,7 @@ class Sample {
   Stretches stretches_;
   std::vector<Compared> compared_ = std::vector<Compared>(stretches_.count());
   std::vector<Candidate> candidates_;
+  std::map<int64_t, FinishJudging> begun_;  // by stretch
   Deviations allowed_;
   GroupVerdicts verdicts_;
 };

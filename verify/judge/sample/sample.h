@@ -25,7 +25,8 @@ inline constexpr const char* kSample = "sample";
 // Whether the call is large, and its operator can resume from its states.
 bool gains_by_sample(const Call& call);
 
-// As judge(). The first step needs no candidate, so it is begun while the kernels still run.
+// As judge(). The first step and part of the third need no candidate, so they are begun while the kernels
+// still run.
 std::vector<std::vector<TensorVerdict>> judge_by_sample(
     const Call& call, const std::shared_future<std::vector<Candidate>>& candidates);
 

@@ -8,6 +8,7 @@
 #include "reference/core/evaluate.h"
 #include "verify/cases/case.h"
 #include "verify/judge/sample/stretches.h"
+#include "verify/judge/tolerance/group.h"
 #include "verify/text/lists.h"
 
 namespace fla_verify {
@@ -54,6 +55,17 @@ TEST(Sample, PassesHonestRounding) {
     const Call call = build_call(Case::parse(line));
     for (const TensorVerdict& verdict : by_sample(call, honest(call)))
       EXPECT_EQ(verdict.status, Status::pass) << line << ": " << verdict.name;
+  }
+}
+
+TEST(Sample, GivesTheSameRatiosIfItsJudgingWasBegunAhead) {
+  const Call call = build_call(Case::parse("gated_delta_rule T=100 H=1 HV=2 K=8 V=8"));
+  for (const Precision precision : {Precision::bf16, Precision::fp32}) {
+    const Candidate candidates[] = {{honest(call).results, precision}};
+    const auto direct = tolerance::judge_group(call, 0, candidates, 1).front();
+    const auto begun = tolerance::begin_judging(call, 1)(candidates).front();
+    for (size_t i = 0; i < direct.size(); ++i) EXPECT_EQ(begun[i].score.rows, direct[i].score.rows) << i;
+    EXPECT_EQ(begun[0].status, precision == Precision::bf16 ? Status::pass : Status::fail);
   }
 }
 

@@ -6,8 +6,10 @@
 #include <cmath>
 #include <limits>
 #include <map>
+#include <memory>
 #include <numeric>
 #include <optional>
+#include <utility>
 
 namespace fla_verify::tolerance {
 namespace {
@@ -73,15 +75,31 @@ using Answers = std::vector<std::optional<Answer>>;  // follows Call::results()
 
 class Group {
  public:
-  Group(const Call& whole, int64_t h, std::span<const Candidate> candidates, int threads)
-      : call_(whole.group(h)), threads_(threads) {
-    read_answers(whole, h, candidates);
-    clean_ = evaluate_chunked(call_, {});
+  Group(Call call, int threads) : call_(std::move(call)), threads_(threads), exact_(evaluate_oracle(call_)) {
+    for (const Field& field : call_.results()) views_.emplace_back(call_, field, exact_.at(field.name));
+  }
+
+  void measure_ahead() { evidence(noise_at(call_.default_precision()), 0, kQuick); }
+
+  // The candidates are those of the call whose group `h` this is.
+  std::vector<std::vector<GroupVerdict>> judge_all(const Call& whole, int64_t h,
+                                                   std::span<const Candidate> candidates) {
+    const std::vector<Answers> answers = read_answers(whole, h, candidates);
+    exact_.clear();
+    std::vector<std::vector<GroupVerdict>> verdicts(candidates.size());
+    for (std::size_t c = 0; c < candidates.size(); ++c)
+      verdicts[c] = judge(answers[c], candidates[c].precision);
+    return verdicts;
+  }
+
+ private:
+  NoisyRuns& noise_at(Precision precision) {
+    if (clean_.empty()) clean_ = evaluate_chunked(call_, {});
+    return noise_.try_emplace(precision, call_, views_, clean_, precision, threads_).first->second;
   }
 
   // One for each of Call::results().
-  std::vector<GroupVerdict> judge(std::size_t candidate, Precision precision) {
-    const Answers& answers = answers_[candidate];
+  std::vector<GroupVerdict> judge(const Answers& answers, Precision precision) {
     std::vector<GroupVerdict> verdicts(answers.size());
     for (std::size_t result = 0; result < answers.size(); ++result) {
       if (!answers[result]) continue;
@@ -95,12 +113,10 @@ class Group {
     return verdicts;
   }
 
- private:
   GroupVerdict judge(const Answers& answers, std::size_t result, Precision precision,
                      std::span<const Stage> stages) {
     const Answer& answer = *answers[result];
-    NoisyRuns& noise =
-        noise_.try_emplace(precision, call_, views_, clean_, precision, threads_).first->second;
+    NoisyRuns& noise = noise_at(precision);
 
     GroupVerdict verdict{.precision_met = precision,
                          .error_energy = answer.error_energy,
@@ -192,16 +208,16 @@ class Group {
     }
   }
 
-  void read_answers(const Call& whole, int64_t h, std::span<const Candidate> candidates) {
-    const Tensors exact = evaluate_oracle(call_);
-    answers_.resize(candidates.size());
+  std::vector<Answers> read_answers(const Call& whole, int64_t h,
+                                    std::span<const Candidate> candidates) const {
+    std::vector<Answers> answers(candidates.size());
     for (std::size_t result = 0; result < call_.results().size(); ++result) {
       const Field& field = call_.results()[result];
-      const Tensor& truth = exact.at(field.name);
-      const Views& views = views_.emplace_back(call_, field, truth);
+      const Tensor& truth = exact_.at(field.name);
+      const Views& views = views_[result];
 
       for (std::size_t c = 0; c < candidates.size(); ++c) {
-        std::optional<Answer>& answer = answers_[c].emplace_back();
+        std::optional<Answer>& answer = answers[c].emplace_back();
         const auto given = candidates[c].results.find(field.name);
         if (given == candidates[c].results.end()) continue;
         const Tensor values = whole.group_of(whole.results()[result], given->second, h);
@@ -211,6 +227,7 @@ class Group {
           answer->beyond_storage = views.errors(values, truth, /*forgive_storage=*/true);
       }
     }
+    return answers;
   }
 
   static Evidence evidence(NoisyRuns& noise, std::size_t result, const Stage& stage) {
@@ -238,8 +255,8 @@ class Group {
 
   Call call_;
   int threads_;
+  Tensors exact_;  // until the answers are read
   std::vector<Views> views_;
-  std::vector<Answers> answers_;
   Tensors clean_;  // noise is measured against this, so that a bug in the noise model cannot widen a limit
   std::map<Precision, NoisyRuns> noise_;
 };
@@ -248,10 +265,14 @@ class Group {
 
 std::vector<std::vector<GroupVerdict>> judge_group(const Call& call, int64_t h,
                                                    std::span<const Candidate> candidates, int threads) {
-  Group group(call, h, candidates, threads);
-  std::vector<std::vector<GroupVerdict>> verdicts(candidates.size());
-  for (std::size_t c = 0; c < candidates.size(); ++c) verdicts[c] = group.judge(c, candidates[c].precision);
-  return verdicts;
+  return Group(call.group(h), threads).judge_all(call, h, candidates);
+}
+
+FinishJudging begin_judging(const Call& call, int threads) {
+  const auto group = std::make_shared<Group>(call, threads);
+  group->measure_ahead();
+  return
+      [call, group](std::span<const Candidate> candidates) { return group->judge_all(call, 0, candidates); };
 }
 
 }  // namespace fla_verify::tolerance

@@ -1,6 +1,7 @@
 // Judges one head group: decides how many noisy runs each result needs, and what its ratios mean.
 #pragma once
 
+#include <functional>
 #include <span>
 #include <string>
 #include <vector>
@@ -22,5 +23,10 @@ struct GroupVerdict {
 // For each candidate and each of Call::results(), the verdict on Call::group(h).
 std::vector<std::vector<GroupVerdict>> judge_group(const Call& call, int64_t h,
                                                    std::span<const Candidate> candidates, int threads);
+
+// The same in two steps, for a call of one group. This one needs no candidate: it runs the oracle, and makes
+// the first noisy runs for a kernel of the call's default precision. Call what it returns once.
+using FinishJudging = std::function<std::vector<std::vector<GroupVerdict>>(std::span<const Candidate>)>;
+FinishJudging begin_judging(const Call& call, int threads);
 
 }  // namespace fla_verify::tolerance
