@@ -53,6 +53,7 @@ _NOISY = {
     aten._softmax_backward_data,
 }
 _ADDITIONS = {aten.add, aten.sub, aten.rsub}
+_MASK = -1e8  # a number at least this low stands for -inf, and has no error
 _OTHER_SITE = 3  # an operand's site is its position
 
 
@@ -197,7 +198,7 @@ class Noisy(Float64):  # type: ignore[no-untyped-call]
             return result + self._fp32_error(torch.ones_like(result))
         if kind is aten._softmax:
             # A fused backward takes each weight as exp(logit - lse), so even a weight of 1 has an error.
-            return result * (1 + self._fp32_error(args[0].where(result > 0, 0)))
+            return result * (1 + self._fp32_error(args[0].where((result > 0) & (args[0] > _MASK), 0)))
         return result
 
     def _add(self, op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
@@ -212,6 +213,8 @@ class Noisy(Float64):  # type: ignore[no-untyped-call]
             return result + self._fp32_error(result)
         order = sorted(range(result.ndim), key=result.stride, reverse=True)  # in which it is contiguous
         terms = torch.as_tensor(args[0], dtype=torch.float64).expand_as(result).permute(order).contiguous()
+        if terms.numel() and terms.min() <= _MASK:
+            terms = terms.where(terms > _MASK, 0)
         self._noise.add_error_of_cancelling(result.permute(order).numpy(), terms.numpy(force=True))
         return result
 

@@ -182,3 +182,18 @@ def test_a_gates_logit_gets_the_regimes_of_gates():
     lines = [f"T=60 D=4 dtype=fp32 gate={gate}" for gate in ("none", "steep", "spiky", "half_zero")]
     assert verdict(op, lambda x, f: parallel(x, f), *lines, laws=[]) == "pass"
     assert verdict(op, lambda x, f: parallel(x, f, window=48), "T=60 D=4", laws=[]) == "fail"
+
+
+@pytest.mark.parametrize("mask", [-1e9, -1e30])
+@pytest.mark.parametrize("fused", [False, True])
+def test_a_finite_mask_may_cover_a_whole_row(mask, fused):
+    def reference(x):
+        hidden = torch.ones(x.shape[1], x.shape[1], dtype=torch.bool).triu()  # all of it for the first token
+        logits = (x.float() @ x.float().mT / 4).masked_fill(hidden, mask)
+        weights = logits.softmax(-1) if fused else (logits - logits.amax(-1, keepdim=True)).exp()
+        return (weights @ x.float() / weights.sum(-1, keepdim=True)).to(x.dtype)
+
+    op = define(reference, x="B T D", returns="B T D: noncausal")
+    line = "T=6 D=4 dtype=fp16"
+    assert verdict(op, reference, line, laws=[]) == "pass"
+    assert verdict(op, lambda x: 1.2 * reference(x), line, laws=[]) == "fail"
