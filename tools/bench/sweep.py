@@ -33,6 +33,7 @@ class Task(NamedTuple):
         point = self.point
         return {
             "op": point.op,
+            "layer": point.layer,
             "point": point.name,
             "pass": self.pass_,
             "axes": self.axes,
@@ -50,7 +51,7 @@ def plan(given: argparse.Namespace) -> list[Task]:
         scaled = Point.shrunk if given.small else lambda point: point
         race = races(point, pass_)
         borrows = race and not given.tune and not peer_has_compiled(point, pass_)
-        return Task(scaled(point), pass_, axes_of(point), race, scaled(ROWS[point.op]) if borrows else None)
+        return Task(scaled(point), pass_, axes_of(point), race, scaled(point.row) if borrows else None)
 
     passes = [FORWARD] if given.forward_only else [FORWARD, BOTH]
     tasks = [task(point, pass_) for point in points(given.ops, given.axes) for pass_ in passes]

@@ -84,6 +84,8 @@ class Problem:
                 "g": self._gate(wide),
             }
         self.options["output_final_state"] = True
+        if self._point.layer:
+            return self._layer_inputs()
         inputs = {
             "q": self._normal(H, D),
             "k": self._unit(H, D) if op in ("delta_rule", "gated_delta_rule", "kda") else self._normal(H, D),
@@ -96,6 +98,23 @@ class Problem:
         if op not in ("gla", "simple_gla"):
             inputs["beta"] = self._normal(wide).sigmoid()
         return inputs
+
+    def _layer_inputs(self) -> dict[str, Tensor]:
+        """Slices of one projection, a raw gate with a new layer's rates, and a logit."""
+        H, wide, D = self._point.heads, self._point.wide_heads, self._point.size
+        fused = "use_qk_l2norm_in_kernel", "use_gate_in_kernel", "use_beta_sigmoid_in_kernel"
+        self.options |= dict.fromkeys((*fused, "state_v_first"), True)
+        q, k, v = self._normal(2 * H + wide, D).split([H, H, wide], dim=2)
+        g = self._normal(wide, D) if self._point.op == "kda" else self._normal(wide)
+        return {
+            "q": q,
+            "k": k,
+            "v": v,
+            "g": g,
+            "beta": self._normal(wide),
+            "A_log": (1 + 15 * torch.rand(wide, device=DEVICE)).log(),
+            "dt_bias": torch.full(g.shape[2:], -4.0, device=DEVICE).flatten(),
+        }
 
     def call(self, function: Function, backward: bool) -> Call:
         """As in training, the gradient flows in through the first output alone."""

@@ -63,7 +63,8 @@ def _neighbours(records: list[Record]) -> Iterator[tuple[Record, Record]]:
     lines = defaultdict(list)
     for record in records:
         for axis in set(record["axes"]) - {"row"}:
-            lines[record["machine"], record["op"], record["pass"], axis].append(record)
+            form = record["op"], record.get("layer", False)
+            lines[record["machine"], form, record["pass"], axis].append(record)
     for (*_, axis), line in sorted(lines.items()):
         if axis in ORDERED_AXES:
             for smaller, larger in itertools.pairwise(sorted(line, key=lambda record: record["work"])):

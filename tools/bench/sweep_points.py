@@ -25,12 +25,17 @@ class Point:
     size: int  # K and V; V alone for Based, and the chunk for solve_tril
     dtype: str = "bf16"
     packing: str = ""  # how the batch's tokens are dealt out to packed sequences
+    layer: bool = False  # whether the call is a model's layer's, and not the bare one
 
     @property
     def name(self) -> str:
         heads = f"H{self.heads}" + (f"/{self.wide_heads}" if self.wide_heads != self.heads else "")
         shape = f"B{self.batch} T{self.tokens} {heads} D{self.size}"
-        return f"{self.op} {shape} {self.dtype} {self.packing}".strip()
+        return " ".join(filter(None, (self.op, "layer" * self.layer, shape, self.dtype, self.packing)))
+
+    @property
+    def row(self) -> "Point":
+        return replace(ROWS[self.op], layer=self.layer)
 
     def lengths(self) -> list[int]:
         total = self.batch * self.tokens
@@ -75,36 +80,35 @@ ROWS = {
         Point("path_attn", 4, 4096, 8, 32, 64),
     )
 }
+_LAYER_ROWS = [replace(ROWS[op], layer=True) for op in ("gated_delta_rule", "kda")]
 _SIZES = {"solve_tril": (64, 32, 16), "path_attn": (128, 96, 64, 32)}
 
 
-def _long_row(op: str) -> Point:
-    long = replace(ROWS[op], batch=1, tokens=16384)
-    return replace(long, heads=4, wide_heads=16, size=128) if op == "path_attn" else long
+def _long_row(row: Point) -> Point:
+    long = replace(row, batch=1, tokens=16384)
+    return replace(long, heads=4, wide_heads=16, size=128) if row.op == "path_attn" else long
 
 
-def along(op: str, axis: str) -> list[Point]:
-    row = ROWS[op]
+def along(row: Point, axis: str) -> list[Point]:
     lengths = sorted([*(2**n for n in range(6, 17)), 1040, 5008])
     return {
-        "row": [row, _long_row(op)],
+        "row": [row, _long_row(row)],
         "length": [replace(row, batch=1, tokens=tokens) for tokens in lengths],
         "short": [replace(row, tokens=tokens) for tokens in (64, 128, 256, 512, 1024, row.tokens)],
         "batch": [replace(row, batch=batch) for batch in (1, 2, 3, 4, 5, 6, 8, 12, 16, 32, 64)],
         "packing": [replace(row, packing=p) for p in ("", "equal", "ragged", "one-long", "many-short")],
         "dtype": [replace(row, dtype=dtype) for dtype in dict.fromkeys((row.dtype, "bf16", "fp16"))],
-        "size": [replace(row, size=size) for size in _SIZES.get(op, (256, 192, 128, 96, 64, 32))],
+        "size": [replace(row, size=size) for size in _SIZES.get(row.op, (256, 192, 128, 96, 64, 32))],
     }[axis]
 
 
 def axes_of(point: Point) -> list[str]:
-    return [axis for axis in AXES if point in along(point.op, axis)]
+    return [axis for axis in AXES if point in along(point.row, axis)]
 
 
 def points(operators: list[str], axes: list[str]) -> Iterator[Point]:
-    chosen = (
-        point for axis in AXES if axis in axes for op in ROWS if op in operators for point in along(op, axis)
-    )
+    rows = [row for row in (*ROWS.values(), *_LAYER_ROWS) if row.op in operators]
+    chosen = (point for axis in AXES if axis in axes for row in rows for point in along(row, axis))
     return iter(dict.fromkeys(chosen))
 
 
@@ -118,7 +122,7 @@ def peer_offers(point: Point, pass_: str) -> bool:
 
 def peer_has_compiled(point: Point, pass_: str) -> bool:
     """Whether the standard rows' kernels serve. Only PaTH's backward is compiled for each length."""
-    rows = along(point.op, "row")
+    rows = along(point.row, "row")
     if point.op == "path_attn" and pass_ == BOTH:
         return point in rows
     return any(replace(point, tokens=row.tokens) == row for row in rows)

@@ -80,7 +80,7 @@ def test_it_outlives_the_peer_and_resumes(sweep, tmp_path):
 def test_every_operator_runs_both_passes(sweep):
     finished = sweep("run", "saved.jsonl", "--small", "--match", "ragged")
     assert finished.returncode == 0, finished.stdout + finished.stderr
-    assert finished.stdout.startswith(f"{2 * len(ROWS)} calls timed")
+    assert finished.stdout.startswith(f"{2 * (len(ROWS) + 2)} calls timed")
 
 
 def test_a_run_that_is_cut_short_is_no_pass(sweep):
@@ -103,7 +103,7 @@ def test_packing_keeps_the_rows_tokens():
     for point in points(list(ROWS), list(AXES)):
         assert sum(point.lengths()) == point.batch * point.tokens
         assert min(point.lengths()) > 0
-    *_, second, longest = sorted(along("kda", "packing")[3].lengths())
+    *_, second, longest = sorted(along(ROWS["kda"], "packing")[3].lengths())
     assert longest > 50 * second
 
 
