@@ -27,7 +27,7 @@ usage: tools/gpu-gate.sh [--steps STEP,...] [--seed N] [--impl I] OUT [CASES [OP
   python       fla_verify.ops and the PyTorch adapter, with the python3 on the PATH; it needs pytest
   portable     the fixed suite and random cases on the portable code, through PTX and in 99 KB of shared memory;
                the build must hold PTX, as with FLA_VERIFY_CUDA_ARCHITECTURES=all
-  memcheck, racecheck   compute-sanitizer on the cases in gpu/testing/ragged/ and filling.txt
+  memcheck, racecheck   compute-sanitizer on the cases in gpu/testing/ragged/, cuts.txt and filling.txt
 
 FLA_VERIFY_BUILD names the build folder. Leave the machine to the gate: most steps use every core, and under load
 racecheck times out.
@@ -100,8 +100,9 @@ step_portable() {
 }
 
 step_sanitizer() {
-  local flags="--sanitizer-tool $1 --laws none --no-shrink"
+  local flags="--sanitizer-tool $1 --laws none --no-shrink --jobs 4 --timeout 300s"
   check_lines "$1" "$flags" "$root"/gpu/testing/ragged/*.txt
+  implementation=${implementation%%:*}:chunk check_lines "$1-cuts" "$flags" "$root/gpu/testing/cuts.txt"
   FLA_VERIFY_MULTIPROCESSORS=4 check_lines "$1-filling" "$flags" "$root/gpu/testing/filling.txt"
 }
 
