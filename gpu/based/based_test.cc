@@ -74,7 +74,7 @@ TEST_F(BasedTest, GivesTheSameGradientsWithAndWithoutSavedStates) {
 }
 
 TEST_F(BasedTest, RunsInEveryTypeOnASmallGpu) {
-  const LittleSharedMemory small;
+  const SmallerGpu small({.shared_bytes = kLeastSharedBytes});
   for (const DType dtype : {DType::kBf16, DType::kFp16, DType::kFp32}) {
     const Problem p{260, dtype};
     const DeviceTensor scratch = p.scratch();
@@ -135,7 +135,7 @@ TEST_F(BasedTest, CarriesTheStateAcrossSplits) {
 
 // Each head gets four splits, which are long enough to be halved.
 TEST_F(BasedTest, CarriesTheStateAcrossPieces) {
-  const FewMultiprocessors few(4);
+  const SmallerGpu few({.multiprocessors = 4});
   expect_running_sums(kRagged, std::max(device_limits().multiprocessors / 4, 1));
 }
 

@@ -70,6 +70,7 @@ class StoredNumber {
 // Rows 2l and 2l + 1 of a column, in lane l.
 class StoredPair {
  public:
+  StoredPair() = default;
   FLA_DEVICE explicit StoredPair(const GlobalMatrix& column) {
 #pragma unroll
     for (int i = 0; i < 2; ++i) {

@@ -98,6 +98,11 @@ class Pipeline {
     advance(oldest);
   }
 
+  // Goes to where so many stages have been used. A loop that does so keeps no state but its own counter.
+  FLA_DEVICE void seek(unsigned uses) {
+    next_ = {static_cast<int>(uses % count_), static_cast<int>(uses / count_)};
+  }
+
   // For stages that are meant for another consumer.
   FLA_DEVICE void consumer_skip(int stages) {
 #pragma unroll 1

@@ -49,10 +49,13 @@ TensorMap map_tensor(const GlobalTensor& tensor, const Sequences& sequences, int
   }
   const bool wide = tensor.dtype == DType::kFp32;
   const cuuint32_t box[] = {wide ? 32U : 64U, 1, cuuint32_t(box_tokens), 1}, steps[] = {1, 1, 1, 1};
+  // Only an adding store needs more than the elements' size.
+  const CUtensorMapDataType type = wide                           ? CU_TENSOR_MAP_DATA_TYPE_FLOAT32
+                                   : tensor.dtype == DType::kBf16 ? CU_TENSOR_MAP_DATA_TYPE_BFLOAT16
+                                                                  : CU_TENSOR_MAP_DATA_TYPE_FLOAT16;
   static_assert(sizeof(CUtensorMap) == sizeof(map.opaque));
-  map.usable = encode(reinterpret_cast<CUtensorMap*>(map.opaque),
-                      wide ? CU_TENSOR_MAP_DATA_TYPE_UINT32 : CU_TENSOR_MAP_DATA_TYPE_UINT16, 4, tensor.data,
-                      sizes, strides, box, steps, CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B,
+  map.usable = encode(reinterpret_cast<CUtensorMap*>(map.opaque), type, 4, tensor.data, sizes, strides, box,
+                      steps, CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B,
                       CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE) == CUDA_SUCCESS;
   return map;
 }

@@ -16,8 +16,19 @@
 
 namespace fla_verify::gpu {
 
-// Provably the same in all lanes, so that the compiler keeps what follows from it in uniform registers.
-FLA_DEVICE int warpgroup_index() { return shuffle(thread_index() / kWarpgroupSize, 0); }
+// Makes a value provably the same in all lanes, so that the compiler keeps what follows from it in uniform
+// registers.
+FLA_DEVICE int uniform(int value) { return shuffle(value, 0); }
+
+FLA_DEVICE int warpgroup_index() { return uniform(thread_index() / kWarpgroupSize); }
+
+// The same tiles, at an address that seems to depend on a loop's counter and on the number of this use, which
+// is under 5. Otherwise ptxas keeps their descriptors from one use to the next, and spills them.
+template <int kUse = 0, class Tiles>
+FLA_DEVICE Tiles& afresh(Tiles& tiles, int counter) {
+  const unsigned zero = static_cast<unsigned>(counter) >> (30 - kUse);
+  return *reinterpret_cast<Tiles*>(reinterpret_cast<char*>(&tiles) + zero * kTileAlignment);
+}
 
 // Moves registers between the warpgroups of a block. Each role calls one of these first.
 template <int kRegisters>

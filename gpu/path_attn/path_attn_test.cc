@@ -212,7 +212,7 @@ TEST_F(PathAttn, GraphReplaysMatchBitForBit) {
 
 // A long sequence alone takes one form of the forward, and in a batch that fills the GPU the other.
 TEST_F(PathAttn, BothFormsOfTheForwardGiveTheSameBits) {
-  const testing::FewMultiprocessors few(2);
+  const testing::SmallerGpu few({.multiprocessors = 2});
   const Inputs in{DType::kBf16, device_limits().multiprocessors, 330, 1};
   const Results whole{in}, parts{in};
   Views(whole).forward();
@@ -258,11 +258,11 @@ TEST_F(PathAttn, ASmallGpuGivesTheSameBitsOrRefusesThePlan) {
     const Inputs in{DType::kFp16, 1, 130, 1, value_size};
     const Results usual{in}, small{in};
     Views(usual).both_directions();
-    const testing::LittleSharedMemory little;
+    const testing::SmallerGpu little({.shared_bytes = kLeastSharedBytes});
     Views(small).both_directions();
     expect_same_bits(usual, small);
   }
-  const testing::LittleSharedMemory little;
+  const testing::SmallerGpu little({.shared_bytes = kLeastSharedBytes});
   if (device_limits().shared_bytes > kLeastSharedBytes) return;
   const Inputs narrow{DType::kFp32, 1, 70, 1}, wide{DType::kFp32, 1, 70, 1, 128};
   const Results narrow_results{narrow}, wide_results{wide};

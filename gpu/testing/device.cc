@@ -23,8 +23,7 @@ constexpr char kPoison = '\xff';
 
 #ifdef FLA_EMULATED
 
-int exchange_multiprocessors(int count) { return std::exchange(emulation::limits().multiprocessors, count); }
-size_t exchange_shared_bytes(size_t bytes) { return std::exchange(emulation::limits().shared_bytes, bytes); }
+void set_limits(const DeviceLimits& limits) { emulation::limits() = limits; }
 
 std::shared_ptr<char> allocate(size_t bytes) {
   return {static_cast<char*>(std::aligned_alloc(kGuardBytes, (bytes / kGuardBytes + 1) * kGuardBytes)),
@@ -37,8 +36,7 @@ void copy(void* target, const void* source, size_t bytes) {
 
 #else
 
-int exchange_multiprocessors(int count) { return count; }
-size_t exchange_shared_bytes(size_t bytes) { return bytes; }
+void set_limits(const DeviceLimits& /*limits*/) {}
 
 void require(cudaError_t status) {
   if (status != cudaSuccess) throw std::runtime_error(cudaGetErrorString(status));
@@ -92,12 +90,12 @@ void DeviceTest::SetUp() {
   if (!has_device()) GTEST_SKIP() << "no GPU";
 }
 
-LittleSharedMemory::LittleSharedMemory() : usual_(exchange_shared_bytes(kLeastSharedBytes)) {}
-LittleSharedMemory::~LittleSharedMemory() { exchange_shared_bytes(usual_); }
+SmallerGpu::SmallerGpu(Limits most) : usual_(device_limits()) {
+  set_limits({std::min(usual_.multiprocessors, most.multiprocessors),
+              std::min(usual_.shared_bytes, most.shared_bytes), usual_.hopper});
+}
 
-FewMultiprocessors::FewMultiprocessors(int count) : usual_(exchange_multiprocessors(count)) {}
-
-FewMultiprocessors::~FewMultiprocessors() { exchange_multiprocessors(usual_); }
+SmallerGpu::~SmallerGpu() { set_limits(usual_); }
 
 DeviceTensor::DeviceTensor(DType dtype, std::initializer_list<int64_t> shape)
     : bytes_(std::accumulate(shape.begin(), shape.end(), int64_t{element_bytes(dtype)}, std::multiplies())) {

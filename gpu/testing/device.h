@@ -4,10 +4,12 @@
 #include <gtest/gtest.h>
 
 #include <functional>
+#include <limits>
 #include <memory>
 #include <string>
 #include <vector>
 
+#include "gpu/core/runtime.h"
 #include "gpu/error.h"
 #include "gpu/tensor.h"
 
@@ -19,29 +21,23 @@ class DeviceTest : public ::testing::Test {
   void SetUp() override;
 };
 
-// While it lives the emulation has so few that a small call fills them. A GPU keeps its own.
-class FewMultiprocessors {
+// While it lives the emulation has these limits: so few multiprocessors that a small call fills them, or
+// kLeastSharedBytes. A GPU keeps its own, which FLA_VERIFY_MULTIPROCESSORS and FLA_VERIFY_SHARED_KB can
+// lower.
+class SmallerGpu {
  public:
-  explicit FewMultiprocessors(int count);
-  FewMultiprocessors(const FewMultiprocessors&) = delete;
-  FewMultiprocessors& operator=(const FewMultiprocessors&) = delete;
-  ~FewMultiprocessors();
+  struct Limits {
+    int multiprocessors = std::numeric_limits<int>::max();
+    size_t shared_bytes = std::numeric_limits<size_t>::max();
+  };
+
+  explicit SmallerGpu(Limits most);
+  SmallerGpu(const SmallerGpu&) = delete;
+  SmallerGpu& operator=(const SmallerGpu&) = delete;
+  ~SmallerGpu();
 
  private:
-  int usual_;
-};
-
-// The same for the shared memory of a block, which becomes the least that any GPU has. A GPU keeps its own,
-// which FLA_VERIFY_SHARED_KB can lower.
-class LittleSharedMemory {
- public:
-  LittleSharedMemory();
-  LittleSharedMemory(const LittleSharedMemory&) = delete;
-  LittleSharedMemory& operator=(const LittleSharedMemory&) = delete;
-  ~LittleSharedMemory();
-
- private:
-  size_t usual_;
+  DeviceLimits usual_;
 };
 
 // A dense tensor in device memory, between guard bands. Until it is written, every byte is 0xff: NaN or -1.

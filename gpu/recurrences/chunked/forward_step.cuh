@@ -26,9 +26,9 @@ struct ForwardParts {
   FLA_DEVICE ForwardParts(Memory<Stage>& rows_of_memory, const Stage& chunk, TokenTile<T>& contents)
       : memory(rows_of_memory), stage(chunk), rows(contents) {}
 
-  // Starts M X+^T in `u` and M Z^T in `reading`, as far as they are wanted, and loads Y into `rounded`.
-  template <bool kCorrects, bool kReads, class Meanwhile = Nothing>
-  FLA_DEVICE void recall(const auto& trace, Meanwhile meanwhile = {}) {
+  // Starts M X+^T in `u` and M Z^T in `reading`, as far as they are wanted.
+  template <bool kCorrects, bool kReads>
+  FLA_DEVICE void recall(const auto& trace) {
     const auto contents = [this](const OperandFragment<T>& m, int tile) {
       if constexpr (kCorrects) start_product<Stage::kOverChannels>(u, m, stage.read(tile), tile > 0);
     };
@@ -36,7 +36,9 @@ struct ForwardParts {
       if constexpr (kReads) start_product<Stage::kOverChannels>(reading, m, stage.probes(tile), tile > 0);
     };
     scale_factors.memory = memory.recall(trace, contents, probed);
-    meanwhile();
+  }
+
+  FLA_DEVICE void load_contents() {
 #pragma unroll
     for (int i = 0; i < kSide; ++i) rounded[i] = get_block<true>(rows, i, warp_in_group());
   }
@@ -117,7 +119,9 @@ struct ForwardCase {
   static FLA_DEVICE void run(Memory<Stage>& memory, const Stage& stage, TokenTile<T>& rows, const auto& trace,
                              const StepFactors& factors, Meanwhile meanwhile = {}) {
     ForwardParts<Stage, T> step(memory, stage, rows);
-    step.template recall<kCorrects, kReads>(trace, meanwhile);
+    step.template recall<kCorrects, kReads>(trace);
+    meanwhile();
+    step.load_contents();
     if constexpr (kCorrects) {
       wait_products<1>(step.u);
       step.start_correction();
@@ -151,6 +155,7 @@ struct ForwardCase {
                              const StepFactors& factors) {
     ForwardParts<Stage, T> step(memory, stage, rows);
     step.template recall<kCorrects, kReads>(trace);
+    step.load_contents();
     if constexpr (kCorrects) {
       wait_products(step.u);
       step.start_correction();

@@ -102,8 +102,7 @@ __global__ void __launch_bounds__(kRoleThreads, 1)
 void launch_fused(const Problem& p, Stream stream) {
   launch(p.corrects ? fused_channel_scan_kernel<true> : fused_channel_scan_kernel<false>,
          early({p.scan_blocks(), kRoleThreads, sizeof(Shared)}), stream,
-         {map_tensor(p.gates, p.sequences),
-          {ScanMaps::of<TokenStage<Bf16, kFusedTiles>, false>(p), p, false, kFusedTiles, kFusedTiles, 1}});
+         {map_tensor(p.gates, p.sequences), fused_scan_params(p, ScanMaps::of<TokenStageView, false>(p))});
 }
 
 }  // namespace

@@ -1,5 +1,5 @@
 // All of Oja's forward in one kernel: the factors of fused_factors.cuh, the scan, and the reading along y. It
-// reads each input once, and leaves a backward only T and the trace: see fused_reverse_scan.cu.
+// reads each input once, and leaves a backward only T and the trace: see fused_probe_scan.cu.
 //
 // Ownership
 //   Block:    one (sequence, head).
@@ -178,7 +178,9 @@ FLA_DEVICE void consume(Pipelines& pipelines, Shared& shared, const ScanShare<fa
       };
       const SharedTrace trace{shared, own};
       ForwardParts<FusedStage, Bf16> parts(memory, stage, rows);
-      parts.recall<true, false>(trace, finish_factors);
+      parts.recall<true, false>(trace);
+      finish_factors();
+      parts.load_contents();
       wait_products(parts.u);
       parts.start_correction();
       memory.decay(stage);
@@ -226,13 +228,14 @@ void launch_fused(const Problem& p, Stream stream) {
   const auto map = [&](const GlobalTensor& tensor) { return map_tensor(tensor, p.sequences); };
   const ScanMaps maps{.x = map(p.x.tensor), .rows = map(p.y.tensor), .reading = map(p.along_y)};
   launch(fused_oja_scan_kernel, early({p.scan_blocks(), kRoleThreads, sizeof(Shared)}), stream,
-         {{map(p.gates), {maps, p, false, kFusedTiles, kFusedTiles, 1}}, map(p.b.tensor)});
+         {{map(p.gates), fused_scan_params(p, maps)}, map(p.b.tensor)});
 }
 
 }  // namespace
 
 ScanWithFactors fused_oja_scan() {
-  return {launch_fused, {.fewest_blocks = percent_of_gpu(80), .shared_bytes = sizeof(Shared)}};
+  return {launch_fused,
+          {.fewest_blocks = percent_of_gpu(kPercentForOjaFactors), .shared_bytes = sizeof(Shared)}};
 }
 
 }  // namespace fla_verify::gpu::chunked

@@ -203,14 +203,12 @@ void scan_and_read_along_y(Problem p, Stream stream) {
   const Fusion with_factors = std::exchange(p.fusion, {});
   int* const order = std::exchange(p.order, nullptr);  // which has been found
   if (p.choice != nullptr) ++p.choice;
-  plan_schedule(p, {.fewest_blocks = percent_of_gpu(48), .may_cut = true, .shared_bytes = kBytes}, stream);
+  plan_schedule(
+      p, {.fewest_blocks = percent_of_gpu(kPercentForReading), .may_cut = true, .shared_bytes = kBytes},
+      stream);
   p.order = order;
   if (p.fusion.possible()) {
-    ScanParams scan{.maps = {.rows = map_tensor(p.y.tensor, p.sequences)},
-                    .problem = p,
-                    .row_tiles = kTiles,
-                    .consumers = kTiles,
-                    .splits = 1};
+    ScanParams scan = fused_scan_params(p, {.rows = map_tensor(p.y.tensor, p.sequences)});
     if (p.forward_only) scan.problem.forward = {};
     launch(p.is_bf16() ? fused_scan_kernel<Bf16> : fused_scan_kernel<Fp16>,
            {p.scan_blocks(), kRoleThreads, kBytes}, stream, {ReadMaps(p), scan, with_factors});

@@ -14,11 +14,12 @@ struct HeadInputs {
   StoredPair given;
   StoredNumber A_log, dt_bias;
 
-  FLA_DEVICE HeadInputs(const GlobalMatrix& by_token, const GateRule& rule, int head)
-      : given(by_token),
-        A_log(rule.A_log.state(head, 0).data, rule.A_log.dtype, by_token.rows > 0 && rule.raw()),
-        dt_bias(rule.dt_bias.state(head, 0).data, rule.dt_bias.dtype,
-                by_token.rows > 0 && rule.dt_bias.present()) {}
+  static FLA_DEVICE HeadInputs load(const GlobalMatrix& by_token, const GateRule& rule, int head) {
+    return {
+        StoredPair(by_token),
+        {rule.A_log.state(head, 0).data, rule.A_log.dtype, by_token.rows > 0 && rule.raw()},
+        {rule.dt_bias.state(head, 0).data, rule.dt_bias.dtype, by_token.rows > 0 && rule.dt_bias.present()}};
+  }
 };
 
 // What follows from a head's gates and beta alone. One warp puts each, and writes out what a backward needs.
@@ -65,8 +66,8 @@ struct HeadGates {
   }
 
   // By the first 64 threads, once all of the above can be seen.
-  FLA_DEVICE void put_factors(const Norms& norms, const Problem& p, int64_t record) const {
-    TokenFactors& factors = p.token_factors[record];
+  FLA_DEVICE void put_factors(TokenFactors& factors, const Norms& norms, const Problem& p,
+                              int64_t record) const {
     const int token = thread_index();
     if (token >= kChunk) return;
     const float from_start = kept.gates.decay_through(token), key = norms.keys[token],

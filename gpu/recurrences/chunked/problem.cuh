@@ -100,7 +100,7 @@ struct Segments {
   GlobalTensor summaries;  // [segment, head, Y + X, X] in fp32; absent if there are no cuts
 };
 
-// Whether the forward scan is fused with its factors, or with the reading along y: see schedule.cuh.
+// Whether a scan is fused with its factors, the reading along y or the gradients: see schedule.cuh.
 struct Fusion {
   bool certain;
   int* chosen;  // by the device, from packed sequences' lengths; null if the host knows
@@ -240,6 +240,6 @@ void read_along_y(const Problem& problem, Stream stream);
 
 // These also give whichever reading is present.
 void find_gradients(const Problem& problem, Stream stream);
-void find_gradients_by_token(const Problem& problem, Stream stream);
+void find_gradients_by_token(const Problem& problem, bool rounds_each_head, Stream stream);
 
 }  // namespace fla_verify::gpu::chunked

@@ -53,8 +53,11 @@ FLA_DEVICE void add_dots(float (&sums)[2], const Accumulator& a, const Accumulat
 FLA_DEVICE void add_diagonal(float (&sums)[2], const Accumulator& product) {
   const int apart = Accumulator::row(0) - Accumulator::column(0);
 #pragma unroll
-  for (int half = 0; half < 2; ++half)
-    sums[half] += apart == 0 ? product.x[6 * half] : apart == 1 ? product.x[6 * half + 1] : 0.0F;
+  for (int half = 0; half < 2; ++half) {
+    const float even = product.x[6 * half], odd = product.x[6 * half + 1];
+    const float own = (apart & 1) == 0 ? even : odd;
+    sums[half] += (apart & ~1) == 0 ? own : 0.0F;
+  }
 }
 
 // Writes that of the warp's 16 rows.

@@ -12,7 +12,7 @@
 #include <utility>
 
 #include "gpu/recurrences/arguments.h"
-#include "gpu/recurrences/chunked/schedule.cuh"
+#include "gpu/recurrences/chunked/fused_token_gradients.cuh"
 #include "gpu/recurrences/chunked/stages.cuh"
 #include "gpu/recurrences/preprocess/activations.cuh"
 #include "gpu/recurrences/preprocess/inputs.cuh"
@@ -123,6 +123,7 @@ struct Backward {
   ChunkSpans spans{};  // of gate_partials
   Problem problem;
   OpenEnds ends;
+  int* progress = nullptr;  // of the fused reverse scan
 
   Backward(Arena& arena, const RecurrenceArgs& args, const RecurrenceGradients& d, const Forward& forward)
       : problem(forward.problem) {
@@ -146,6 +147,10 @@ struct Backward {
     ends = take_open_ends(arena, p, args.resumed_sequences);
     if (!args.batch_invariant) p.segments = plan_segments(arena, p, ends);
     p.reverse = take_trace(arena, p);
+    if (forward.by_token) {
+      take_schedule(arena, p);
+      progress = arena.take<int>(progress_counters(p));
+    }
     if (forward.by_token && p.x_tiles > 2) p.token_partials = arena.take<TokenSlopes>(p.records());
     if (is_oja(args)) {
       take_x_weights(arena, p);
@@ -179,7 +184,8 @@ bool may_fuse_reading(const RecurrenceArgs& args) { return is_oja(args) && !args
 
 // The kernel that may take the place of the factors and the scan, if there is one.
 ScanWithFactors scan_with_factors(const RecurrenceArgs& args, const Forward& forward) {
-  if (forward.by_token || !forward.problem.is_bf16() || args.unfinished_sequences) return {};
+  if (!forward.problem.is_bf16() || args.unfinished_sequences) return {};
+  if (forward.by_token) return fused_token_scan(forward.problem);
   if (!is_oja(args)) return fused_channel_scan();
   return may_fuse_reading(args) && !args.resumed_sequences ? fused_oja_scan() : ScanWithFactors{};
 }
@@ -194,6 +200,34 @@ void prepare_scan(const RecurrenceArgs& args, const Forward& forward, Stream str
 void prepare_reverse_scan(const RecurrenceArgs& args, const Backward& backward, Stream stream) {
   if (is_oja(args)) factor_probes(backward.problem, stream);
   summarize_reverse(backward.problem, backward.ends, stream);
+}
+
+// These two launch the reverse scan and the gradients.
+void backward_by_token(const RecurrenceArgs& args, Backward& backward, Stream stream) {
+  Problem& p = backward.problem;
+  if (!args.resumed_sequences) prepare_reverse_scan(args, backward, stream);
+  chain_segments(p, stream);
+  plan_schedule(p, reverse_fusion_rule(p), stream);
+  if (!p.fusion.certain) {
+    scan_reverse(p, stream);
+    unify_scaling(p, p.reverse, stream);
+    find_gradients_by_token(p, args.batch_invariant && can_fuse_reverse(p), stream);
+  }
+  if (p.fusion.possible()) scan_and_find_gradients(p, backward.progress, stream);
+}
+
+void backward_by_channel(const RecurrenceArgs& args, const Forward& forward, Backward& backward,
+                         Stream stream) {
+  Problem& p = backward.problem;
+  if (is_oja(args)) plan_fusion(p, scan_with_factors(args, forward).rule);
+  if (!p.fusion.certain) {
+    if (!args.resumed_sequences) prepare_reverse_scan(args, backward, stream);
+    chain_segments(p, stream);
+    scan_reverse(p, stream);
+  }
+  if (p.fusion.possible()) factor_probes_and_scan_reverse(p, stream);
+  unify_scaling(p, p.reverse, stream);
+  find_gradients(p, stream);
 }
 
 }  // namespace
@@ -238,16 +272,9 @@ void chunked_backward(const RecurrenceArgs& args, const RecurrenceGradients& d, 
   Arena kept(saved), arena(workspace);
   const Forward forward(kept, args);
   Backward backward(arena, args, d, forward);
-  Problem& p = backward.problem;
-  if (is_oja(args)) plan_fusion(p, scan_with_factors(args, forward).rule);
-  if (!p.fusion.certain) {
-    if (!args.resumed_sequences) prepare_reverse_scan(args, backward, stream);
-    chain_segments(p, stream);
-    scan_reverse(p, stream);
-  }
-  if (p.fusion.possible()) factor_probes_and_scan_reverse(p, stream);
-  unify_scaling(p, p.reverse, stream);
-  (forward.by_token ? find_gradients_by_token : find_gradients)(p, stream);
+  const Problem& p = backward.problem;
+  forward.by_token ? backward_by_token(args, backward, stream)
+                   : backward_by_channel(args, forward, backward, stream);
 
   if (backward.dq) key_gradient(args.q, args.use_q_l2norm, backward.dq, d.dq, stream);
   if (backward.dk) key_gradient(args.k, args.use_k_l2norm, backward.dk, d.dk, stream);

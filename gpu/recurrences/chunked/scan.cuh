@@ -1,5 +1,5 @@
 // Carries the memory, or its cotangent, from chunk to chunk: see problem.cuh. forward_step.cuh and
-// scan_reverse.cu each give it a step.
+// reverse_step.cuh each give it a step.
 //
 // Ownership
 //   Block:    one segment of one (sequence, head), and 128 rows of M; 64 if all blocks then fit on the GPU.
@@ -32,6 +32,11 @@ struct ScanParams {
   int stages, stage_bytes;
   OpenEnds ends;
 };
+
+// Of a fused scan, whose block has all the rows.
+inline ScanParams fused_scan_params(const Problem& p, const ScanMaps& maps) {
+  return {.maps = maps, .problem = p, .row_tiles = kFusedTiles, .consumers = kFusedTiles, .splits = 1};
+}
 
 // Where a lane leaves its words of a chunk's trace.
 struct TraceRows {
@@ -266,26 +271,27 @@ struct ScanShare {
   int64_t first_record;
 
   // The segments that follow a cut come first, since they are long. Then come the sequences, by this rank.
-  static FLA_DEVICE int number_of(const ScanParams& launch) {
-    return block_index() / launch.splits / launch.problem.heads;
+  static FLA_DEVICE int number_of(const ScanParams& launch, int block) {
+    return block / launch.splits / launch.problem.heads;
   }
-  static FLA_DEVICE int rank_of(const ScanParams& launch) {
-    return number_of(launch) - launch.problem.segments.cuts;
+  static FLA_DEVICE int rank_of(const ScanParams& launch, int block = block_index()) {
+    return number_of(launch, block) - launch.problem.segments.cuts;
   }
 
-  static FLA_DEVICE Segment find(const ScanParams& launch) {
+  static FLA_DEVICE Segment find(const ScanParams& launch, int block) {
     const Problem& p = launch.problem;
-    const int rank = rank_of(launch);
-    if (rank < 0) return Segment::after_cut(p, number_of(launch));
+    const int rank = rank_of(launch, block);
+    if (rank < 0) return Segment::after_cut(p, number_of(launch, block));
     return {p, launch.summarize ? launch.ends.sequence(p, rank) : p.order == nullptr ? rank : p.order[rank]};
   }
 
   // A summary is of the segment before a cut, or of a sequence's last.
-  explicit FLA_DEVICE ScanShare(const ScanParams& launch) : segment(find(launch)), idle(!segment.exists()) {
+  explicit FLA_DEVICE ScanShare(const ScanParams& launch, int block = block_index())
+      : segment(find(launch, block)), idle(!segment.exists()) {
     const Problem& p = launch.problem;
     if (launch.summarize) segment.index = (segment.index > 0 ? segment.index : segment.count) - 1;
-    head = block_index() / launch.splits % p.heads;
-    first_tile = block_index() % launch.splits * launch.consumers;
+    head = block / launch.splits % p.heads;
+    first_tile = block % launch.splits * launch.consumers;
     consumers = min(launch.consumers, launch.row_tiles - first_tile);
     const int chunks = ceil_div(segment.tokens.length, kChunk);
     const int most = segment.count > 1 ? p.segments.length / kChunk : chunks, done = segment.index * most;

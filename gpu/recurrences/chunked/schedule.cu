@@ -72,7 +72,7 @@ void plan_fusion(Problem& p, const FusionRule& rule) {
     p.fusion.chosen = p.choice;
   } else if (possible) {
     const ScheduleParams host{p, rule};
-    const int64_t waves = ceil_div(blocks, device_limits().multiprocessors);
+    const int64_t waves = ceil_div(blocks, int64_t{rule.resident} * device_limits().multiprocessors);
     p.fusion.certain =
         host.pays<int64_t>(p.sequences.chunk_slots(kChunk), waves * host.longest_run(p.sequences.tokens));
   }

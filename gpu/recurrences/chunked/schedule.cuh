@@ -1,7 +1,9 @@
-// How the scans' blocks are laid over the GPU: whether the forward scan is fused with its neighbour, and in
+// How the scans' blocks are laid over the GPU: whether a scan is fused with its neighbour, and in
 // which order packed sequences start. The host decides what follows from the shapes, and a small kernel the
 // rest.
 #pragma once
+
+#include <algorithm>
 
 #include "gpu/core/runtime.h"
 #include "gpu/recurrences/chunked/segments.cuh"
@@ -36,10 +38,20 @@ struct FusionRule {
   int fewest_blocks = 0;  // 0 if there is no fused kernel for the call
   bool may_cut = false;   // a sequence's segments need its factors before the scan
   size_t shared_bytes = 0;
+  int resident = 1;  // blocks on a multiprocessor; each wave of them needs the fewest
 };
+
+inline int mean_length(const Sequences& sequences) {
+  return sequences.tokens / (sequences.packed() ? std::max(sequences.count, 1) : 1);
+}
 
 // So many of the GPU's multiprocessors, rounded up.
 inline int percent_of_gpu(int percent) { return ceil_div(device_limits().multiprocessors * percent, 100); }
+
+// Where Oja's reading is fused with its scan, and where its factors are too. The kernels apart look only at
+// the first choice, so the second must imply it.
+inline constexpr int kPercentForReading = 48, kPercentForOjaFactors = 80;
+static_assert(kPercentForReading <= kPercentForOjaFactors);
 
 // A kernel that makes the factors and scans whole sequences. It is for bf16.
 struct ScanWithFactors {
@@ -47,6 +59,7 @@ struct ScanWithFactors {
   FusionRule rule;
 };
 
+ScanWithFactors fused_token_scan(const Problem& problem);
 ScanWithFactors fused_channel_scan();
 ScanWithFactors fused_oja_scan();
 

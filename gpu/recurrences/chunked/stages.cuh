@@ -89,6 +89,28 @@ struct TokenStage {
   }
 };
 
+// A TokenStage of a fused scan, whose members lie apart because they are replaced at different times.
+struct TokenStageView {
+  using Element = Bf16;
+  using Tile = TokenTile<Bf16>;
+  static constexpr int kTiles = 2;
+  static constexpr bool kByToken = true;
+  static constexpr Over kOverChannels = Over::kColumns, kOverTokens = Over::kRows;
+
+  const Tile (&x)[kTiles], (&a)[kTiles];
+  const Solver& solver;
+  const Triangle& weights;
+  const TokenFactors& factors;
+
+  FLA_DEVICE const Tile& read(int tile) const { return x[tile]; }
+  FLA_DEVICE const Tile& write(int tile) const { return x[tile]; }
+  FLA_DEVICE const Tile& probes(int tile) const { return a[tile]; }
+  FLA_DEVICE Accumulator decay(int /*tile*/, int /*c*/) const { return by_row(factors.decay, factors.decay); }
+  FLA_DEVICE Accumulator weighted(const Accumulator& block, TokenFactors::Use use, int i) const {
+    return block * broadcast_columns(factors.of[use] + 16 * i);
+  }
+};
+
 template <class Stage>
 size_t stage_bytes(bool with_probes) {
   return round_up(Stage::bytes(with_probes), kTileAlignment);

@@ -1,15 +1,4 @@
-// All the gradients of one chunk whose head has one gate for each token, from the traces of both scans. The
-// formulas are those of gradients.cu and readout.cuh. With decays that are single numbers they become plain
-// products, given L_ij = exp(G_i - G_j):
-//
-//   P = scale lower(B U^T L)            N = strict_lower(D U^T L)            elementwise in L
-//   O = scale exp(G) B M + P X          R = exp(G) D M + N X                 F = exp(G_last - G) U dM
-//   E = F + P^T A - (beta N)^T X
-//
-//   dg_t = sum_{i >= t} (A . O - X . (beta R + E - F))_i + sum_{j < t} (X . F)_j + exp(G_last) sum(M dM)
-//
-// In the first sum each pair of tokens from t on comes twice, and cancels. To keep dg's digits, both copies
-// come from one rounding of P or N, and a token's pair with itself, which no gate weakens, is left out.
+// The gradients of head_gradients.cuh for any chunk, with both scans' traces read from the workspace.
 //
 // Ownership
 //   Block:    every so-manyth group of records. For each it takes 128 channels of X in a pass, within a pass
@@ -21,28 +10,24 @@
 // Shared memory: 220 kB. A smaller GPU gets 99 kB: pipelines of one stage, in which P and N replace U, D and
 // M.
 //
-// Rounding to 16 bits: P without its diagonal and N, which share a scale factor; and the results (but see
-// epilogue.cuh).
+// Rounding to 16 bits: that of head_gradients.cuh, and the results (but see epilogue.cuh).
 #include <algorithm>
 
 #include "gpu/core/runtime.h"
 #include "gpu/recurrences/chunked/epilogue.cuh"
-#include "gpu/recurrences/chunked/problem.cuh"
-#include "gpu/recurrences/chunked/products.cuh"
-#include "gpu/recurrences/chunked/roles.cuh"
-#include "gpu/triangular/inverse.cuh"
+#include "gpu/recurrences/chunked/head_gradients.cuh"
 
 namespace fla_verify::gpu::chunked {
 namespace {
 
 constexpr int kConsumers = kMostConsumers;
 constexpr int kStages = 2;
-constexpr int kHalf = kSide / kConsumers;  // blocks of columns of P and N for each consumer
 
 struct GradientParams {
   TensorMap x, a, b, y, o, dx, dy;
   Problem problem;
   int groups, stages;
+  bool rounds_each_head;  // before the group's sum
 };
 
 template <class T>
@@ -57,47 +42,26 @@ struct ContentStage {
   alignas(kTileAlignment) TokenGates head;
 };
 
-// What a content stage holds. The producer says so, which spares the consumers the arithmetic and the
-// registers.
-struct Label {
-  TileCoord place;
-  bool first_pass;
-  int64_t record;
-};
-
-// beta = power mantissa. N is rounded with the mantissa in it, so that beta N follows without rounding.
-struct SplitBeta {
-  static constexpr uint32_t kFraction = 0x007fffffU;
-  float beta;
-
-  FLA_DEVICE float power() const { return __uint_as_float(__float_as_uint(beta) & ~kFraction); }
-  FLA_DEVICE float mantissa() const {
-    return __uint_as_float((__float_as_uint(beta) & kFraction) | 0x3f800000U);
-  }
-};
-
 // What the consumers exchange about one head.
-struct Weights {
-  Square p, n, erasing;                                                      // the last is -beta N
-  float diagonal[kChunk];                                                    // P's
-  float later_terms[kConsumers][kChunk], earlier_terms[kConsumers][kChunk];  // of dg's two sums
-  float dbeta[kConsumers][kChunk];
-  float along[2][kConsumers][kChunk];  // X . dx and A . O, for the norms
+struct Exchange {
+  PairWeights weights;
+  TokenSums sums;
 };
 
-// The two pipelines' stages follow it, and then the weights if there is room.
+// The two pipelines' stages follow it, and then the exchange if there is room.
 struct GradientShared {
-  TraceScaling forward[kStages], reverse[kStages];                 // of each stage
-  float carried[kConsumers * kSide], largest[kConsumers * kSide];  // of each warp
+  TraceScaling forward[kStages], reverse[kStages];  // of each stage
+  float largest[kConsumers * kSide];                // of each warp
   PipelineBarriers barriers[2];
   Norms norms[kStages];  // of each address stage
   TileCoord address_places[kStages];
-  Label labels[kStages], heads[kConsumers * kSide];  // of each stage, and of each warp's last
+  // Of each stage, and of each warp's last. The producer writes them, which spares the consumers registers.
+  HeadLabel labels[kStages], heads[kConsumers * kSide];
 };
 
 constexpr size_t kFixedBytes = round_up(sizeof(GradientShared), kTileAlignment);
 constexpr size_t kStageBytes = sizeof(AddressStage<Bf16>) + sizeof(ContentStage<Bf16>);
-constexpr size_t kRoomyBytes = kFixedBytes + kStages * kStageBytes + sizeof(Weights),
+constexpr size_t kRoomyBytes = kFixedBytes + kStages * kStageBytes + sizeof(Exchange),
                  kTightBytes = kFixedBytes + kStageBytes;
 static_assert(sizeof(ContentStage<Bf16>) % kTileAlignment == 0 && kTightBytes <= size_t{99} << 10);
 
@@ -146,7 +110,7 @@ struct Producer {
 
   FLA_DEVICE ContentStage<T>& acquire_contents() const {
     ContentStage<T>& stage = contents.producer_acquire();
-    const Label& label = shared.labels[contents.index()];
+    const HeadLabel& label = shared.labels[contents.index()];
     if (contents.is_used() && label.first_pass)
       store_tiles(stage.y, launch.problem.dy, launch.dy, label.place, 1);
     return stage;
@@ -202,280 +166,124 @@ struct Producer {
   }
 };
 
-// One consumer's work on one head.
 template <class T, bool kCorrects>
-class HeadGradients {
- public:
-  FLA_DEVICE HeadGradients(GradientShared& shared, const Problem& p, int first_tile, int consumer)
-      : shared_(shared), p_(p), first_tile_(first_tile), consumer_(consumer) {}
+struct Consumer {
+  using Head = HeadGradients<T, kCorrects>;
 
-  // Sums over one tile of Y.
-  FLA_DEVICE void add(ContentStage<T>& stage, int index, int y_tile) {
-    constexpr Over kRows = Over::kRows, kColumns = Over::kColumns;
-    const int own = has_channels() ? consumer_ : 0, first = kHalf * consumer_;
-    begin_products(o_, r_, e_, p_half_, n_half_);
-    start_product<T, kColumns, kRows>(o_, stage.b[0], stage.memory[own], true);
-    start_product<T, kRows, kRows>(e_, stage.u, stage.dmemory[own], true);
-    if constexpr (kCorrects) start_product<T, kRows, kRows>(r_, stage.d, stage.memory[own], true);
-    start_product<T, kColumns, kRows>(p_half_, stage.b[0], stage.u, true, first);
-    if constexpr (kCorrects) start_product<T, kRows, kRows>(n_half_, stage.d, stage.u, true, first);
-    commit_products();
-    add_carried(stage.memory[own], stage.dmemory[own]);
-    if (first_tile_ == 0 && y_tile % kConsumers == consumer_)
-      make_dy(stage, scale_factors(shared_.reverse[index]).tokens);
-    wait_products(o_, r_, e_, p_half_, n_half_);
-  }
+  const GradientParams& launch;
+  GradientShared& shared;
+  Pipeline<AddressStage<T>>& addresses;
+  Pipeline<ContentStage<T>>& contents;
+  Exchange& exchange;
+  bool tight;
+  int consumer;
 
-  // Applies the decays, and leaves P, N and -beta N in shared memory. `index` is the last stage's.
-  FLA_DEVICE void weigh(Weights& weights, const TokenGates& head, int index) {
-    if (lane_index() == 0) shared_.heads[warp_index()] = shared_.labels[index];
-    const TraceScaling forward = scale_factors(shared_.forward[index]),
-                       reverse = scale_factors(shared_.reverse[index]);
-    float from_start[2], to_end[2];
+  FLA_DEVICE void take_pass(int first_tile) const {
+    const Problem& p = launch.problem;
+    Fragment all_o, all_dx;
 #pragma unroll
-    for (int half = 0; half < 2; ++half) {
-      beta_[half] = {head.beta[token(half)]};
-      from_start[half] = head.gates.decay_through(token(half)) * forward.memory;
-      to_end[half] = head.gates.decay(kChunk - 1, token(half)) * (forward.tokens * reverse.memory);
+    for (int c = 0; c < kSide; ++c) all_o[c] = all_dx[c] = by_row(-0.0F, -0.0F);  // which keeps a zero's sign
+#pragma unroll 1
+    for (int member = 0; member < p.x.group; ++member) {
+      Head head(p, consumer);
+      sum_over_y(head, first_tile);
+      finish(head, first_tile, member);
+      add_head(all_o, head.o);
+      add_head(all_dx, head.dx);
     }
-    carried_ *= head.gates.decay_through(kChunk - 1) * (forward.memory * reverse.memory);
-    const int input = consumer_ == 0 ? thread_in_group() / kChunk : int{TokenSlopes::kBeta};
-    slope_ = p_.token_slopes[shared_.labels[index].record].of[input][thread_in_group() % kChunk];
-    const Accumulator of_d = by_row(beta_[0].mantissa(), beta_[1].mantissa()) * reverse.tokens;
-#pragma unroll
-    for (int j = 0; j < kHalf; ++j) {
-      const int column = kHalf * consumer_ + j;
-      const Accumulator decay = head.decays(warp_in_group(), column) * forward.tokens;
-      p_half_[j] = p_half_[j] * decay * p_.scale;
-      n_half_[j] = n_half_[j] * decay * of_d;
-      if (column != warp_in_group()) continue;
-      float diagonal[2] = {};
-      add_diagonal(diagonal, p_half_[j]);
-      if (Accumulator::row(0) / 2 == lane_index() % 4) {
-        weights.diagonal[token(0)] = diagonal[0];
-        weights.diagonal[token(1)] = diagonal[1];
-      }
-      keep_strictly_lower(p_half_[j]);
-      keep_strictly_lower(n_half_[j]);
-    }
-    if constexpr (kNeedsScaling<T>) scale_factor_ = find_scale_factor();
-    const float up = inverse(scale_factor_);
-#pragma unroll
-    for (int j = 0; j < kHalf; ++j) {
-      const int row = warp_in_group(), column = kHalf * consumer_ + j;
-      weights.p.at(row, column).put(to_a<T>(p_half_[j] * up));
-      if constexpr (kCorrects) {
-        weights.n.at(row, column).put(to_a<T>(n_half_[j] * up));
-        weights.erasing.at(row, column).put(to_a<T>(n_half_[j] * (minus_power() * up)));
-      }
-    }
-    scale_rows(o_, {from_start[0] * p_.scale * up, from_start[1] * p_.scale * up});
-    scale_rows(r_, {from_start[0] * of_d.x[0] * up, from_start[1] * of_d.x[2] * up});
-    scale_rows(e_, {to_end[0] * up, to_end[1] * up});
-    // For the weights. It also keeps the stage's release from overtaking the loads of beta_ and the label.
-    publish_tiles();
-  }
-
-  // Adds this head's O and dx to the group's, and writes dg and dbeta.
-  FLA_DEVICE void finish(Weights& weights, const TokenTile<T>& x, const TokenTile<T>& a, Fragment& all_o,
-                         Fragment& all_dx) {
-    constexpr Over kRows = Over::kRows, kColumns = Over::kColumns;
-    const auto own = [](const TokenTile<T>& tile, int c) {
-      return to_accumulator(get_block(tile, warp_in_group(), c));
+    const auto place = [&] {
+      TileCoord own = shared.address_places[addresses.index()];
+      own.tile += consumer;
+      return own;
     };
-    float written[2] = {}, terms[2] = {}, read[2] = {}, as_address[2] = {};
-#pragma unroll
-    for (int c = 0; c < kSide; ++c) add_dots(written, own(x, c), e_[c]);
-    sync_consumers();
-    begin_products(o_, r_, e_);
-    start_product<T, kColumns, kRows>(o_, weights.p, x, true);
-    commit_products();
-    start_product<T, kRows, kRows>(e_, weights.p, a, true);
-    if constexpr (kCorrects) {
-      start_product<T, kRows, kRows>(e_, weights.erasing, x, true);
-      start_product<T, kColumns, kRows>(r_, weights.n, x, true);
-    }
-    commit_products();
-    const Accumulator scale_factor = by_row(scale_factor_, scale_factor_),
-                      diagonal = by_row(weights.diagonal[token(0)], weights.diagonal[token(1)]);
-    wait_products<1>(o_);
-#pragma unroll
-    for (int c = 0; c < kSide; ++c) {
-      const Accumulator probe = own(a, c);
-      add_dots(terms, probe, o_[c]);
-      add_product(all_o[c], o_[c], scale_factor);
-      add_product(all_dx[c], probe, diagonal);
-    }
-    wait_products(r_, e_);
-#pragma unroll
-    for (int c = 0; c < kSide; ++c) {
-      const Accumulator address = own(x, c);
-      add_dots(as_address, address, e_[c]);
-      add_product(all_o[c], address, diagonal);
-      add_product(all_dx[c], e_[c], scale_factor);
-      if constexpr (kCorrects) {
-        add_dots(read, address, r_[c]);
-        add_product(all_dx[c], r_[c], minus_power() * scale_factor_);
-      }
-    }
+    put_result(Epilogue(addresses.current().a[consumer], p.along_y, place), all_o);
+    put_result(Epilogue(addresses.current().x[consumer], p.dx, place), all_dx);
+    addresses.consumer_release();
+  }
 
-    // A consumer with no channels has zeros for X and A, so only `carried_` needs leaving out.
-#pragma unroll
-    for (int half = 0; half < 2; ++half) {
-      const float later =
-          warp_sum<4>(terms[half] - beta_[half].power() * read[half] - (as_address[half] - written[half]));
-      const float earlier = warp_sum<4>(written[half]);
-      const float dbeta =
-          warp_sum<4>(dbeta_[half] - read[half] * scale_factor_ * fast_reciprocal(beta_[half].mantissa()));
-      if (lane_index() % 4 != 0) continue;
-      weights.later_terms[consumer_][token(half)] = later * scale_factor_;
-      weights.earlier_terms[consumer_][token(half)] = earlier * scale_factor_;
-      weights.dbeta[consumer_][token(half)] = dbeta;
+  FLA_DEVICE bool has_channels(int first_tile) const {
+    return first_tile + consumer < launch.problem.x_tiles;
+  }
+
+  FLA_DEVICE TraceScaling scaling(const TraceScaling (&of_stages)[kStages]) const {
+    return kNeedsScaling<T> ? of_stages[contents.index()] : TraceScaling{};
+  }
+
+  // It keeps the last stage.
+  FLA_DEVICE void sum_over_y(Head& head, int first_tile) const {
+#pragma unroll 1
+    for (int n = 0; n < launch.problem.y_tiles; ++n) {
+      if (n > 0) contents.consumer_release();
+      ContentStage<T>& stage = contents.consumer_wait();
+      const int own = has_channels(first_tile) ? consumer : 0;
+      const ContentTiles<T> tiles{stage.b[0], stage.u, stage.d, stage.memory[own], stage.dmemory[own]};
+      head.begin_sums();
+      head.start_o_and_p(tiles, true);
+      head.start_n_and_e(tiles, true);
+      head.start_r(tiles, true);
+      commit_products();
+      head.add_carried(tiles);
+      if (first_tile == 0 && n % kConsumers == consumer)
+        head.make_dy(stage.y[0], stage.d, stage.head, scaling(shared.reverse).tokens);
+      head.wait_all_but_r();
+      head.wait_r();
     }
-    const float carried = warp_sum(has_channels() ? carried_ : 0.0F);
-    if (lane_index() == 0) shared_.carried[warp_index()] = carried;
-    sync_consumers();
-    if (thread_in_group() < kChunk || (consumer_ == 0 && p_.gate_rule.raw())) write_token_gradient(weights);
+  }
+
+  // The first consumer's threads write the gradients of the gate and of A_log, and the second's that of beta.
+  FLA_DEVICE void finish(Head& head, int first_tile, int member) const {
+    const Problem& p = launch.problem;
+    if (member == 0) addresses.consumer_wait();
+    const TokenGates& gates = contents.current().head;
+    const Norms& norms = shared.norms[addresses.index()];
+    head.weigh_pairs(gates, norms, scaling(shared.forward), scaling(shared.reverse));
+    if constexpr (kNeedsScaling<T>) head.find_scale_factor(gates, shared.largest);
+    if (tight) sync_consumers();
+    head.put_weights(exchange.weights, gates);
+    const HeadLabel& label = shared.labels[contents.index()];
+    const auto input = [&] { return consumer == 0 ? thread_in_group() / kChunk : int{TokenSlopes::kBeta}; };
+    const float slope = p.token_slopes[label.record].of[input()][thread_in_group() % kChunk];
+    if (lane_index() == 0) shared.heads[warp_index()] = label;
+    head.weigh_sums(gates, norms, scaling(shared.forward), scaling(shared.reverse));
+    publish_tiles();  // for the weights; it also keeps the release from overtaking the loads above
+    if (!tight) contents.consumer_release();
+
+    auto& [xs, as] = afresh(addresses.current(), member);
+    TokenTile<T>&x = xs[consumer], &a = as[consumer];
+    if (kNeedsScaling<T> && member == 0 && p.norms != nullptr) {
+      normalize_tile(x, norms.keys);
+      normalize_tile(a, norms.queries);
+      sync_consumer(consumer);
+    }
+    head.dot_written(x);
+    head.finish(afresh(exchange.weights, member), x, a, exchange.sums, has_channels(first_tile));
+    if (thread_in_group() < kChunk || (consumer == 0 && p.gate_rule.raw()))
+      write_token_gradient(p, exchange.sums, shared.heads[warp_index()], input(), slope);
+    head.apply_norms(x, a, exchange.sums, norms);
     sync_warp();
+    if (tight) contents.consumer_release();
   }
 
- private:
-  static FLA_DEVICE int token(int half) {
-    return 16 * warp_in_group() + thread_in_group() % kWarpSize / 4 + 8 * half;
-  }
-  FLA_DEVICE bool has_channels() const { return first_tile_ + consumer_ < p_.x_tiles; }
-  static FLA_DEVICE TraceScaling scale_factors(const TraceScaling& stored) {
-    return kNeedsScaling<T> ? stored : TraceScaling{};
-  }
-  FLA_DEVICE Accumulator minus_power() const { return by_row(-beta_[0].power(), -beta_[1].power()); }
-
-  // The sum of M dM, elementwise.
-  FLA_DEVICE void add_carried(const Square& memory, const Square& dmemory) {
-    const int warp = warp_in_group();
-    Accumulator product{};
+  FLA_DEVICE void add_head(Fragment& all, Fragment& of_head) const {
+    if (!kNeedsScaling<T> && launch.rounds_each_head) {
 #pragma unroll
-    for (int c = 0; c < kSide; ++c)
-      mma(product, memory.at(warp, c).a_transposed<T>(), dmemory.at(warp, c).b_transposed<T>());
-    float sums[2] = {};
-    add_diagonal(sums, product);
-    carried_ += sums[0] + sums[1];
-  }
-
-  // Replaces Y by dy, and adds D . Y to dbeta.
-  FLA_DEVICE void make_dy(ContentStage<T>& stage, float scale_factor) {
-    const int warp = warp_in_group();
-    const Accumulator beta = by_row(stage.head.beta[token(0)], stage.head.beta[token(1)]) * scale_factor;
-    Accumulator product{};
-#pragma unroll
-    for (int c = 0; c < kSide; ++c) {
-      const OperandA<T> d = stage.d.at(c, warp).template a_transposed<T>();
-      if constexpr (kCorrects) mma(product, d, to_b(get_block(stage.y[0], warp, c)));
-      put_block(stage.y[0], warp, c, kCorrects || kNeedsScaling<T> ? to_a<T>(to_accumulator(d) * beta) : d);
+      for (int c = 0; c < kSide; ++c) of_head[c] = to_accumulator(to_a<T>(of_head[c]));
     }
-    add_diagonal(dbeta_, product * scale_factor);
+#pragma unroll
+    for (int c = 0; c < kSide; ++c) all[c] += of_head[c];
   }
 
-  // One scale factor for all three matrices, since their products share sums.
-  FLA_DEVICE float find_scale_factor() {
-    float largest = lane_largest(p_half_);
+  // Into the consumer's tile, which every warp's products have finished with.
+  static FLA_DEVICE void put_result(const auto& tile, const Fragment& result) {
 #pragma unroll
-    for (int half = 0; kCorrects && half < 2; ++half)
-      largest = fmaxf(largest, lane_largest(n_half_, half) * fmaxf(1.0F, fabsf(beta_[half].power())));
-    return scale_factor_for(block_largest(largest, shared_.largest, [] { sync_consumers(); }),
-                            kLeastScaleFactor);
-  }
-
-  // The first consumer's thread t writes dg of token t, and the second's dbeta. For a raw gate, the first's
-  // other 64 threads find the same sums, for A_log.
-  FLA_DEVICE void write_token_gradient(const Weights& weights) const {
-    const int t = thread_in_group() % kChunk,
-              input = consumer_ == 0 ? thread_in_group() / kChunk : int{TokenSlopes::kBeta};
-    const Label& label = shared_.heads[warp_index()];
-    const auto of_both = [](const float (&terms)[kConsumers][kChunk], int i) {
-      return i < 0 ? 0.0F : terms[0][i] + terms[1][i];
-    };
-    float sum = of_both(weights.dbeta, t);
-    if (consumer_ == 0) {
-      const int lane = lane_index(), last = kWarpSize - 1;
-      const float beyond = t < kWarpSize ? of_both(weights.later_terms, t + kWarpSize)
-                                         : of_both(weights.earlier_terms, t - 1 - kWarpSize);
-      sum = shuffle(warp_prefix_sum(of_both(weights.later_terms, t ^ last)), lane ^ last) +
-            warp_prefix_sum(of_both(weights.earlier_terms, t - 1)) +
-            warp_sum(beyond + (lane < kConsumers * kSide ? shared_.carried[lane] : 0.0F));
-    }
-    if (p_.x_tiles > kConsumers) {
-      float& partial = p_.token_partials[label.record].of[input][t];
-      if (first_tile_ == 0) {
-        partial = sum;
-        return;
-      }
-      sum += partial;
-    }
-    const float gradient = slope_ == 0.0F ? 0.0F : sum * slope_;
-    if (input != TokenSlopes::kLogRate)
-      (consumer_ == 0 ? p_.dgates : p_.dbeta)
-          .tokens(label.place.tokens, label.place.head)
-          .store(t, 0, gradient);
-    if (consumer_ != 0 || !p_.gate_rule.raw()) return;
-    // Each half of a chunk is a span of sum_gate_partials.
-    float2& partials = p_.gate_partials[2 * label.record - label.place.head + t / kWarpSize * p_.heads];
-    const float total = warp_sum(gradient);
-    if (lane_index() == 0) (input == TokenSlopes::kGate ? partials.x : partials.y) = total;
-  }
-
-  GradientShared& shared_;
-  const Problem& p_;
-  int first_tile_, consumer_;
-  Fragment o_ = {}, r_ = {}, e_ = {};
-  Accumulator p_half_[kHalf] = {}, n_half_[kHalf] = {};
-  float dbeta_[2] = {};
-  SplitBeta beta_[2] = {};
-  float carried_ = 0.0F;       // the lane's share of the sum of M dM
-  float slope_ = 0.0F;         // of write_token_gradient
-  float scale_factor_ = 1.0F;  // of the weights, and of the sums once they are weighed
-};
-
-// Into the consumer's tile, which every warp's products have finished with.
-FLA_DEVICE void put_result(const auto& tile, const Fragment& result) {
-#pragma unroll
-  for (int c = 0; c < kSide; ++c) tile.put(warp_in_group(), c, result[c]);
-}
-
-// With y = r x the normalized row, dx = r (dy - (dy . y) y). Each consumer has half of the dot products.
-template <class T>
-struct NormGradient {
-  Fragment& gradient;
-  const TokenTile<T>& unit;
-  float (&along)[kConsumers][kChunk];
-
-  FLA_DEVICE void share_dots(int consumer) const {
-    float dots[2] = {};
-#pragma unroll
-    for (int c = 0; c < kSide; ++c)
-      add_dots(dots, to_accumulator(get_block(unit, warp_in_group(), c)), gradient[c]);
-#pragma unroll
-    for (int half = 0; half < 2; ++half) {
-      const float dot = warp_sum<4>(dots[half]);
-      if (lane_index() % 4 == 0) along[consumer][16 * warp_in_group() + lane_row(half)] = dot;
-    }
-  }
-
-  FLA_DEVICE void pull(const float* norms) const {
-    const int row = 16 * warp_in_group() + lane_row(0);
-    const Accumulator minus_dots =
-        by_row(-(along[0][row] + along[1][row]), -(along[0][row + 8] + along[1][row + 8]));
-#pragma unroll
-    for (int c = 0; c < kSide; ++c)
-      add_product(gradient[c], to_accumulator(get_block(unit, warp_in_group(), c)), minus_dots);
-    scale_rows(gradient, {norms[row], norms[row + 8]});
-    sync_warp();
+    for (int c = 0; c < kSide; ++c) tile.put(warp_in_group(), c, result[c]);
   }
 };
 
 template <class T, bool kCorrects>
 __global__ void __launch_bounds__(kRoleThreads, 1)
     token_gradient_kernel(const __grid_constant__ GradientParams launch) {
-  const Problem& p = launch.problem;
+  if (launch.problem.fusion.on()) return;
   auto& shared = tile_memory<GradientShared>();
   char* const stages = &tile_memory<char>() + kFixedBytes;
   Pipeline<AddressStage<T>> addresses(shared.barriers[0], stages, launch.stages, kConsumers);
@@ -487,51 +295,16 @@ __global__ void __launch_bounds__(kRoleThreads, 1)
 #else
   const bool tight = launch.stages == 1;
 #endif
-  auto& weights = *reinterpret_cast<Weights*>(tight ? reinterpret_cast<char*>(&contents.current().u)
-                                                    : stages + kStages * kStageBytes);
+  auto& exchange = *reinterpret_cast<Exchange*>(tight ? reinterpret_cast<char*>(&contents.current().u)
+                                                      : stages + kStages * kStageBytes);
 
-  const auto normalize = [&](AddressStage<T>& stage, int consumer) {
-    if (p.norms == nullptr) return;
-    normalize_tile(stage.x[consumer], shared.norms[addresses.index()].keys);
-    normalize_tile(stage.a[consumer], shared.norms[addresses.index()].queries);
-    sync_consumer(consumer);
-  };
+  if (launch.problem.norms == nullptr) {
+    for (Norms& norms : shared.norms) fill_with_ones(norms);
+  }
   const auto read = [&](int consumer) {
     for_each_pass(launch, [&](const RecordGroup& /*group*/, int first_tile) {
-      Fragment all_o = {}, all_dx = {};
-#pragma unroll 1
-      for (int member = 0; member < p.x.group; ++member) {
-        HeadGradients<T, kCorrects> head(shared, p, first_tile, consumer);
-#pragma unroll 1
-        for (int n = 0; n < p.y_tiles; ++n) {
-          if (n > 0) contents.consumer_release();
-          head.add(contents.consumer_wait(), contents.index(), n);
-        }
-        if (tight) sync_consumers();
-        head.weigh(weights, contents.current().head, contents.index());
-        if (!tight) contents.consumer_release();
-        if (member == 0) normalize(addresses.consumer_wait(), consumer);
-        head.finish(weights, addresses.current().x[consumer], addresses.current().a[consumer], all_o, all_dx);
-        if (tight && member + 1 < p.x.group) contents.consumer_release();
-      }
-      if (p.pulls_through_norms) {
-        const NormGradient<T> dx{all_dx, addresses.current().x[consumer], weights.along[0]},
-            o{all_o, addresses.current().a[consumer], weights.along[1]};
-        if (p.x.normalized) dx.share_dots(consumer);
-        if (p.a.normalized) o.share_dots(consumer);
-        sync_consumers();
-        if (p.x.normalized) dx.pull(shared.norms[addresses.index()].keys);
-        if (p.a.normalized) o.pull(shared.norms[addresses.index()].queries);
-      }
-      if (tight) contents.consumer_release();
-      const auto place = [&] {
-        TileCoord own = shared.address_places[addresses.index()];
-        own.tile += consumer;
-        return own;
-      };
-      put_result(Epilogue(addresses.current().a[consumer], p.along_y, place), all_o);
-      put_result(Epilogue(addresses.current().x[consumer], p.dx, place), all_dx);
-      addresses.consumer_release();
+      Consumer<T, kCorrects>{launch, shared, addresses, contents, exchange, tight, consumer}.take_pass(
+          first_tile);
     });
   };
   run_roles<kConsumers, kConsumerRegisters>(
@@ -545,7 +318,7 @@ auto kernel_of_type(const Problem& p) {
 
 }  // namespace
 
-void find_gradients_by_token(const Problem& problem, Stream stream) {
+void find_gradients_by_token(const Problem& problem, bool rounds_each_head, Stream stream) {
   const DeviceLimits limits = device_limits();
   const bool roomy = kRoomyBytes <= limits.shared_bytes;
   const auto map = [&](const GlobalTensor& tensor) { return map_tensor(tensor, problem.sequences); };
@@ -555,7 +328,7 @@ void find_gradients_by_token(const Problem& problem, Stream stream) {
          stream,
          {map(problem.x.tensor), map(problem.a.tensor), map(problem.b.tensor), map(problem.y.tensor),
           map(problem.along_y), map(problem.dx), map(problem.dy), problem, static_cast<int>(groups),
-          roomy ? kStages : 1});
+          roomy ? kStages : 1, rounds_each_head});
 }
 
 }  // namespace fla_verify::gpu::chunked

@@ -183,7 +183,7 @@ using FusedScan = DeviceTest;
 // With these heads the device fuses the scan with its neighbour for the first offsets, and not for the
 // second.
 TEST_F(FusedScan, OneGraphServesBothChoices) {
-  const FewMultiprocessors few(4);
+  const SmallerGpu few({.multiprocessors = 4});
   const Sizes sizes{.heads = device_limits().multiprocessors / 4, .keys = 72, .values = 72};
   for (const Recurrence op : {kGatedOjaRule, kKda}) {
     Problem chunked(op, kChunk, 70, sizes), recurrent(op, kRecurrent, 70, sizes);
@@ -198,11 +198,26 @@ TEST_F(FusedScan, OneGraphServesBothChoices) {
   }
 }
 
+// The two heads share their keys, so the second block of each sequence adds to the first one's dq and dk. The
+// small GPU chooses the fused kernels for the first offsets, and declines them for the second.
+TEST_F(FusedScan, HeadGatesKeepTheirBitsInTheBatchInvariantMode) {
+  const auto results = [](int multiprocessors, const std::vector<double>& offsets) {
+    const SmallerGpu few({.multiprocessors = multiprocessors});
+    Problem problem(kGatedDeltaRule, kChunk, 200, {.keys = 72, .values = 72});
+    problem.args.batch_invariant = true;
+    problem.offsets.write(offsets);
+    problem.run(nullptr);
+    return problem.results();
+  };
+  for (const std::vector<double>& offsets : {std::vector<double>{0, 70, 135, 200}, {0, 200, 200, 200}})
+    EXPECT_EQ(results(4, offsets), results(132, offsets));
+}
+
 using SmallGpu = DeviceTest;
 
 // Every plan either runs to the end of its backward, or is refused; and the standard sizes are never refused.
 TEST_F(SmallGpu, ACallThatIsPlannedRuns) {
-  const LittleSharedMemory small;
+  const SmallerGpu small({.shared_bytes = kLeastSharedBytes});
   int refused = 0;
   for (const Recurrence op : {kGatedOjaRule, kGatedDeltaRule, kKda}) {
     for (const RecurrenceKernel kernel : {kChunk, kRecurrent}) {

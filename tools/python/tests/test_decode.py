@@ -178,3 +178,21 @@ def test_in_the_invariant_mode_packing_and_splitting_change_no_bit(dtype):
     assert dtype is torch.float32 or (
         torch.equal(in_mode, in_chunks) and not torch.equal(in_mode, part(0, 65)[1])
     )
+
+
+@pytest.mark.skipif(DEVICE == "cpu", reason="no GPU")
+def test_in_the_invariant_mode_a_batch_that_fills_the_gpu_has_the_same_gradients():
+    """Such a batch takes the fused reverse scan, and one sequence does not."""
+    torch.manual_seed(0)
+    batch = 128
+    q, k, v, do = (torch.randn(batch, 70, heads, 72, device=DEVICE).bfloat16() for heads in (1, 1, 2, 2))
+    g, beta = torch.rand(2, batch, 70, 2, device=DEVICE)
+
+    def gradients(sequences):
+        leaves = [x[:sequences].requires_grad_() for x in (q, k, v, -g, beta)]
+        o, _ = ops.chunk_gated_delta_rule(*leaves, use_qk_l2norm_in_kernel=True)
+        return [x[0] for x in torch.autograd.grad(o, leaves, do[:sequences])]
+
+    with ops.batch_invariant():
+        assert all(map(torch.equal, gradients(batch), gradients(1)))
+    assert not torch.equal(gradients(batch)[0], gradients(1)[0])

@@ -88,7 +88,7 @@ FLA_DEVICE void consume(Pipelines& pipelines, Shared& shared, const ScanShare<tr
 }
 
 __global__ void __launch_bounds__(kRoleThreads, 1)
-    fused_reverse_scan_kernel(const __grid_constant__ FusedFactorParams launch) {
+    fused_probe_scan_kernel(const __grid_constant__ FusedFactorParams launch) {
   await_earlier_kernels();
   if (!kHasHopperKernels || !launch.scan.problem.fusion.on()) return;
   const ScanShare<true> share(launch.scan);
@@ -103,9 +103,8 @@ __global__ void __launch_bounds__(kRoleThreads, 1)
 
 void factor_probes_and_scan_reverse(Problem p, Stream stream) {
   p.segments = {};
-  launch(fused_reverse_scan_kernel, early({p.scan_blocks(), kRoleThreads, sizeof(Shared)}), stream,
-         {map_tensor(p.gates, p.sequences),
-          {ScanMaps::of<TokenStage<Bf16, kFusedTiles>, true>(p), p, false, kFusedTiles, kFusedTiles, 1}});
+  launch(fused_probe_scan_kernel, early({p.scan_blocks(), kRoleThreads, sizeof(Shared)}), stream,
+         {map_tensor(p.gates, p.sequences), fused_scan_params(p, ScanMaps::of<TokenStageView, true>(p))});
 }
 
 }  // namespace fla_verify::gpu::chunked
