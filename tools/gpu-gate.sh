@@ -3,6 +3,7 @@
 set -uo pipefail
 root=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
 build=${FLA_VERIFY_BUILD:-$root/build}
+ptx_plugin=${FLA_VERIFY_PTX_BUILD:-$root/build-ptx}/lib/libfla_verify_cuda.so
 program=$build/bin/fla-verify
 export FLA_VERIFY_LARGE=0  # only the step `check` draws large cases
 STEPS=(check library regressions large fuzz models python portable memcheck racecheck)
@@ -26,11 +27,11 @@ usage: tools/gpu-gate.sh [--steps STEP,...] [--seed N] [--impl I] OUT [CASES [OP
   models       the fixed suite at the shapes of each --model
   python       fla_verify.ops and the PyTorch adapter, with the python3 on the PATH; it needs pytest
   portable     the fixed suite and random cases on the portable code, through PTX and in 99 KB of shared memory;
-               the build must hold PTX, as with FLA_VERIFY_CUDA_ARCHITECTURES=all
+               it needs the plugin of a second build, with FLA_VERIFY_CUDA_ARCHITECTURES=ptx
   memcheck, racecheck   compute-sanitizer on the cases in gpu/testing/ragged/, cuts.txt and filling.txt
 
-FLA_VERIFY_BUILD names the build folder. Leave the machine to the gate: most steps use every core, and under load
-racecheck times out.
+FLA_VERIFY_BUILD and FLA_VERIFY_PTX_BUILD name the two build folders, which are build and build-ptx by default.
+Leave the machine to the gate: most steps use every core.
 EOF
 }
 refuse() { usage "$1" >&2 && exit 2; }
@@ -92,9 +93,11 @@ step_models() {
   done <<<"$models"
 }
 
-# The driver takes up to a minute to assemble a kernel's PTX, at its first launch.
+# The driver takes up to a minute to assemble a kernel's PTX, at its first launch. CUDA_FORCE_PTX_JIT
+# would need no second build, but every worker would then assemble everything anew.
 step_portable() {
-  local -x CUDA_FORCE_PTX_JIT=1 FLA_VERIFY_SHARED_KB=99
+  local -x FLA_VERIFY_SHARED_KB=99
+  local implementation=${implementation/#cuda/$ptx_plugin}
   verify portable-check check "${operators[@]}" --jobs 0 --timeout 300s
   verify portable-fuzz fuzz "${operators[@]}" --cases "$cases" "${seed[@]}" --jobs 0 --no-memory --timeout 300s
 }
