@@ -104,7 +104,7 @@ class Problem:
         H, wide, D = self._point.heads, self._point.wide_heads, self._point.size
         fused = "use_qk_l2norm_in_kernel", "use_gate_in_kernel", "use_beta_sigmoid_in_kernel"
         self.options |= dict.fromkeys((*fused, "state_v_first"), True)
-        q, k, v = self._normal(2 * H + wide, D).split([H, H, wide], dim=2)
+        q, k, v = torch.split(self._normal(2 * H + wide, D), [H, H, wide], 2)
         g = self._normal(wide, D) if self._point.op == "kda" else self._normal(wide)
         return {
             "q": q,
