@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 from fla_verify import ops
-from sweep_calls import DEVICE
+from sweep_calls import DEVICE, FUSED_OPTIONS, new_layer_gate
 from torch import Tensor
 from torch.nn.functional import logsigmoid, normalize, softplus
 
@@ -104,8 +104,8 @@ def tensors_of(row: Row, raw: bool) -> Tensors:
     q, k, v = torch.split(normal(sum(heads), SIZE), heads, 2)
     g, beta = normal(row.wide_heads, *[SIZE] * (row.op == "kda")), normal(row.wide_heads)
     A_log, dt_bias = torch.rand(row.wide_heads, device=DEVICE), torch.rand(g.shape[2:], device=DEVICE)
-    if row.gate != "steep":  # a new layer's rates, from 1 to 16, and a typical step
-        A_log, dt_bias = (1 + 15 * A_log).log(), torch.full_like(dt_bias, -4)
+    if row.gate != "steep":
+        A_log, dt_bias = new_layer_gate(A_log, g)
     x = {"q": q, "k": k, "v": v, "g": g, "beta": beta, "A_log": A_log, "dt_bias": dt_bias}
     if row.is_step:
         x["initial_state"] = torch.randn(row.batch, row.wide_heads, SIZE, SIZE, device=DEVICE).to(
@@ -121,8 +121,8 @@ def tensors_of(row: Row, raw: bool) -> Tensors:
 
 def options_of(row: Row, raw: bool) -> dict[str, Any]:
     """Under flash-linear-attention's names."""
-    fused = "use_qk_l2norm_in_kernel", "use_gate_in_kernel", "use_beta_sigmoid_in_kernel"
-    return dict.fromkeys(fused, raw) | ({"lower_bound": LOWER_BOUND} if row.gate in ("slow", "steep") else {})
+    bound = {"lower_bound": LOWER_BOUND} if row.gate in ("slow", "steep") else {}
+    return dict.fromkeys(FUSED_OPTIONS, raw) | bound
 
 
 def _like_fla(module: Any, row: Row, x: Tensors) -> Kernel:

@@ -18,6 +18,7 @@ Call = Callable[[], dict[str, Tensor]]
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 _DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
+FUSED_OPTIONS = "use_qk_l2norm_in_kernel", "use_gate_in_kernel", "use_beta_sigmoid_in_kernel"
 
 # Paths under fla.ops. We have one kernel for them all, under the first name.
 _FUNCTIONS = {
@@ -39,6 +40,11 @@ def our_function(op: str) -> Function:
 
 def peer_functions(op: str) -> dict[str, Function]:
     return {name: getattr(importlib.import_module(f"fla.ops.{where}"), name) for where, _, name in _paths(op)}
+
+
+def new_layer_gate(uniform: Tensor, g: Tensor) -> tuple[Tensor, Tensor]:
+    """A_log and dt_bias: a rate from 1 to 16 for each head's `uniform` value, and a typical step."""
+    return (1 + 15 * uniform).log(), torch.full(g.shape[2:], -4.0, device=DEVICE)
 
 
 class Problem:
@@ -102,19 +108,12 @@ class Problem:
     def _layer_inputs(self) -> dict[str, Tensor]:
         """Slices of one projection, a raw gate with a new layer's rates, and a logit."""
         H, wide, D = self._point.heads, self._point.wide_heads, self._point.size
-        fused = "use_qk_l2norm_in_kernel", "use_gate_in_kernel", "use_beta_sigmoid_in_kernel"
-        self.options |= dict.fromkeys((*fused, "state_v_first"), True)
+        self.options |= dict.fromkeys((*FUSED_OPTIONS, "state_v_first"), True)
         q, k, v = torch.split(self._normal(2 * H + wide, D), [H, H, wide], 2)
         g = self._normal(wide, D) if self._point.op == "kda" else self._normal(wide)
-        return {
-            "q": q,
-            "k": k,
-            "v": v,
-            "g": g,
-            "beta": self._normal(wide),
-            "A_log": (1 + 15 * torch.rand(wide, device=DEVICE)).log(),
-            "dt_bias": torch.full(g.shape[2:], -4.0, device=DEVICE).flatten(),
-        }
+        beta = self._normal(wide)
+        A_log, dt_bias = new_layer_gate(torch.rand(wide, device=DEVICE), g)
+        return {"q": q, "k": k, "v": v, "g": g, "beta": beta, "A_log": A_log, "dt_bias": dt_bias.flatten()}
 
     def call(self, function: Function, backward: bool) -> Call:
         """As in training, the gradient flows in through the first output alone."""
