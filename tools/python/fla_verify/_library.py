@@ -419,8 +419,8 @@ def backward(
         outputs, saved = kernel.forward(call)
     states = {f"{d}{output.name}" for output in call.op.outputs if output.resumes for d in ("", "d")}
     inputs, gradients, given = kernel.inputs_of(call), call.empty_gradients(), outputs | cotangents
-    in_place = {name for name, x in given.items() if x.stride(-1) == 1} | states
-    for kept in (in_place, states if pause else ()):  # the exchange fills a state's cotangent later
+    uncopied = {name for name, x in given.items() if x.stride(-1) == 1} | states
+    for kept in (uncopied, states if pause else ()):  # the exchange fills a state's cotangent later
         read = inputs | {name: x if name in kept else x.contiguous() for name, x in given.items()}
         step = kernel.step(call, read, gradients)
         if (plan := kernel.answer(step)).status == _OK:
